@@ -1,0 +1,226 @@
+//! The `cluster.toml` front end: from a group and an instance to the description of a node.
+
+use super::schema::*;
+use super::source::Problem;
+use crate::boot::BootConfig;
+use crate::names::{DnsName, Label};
+use crate::node::*;
+use crate::ports::Resources;
+use crate::store::{self, Store};
+use crate::{paths, render, text};
+use serde_json::{Value, json};
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+pub fn describe(
+    config: &ClusterConfig,
+    boot: &BootConfig,
+    instance: &Instance,
+    resources: Resources,
+) -> Result<Node, Problem> {
+    let store = Store { url: boot.store.clone(), region: instance.region.clone() };
+    let problem = |message: String| Problem::new(&store.address(store::CLUSTER_CONFIG), message);
+    let Some(group) = config.groups.get(&boot.group) else {
+        let names = || config.groups.keys().map(|name| &**name);
+        let advice = match text::closest(&boot.group, names()) {
+            Some(near) => format!("did you mean group = \"{near}\" in the boot config?"),
+            None => format!("add it, or use one of these in the boot config: {}", text::list(names())),
+        };
+        return Err(problem(format!("there is no group `{}`", boot.group)).suggest(advice));
+    };
+    let cluster = &config.cluster;
+    let name = node_name(cluster.node_name, instance);
+    let standalone = group.role == Role::Etcd;
+    let kubelet = KubeletSpec {
+        config: kubelet_config(cluster, group, instance, resources).map_err(problem)?,
+        flags: kubelet_flags(cluster, group, instance, &name),
+    };
+    let etcd = config.runs_etcd(group).then(|| etcd(config)).transpose().map_err(problem)?;
+    Ok(Node {
+        cluster: cluster.name.clone(),
+        dns: dns(config, group, instance).map_err(problem)?,
+        host: host(config, group, &kubelet.config),
+        runtime: RuntimeSpec {
+            sandbox_image: config.containerd.sandbox_image.as_deref().unwrap_or("registry.k8s.io/pause:3.10.1").into(),
+            systemd_cgroups: kubelet.config["cgroupDriver"] == "systemd",
+            cni_bin_dir: config.cni.bin_dir.as_deref().unwrap_or("/opt/cni/bin").into(),
+            overrides: config.containerd.config.clone(),
+        },
+        cni: if standalone { CniSpec::NotOurs } else { cni(&config.cni) },
+        api: (!standalone).then(|| cluster.api_endpoint.clone()),
+        reporting: config.status.clone(),
+        instance: instance.clone(),
+        name,
+        store,
+        etcd,
+        kubelet,
+    })
+}
+
+/// Never the hostname, which custom DHCP options change.
+fn node_name(naming: NodeNaming, instance: &Instance) -> String {
+    let region = &instance.region;
+    let domain = if region == "us-east-1" { "ec2.internal".into() } else { format!("{region}.compute.internal") };
+    match (naming, instance.ipv4) {
+        (NodeNaming::InstanceId, _) => instance.id.to_string(),
+        (NodeNaming::PrivateDnsName, Some(ip)) => format!("ip-{}.{domain}", ip.to_string().replace('.', "-")),
+        (NodeNaming::PrivateDnsName, None) => format!("{}.{domain}", instance.id),
+    }
+}
+
+pub(super) fn internal_domain(cluster: &DnsName) -> DnsName {
+    format!("internal.{cluster}").parse().unwrap_or_else(|_| cluster.clone())
+}
+
+pub(super) fn member_record(cluster: &DnsName, etcd_cluster: &str, member: &Label) -> Result<DnsName, String> {
+    let infix = if etcd_cluster == MAIN_ETCD { String::new() } else { format!("{etcd_cluster}-") };
+    format!("etcd-{infix}{member}.internal.{cluster}").parse()
+}
+
+/// The tenth address of the service range, as kubeadm and kOps choose it.
+pub(super) fn cluster_dns(cluster: &Cluster) -> Option<IpAddr> {
+    let range = cluster.service_cidr.primary;
+    let tenth = match range.network() {
+        IpAddr::V4(first) => IpAddr::from(Ipv4Addr::from_bits(first.to_bits().checked_add(10)?)),
+        IpAddr::V6(first) => IpAddr::from(Ipv6Addr::from_bits(first.to_bits().checked_add(10)?)),
+    };
+    cluster.cluster_dns.or(range.contains(&tenth).then_some(tenth))
+}
+
+fn etcd(config: &ClusterConfig) -> Result<EtcdSpec, String> {
+    let mut clusters: Vec<_> = config.etcd.iter().collect();
+    clusters.sort_by_key(|(name, _)| &***name != MAIN_ETCD);
+    let mut slots: BTreeMap<Label, Vec<VolumeSpec>> = BTreeMap::new();
+    for (name, etcd) in clusters {
+        for member in &etcd.members {
+            let record = member_record(&config.cluster.name, name, member)?;
+            let volume = VolumeSpec { etcd_cluster: name.clone(), filesystem: etcd.filesystem, record };
+            slots.entry(member.clone()).or_default().push(volume);
+        }
+    }
+    Ok(EtcdSpec { slots })
+}
+
+fn dns(config: &ClusterConfig, group: &Group, instance: &Instance) -> Result<Option<DnsSpec>, String> {
+    let Some(dns) = config.dns.as_ref().filter(|_| group.publish_dns || config.runs_etcd(group)) else { return Ok(None) };
+    let zone = match (&dns.zone_id, &dns.zone) {
+        (Some(id), _) => ZoneChoice::Id(id.clone()),
+        (None, Some(name)) => ZoneChoice::Named(name.clone(), dns.visibility),
+        (None, None) => return Err("[dns] names no zone".into()),
+    };
+    // One suffix for all nodes, so that IAM can confine workers to it.
+    let own = || format!("{}.nodes.internal.{}", instance.id, config.cluster.name).parse();
+    Ok(Some(DnsSpec { zone, ttl: dns.ttl.unwrap_or(60), node_record: group.publish_dns.then(own).transpose()? }))
+}
+
+fn host(config: &ClusterConfig, group: &Group, kubelet: &Value) -> HostSpec {
+    let mut sysctls = BTreeMap::from([
+        ("net.ipv4.ip_forward", "1"),
+        ("net.bridge.bridge-nf-call-iptables", "1"),
+        ("net.bridge.bridge-nf-call-ip6tables", "1"),
+    ]);
+    if config.cluster.service_cidr.iter().any(|range| range.addr().is_ipv6()) {
+        sysctls.insert("net.ipv6.conf.all.forwarding", "1");
+    }
+    if kubelet["protectKernelDefaults"] == true {
+        // kubelet then exits unless it finds these, where it would otherwise set them.
+        sysctls.extend([("vm.overcommit_memory", "1"), ("kernel.panic", "10"), ("kernel.panic_on_oops", "1")]);
+    }
+    sysctls.extend(group.sysctls.iter().map(|(key, value)| (&**key, &*value.0)));
+    let modules = ["overlay", "br_netfilter"].into_iter().chain(group.kernel_modules.iter().map(|name| &**name));
+    HostSpec {
+        modules: modules.map(String::from).collect(),
+        sysctls: sysctls.into_iter().map(|(key, value)| (key.into(), value.into())).collect(),
+        swap_allowed: kubelet["failSwapOn"] == false,
+        cgroup_v1_allowed: config.cluster.kubernetes_version.minor < 35 || kubelet["failCgroupV1"] == false,
+        resolver_given: kubelet.get("resolvConf").is_some(),
+    }
+}
+
+fn cni(cni: &Cni) -> CniSpec {
+    match (cni.mode, &cni.conflist) {
+        (CniMode::Bridge | CniMode::Ptp, _) => CniSpec::FromPodCidr(Generated {
+            bridge: cni.mode == CniMode::Bridge,
+            mtu: cni.mtu,
+            masquerade: cni.masquerade.unwrap_or(true),
+        }),
+        (CniMode::Conflist, Some(conflist)) => CniSpec::Given(conflist.clone()),
+        (CniMode::Conflist, None) | (CniMode::Daemonset, _) => CniSpec::NotOurs,
+    }
+}
+
+fn kubelet_config(cluster: &Cluster, group: &Group, instance: &Instance, resources: Resources) -> Result<Value, String> {
+    let max_pods = group.kubelet.get("maxPods").and_then(toml::Value::as_integer).unwrap_or(110);
+    let mut config = json!({
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "authentication": { "anonymous": { "enabled": false } },
+        "cgroupDriver": "systemd",
+        "containerRuntimeEndpoint": format!("unix://{}", paths::CONTAINERD_SOCKET),
+        "healthzBindAddress": "127.0.0.1",
+        "healthzPort": 10248,
+        "kubeReserved": reserved(resources, max_pods.unsigned_abs()),
+        "providerID": format!("aws:///{}/{}", instance.zone, instance.id),
+        "readOnlyPort": 0,
+        "staticPodPath": paths::STATIC_PODS,
+    });
+    let by_role = match group.role {
+        // With no API server to authorise its clients, kubelet serves nobody.
+        Role::Etcd => json!({
+            "authentication": { "webhook": { "enabled": false } },
+            "authorization": { "mode": "AlwaysAllow" },
+            "enableServer": false,
+        }),
+        Role::ControlPlane | Role::Worker => json!({
+            "authentication": { "webhook": { "enabled": true }, "x509": { "clientCAFile": paths::CLUSTER_CA } },
+            "authorization": { "mode": "Webhook" },
+            "clusterDNS": Vec::from_iter(cluster_dns(cluster)),
+            "clusterDomain": cluster.dns_domain.as_deref().unwrap_or("cluster.local"),
+            "registerWithTaints": match (&group.taints, group.role) {
+                (Some(taints), _) => json!(taints),
+                (None, Role::Worker) => json!([]),
+                (None, _) => json!([{ "key": "node-role.kubernetes.io/control-plane", "effect": "NoSchedule" }]),
+            },
+            "rotateCertificates": true,
+        }),
+    };
+    render::merge(&mut config, by_role);
+    render::merge(&mut config, serde_json::to_value(&group.kubelet).map_err(|error| error.to_string())?);
+    Ok(config)
+}
+
+/// EKS' formula, with memory capped at a quarter so that a small instance can still run pods.
+fn reserved(resources: Resources, max_pods: u64) -> Value {
+    let tenths_of_millicores = |core| match core {
+        0 => 600_u64,
+        1 => 100,
+        2 | 3 => 50,
+        _ => 25,
+    };
+    let cpu = (0..resources.cpus.min(4096)).map(tenths_of_millicores).sum::<u64>() / 10;
+    let memory = max_pods.saturating_mul(11).saturating_add(255).min(resources.memory_mib / 4);
+    json!({ "cpu": format!("{cpu}m"), "memory": format!("{memory}Mi"), "ephemeral-storage": "1Gi" })
+}
+
+fn kubelet_flags(cluster: &Cluster, group: &Group, instance: &Instance, name: &str) -> BTreeMap<String, String> {
+    let mut flags = BTreeMap::from([("config", paths::KUBELET_CONFIG.to_owned()), ("hostname-override", name.into())]);
+    let addresses = instance.addresses();
+    let of_family = |range: ipnet::IpNet| addresses.iter().find(|ip| ip.is_ipv4() == range.addr().is_ipv4());
+    let node_ips: Vec<_> = cluster.service_cidr.iter().filter_map(of_family).map(IpAddr::to_string).collect();
+    flags.extend((!node_ips.is_empty()).then(|| ("node-ip", node_ips.join(","))));
+    if group.role != Role::Etcd {
+        let mut labels = BTreeMap::from([
+            ("topology.kubernetes.io/region", &*instance.region),
+            ("topology.kubernetes.io/zone", &*instance.zone),
+        ]);
+        labels.extend(instance.instance_type.as_deref().map(|kind| ("node.kubernetes.io/instance-type", kind)));
+        labels.extend(group.labels.iter().map(|(key, value)| (&**key, &**value)));
+        let labels: Vec<_> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+        flags.insert("node-labels", labels.join(","));
+        flags.insert("kubeconfig", paths::KUBECONFIG.into());
+        flags.insert("bootstrap-kubeconfig", paths::BOOTSTRAP_KUBECONFIG.into());
+        flags.extend((cluster.cloud_provider == CloudProvider::External).then(|| ("cloud-provider", "external".into())));
+    }
+    flags.extend(group.kubelet_flags.iter().map(|(flag, value)| (&**flag, value.0.clone())));
+    flags.into_iter().map(|(flag, value)| (flag.into(), value)).collect()
+}

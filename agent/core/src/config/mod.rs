@@ -1,0 +1,32 @@
+//! `cluster.toml`: read once into typed values, checked as a whole, then turned into a node's description.
+
+mod checks;
+mod describe;
+mod kubelet_fields;
+mod schema;
+mod source;
+mod values;
+
+pub use checks::may_be_set_by_kubelet;
+pub use describe::describe;
+pub use kubelet_fields::is_kubelet_field;
+pub use schema::*;
+pub use source::{Problem, Source};
+pub use values::*;
+
+/// A config that parsed and passed every check.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Checked {
+    pub config: ClusterConfig,
+    pub warnings: Vec<Problem>,
+}
+
+/// Reads a `cluster.toml`. `file` is what errors call it. There is at least one problem in an `Err`.
+pub fn load(file: &str, bytes: &[u8]) -> Result<Checked, Vec<Problem>> {
+    let source = Source::new(file, bytes).map_err(|problem| vec![problem])?;
+    // First, so that a newer file is called newer and not full of unknown keys.
+    checks::version(&source).map_err(|problem| vec![problem])?;
+    let config = source.parse().map_err(|problem| vec![problem])?;
+    let (errors, warnings) = checks::all(&source, &config);
+    if errors.is_empty() { Ok(Checked { config, warnings }) } else { Err(errors) }
+}

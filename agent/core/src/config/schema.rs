@@ -1,0 +1,178 @@
+//! The keys of `cluster.toml`. Each value is valid by itself; `checks` looks at them together.
+
+use super::values::*;
+use crate::names::{DnsName, GroupName, Label, Version, ZoneId};
+use crate::ports::Filesystem;
+use serde::Deserialize;
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+
+/// The etcd cluster whose volume is a slot's lock.
+pub const MAIN_ETCD: &str = "main";
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ClusterConfig {
+    pub version: u32,
+    pub cluster: Cluster,
+    pub dns: Option<Dns>,
+    pub cni: Cni,
+    #[serde(default)]
+    pub containerd: Containerd,
+    #[serde(default, deserialize_with = "distinct_keys")]
+    pub etcd: BTreeMap<Label, Etcd>,
+    #[serde(default)]
+    pub status: Reporting,
+    #[serde(deserialize_with = "distinct_keys")]
+    pub groups: BTreeMap<GroupName, Group>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Cluster {
+    pub name: DnsName,
+    pub kubernetes_version: Version,
+    pub api_endpoint: ApiEndpoint,
+    pub service_cidr: Cidrs,
+    pub pod_cidr: Option<Cidrs>,
+    pub dns_domain: Option<DnsName>,
+    pub cluster_dns: Option<IpAddr>,
+    #[serde(default)]
+    pub cloud_provider: CloudProvider,
+    #[serde(default)]
+    pub node_name: NodeNaming,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum CloudProvider {
+    #[default]
+    None,
+    External,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum NodeNaming {
+    #[default]
+    InstanceId,
+    PrivateDnsName,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Dns {
+    pub zone: Option<DnsName>,
+    pub zone_id: Option<ZoneId>,
+    pub visibility: Option<Visibility>,
+    pub ttl: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Visibility {
+    Public,
+    Private,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Cni {
+    pub mode: CniMode,
+    pub conflist: Option<Conflist>,
+    pub bin_dir: Option<AbsolutePath>,
+    pub mtu: Option<u32>,
+    pub masquerade: Option<bool>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum CniMode {
+    Bridge,
+    Ptp,
+    Conflist,
+    Daemonset,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Containerd {
+    pub sandbox_image: Option<Image>,
+    /// Merged over the generated config.
+    #[serde(default)]
+    pub config: toml::Table,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Etcd {
+    pub members: Vec<Label>,
+    #[serde(default)]
+    pub filesystem: Filesystem,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Reporting {
+    #[serde(default)]
+    pub report_to_store: bool,
+    pub metrics_listen: Option<SocketAddr>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Group {
+    pub role: Role,
+    pub instances: Option<u32>,
+    #[serde(default)]
+    pub labels: BTreeMap<LabelKey, LabelValue>,
+    pub taints: Option<Vec<Taint>>,
+    #[serde(default)]
+    pub publish_dns: bool,
+    #[serde(default)]
+    pub kernel_modules: Vec<Module>,
+    #[serde(default)]
+    pub sysctls: BTreeMap<SysctlKey, Setting>,
+    /// Any `KubeletConfiguration` field.
+    #[serde(default)]
+    pub kubelet: toml::Table,
+    #[serde(default)]
+    pub kubelet_flags: BTreeMap<FlagName, Setting>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Role {
+    ControlPlane,
+    Etcd,
+    Worker,
+}
+
+impl ClusterConfig {
+    /// etcd runs on the groups made for it, or else on the control plane.
+    pub fn runs_etcd(&self, group: &Group) -> bool {
+        let dedicated = self.groups.values().any(|group| group.role == Role::Etcd);
+        !self.etcd.is_empty() && group.role == if dedicated { Role::Etcd } else { Role::ControlPlane }
+    }
+
+    /// Every slot's name.
+    pub fn members(&self) -> &[Label] {
+        self.etcd.iter().find(|(name, _)| &***name == MAIN_ETCD).map_or(&[], |(_, main)| &main.members)
+    }
+}
+
+/// Names are case-blind, so `[groups.Nodes]` must not silently replace `[groups.nodes]`.
+fn distinct_keys<'de, D, K, V>(deserializer: D) -> Result<BTreeMap<K, V>, D::Error>
+where
+    D: serde::Deserializer<'de>,
+    K: std::str::FromStr<Err = String> + Ord,
+    V: Deserialize<'de>,
+{
+    let mut map = BTreeMap::new();
+    for (name, value) in BTreeMap::<String, V>::deserialize(deserializer)? {
+        if map.insert(name.parse().map_err(serde::de::Error::custom)?, value).is_some() {
+            return Err(serde::de::Error::custom(format!("`{name}` is there twice, in different case; rename one")));
+        }
+    }
+    Ok(map)
+}

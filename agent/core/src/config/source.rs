@@ -1,0 +1,151 @@
+//! A TOML file, and problems that point into it.
+
+use crate::text;
+use serde::{Serialize, de::DeserializeOwned};
+use std::fmt;
+use toml::de::{DeTable, DeValue};
+
+/// Far above any real config, and small enough to refuse at once.
+const LARGEST: usize = 1 << 20;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Problem {
+    pub file: String,
+    pub line: Option<usize>,
+    /// The dotted path, such as `groups.nodes.role`.
+    pub key: Option<String>,
+    pub message: String,
+    pub suggestion: Option<String>,
+}
+
+impl Problem {
+    pub fn new(file: &str, message: impl fmt::Display) -> Self {
+        let message = text::printable(&message.to_string());
+        Self { file: text::printable(file), line: None, key: None, message, suggestion: None }
+    }
+
+    pub fn suggest(self, suggestion: impl fmt::Display) -> Self {
+        Self { suggestion: Some(text::printable(&suggestion.to_string())), ..self }
+    }
+
+    /// `file:line: key: message`, as far as those are known.
+    pub fn located(&self) -> String {
+        let line = self.line.map(|line| format!(":{line}")).unwrap_or_default();
+        let key = self.key.as_ref().map(|key| format!(" {key}:")).unwrap_or_default();
+        format!("{}{line}:{key} {}", self.file, self.message)
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.located())?;
+        self.suggestion.iter().try_for_each(|suggestion| write!(f, "; {suggestion}"))
+    }
+}
+
+pub struct Source {
+    file: String,
+    text: String,
+}
+
+impl Source {
+    pub fn new(file: &str, bytes: &[u8]) -> Result<Self, Problem> {
+        if bytes.len() > LARGEST {
+            return Err(Problem::new(file, "it is larger than the limit of 1 MiB"));
+        }
+        let text = text::decode(bytes).map_err(|why| Problem::new(file, why).suggest("save it as UTF-8"))?;
+        Ok(Self { file: file.into(), text })
+    }
+
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Problem> {
+        toml::from_str(&self.text).map_err(|error| self.explain(&error))
+    }
+
+    /// A problem with the key at `path`. If the key is absent, the line is that of the nearest table.
+    pub fn problem(&self, path: &[&str], message: impl fmt::Display) -> Problem {
+        let (root, _) = DeTable::parse_recoverable(&self.text);
+        let (mut table, mut offset) = (Some(root.get_ref()), None);
+        for name in path {
+            let found = table.and_then(|table| table.iter().find(|(key, _)| key.get_ref().eq_ignore_ascii_case(name)));
+            offset = found.map(|(key, _)| key.span().start).or(offset);
+            table = found.and_then(|(_, value)| value.get_ref().as_table());
+        }
+        Problem { line: offset.map(|at| self.line_of(at)), key: dotted(path), ..Problem::new(&self.file, message) }
+    }
+
+    fn line_of(&self, offset: usize) -> usize {
+        1 + self.text.bytes().take(offset).filter(|byte| *byte == b'\n').count()
+    }
+
+    fn explain(&self, error: &toml::de::Error) -> Problem {
+        let (message, suggestion) = reword(error.message());
+        let Some(span) = error.span() else { return Problem::new(&self.file, message) };
+        let (root, syntax_errors) = DeTable::parse_recoverable(&self.text);
+        let line = self.line_of(span.start);
+        let path = if span.is_empty() { None } else { path_at(root.get_ref(), span.start) };
+        let key = path.and_then(|path| dotted(&path));
+        let problem = Problem { line: Some(line), key, ..Problem::new(&self.file, message) };
+        let suggestion = match syntax_errors.is_empty() {
+            true => suggestion,
+            false => syntax_advice(self.text.lines().nth(line - 1).unwrap_or_default(), error.message()),
+        };
+        suggestion.into_iter().fold(problem, Problem::suggest)
+    }
+}
+
+fn dotted(path: &[&str]) -> Option<String> {
+    (!path.is_empty()).then(|| text::printable(&path.join(".")))
+}
+
+/// The innermost key whose name or value covers `offset`.
+fn path_at<'a>(table: &'a DeTable, offset: usize) -> Option<Vec<&'a str>> {
+    table.iter().find_map(|(key, value)| {
+        let inner = match value.get_ref() {
+            _ if key.span().contains(&offset) => None,
+            DeValue::Table(table) => path_at(table, offset),
+            _ => None,
+        };
+        let here = key.span().contains(&offset) || value.span().contains(&offset);
+        let rest = inner.or_else(|| here.then(Vec::new))?;
+        Some([vec![&**key.get_ref()], rest].concat())
+    })
+}
+
+/// Splits a serde message into what is wrong and what to do.
+fn reword(message: &str) -> (String, Option<String>) {
+    let quoted: Vec<&str> = message.split('`').skip(1).step_by(2).collect();
+    let (problem, advice) = match quoted.split_first() {
+        Some((wrong, known)) if message.starts_with("unknown ") => {
+            let noun = if message.starts_with("unknown field") { "key" } else { "value" };
+            let advice = match text::closest(wrong, known.iter().copied()) {
+                Some(near) => format!("did you mean `{near}`?"),
+                None => format!("expected one of: {}", text::list(known)),
+            };
+            (format!("unknown {noun} `{wrong}`"), advice)
+        }
+        Some((key, _)) if message.starts_with("missing field") => (format!("missing key `{key}`"), format!("add `{key}`")),
+        _ if message.ends_with("map, expected a string") => (message.into(), "put a key that has dots in quotes".into()),
+        _ if message.ends_with("expected a string") => (message.into(), "put the value in quotes".into()),
+        _ if message.ends_with("expected a sequence") => (message.into(), "write a list, like [\"a\", \"b\"]".into()),
+        _ if message.ends_with("expected a boolean") => (message.into(), "write true or false, without quotes".into()),
+        _ if message.ends_with("expected u32") => (message.into(), "write a whole number, without quotes".into()),
+        // Our own value types give their advice after a semicolon.
+        _ => match message.rsplit_once("; ") {
+            Some((problem, advice)) => (problem.into(), advice.into()),
+            None => return (message.into(), None),
+        },
+    };
+    (problem, Some(advice))
+}
+
+fn syntax_advice(line: &str, message: &str) -> Option<String> {
+    let advice = match line.split_once('=') {
+        _ if line.contains(['“', '”', '‘', '’']) => "replace the curly quotes with straight ones",
+        _ if line.contains(['\u{a0}', '\u{200b}', '\u{feff}']) => "the line holds an invisible character; type it again",
+        _ if message.contains("duplicate") => "keep only one of the two",
+        None if line.contains(": ") => "this is TOML, not YAML: write key = \"value\"",
+        Some((key, _)) if key.contains('/') && !key.contains('"') => "put the key in quotes",
+        _ => "check the line's quotes and brackets",
+    };
+    Some(advice.into())
+}

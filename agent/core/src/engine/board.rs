@@ -1,0 +1,287 @@
+//! Where the phases post their state. A status is read from here, so it never waits for a phase.
+
+use super::phase::PhaseId;
+use crate::config::Reporting;
+use crate::finding::{Code, Finding, Severity};
+use crate::status::{self, FindingStatus, NodeStatus, PhaseStatus, State, Status};
+use crate::store::Store;
+use crate::text::printable;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, SystemTime};
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+/// A condition that returns within this time counts as the same one, so that a flapping fault is still named.
+const SAME_EPISODE: Duration = Duration::from_secs(60);
+
+#[derive(Clone)]
+pub struct Board {
+    inner: Arc<Mutex<Inner>>,
+    wakers: Arc<[Notify; PhaseId::ALL.len()]>,
+}
+
+struct Inner {
+    started: Instant,
+    node: NodeStatus,
+    reporting: Option<(Reporting, Store)>,
+    rows: [Row; PhaseId::ALL.len()],
+}
+
+struct Row {
+    state: State,
+    since: Instant,
+    detail: String,
+    blocked_by: Option<PhaseId>,
+    trouble: Option<Finding>,
+    slow: Option<(Finding, Instant)>,
+    notes: Vec<Finding>,
+    /// When each condition was first and last seen.
+    episodes: BTreeMap<Code, (Instant, Instant)>,
+    next_retry: Option<Instant>,
+    first_ready: Option<Instant>,
+    attempts: u64,
+    changes: u64,
+    retries: u64,
+    hinted: bool,
+}
+
+pub(super) enum Post {
+    Blocked(PhaseId),
+    Skipped,
+    /// Its inputs changed, so what it said before no longer counts.
+    Starting,
+    Acting(String),
+    Changed,
+    Waiting(Finding, Duration),
+    /// A step is taking long. It becomes a finding if it has not ended when its grace does.
+    Slow(Finding),
+    Ended,
+    Ready(String),
+    Notes(Vec<Finding>),
+}
+
+impl Default for Board {
+    fn default() -> Self {
+        let now = Instant::now();
+        let inner =
+            Inner { started: now, node: NodeStatus::default(), reporting: None, rows: PhaseId::ALL.map(|_| Row::new(now)) };
+        Self { inner: Arc::new(Mutex::new(inner)), wakers: Arc::default() }
+    }
+}
+
+impl Board {
+    fn lock(&self) -> MutexGuard<'_, Inner> {
+        self.inner.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Asks a phase to look again now. An event is never more than that.
+    pub fn hint(&self, phase: PhaseId) {
+        self.lock().rows[phase as usize].hinted = true;
+        self.wakers[phase as usize].notify_one();
+    }
+
+    pub(super) fn take_hint(&self, phase: PhaseId) -> bool {
+        std::mem::take(&mut self.lock().rows[phase as usize].hinted)
+    }
+
+    /// Makes every phase compare its inputs with those of its last pass.
+    pub(super) fn wake_all(&self) {
+        self.wakers.iter().for_each(Notify::notify_one);
+    }
+
+    pub(super) async fn woken(&self, phase: PhaseId) {
+        self.wakers[phase as usize].notified().await;
+    }
+
+    pub(crate) fn describe(&self, change: impl FnOnce(&mut NodeStatus)) {
+        change(&mut self.lock().node);
+    }
+
+    pub(crate) fn set_reporting(&self, reporting: Reporting, store: Store) {
+        self.lock().reporting = Some((reporting, store));
+    }
+
+    /// Where the config in force wants status sent.
+    pub fn reporting(&self) -> Option<(Reporting, Store)> {
+        self.lock().reporting.clone()
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.lock().rows.iter().all(|row| row.state.is_done())
+    }
+
+    pub(super) fn post(&self, phase: PhaseId, post: Post) {
+        let was_ready = self.is_ready();
+        self.lock().rows[phase as usize].update(phase, post);
+        if !was_ready && self.is_ready() && phase != PhaseId::Config {
+            tracing::info!("the node is ready");
+            self.hint(PhaseId::Config);
+        }
+    }
+
+    pub fn status(&self, time: SystemTime) -> Status {
+        let inner = self.lock();
+        let rows = || PhaseId::ALL.into_iter().zip(&inner.rows);
+        let mut findings: Vec<_> = rows().flat_map(|(id, row)| row.findings(id, &inner.node)).collect();
+        findings.sort_by_key(|finding| finding.severity);
+        Status {
+            format: status::FORMAT,
+            agent_version: env!("CARGO_PKG_VERSION").into(),
+            time: status::timestamp(time),
+            uptime_seconds: inner.started.elapsed().as_secs(),
+            ready: rows().all(|(_, row)| row.state.is_done()),
+            node: inner.node.clone(),
+            findings,
+            phases: rows().map(|(id, row)| row.status(id, inner.started)).collect(),
+        }
+    }
+}
+
+impl Row {
+    fn new(now: Instant) -> Self {
+        Self {
+            state: State::Working,
+            since: now,
+            detail: "looking".into(),
+            blocked_by: None,
+            trouble: None,
+            slow: None,
+            notes: Vec::new(),
+            episodes: BTreeMap::new(),
+            next_retry: None,
+            first_ready: None,
+            attempts: 0,
+            changes: 0,
+            retries: 0,
+            hinted: false,
+        }
+    }
+
+    fn update(&mut self, id: PhaseId, post: Post) {
+        let (phase, now) = (id.name(), Instant::now());
+        match post {
+            Post::Blocked(by) => {
+                self.start_over(State::Blocked, format!("needs {}", by.name()));
+                self.blocked_by = Some(by);
+            }
+            Post::Skipped => self.start_over(State::Skipped, "not needed on this node".into()),
+            Post::Starting => self.start_over(State::Working, "looking".into()),
+            // While it retries a change that failed, the failure stays on show.
+            Post::Acting(_) if self.trouble.is_some() => self.next_retry = None,
+            Post::Acting(act) => self.enter(State::Working, printable(&act)),
+            Post::Changed => {
+                self.trouble = None;
+                self.changes += 1;
+                self.attempts += 1;
+                self.enter(State::Working, self.detail.clone());
+            }
+            Post::Waiting(finding, retry) => {
+                let was_named = self.trouble.as_ref().is_some_and(|old| self.was_due(old));
+                let is_new = self.trouble.as_ref().is_none_or(|old| old.code() != finding.code());
+                self.enter(State::Waiting, finding.summary().into());
+                self.remember(finding.code());
+                match (self.was_due(&finding), finding.code().id()) {
+                    (true, code) if is_new || !was_named => log_finding(phase, code, &finding),
+                    (false, code) if is_new => tracing::info!(phase, code, "{phase}: waiting: {finding}"),
+                    _ => {}
+                }
+                self.trouble = Some(finding);
+                self.next_retry = Some(now + retry);
+                self.attempts += 1;
+                self.retries += 1;
+            }
+            Post::Slow(finding) => self.slow = Some((finding, now)),
+            Post::Ended => self.slow = None,
+            Post::Ready(detail) => {
+                if self.state != State::Ready {
+                    tracing::info!(phase, "{phase}: ready: {}", printable(&detail));
+                    self.attempts += 1;
+                }
+                self.enter(State::Ready, printable(&detail));
+                self.first_ready.get_or_insert(now);
+                self.trouble = None;
+                self.episodes.retain(|code, _| self.notes.iter().any(|note| note.code() == *code));
+            }
+            Post::Notes(notes) => {
+                for note in &notes {
+                    if !self.notes.iter().any(|old| old.code() == note.code()) {
+                        log_finding(phase, note.code().id(), note);
+                    }
+                    self.remember(note.code());
+                }
+                self.notes = notes;
+            }
+        }
+    }
+
+    fn enter(&mut self, state: State, detail: String) {
+        if self.state != state {
+            self.since = Instant::now();
+            self.attempts = if self.state.is_done() { 0 } else { self.attempts };
+        }
+        (self.state, self.detail, self.next_retry, self.blocked_by) = (state, detail, None, None);
+    }
+
+    fn start_over(&mut self, state: State, detail: String) {
+        self.enter(state, detail);
+        self.trouble = None;
+        self.notes.clear();
+    }
+
+    fn remember(&mut self, code: Code) {
+        let now = Instant::now();
+        let on_show = self.trouble.iter().chain(&self.notes).any(|finding| finding.code() == code);
+        let (first, last) = self.episodes.entry(code).or_insert((now, now));
+        if !on_show && now - *last > SAME_EPISODE {
+            *first = now;
+        }
+        *last = now;
+    }
+
+    /// Whether its grace was over when it was last seen.
+    fn was_due(&self, finding: &Finding) -> bool {
+        self.episodes.get(&finding.code()).is_some_and(|(first, last)| *last - *first >= finding.code().entry().grace)
+    }
+
+    /// How long it has lasted, if that is longer than its grace.
+    fn overdue(&self, finding: &Finding) -> Option<Duration> {
+        let (first, _) = self.episodes.get(&finding.code())?;
+        Some(first.elapsed()).filter(|lasted| *lasted >= finding.code().entry().grace)
+    }
+
+    fn findings(&self, id: PhaseId, node: &NodeStatus) -> Vec<FindingStatus> {
+        let mild = |note: &Finding| if note.code() == Code::ConfigPending { Severity::Notice } else { Severity::Warning };
+        let trouble = self.trouble.iter().map(|finding| (finding, Severity::Error));
+        let all = trouble.chain(self.notes.iter().map(|note| (note, mild(note))));
+        let named = all.filter_map(|(finding, severity)| {
+            let role = node.iam_role.as_ref().filter(|_| finding.code().concerns_role());
+            Some(FindingStatus::new(&finding.clone().with_some("role", role), severity, id.name(), self.overdue(finding)?))
+        });
+        let slow = self.slow.iter().filter(|(finding, since)| since.elapsed() >= finding.code().entry().grace);
+        let severity = if self.state.is_done() { Severity::Warning } else { Severity::Error };
+        named.chain(slow.map(|(finding, since)| FindingStatus::new(finding, severity, id.name(), since.elapsed()))).collect()
+    }
+
+    fn status(&self, id: PhaseId, started: Instant) -> PhaseStatus {
+        let failing = self.trouble.as_ref().and_then(|finding| self.overdue(finding)).is_some();
+        PhaseStatus {
+            name: id.name().into(),
+            state: if failing { State::Failing } else { self.state },
+            detail: self.detail.clone(),
+            blocked_by: self.blocked_by.map(|by| by.name().into()),
+            age_seconds: self.since.elapsed().as_secs(),
+            attempts: self.attempts,
+            next_retry_seconds: self.next_retry.map(|due| (due - Instant::now()).as_secs_f64().ceil() as u64),
+            ready_after_seconds: self.first_ready.map(|at| (at - started).as_millis() as f64 / 1000.0),
+            changes: self.changes,
+            retries: self.retries,
+        }
+    }
+}
+
+fn log_finding(phase: &str, code: &str, finding: &Finding) {
+    let evidence: Vec<_> = finding.evidence().iter().map(|(name, value)| format!("{name}: {value}")).collect();
+    let evidence = evidence.join("; ");
+    tracing::warn!(phase, code, fix = finding.fix(), "{phase}: {finding} [{code}] {evidence}");
+}

@@ -1,0 +1,120 @@
+//! What a phase is.
+
+use crate::finding::Finding;
+use crate::ports::Ports;
+use std::fmt::Display;
+use std::time::Duration;
+
+/// In the order in which causes flow: no phase depends on a later one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum PhaseId {
+    Identity,
+    Config,
+    Slot,
+    Volumes,
+    Dns,
+    Host,
+    Runtime,
+    Kubelet,
+    Register,
+    Cni,
+    Join,
+}
+
+impl PhaseId {
+    pub const ALL: [Self; 11] = {
+        use PhaseId::*;
+        [Identity, Config, Slot, Volumes, Dns, Host, Runtime, Kubelet, Register, Cni, Join]
+    };
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Identity => "identity",
+            Self::Config => "config",
+            Self::Slot => "slot",
+            Self::Volumes => "volumes",
+            Self::Dns => "dns",
+            Self::Host => "host",
+            Self::Runtime => "runtime",
+            Self::Kubelet => "kubelet",
+            Self::Register => "register",
+            Self::Cni => "cni",
+            Self::Join => "join",
+        }
+    }
+}
+
+/// A phase observes, decides, and makes one change. The engine then starts it over, so first boot, retry,
+/// crash recovery and repair are one path. What a phase keeps in `self` is lost in a crash, and so may
+/// only save calls or time a wait.
+pub(crate) trait Phase {
+    const ID: PhaseId;
+    const PACE: Pace;
+    type In: PartialEq;
+    type Seen;
+    type Act: Display;
+    type Out: Clone + PartialEq;
+
+    /// Reads only.
+    async fn observe(&mut self, ports: &Ports, input: &Self::In) -> Result<Self::Seen, Finding>;
+
+    fn decide(input: &Self::In, seen: &Self::Seen) -> Next<Self::Act, Self::Out>;
+
+    /// One attempt, no loop.
+    async fn apply(&mut self, ports: &Ports, input: &Self::In, act: &Self::Act) -> Result<(), Finding>;
+
+    /// Findings that do not stop the phase.
+    fn notes(_input: &Self::In, _seen: &Self::Seen) -> Vec<Finding> {
+        Vec::new()
+    }
+
+    /// The output that the pending changes will lead to, so that `agent plan` can look past them.
+    fn preview(_input: &Self::In, _seen: &Self::Seen) -> Option<Self::Out> {
+        None
+    }
+
+    /// Whether a change is only a note to self, during which a ready phase stays ready.
+    fn is_bookkeeping(_act: &Self::Act) -> bool {
+        false
+    }
+
+    /// How soon to look again when ready.
+    fn rest(&self) -> Duration {
+        Duration::from_secs(30)
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Next<Act, Out> {
+    /// With a few words for the status.
+    Ready(Out, String),
+    /// The changes foreseen, in order. The engine makes the first and looks again; a plan lists them all.
+    Do(Vec<Act>),
+    /// Likely to pass by itself.
+    Wait(Finding),
+    /// Needs a person, so the engine looks less often.
+    Refuse(Finding),
+}
+
+impl<Act, Out> Next<Act, Out> {
+    pub fn act(act: Act) -> Self {
+        Self::Do(vec![act])
+    }
+}
+
+/// The delays between passes while a phase is not ready. Jitter adds up to as much again.
+#[derive(Clone, Copy)]
+pub(crate) struct Pace {
+    pub first: Duration,
+    /// The longest delay in the first minutes, while somebody is probably waiting.
+    pub eager: Duration,
+}
+
+impl Pace {
+    /// For looks that cost only this machine.
+    pub const LOCAL: Self = Self { first: Duration::from_millis(100), eager: Duration::from_secs(1) };
+    /// For calls to a regional service or the API server.
+    pub const REMOTE: Self = Self { first: Duration::from_millis(250), eager: Duration::from_secs(2) };
+    /// For Route 53, which allows a whole account ten calls a second.
+    pub const SCARCE: Self = Self { first: Duration::from_secs(2), eager: Duration::from_secs(6) };
+}

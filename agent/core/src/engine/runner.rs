@@ -1,0 +1,231 @@
+//! Runs one phase without end. This is the only place that retries.
+
+use super::backoff::{Backoff, Mood};
+use super::board::{Board, Post};
+use super::phase::{Next, Phase, PhaseId};
+use super::{Planned, Step};
+use crate::finding::{Code, Finding};
+use crate::ports::Ports;
+use crate::text::printable;
+use futures_util::future::{FutureExt, LocalBoxFuture};
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
+
+/// Each call has a deadline of its own. These catch what those cannot, such as a read from a hung disk.
+const OBSERVE_DEADLINE: Duration = Duration::from_secs(120);
+/// Long enough to check a large filesystem.
+const APPLY_DEADLINE: Duration = Duration::from_secs(3600);
+const SLOW: Duration = Duration::from_secs(12);
+
+/// Why a phase has no input.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Idle {
+    BlockedBy(PhaseId),
+    NotNeeded,
+}
+
+/// A phase's output, present only while the phase is ready.
+#[derive(Clone)]
+pub(super) struct Output<T> {
+    of: PhaseId,
+    value: Rc<RefCell<Option<T>>>,
+}
+
+impl<T: Clone + PartialEq> Output<T> {
+    pub fn get(&self) -> Result<T, Idle> {
+        self.value.borrow().clone().ok_or(Idle::BlockedBy(self.of))
+    }
+
+    fn set(&self, value: Option<T>, board: &Board) {
+        if *self.value.borrow() != value {
+            self.value.replace(value);
+            board.wake_all();
+        }
+    }
+}
+
+pub(super) trait Runnable {
+    fn run(&mut self) -> LocalBoxFuture<'_, ()>;
+    fn plan(&mut self) -> LocalBoxFuture<'_, Planned>;
+}
+
+pub(super) struct Runner<P: Phase> {
+    phase: P,
+    input: Box<dyn Fn() -> Result<P::In, Idle>>,
+    pub output: Output<P::Out>,
+    ports: Ports,
+    board: Board,
+    backoff: Backoff,
+    /// How often each change was made since the phase last had nothing to do.
+    made: BTreeMap<String, u32>,
+}
+
+impl<P: Phase> Runner<P> {
+    pub fn new(phase: P, input: Box<dyn Fn() -> Result<P::In, Idle>>, ports: Ports, board: Board, seed: u64) -> Self {
+        let output = Output { of: P::ID, value: Rc::default() };
+        Self { phase, input, output, ports, board, backoff: Backoff::new(P::PACE, seed), made: BTreeMap::new() }
+    }
+
+    async fn forever(&mut self) {
+        loop {
+            match (self.input)() {
+                Ok(input) => self.pursue(&input).await,
+                Err(idle) => {
+                    let post = if let Idle::BlockedBy(phase) = idle { Post::Blocked(phase) } else { Post::Skipped };
+                    self.board.post(P::ID, post);
+                    self.output.set(None, &self.board);
+                    self.board.woken(P::ID).await;
+                }
+            }
+        }
+    }
+
+    /// Makes passes for as long as the input stays the same.
+    async fn pursue(&mut self, input: &P::In) {
+        self.board.post(P::ID, Post::Starting);
+        self.output.set(None, &self.board);
+        self.backoff.reset();
+        self.made.clear();
+        while self.is_current(input) {
+            // The other phases get their turn even if every call here is answered at once.
+            tokio::task::yield_now().await;
+            self.board.take_hint(P::ID);
+            let due = Instant::now() + self.pass(input).await;
+            while self.is_current(input) && !self.board.take_hint(P::ID) {
+                tokio::select! {
+                    biased;
+                    () = sleep_until(due) => break,
+                    () = self.board.woken(P::ID) => {}
+                }
+            }
+        }
+    }
+
+    fn is_current(&self, input: &P::In) -> bool {
+        (self.input)().as_ref() == Ok(input)
+    }
+
+    /// Returns how long to sleep.
+    async fn pass(&mut self, input: &P::In) -> Duration {
+        let looking = self.phase.observe(&self.ports, input);
+        let seen = match watched::<P, _>(&self.board, "looking", OBSERVE_DEADLINE, looking).await {
+            Ok(seen) => seen,
+            Err(finding) => return self.wait(finding, Mood::Eager),
+        };
+        if !self.is_current(input) {
+            return Duration::ZERO;
+        }
+        self.board.post(P::ID, Post::Notes(P::notes(input, &seen)));
+        let next = P::decide(input, &seen);
+        if !matches!(next, Next::Do(_)) {
+            self.made.clear();
+        }
+        match next {
+            Next::Ready(output, detail) => {
+                self.output.set(Some(output), &self.board);
+                self.board.post(P::ID, Post::Ready(detail));
+                self.backoff.reset();
+                self.backoff.spread(self.phase.rest())
+            }
+            Next::Do(acts) => match acts.first() {
+                Some(act) => self.change(input, act).await,
+                None => self.backoff.next(Mood::Eager),
+            },
+            Next::Wait(finding) => self.wait(finding, Mood::Eager),
+            Next::Refuse(finding) => self.wait(finding, Mood::Patient),
+        }
+    }
+
+    async fn change(&mut self, input: &P::In, act: &P::Act) -> Duration {
+        let (phase, words) = (P::ID.name(), printable(&act.to_string()));
+        if !P::is_bookkeeping(act) {
+            self.output.set(None, &self.board);
+            self.board.post(P::ID, Post::Acting(words.clone()));
+        }
+        let doing = self.phase.apply(&self.ports, input, act);
+        if let Err(finding) = watched::<P, _>(&self.board, &words, APPLY_DEADLINE, doing).await {
+            let needs_a_person = finding.code().entry().grace.is_zero();
+            return self.wait(finding, if needs_a_person { Mood::Patient } else { Mood::Eager });
+        }
+        tracing::info!(phase, action = words, "{phase}: done: {words}");
+        if !P::is_bookkeeping(act) {
+            self.board.post(P::ID, Post::Changed);
+        }
+        let made = self.made.entry(words.clone()).or_default();
+        *made += 1;
+        match *made {
+            1 => self.backoff.reset(),
+            // Reads may lag behind a change, and some changes are rightly made twice.
+            2 | 3 => return self.backoff.next(Mood::Eager),
+            _ => {
+                let finding = Finding::new(Code::ChangeDoesNotHold, format!("this is needed again and again: {words}"));
+                return self.wait(finding, Mood::Patient);
+            }
+        }
+        Duration::ZERO
+    }
+
+    fn wait(&mut self, finding: Finding, mood: Mood) -> Duration {
+        let delay = self.backoff.next(if finding.code() == Code::AwsThrottled { Mood::Patient } else { mood });
+        self.output.set(None, &self.board);
+        self.board.post(P::ID, Post::Waiting(finding, delay));
+        delay
+    }
+
+    async fn plan_once(&mut self) -> Step {
+        let input = match (self.input)() {
+            Ok(input) => input,
+            Err(Idle::BlockedBy(phase)) => return Step::Blocked(phase),
+            Err(Idle::NotNeeded) => return Step::Skipped,
+        };
+        let seen = match timeout(OBSERVE_DEADLINE, self.phase.observe(&self.ports, &input)).await {
+            Ok(Ok(seen)) => seen,
+            Ok(Err(finding)) => return Step::Stopped(finding),
+            Err(_) => return Step::Stopped(overdue("looking")),
+        };
+        let (output, step) = match P::decide(&input, &seen) {
+            Next::Ready(output, detail) => (Some(output), Step::Ready(printable(&detail))),
+            Next::Do(acts) => {
+                (P::preview(&input, &seen), Step::Changes(acts.iter().map(|act| printable(&act.to_string())).collect()))
+            }
+            Next::Wait(finding) | Next::Refuse(finding) => (None, Step::Stopped(finding)),
+        };
+        self.output.set(output, &self.board);
+        step
+    }
+}
+
+fn overdue(doing: &str) -> Finding {
+    Finding::new(Code::StepOverdue, format!("this has not ended: {doing}"))
+}
+
+/// Awaits a step, says so if it is slow, and gives up at the deadline. Its outcome is then unknown.
+async fn watched<P: Phase, T>(
+    board: &Board,
+    doing: &str,
+    deadline: Duration,
+    step: impl Future<Output = Result<T, Finding>>,
+) -> Result<T, Finding> {
+    let started = Instant::now();
+    let mut step = std::pin::pin!(step);
+    if let Ok(result) = timeout_at(started + SLOW, &mut step).await {
+        return result;
+    }
+    board.post(P::ID, Post::Slow(overdue(doing)));
+    let result = timeout_at(started + deadline, step).await;
+    board.post(P::ID, Post::Ended);
+    result.unwrap_or_else(|_| Err(overdue(doing)))
+}
+
+impl<P: Phase> Runnable for Runner<P> {
+    fn run(&mut self) -> LocalBoxFuture<'_, ()> {
+        self.forever().boxed_local()
+    }
+
+    fn plan(&mut self) -> LocalBoxFuture<'_, Planned> {
+        self.plan_once().map(|step| Planned { phase: P::ID, step }).boxed_local()
+    }
+}

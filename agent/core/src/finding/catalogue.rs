@@ -1,0 +1,261 @@
+//! Every finding's stable code, grace period, meaning and fix. `docs/findings.md` is generated from it.
+
+use serde::{Deserialize, Serialize};
+use std::time::Duration;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Severity {
+    /// It stops a phase.
+    Error,
+    /// The node works, but something needs attention.
+    Warning,
+    /// Nothing is wrong.
+    Notice,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Entry {
+    pub id: &'static str,
+    /// How long the condition may last on a healthy boot. Until then it is a wait, not a finding.
+    pub grace: Duration,
+    pub meaning: &'static str,
+    pub fix: &'static str,
+}
+
+macro_rules! catalogue {
+    ($($code:ident $id:literal $grace:literal $meaning:literal $fix:literal;)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        pub enum Code { $($code),* }
+
+        impl Code {
+            pub const ALL: &[Self] = &[$(Self::$code),*];
+
+            pub fn entry(self) -> Entry {
+                match self {
+                    $(Self::$code => Entry {
+                        id: $id, grace: Duration::from_secs($grace), meaning: $meaning, fix: $fix,
+                    }),*
+                }
+            }
+        }
+    };
+}
+
+catalogue! {
+    MetadataUnreachable "metadata-unreachable" 15
+        "The instance metadata service does not answer, so the agent cannot tell which instance this is."
+        "Run `aws ec2 modify-instance-metadata-options --instance-id ID --http-endpoint enabled`, and check that no firewall rule blocks 169.254.169.254.";
+    NoBootConfig "no-boot-config" 30
+        "Neither the boot config file nor the user data says where the store is and which group this is."
+        "Put `store = \"s3://BUCKET/PREFIX\"` and `group = \"NAME\"` in the launch template's user data, or in /etc/bootstrap-agent/agent.toml.";
+    BootConfigInvalid "boot-config-invalid" 0
+        "The boot config was found but cannot be used."
+        "Correct the user data and replace the instance, or write a correct /etc/bootstrap-agent/agent.toml, which takes precedence.";
+    NoCredentials "no-credentials" 15
+        "The instance has no IAM role, or AWS does not accept its credentials."
+        "Attach an instance profile: `aws ec2 associate-iam-instance-profile --instance-id ID --iam-instance-profile Name=PROFILE`.";
+    ClockWrong "clock-wrong" 10
+        "The node's clock is so far off that signatures and certificates fail."
+        "Run chrony or systemd-timesyncd against the Amazon Time Sync Service, 169.254.169.123.";
+    EndpointUnreachable "endpoint-unreachable" 15
+        "A service does not answer. The finding names the host and the step: DNS, TCP, TLS or the reply."
+        "Give the subnet a route to the host, by a NAT gateway, a VPC endpoint or a proxy.";
+    PermissionDenied "permission-denied" 10
+        "The instance's role lacks a permission. The finding names the action and the resource."
+        "Allow the action in the role's policy, and check for a deny in a permissions boundary, an SCP or an endpoint policy.";
+    AwsThrottled "aws-throttled" 45
+        "AWS keeps throttling a call. The limits are shared by the whole account."
+        "The agent backs off and goes on by itself. If this lasts, look in CloudTrail for the heavy caller.";
+    AwsError "aws-error" 20
+        "An AWS call keeps failing for a reason that has no finding of its own."
+        "Look up the error code in the service's API reference. AWS Support can trace the request id.";
+    HostError "host-error" 10
+        "An operation on this machine keeps failing."
+        "Act on the error shown. A full or read-only root filesystem is the usual cause.";
+    StepOverdue "step-overdue" 45
+        "One step is taking unusually long. Checking a large filesystem can."
+        "Look for the process with `systemctl status bootstrap-agent`, and for I/O errors with `dmesg`.";
+    ChangeDoesNotHold "change-does-not-hold" 30
+        "The agent made a change, but finds it undone each time that it looks."
+        "Find what else manages this, such as configuration management or a DaemonSet, and stop one of the two.";
+    StateUnreadable "state-unreadable" 0
+        "A file in the agent's state directory is damaged, or was written by a newer agent."
+        "Install the newer agent again, or delete the file. The agent rebuilds it from AWS.";
+
+    StoreObjectMissing "store-object-missing" 10
+        "An object that this node needs is not in the store."
+        "Upload the object, or correct `store` in the boot config.";
+    StoreDenied "store-denied" 10
+        "S3 refuses access to an object. Without s3:ListBucket it also answers this way when the object does not exist."
+        "Allow the action on the object, check the bucket policy, and check that the object exists.";
+    StoreKeyDenied "store-key-denied" 10
+        "An object is encrypted with a KMS key that the instance's role may not use."
+        "Allow kms:Decrypt on the key, and kms:GenerateDataKey for writes, in both the role's policy and the key's.";
+    ConfigInvalid "config-invalid" 0
+        "The cluster.toml in the store cannot be used. A node that has a good copy keeps using it."
+        "Correct the file, check it with `agent check cluster.toml`, and upload it again.";
+    ConfigPending "config-pending" 0
+        "The store holds a different cluster.toml from the one with which this node converged."
+        "Replace the instance. To take the new config in place, delete /var/lib/bootstrap-agent/config.json and restart the agent.";
+
+    NoVolumes "no-volumes" 15
+        "No EBS volume carries the tags of this cluster's etcd members."
+        "Create one volume per member and etcd cluster, tagged kubernetes.io/cluster/CLUSTER=owned and k8s.io/etcd/main=MEMBER/ALL,MEMBERS.";
+    SlotInOtherZone "slot-in-other-zone" 15
+        "An etcd slot is free, but its volumes are in another availability zone than this instance."
+        "Launch the instance in the slot's zone. Give each slot an Auto Scaling group with one subnet.";
+    NoFreeSlot "no-free-slot" 30
+        "Other instances hold every etcd slot that this one could take."
+        "If this instance replaces one that is shutting down, wait. Otherwise there are more instances than members: make the group smaller, or add members.";
+    SlotAmbiguous "slot-ambiguous" 0
+        "Several volumes claim to be the same member's, as happens when a snapshot is restored with its tags."
+        "Decide which volume holds the member's data, and remove the k8s.io/etcd/ tag from the others.";
+    SlotIncomplete "slot-incomplete" 15
+        "A member lacks the volume of one of its etcd clusters in this zone."
+        "Create the missing volume in the same zone as the member's main volume, and tag it.";
+    VolumeMultiAttach "volume-multi-attach" 0
+        "A volume has Multi-Attach on, so that two instances could write to it at once."
+        "While it is detached, run `aws ec2 modify-volume --volume-id ID --no-multi-attach-enabled`.";
+    VolumeHeldElsewhere "volume-held-elsewhere" 45
+        "Another instance still holds one of this member's volumes. The agent never takes a volume by force."
+        "If the holder is shutting down, wait. If it is hung, stop or terminate it.";
+    VolumeStuck "volume-stuck" 45
+        "EC2 accepted an attach or a detach and has not finished it."
+        "After 90 seconds the agent undoes an attach and tries another device name. If that does not help, replace the instance.";
+    VolumeKeyUnusable "volume-key-unusable" 0
+        "An encrypted volume does not attach, because the instance's role may not use its KMS key or the key is disabled."
+        "Allow kms:CreateGrant on the key, with the condition kms:GrantIsForAWSResource, in both the role's policy and the key's.";
+    DeviceMissing "device-missing" 30
+        "EC2 says that a volume is attached, but the kernel shows no such disk."
+        "Build the image with the nvme driver and PCI hot-plug, and look for errors with `dmesg`.";
+    DiskUnreadable "disk-unreadable" 10
+        "A volume cannot be read, or something else has it open. The agent does not write to a disk that it could not examine."
+        "Look for I/O errors with `dmesg`, and check the volume with `aws ec2 describe-volume-status`.";
+    VolumeUnexpectedContents "volume-unexpected-contents" 0
+        "A volume holds something other than this member's filesystem. It was left untouched."
+        "Take a snapshot and inspect it. If it is the wrong volume, move its k8s.io/etcd/ tag to the right one.";
+    VolumeEmptied "volume-emptied" 0
+        "A volume that was in use, or that came from a snapshot, shows no filesystem. It was left untouched."
+        "Restore the member's volume from a snapshot and move the tags to it.";
+    FilesystemDamaged "filesystem-damaged" 0
+        "A volume's filesystem has errors that cannot be repaired safely, or has turned read-only."
+        "Take a snapshot, then run e2fsck or xfs_repair on the unmounted device.";
+    MountInTheWay "mount-in-the-way" 10
+        "Another filesystem is mounted where a volume belongs, or a volume that must be released is still in use."
+        "Find what uses the mount with `fuser -vm PATH`, stop it, and unmount it.";
+
+    ZoneNotFound "zone-not-found" 10
+        "The account has no hosted zone with the configured name or id."
+        "Create the zone, or correct `dns.zone` or `dns.zone_id`.";
+    ZoneAmbiguous "zone-ambiguous" 0
+        "Several hosted zones have the configured name."
+        "Set `dns.zone_id`, or `dns.visibility` to choose between a public and a private zone.";
+    NameOutsideZone "name-outside-zone" 0
+        "The cluster's names do not lie within the hosted zone."
+        "Use a zone whose name is the cluster's name or a parent of it.";
+    RecordForeign "record-foreign" 0
+        "A name that this node must publish has a record that it does not own. The record was left alone."
+        "If the record is obsolete, delete it. If another cluster uses it, give the clusters different names.";
+    RecordNotInSync "record-not-in-sync" 75
+        "Route 53 accepted a change, but does not yet serve it everywhere."
+        "Wait, and check the AWS Health Dashboard. Do not look the name up meanwhile: resolvers would cache it as missing.";
+    ZoneNotDelegated "zone-not-delegated" 0
+        "The records are published, but the parent zone does not send resolvers to this hosted zone."
+        "In the parent zone, set the NS records for the zone's name to the hosted zone's own name servers.";
+    ZoneNotInVpc "zone-not-in-vpc" 0
+        "The records are published in a private zone that is not associated with this VPC."
+        "Run `aws route53 associate-vpc-with-hosted-zone`.";
+    RecordCached "record-cached" 20
+        "The record is published, but this node's resolver still holds an earlier answer."
+        "Wait for the time shown. To shorten it in future, lower the TTL of the zone's SOA record.";
+    RecordNotResolving "record-not-resolving" 20
+        "The record is published, but this node's resolver gives no usable answer for it."
+        "Check the VPC's enableDnsSupport and enableDnsHostnames, its DHCP options, and any Resolver forwarding rule.";
+
+    ProgramMissing "program-missing" 10
+        "The image lacks a program, a unit or a kernel module that the node needs."
+        "Install it in the image.";
+    ResolverLoopback "resolver-loopback" 30
+        "The only name servers are on loopback, which pods cannot reach. CoreDNS would forward to itself."
+        "Set kubelet's `resolvConf` to a file that lists the real name servers.";
+    CgroupV1 "cgroup-v1" 0
+        "The host uses cgroup v1, on which kubelet 1.35 and later refuses to start."
+        "Boot with systemd.unified_cgroup_hierarchy=1, or set kubelet's `failCgroupV1 = false`.";
+    UnitMasked "unit-masked" 0
+        "A unit is masked. Someone did that on purpose, so the agent leaves it."
+        "Run `systemctl unmask UNIT`.";
+    UnitJobWaiting "unit-job-waiting" 30
+        "systemd holds back a unit's start until another job ends."
+        "Let the job in the way end, or remove the ordering. In user data, start units with --no-block.";
+    UnitFailing "unit-failing" 40
+        "A unit does not start, keeps exiting, or fails its health check."
+        "Read its log with `journalctl -u UNIT`.";
+
+    JoinSecretInvalid "join-secret-invalid" 0
+        "The CA certificate or the join token in the store is malformed."
+        "Upload the cluster's CA in PEM form as pki/ca.crt, and the output of `kubeadm token create` as join/token.";
+    KubeletIdentityForeign "kubelet-identity-foreign" 0
+        "kubelet's certificate belongs to another node, as happens when an image is made from a joined node."
+        "Delete /etc/kubernetes/kubelet.conf and /var/lib/kubelet/pki, here and in the image.";
+    ApiNameUnresolved "api-name-unresolved" 20
+        "The API server's name does not resolve."
+        "Check that the record is published, that its zone is delegated or associated with this VPC, and `cluster.api_endpoint`.";
+    ApiUnreachable "api-unreachable" 20
+        "The API server does not answer, or answers with errors."
+        "Check that the control plane is up, and that security groups let this node reach its port.";
+    ApiUntrusted "api-untrusted" 10
+        "The API server's certificate is not signed by the cluster's CA, is out of date, or does not carry the endpoint's name."
+        "Check that pki/ca.crt is this cluster's CA, and that the endpoint's name is among the server's certificate names.";
+    TokenRejected "token-rejected" 15
+        "The API server does not accept the join token. Tokens expire, after 24 hours by default."
+        "Run `kubeadm token create` and upload its output as join/token. The agent takes it by itself.";
+    CertificateNotIssued "certificate-not-issued" 45
+        "The token is accepted, but kubelet has not been given its certificate."
+        "Look at `kubectl get csr`. Check that the controller manager runs, and that the binding kubeadm:node-autoapprove-bootstrap exists.";
+    CredentialRejected "credential-rejected" 15
+        "The API server does not accept kubelet's certificate, as happens when the cluster is rebuilt."
+        "Delete /etc/kubernetes/kubelet.conf and /var/lib/kubelet/pki. The agent then joins afresh.";
+    VersionSkew "version-skew" 0
+        "kubelet is newer than the API server, or more than three minor versions older."
+        "Use an image whose kubelet suits the control plane. Upgrade the control plane first.";
+    NodeNotRegistered "node-not-registered" 50
+        "kubelet has its certificate, but the cluster has no Node of this name."
+        "The agent restarts kubelet so that it registers again. If that does not help, read `journalctl -u kubelet`.";
+
+    NoPodCidr "no-pod-cidr" 30
+        "The cluster has not given this Node a pod CIDR."
+        "Run the controller manager with --allocate-node-cidrs=true and --cluster-cidr, and check that the range is not used up.";
+    CniPluginUnusable "cni-plugin-unusable" 10
+        "A CNI plugin is missing, or does not speak the config's version."
+        "Install the CNI plugins, 1.0 or later, in the image, or point `cni.bin_dir` at them.";
+    CniConfigShadowed "cni-config-shadowed" 0
+        "Another file in /etc/cni/net.d sorts first, and the runtime uses only the first."
+        "Delete the file, here and in the image. Then recreate the pods that got addresses from it.";
+    CniPodMissing "cni-pod-missing" 45
+        "The node has no CNI config, and no network add-on has a pod here to write one."
+        "Install a network add-on. If there is one, make its DaemonSet select this node and tolerate its taints.";
+    CniPodImage "cni-pod-image" 20
+        "The network add-on's pod cannot pull its image."
+        "Check the image's name, the route to the registry, and the role's permission to pull.";
+    CniPodFailing "cni-pod-failing" 45
+        "The network add-on's pod keeps crashing, or has not written a CNI config."
+        "Read its log with `kubectl logs --previous`.";
+    NodeNotReady "node-not-ready" 50
+        "The API server says that the Node is not Ready, for the reason shown."
+        "See `kubectl describe node` and `journalctl -u kubelet`.";
+    CloudControllerAwaited "cloud-controller-awaited" 45
+        "The Node has the taint node.cloudprovider.kubernetes.io/uninitialized, which only a cloud controller may remove."
+        "Install the AWS cloud controller manager, or set `cluster.cloud_provider = \"none\"` and replace the node.";
+}
+
+impl Code {
+    pub fn id(self) -> &'static str {
+        self.entry().id
+    }
+
+    /// Whether the fix lies in the instance's IAM role, so that the role is part of the evidence.
+    pub fn concerns_role(self) -> bool {
+        matches!(self, Self::PermissionDenied | Self::StoreDenied | Self::StoreKeyDenied | Self::VolumeKeyUnusable)
+    }
+}

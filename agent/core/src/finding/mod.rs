@@ -1,0 +1,111 @@
+//! What is wrong with this node, the evidence for it, and the fix.
+
+mod catalogue;
+
+pub use catalogue::{Code, Entry, Severity};
+
+use crate::fault::{Fault, Kind, Step};
+use crate::text::printable;
+use std::fmt::{self, Display};
+
+/// Every string in a finding has passed through [`printable`], so it can be shown anywhere.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Finding {
+    code: Code,
+    summary: String,
+    evidence: Vec<(String, String)>,
+    fix: Option<String>,
+}
+
+impl Finding {
+    pub fn new(code: Code, summary: impl Display) -> Self {
+        Self { code, summary: printable(&summary.to_string()), evidence: Vec::new(), fix: None }
+    }
+
+    pub fn with(mut self, name: impl Display, value: impl Display) -> Self {
+        self.evidence.push((printable(&name.to_string()), printable(&value.to_string())));
+        self
+    }
+
+    pub fn with_some(self, name: &str, value: Option<impl Display>) -> Self {
+        match value {
+            Some(value) => self.with(name, value),
+            None => self,
+        }
+    }
+
+    pub fn with_fault(self, fault: &Fault) -> Self {
+        self.with("error", fault.cause()).with_some("request id", fault.request_id.as_ref())
+    }
+
+    /// Replaces the catalogue's general advice with the fix for this very case.
+    pub fn fixed_by(mut self, fix: impl Display) -> Self {
+        self.fix = Some(printable(&fix.to_string()));
+        self
+    }
+
+    pub fn code(&self) -> Code {
+        self.code
+    }
+
+    pub fn summary(&self) -> &str {
+        &self.summary
+    }
+
+    pub fn evidence(&self) -> &[(String, String)] {
+        &self.evidence
+    }
+
+    pub fn fix(&self) -> &str {
+        self.fix.as_deref().unwrap_or(self.code.entry().fix)
+    }
+}
+
+impl Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.summary)
+    }
+}
+
+/// The IAM statement that allows `action` on `resource`.
+pub fn allow(action: &str, resource: &str) -> String {
+    format!(r#"{{"Effect": "Allow", "Action": "{action}", "Resource": "{resource}"}}"#)
+}
+
+/// What a fault means when its phase has nothing more specific to say.
+impl From<Fault> for Finding {
+    fn from(fault: Fault) -> Self {
+        let Fault { call, target, .. } = &fault;
+        let finding = match &fault.kind {
+            Kind::Unreachable { host, step } => {
+                Self::new(Code::EndpointUnreachable, format!("cannot reach {host}: the {step} fails"))
+                    .with("host", host)
+                    .with("step", step)
+                    .with("call", call)
+                    .fixed_by(unreachable_fix(host, *step))
+            }
+            Kind::NoCredentials => Self::new(Code::NoCredentials, format!("no usable AWS credentials for {call}")),
+            Kind::Denied => Self::new(Code::PermissionDenied, format!("the instance's role may not call {call}"))
+                .with("action", call)
+                .with("resource", target)
+                .fixed_by(format!("Add to the role's policy: {}", allow(call, target))),
+            Kind::Throttled => Self::new(Code::AwsThrottled, format!("AWS is throttling {call}")),
+            Kind::ClockSkew => Self::new(Code::ClockWrong, format!("AWS refuses {call}, as this node's clock is wrong")),
+            Kind::Rejected | Kind::Server => Self::new(Code::AwsError, format!("{call} fails")).with("resource", target),
+            Kind::Local => Self::new(Code::HostError, format!("cannot {call} {target}")),
+        };
+        finding.with_fault(&fault)
+    }
+}
+
+fn unreachable_fix(host: &str, step: Step) -> String {
+    match step {
+        Step::Dns => format!("Check the VPC's DNS settings and the node's resolver, with: getent hosts {host}"),
+        Step::Tcp | Step::Reply => format!(
+            "Give the subnet a way to {host}: a NAT gateway, a VPC endpoint, or HTTPS_PROXY in {}. \
+             Then check security groups and network ACLs.",
+            crate::paths::ENVIRONMENT
+        ),
+        Step::Tls => "Check the node's clock and CA bundle, and whether a proxy intercepts TLS.".into(),
+    }
+}

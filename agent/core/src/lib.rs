@@ -1,0 +1,25 @@
+//! Every decision that the agent makes, with no I/O of its own.
+//!
+//! [`config`] turns what users write into a [`node::Node`], the description of one machine.
+//! [`phases`] compare that description with what the [`ports`] report, and the [`engine`] repeats them.
+//! Nothing here starts a thread, reads the wall clock or iterates in hash order, so that a
+//! simulation replays exactly from its seed.
+
+pub mod boot;
+pub mod config;
+pub mod engine;
+pub mod fault;
+pub mod finding;
+pub mod names;
+pub mod node;
+pub mod paths;
+pub mod phases;
+pub mod pki;
+pub mod ports;
+pub mod redact;
+pub mod render;
+pub mod state;
+pub mod status;
+pub mod store;
+pub mod superblock;
+pub mod text;

@@ -1,0 +1,27 @@
+//! Where things are on a node.
+
+pub const BOOT_CONFIG: &str = "/etc/bootstrap-agent/agent.toml";
+pub const ENVIRONMENT: &str = "/etc/default/bootstrap-agent";
+pub const STATE: &str = "/var/lib/bootstrap-agent";
+pub const SOCKET: &str = "/run/bootstrap-agent/agent.sock";
+
+pub const CONTAINERD_CONFIG: &str = "/etc/containerd/config.toml";
+pub const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
+pub const CNI_DIR: &str = "/etc/cni/net.d";
+pub const CNI_CONFIG: &str = "/etc/cni/net.d/10-bootstrap-agent.conflist";
+
+// kubeadm's layout, so that its tools and runbooks apply.
+pub const CLUSTER_CA: &str = "/etc/kubernetes/pki/ca.crt";
+pub const BOOTSTRAP_KUBECONFIG: &str = "/etc/kubernetes/bootstrap-kubelet.conf";
+pub const KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
+pub const KUBELET_CONFIG: &str = "/var/lib/kubelet/config.yaml";
+pub const KUBELET_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
+pub const STATIC_PODS: &str = "/etc/kubernetes/manifests";
+
+pub const RESOLV_CONF: &str = "/etc/resolv.conf";
+pub const RESOLVED_UPSTREAMS: &str = "/run/systemd/resolve/resolv.conf";
+
+/// Where kOps mounts an etcd volume, and so where the agent does.
+pub fn mount_point(volume: &crate::names::VolumeId) -> String {
+    format!("/mnt/master-{volume}")
+}

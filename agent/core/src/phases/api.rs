@@ -1,0 +1,66 @@
+//! Reading from the API server, and what its refusals mean.
+
+use crate::fault::{Fault, Kind, Step};
+use crate::finding::{Code, Finding};
+use crate::names::Version;
+use crate::ports::{ApiAccess, Credential, Ports};
+use serde_json::Value;
+
+/// `None` if the object does not exist.
+pub async fn get(ports: &Ports, access: &ApiAccess, path: &str) -> Result<Option<Value>, Finding> {
+    let endpoint = &access.endpoint;
+    let reply = ports.network.api_get(access, path).await.map_err(|fault| unreachable(endpoint, &fault))?;
+    let body = serde_json::from_slice::<Value>(&reply.body).ok();
+    let finding = match (reply.status, &access.credential) {
+        (200, _) if body.is_some() => return Ok(body),
+        (404, _) if body.as_ref().is_some_and(|body| body["reason"] == "NotFound") => return Ok(None),
+        (401, Credential::Token(token)) => Finding::new(Code::TokenRejected, "the API server rejects the join token")
+            .with_some("token id", token.expose().split('.').next()),
+        (403, Credential::Token(_)) => Finding::new(Code::TokenRejected, "the join token may not ask for a certificate")
+            .fixed_by("Make the token with `kubeadm token create`, or bind its group to the role system:node-bootstrapper."),
+        (401 | 403, Credential::Certificate(_)) => {
+            Finding::new(Code::CredentialRejected, "the API server rejects kubelet's certificate")
+        }
+        (status, _) => Finding::new(Code::ApiUnreachable, format!("{endpoint} answers with status {status}")),
+    };
+    Err(finding.with("endpoint", endpoint).with_some("answer", body.as_ref().and_then(|body| body["message"].as_str())))
+}
+
+pub async fn node(ports: &Ports, access: &ApiAccess, name: &str) -> Result<Option<Value>, Finding> {
+    get(ports, access, &format!("/api/v1/nodes/{name}")).await
+}
+
+pub async fn version(ports: &Ports, access: &ApiAccess) -> Result<Option<Version>, Finding> {
+    Ok(get(ports, access, "/version").await?.and_then(|version| version["gitVersion"].as_str()?.parse().ok()))
+}
+
+pub fn skew(kubelet: Version, server: Version) -> Option<Finding> {
+    let how = match server.minor.checked_sub(kubelet.minor) {
+        None => "newer than",
+        Some(4..) => "more than three minor versions older than",
+        Some(_) => return None,
+    };
+    let finding = Finding::new(Code::VersionSkew, format!("kubelet {kubelet} is {how} the API server, {server}"));
+    Some(finding.with("kubelet", kubelet).with("API server", server))
+}
+
+fn unreachable(endpoint: &str, fault: &Fault) -> Finding {
+    let finding = match &fault.kind {
+        Kind::Unreachable { host, step: Step::Dns } => Finding::new(Code::ApiNameUnresolved, format!("{host} does not resolve")),
+        Kind::Unreachable { step: Step::Tls, .. } if fault.message.contains("certificate") => {
+            Finding::new(Code::ApiUntrusted, format!("the certificate of {endpoint} cannot be trusted"))
+        }
+        Kind::Unreachable { step, .. } => Finding::new(Code::ApiUnreachable, format!("cannot reach {endpoint}: the {step} fails")),
+        _ => return fault.clone().into(),
+    };
+    finding.with("endpoint", endpoint).with_fault(fault)
+}
+
+/// The elements of a JSON list that may be absent.
+pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}

@@ -1,0 +1,111 @@
+//! The CNI config, and the plugins that it names.
+
+use super::files;
+use super::service::{self, Act};
+use crate::config::Conflist;
+use crate::engine::{Next, Pace, Phase, PhaseId};
+use crate::finding::{Code, Finding};
+use crate::node::{CniSpec, Node};
+use crate::ports::{Outcome, Ports};
+use crate::render::{self, File};
+use crate::{paths, text};
+use ipnet::IpNet;
+use std::sync::Arc;
+
+pub struct CniPhase;
+
+pub struct Seen {
+    unusable_plugin: Option<Finding>,
+    stale_files: Vec<File>,
+    configs: Vec<String>,
+}
+
+type Input = (Arc<Node>, Vec<IpNet>);
+
+/// The paths of the configs in `directory`. The runtime uses the first.
+pub async fn configs(ports: &Ports, directory: &str) -> Outcome<Vec<String>> {
+    let is_config = |name: &String| [".conf", ".conflist", ".json"].iter().any(|ending| name.ends_with(ending));
+    Ok(ports.files.list(directory).await?.into_iter().filter(is_config).map(|name| format!("{directory}/{name}")).collect())
+}
+
+pub async fn unusable_plugin(ports: &Ports, bin_dir: &str, conflist: &Conflist) -> Outcome<Option<Finding>> {
+    // The runtime adds loopback by itself, at a version of its own choosing.
+    let named = conflist.plugins.iter().map(|plugin| (plugin.as_str(), Some(&conflist.version)));
+    for (plugin, needed) in named.chain([("loopback", None)]) {
+        let path = format!("{bin_dir}/{plugin}");
+        let finding = match (ports.host.cni_versions(&path).await?, needed) {
+            (None, _) => Finding::new(Code::CniPluginUnusable, format!("the CNI plugin {path} does not exist")),
+            (Some(spoken), Some(needed)) if !spoken.contains(needed) => {
+                Finding::new(Code::CniPluginUnusable, format!("the CNI plugin {path} does not speak version {needed}"))
+                    .with("it speaks", text::list(spoken))
+            }
+            (Some(_), _) => continue,
+        };
+        return Ok(Some(finding));
+    }
+    Ok(None)
+}
+
+/// A winning config that came with a runtime's package, and gives pods addresses that the cluster cannot route.
+pub fn bundled_winner(configs: &[String]) -> Option<Finding> {
+    let winner = configs.first()?;
+    ["podman", "crio", "containerd-net", "nerdctl"].iter().any(|maker| winner.contains(maker)).then(|| shadowed(winner, configs))
+}
+
+fn shadowed(winner: &str, configs: &[String]) -> Finding {
+    Finding::new(Code::CniConfigShadowed, format!("the runtime uses the stray CNI config {winner}"))
+        .with("configs, in order", text::list(configs))
+}
+
+impl Phase for CniPhase {
+    const ID: PhaseId = PhaseId::Cni;
+    const PACE: Pace = Pace::LOCAL;
+    type In = Input;
+    type Seen = Seen;
+    type Act = Act;
+    type Out = ();
+
+    async fn observe(&mut self, ports: &Ports, (node, pod_cidrs): &Input) -> Result<Seen, Finding> {
+        let configs = configs(ports, paths::CNI_DIR).await?;
+        let conflist = match &node.cni {
+            CniSpec::NotOurs => return Ok(Seen { unusable_plugin: None, stale_files: Vec::new(), configs }),
+            CniSpec::Given(conflist) => conflist.clone(),
+            CniSpec::FromPodCidr(spec) => match spec.mtu {
+                Some(mtu) => render::cni::generate(spec, pod_cidrs, mtu),
+                None => render::cni::generate(spec, pod_cidrs, ports.host.mtu().await?),
+            },
+        };
+        Ok(Seen {
+            unusable_plugin: unusable_plugin(ports, &node.runtime.cni_bin_dir, &conflist).await?,
+            stale_files: files::stale(ports, &[render::cni::file(&conflist)]).await?,
+            configs,
+        })
+    }
+
+    fn decide((node, _): &Input, seen: &Seen) -> Next<Act, ()> {
+        if node.cni == CniSpec::NotOurs {
+            // Ours is there only if the mode has changed, and would shadow the add-on's.
+            return match seen.configs.iter().any(|path| path == paths::CNI_CONFIG) {
+                true => Next::act(Act::Remove(paths::CNI_CONFIG)),
+                false => Next::Ready((), "left to the network add-on".into()),
+            };
+        }
+        // The config makes the Node Ready, so it is written only once pods could really start.
+        if let Some(finding) = &seen.unusable_plugin {
+            return Next::Wait(finding.clone());
+        }
+        match seen.configs.first() {
+            _ if !seen.stale_files.is_empty() => Next::Do(seen.stale_files.iter().cloned().map(Act::Write).collect()),
+            Some(winner) if winner != paths::CNI_CONFIG => Next::Refuse(shadowed(winner, &seen.configs)),
+            _ => Next::Ready((), paths::CNI_CONFIG.into()),
+        }
+    }
+
+    async fn apply(&mut self, ports: &Ports, _: &Input, act: &Act) -> Result<(), Finding> {
+        service::apply(ports, act).await
+    }
+
+    fn notes((node, _): &Input, seen: &Seen) -> Vec<Finding> {
+        Vec::from_iter(bundled_winner(&seen.configs).filter(|_| node.cni == CniSpec::NotOurs))
+    }
+}

@@ -1,0 +1,30 @@
+//! Keeping rendered files in place.
+
+use crate::finding::Finding;
+use crate::paths;
+use crate::ports::{Content, Outcome, Ports};
+use crate::render::File;
+
+/// Those of `files` that are missing or differ.
+pub async fn stale(ports: &Ports, files: &[File]) -> Outcome<Vec<File>> {
+    let mut stale = Vec::new();
+    for file in files {
+        if ports.files.read(&file.path).await?.as_ref() != Some(&file.content) {
+            stale.push(file.clone());
+        }
+    }
+    Ok(stale)
+}
+
+/// Writes a file. Before the first write to a path, saves what was there, or that nothing was.
+pub async fn install(ports: &Ports, file: &File) -> Result<(), Finding> {
+    let original = format!("{}/originals-v1{}", paths::STATE, file.path);
+    let absent = format!("{original}.absent");
+    if ports.files.read(&original).await?.is_none() && ports.files.read(&absent).await?.is_none() {
+        match ports.files.read(&file.path).await? {
+            Some(content) => ports.files.write(&original, &content).await?,
+            None => ports.files.write(&absent, &Content::private("")).await?,
+        }
+    }
+    Ok(ports.files.write(&file.path, &file.content).await?)
+}

@@ -1,0 +1,134 @@
+//! Kernel modules, sysctls, swap and the resolver.
+
+use super::files;
+use crate::engine::{Next, Pace, Phase, PhaseId};
+use crate::finding::{Code, Finding};
+use crate::node::Node;
+use crate::ports::{Outcome, Ports};
+use crate::render::{self, File};
+use crate::{paths, text};
+use std::{fmt, net::IpAddr, sync::Arc};
+
+pub struct HostPhase;
+
+pub struct Seen {
+    stale_files: Vec<File>,
+    missing_modules: Vec<String>,
+    wrong_sysctls: Vec<(String, String)>,
+    swaps: Vec<String>,
+    cgroup_v2: bool,
+    /// A file with name servers that pods can reach.
+    resolv_conf: Option<&'static str>,
+}
+
+pub enum Act {
+    Write(File),
+    LoadModule(String),
+    SetSysctl(String, String),
+    SwapOff(String),
+}
+
+impl fmt::Display for Act {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Write(file) => write!(f, "write {}", file.path),
+            Self::LoadModule(name) => write!(f, "load the module {name}"),
+            Self::SetSysctl(key, value) => write!(f, "set {key} to {value}"),
+            Self::SwapOff(path) => write!(f, "stop swapping to {path}"),
+        }
+    }
+}
+
+/// The addresses in the text of a `resolv.conf`.
+pub fn name_servers(resolv_conf: &str) -> Vec<IpAddr> {
+    let address = |line: &str| line.trim().strip_prefix("nameserver")?.split_whitespace().next()?.parse().ok();
+    resolv_conf.lines().filter_map(address).collect()
+}
+
+/// Whether the file lists a name server that is not on loopback.
+pub async fn serves_pods(ports: &Ports, resolv_conf: &str) -> Outcome<bool> {
+    let servers = ports.files.read(resolv_conf).await?.map(|file| name_servers(&file.text())).unwrap_or_default();
+    Ok(!servers.is_empty() && !servers.iter().any(IpAddr::is_loopback))
+}
+
+/// Where systemd-resolved runs, its list is chosen even while it is empty. A choice that followed the
+/// list would restart kubelet whenever a DHCP lease came late.
+async fn choose_resolv_conf(ports: &Ports) -> Outcome<Option<&'static str>> {
+    if serves_pods(ports, paths::RESOLV_CONF).await? {
+        return Ok(Some(paths::RESOLV_CONF));
+    }
+    Ok(ports.files.read(paths::RESOLVED_UPSTREAMS).await?.map(|_| paths::RESOLVED_UPSTREAMS))
+}
+
+impl Phase for HostPhase {
+    const ID: PhaseId = PhaseId::Host;
+    const PACE: Pace = Pace::LOCAL;
+    type In = Arc<Node>;
+    type Seen = Seen;
+    type Act = Act;
+    /// The file from which kubelet should give pods their name servers.
+    type Out = &'static str;
+
+    async fn observe(&mut self, ports: &Ports, node: &Arc<Node>) -> Result<Seen, Finding> {
+        let mut seen = Seen {
+            stale_files: files::stale(ports, &render::host::files(&node.host)).await?,
+            missing_modules: Vec::new(),
+            wrong_sysctls: Vec::new(),
+            swaps: if node.host.swap_allowed { Vec::new() } else { ports.host.swaps().await? },
+            cgroup_v2: ports.host.has_cgroup_v2().await?,
+            resolv_conf: choose_resolv_conf(ports).await?,
+        };
+        for module in &node.host.modules {
+            if !ports.host.has_module(module).await? {
+                seen.missing_modules.push(module.clone());
+            }
+        }
+        for (key, wanted) in &node.host.sysctls {
+            let live = ports.host.sysctl(key).await?;
+            if !live.is_some_and(|live| live.split_whitespace().eq(wanted.split_whitespace())) {
+                seen.wrong_sysctls.push((key.clone(), wanted.clone()));
+            }
+        }
+        Ok(seen)
+    }
+
+    fn decide(node: &Arc<Node>, seen: &Seen) -> Next<Act, &'static str> {
+        // Modules come before sysctls, since the bridge settings exist only once br_netfilter is loaded.
+        let acts: Vec<Act> = (seen.stale_files.iter().cloned().map(Act::Write))
+            .chain(seen.missing_modules.iter().cloned().map(Act::LoadModule))
+            .chain(seen.wrong_sysctls.iter().cloned().map(|(key, value)| Act::SetSysctl(key, value)))
+            .chain(seen.swaps.iter().cloned().map(Act::SwapOff))
+            .collect();
+        if !acts.is_empty() {
+            return Next::Do(acts);
+        }
+        if !seen.cgroup_v2 && !node.host.cgroup_v1_allowed {
+            return Next::Refuse(Finding::new(Code::CgroupV1, "the host uses cgroup v1, which this kubelet refuses"));
+        }
+        let detail = format!("{} loaded, {} sysctls set", text::list(&node.host.modules), node.host.sysctls.len());
+        Next::Ready(seen.resolv_conf.unwrap_or(paths::RESOLV_CONF), detail)
+    }
+
+    async fn apply(&mut self, ports: &Ports, _: &Arc<Node>, act: &Act) -> Result<(), Finding> {
+        match act {
+            Act::Write(file) => files::install(ports, file).await,
+            Act::LoadModule(name) => ports.host.load_module(name).await.map_err(|fault| {
+                Finding::new(Code::ProgramMissing, format!("the kernel module {name} does not load")).with_fault(&fault)
+            }),
+            Act::SetSysctl(key, value) => Ok(ports.host.set_sysctl(key, value).await?),
+            Act::SwapOff(path) => Ok(ports.host.swap_off(path).await?),
+        }
+    }
+
+    fn notes(node: &Arc<Node>, seen: &Seen) -> Vec<Finding> {
+        Vec::from_iter((seen.resolv_conf.is_none() && !node.host.resolver_given).then(|| loopback(paths::RESOLV_CONF)))
+    }
+
+    fn preview(_: &Arc<Node>, seen: &Seen) -> Option<&'static str> {
+        Some(seen.resolv_conf.unwrap_or(paths::RESOLV_CONF))
+    }
+}
+
+pub fn loopback(resolv_conf: &str) -> Finding {
+    Finding::new(Code::ResolverLoopback, format!("{resolv_conf} lists no name server that pods can reach"))
+}

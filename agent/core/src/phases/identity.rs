@@ -1,0 +1,129 @@
+//! Which instance this is, and which store and group it belongs to.
+
+use crate::boot::BootConfig;
+use crate::engine::{Board, Next, Pace, Phase, PhaseId};
+use crate::fault::Fault;
+use crate::finding::{Code, Finding};
+use crate::names::{InstanceId, Label};
+use crate::node::Instance;
+use crate::ports::{Ports, Resources};
+use serde::Deserialize;
+use std::convert::Infallible;
+use std::time::Duration;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Identity {
+    pub instance: Instance,
+    pub boot: BootConfig,
+    pub resources: Resources,
+}
+
+pub struct IdentityPhase {
+    boot_config: String,
+    board: Board,
+    // The metadata service is throttled, and neither of these changes while the instance runs.
+    instance: Option<Instance>,
+    user_data: Option<Vec<u8>>,
+}
+
+impl IdentityPhase {
+    pub fn new(boot_config: &str, board: &Board) -> Self {
+        Self { boot_config: boot_config.into(), board: board.clone(), instance: None, user_data: None }
+    }
+
+    /// The file comes first, so that an operator can correct the user data without a new instance.
+    async fn boot_config(&mut self, ports: &Ports) -> Result<BootConfig, Finding> {
+        let invalid = |problem| Finding::new(Code::BootConfigInvalid, problem);
+        if let Some(file) = ports.files.read(&self.boot_config).await? {
+            return BootConfig::parse(&self.boot_config, &file.bytes).map_err(invalid);
+        }
+        let user_data = match &self.user_data {
+            Some(known) => known,
+            None => self.user_data.insert(ports.metadata.get("user-data").await.map_err(unreachable)?.unwrap_or_default()),
+        };
+        BootConfig::from_user_data(user_data).map_err(invalid)?.ok_or_else(|| {
+            let held = if user_data.is_empty() { "none".into() } else { format!("{} bytes, with no boot config", user_data.len()) };
+            Finding::new(Code::NoBootConfig, "nothing says which cluster this instance belongs to")
+                .with(&self.boot_config, "does not exist")
+                .with("user data", held)
+        })
+    }
+}
+
+impl Phase for IdentityPhase {
+    const ID: PhaseId = PhaseId::Identity;
+    const PACE: Pace = Pace::LOCAL;
+    type In = ();
+    type Seen = Identity;
+    type Act = Infallible;
+    type Out = Identity;
+
+    async fn observe(&mut self, ports: &Ports, (): &()) -> Result<Identity, Finding> {
+        let instance = match &self.instance {
+            Some(known) => known.clone(),
+            None => self.instance.insert(read_instance(ports).await?).clone(),
+        };
+        self.board.describe(|node| {
+            node.instance_id = Some(instance.id.to_string());
+            node.zone = Some(instance.zone.clone());
+            node.iam_role.clone_from(&instance.role);
+        });
+        let boot = self.boot_config(ports).await?;
+        self.board.describe(|node| node.group = Some(boot.group.to_string()));
+        Ok(Identity { instance, boot, resources: ports.host.resources().await? })
+    }
+
+    fn decide((): &(), seen: &Identity) -> Next<Infallible, Identity> {
+        Next::Ready(seen.clone(), format!("{} in {}, group {}", seen.instance.id, seen.instance.zone, seen.boot.group))
+    }
+
+    async fn apply(&mut self, _: &Ports, (): &(), act: &Infallible) -> Result<(), Finding> {
+        match *act {}
+    }
+
+    fn rest(&self) -> Duration {
+        Duration::from_secs(15)
+    }
+}
+
+fn unreachable(fault: Fault) -> Finding {
+    Finding::new(Code::MetadataUnreachable, "the instance metadata service does not answer")
+        .with("address", &fault.target)
+        .with_fault(&fault)
+}
+
+/// Needs neither IMDSv1 nor instance tags, which cannot hold Kubernetes' keys.
+pub async fn read_instance(ports: &Ports) -> Result<Instance, Finding> {
+    /// These end up in kubelet's flags and in URLs, so they are checked like any other input.
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Document {
+        instance_id: InstanceId,
+        instance_type: Option<crate::config::LabelValue>,
+        region: Label,
+        availability_zone: Label,
+        private_ip: Option<String>,
+    }
+    let item = async |path: &str| match ports.metadata.get(path).await {
+        Ok(bytes) => Ok(bytes.map(|bytes| String::from_utf8_lossy(&bytes).trim().to_owned())),
+        Err(fault) => Err(unreachable(fault)),
+    };
+    let document = item("dynamic/instance-identity/document").await?.unwrap_or_default();
+    let document: Document = serde_json::from_str(&document).map_err(|error| {
+        Finding::new(Code::MetadataUnreachable, "the metadata service gives no valid identity document").with("error", error)
+    })?;
+    let vpc = match item("meta-data/mac").await? {
+        Some(mac) => item(&format!("meta-data/network/interfaces/macs/{mac}/vpc-id")).await?,
+        None => None,
+    };
+    Ok(Instance {
+        id: document.instance_id,
+        instance_type: document.instance_type.map(|kind| kind.to_string()),
+        region: document.region.to_string(),
+        zone: document.availability_zone.to_string(),
+        ipv4: document.private_ip.and_then(|address| address.parse().ok()),
+        ipv6: item("meta-data/ipv6").await?.and_then(|address| address.parse().ok()),
+        vpc,
+        role: item("meta-data/iam/security-credentials/").await?.map(|role| crate::text::printable(&role)),
+    })
+}

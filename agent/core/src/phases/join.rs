@@ -1,0 +1,117 @@
+//! Ready means that the API server says so, about this boot.
+
+use super::api::{self, items, text};
+use crate::engine::{Next, Pace, Phase, PhaseId};
+use crate::finding::{Code, Finding};
+use crate::node::{CniSpec, Node};
+use crate::ports::{ApiAccess, Ports};
+use serde_json::Value;
+use std::{convert::Infallible, sync::Arc};
+
+const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
+
+pub struct JoinPhase;
+
+pub struct Seen {
+    name: String,
+    node: Option<Value>,
+    boot_id: Option<String>,
+    /// This node's pods, if it is waiting for a network add-on.
+    pods: Option<Value>,
+}
+
+type Input = (Arc<Node>, ApiAccess);
+
+fn ready_condition(node: &Value) -> &Value {
+    items(&node["status"]["conditions"]).find(|condition| condition["type"] == "Ready").unwrap_or(&Value::Null)
+}
+
+fn taints(node: &Value) -> impl Iterator<Item = &str> {
+    items(&node["spec"]["taints"]).map(|taint| text(&taint["key"]))
+}
+
+impl Seen {
+    pub async fn read(ports: &Ports, access: &ApiAccess, name: &str, uses_add_on: bool) -> Result<Self, Finding> {
+        let node = api::node(ports, access, name).await?;
+        let lacks_network = |node: &Value| text(&ready_condition(node)["message"]).contains("NetworkPluginNotReady");
+        let pods = match uses_add_on && node.as_ref().is_some_and(lacks_network) {
+            true => api::get(ports, access, &format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{name}")).await?,
+            false => None,
+        };
+        Ok(Self { name: name.into(), node, boot_id: ports.host.sysctl("kernel.random.boot_id").await?, pods })
+    }
+
+    /// Why the Node cannot take pods, if it cannot.
+    pub fn trouble(&self) -> Option<Finding> {
+        let name = &self.name;
+        let Some(node) = &self.node else {
+            return Some(Finding::new(Code::NodeNotRegistered, format!("the cluster has no Node {name}")));
+        };
+        let ready = ready_condition(node);
+        if self.boot_id.as_ref().is_some_and(|id| id.trim() != text(&node["status"]["nodeInfo"]["bootID"])) {
+            return Some(Finding::new(Code::NodeNotReady, "the Node's status is still from an earlier boot"));
+        }
+        if let Some(pods) = &self.pods {
+            return Some(add_on_trouble(node, pods));
+        }
+        if ready["status"] != "True" {
+            let finding = Finding::new(Code::NodeNotReady, format!("the Node {name} is not Ready"));
+            return Some(finding.with("reason", text(&ready["reason"])).with("message", text(&ready["message"])));
+        }
+        taints(node).any(|taint| taint == UNINITIALIZED).then(|| {
+            Finding::new(Code::CloudControllerAwaited, "the Node waits for a cloud controller to initialise it")
+                .with("taint", UNINITIALIZED)
+                .with("provider id", text(&node["spec"]["providerID"]))
+        })
+    }
+}
+
+/// "cni plugin not initialized" is a symptom. The cause is with the pod that should write the config.
+fn add_on_trouble(node: &Value, pods: &Value) -> Finding {
+    let writes_cni = |pod: &&Value| items(&pod["spec"]["volumes"]).any(|it| text(&it["hostPath"]["path"]).contains("/cni"));
+    let Some(pod) = items(&pods["items"]).find(writes_cni) else {
+        return Finding::new(Code::CniPodMissing, "no network add-on has a pod on this node")
+            .with("pods here", crate::text::list(items(&pods["items"]).map(|pod| text(&pod["metadata"]["name"]))))
+            .with("taints", crate::text::list(taints(node)));
+    };
+    let (namespace, name) = (text(&pod["metadata"]["namespace"]), text(&pod["metadata"]["name"]));
+    let containers = || items(&pod["status"]["initContainerStatuses"]).chain(items(&pod["status"]["containerStatuses"]));
+    let cannot_pull = |container: &&Value| text(&container["state"]["waiting"]["reason"]).contains("Image");
+    if let Some(container) = containers().find(cannot_pull) {
+        return Finding::new(Code::CniPodImage, format!("the network pod {namespace}/{name} cannot pull its image"))
+            .with("image", text(&container["image"]))
+            .with("error", text(&container["state"]["waiting"]["message"]));
+    }
+    let Some(container) = containers().find(|it| it["ready"] != true && it["restartCount"].as_u64() > Some(0)) else {
+        return Finding::new(Code::CniPodFailing, format!("the network pod {namespace}/{name} has written no CNI config"))
+            .with("phase", text(&pod["status"]["phase"]))
+            .fixed_by(format!("kubectl -n {namespace} describe pod {name}"));
+    };
+    let last = &container["lastState"]["terminated"];
+    Finding::new(Code::CniPodFailing, format!("the network pod {namespace}/{name} keeps crashing"))
+        .with("restarts", &container["restartCount"])
+        .with("last exit", format!("code {}, {}", last["exitCode"], text(&last["reason"])))
+        .with_some("last error", last["message"].as_str())
+        .fixed_by(format!("kubectl -n {namespace} logs --previous {name} -c {}", text(&container["name"])))
+}
+
+impl Phase for JoinPhase {
+    const ID: PhaseId = PhaseId::Join;
+    const PACE: Pace = Pace::REMOTE;
+    type In = Input;
+    type Seen = Seen;
+    type Act = Infallible;
+    type Out = ();
+
+    async fn observe(&mut self, ports: &Ports, (node, access): &Input) -> Result<Seen, Finding> {
+        Seen::read(ports, access, &node.name, node.cni == CniSpec::NotOurs).await
+    }
+
+    fn decide(_: &Input, seen: &Seen) -> Next<Infallible, ()> {
+        seen.trouble().map_or_else(|| Next::Ready((), format!("the API server says that {} is Ready", seen.name)), Next::Wait)
+    }
+
+    async fn apply(&mut self, _: &Ports, _: &Input, act: &Infallible) -> Result<(), Finding> {
+        match *act {}
+    }
+}

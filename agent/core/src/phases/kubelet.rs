@@ -1,0 +1,171 @@
+//! kubelet: its files, its unit, and the credentials with which it asks for its own.
+//!
+//! kubelet writes its kubeconfig and its certificate, and the agent only reads them.
+
+use super::runtime::version_of;
+use super::service::{self, Act};
+use crate::config::ApiEndpoint;
+use crate::engine::{Next, Pace, Phase, PhaseId};
+use crate::finding::{Code, Finding};
+use crate::names::Version;
+use crate::node::Node;
+use crate::pki::{self, Certificate, Secret};
+use crate::ports::{ApiAccess, Credential, Outcome, Ports, Reply, Verb};
+use crate::render::kubelet::UNIT;
+use crate::render::{self, File, Service};
+use crate::{paths, store};
+use std::{sync::Arc, time::Duration};
+use tokio::time::Instant;
+
+/// kubelet itself gives up after five minutes without a certificate, unless it has one in memory.
+const BOOTSTRAP_PATIENCE: Duration = Duration::from_secs(330);
+const REFETCH: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub struct KubeletPhase {
+    /// The CA and token from the store, and when they were fetched.
+    fetched: Option<(Instant, String, Secret)>,
+    bootstrapping: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Kubelet {
+    pub version: Version,
+    /// With the join token, until kubelet has its certificate.
+    pub access: Option<ApiAccess>,
+}
+
+pub struct Seen {
+    kubelet: Kubelet,
+    wanted: Service,
+    service: service::Seen,
+    stale_credentials: Vec<File>,
+    token_on_disk: bool,
+    health: Option<Outcome<Reply>>,
+}
+
+type Input = (Arc<Node>, &'static str);
+
+impl KubeletPhase {
+    /// kubelet's own certificate if it has a usable one, and otherwise the store's current token.
+    async fn access(&mut self, ports: &Ports, node: &Node, endpoint: &ApiEndpoint) -> Result<ApiAccess, Finding> {
+        let access = |ca: String, credential| ApiAccess { endpoint: endpoint.to_string(), ca, credential };
+        if let Some(certificate) = own_certificate(ports, node).await? {
+            self.fetched = None;
+            let ca = match ports.files.read(paths::CLUSTER_CA).await?.and_then(|file| pki::parse_ca(&file.bytes).ok()) {
+                Some(ca) => ca,
+                None => fetch(ports, node, store::CA, pki::parse_ca).await?,
+            };
+            return Ok(access(ca, Credential::Certificate(certificate)));
+        }
+        let (_, ca, token) = match self.fetched.take().filter(|(at, ..)| at.elapsed() < REFETCH) {
+            Some(recent) => self.fetched.insert(recent),
+            None => {
+                let ca = fetch(ports, node, store::CA, pki::parse_ca).await?;
+                self.fetched.insert((Instant::now(), ca, fetch(ports, node, store::JOIN_TOKEN, pki::parse_token).await?))
+            }
+        };
+        Ok(access(ca.clone(), Credential::Token(token.clone())))
+    }
+}
+
+async fn fetch<T>(ports: &Ports, node: &Node, key: &str, parse: fn(&[u8]) -> Result<T, &'static str>) -> Result<T, Finding> {
+    parse(&node.store.require(ports, key).await?)
+        .map_err(|why| Finding::new(Code::JoinSecretInvalid, format!("{} cannot be used: {why}", node.store.address(key))))
+}
+
+async fn own_certificate(ports: &Ports, node: &Node) -> Result<Option<Secret>, Finding> {
+    let Some(pem) = ports.files.read(paths::KUBELET_CERTIFICATE).await?.map(|file| file.text()) else { return Ok(None) };
+    let Some(certificate) = Certificate::parse(&pem).filter(|it| it.not_after > ports.host.now()) else { return Ok(None) };
+    let expected = format!("system:node:{}", node.name);
+    if certificate.common_name != expected {
+        return Err(Finding::new(Code::KubeletIdentityForeign, "kubelet's certificate is another node's")
+            .with("certificate", certificate.common_name)
+            .with("this node", expected));
+    }
+    let kubeconfig = ports.files.read(paths::KUBECONFIG).await?;
+    Ok(kubeconfig.filter(|file| !file.bytes.is_empty()).map(|_| Secret::new(pem)))
+}
+
+/// Where a kubelet with this config answers health checks, unless they are off.
+pub fn health_url(config: &serde_json::Value) -> Option<String> {
+    let port = u16::try_from(config["healthzPort"].as_u64().unwrap_or(10248)).ok().filter(|port| *port != 0)?;
+    let bound = config["healthzBindAddress"].as_str().and_then(|address| address.parse::<std::net::IpAddr>().ok());
+    let address = bound.filter(|address| !address.is_unspecified()).unwrap_or([127, 0, 0, 1].into());
+    Some(format!("http://{}/healthz", std::net::SocketAddr::new(address, port)))
+}
+
+/// What is wrong with a kubelet that gave this answer.
+pub fn unhealthy(health: &Outcome<Reply>) -> Option<String> {
+    match health {
+        Ok(reply) if reply.status == 200 => None,
+        Ok(reply) => Some(format!("fails its health check: {}", String::from_utf8_lossy(&reply.body))),
+        Err(_) => Some("does not answer its health check yet".into()),
+    }
+}
+
+impl Phase for KubeletPhase {
+    const ID: PhaseId = PhaseId::Kubelet;
+    const PACE: Pace = Pace::LOCAL;
+    type In = Input;
+    type Seen = Seen;
+    type Act = Act;
+    type Out = Kubelet;
+
+    async fn observe(&mut self, ports: &Ports, (node, resolv_conf): &Input) -> Result<Seen, Finding> {
+        let version = version_of(ports, "kubelet").await?;
+        let (mut access, mut credentials) = (None, Vec::new());
+        if let Some(endpoint) = &node.api {
+            let access = access.insert(self.access(ports, node, endpoint).await?);
+            credentials.push(render::kubelet::ca_file(&access.ca));
+            if let Credential::Token(token) = &access.credential {
+                credentials.push(render::kubelet::bootstrap_kubeconfig(endpoint, token));
+            }
+        }
+        self.bootstrapping = self.fetched.is_some();
+        let wanted = render::kubelet::service(&node.kubelet, resolv_conf);
+        Ok(Seen {
+            kubelet: Kubelet { version, access },
+            service: service::observe(ports, &wanted).await?,
+            wanted,
+            stale_credentials: super::files::stale(ports, &credentials).await?,
+            token_on_disk: ports.files.read(paths::BOOTSTRAP_KUBECONFIG).await?.is_some(),
+            health: match health_url(&node.kubelet.config) {
+                Some(url) => Some(ports.network.get(&url).await),
+                None => None,
+            },
+        })
+    }
+
+    fn decide(_: &Input, seen: &Seen) -> Next<Act, Kubelet> {
+        let unit = &seen.service.unit;
+        let bootstrapping = seen.kubelet.access.as_ref().is_some_and(|it| matches!(it.credential, Credential::Token(_)));
+        // kubelet reads its token only at start. Stopping it before the write leaves no restart to remember.
+        let stopping = bootstrapping && !seen.stale_credentials.is_empty() && !unit.is_stopped();
+        let changes = match service::changes(&seen.wanted, &seen.service, stopping) {
+            Ok(changes) => changes,
+            Err(finding) => return Next::Refuse(finding),
+        };
+        let mut acts = Vec::from_iter(stopping.then_some(Act::Run(Verb::Stop, UNIT)));
+        acts.extend(seen.stale_credentials.iter().cloned().map(Act::Write).chain(changes));
+        acts.extend((seen.token_on_disk && !bootstrapping).then_some(Act::Remove(paths::BOOTSTRAP_KUBECONFIG)));
+        if acts.is_empty() && bootstrapping && unit.state.process.as_ref().is_some_and(|it| it.age > BOOTSTRAP_PATIENCE) {
+            acts.push(Act::Run(Verb::Restart, UNIT));
+        }
+        if !acts.is_empty() {
+            return Next::Do(acts);
+        }
+        match unit.trouble().or_else(|| seen.health.as_ref().and_then(unhealthy).map(|how| unit.failing(how))) {
+            Some(finding) => Next::Wait(finding),
+            None => Next::Ready(seen.kubelet.clone(), format!("kubelet {} is healthy", seen.kubelet.version)),
+        }
+    }
+
+    async fn apply(&mut self, ports: &Ports, _: &Input, act: &Act) -> Result<(), Finding> {
+        service::apply(ports, act).await
+    }
+
+    fn rest(&self) -> Duration {
+        Duration::from_secs(if self.bootstrapping { 1 } else { 30 })
+    }
+}

@@ -1,0 +1,85 @@
+//! containerd.
+
+use super::service::{self, Act};
+use crate::engine::{Next, Pace, Phase, PhaseId};
+use crate::finding::{Code, Finding};
+use crate::names::Version;
+use crate::node::Node;
+use crate::ports::{Outcome, Ports, RuntimeStatus};
+use crate::render::{self, Service};
+use crate::paths;
+use std::sync::Arc;
+
+pub struct RuntimePhase;
+
+pub struct Seen {
+    version: Version,
+    wanted: Service,
+    service: service::Seen,
+    health: Outcome<RuntimeStatus>,
+    unit_exists: bool,
+}
+
+/// The version of an installed program.
+pub async fn version_of(ports: &Ports, program: &str) -> Result<Version, Finding> {
+    let missing = |summary: String| Finding::new(Code::ProgramMissing, summary);
+    let Some(output) = ports.host.version_of(program).await? else {
+        let finding = missing(format!("{program} is not installed"));
+        return Err(finding.fixed_by(format!("Install {program} in the image, in /usr/bin or /usr/local/bin.")));
+    };
+    Version::find(&output).ok_or_else(|| missing(format!("{program} does not tell its version")).with("output", &output))
+}
+
+/// What is wrong with a runtime that gave this answer.
+pub fn unhealthy(health: &Outcome<RuntimeStatus>) -> Option<String> {
+    match health {
+        Ok(status) if status.runtime_ready => None,
+        Ok(status) => Some(format!("says that it is not ready: {}", status.message)),
+        Err(fault) => Some(format!("does not answer over CRI: {}", fault.cause())),
+    }
+}
+
+impl Phase for RuntimePhase {
+    const ID: PhaseId = PhaseId::Runtime;
+    const PACE: Pace = Pace::LOCAL;
+    type In = Arc<Node>;
+    type Seen = Seen;
+    type Act = Act;
+    type Out = ();
+
+    async fn observe(&mut self, ports: &Ports, node: &Arc<Node>) -> Result<Seen, Finding> {
+        let version = version_of(ports, "containerd").await?;
+        let wanted = render::containerd::service(&node.runtime, version)
+            .map_err(|error| Finding::new(Code::ConfigInvalid, format!("containerd.config cannot be written: {error}")))?;
+        let service = service::observe(ports, &wanted).await?;
+        let mut unit_exists = service.unit.state.load_state != "not-found";
+        for directory in ["/etc", "/usr/local/lib", "/usr/lib", "/lib"] {
+            unit_exists = unit_exists || ports.files.read(&format!("{directory}/systemd/system/{}", wanted.unit)).await?.is_some();
+        }
+        let health = ports.network.runtime_status(paths::CONTAINERD_SOCKET).await;
+        Ok(Seen { version, wanted, service, health, unit_exists })
+    }
+
+    fn decide(_: &Arc<Node>, seen: &Seen) -> Next<Act, ()> {
+        if !seen.unit_exists {
+            return Next::Wait(Finding::new(Code::ProgramMissing, "containerd is installed without its systemd unit"));
+        }
+        let unit = &seen.service.unit;
+        match service::changes(&seen.wanted, &seen.service, false) {
+            Err(finding) => Next::Refuse(finding),
+            Ok(acts) if !acts.is_empty() => Next::Do(acts),
+            Ok(_) => match unit.trouble().or_else(|| unhealthy(&seen.health).map(|how| unit.failing(how))) {
+                Some(finding) => Next::Wait(finding),
+                None => Next::Ready((), format!("containerd {}", seen.version)),
+            },
+        }
+    }
+
+    async fn apply(&mut self, ports: &Ports, _: &Arc<Node>, act: &Act) -> Result<(), Finding> {
+        service::apply(ports, act).await
+    }
+
+    fn preview(_: &Arc<Node>, _: &Seen) -> Option<()> {
+        Some(())
+    }
+}

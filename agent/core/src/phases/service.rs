@@ -1,0 +1,153 @@
+//! Bringing a systemd service to run with its rendered files: write, reload, enable, start, check.
+
+use super::files;
+use crate::finding::{Code, Finding};
+use crate::ports::{Job, Outcome, Ports, Unit, Verb};
+use crate::render::{File, Service};
+use std::fmt;
+
+pub struct Seen {
+    pub stale_files: Vec<File>,
+    pub unit: UnitSeen,
+}
+
+/// A unit, with what it takes to explain its state.
+pub struct UnitSeen {
+    pub name: String,
+    pub state: Unit,
+    /// A mask that systemd may not have loaded yet.
+    masked_on_disk: bool,
+    jobs: Vec<Job>,
+    log: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Act {
+    Write(File),
+    Remove(&'static str),
+    Reload,
+    Enable(&'static str),
+    Run(Verb, &'static str),
+}
+
+impl fmt::Display for Act {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Write(file) => write!(f, "write {}", file.path),
+            Self::Remove(path) => write!(f, "remove {path}"),
+            Self::Reload => write!(f, "reload systemd"),
+            Self::Enable(unit) => write!(f, "enable {unit}"),
+            Self::Run(Verb::Start, unit) => write!(f, "start {unit}"),
+            Self::Run(Verb::Restart, unit) => write!(f, "restart {unit}"),
+            Self::Run(Verb::Stop, unit) => write!(f, "stop {unit}"),
+        }
+    }
+}
+
+pub async fn observe(ports: &Ports, service: &Service) -> Outcome<Seen> {
+    Ok(Seen { stale_files: files::stale(ports, &service.files).await?, unit: UnitSeen::read(ports, service.unit).await? })
+}
+
+impl UnitSeen {
+    pub async fn read(ports: &Ports, name: &str) -> Outcome<Self> {
+        let state = ports.systemd.unit(name).await?;
+        let on_disk = ports.files.read(&format!("/etc/systemd/system/{name}")).await?;
+        let jobs = if state.has_job { ports.systemd.jobs().await? } else { Vec::new() };
+        let young = state.process.as_ref().is_none_or(|process| process.age.as_secs() < 60);
+        let troubled = young && (state.restarts > 0 || state.active_state == "failed");
+        let log = if troubled { ports.systemd.log(name, 3).await.unwrap_or_default() } else { Vec::new() };
+        Ok(Self { name: name.into(), state, masked_on_disk: on_disk.is_some_and(|file| file.bytes.is_empty()), jobs, log })
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        matches!(self.state.active_state.as_str(), "inactive" | "failed")
+    }
+
+    pub fn masked(&self) -> Option<Finding> {
+        let name = &self.name;
+        (self.masked_on_disk || self.state.load_state == "masked").then(|| {
+            Finding::new(Code::UnitMasked, format!("{name} is masked")).fixed_by(format!("systemctl unmask {name}"))
+        })
+    }
+
+    /// Follows the ordering from our queued job to the running job that holds it up.
+    pub fn job_in_the_way(&self) -> Option<Finding> {
+        let mut chain = vec![self.jobs.iter().find(|job| job.unit == self.name && !job.running)?];
+        while let Some(last) = chain.last().filter(|job| !job.running) {
+            let earlier = self.jobs.iter().filter(|job| last.after.contains(&job.unit) && !chain.contains(job));
+            let Some(next) = earlier.max_by_key(|job| job.running) else { break };
+            chain.push(next);
+        }
+        let units: Vec<&str> = chain.iter().map(|job| job.unit.as_str()).collect();
+        let culprit = units.last().filter(|_| units.len() > 1)?;
+        let finding = Finding::new(Code::UnitJobWaiting, format!("{} cannot start until {culprit} has finished", self.name));
+        Some(finding.with("ordering", units.join(" after ")))
+    }
+
+    pub fn failing(&self, how: impl fmt::Display) -> Finding {
+        let Unit { active_state, sub_state, result, restarts, .. } = &self.state;
+        let finding = Finding::new(Code::UnitFailing, format!("{} {how}", self.name))
+            .with("state", format!("{active_state} ({sub_state}), result {result}, {restarts} restarts"))
+            .fixed_by(format!("Act on its log: journalctl -u {} -n 50", self.name));
+        self.log.iter().fold(finding, |finding, line| finding.with("log", line))
+    }
+
+    /// Why it is not running, if it is not.
+    pub fn trouble(&self) -> Option<Finding> {
+        match self.state.active_state.as_str() {
+            "active" if self.state.process.is_some() && !self.state.has_job => None,
+            _ if self.state.result == "start-limit-hit" => Some(self.failing("has hit its start limit")),
+            _ if self.state.restarts > 0 => self.job_in_the_way().or_else(|| Some(self.failing("keeps exiting"))),
+            _ => self.job_in_the_way().or_else(|| Some(self.failing("is not running yet"))),
+        }
+    }
+}
+
+/// The changes owed to the service. `stopping` says that the caller is about to stop it.
+pub fn changes(service: &Service, seen: &Seen, stopping: bool) -> Result<Vec<Act>, Finding> {
+    if let Some(finding) = seen.unit.masked() {
+        return Err(finding);
+    }
+    let unit = &seen.unit.state;
+    let is_current = |inputs: &Option<String>| inputs.as_ref() == Some(&service.inputs);
+    let run = match &unit.process {
+        _ if stopping => Some(Verb::Start),
+        _ if unit.has_job => None,
+        _ if seen.unit.is_stopped() => Some(Verb::Start),
+        Some(process) if unit.active_state == "active" && !is_current(&process.inputs) => Some(Verb::Restart),
+        _ => None,
+    };
+    let mut acts: Vec<Act> = seen.stale_files.iter().cloned().map(Act::Write).collect();
+    // systemd calls every unit stale once any unit is enabled. A reload can disturb running containers,
+    // so that alone earns one only when we are about to start something.
+    if !is_current(&unit.loaded_inputs) || unit.load_state != "loaded" || (unit.needs_reload && run.is_some()) {
+        acts.push(Act::Reload);
+    }
+    if matches!(unit.file_state.as_str(), "" | "disabled" | "enabled-runtime" | "linked") {
+        acts.push(Act::Enable(service.unit));
+    }
+    acts.extend(run.map(|verb| Act::Run(verb, service.unit)));
+    // With our files in place and loaded, another reload would change nothing.
+    if seen.stale_files.is_empty() && !unit.needs_reload && matches!(unit.load_state.as_str(), "bad-setting" | "error") {
+        return Err(seen.unit.failing(format!("does not load: {}", unit.load_state)));
+    }
+    Ok(acts)
+}
+
+pub async fn apply(ports: &Ports, act: &Act) -> Result<(), Finding> {
+    match act {
+        Act::Write(file) => files::install(ports, file).await,
+        Act::Remove(path) => Ok(ports.files.remove(path).await?),
+        Act::Reload => Ok(ports.systemd.reload().await?),
+        Act::Enable(unit) => Ok(ports.systemd.enable(unit).await?),
+        Act::Run(verb, unit) => match ports.systemd.run(*verb, unit).await?.as_deref() {
+            // A job that is still queued shows in the next pass, with whatever holds it up.
+            None | Some("done") => Ok(()),
+            Some(result) => {
+                let mut seen = UnitSeen::read(ports, unit).await?;
+                seen.log = ports.systemd.log(unit, 3).await.unwrap_or_default();
+                Err(seen.failing(format!("does not start: its job ended with \"{result}\"")))
+            }
+        },
+    }
+}

@@ -1,0 +1,125 @@
+//! Files, the kernel and systemd.
+
+use super::Outcome;
+use async_trait::async_trait;
+use std::time::{Duration, SystemTime};
+
+#[async_trait]
+pub trait Files: Send + Sync {
+    /// Follows links. `None` only if there is no such file.
+    async fn read(&self, path: &str) -> Outcome<Option<Content>>;
+    /// Writes beside the file, syncs, renames and syncs the directory, which it creates if need be.
+    async fn write(&self, path: &str, content: &Content) -> Outcome<()>;
+    async fn remove(&self, path: &str) -> Outcome<()>;
+    /// The names in a directory, sorted bytewise. A missing directory has none.
+    async fn list(&self, directory: &str) -> Outcome<Vec<String>>;
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct Content {
+    pub bytes: Vec<u8>,
+    pub mode: u32,
+}
+
+impl Content {
+    pub fn public(bytes: impl Into<Vec<u8>>) -> Self {
+        Self { bytes: bytes.into(), mode: 0o644 }
+    }
+
+    pub fn private(bytes: impl Into<Vec<u8>>) -> Self {
+        Self { bytes: bytes.into(), mode: 0o600 }
+    }
+
+    pub fn text(&self) -> String {
+        String::from_utf8_lossy(&self.bytes).into_owned()
+    }
+}
+
+/// A file may hold a secret, so its bytes are never printed.
+impl std::fmt::Debug for Content {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} bytes, mode {:o}", self.bytes.len(), self.mode)
+    }
+}
+
+#[async_trait]
+pub trait Host: Send + Sync {
+    fn now(&self) -> SystemTime;
+    async fn resources(&self) -> Outcome<Resources>;
+    /// The MTU of the interface that carries the default route.
+    async fn mtu(&self) -> Outcome<u32>;
+    async fn has_cgroup_v2(&self) -> Outcome<bool>;
+    /// Whether a module is loaded or built in.
+    async fn has_module(&self, name: &str) -> Outcome<bool>;
+    async fn load_module(&self, name: &str) -> Outcome<()>;
+    /// `None` if this kernel has no such setting.
+    async fn sysctl(&self, key: &str) -> Outcome<Option<String>>;
+    async fn set_sysctl(&self, key: &str, value: &str) -> Outcome<()>;
+    async fn swaps(&self) -> Outcome<Vec<String>>;
+    async fn swap_off(&self, path: &str) -> Outcome<()>;
+    /// What a program on systemd's search path prints for `--version`, or `None` if it is not installed.
+    async fn version_of(&self, program: &str) -> Outcome<Option<String>>;
+    /// The CNI versions that a plugin speaks, or `None` if it is not installed.
+    async fn cni_versions(&self, plugin: &str) -> Outcome<Option<Vec<String>>>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Resources {
+    pub cpus: u32,
+    pub memory_mib: u64,
+}
+
+/// The environment variable in which a unit carries the digest of everything that it was configured from.
+pub const INPUTS_VARIABLE: &str = "BOOTSTRAP_AGENT_INPUTS";
+
+#[async_trait]
+pub trait Systemd: Send + Sync {
+    async fn unit(&self, name: &str) -> Outcome<Unit>;
+    async fn jobs(&self) -> Outcome<Vec<Job>>;
+    async fn reload(&self) -> Outcome<()>;
+    async fn enable(&self, name: &str) -> Outcome<()>;
+    /// Queues a job and awaits it for a short while. Returns its result, or `None` if it is still queued.
+    /// Starting also clears the unit's start limit.
+    async fn run(&self, verb: Verb, name: &str) -> Outcome<Option<String>>;
+    /// The unit's last lines in the journal.
+    async fn log(&self, name: &str, lines: usize) -> Outcome<Vec<String>>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verb {
+    Start,
+    Restart,
+    Stop,
+}
+
+/// The strings are systemd's own, and the sets of values are open.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Unit {
+    pub load_state: String,
+    pub active_state: String,
+    pub sub_state: String,
+    pub file_state: String,
+    pub result: String,
+    pub restarts: u32,
+    pub needs_reload: bool,
+    pub has_job: bool,
+    /// [`INPUTS_VARIABLE`] in the unit as systemd has loaded it.
+    pub loaded_inputs: Option<String>,
+    /// The main process, if it could be read.
+    pub process: Option<Process>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Process {
+    /// [`INPUTS_VARIABLE`] in the process's environment.
+    pub inputs: Option<String>,
+    pub age: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Job {
+    pub unit: String,
+    pub running: bool,
+    /// The units that this one is ordered after.
+    pub after: Vec<String>,
+}

@@ -1,0 +1,29 @@
+//! The outside world, as traits. A port makes one attempt, under a deadline, and returns facts.
+//! Verdicts and retries are the business of the phases and the engine.
+
+mod cloud;
+mod disks;
+mod machine;
+mod network;
+
+pub use cloud::*;
+pub use disks::*;
+pub use machine::*;
+pub use network::*;
+
+use std::sync::Arc;
+
+pub type Outcome<T> = Result<T, crate::fault::Fault>;
+
+#[derive(Clone)]
+pub struct Ports {
+    pub metadata: Arc<dyn Metadata>,
+    pub s3: Arc<dyn S3>,
+    pub ec2: Arc<dyn Ec2>,
+    pub route53: Arc<dyn Route53>,
+    pub files: Arc<dyn Files>,
+    pub host: Arc<dyn Host>,
+    pub disks: Arc<dyn Disks>,
+    pub systemd: Arc<dyn Systemd>,
+    pub network: Arc<dyn Network>,
+}

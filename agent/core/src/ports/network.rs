@@ -1,0 +1,64 @@
+//! DNS, the container runtime, kubelet and the API server.
+
+use super::Outcome;
+use crate::pki::Secret;
+use async_trait::async_trait;
+use std::net::IpAddr;
+
+#[async_trait]
+pub trait Network: Send + Sync {
+    /// Asks this node's own resolver, or `server` without recursion.
+    async fn query(&self, server: Option<IpAddr>, name: &str, kind: &str) -> Outcome<Answer>;
+    /// The runtime's own account of itself, over CRI.
+    async fn runtime_status(&self, socket: &str) -> Outcome<RuntimeStatus>;
+    /// A plain GET, for health checks on loopback.
+    async fn get(&self, url: &str) -> Outcome<Reply>;
+    async fn api_get(&self, access: &ApiAccess, path: &str) -> Outcome<Reply>;
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Answer {
+    /// The server answered with something other than "here it is" or "there is none".
+    pub failure: Option<String>,
+    pub records: Vec<Record>,
+    /// A referral's NS records, or a negative answer's SOA, whose TTL says how long that answer is kept.
+    pub authority: Vec<Record>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Record {
+    /// Names are in lower case, with no final dot.
+    pub name: String,
+    pub kind: String,
+    pub ttl: u32,
+    pub value: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct RuntimeStatus {
+    pub runtime_ready: bool,
+    pub network_ready: bool,
+    pub message: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reply {
+    pub status: u16,
+    pub body: Vec<u8>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ApiAccess {
+    pub endpoint: String,
+    /// PEM. Nothing else is trusted.
+    pub ca: String,
+    pub credential: Credential,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Credential {
+    Anonymous,
+    Token(Secret),
+    /// A certificate and its key, in PEM.
+    Certificate(Secret),
+}
