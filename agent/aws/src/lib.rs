@@ -1,0 +1,109 @@
+//! S3, EC2 and Route 53 behind core's ports. This is the only crate that names the SDK.
+//!
+//! Each method is one operation and one translation. The SDK's retries are off: a retried `AttachVolume`
+//! can lose to its own first attempt, and only the engine knows to look before it tries again.
+
+mod ec2;
+mod fault;
+mod route53;
+mod s3;
+
+use agent_core::ports::Outcome;
+use aws_config::retry::RetryConfig;
+use aws_config::timeout::TimeoutConfig;
+use aws_config::{BehaviorVersion, ConfigLoader, Region, SdkConfig};
+use fault::LastHost;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+/// Long enough for a slow answer, and short enough that a silent endpoint is named well within a minute.
+const CALL_DEADLINE: Duration = Duration::from_secs(10);
+
+pub struct Aws {
+    loader: Box<dyn Fn() -> ConfigLoader + Send + Sync>,
+    regions: tokio::sync::Mutex<BTreeMap<String, Arc<Clients>>>,
+    bucket_regions: Mutex<BTreeMap<String, String>>,
+    calls: Mutex<BTreeMap<(&'static str, &'static str), u64>>,
+}
+
+struct Clients {
+    s3: Service<aws_sdk_s3::Client>,
+    ec2: Service<aws_sdk_ec2::Client>,
+    route53: Service<aws_sdk_route53::Client>,
+}
+
+struct Service<C> {
+    client: C,
+    host: LastHost,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn defaults() -> ConfigLoader {
+    aws_config::defaults(BehaviorVersion::v2026_12_14())
+}
+
+impl Aws {
+    /// Credentials, endpoints and proxies come from the SDK's usual variables, files and metadata service.
+    pub fn from_environment() -> Self {
+        Self::new(Box::new(defaults))
+    }
+
+    /// Sends every call to `endpoint`, with fixed keys. The metadata service is never asked.
+    pub fn at(endpoint: &str, access_key: &str, secret_key: &str) -> Self {
+        let keys = aws_credential_types::Credentials::new(access_key, secret_key, None, None, "given");
+        let endpoint = endpoint.to_owned();
+        Self::new(Box::new(move || defaults().endpoint_url(&endpoint).credentials_provider(keys.clone())))
+    }
+
+    fn new(loader: Box<dyn Fn() -> ConfigLoader + Send + Sync>) -> Self {
+        Self { loader, regions: Default::default(), bucket_regions: Mutex::default(), calls: Mutex::default() }
+    }
+
+    /// How many calls were made, by IAM action and outcome.
+    pub fn calls(&self) -> BTreeMap<(&'static str, &'static str), u64> {
+        lock(&self.calls).clone()
+    }
+
+    async fn clients(&self, region: &str) -> Arc<Clients> {
+        let mut regions = self.regions.lock().await;
+        if let Some(clients) = regions.get(region) {
+            return clients.clone();
+        }
+        let timeouts = TimeoutConfig::builder().connect_timeout(CALL_DEADLINE / 2).operation_timeout(CALL_DEADLINE);
+        let loader = (self.loader)().region(Region::new(region.to_owned())).retry_config(RetryConfig::disabled());
+        let clients = Arc::new(Clients::new(&loader.timeout_config(timeouts.build()).load().await));
+        regions.entry(region.into()).or_insert(clients).clone()
+    }
+
+    /// Counts a finished call and translates its error.
+    fn finish<T, E: fault::AwsError, C>(
+        &self,
+        service: &Service<C>,
+        (action, resource): (&'static str, &str),
+        result: Result<T, fault::SdkError<E>>,
+    ) -> Outcome<T> {
+        let outcome = result.map_err(|error| fault::translate(action, resource, &service.host, &error));
+        *lock(&self.calls).entry((action, fault::outcome_name(&outcome))).or_default() += 1;
+        outcome
+    }
+}
+
+impl Clients {
+    fn new(config: &SdkConfig) -> Self {
+        let [s3_host, ec2_host, route53_host] = std::array::from_fn(|_| LastHost::default());
+        // A custom endpoint seldom has a wildcard name for buckets.
+        let custom = config.endpoint_url().is_some() || std::env::var_os("AWS_ENDPOINT_URL_S3").is_some();
+        let s3 = aws_sdk_s3::config::Builder::from(config).force_path_style(custom).interceptor(s3_host.clone());
+        let ec2 = aws_sdk_ec2::config::Builder::from(config).interceptor(ec2_host.clone());
+        let route53 = aws_sdk_route53::config::Builder::from(config).interceptor(route53_host.clone());
+        Self {
+            s3: Service { client: aws_sdk_s3::Client::from_conf(s3.build()), host: s3_host },
+            ec2: Service { client: aws_sdk_ec2::Client::from_conf(ec2.build()), host: ec2_host },
+            route53: Service { client: aws_sdk_route53::Client::from_conf(route53.build()), host: route53_host },
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! The Linux machine behind core's ports: files, disks, the kernel, systemd and the network.
+
+mod command;
+mod disks;
+mod events;
+mod files;
+mod kernel;
+mod metadata;
+mod network;
+mod systemd;
+
+pub use disks::LinuxDisks;
+pub use events::DiskEvents;
+pub use files::LinuxFiles;
+pub use kernel::LinuxHost;
+pub use metadata::Imds;
+pub use network::LinuxNetwork;
+pub use systemd::SystemBus;
+
+use agent_core::fault::Fault;
+use agent_core::ports::Outcome;
+use std::io;
+
+/// Runs blocking work off the engine's thread. The work goes on even if its caller stops waiting.
+async fn blocking<T: Send + 'static>(
+    call: &str,
+    target: impl std::fmt::Display,
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> Outcome<T> {
+    let result = tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| Err(io::Error::other(error)));
+    result.map_err(|error| Fault::local(call, target, error))
+}
+
+/// Turns "no such file" into `None`, and no other error.
+fn if_exists<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// The names in a directory, sorted. A missing directory has none.
+fn names_in(directory: impl AsRef<std::path::Path>) -> io::Result<Vec<String>> {
+    let entries = if_exists(std::fs::read_dir(directory))?.into_iter().flatten();
+    let mut names = entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect::<io::Result<Vec<_>>>()?;
+    names.sort();
+    Ok(names)
+}

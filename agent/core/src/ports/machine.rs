@@ -113,6 +113,7 @@ pub struct Unit {
 pub struct Process {
     /// [`INPUTS_VARIABLE`] in the process's environment.
     pub inputs: Option<String>,
+    pub arguments: Vec<String>,
     pub age: Duration,
 }
 

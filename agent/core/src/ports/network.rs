@@ -39,6 +39,8 @@ pub struct RuntimeStatus {
     pub runtime_ready: bool,
     pub network_ready: bool,
     pub message: String,
+    /// The CRI plugin's settings in force, in containerd's own JSON.
+    pub config: serde_json::Value,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

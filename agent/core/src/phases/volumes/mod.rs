@@ -46,7 +46,7 @@ enum DiskState {
 
 pub enum Act {
     Announce(VolumeId),
-    Format { volume: VolumeId, disk: Disk, seen: Probe, format: Format },
+    Format { volume: VolumeId, disk: Disk, seen: Box<Probe>, format: Format },
     MarkInStore(VolumeId),
     MarkByTag(VolumeId),
     Remember(VolumeId),
@@ -118,7 +118,7 @@ impl Seen {
             Verdict::Mount(filesystem) => Ok(marks.chain([mount(filesystem)]).collect()),
             Verdict::Format => {
                 let announce = (!self.history.announced).then(|| Act::Announce(id.clone()));
-                let format = Act::Format { volume: id.clone(), disk: disk.clone(), seen: probe.clone(), format: self.format.clone() };
+                let format = Act::Format { volume: id.clone(), disk: disk.clone(), seen: probe.clone().into(), format: self.format.clone() };
                 Ok(announce.into_iter().chain([format]).chain(marks).chain([mount(self.format.filesystem)]).collect())
             }
             Verdict::Emptied(why) => {

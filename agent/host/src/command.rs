@@ -1,0 +1,41 @@
+//! Running the host's programs: never through a shell, and never with the agent's environment.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+use std::time::Duration;
+
+/// systemd's own search path, so that we find the program that a unit would.
+const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+pub fn find(program: &str) -> Option<PathBuf> {
+    PATH.split(':').map(|directory| Path::new(directory).join(program)).find(|path| path.is_file())
+}
+
+pub fn new(program: &str) -> io::Result<Command> {
+    let path = find(program).ok_or_else(|| io::Error::other(format!("{program} is not installed")))?;
+    let mut command = Command::new(path);
+    command.env_clear().env("PATH", PATH).env("LC_ALL", "C").stdin(Stdio::null());
+    Ok(command)
+}
+
+/// For programs that are safe to kill.
+pub async fn output_within(command: Command, seconds: u64) -> io::Result<Output> {
+    let output = tokio::process::Command::from(command).kill_on_drop(true).output();
+    let late = |_| io::Error::other(format!("it did not end within {seconds} seconds"));
+    tokio::time::timeout(Duration::from_secs(seconds), output).await.map_err(late)?
+}
+
+/// What the program printed, if it succeeded.
+pub fn stdout(output: Output) -> io::Result<String> {
+    match output.status.success() {
+        true => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
+        false => Err(io::Error::other(last_words(&output))),
+    }
+}
+
+pub fn last_words(output: &Output) -> String {
+    let text = String::from_utf8_lossy(&[&output.stdout[..], &output.stderr].concat()).into_owned();
+    let lines: Vec<&str> = text.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+    format!("{} ({})", lines[lines.len().saturating_sub(4)..].join(" "), output.status)
+}

@@ -1,0 +1,70 @@
+//! Block devices and mounts. mkfs and fsck are never killed at a deadline: they run to their end.
+
+mod pinned;
+mod sysfs;
+
+use crate::{blocking, if_exists};
+use agent_core::ports::{Checked, Disk, Disks, Filesystem, Format, Mount, Outcome, Probe};
+use async_trait::async_trait;
+use pinned::Pinned;
+use std::{fs, io};
+
+pub struct LinuxDisks;
+
+async fn pinned<T: Send + 'static>(
+    call: &str,
+    disk: &Disk,
+    work: impl FnOnce(Pinned) -> io::Result<T> + Send + 'static,
+) -> Outcome<T> {
+    let owned = disk.clone();
+    blocking(call, disk, move || work(Pinned::open(&owned)?)).await
+}
+
+#[async_trait]
+impl Disks for LinuxDisks {
+    async fn list(&self) -> Outcome<Vec<Disk>> {
+        blocking("list", "/sys/block", sysfs::disks).await
+    }
+
+    async fn follow(&self, path: &str) -> Outcome<Option<String>> {
+        let owned = path.to_owned();
+        let target = blocking("follow", path, move || if_exists(fs::canonicalize(owned))).await?;
+        Ok(target.and_then(|target| Some(target.file_name()?.to_str()?.to_owned())))
+    }
+
+    async fn driverless_controllers(&self) -> Outcome<Vec<String>> {
+        blocking("list", "the PCI devices", sysfs::driverless_controllers).await
+    }
+
+    async fn mounts(&self) -> Outcome<Vec<Mount>> {
+        const PATH: &str = "/proc/1/mountinfo";
+        blocking("read", PATH, || Ok(sysfs::parse_mountinfo(&String::from_utf8_lossy(&fs::read(PATH)?)))).await
+    }
+
+    async fn probe(&self, disk: &Disk) -> Outcome<Probe> {
+        pinned("examine", disk, |disk| disk.probe()).await
+    }
+
+    async fn root_entries(&self, disk: &Disk) -> Outcome<Vec<String>> {
+        pinned("examine", disk, |disk| disk.root_entries()).await
+    }
+
+    async fn format(&self, disk: &Disk, seen: &Probe, format: &Format) -> Outcome<()> {
+        let (seen, format) = (seen.clone(), format.clone());
+        pinned("format", disk, move |disk| disk.format(&seen, &format)).await
+    }
+
+    async fn check(&self, disk: &Disk, filesystem: Filesystem) -> Outcome<Checked> {
+        pinned("check", disk, move |disk| disk.check(filesystem)).await
+    }
+
+    async fn mount(&self, disk: &Disk, filesystem: Filesystem, path: &str) -> Outcome<()> {
+        let path = path.to_owned();
+        pinned("mount", disk, move |disk| disk.mount(filesystem, &path)).await
+    }
+
+    async fn unmount(&self, path: &str) -> Outcome<()> {
+        let owned = path.to_owned();
+        blocking("unmount", path, move || Ok(nix::mount::umount(&*owned)?)).await
+    }
+}

@@ -1,0 +1,159 @@
+//! The kernel's settings, and the programs in the image.
+
+use crate::{command, if_exists};
+use agent_core::fault::Fault;
+use agent_core::ports::{Host, Outcome, Resources};
+use async_trait::async_trait;
+use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+use std::{fs, io};
+use tokio::sync::Mutex;
+
+/// A file's inode and change time: when these are the same, so is the program.
+type Stamp = (u64, i64, i64);
+
+#[derive(Default)]
+pub struct LinuxHost {
+    /// Starting a large Go program on every pass would be most of the agent's CPU time.
+    answers: Mutex<BTreeMap<PathBuf, (Stamp, String)>>,
+}
+
+fn read(path: &str) -> Outcome<String> {
+    fs::read_to_string(path).map_err(|error| Fault::local("read", path, error))
+}
+
+fn sysctl_path(key: &str) -> String {
+    format!("/proc/sys/{}", key.replace('.', "/"))
+}
+
+async fn run(program: &str, argument: &str) -> io::Result<()> {
+    let mut command = command::new(program)?;
+    command.arg("--").arg(argument);
+    command::stdout(command::output_within(command, 300).await?).map(drop)
+}
+
+impl LinuxHost {
+    async fn ask(&self, program: &str, prepare: fn(&mut std::process::Command)) -> io::Result<Option<String>> {
+        let Some(path) = command::find(program) else { return Ok(None) };
+        let stamp = fs::metadata(&path).map(|file| (file.ino(), file.ctime(), file.ctime_nsec()))?;
+        if let Some((_, answer)) = self.answers.lock().await.get(&path).filter(|(known, _)| *known == stamp) {
+            return Ok(Some(answer.clone()));
+        }
+        let mut command = command::new(program)?;
+        prepare(&mut command);
+        let answer = command::stdout(command::output_within(command, 30).await?)?;
+        self.answers.lock().await.insert(path, (stamp, answer.clone()));
+        Ok(Some(answer))
+    }
+}
+
+#[async_trait]
+impl Host for LinuxHost {
+    fn now(&self) -> SystemTime {
+        SystemTime::now()
+    }
+
+    async fn resources(&self) -> Outcome<Resources> {
+        // Not our own affinity or quota: kubelet's reservations are for the machine.
+        let cpus = read("/proc/cpuinfo")?.lines().filter(|line| line.starts_with("processor")).count();
+        let kib = |line: &str| line.strip_prefix("MemTotal:")?.split_whitespace().next()?.parse::<u64>().ok();
+        let kib = read("/proc/meminfo")?.lines().find_map(kib);
+        let kib = kib.ok_or_else(|| Fault::local("read", "/proc/meminfo", "it has no MemTotal"))?;
+        // The total moves a little between boots, and that must not change kubelet's config.
+        Ok(Resources { cpus: cpus.try_into().unwrap_or(u32::MAX), memory_mib: (kib / 1024).next_multiple_of(128) })
+    }
+
+    async fn mtu(&self) -> Outcome<u32> {
+        let routes6 = read("/proc/net/ipv6_route").unwrap_or_default();
+        let interface = default_interface(&read("/proc/net/route")?, &routes6);
+        let interface = interface.ok_or_else(|| Fault::local("find", "the primary interface", "there is no default route"))?;
+        let path = format!("/sys/class/net/{interface}/mtu");
+        read(&path)?.trim().parse().map_err(|error| Fault::local("read", path, error))
+    }
+
+    async fn has_cgroup_v2(&self) -> Outcome<bool> {
+        let path = "/sys/fs/cgroup/cgroup.controllers";
+        fs::exists(path).map_err(|error| Fault::local("look for", path, error))
+    }
+
+    async fn has_module(&self, name: &str) -> Outcome<bool> {
+        let name = name.replace('-', "_");
+        if Path::new("/sys/module").join(&name).exists() {
+            return Ok(true);
+        }
+        let release = read("/proc/sys/kernel/osrelease")?;
+        let built_in = read(&format!("/lib/modules/{}/modules.builtin", release.trim())).unwrap_or_default();
+        Ok(built_in.replace('-', "_").contains(&format!("/{name}.ko\n")))
+    }
+
+    async fn load_module(&self, name: &str) -> Outcome<()> {
+        run("modprobe", name).await.map_err(|error| Fault::local("load", name, error))
+    }
+
+    async fn sysctl(&self, key: &str) -> Outcome<Option<String>> {
+        if_exists(fs::read_to_string(sysctl_path(key))).map_err(|error| Fault::local("read", key, error))
+    }
+
+    async fn set_sysctl(&self, key: &str, value: &str) -> Outcome<()> {
+        fs::write(sysctl_path(key), value).map_err(|error| Fault::local("set", key, error))
+    }
+
+    async fn swaps(&self) -> Outcome<Vec<String>> {
+        let swaps = if_exists(fs::read_to_string("/proc/swaps")).map_err(|error| Fault::local("read", "/proc/swaps", error))?;
+        Ok(swaps.unwrap_or_default().lines().skip(1).filter_map(|line| line.split_whitespace().next()).map(unescape).collect())
+    }
+
+    async fn swap_off(&self, path: &str) -> Outcome<()> {
+        run("swapoff", path).await.map_err(|error| Fault::local("stop swapping to", path, error))
+    }
+
+    async fn version_of(&self, program: &str) -> Outcome<Option<String>> {
+        self.ask(program, |command| _ = command.arg("--version")).await.map_err(|error| Fault::local("run", program, error))
+    }
+
+    async fn cni_versions(&self, plugin: &str) -> Outcome<Option<Vec<String>>> {
+        let answer = self.ask(plugin, |command| _ = command.env("CNI_COMMAND", "VERSION")).await;
+        let versions = |answer: String| {
+            let answer: serde_json::Value = serde_json::from_str(&answer).unwrap_or_default();
+            serde_json::from_value(answer["supportedVersions"].clone()).unwrap_or_default()
+        };
+        Ok(answer.map_err(|error| Fault::local("run", plugin, error))?.map(versions))
+    }
+}
+
+/// The interface of the best default route, from `/proc/net/route` and else `/proc/net/ipv6_route`.
+fn default_interface(routes: &str, routes6: &str) -> Option<String> {
+    let v4 = routes.lines().filter_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        [name, "00000000", _, _, _, _, metric, "00000000", ..] => Some((metric.parse::<u32>().ok()?, name)),
+        _ => None,
+    });
+    let v6 = routes6.lines().filter_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        [_, "00", _, _, _, metric, _, _, _, name] if name != "lo" => Some((u32::from_str_radix(metric, 16).ok()?, name)),
+        _ => None,
+    });
+    v4.min().or(v6.min()).map(|(_, name)| name.into())
+}
+
+/// Undoes the escapes in paths under `/proc`.
+pub(crate) fn unescape(path: &str) -> String {
+    path.replace("\\040", " ").replace("\\011", "\t").replace("\\012", "\n").replace("\\134", "\\")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::default_interface;
+
+    #[test]
+    fn the_best_default_route_names_the_interface() {
+        let routes = "Iface\tDestination\tGateway\tFlags\tRefCnt\tUse\tMetric\tMask\n\
+                      cni0\t00006064\t00000000\t0001\t0\t0\t0\t00FFFFFF\t0\n\
+                      ens6\t00000000\t012014AC\t0003\t0\t0\t200\t00000000\t0\n\
+                      ens5\t00000000\t012014AC\t0003\t0\t0\t100\t00000000\t0\n";
+        let routes6 = "0 00 0 00 0 ffffffff 1 0 00200200 lo\n0 00 0 00 fe80 00000400 1 0 00450003 ens7\n";
+        assert_eq!(default_interface(routes, routes6).as_deref(), Some("ens5"));
+        assert_eq!(default_interface("", routes6).as_deref(), Some("ens7"));
+        assert_eq!(default_interface("", ""), None);
+    }
+}

@@ -1,0 +1,155 @@
+//! systemd, over D-Bus.
+
+use crate::command;
+use agent_core::fault::Fault;
+use agent_core::ports::{INPUTS_VARIABLE, Job, Outcome, Process, Systemd, Unit, Verb};
+use async_trait::async_trait;
+use futures_util::StreamExt;
+use nix::time::{ClockId, clock_gettime};
+use std::time::Duration;
+use tokio::sync::Mutex;
+use tokio::time::timeout;
+use zbus::proxy::CacheProperties;
+use zbus::{Connection, OwnedObjectPath};
+use zbus_systemd::systemd1::{ManagerProxy, ServiceProxy, UnitProxy};
+
+/// A reload on a busy node takes seconds.
+const CALL_DEADLINE: Duration = Duration::from_secs(30);
+/// A job that takes longer is left queued, and the next pass says what it waits for.
+const JOB_PATIENCE: Duration = Duration::from_secs(8);
+
+#[derive(Default)]
+pub struct SystemBus {
+    manager: Mutex<Option<ManagerProxy<'static>>>,
+}
+
+impl SystemBus {
+    async fn manager(&self) -> zbus::Result<ManagerProxy<'static>> {
+        let mut cached = self.manager.lock().await;
+        if let Some(manager) = &*cached {
+            return Ok(manager.clone());
+        }
+        let connection = zbus::connection::Builder::system().build().await?;
+        let manager = ManagerProxy::builder(&connection).cache_properties(CacheProperties::No).build().await?;
+        // Without a subscriber systemd sends no JobRemoved. The subscription lasts as long as the connection.
+        manager.subscribe().await?;
+        Ok(cached.insert(manager).clone())
+    }
+
+    async fn call<T, F>(&self, call: &str, target: &str, work: impl FnOnce(ManagerProxy<'static>) -> F) -> Outcome<T>
+    where
+        F: Future<Output = zbus::Result<T>>,
+    {
+        let message = match timeout(CALL_DEADLINE, async { work(self.manager().await?).await }).await {
+            Ok(Ok(value)) => return Ok(value),
+            Ok(Err(error @ zbus::Error::MethodError(..))) => return Err(Fault::local(call, target, error)),
+            Ok(Err(error)) => format!("D-Bus: {error}"),
+            Err(_) => "systemd does not answer over D-Bus".into(),
+        };
+        // The bus may have restarted.
+        self.manager.lock().await.take();
+        Err(Fault::local(call, target, message))
+    }
+}
+
+async fn unit_at(connection: &Connection, path: OwnedObjectPath) -> zbus::Result<UnitProxy<'static>> {
+    UnitProxy::builder(connection).path(path).cache_properties(CacheProperties::No).build().await
+}
+
+fn inputs<'a>(environment: impl IntoIterator<Item = &'a str>) -> Option<String> {
+    environment.into_iter().filter_map(|pair| pair.strip_prefix(INPUTS_VARIABLE)?.strip_prefix('=')).last().map(String::from)
+}
+
+/// `None` for a process that is gone or going.
+async fn process(pid: u32, started_micros: u64) -> Option<Process> {
+    let read = async |file| Some(String::from_utf8_lossy(&tokio::fs::read(format!("/proc/{pid}/{file}")).await.ok()?).into_owned());
+    let environment = read("environ").await.filter(|environment| !environment.is_empty())?;
+    let now = Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC).ok()?);
+    Some(Process {
+        inputs: inputs(environment.split('\0')),
+        arguments: read("cmdline").await?.split_terminator('\0').map(String::from).collect(),
+        age: now.saturating_sub(Duration::from_micros(started_micros)),
+    })
+}
+
+#[async_trait]
+impl Systemd for SystemBus {
+    async fn unit(&self, name: &str) -> Outcome<Unit> {
+        self.call("inspect", name, |manager| async move {
+            let (connection, path) = (manager.inner().connection(), manager.load_unit(name.into()).await?);
+            let unit = unit_at(connection, path.clone()).await?;
+            let service = ServiceProxy::builder(connection).path(path).cache_properties(CacheProperties::No).build().await?;
+            Ok(Unit {
+                load_state: unit.load_state().await?,
+                file_state: unit.unit_file_state().await?,
+                needs_reload: unit.need_daemon_reload().await?,
+                loaded_inputs: inputs(service.environment().await?.iter().map(String::as_str)),
+                has_job: unit.job().await?.0 != 0,
+                active_state: unit.active_state().await?,
+                sub_state: unit.sub_state().await?,
+                result: service.result().await?,
+                restarts: service.n_restarts().await?,
+                process: process(service.main_pid().await?, service.exec_main_start_timestamp_monotonic().await?).await,
+            })
+        })
+        .await
+    }
+
+    async fn jobs(&self) -> Outcome<Vec<Job>> {
+        self.call("list", "systemd's jobs", |manager| async move {
+            let mut jobs = Vec::new();
+            for (_, unit, _, state, _, path) in manager.list_jobs().await? {
+                let after = unit_at(manager.inner().connection(), path).await?.after().await?;
+                jobs.push(Job { unit, running: state == "running", after });
+            }
+            Ok(jobs)
+        })
+        .await
+    }
+
+    async fn reload(&self) -> Outcome<()> {
+        self.call("reload", "systemd", |manager| async move { manager.reload().await }).await
+    }
+
+    async fn enable(&self, name: &str) -> Outcome<()> {
+        self.call("enable", name, |manager| async move { manager.enable_unit_files(vec![name.into()], false, false).await.map(drop) })
+            .await
+    }
+
+    async fn run(&self, verb: Verb, name: &str) -> Outcome<Option<String>> {
+        self.call(if verb == Verb::Stop { "stop" } else { "start" }, name, |manager| async move {
+            // The job can end before its path is returned, so listen first.
+            let mut ended = manager.receive_job_removed().await?;
+            if verb != Verb::Stop {
+                // This fails for a unit that is not in memory, which then has no limit to clear.
+                manager.reset_failed_unit(name.into()).await.ok();
+            }
+            let job = match verb {
+                Verb::Start => manager.start_unit(name.into(), "replace".into()).await?,
+                Verb::Restart => manager.restart_unit(name.into(), "replace".into()).await?,
+                Verb::Stop => manager.stop_unit(name.into(), "replace".into()).await?,
+            };
+            let result = async {
+                while let Some(signal) = ended.next().await {
+                    if let Some(signal) = signal.args().ok().filter(|signal| signal.job == job) {
+                        return Some(signal.result);
+                    }
+                }
+                None
+            };
+            Ok(timeout(JOB_PATIENCE, result).await.ok().flatten())
+        })
+        .await
+    }
+
+    async fn log(&self, name: &str, lines: usize) -> Outcome<Vec<String>> {
+        let read = async {
+            let mut command = command::new("journalctl")?;
+            // Matching this field leaves out systemd's own lines about the unit, which say only that it ended.
+            command.args(["--boot", "--quiet", "--output=cat", &format!("--lines={lines}"), &format!("_SYSTEMD_UNIT={name}")]);
+            command::stdout(command::output_within(command, 10).await?)
+        };
+        let text = read.await.map_err(|error| Fault::local("read the journal of", name, error))?;
+        Ok(text.lines().map(String::from).collect())
+    }
+}
