@@ -1,1 +1,106 @@
-fn main(){}
+//! The `agent` command.
+
+mod client;
+mod commands;
+mod daemon;
+mod output;
+mod wiring;
+
+use agent_core::paths;
+use clap::{Args, Parser, Subcommand};
+use commands::*;
+use output::Exit;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+const EXIT_CODES: &str = "Exit codes: 0 success; 1 not ready, problems found or input refused; 2 wrong usage; 3 daemon not reachable.";
+
+/// Turns an EC2 instance into a working Kubernetes node, and says why when it cannot.
+#[derive(Parser)]
+#[command(name = "agent", version, after_help = EXIT_CODES)]
+struct Cli {
+    #[command(flatten)]
+    options: Options,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Options for every command")]
+struct Options {
+    /// The boot config. If the file does not exist, the user data is read instead
+    #[arg(long, global = true, value_name = "FILE", default_value = paths::BOOT_CONFIG)]
+    config: String,
+    /// The daemon's socket
+    #[arg(long, global = true, value_name = "PATH", default_value = paths::SOCKET)]
+    socket: PathBuf,
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the daemon. It formats disks and rewrites /etc: start it only on a node
+    Run,
+    /// Show the root cause of any trouble, then each phase
+    Status {
+        /// Keep showing it until interrupted
+        #[arg(long)]
+        watch: bool,
+    },
+    /// Block until the node is ready, showing progress
+    Wait {
+        /// Give up after this long, such as 90s or 10m
+        #[arg(long, value_name = "DURATION", value_parser = duration)]
+        timeout: Option<Duration>,
+    },
+    /// Show what the agent would change now, and change nothing
+    Plan,
+    /// Validate a cluster.toml, offline
+    Check {
+        /// The file, or - for standard input
+        file: PathBuf,
+        /// Fail on warnings too
+        #[arg(long)]
+        strict: bool,
+    },
+    /// Write, offline, the files that an instance would get
+    Render(render::Inputs),
+    /// Say what a finding means and how to fix it, or list all codes
+    Explain { code: Option<String> },
+}
+
+fn duration(text: &str) -> Result<Duration, humantime::DurationError> {
+    text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text))
+}
+
+fn main() -> ExitCode {
+    let Cli { options, command } = Cli::parse();
+    if matches!(command, Command::Plan) {
+        wiring::adopt_daemon_environment();
+    }
+    // One thread: the engine is sequential, and blocking work has a pool of its own.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let result = runtime.map_err(anyhow::Error::from).and_then(|runtime| {
+        let result = runtime.block_on(dispatch(&options, command));
+        // A hung read must not keep the process alive.
+        runtime.shutdown_background();
+        result
+    });
+    result.unwrap_or_else(|error| output::failure(&options, &error)).into()
+}
+
+async fn dispatch(options: &Options, command: Command) -> anyhow::Result<Exit> {
+    match command {
+        Command::Run => daemon::run(options).await,
+        Command::Status { watch: false } => status::once(options).await,
+        Command::Status { watch: true } => status::watch(options).await,
+        Command::Wait { timeout } => status::wait(options, timeout).await,
+        Command::Plan => plan::run(options).await,
+        Command::Check { file, strict } => check::run(options, &file, strict),
+        Command::Render(inputs) => render::run(options, &inputs).await,
+        Command::Explain { code } => explain::run(options, code.as_deref()),
+    }
+}

@@ -13,7 +13,10 @@ impl DiskEvents {
         let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
         let socket = socket(AddressFamily::Netlink, SockType::Datagram, flags, SockProtocol::NetlinkKObjectUEvent)?;
         bind(socket.as_raw_fd(), &NetlinkAddr::new(0, FROM_THE_KERNEL))?;
-        AsyncFd::new(socket).map(Self)
+        // SAFETY: an `OwnedFd` is one open descriptor until it is dropped, and the `AsyncFd` now owns it.
+        #[allow(unsafe_code)]
+        let registered = unsafe { AsyncFd::register(socket) };
+        Ok(Self(registered?))
     }
 
     /// Returns when a disk has come or gone, or when events were lost.

@@ -1,0 +1,21 @@
+//! A simulated cloud, cluster and machines behind the agent's ports.
+//!
+//! The real engine runs on them under tokio's paused clock, so an hour passes in milliseconds. [`cloud`] keeps
+//! the rules of AWS that mocks leave out, and the lab serves the same model to real guests over HTTP.
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "this is test code, and a panic fails the test")]
+
+mod certificate;
+pub mod cloud;
+pub mod cluster;
+pub mod example;
+pub mod faults;
+pub mod machine;
+mod ports;
+mod world;
+
+pub use certificate::certificate;
+pub use world::{Instance, State, World, simulate};
+
+pub const fn secs(seconds: u64) -> std::time::Duration {
+    std::time::Duration::from_secs(seconds)
+}

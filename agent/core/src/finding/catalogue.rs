@@ -23,6 +23,16 @@ pub struct Entry {
     pub fix: &'static str,
 }
 
+impl Entry {
+    /// The grace period, in words.
+    pub fn when(&self) -> String {
+        match self.grace.as_secs() {
+            0 => "at once".into(),
+            seconds => format!("after {seconds} seconds"),
+        }
+    }
+}
+
 macro_rules! catalogue {
     ($($code:ident $id:literal $grace:literal $meaning:literal $fix:literal;)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

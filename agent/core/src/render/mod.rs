@@ -4,6 +4,7 @@ pub mod cni;
 pub mod containerd;
 pub mod host;
 pub mod kubelet;
+pub mod offline;
 mod unit;
 
 pub use unit::Service;

@@ -1,0 +1,76 @@
+//! `agent render`.
+
+use crate::Options;
+use crate::output::{self, Exit};
+use agent_core::boot::BootConfig;
+use agent_core::config::{self, Problem};
+use agent_core::ports::Files;
+use agent_core::render::offline::{self, Facts};
+use agent_core::store::{self, StoreUrl};
+use agent_core::{pki, text};
+use agent_host::LinuxFiles;
+use anstream::{eprintln, println};
+use anyhow::{Context, anyhow, bail};
+use serde_json::json;
+use std::path::PathBuf;
+
+#[derive(clap::Args)]
+pub struct Inputs {
+    /// The instance's user data, in any form that the agent accepts
+    #[arg(long, value_name = "FILE")]
+    user_data: PathBuf,
+    /// A directory that stands in for the S3 prefix. Not needed for a file:// store
+    #[arg(long, value_name = "DIR")]
+    store: Option<PathBuf>,
+    /// The instance's facts, as JSON
+    #[arg(long, value_name = "FILE")]
+    facts: PathBuf,
+    /// The directory under which the files are written
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+}
+
+fn refused(problem: Problem) -> anyhow::Error {
+    anyhow!("{problem}")
+}
+
+fn read_facts(inputs: &Inputs) -> anyhow::Result<Facts> {
+    let text = text::decode(&output::read(&inputs.facts)?).map_err(|why| anyhow!(why));
+    text.and_then(|text| Ok(serde_json::from_str(&text)?)).with_context(|| inputs.facts.display().to_string())
+}
+
+pub async fn run(options: &Options, inputs: &Inputs) -> anyhow::Result<Exit> {
+    let boot = BootConfig::from_user_data(&output::read(&inputs.user_data)?).map_err(refused)?;
+    let boot = boot.with_context(|| format!("{} holds no boot config: it needs `store` and `group`", inputs.user_data.display()))?;
+    let store = match (&inputs.store, &boot.store) {
+        (Some(directory), _) => directory.clone(),
+        (None, StoreUrl::Directory(directory)) => directory.into(),
+        (None, StoreUrl::S3 { .. }) => bail!("render works offline, so give a copy of {} with --store DIR", boot.store),
+    };
+    let (facts, file, ca_file) = (read_facts(inputs)?, store.join(store::CLUSTER_CONFIG), store.join(store::CA));
+    let checked = config::load(&file.display().to_string(), &output::read(&file)?).map_err(|errors| {
+        output::problems(&errors, &[]);
+        anyhow!("{} is not valid", file.display())
+    })?;
+    output::problems(&[], &checked.warnings);
+    let node = config::describe(&checked.config, &boot, &facts.instance(), facts.resources()).map_err(refused)?;
+    let ca = match ca_file.try_exists()? {
+        true => Some(pki::parse_ca(&output::read(&ca_file)?).map_err(|why| anyhow!("{}: {why}", ca_file.display()))?),
+        false => None,
+    };
+    let rendered = offline::all(&node, &facts, ca.as_deref()).map_err(|why| anyhow!(why))?;
+
+    let out = inputs.out.to_str().context("the output directory's name is not UTF-8")?;
+    for file in &rendered.files {
+        LinuxFiles.write(&format!("{}{}", out.trim_end_matches('/'), file.path), &file.content).await?;
+    }
+    if options.json {
+        let files: Vec<_> = rendered.files.iter().map(|it| json!({ "path": it.path, "mode": format!("{:04o}", it.content.mode) })).collect();
+        let left_out: Vec<_> = rendered.left_out.iter().map(|(path, reason)| json!({ "path": path, "reason": reason })).collect();
+        output::json(&json!({ "files": files, "left_out": left_out }))?;
+    } else {
+        rendered.files.iter().for_each(|file| println!("{}", file.path));
+        rendered.left_out.iter().for_each(|(path, reason)| eprintln!("left out: {path}: {reason}"));
+    }
+    Ok(Exit::Success)
+}

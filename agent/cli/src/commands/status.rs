@@ -1,0 +1,94 @@
+//! `agent status` and `agent wait`.
+
+use crate::output::{self, Exit};
+use crate::{Options, client};
+use agent_core::status::Status;
+use agent_core::text::{duration, printable};
+use agent_core::view::{self, BAD, Progress};
+use anstream::{eprintln, print, println};
+use serde_json::{Value, json};
+use std::io::IsTerminal;
+use std::time::{Duration, SystemTime};
+use tokio::time::{Instant, sleep};
+
+/// The status as JSON and as text. With the daemon dead, that is its last saved status and the age of that.
+pub fn describe(options: &Options, answer: &anyhow::Result<Status>) -> (Value, String, Exit) {
+    let extended = |status: &Status, fields| {
+        let mut value = json!(status);
+        agent_core::render::merge(&mut value, fields);
+        value
+    };
+    let error = match answer {
+        Ok(status) => return (extended(status, json!({ "live": true })), view::status(status), Exit::unless(!status.ready)),
+        Err(error) => printable(&format!("{error:#}")),
+    };
+    let notice = format!("{BAD}Not running{BAD:#}: {error}\nTo see why: systemctl status bootstrap-agent\n");
+    let Some(saved) = client::saved_status(&options.socket) else {
+        return (json!({ "live": false, "ready": false, "error": error }), notice, Exit::NoDaemon);
+    };
+    let age = saved.age(SystemTime::now()).unwrap_or_default().as_secs();
+    let text = format!("{notice}\nIts last status, saved {} ago:\n\n{}", duration(age), view::status(&saved));
+    (extended(&saved, json!({ "live": false, "age_seconds": age, "error": error })), text, Exit::NoDaemon)
+}
+
+fn show(options: &Options, answer: &anyhow::Result<Status>) -> anyhow::Result<Exit> {
+    let (value, text, exit) = describe(options, answer);
+    match options.json {
+        true => output::json(&value)?,
+        false => print!("{text}"),
+    }
+    Ok(exit)
+}
+
+pub async fn once(options: &Options) -> anyhow::Result<Exit> {
+    show(options, &client::status(&options.socket).await)
+}
+
+/// Redraws on a terminal. Elsewhere it prints one line for each change, or one JSON document a second.
+pub async fn watch(options: &Options) -> anyhow::Result<Exit> {
+    use std::io::Write;
+    let (mut progress, mut was_live) = (Progress::default(), true);
+    loop {
+        let answer = client::status(&options.socket).await;
+        let (value, text, _) = describe(options, &answer);
+        let written = match &answer {
+            _ if options.json => writeln!(std::io::stdout(), "{value}"),
+            _ if std::io::stdout().is_terminal() => {
+                write!(std::io::stdout(), "\x1b[H\x1b[J").and_then(|()| write!(anstream::stdout(), "{text}"))
+            }
+            Ok(status) => write!(anstream::stdout(), "{}", progress.update(status)),
+            Err(_) => write!(anstream::stdout(), "{}", if was_live { &text } else { "" }),
+        };
+        if written.is_err() {
+            return Ok(Exit::Success); // Whoever was reading has gone.
+        }
+        was_live = answer.is_ok();
+        sleep(Duration::from_secs(1)).await;
+    }
+}
+
+/// A daemon that has not started yet is waited for too, since user data starts it without blocking.
+pub async fn wait(options: &Options, timeout: Option<Duration>) -> anyhow::Result<Exit> {
+    let (started, mut progress, mut was_live) = (Instant::now(), Progress::default(), true);
+    loop {
+        let answer = client::status(&options.socket).await;
+        match &answer {
+            _ if options.json => {}
+            Ok(status) => print!("{}", progress.update(status)),
+            Err(error) if was_live => eprintln!("waiting: {error:#}"),
+            Err(_) => {}
+        }
+        was_live = answer.is_ok();
+        let ready = answer.as_ref().is_ok_and(|status| status.ready);
+        if ready && !options.json {
+            println!("The node is ready.");
+            return Ok(Exit::Success);
+        } else if ready {
+            return show(options, &answer);
+        } else if let Some(timeout) = timeout.filter(|timeout| started.elapsed() >= *timeout) {
+            eprintln!("The node is not ready after {}.\n", duration(timeout.as_secs()));
+            return show(options, &answer);
+        }
+        sleep(Duration::from_millis(250)).await;
+    }
+}

@@ -1,0 +1,95 @@
+//! `agent run`.
+
+mod announce;
+mod server;
+
+use crate::output::Exit;
+use crate::{Options, wiring};
+use agent_core::engine::{Board, Engine, PhaseId};
+use agent_core::report;
+use agent_host::DiskEvents;
+use anyhow::Context;
+use sd_notify::NotifyState;
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use tokio::net::UnixListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
+
+pub async fn run(options: &Options) -> anyhow::Result<Exit> {
+    wiring::require_root("run")?;
+    start_logging();
+    let (_lock, listener) = listen(&options.socket)?;
+    let (ports, aws) = wiring::ports()?;
+    let engine = Engine::new(ports.clone(), &options.config, fastrand::u64(..));
+    let board = engine.board();
+    let shared = server::Shared { board: board.clone(), ports: ports.clone(), aws };
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+
+    // Ready means "answers on its socket". Waiting for the node would hold up cloud-init,
+    // and deadlock with any unit that is ordered after cloud-init.
+    notify(NotifyState::Ready);
+    tracing::info!("bootstrap-agent {} started", env!("CARGO_PKG_VERSION"));
+    tokio::select! {
+        () = engine.run() => {}
+        () = report::to_store(&ports, &board) => {}
+        () = announce::forever(&ports, &board, &options.socket) => {}
+        () = hint_at_disks(&board) => {}
+        () = server::serve_metrics(&shared) => {}
+        result = server::serve_socket(listener, &shared) => result.context("the socket failed")?,
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    // Nothing is undone: the node goes on as it is without the agent.
+    notify(NotifyState::Stopping);
+    announce::save(&ports, &board.status(ports.host.now()), &options.socket).await;
+    Ok(Exit::Success)
+}
+
+fn notify(state: NotifyState) {
+    if let Err(error) = sd_notify::notify(&[state]) {
+        tracing::debug!("cannot notify systemd: {error}");
+    }
+}
+
+/// Only our own events are logged. Those of libraries may hold headers and credentials.
+fn start_logging() {
+    let ours = Targets::new().with_target("agent", LevelFilter::INFO);
+    let journal = std::env::var_os("JOURNAL_STREAM").and_then(|_| tracing_journald::layer().ok());
+    let stderr = journal.is_none().then(|| tracing_subscriber::fmt::layer().with_target(false).with_writer(std::io::stderr));
+    let journal = journal.map(|layer| layer.with_field_prefix(None).with_syslog_identifier("bootstrap-agent".into()));
+    tracing_subscriber::registry().with(ours).with(journal).with(stderr).init();
+}
+
+/// The lock is held for as long as the file is open, so that two daemons never work on one machine.
+fn listen(socket: &Path) -> anyhow::Result<(File, UnixListener)> {
+    let lock_path = Path::new(agent_core::paths::SOCKET).with_file_name("lock");
+    for directory in [socket, &lock_path].into_iter().filter_map(Path::parent) {
+        fs::create_dir_all(directory).with_context(|| format!("cannot create {}", directory.display()))?;
+    }
+    let lock = File::create(&lock_path).with_context(|| format!("cannot open {}", lock_path.display()))?;
+    // Anyone who can open the file can hold the lock.
+    lock.set_permissions(Permissions::from_mode(0o600))?;
+    lock.try_lock().context("another agent is running on this machine")?;
+    fs::remove_file(socket).ok();
+    let listener = UnixListener::bind(socket).with_context(|| format!("cannot listen on {}", socket.display()))?;
+    // Every route only reads, and a status holds no secret.
+    fs::set_permissions(socket, Permissions::from_mode(0o666))?;
+    Ok((lock, listener))
+}
+
+async fn hint_at_disks(board: &Board) {
+    let watch = async {
+        let events = DiskEvents::open()?;
+        loop {
+            events.next().await?;
+            board.hint(PhaseId::Slot);
+            board.hint(PhaseId::Volumes);
+        }
+    };
+    let Err(error): std::io::Result<std::convert::Infallible> = watch.await;
+    tracing::warn!("no disk events from the kernel, so timers alone will notice disks: {error}");
+    std::future::pending().await
+}

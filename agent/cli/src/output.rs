@@ -1,0 +1,67 @@
+//! Exit codes, and reading and printing that every command shares.
+
+use crate::Options;
+use agent_core::config::Problem;
+use agent_core::text::printable;
+use agent_core::view::{BAD, CAUTION};
+use anstream::{eprintln, println};
+use anyhow::Context;
+use std::io::Read;
+use std::path::Path;
+use std::process::ExitCode;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Exit {
+    Success = 0,
+    Problems = 1,
+    NoDaemon = 3,
+}
+
+impl Exit {
+    pub fn unless(problems: bool) -> Self {
+        if problems { Self::Problems } else { Self::Success }
+    }
+}
+
+impl From<Exit> for ExitCode {
+    fn from(exit: Exit) -> Self {
+        Self::from(exit as u8)
+    }
+}
+
+pub fn json(value: &impl serde::Serialize) -> anyhow::Result<()> {
+    println!("{}", serde_json::to_string_pretty(value)?);
+    Ok(())
+}
+
+pub fn failure(options: &Options, error: &anyhow::Error) -> Exit {
+    let message = printable(&format!("{error:#}"));
+    eprintln!("{BAD}error{BAD:#}: {message}");
+    if options.json {
+        println!("{}", serde_json::json!({ "error": message }));
+    }
+    Exit::Problems
+}
+
+pub fn problems(errors: &[Problem], warnings: &[Problem]) {
+    for (style, word, problems) in [(BAD, "error", errors), (CAUTION, "warning", warnings)] {
+        for problem in problems {
+            eprintln!("{style}{word}{style:#}: {}", problem.located());
+            problem.suggestion.iter().for_each(|suggestion| eprintln!("  help: {suggestion}"));
+        }
+    }
+}
+
+/// Reads a file that a user named. `-` is standard input.
+pub fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
+    const LARGEST: u64 = 4 << 20;
+    let cannot = || format!("cannot read {}", path.display());
+    let source: Box<dyn Read> = match path.to_str() {
+        Some("-") => Box::new(std::io::stdin()),
+        _ => Box::new(std::fs::File::open(path).with_context(cannot)?),
+    };
+    let mut bytes = Vec::new();
+    source.take(LARGEST + 1).read_to_end(&mut bytes).with_context(cannot)?;
+    anyhow::ensure!(bytes.len() as u64 <= LARGEST, "{} is larger than the limit of 4 MiB", path.display());
+    Ok(bytes)
+}

@@ -1,0 +1,47 @@
+//! The real world behind the ports.
+
+use agent_aws::Aws;
+use agent_core::paths;
+use agent_core::ports::Ports;
+use agent_host::{Imds, LinuxDisks, LinuxFiles, LinuxHost, LinuxNetwork, SystemBus};
+use std::sync::Arc;
+
+/// Nothing is contacted until a port is called.
+pub fn ports() -> anyhow::Result<(Ports, Arc<Aws>)> {
+    let aws = Arc::new(Aws::from_environment());
+    let ports = Ports {
+        metadata: Arc::new(Imds::from_environment()?),
+        s3: aws.clone(),
+        ec2: aws.clone(),
+        route53: aws.clone(),
+        files: Arc::new(LinuxFiles),
+        host: Arc::new(LinuxHost::default()),
+        disks: Arc::new(LinuxDisks),
+        systemd: Arc::new(SystemBus::default()),
+        network: Arc::new(LinuxNetwork::default()),
+    };
+    Ok((ports, aws))
+}
+
+pub fn require_root(command: &str) -> anyhow::Result<()> {
+    anyhow::ensure!(nix::unistd::geteuid().is_root(), "`agent {command}` reads disks and keys, so it needs root; use sudo");
+    Ok(())
+}
+
+/// Takes the endpoints and proxies that the unit gives the daemon, so that a command sees what the daemon sees.
+/// Variables that are set already win. Must be called before any thread is started.
+pub fn adopt_daemon_environment() {
+    let text = std::fs::read_to_string(paths::ENVIRONMENT).unwrap_or_default();
+    let is_name = |name: &str| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    // In reverse, since systemd lets the last assignment win.
+    for (name, value) in text.lines().rev().filter_map(|line| line.split_once('=')) {
+        let (name, value) = (name.trim(), value.trim().trim_matches(['"', '\'']));
+        if is_name(name) && !value.contains('\0') && std::env::var_os(name).is_none() {
+            // SAFETY: there is no other thread yet that could be reading the environment.
+            #[allow(unsafe_code)]
+            unsafe {
+                std::env::set_var(name, value);
+            }
+        }
+    }
+}

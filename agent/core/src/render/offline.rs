@@ -1,0 +1,86 @@
+//! All of a node's files at once, from stated facts instead of a live machine.
+
+use super::File;
+use crate::names::{InstanceId, Label, Version};
+use crate::node::{CniSpec, Instance, Node};
+use crate::ports::Resources;
+use crate::{config, paths};
+use serde::Deserialize;
+use std::net::{Ipv4Addr, Ipv6Addr};
+
+/// `facts.json`. It serves every front end, so a key that this one does not use is no error.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Facts {
+    instance_id: InstanceId,
+    region: Label,
+    zone: Label,
+    cpus: u32,
+    memory_mib: u64,
+    containerd_version: Version,
+    instance_type: Option<config::LabelValue>,
+    private_ipv4: Option<Ipv4Addr>,
+    ipv6: Option<Ipv6Addr>,
+    distribution: Option<String>,
+    resolv_conf: Option<config::AbsolutePath>,
+    mtu: Option<u32>,
+    #[serde(default)]
+    pod_cidrs: Vec<ipnet::IpNet>,
+}
+
+pub struct Rendered {
+    pub files: Vec<File>,
+    /// Paths that a live boot would write too, each with the reason why it is not here.
+    pub left_out: Vec<(&'static str, &'static str)>,
+}
+
+impl Facts {
+    pub fn instance(&self) -> Instance {
+        Instance {
+            id: self.instance_id.clone(),
+            instance_type: self.instance_type.as_deref().map(String::from),
+            region: self.region.to_string(),
+            zone: self.zone.to_string(),
+            ipv4: self.private_ipv4,
+            ipv6: self.ipv6,
+            vpc: None,
+            role: None,
+        }
+    }
+
+    pub fn resources(&self) -> Resources {
+        Resources { cpus: self.cpus, memory_mib: self.memory_mib }
+    }
+
+    /// These distributions' cloud images run systemd-resolved.
+    fn resolv_conf(&self) -> &str {
+        let distribution = self.distribution.as_deref().unwrap_or_default();
+        let has_stub = ["debian", "ubuntu", "amzn-2023", "al2023"].iter().any(|name| distribution.starts_with(name));
+        self.resolv_conf.as_deref().unwrap_or(if has_stub { paths::RESOLVED_UPSTREAMS } else { paths::RESOLV_CONF })
+    }
+}
+
+/// `ca` is the store's CA bundle, if it has one yet.
+pub fn all(node: &Node, facts: &Facts, ca: Option<&str>) -> Result<Rendered, String> {
+    let runtime = super::containerd::service(&node.runtime, facts.containerd_version).map_err(|error| error.to_string())?;
+    let kubelet = super::kubelet::service(&node.kubelet, facts.resolv_conf());
+    let mut files = [super::host::files(&node.host), runtime.files, kubelet.files].concat();
+    let mut left_out = Vec::new();
+    if node.api.is_some() {
+        files.extend(ca.map(super::kubelet::ca_file));
+        left_out.extend(ca.is_none().then_some((paths::CLUSTER_CA, "the store has no pki/ca.crt")));
+        left_out.push((paths::BOOTSTRAP_KUBECONFIG, "it holds the join token"));
+    }
+    match &node.cni {
+        CniSpec::NotOurs => {}
+        CniSpec::Given(conflist) => files.push(super::cni::file(conflist)),
+        CniSpec::FromPodCidr(_) if facts.pod_cidrs.is_empty() => {
+            left_out.push((paths::CNI_CONFIG, "the cluster assigns the pod CIDR; add \"pod_cidrs\" to the facts to see it"));
+        }
+        CniSpec::FromPodCidr(spec) => {
+            let mtu = spec.mtu.or(facts.mtu).ok_or("the CNI config needs \"mtu\" among the facts")?;
+            files.push(super::cni::file(&super::cni::generate(spec, &facts.pod_cidrs, mtu)));
+        }
+    }
+    files.sort_by(|a, b| a.path.cmp(&b.path));
+    Ok(Rendered { files, left_out })
+}

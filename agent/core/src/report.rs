@@ -1,0 +1,62 @@
+//! Getting word out of a node that nobody can log in to.
+
+use crate::engine::Board;
+use crate::ports::Ports;
+use crate::status::Status;
+use std::time::Duration;
+use tokio::time::{Instant, sleep};
+
+pub const FOLDER: &str = "status/";
+
+/// The console is slow, and EC2 keeps only its last 64 KB.
+const CONSOLE_GAP: Duration = Duration::from_secs(20);
+const STORE_GAP: Duration = Duration::from_secs(10);
+/// A report that is much older than this is from a node that is gone.
+pub const HEARTBEAT: Duration = Duration::from_secs(600);
+
+/// Decides what the serial console is told: each new blocker, and that it has cleared.
+#[derive(Default)]
+pub struct Console {
+    blocker: Option<String>,
+    spoke: Option<Instant>,
+}
+
+impl Console {
+    pub fn message(&mut self, status: &Status) -> Option<String> {
+        let blocker = status.blocker();
+        let code = blocker.map(|finding| finding.code.clone());
+        if code == self.blocker || (code.is_none() && !status.ready) || self.spoke.is_some_and(|at| at.elapsed() < CONSOLE_GAP) {
+            return None;
+        }
+        (self.blocker, self.spoke) = (code, Some(Instant::now()));
+        let evidence = blocker.iter().flat_map(|it| &it.evidence).map(|it| format!("  {}: {}", it.name, it.value));
+        let lines = [status.headline()].into_iter().chain(evidence).chain(blocker.map(|it| format!("  fix: {}", it.fix)));
+        Some(lines.map(|line| format!("bootstrap-agent: {line}\n")).collect())
+    }
+}
+
+/// Keeps this node's object in the store current, if the config asks for that. Never returns.
+pub async fn to_store(ports: &Ports, board: &Board) {
+    let mut sent: Option<((bool, Vec<String>), Instant)> = None;
+    let mut failing = false;
+    loop {
+        sleep(STORE_GAP).await;
+        let status = board.status(ports.host.now());
+        let store = board.reporting().filter(|(reporting, _)| reporting.report_to_store).map(|(_, store)| store);
+        let (Some(store), Some(instance)) = (store, &status.node.instance_id) else { continue };
+        let gist = (status.ready, status.findings.iter().map(|finding| finding.code.clone()).collect());
+        if sent.as_ref().is_some_and(|(last, at)| *last == gist && at.elapsed() < HEARTBEAT) {
+            continue;
+        }
+        let body = serde_json::to_vec(&status).unwrap_or_default();
+        let failure = store.put(ports, &format!("{FOLDER}{instance}.json"), &body).await.err();
+        if let Some(finding) = failure.as_ref().filter(|_| !failing) {
+            tracing::warn!(code = finding.code().id(), "cannot report to the store: {finding}. {}", finding.fix());
+        }
+        failing = failure.is_some();
+        match failure {
+            None => sent = Some((gist, Instant::now())),
+            Some(_) => sleep(5 * STORE_GAP).await,
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! Instances, and what the metadata service tells each of them.
+
+use super::{Cloud, REGION, ROLE, VPC};
+use serde_json::json;
+use std::net::{Ipv4Addr, Ipv6Addr};
+
+#[derive(Clone, Debug)]
+pub struct Ec2Instance {
+    pub id: String,
+    pub zone: String,
+    pub mac: String,
+    pub ipv4: Ipv4Addr,
+    pub ipv6: Option<Ipv6Addr>,
+    pub user_data: Option<Vec<u8>>,
+    pub has_role: bool,
+}
+
+impl Cloud {
+    /// `zone` is the letter after the region. `number` must be new, and decides the id and the addresses.
+    pub fn launch(&mut self, number: u16, zone: char, user_data: Option<Vec<u8>>) -> &mut Ec2Instance {
+        let [high, low] = (number + 10).to_be_bytes();
+        let instance = Ec2Instance {
+            id: format!("i-0a1b2c3d4e5f6{number:04x}"),
+            zone: format!("{REGION}{zone}"),
+            mac: format!("02:00:00:00:{high:02x}:{low:02x}"),
+            ipv4: Ipv4Addr::new(172, 20, high, low),
+            ipv6: None,
+            user_data,
+            has_role: true,
+        };
+        self.instances.entry(instance.id.clone()).or_insert(instance)
+    }
+}
+
+impl Ec2Instance {
+    /// The item or listing at a path under `/latest/`. As by default, there are no instance tags.
+    pub fn metadata(&self, path: &str) -> Option<Vec<u8>> {
+        if path.trim_end_matches('/') == "user-data" {
+            return self.user_data.clone();
+        }
+        let items = self.items();
+        if let Some((_, value)) = items.iter().find(|(name, _)| name == path) {
+            return Some(value.clone().into());
+        }
+        let folder = format!("{}/", path.trim_end_matches('/'));
+        let mut names: Vec<&str> = items.iter().filter_map(|(name, _)| name.strip_prefix(&folder)?.split_inclusive('/').next()).collect();
+        names.sort_unstable();
+        names.dedup();
+        (!names.is_empty()).then(|| names.join("\n").into())
+    }
+
+    fn items(&self) -> Vec<(String, String)> {
+        let document = json!({
+            "accountId": "123456789012", "instanceId": self.id, "instanceType": "m5.large",
+            "region": REGION, "availabilityZone": self.zone, "privateIp": self.ipv4,
+        });
+        // The access key names the instance, which is how the lab tells its callers apart.
+        let credentials = json!({
+            "Code": "Success", "Type": "AWS-HMAC", "LastUpdated": "2026-01-01T00:00:00Z", "Expiration": "2099-01-01T00:00:00Z",
+            "AccessKeyId": self.id, "SecretAccessKey": "lab-secret-access-key", "Token": "lab-session-token",
+        });
+        let hostname = format!("ip-{}.{REGION}.compute.internal", self.ipv4.to_string().replace('.', "-"));
+        let interface = format!("network/interfaces/macs/{}", self.mac);
+        let mut items = vec![
+            ("instance-id".to_owned(), self.id.clone()),
+            ("instance-type".into(), "m5.large".into()),
+            ("mac".into(), self.mac.clone()),
+            ("local-ipv4".into(), self.ipv4.to_string()),
+            ("local-hostname".into(), hostname),
+            ("placement/region".into(), REGION.into()),
+            ("placement/availability-zone".into(), self.zone.clone()),
+            (format!("{interface}/device-number"), "0".into()),
+            (format!("{interface}/local-ipv4s"), self.ipv4.to_string()),
+            (format!("{interface}/vpc-id"), VPC.into()),
+        ];
+        items.extend(self.ipv6.map(|address| ("ipv6".into(), address.to_string())));
+        items.extend(self.has_role.then(|| (format!("iam/security-credentials/{ROLE}"), credentials.to_string())));
+        let items = items.into_iter().map(|(name, value)| (format!("meta-data/{name}"), value));
+        items.chain([("dynamic/instance-identity/document".into(), document.to_string())]).collect()
+    }
+}

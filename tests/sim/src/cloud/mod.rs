@@ -1,0 +1,63 @@
+//! One AWS account, with the rules that matter for volumes and DNS. It moves with tokio's clock, real or paused.
+
+mod ec2;
+mod instances;
+mod route53;
+
+pub use ec2::{Ec2, Quirk};
+pub use instances::Ec2Instance;
+pub use route53::{HostedZone, Route53};
+
+use crate::faults::Faults;
+use std::collections::BTreeMap;
+
+pub const REGION: &str = "us-west-2";
+pub const VPC: &str = "vpc-0123456789abcdef0";
+pub const ROLE: &str = "demo-nodes";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ApiError {
+    pub status: u16,
+    pub code: String,
+    pub message: String,
+}
+
+impl ApiError {
+    pub fn new(status: u16, code: &str, message: impl ToString) -> Self {
+        Self { status, code: code.into(), message: message.to_string() }
+    }
+}
+
+pub type Api<T> = Result<T, ApiError>;
+
+pub struct Cloud {
+    pub instances: BTreeMap<String, Ec2Instance>,
+    pub ec2: Ec2,
+    pub route53: Route53,
+    /// By `bucket/key`.
+    pub objects: BTreeMap<String, Vec<u8>>,
+    pub faults: Faults,
+}
+
+impl Cloud {
+    pub fn new(seed: u64) -> Self {
+        let (instances, objects) = Default::default();
+        Self { instances, ec2: Ec2::new(seed), route53: Route53::default(), objects, faults: Faults::default() }
+    }
+
+    pub fn object(&self, path: &str) -> Api<Vec<u8>> {
+        self.objects.get(path).cloned().ok_or_else(|| ApiError::new(404, "NoSuchKey", "The specified key does not exist."))
+    }
+
+    pub fn attach(&mut self, volume: &str, instance: &str, device: &str) -> Api<()> {
+        let unknown = || ApiError::new(400, "InvalidInstanceID.NotFound", format!("no instance {instance}"));
+        let zone = self.instances.get(instance).ok_or_else(unknown)?.zone.clone();
+        self.ec2.attach(volume, instance, &zone, device)
+    }
+
+    /// The instance is gone at once, and its volumes come free.
+    pub fn terminate(&mut self, instance: &str) {
+        self.instances.remove(instance);
+        self.ec2.release_all(instance);
+    }
+}

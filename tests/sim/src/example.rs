@@ -1,0 +1,73 @@
+//! The project's example cluster, in a cloud.
+
+use crate::cloud::{Cloud, REGION};
+use agent_core::names::VolumeId;
+use agent_core::phases::marks;
+use std::collections::BTreeMap;
+
+pub const CONFIG: &str = include_str!("../../../examples/cluster.toml");
+const USER_DATA: &str = include_str!("../../../examples/user-data.yaml");
+pub const CLUSTER: &str = "demo.example.com";
+pub const STORE: &str = "s3://example-state/demo";
+pub const TOKEN: &str = "lab001.s3cr3ts3cr3ts3cr";
+
+pub fn user_data(group: &str) -> String {
+    USER_DATA.replace("control-plane", group)
+}
+
+/// The boot config by itself.
+pub fn boot_config(group: &str) -> String {
+    format!("store = \"{STORE}\"\ngroup = \"{group}\"\n")
+}
+
+pub fn record(prefix: &str) -> String {
+    format!("{prefix}.internal.{CLUSTER}")
+}
+
+fn object_path(key: &str) -> String {
+    format!("{}/{key}", STORE.trim_start_matches("s3://"))
+}
+
+impl Cloud {
+    /// The store, a public zone, and a main and an events volume for each member, in the member's own zone.
+    pub fn with_example(seed: u64, ca: &str) -> Self {
+        let mut cloud = Self::new(seed);
+        cloud.store("cluster.toml", CONFIG);
+        cloud.store("pki/ca.crt", ca);
+        cloud.store("join/token", TOKEN);
+        cloud.route53.create_zone(CLUSTER, false);
+        for member in ['a', 'b', 'c'] {
+            cloud.create_volume("main", member, member);
+            cloud.create_volume("events", member, member);
+        }
+        cloud
+    }
+
+    pub fn store(&mut self, key: &str, body: impl Into<Vec<u8>>) {
+        self.objects.insert(object_path(key), body.into());
+    }
+
+    pub fn unstore(&mut self, key: &str) -> Option<Vec<u8>> {
+        self.objects.remove(&object_path(key))
+    }
+
+    /// Replaces the first `from` in the stored `cluster.toml`.
+    pub fn edit_config(&mut self, from: &str, to: &str) {
+        let config = String::from_utf8(self.unstore("cluster.toml").unwrap()).unwrap();
+        assert!(config.contains(from), "the config has no {from:?}");
+        self.store("cluster.toml", config.replacen(from, to, 1));
+    }
+
+    pub fn create_volume(&mut self, etcd_cluster: &str, member: char, zone: char) -> VolumeId {
+        let tags = BTreeMap::from([
+            (marks::cluster_tag(CLUSTER), "owned".to_owned()),
+            (format!("{}{etcd_cluster}", marks::ETCD_TAG_PREFIX), format!("{member}/a,b,c")),
+        ]);
+        self.ec2.create(&format!("{REGION}{zone}"), tags)
+    }
+
+    pub fn volume_of(&mut self, etcd_cluster: &str, member: char) -> VolumeId {
+        let key = format!("{}{etcd_cluster}", marks::ETCD_TAG_PREFIX);
+        self.ec2.all().into_iter().find(|it| it.tags.get(&key).is_some_and(|value| value.starts_with(member))).unwrap().id
+    }
+}

@@ -1,0 +1,108 @@
+//! Injected faults, and the log of calls.
+
+use crate::cloud::ApiError;
+use agent_core::fault::Step;
+
+#[derive(Clone, Debug)]
+pub enum Effect {
+    /// The call fails and has no effect.
+    Refuse(ApiError),
+    /// The packets are dropped at this step.
+    Drop(Step),
+    /// The call takes effect and its reply is lost.
+    LoseReply,
+    /// The call never returns, with or without taking effect. A test then kills the agent.
+    Freeze { after_effect: bool },
+}
+
+#[derive(Clone, Debug)]
+pub struct Rule {
+    action: String,
+    target: String,
+    effect: Effect,
+    skip: usize,
+    times: usize,
+}
+
+impl Rule {
+    /// Hits the next call only, instead of all.
+    pub fn once(&mut self) -> &mut Self {
+        self.times = 1;
+        self
+    }
+
+    pub fn after(&mut self, calls: usize) -> &mut Self {
+        self.skip = calls;
+        self
+    }
+
+    pub fn on(&mut self, target: &str) -> &mut Self {
+        self.target = target.into();
+        self
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Call {
+    pub caller: String,
+    /// An IAM action such as `ec2:AttachVolume`, or a local one such as `files:Write`.
+    pub action: String,
+    pub target: String,
+}
+
+impl Call {
+    pub fn is_aws(&self) -> bool {
+        ["ec2:", "s3:", "route53:"].iter().any(|service| self.action.starts_with(service))
+    }
+
+    /// Anything that is not known to be a read counts as a change.
+    pub fn is_change(&self) -> bool {
+        let verb = self.action.split_once(':').map_or("", |(_, verb)| verb);
+        !["Get", "List", "Describe", "Head"].iter().any(|read| verb.starts_with(read))
+    }
+}
+
+#[derive(Default)]
+pub struct Faults {
+    rules: Vec<Rule>,
+    pub calls: Vec<Call>,
+    /// How many calls a rule has hit.
+    pub hits: usize,
+}
+
+impl Faults {
+    /// Hits every call whose action begins with `action`.
+    pub fn inject(&mut self, action: &str, effect: Effect) -> &mut Rule {
+        self.rules.push(Rule { action: action.into(), target: String::new(), effect, skip: 0, times: usize::MAX });
+        self.rules.last_mut().unwrap()
+    }
+
+    pub fn refuse(&mut self, action: &str, status: u16, code: &str, message: &str) -> &mut Rule {
+        self.inject(action, Effect::Refuse(ApiError::new(status, code, message)))
+    }
+
+    pub fn clear(&mut self) {
+        self.rules.clear();
+    }
+
+    /// Logs a call, and says what is to happen to it.
+    pub fn admit(&mut self, caller: &str, action: &str, target: &str) -> Option<Effect> {
+        self.calls.push(Call { caller: caller.into(), action: action.into(), target: target.into() });
+        let rule = self.rules.iter_mut().find(|it| it.times > 0 && action.starts_with(&it.action) && target.contains(&it.target))?;
+        if rule.skip > 0 {
+            rule.skip -= 1;
+            return None;
+        }
+        rule.times -= 1;
+        self.hits += 1;
+        Some(rule.effect.clone())
+    }
+
+    pub fn count(&self, action: &str) -> usize {
+        self.calls.iter().filter(|call| call.action.starts_with(action)).count()
+    }
+
+    pub fn changes(&self) -> Vec<&Call> {
+        self.calls.iter().filter(|call| call.is_change()).collect()
+    }
+}

@@ -1,0 +1,52 @@
+//! Disks as the kernel shows them, and what is on them.
+
+use super::Machine;
+use agent_core::names::VolumeId;
+use agent_core::ports::{Disk, Probe};
+use std::collections::BTreeMap;
+
+/// The contents of a volume. They go wherever the volume goes.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Platter {
+    pub probe: Probe,
+    pub root: Vec<String>,
+    /// Formatting it would lose something.
+    pub precious: bool,
+    pub unreadable: bool,
+    pub damaged: bool,
+    pub formats: u32,
+}
+
+impl Machine {
+    /// Follows EC2's attachments. As in Linux, a new NVMe disk takes the lowest free name.
+    pub(crate) fn plug(&mut self, attached: &BTreeMap<VolumeId, String>) {
+        self.disks.retain(|volume, _| attached.contains_key(volume));
+        for (volume, device) in attached {
+            if self.disks.contains_key(volume) || !(self.xen || self.nvme_driver) {
+                continue;
+            }
+            let is_free = |name: &String| self.disks.values().all(|disk| disk.name != *name);
+            let (name, serial) = match self.xen {
+                true => (device.replace("/dev/sd", "xvd").replace("/dev/", ""), None),
+                false => ((1..).map(|n| format!("nvme{n}n1")).find(is_free).unwrap(), Some(volume.serial())),
+            };
+            self.devices_seen += 1;
+            self.disks.insert(volume.clone(), Disk { name, number: format!("259:{}", self.devices_seen), serial });
+        }
+    }
+
+    pub(crate) fn follow(&self, path: &str) -> Option<String> {
+        let name = self.links.get(path).map(String::as_str).or(path.strip_prefix("/dev/"))?;
+        self.disks.values().any(|disk| disk.name == name).then(|| name.into())
+    }
+
+    /// The volume behind an opened disk, if the disk is still the one that the caller saw.
+    pub(crate) fn open(&self, disk: &Disk) -> Result<VolumeId, String> {
+        let volume = self.disks.iter().find(|(_, current)| *current == disk);
+        volume.map(|(volume, _)| volume.clone()).ok_or(format!("{disk} is now another disk"))
+    }
+
+    pub fn is_mounted(&self, volume: &VolumeId) -> bool {
+        self.disks.get(volume).is_some_and(|disk| self.mounts.iter().any(|mount| mount.number == disk.number))
+    }
+}

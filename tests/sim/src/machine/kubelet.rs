@@ -1,0 +1,80 @@
+//! What kubelet does: it reads its credentials once, bootstraps, registers once, and reports.
+
+use super::Machine;
+use super::systemd::{CONTAINERD, KUBELET};
+use crate::cluster::{Cluster, KubeNode};
+use agent_core::paths;
+use agent_core::pki::Certificate;
+use std::time::{Duration, SystemTime};
+use tokio::time::Instant;
+
+#[derive(Default)]
+pub(super) struct Progress {
+    process: Option<Instant>,
+    token: Option<String>,
+    has_certificate: bool,
+    registered: bool,
+}
+
+impl Machine {
+    pub(super) fn kubelet_crash(&self) -> Option<String> {
+        if !self.swaps.is_empty() {
+            return Some("running with swap on is not supported".into());
+        }
+        let (unit_text, _) = self.services[KUBELET].running.as_ref()?;
+        let has_credentials = self.kubelet.has_certificate || self.kubelet.token.is_some();
+        (unit_text.contains("--kubeconfig") && !has_credentials).then(|| "unable to load bootstrap kubeconfig".into())
+    }
+
+    pub(crate) fn advance_kubelet(&mut self, name: &str, cluster: &mut Cluster, now: SystemTime) {
+        let Some((unit_text, since)) = self.services[KUBELET].running.clone() else { return };
+        if self.kubelet.process != Some(since) || self.crash(KUBELET).is_some() {
+            let certificate = self.text(paths::KUBELET_CERTIFICATE).and_then(|pem| Certificate::parse(&pem));
+            let has_certificate = certificate.is_some_and(|it| it.not_after > now) && self.files.contains_key(paths::KUBECONFIG);
+            let token = self.text(paths::BOOTSTRAP_KUBECONFIG);
+            self.kubelet = Progress { process: Some(since), token, has_certificate, registered: false };
+        }
+        if !self.is_up(KUBELET) || since.elapsed() < Duration::from_secs(3) || !unit_text.contains("--kubeconfig") {
+            return;
+        }
+        let has_good_token = self.kubelet.token.as_ref().is_some_and(|file| file.contains(&cluster.token));
+        if !self.kubelet.has_certificate && has_good_token && cluster.approves_certificates {
+            let server = self.kubelet.token.as_ref().and_then(|file| file.lines().find(|line| line.contains("\"server\"")));
+            let kubeconfig = format!(
+                r#"{{"clusters": [{{"cluster": {{{}, "certificate-authority": "{}"}}}}], "users": [{{"user": {{"client-certificate": "{certificate}", "client-key": "{certificate}"}}}}]}}"#,
+                server.unwrap_or_default(),
+                paths::CLUSTER_CA,
+                certificate = paths::KUBELET_CERTIFICATE,
+            );
+            self.write(paths::KUBECONFIG, &kubeconfig);
+            self.write(paths::KUBELET_CERTIFICATE, &crate::certificate(&format!("system:node:{name}"), now + crate::secs(365 * 86_400)));
+            self.kubelet.has_certificate = true;
+        }
+        if !self.kubelet.has_certificate || !cluster.accepts_certificates {
+            return;
+        }
+        if !std::mem::replace(&mut self.kubelet.registered, true) {
+            let external = unit_text.contains("--cloud-provider=external");
+            let taints = Vec::from_iter(external.then(|| "node.cloudprovider.kubernetes.io/uninitialized".into()));
+            cluster.nodes.entry(name.into()).or_insert(KubeNode { taints, ..KubeNode::default() });
+        }
+        let Some(node) = cluster.nodes.get_mut(name) else { return };
+        if node.pod_cidr.is_none() && cluster.allocates_cidrs {
+            node.pod_cidr = Some(format!("100.{}.{}.0/24", 96 + cluster.cidrs_given / 256, cluster.cidrs_given % 256));
+            cluster.cidrs_given += 1;
+        }
+        node.message = match () {
+            () if !self.is_up(CONTAINERD) => "container runtime is down",
+            () if !self.has_cni_config() => "reason:NetworkPluginNotReady message:cni plugin not initialized",
+            () if self.files.contains_key("/pleg-is-stuck") => "PLEG is not healthy",
+            () => "",
+        }
+        .into();
+        node.ready = node.message.is_empty();
+        node.boot_id = self.sysctls["kernel.random.boot_id"].clone();
+    }
+
+    pub(crate) fn has_cni_config(&self) -> bool {
+        !self.list(paths::CNI_DIR).is_empty()
+    }
+}

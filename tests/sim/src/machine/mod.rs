@@ -1,0 +1,123 @@
+//! One instance's kernel, files and services. The public fields are what an image can get wrong.
+
+mod disks;
+mod kubelet;
+mod systemd;
+
+pub use disks::Platter;
+pub use systemd::Service;
+
+use agent_core::names::VolumeId;
+use agent_core::paths;
+use agent_core::ports::{Content, Disk, Mount};
+use std::collections::{BTreeMap, BTreeSet};
+
+pub struct Machine {
+    pub files: BTreeMap<String, Content>,
+    /// By name, what each prints for `--version`.
+    pub programs: BTreeMap<String, String>,
+    /// By path, the CNI versions that each speaks.
+    pub plugins: BTreeMap<String, Vec<String>>,
+    pub installed_modules: BTreeSet<String>,
+    pub loaded_modules: BTreeSet<String>,
+    pub sysctls: BTreeMap<String, String>,
+    /// Settings that something else sets back at once.
+    pub contested_sysctls: BTreeSet<String>,
+    pub swaps: Vec<String>,
+    pub cgroup_v2: bool,
+    pub xen: bool,
+    pub nvme_driver: bool,
+    /// Paths under `/dev/disk/by-id`, and the kernel names that they lead to.
+    pub links: BTreeMap<String, String>,
+    pub disks: BTreeMap<VolumeId, Disk>,
+    pub mounts: Vec<Mount>,
+    pub busy_mounts: BTreeSet<String>,
+    pub services: BTreeMap<&'static str, Service>,
+    pub(crate) boots: u32,
+    pub(crate) devices_seen: u32,
+    kubelet: kubelet::Progress,
+}
+
+impl Default for Machine {
+    /// A stock Debian image: containerd is enabled with its own defaults, and there is no udev rule for EBS.
+    fn default() -> Self {
+        let plugin = |name| (format!("/opt/cni/bin/{name}"), vec!["0.4.0".into(), "1.0.0".into()]);
+        let files = [
+            ("/usr/lib/systemd/system/containerd.service", "[Service]\n"),
+            (paths::CONTAINERD_CONFIG, "version = 2\n"),
+            (paths::RESOLV_CONF, "nameserver 127.0.0.53\n"),
+            (paths::RESOLVED_UPSTREAMS, "nameserver 172.20.0.2\n"),
+        ];
+        let programs = [("containerd", "containerd 1.7.24~ds1"), ("kubelet", "Kubernetes v1.34.3")];
+        let mut machine = Self {
+            files: files.map(|(path, text)| (path.into(), Content::public(text))).into(),
+            programs: programs.map(|(name, version)| (name.into(), version.into())).into(),
+            plugins: ["bridge", "ptp", "host-local", "portmap", "loopback"].map(plugin).into(),
+            installed_modules: ["overlay", "br_netfilter"].map(String::from).into(),
+            loaded_modules: BTreeSet::new(),
+            sysctls: BTreeMap::new(),
+            contested_sysctls: BTreeSet::new(),
+            swaps: Vec::new(),
+            cgroup_v2: true,
+            xen: false,
+            nvme_driver: true,
+            links: BTreeMap::new(),
+            disks: BTreeMap::new(),
+            mounts: Vec::new(),
+            busy_mounts: BTreeSet::new(),
+            services: [(systemd::CONTAINERD, Service::enabled()), (systemd::KUBELET, Service::default())].into(),
+            boots: 0,
+            devices_seen: 0,
+            kubelet: kubelet::Progress::default(),
+        };
+        machine.boot();
+        machine
+    }
+}
+
+impl Machine {
+    pub(crate) fn boot(&mut self) {
+        self.boots += 1;
+        self.loaded_modules.clear();
+        self.mounts.clear();
+        self.disks.clear();
+        let boot_id = ("kernel.random.boot_id".into(), format!("boot-{}", self.boots));
+        self.sysctls = [("net.ipv4.ip_forward".into(), "0".into()), boot_id].into();
+        self.reload();
+        for name in [systemd::CONTAINERD, systemd::KUBELET] {
+            self.stop(name);
+            if self.services[name].enabled {
+                self.start(name);
+            }
+        }
+    }
+
+    pub fn text(&self, path: &str) -> Option<String> {
+        self.files.get(path).map(Content::text)
+    }
+
+    pub fn write(&mut self, path: &str, text: &str) {
+        self.files.insert(path.into(), Content::public(text));
+    }
+
+    pub(crate) fn list(&self, directory: &str) -> Vec<String> {
+        let name = |path: &String| Some(path.strip_prefix(directory)?.strip_prefix('/')?.split('/').next()?.to_owned());
+        self.files.keys().filter_map(name).collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
+    pub(crate) fn load_module(&mut self, name: &str) -> Result<(), String> {
+        self.loaded_modules.insert(self.installed_modules.get(name).ok_or(format!("Module {name} not found"))?.clone());
+        if name == "br_netfilter" {
+            self.sysctls.extend(["ip", "ip6"].map(|family| (format!("net.bridge.bridge-nf-call-{family}tables"), "0".into())));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn set_sysctl(&mut self, key: &str, value: &str) -> Result<(), String> {
+        let setting = self.sysctls.get_mut(key).ok_or("No such file or directory")?;
+        if !self.contested_sysctls.contains(key) {
+            *setting = value.into();
+        }
+        Ok(())
+    }
+}

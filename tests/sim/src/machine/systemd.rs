@@ -1,0 +1,134 @@
+//! As much of systemd as can go wrong: it knows only what it has loaded, and a process keeps what it started with.
+
+use super::Machine;
+use agent_core::ports::{INPUTS_VARIABLE, Job, Process, Unit, Verb};
+use tokio::time::Instant;
+
+pub const CONTAINERD: &str = "containerd.service";
+pub const KUBELET: &str = "kubelet.service";
+
+#[derive(Default)]
+pub struct Service {
+    pub enabled: bool,
+    /// It exits with this line in its log.
+    pub crashes_with: Option<String>,
+    /// It is ordered after this unit, whose job does not end.
+    pub held_up_by: Option<String>,
+    pub hit_start_limit: bool,
+    /// The unit file and its drop-in, as of the last reload.
+    loaded: Option<String>,
+    /// The text that it was started from, and when.
+    pub(super) running: Option<(String, Instant)>,
+    queued: bool,
+}
+
+impl Service {
+    pub(super) fn enabled() -> Self {
+        Self { enabled: true, ..Self::default() }
+    }
+}
+
+fn inputs(unit_text: &str) -> Option<String> {
+    unit_text.lines().find_map(|line| line.strip_prefix(&format!("Environment={INPUTS_VARIABLE}="))).map(String::from)
+}
+
+impl Machine {
+    pub fn service(&mut self, name: &str) -> &mut Service {
+        self.services.get_mut(name).unwrap()
+    }
+
+    /// Empty if it is masked.
+    fn unit_text(&self, name: &str) -> Option<String> {
+        let unit = ["/etc", "/usr/lib"].iter().find_map(|root| self.text(&format!("{root}/systemd/system/{name}")))?;
+        let drop_in = self.text(&format!("/etc/systemd/system/{name}.d/90-bootstrap-agent.conf")).unwrap_or_default();
+        Some(if unit.is_empty() { unit } else { unit + &drop_in })
+    }
+
+    pub fn reload(&mut self) {
+        for name in [CONTAINERD, KUBELET] {
+            self.service(name).loaded = self.unit_text(name);
+        }
+    }
+
+    pub(crate) fn enable(&mut self, name: &str) -> Result<(), String> {
+        self.service(name).loaded.as_ref().ok_or(format!("Could not find the requested service {name}"))?;
+        self.service(name).enabled = true;
+        Ok(())
+    }
+
+    pub fn stop(&mut self, name: &str) {
+        self.service(name).running = None;
+        self.service(name).queued = false;
+    }
+
+    pub fn start(&mut self, name: &str) {
+        let service = self.service(name);
+        service.queued = service.held_up_by.is_some();
+        if !service.queued && service.running.is_none() {
+            service.running = service.loaded.clone().filter(|text| !text.is_empty()).map(|text| (text, Instant::now()));
+        }
+    }
+
+    pub(crate) fn run(&mut self, verb: Verb, name: &str) -> Result<Option<String>, String> {
+        self.service(name).loaded.as_ref().filter(|text| !text.is_empty()).ok_or(format!("Unit {name} not found or masked"))?;
+        if verb != Verb::Start {
+            self.stop(name);
+        }
+        if verb != Verb::Stop {
+            self.service(name).hit_start_limit = false;
+            self.start(name);
+        }
+        Ok((!self.service(name).queued).then(|| "done".into()))
+    }
+
+    /// Why the service exits as soon as it starts, if it does.
+    pub(crate) fn crash(&self, name: &str) -> Option<String> {
+        self.services[name].crashes_with.clone().or_else(|| self.kubelet_crash().filter(|_| name == KUBELET))
+    }
+
+    pub(crate) fn is_up(&self, name: &str) -> bool {
+        self.services[name].running.as_ref().is_some_and(|(_, since)| since.elapsed().as_secs() >= 1) && self.crash(name).is_none()
+    }
+
+    pub(crate) fn unit(&mut self, name: &str) -> Unit {
+        if self.service(name).queued {
+            self.start(name);
+        }
+        let (service, crashing) = (&self.services[name], self.crash(name).is_some());
+        let (active_state, sub_state, result) = match &service.running {
+            None if service.hit_start_limit => ("failed", "failed", "start-limit-hit"),
+            None => ("inactive", "dead", "success"),
+            Some(_) if crashing => ("activating", "auto-restart", "exit-code"),
+            Some(_) => ("active", "running", "success"),
+        };
+        let (load_state, file_state) = match service.loaded.as_deref() {
+            None => ("not-found", ""),
+            Some("") => ("masked", "masked"),
+            Some(_) => ("loaded", if service.enabled { "enabled" } else { "disabled" }),
+        };
+        let process = |(text, since): &(String, Instant)| {
+            let arguments = text.split_whitespace().filter(|word| word.starts_with("--")).map(|word| word.trim_matches('"').into());
+            Process { inputs: inputs(text), arguments: arguments.collect(), age: since.elapsed() }
+        };
+        Unit {
+            load_state: load_state.into(),
+            active_state: active_state.into(),
+            sub_state: sub_state.into(),
+            file_state: file_state.into(),
+            result: result.into(),
+            restarts: if crashing && service.running.is_some() { 3 } else { 0 },
+            needs_reload: service.loaded.is_some() && service.loaded != self.unit_text(name),
+            has_job: service.queued,
+            loaded_inputs: service.loaded.as_deref().and_then(inputs),
+            process: service.running.as_ref().filter(|_| !crashing).map(process),
+        }
+    }
+
+    pub(crate) fn jobs(&self) -> Vec<Job> {
+        let held = self.services.iter().filter(|(_, it)| it.queued).filter_map(|(name, it)| Some((name, it.held_up_by.clone()?)));
+        let pair = |(name, other): (&&str, String)| {
+            [Job { unit: name.to_string(), running: false, after: vec![other.clone()] }, Job { unit: other, running: true, after: vec![] }]
+        };
+        held.flat_map(pair).collect()
+    }
+}
