@@ -1,1 +1,90 @@
-fn main(){}
+//! `cargo lab`: real guests, booted in QEMU beside a local cloud, in a network namespace of their own.
+
+mod aws;
+mod control_plane;
+mod demo;
+mod dns;
+mod guest;
+mod isolate;
+mod lab;
+mod process;
+mod runner;
+mod scenarios;
+mod setup;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use setup::Cache;
+use std::path::PathBuf;
+
+/// Runs bootstrap-agent in real guests, with no AWS account.
+#[derive(Parser)]
+#[command(name = "cargo lab", bin_name = "cargo lab")]
+struct Cli {
+    /// Use KVM instead of software emulation. Untested
+    #[arg(long, global = true)]
+    kvm: bool,
+    /// Where images and downloads are kept [default: ~/.cache/bootstrap-agent]
+    #[arg(long, global = true, value_name = "DIR")]
+    cache: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Boot an etcd member on an image with no EBS udev rules, and watch it become a Ready node
+    Demo {
+        /// Use the simulated world: no root, no QEMU and no SDK build
+        #[arg(long)]
+        simulated: bool,
+        /// Leave it running until Ctrl-C, for `cargo lab shell` and `cargo lab kubectl`
+        #[arg(long, conflicts_with = "simulated")]
+        keep: bool,
+    },
+    /// Run the tests that need no guest, then the main guest scenarios
+    Test(runner::Selection),
+    /// List the guest scenarios
+    List,
+    /// Open a root shell in the guest of `demo --keep`, or run one command there
+    Shell {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        command: Vec<String>,
+    },
+    /// Run kubectl against the cluster of `demo --keep`
+    Kubectl {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
+    /// The part that runs as root, in namespaces of its own
+    #[command(hide = true, subcommand)]
+    Inside(isolate::Task),
+    /// The part of `shell` that runs in the demo's network namespace
+    #[command(hide = true)]
+    InGuest { script: String },
+}
+
+fn main() -> std::process::ExitCode {
+
+    match run(Cli::parse()) {
+        Ok(()) => std::process::ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            std::process::ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(cli: Cli) -> Result<()> {
+    let cache = || Cache::open(cli.cache.clone(), cli.kvm);
+    match cli.command {
+        Command::Demo { simulated: true, .. } => demo::simulated(),
+        Command::Demo { keep, .. } => demo::real(&cache()?, keep),
+        Command::Test(ref selection) => runner::test(&cache()?, selection),
+        Command::List => runner::list(),
+        Command::Shell { ref command } => demo::shell(&cache()?, command),
+        Command::Kubectl { ref arguments } => demo::kubectl(&cache()?, arguments),
+        Command::InGuest { ref script } => demo::in_guest(script),
+        Command::Inside(ref task) => isolate::inside(&cache()?, task),
+    }
+}

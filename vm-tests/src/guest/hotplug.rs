@@ -1,0 +1,120 @@
+//! Makes a guest's disks follow the cloud's attachments, over QEMU's monitor.
+
+use super::disks;
+use crate::aws::SharedCloud;
+use crate::lab::Lab;
+use crate::process::eventually;
+use agent_core::names::VolumeId;
+use anyhow::{Context, Result, bail};
+use serde_json::{Value, json};
+use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+pub const PORTS: usize = 4;
+
+/// How a volume reaches the guest.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Wiring {
+    /// As on Nitro: a controller of its own, whose serial is the volume's id.
+    #[default]
+    Nvme,
+    /// The same, with every read failing.
+    Failing,
+    /// A disk with no NVMe serial, as on Xen. QEMU has no Xen disks, so its device name is in a virtio attribute.
+    Xen,
+}
+
+pub struct Hotplug(Arc<Mutex<BTreeMap<VolumeId, Wiring>>>);
+
+impl Hotplug {
+    pub fn start(lab: &Lab, instance: &str, port: u16) -> Result<Self> {
+        let stream = eventually(60, "QEMU's monitor", || Ok(TcpStream::connect(("127.0.0.1", port))?))?;
+        let wirings = Arc::default();
+        let mut worker = Worker {
+            monitor: BufReader::new(stream),
+            cloud: lab.cloud.clone(),
+            instance: instance.into(),
+            directory: lab.place.directory.clone(),
+            wirings: Arc::clone(&wirings),
+            ports: Default::default(),
+        };
+        worker.execute("qmp_capabilities", json!({}))?;
+        std::thread::spawn(move || {
+            while worker.cloud.lock().instances.contains_key(&worker.instance) {
+                if let Err(error) = worker.reconcile() {
+                    return eprintln!("hot-plug stopped: {error:#}");
+                }
+                std::thread::sleep(Duration::from_millis(200));
+            }
+        });
+        Ok(Self(wirings))
+    }
+
+    /// A disk that is plugged in already is unplugged and plugged in again.
+    pub fn wire(&self, volume: &VolumeId, wiring: Wiring) {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).insert(volume.clone(), wiring);
+    }
+}
+
+struct Worker {
+    monitor: BufReader<TcpStream>,
+    cloud: SharedCloud,
+    instance: String,
+    directory: PathBuf,
+    wirings: Arc<Mutex<BTreeMap<VolumeId, Wiring>>>,
+    ports: [Option<(VolumeId, Wiring, String)>; PORTS],
+}
+
+impl Worker {
+    fn reconcile(&mut self) -> Result<()> {
+        let wirings = self.wirings.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let attached = self.cloud.lock().ec2.plugged(&self.instance);
+        let wanted = attached.into_iter().map(|(volume, device)| (volume.clone(), wirings.get(&volume).copied().unwrap_or_default(), device));
+        let wanted: Vec<_> = wanted.collect();
+        for port in 0..PORTS {
+            if self.ports[port].take_if(|plugged| !wanted.contains(plugged)).is_some() {
+                self.execute("device_del", json!({ "id": format!("device{port}") }))?;
+                eventually(120, "an unplug", || self.execute("blockdev-del", json!({ "node-name": format!("disk{port}") })))?;
+            }
+        }
+        for plug in wanted {
+            if !self.ports.iter().flatten().any(|plugged| *plugged == plug) {
+                let port = self.ports.iter().position(Option::is_none).context("no free PCIe port")?;
+                self.plug(port, &plug)?;
+                self.ports[port] = Some(plug);
+            }
+        }
+        Ok(())
+    }
+
+    fn plug(&mut self, port: usize, (volume, wiring, device): &(VolumeId, Wiring, String)) -> Result<()> {
+        let mut file = json!({ "driver": "file", "filename": disks::file(&self.directory, volume)? });
+        if *wiring == Wiring::Failing {
+            file = json!({ "driver": "blkdebug", "image": file, "inject-error": [{ "event": "read_aio", "iotype": "read", "errno": 5 }] });
+        }
+        self.execute("blockdev-add", json!({ "driver": "raw", "node-name": format!("disk{port}"), "file": file }))?;
+        let (driver, serial) = match wiring {
+            Wiring::Nvme | Wiring::Failing => ("nvme", volume.serial()),
+            Wiring::Xen => ("virtio-blk-pci", device.trim_start_matches("/dev/").into()),
+        };
+        let (id, bus, drive) = (format!("device{port}"), format!("port{port}"), format!("disk{port}"));
+        self.execute("device_add", json!({ "driver": driver, "id": id, "bus": bus, "drive": drive, "serial": serial }))
+    }
+
+    fn execute(&mut self, command: &str, arguments: Value) -> Result<()> {
+        writeln!(self.monitor.get_mut(), "{}", json!({ "execute": command, "arguments": arguments }))?;
+        for line in (&mut self.monitor).lines() {
+            let reply: Value = serde_json::from_str(&line?)?;
+            if let Some(error) = reply.get("error") {
+                bail!("{command}: {}", error["desc"]);
+            } else if reply.get("return").is_some() {
+                return Ok(());
+            }
+        }
+        bail!("QEMU has ended")
+    }
+}

@@ -1,0 +1,145 @@
+//! A guest: one EC2 instance, as a QEMU process.
+
+pub mod disks;
+mod hotplug;
+
+pub use hotplug::Wiring;
+
+use crate::lab::{BRIDGE, Lab, MTU};
+use crate::process::{Daemon, Run, command, eventually};
+use crate::setup::image::ROOT_UUID;
+use agent_core::finding::Code;
+use agent_core::status::{FindingStatus, Status};
+use agent_sim::cloud::Ec2Instance;
+use anyhow::{Context, Result, ensure};
+use hotplug::Hotplug;
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, Shutdown, TcpStream};
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::time::Duration;
+
+/// Emulation on a busy machine is slow. This only has to end a hang.
+pub const PATIENCE: u64 = 600;
+
+pub struct Launch {
+    pub zone: char,
+    pub user_data: Option<Vec<u8>>,
+    /// Whether the image has the agent's unit enabled.
+    pub unit_enabled: bool,
+}
+
+impl Launch {
+    /// As the README has it: cloud-config writes the boot config and starts the unit.
+    pub fn by_cloud_config(group: &str) -> Self {
+        Self { zone: 'a', user_data: Some(agent_sim::example::user_data(group).into()), unit_enabled: false }
+    }
+}
+
+pub struct Guest {
+    pub id: String,
+    pub address: Ipv4Addr,
+    pub hotplug: Hotplug,
+    console: std::path::PathBuf,
+    qemu: Daemon,
+}
+
+impl Guest {
+    pub fn launch(lab: &Lab, launch: Launch) -> Result<Self> {
+        static LAUNCHED: AtomicU16 = AtomicU16::new(0);
+        let number = LAUNCHED.fetch_add(1, Ordering::Relaxed);
+        let Ec2Instance { id, mac, ipv4, .. } = lab.cloud.lock().launch(number, launch.zone, launch.user_data).clone();
+        let (place, rootfs) = (&lab.place, lab.place.cache.rootfs());
+        command("ip", "-batch -").text_from(&format!("tuntap add tap{number} mode tap\nlink set tap{number} master {BRIDGE} mtu {MTU} up\n"))?;
+        let root_disk = format!("disks/{id}.qcow2");
+        command("qemu-img", "create -q -f qcow2 -F raw -b").arg(place.cache.image()).arg(place.path(&root_disk)).text()?;
+
+        // cloud-init takes a machine for EC2 if its UUID begins with "ec2".
+        let uuid = format!("ec2a1b2c-0000-4000-8000-{number:012x}");
+        let accelerator = if place.cache.kvm { "kvm" } else { "tcg,thread=multi" };
+        let ports: String = (0..hotplug::PORTS).map(|port| format!(" -device pcie-root-port,id=port{port},chassis={}", port + 1)).collect();
+        let monitor = 4400 + number;
+        let machine = format!(
+            "-nodefaults -display none -M q35 -accel {accelerator} -cpu max -smp 2 -m 2048 -uuid {uuid} \
+             -drive if=none,id=root,file={root_disk},cache=unsafe -device nvme,drive=root,serial=vol0root{ports} \
+             -netdev tap,id=net,ifname=tap{number},script=no,downscript=no -device virtio-net-pci,netdev=net,mac={mac},host_mtu={MTU},romfile= \
+             -device virtio-rng-pci -serial file:{id}.console -qmp tcp:127.0.0.1:{monitor},server=on,wait=off"
+        );
+        let enabled = if launch.unit_enabled { "systemd.wants=bootstrap-agent.service" } else { "" };
+        let arguments = format!("root=UUID={ROOT_UUID} rw console=ttyS0 quiet mitigations=off no_timer_check systemd.wants=lab-shell.service {enabled}");
+        let mut qemu = command("qemu-system-x86_64", &machine);
+        qemu.args(["-smbios", &format!("type=1,manufacturer=Amazon EC2,serial={uuid}"), "-append", &arguments]);
+        qemu.arg("-kernel").arg(rootfs.join("vmlinuz")).arg("-initrd").arg(rootfs.join("initrd.img"));
+        let qemu = qemu.current_dir(&place.directory).daemon(&place.path(&format!("{id}.qemu.log")))?;
+        let hotplug = Hotplug::start(lab, &id, monitor)?;
+        Ok(Self { console: place.path(&format!("{id}.console")), id, address: ipv4, hotplug, qemu })
+    }
+
+    /// Pulls the plug, and tells the cloud that the instance is gone.
+    pub fn terminate(&mut self, lab: &Lab) -> Result<()> {
+        self.qemu.0.kill()?;
+        self.qemu.0.wait()?;
+        lab.cloud.lock().terminate(&self.id);
+        Ok(())
+    }
+
+    pub fn console(&self) -> Result<String> {
+        Ok(String::from_utf8_lossy(&std::fs::read(&self.console)?).into())
+    }
+
+    /// Runs a bash script as root, and returns its output if every command in it succeeds.
+    pub fn sh(&self, script: &str) -> Result<String> {
+        let (code, output) = run_script(self.address, script)?;
+        ensure!(code == 0, "`{script}` ended with {code}:\n{output}");
+        Ok(output)
+    }
+
+    pub fn await_shell(&self) -> Result<()> {
+        eventually(PATIENCE, "the guest's network", || self.sh("true").map(drop))
+    }
+
+    pub fn reboot(&self) -> Result<()> {
+        let boot_id = || self.sh("cat /proc/sys/kernel/random/boot_id");
+        let before = boot_id()?;
+        self.sh("systemd-run --quiet --on-active=1 systemctl reboot")?;
+        eventually(PATIENCE, "the reboot", || boot_id().and_then(|id| (id != before).then_some(()).context("it is still up")))
+    }
+
+    pub fn status(&self) -> Result<Status> {
+        Ok(serde_json::from_str(&self.sh(&format!("curl -sSf --unix-socket {} http://localhost/v1/status", agent_core::paths::SOCKET))?)?)
+    }
+
+    pub fn until(&self, what: &str, mut test: impl FnMut(&Status) -> bool) -> Result<Status> {
+        eventually(PATIENCE, what, || {
+            let status = self.status()?;
+            ensure!(test(&status), "\n{}", anstream::adapter::strip_str(&agent_core::view::status(&status)));
+            Ok(status)
+        })
+    }
+
+    /// Waits until the node is ready and has no error or warning.
+    pub fn converges(&self) -> Result<Status> {
+        self.until("convergence", |status| status.ready && status.findings.iter().all(|it| it.code == Code::ConfigPending.id()))
+    }
+
+    /// Waits until the first finding has this code, and each of `evidence` is somewhere in it.
+    pub fn names(&self, code: Code, evidence: &[&str]) -> Result<FindingStatus> {
+        let matches = |finding: &FindingStatus| {
+            let text = anstream::adapter::strip_str(&agent_core::view::finding(finding)).to_string();
+            finding.code == code.id() && evidence.iter().all(|words| text.contains(words))
+        };
+        Ok(self.until(&format!("{} with {evidence:?}", code.id()), |status| status.findings.first().is_some_and(matches))?.findings.remove(0))
+    }
+}
+
+/// The exit code and the output of a script. It negates with `not`, since `set -e` ignores a command after `!`.
+pub fn run_script(address: Ipv4Addr, script: &str) -> Result<(i32, String)> {
+    let mut stream = TcpStream::connect_timeout(&(address, 2222).into(), Duration::from_secs(3))?;
+    stream.set_read_timeout(Some(Duration::from_secs(PATIENCE)))?;
+    write!(stream, "not() {{ ! \"$@\"; }}\n(set -eo pipefail\n{script}\n) </dev/null 2>&1\nprintf '\\nexit code %d' $?\n")?;
+    stream.shutdown(Shutdown::Write)?;
+    let mut output = Vec::new();
+    stream.read_to_end(&mut output)?;
+    let output = String::from_utf8_lossy(&output);
+    let (output, code) = output.rsplit_once("\nexit code ").context("the connection broke")?;
+    Ok((code.parse()?, output.trim().into()))
+}

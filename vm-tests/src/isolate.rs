@@ -1,0 +1,43 @@
+//! Moving the lab into namespaces of its own. When its first process ends, the kernel ends all the others
+//! and removes their network and mounts, so nothing outlives a run, however that run ends.
+
+use crate::process::as_root;
+use crate::setup::{self, Cache};
+use crate::{demo, scenarios};
+use anyhow::{Result, ensure};
+use std::process::Command;
+
+#[derive(clap::Subcommand)]
+pub enum Task {
+    Image { deb: std::path::PathBuf, mirror: String },
+    Demo {
+        #[arg(long)]
+        keep: bool,
+    },
+    Suite { name: String, only: Vec<String> },
+}
+
+/// This program again, as root, for one [`Task`]. Only the image build needs the host's network.
+pub fn command(cache: &Cache, task: &str) -> Command {
+    let network = if task == "image" { "" } else { "--net" };
+    let mut command = as_root("setpriv", &format!("--pdeathsig KILL unshare --pid --fork --kill-child --mount-proc {network}"));
+    command.arg(&cache.lab_program).arg("--cache").arg(&cache.root).args(cache.kvm.then_some("--kvm")).args(["inside", task]);
+    command
+}
+
+pub fn inside(cache: &Cache, task: &Task) -> Result<()> {
+    // The tasks add addresses and mounts, which must never happen on the host itself.
+    ensure!(std::process::id() == 1, "this is started by the lab itself; use `cargo lab demo` or `cargo lab test`");
+    // The first process of a namespace ignores the signals that it has no handler for.
+    std::thread::spawn(|| {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        if runtime.and_then(|runtime| runtime.block_on(tokio::signal::ctrl_c())).is_ok() {
+            std::process::exit(130);
+        }
+    });
+    match task {
+        Task::Image { deb, mirror } => setup::image::build(cache, deb, mirror),
+        Task::Demo { keep } => demo::play(cache, *keep),
+        Task::Suite { name, only } => scenarios::play(cache, name, only),
+    }
+}

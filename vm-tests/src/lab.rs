@@ -1,0 +1,98 @@
+//! One lab: a network, a cloud, DNS and a control plane. It must be made inside fresh namespaces.
+
+use crate::aws::{self, SharedCloud};
+use crate::control_plane::ControlPlane;
+use crate::dns::Dns;
+use crate::process::{Daemon, Run, command};
+use crate::setup::Cache;
+use agent_sim::cloud::Cloud;
+use agent_sim::example;
+use anyhow::Result;
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+/// The API server, and AWS on port 4566.
+pub const GATEWAY: &str = "172.20.0.1";
+/// The VPC's caching resolver.
+pub const RESOLVER: &str = "172.20.0.2";
+/// The root zone and the parent of the cluster's zone.
+pub const PARENT_SERVER: &str = "172.20.0.3";
+/// Route 53's name servers.
+pub const ROUTE53_SERVER: &str = "172.20.0.4";
+pub const METADATA: &str = "169.254.169.254";
+pub const BRIDGE: &str = "vpc";
+pub const MTU: u32 = 9001;
+
+pub struct Lab<'a> {
+    pub place: Place<'a>,
+    pub cloud: SharedCloud,
+    pub dns: Dns,
+    pub control_plane: ControlPlane,
+    _dhcp: Daemon,
+    _servers: tokio::runtime::Runtime,
+}
+
+/// Where a lab's files and programs are.
+pub struct Place<'a> {
+    pub cache: &'a Cache,
+    pub directory: PathBuf,
+}
+
+impl Place<'_> {
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.directory.join(name)
+    }
+
+    /// A program of the guests' Debian tree, run on the host. It sees the lab's directory as `/run`.
+    pub fn tool(&self, words: &str) -> Command {
+        let mut tool = Command::new("chroot");
+        tool.arg(self.cache.rootfs()).args(words.split_whitespace());
+        tool
+    }
+}
+
+/// Disks are large, and logs are all that is worth keeping.
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        for name in ["disks", "etcd"] {
+            fs::remove_dir_all(self.path(name)).ok();
+        }
+    }
+}
+
+impl<'a> Lab<'a> {
+    pub fn start(cache: &'a Cache, name: &str) -> Result<Self> {
+        let place = Place { cache, directory: cache.run_directory(name) };
+        fs::remove_dir_all(&place.directory).ok();
+        fs::create_dir_all(place.path("disks"))?;
+        command("mount", "--bind").arg(&place.directory).arg(cache.rootfs().join("run")).text()?;
+        command("mount", "--bind /dev").arg(cache.rootfs().join("dev")).text()?;
+        let addresses = [GATEWAY, RESOLVER, PARENT_SERVER, ROUTE53_SERVER, METADATA].map(|ip| format!("address add {ip}/16 dev {BRIDGE}\n"));
+        // With a fixed MAC address, the bridge does not change its own as guests come and go.
+        let links = format!("link set lo up\nlink add {BRIDGE} address 02:00:00:00:00:01 mtu {MTU} up type bridge\n");
+        command("ip", "-batch -").text_from(&(links + &addresses.concat()))?;
+
+        let (control_plane, ca) = ControlPlane::start(&place)?;
+        let mut cloud = Cloud::with_example(1, &ca);
+        cloud.route53.sync_delay = std::time::Duration::from_secs(3);
+        cloud.route53.first_zone().set(&example::record("api"), "A", &[GATEWAY]);
+        let cloud = SharedCloud::new(cloud);
+        let servers = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+        servers.block_on(aws::serve(&cloud))?;
+        let dns = Dns::start(&place, &cloud, &servers)?;
+        Ok(Self { _dhcp: dhcp(&place)?, place, cloud, dns, control_plane, _servers: servers })
+    }
+}
+
+/// Gives each MAC address the IP address that the cloud model gives its instance.
+fn dhcp(place: &Place) -> Result<Daemon> {
+    // cloud-init's client and networkd's send different client ids, and would otherwise get two addresses.
+    let options = format!(
+        "--keep-in-foreground --conf-file=/dev/null --pid-file= --user=root --log-facility=- --port=0 --interface={BRIDGE} \
+         --leasefile-ro --no-ping --dhcp-authoritative --dhcp-ignore-clid --dhcp-range=172.20.0.0,static,255.255.0.0 \
+         --dhcp-option=option:router,{GATEWAY} --dhcp-option=option:dns-server,{RESOLVER}"
+    );
+    let hosts = (10..30).map(|host| format!("--dhcp-host=02:00:00:00:00:{host:02x},172.20.0.{host},infinite"));
+    command("dnsmasq", &options).args(hosts).daemon(&place.path("dhcp.log"))
+}

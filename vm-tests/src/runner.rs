@@ -1,0 +1,99 @@
+//! `cargo lab test`.
+
+use crate::isolate;
+use crate::process::{Run, progress};
+use crate::scenarios::{SUITES, Suite};
+use crate::setup::{self, Cache};
+use anyhow::{Context, Result, ensure};
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+use std::sync::Mutex;
+
+/// Each guest has two virtual CPUs, and emulation keeps them busy.
+const AT_ONCE: usize = 2;
+
+#[derive(clap::Args)]
+pub struct Selection {
+    /// Run only these scenarios or suites; see `cargo lab list`
+    names: Vec<String>,
+    /// Add every other guest scenario
+    #[arg(long, conflicts_with = "names")]
+    all: bool,
+    /// Skip the scenarios that have passed on this very build
+    #[arg(long)]
+    resume: bool,
+}
+
+pub fn list() -> Result<()> {
+    for suite in SUITES {
+        println!("{}{}", suite.name, if suite.by_default { "" } else { " (with --all)" });
+        suite.scenarios.iter().for_each(|(name, _)| println!("  {name}"));
+    }
+    Ok(())
+}
+
+pub fn test(cache: &Cache, selection: &Selection) -> Result<()> {
+    let known = || SUITES.iter().flat_map(|suite| suite.scenarios.iter().map(|(name, _)| *name).chain([suite.name]));
+    for name in &selection.names {
+        ensure!(known().any(|it| it == name), "there is no scenario `{name}`; `cargo lab list` shows them");
+    }
+    let _lock = cache.lock()?;
+    if selection.names.is_empty() {
+        let moto = setup::moto(cache)?;
+        progress("Running the tests that need no guest");
+        setup::cargo("test").env("MOTO_SERVER", moto).show()?;
+    }
+    setup::prepare(cache)?;
+
+    let build = setup::digest(&[&cache.root.join("guest.stamp"), &cache.lab_program])?;
+    let record = cache.root.join("passed");
+    let earlier = fs::read_to_string(&record).ok().filter(|text| selection.resume && text.starts_with(&build)).unwrap_or(build + "\n");
+    let chosen = |suite: &Suite| {
+        let is_asked = |name: &&str| match &selection.names[..] {
+            [] => suite.by_default || selection.all,
+            names => names.iter().any(|it| it == name || it == suite.name),
+        };
+        suite.scenarios.iter().map(|(name, _)| *name).filter(is_asked).filter(|name| !earlier.lines().any(|it| it == *name)).collect()
+    };
+    let work: Vec<(&Suite, Vec<&str>)> = SUITES.iter().map(|suite| (suite, chosen(suite))).collect();
+    let total: usize = work.iter().map(|(_, names)| names.len()).sum();
+    progress(format!("Running {total} guest scenarios"));
+
+    let queue = Mutex::new(work.iter().filter(|(_, names)| !names.is_empty()));
+    let passed = Mutex::new((0, earlier.clone()));
+    let note_pass = |name: &str| {
+        if let Ok(mut passed) = passed.lock() {
+            *passed = (passed.0 + 1, format!("{}{name}\n", passed.1));
+            fs::write(&record, &passed.1).ok();
+        }
+    };
+    std::thread::scope(|scope| {
+        for _ in 0..AT_ONCE {
+            scope.spawn(|| {
+                while let Some((suite, names)) = queue.lock().ok().and_then(|mut queue| queue.next()) {
+                    if let Err(error) = run_suite(cache, suite, names, note_pass) {
+                        eprintln!("{}: {error}; its logs are in {}", suite.name, cache.run_directory(suite.name).display());
+                    }
+                }
+            });
+        }
+    });
+    let passed = passed.lock().map_or(0, |passed| passed.0);
+    println!("guests: {passed} passed, {} failed", total - passed);
+    ensure!(passed == total, "guest scenarios failed");
+    Ok(())
+}
+
+fn run_suite(cache: &Cache, suite: &Suite, names: &[&str], note_pass: impl Fn(&str)) -> Result<()> {
+    let mut child = isolate::command(cache, "suite").arg(suite.name).args(names).stdout(Stdio::piped()).spawn()?;
+    for line in BufReader::new(child.stdout.take().context("no pipe")?).lines() {
+        let line = line?;
+        println!("{line}");
+        if let ["ok", name, ..] = line.split_whitespace().collect::<Vec<_>>()[..] {
+            note_pass(name);
+        }
+    }
+    ensure!(child.wait()?.success(), "it failed");
+    Ok(())
+}

@@ -1,0 +1,119 @@
+//! A worker that is held up by systemd's ordering, and one that is taken apart and must join again.
+
+use super::member::{ready_node, run_pod};
+use super::{Suite, agent_pid, ensure_eq};
+use crate::guest::{Guest, Launch, PATIENCE};
+use crate::lab::Lab;
+use crate::process::{Run, eventually};
+use agent_core::finding::Code;
+use agent_core::paths;
+use agent_sim::example;
+use anyhow::{Result, ensure};
+
+pub const SUITE: Suite = Suite {
+    name: "worker",
+    by_default: true,
+    boot,
+    scenarios: &[
+        ("blocking-start-from-user-data", blocking_start),
+        ("unit-on-disk-but-not-loaded", unit_not_loaded),
+        ("killed-between-write-and-reload", killed_before_reload),
+        ("credentials-deleted", credentials_deleted),
+        ("node-deleted", node_deleted),
+    ],
+};
+
+/// containerd is ordered after cloud-final, which starts the agent with a blocking call and then lingers.
+fn boot(lab: &Lab) -> Result<Guest> {
+    lab.cloud.lock().edit_config("mode = \"bridge\"", "mode = \"ptp\"");
+    let script = "#!/bin/sh\nmkdir -p /etc/systemd/system/containerd.service.d\n\
+        printf '[Unit]\\nAfter=cloud-final.service\\n' > /etc/systemd/system/containerd.service.d/late.conf\n\
+        systemctl disable --now containerd\nsystemctl daemon-reload\n\
+        systemctl start bootstrap-agent\ntouch /run/start-returned\n\
+        until [ -e /run/let-cloud-final-end ]; do sleep 2; done\n";
+    let user_data = format!(
+        "Content-Type: multipart/mixed; boundary=\"part\"\nMIME-Version: 1.0\n\n\
+         --part\nContent-Type: {}\n\n{}\n--part\nContent-Type: text/x-shellscript\n\n{script}\n--part--\n",
+        agent_core::boot::MIME_TYPE,
+        example::boot_config("nodes"),
+    );
+    let guest = Guest::launch(lab, Launch { zone: 'a', user_data: Some(user_data.into()), unit_enabled: false })?;
+    guest.await_shell()?;
+    Ok(guest)
+}
+
+/// Asks the API server as well as the agent, and checks that the token has left the disk.
+fn joins(lab: &Lab, guest: &Guest) -> Result<()> {
+    guest.sh("touch /run/let-cloud-final-end")?;
+    eventually(PATIENCE, "the join", || {
+        guest.converges()?;
+        guest.sh(&format!("systemctl is-enabled kubelet; test -s {}; not test -e {}", paths::KUBECONFIG, paths::BOOTSTRAP_KUBECONFIG))?;
+        ready_node(lab, guest).map(drop)
+    })
+}
+
+fn blocking_start(lab: &Lab, guest: &mut Guest) -> Result<()> {
+    guest.names(Code::UnitJobWaiting, &["containerd.service cannot start until cloud-final.service has finished"])?;
+    guest.sh("test -e /run/start-returned; systemctl show --value -p StatusText bootstrap-agent | grep unit-job-waiting")?;
+    let pid = agent_pid(guest)?;
+    joins(lab, guest)?;
+    ensure_eq!(agent_pid(guest)?, pid);
+    let node = ready_node(lab, guest)?;
+    ensure_eq!(node["metadata"]["labels"]["team"], "payments");
+    ensure_eq!(node["status"]["capacity"]["pods"], "58");
+    ensure_eq!(lab.cloud.lock().faults.count("route53:") + lab.cloud.lock().faults.count("ec2:"), 0);
+    run_pod(lab, guest).map(drop)
+}
+
+/// What removing a node with Kubespray leaves: no unit, no CA, no kubeconfigs and no Node.
+fn remove(lab: &Lab, guest: &Guest) -> Result<()> {
+    joins(lab, guest)?;
+    guest.sh("systemctl stop bootstrap-agent; systemctl disable --now kubelet
+              rm -rf /tmp/units; mkdir /tmp/units; mv /etc/systemd/system/kubelet.service* /tmp/units
+              rm -r /etc/kubernetes /var/lib/kubelet/pki /etc/cni/net.d/*; systemctl daemon-reload")?;
+    lab.control_plane.kubectl(&format!("delete node {}", guest.id)).text().map(drop)
+}
+
+fn unit_not_loaded(lab: &Lab, guest: &mut Guest) -> Result<()> {
+    remove(lab, guest)?;
+    guest.sh("systemctl show --value -p LoadState kubelet | grep not-found
+              cp -r /tmp/units/* /etc/systemd/system; systemctl start bootstrap-agent")?;
+    joins(lab, guest)
+}
+
+/// The bus is told to refuse `Reload`, which holds the agent at exactly that point.
+fn killed_before_reload(lab: &Lab, guest: &mut Guest) -> Result<()> {
+    remove(lab, guest)?;
+    let policy = r#"<busconfig><policy context="mandatory"><deny send_destination="org.freedesktop.systemd1"
+        send_interface="org.freedesktop.systemd1.Manager" send_member="Reload"/></policy></busconfig>"#;
+    guest.sh(&format!("mkdir -p /etc/dbus-1/system.d; echo '{policy}' > /etc/dbus-1/system.d/lab.conf; systemctl reload dbus; systemctl start bootstrap-agent"))?;
+    guest.names(Code::HostError, &["cannot reload systemd"])?;
+    let pid = agent_pid(guest)?;
+    guest.sh(&format!("kill -STOP {pid}; test -s /etc/systemd/system/kubelet.service; not systemctl is-active kubelet
+                       rm /etc/dbus-1/system.d/lab.conf; systemctl reload dbus; kill -9 {pid}"))?;
+    joins(lab, guest)?;
+    ensure!(agent_pid(guest)? != pid, "the agent was not killed");
+    Ok(())
+}
+
+fn credentials_deleted(lab: &Lab, guest: &mut Guest) -> Result<()> {
+    joins(lab, guest)?;
+    let pid = agent_pid(guest)?;
+    guest.sh(&format!("rm -r {} {} /var/lib/kubelet/pki", paths::KUBECONFIG, paths::CLUSTER_CA))?;
+    joins(lab, guest)?;
+    guest.sh(&format!("test -s {}; test -s {}", paths::CLUSTER_CA, paths::KUBELET_CERTIFICATE))?;
+    ensure_eq!(agent_pid(guest)?, pid);
+    Ok(())
+}
+
+fn node_deleted(lab: &Lab, guest: &mut Guest) -> Result<()> {
+    joins(lab, guest)?;
+    let (pid, uid) = (agent_pid(guest)?, ready_node(lab, guest)?["metadata"]["uid"].clone());
+    lab.control_plane.kubectl(&format!("delete node {}", guest.id)).text()?;
+    joins(lab, guest)?;
+    let node = ready_node(lab, guest)?;
+    ensure!(node["metadata"]["uid"] != uid, "the Node was not deleted");
+    eventually(120, "the new pod CIDR", || guest.sh(&format!("grep '{}' {}", node["spec"]["podCIDR"], paths::CNI_CONFIG)))?;
+    ensure_eq!(agent_pid(guest)?, pid);
+    Ok(())
+}

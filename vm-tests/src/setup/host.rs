@@ -1,0 +1,103 @@
+//! The programs that the lab runs on the host.
+
+use super::{Cache, KUBERNETES};
+use crate::process::{Run, as_root, command, is_installed, progress};
+use anyhow::{Result, bail, ensure};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+/// Each program, and the Debian package that has it. None of these starts a service.
+const PROGRAMS: &[(&str, &str)] = &[
+    ("qemu-system-x86_64", "qemu-system-x86"),
+    ("qemu-img", "qemu-utils"),
+    ("debootstrap", "debootstrap"),
+    ("dnsmasq", "dnsmasq-base"),
+    ("ip", "iproute2"),
+    ("mke2fs", "e2fsprogs"),
+    ("unshare", "util-linux"),
+    ("strip", "binutils"),
+    ("dpkg-deb", "dpkg"),
+    ("curl", "curl"),
+];
+
+fn install(packages: &[&str]) -> Result<()> {
+    let is_served = cfg!(all(target_os = "linux", target_arch = "x86_64")) && is_installed("apt-get");
+    if !is_served {
+        bail!(
+            "the lab sets itself up only on x86-64 Debian and Ubuntu. Missing here, by their Debian names: {}. \
+             `cargo lab demo --simulated` and `cargo test --workspace` need none of them",
+            packages.join(", ")
+        );
+    }
+    progress(format!("Installing {}", packages.join(", ")));
+    // One broken third-party source must not stop us.
+    as_root("apt-get", "-qq update").show().ok();
+    let mut words = packages.join(" ");
+    // QEMU's packages must all be of one version, and one that came from backports is not the default.
+    if let Ok(version) = command("dpkg-query", "-W -f ${Version} qemu-utils").text()
+        && let Some(release) = version.split_once("~bpo").and_then(|_| os_release("VERSION_CODENAME"))
+        && packages.contains(&"qemu-system-x86")
+    {
+        words += &format!(" -t {release}-backports");
+    }
+    as_root("env", &format!("DEBIAN_FRONTEND=noninteractive apt-get -qq install -y --no-install-recommends {words}")).text().map(drop)
+}
+
+fn os_release(key: &str) -> Option<String> {
+    let text = fs::read_to_string("/etc/os-release").ok()?;
+    text.lines().find_map(|line| Some(line.strip_prefix(key)?.strip_prefix('=')?.trim_matches('"').into()))
+}
+
+pub fn packages() -> Result<()> {
+    let mut missing: Vec<&str> = PROGRAMS.iter().filter(|(program, _)| !is_installed(program)).map(|(_, package)| *package).collect();
+    if !Path::new("/usr/share/keyrings/debian-archive-keyring.gpg").exists() {
+        missing.push("debian-archive-keyring");
+    }
+    if missing.is_empty() { Ok(()) } else { install(&missing) }
+}
+
+/// The mirror that this host's apt uses for Debian, or else Debian's own.
+pub fn debian_mirror() -> String {
+    let sources = command("apt-get", "indextargets --format $(REPO_URI)").args(["Origin: Debian", "Label: Debian"]).text();
+    sources.ok().and_then(|text| text.lines().find(|uri| uri.starts_with("http")).map(String::from)).unwrap_or("http://deb.debian.org/debian".into())
+}
+
+pub fn kubernetes(cache: &Cache) -> Result<()> {
+    const PROGRAMS: [&str; 5] = ["kube-apiserver", "kube-controller-manager", "kubeadm", "kubectl", "kubelet"];
+    if PROGRAMS.iter().all(|program| cache.kubernetes(program).exists()) {
+        return Ok(());
+    }
+    progress(format!("Fetching Kubernetes {KUBERNETES}"));
+    let prefix = cache.root.join(format!("kubernetes-{KUBERNETES}"));
+    if is_installed("micromamba") {
+        let packages = ["server", "node", "client"].map(|part| format!("kubernetes-{part}={KUBERNETES}"));
+        return command("micromamba", "create -y -q -c conda-forge -p").arg(prefix).args(packages).text().map(drop);
+    }
+    fs::create_dir_all(prefix.join("bin"))?;
+    for program in PROGRAMS {
+        let url = format!("https://dl.k8s.io/release/v{KUBERNETES}/bin/linux/amd64/{program}");
+        let partial = cache.kubernetes(program).with_extension("partial");
+        command("curl", &format!("-fL --retry 3 --progress-bar {url} -o")).arg(&partial).show()?;
+        let published = command("curl", &format!("-fsSL --retry 3 {url}.sha256")).text()?;
+        ensure!(command("sha256sum", "").arg(&partial).text()?.split(' ').next() == Some(&published), "{url} does not match its hash");
+        command("chmod", "755").arg(&partial).text()?;
+        fs::rename(partial, cache.kubernetes(program))?;
+    }
+    Ok(())
+}
+
+/// moto, against which the AWS adapters are tested.
+pub fn moto(cache: &Cache) -> Result<PathBuf> {
+    const VERSION: &str = "5.2.7";
+    let environment = cache.root.join(format!("moto-{VERSION}"));
+    let server = environment.join("bin/moto_server");
+    if !server.exists() {
+        if command("python3", "-m ensurepip --version").text().is_err() {
+            install(&["python3-venv"])?;
+        }
+        progress(format!("Installing moto {VERSION}"));
+        command("python3", "-m venv --clear").arg(&environment).text()?;
+        command(environment.join("bin/pip"), &format!("install -q moto[server]=={VERSION}")).text()?;
+    }
+    Ok(server)
+}

@@ -1,0 +1,92 @@
+//! Getting what the lab needs, and keeping it outside the checkout.
+
+mod host;
+pub mod image;
+
+pub use host::moto;
+
+use crate::isolate;
+use crate::process::{Run, command, progress};
+use anyhow::{Context, Result};
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+pub const KUBERNETES: &str = "1.34.3";
+const PROJECT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+
+pub struct Cache {
+    pub root: PathBuf,
+    pub kvm: bool,
+    /// Noted at the start, because building the workspace replaces the file.
+    pub lab_program: PathBuf,
+}
+
+impl Cache {
+    pub fn open(root: Option<PathBuf>, kvm: bool) -> Result<Self> {
+        let home = || std::env::home_dir().map(|home| home.join(".cache"));
+        let usual = || Some(std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(home)?.join("bootstrap-agent"));
+        let root = root.or_else(usual).context("there is no home directory; give --cache DIR")?;
+        fs::create_dir_all(&root)?;
+        Ok(Self { root: root.canonicalize()?, kvm, lab_program: std::env::current_exe()? })
+    }
+
+    pub fn kubernetes(&self, program: &str) -> PathBuf {
+        self.root.join(format!("kubernetes-{KUBERNETES}/bin/{program}"))
+    }
+
+    pub fn rootfs(&self) -> PathBuf {
+        self.root.join("rootfs")
+    }
+
+    pub fn image(&self) -> PathBuf {
+        self.root.join("guest.img")
+    }
+
+    /// Holds a run's disks while it lasts, and its logs until the next run of that name.
+    pub fn run_directory(&self, name: &str) -> PathBuf {
+        self.root.join("runs").join(name)
+    }
+
+    /// Keeps a second lab from rebuilding the image under this one's guests.
+    pub fn lock(&self) -> Result<File> {
+        let lock = File::create(self.root.join("lock"))?;
+        lock.try_lock().context("another lab is using the cache; stop it first, or give --cache DIR")?;
+        Ok(lock)
+    }
+}
+
+/// Always for the whole workspace: another selection of packages would build the AWS SDK again.
+pub fn cargo(verb: &str) -> Command {
+    let mut cargo = command(std::env::var_os("CARGO").unwrap_or("cargo".into()), &format!("{verb} --workspace --locked"));
+    // `cargo run` set these for us, and build scripts that watch them would run again.
+    for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")) {
+        cargo.env_remove(name);
+    }
+    cargo.current_dir(PROJECT);
+    cargo
+}
+
+/// Makes the guest image current.
+pub fn prepare(cache: &Cache) -> Result<()> {
+    host::packages()?;
+    host::kubernetes(cache)?;
+    progress("Building the agent (the first build compiles the AWS SDK, which takes minutes)");
+    cargo("build").show()?;
+    let deb = cache.root.join("bootstrap-agent.deb");
+    let agent = cache.lab_program.with_file_name("agent");
+    Command::new(project("packaging/build-deb")).arg(agent).arg(&deb).env("SOURCE_DATE_EPOCH", "0").text()?;
+    isolate::command(cache, "image").arg(deb).arg(host::debian_mirror()).show()
+}
+
+fn project(path: &str) -> PathBuf {
+    Path::new(PROJECT).join(path)
+}
+
+/// A digest of the contents of files, and of the files in directories.
+pub fn digest(paths: &[&Path]) -> Result<String> {
+    let sums = Command::new("find").args(paths).args("-type f -exec sha256sum {} +".split(' ')).text()?;
+    let mut sums: Vec<&str> = sums.lines().filter_map(|line| line.split(' ').next()).collect();
+    sums.sort_unstable();
+    Ok(agent_core::text::sha256_hex(sums.concat()))
+}
