@@ -58,6 +58,14 @@ enum Command {
     },
     /// Show what the agent would change now, and change nothing
     Plan,
+    /// Diagnose this node, reading only. Works on nodes that other tools made
+    Doctor,
+    /// Write a support archive, with secrets removed
+    Bundle {
+        /// The file to create [default: bootstrap-agent-TIME.tar.gz]
+        #[arg(long, value_name = "FILE")]
+        out: Option<PathBuf>,
+    },
     /// Validate a cluster.toml, offline
     Check {
         /// The file, or - for standard input
@@ -70,6 +78,27 @@ enum Command {
     Render(render::Inputs),
     /// Say what a finding means and how to fix it, or list all codes
     Explain { code: Option<String> },
+    /// Print a cluster.toml for another tool's config
+    #[command(subcommand)]
+    Import(Import),
+    /// Look at a whole cluster, from anywhere
+    #[command(subcommand)]
+    Cluster(Cluster),
+}
+
+#[derive(Subcommand)]
+enum Import {
+    /// Convert kOps Cluster and InstanceGroup manifests; warnings go to standard error
+    Kops {
+        /// The manifests, or - for standard input
+        file: PathBuf,
+    },
+}
+
+#[derive(Subcommand)]
+enum Cluster {
+    /// Show every etcd slot and every reporting node, with what blocks it
+    Status(cluster::Target),
 }
 
 fn duration(text: &str) -> Result<Duration, humantime::DurationError> {
@@ -78,7 +107,7 @@ fn duration(text: &str) -> Result<Duration, humantime::DurationError> {
 
 fn main() -> ExitCode {
     let Cli { options, command } = Cli::parse();
-    if matches!(command, Command::Plan) {
+    if matches!(command, Command::Plan | Command::Doctor | Command::Bundle { .. } | Command::Cluster(_)) {
         wiring::adopt_daemon_environment();
     }
     // One thread: the engine is sequential, and blocking work has a pool of its own.
@@ -99,6 +128,10 @@ async fn dispatch(options: &Options, command: Command) -> anyhow::Result<Exit> {
         Command::Status { watch: true } => status::watch(options).await,
         Command::Wait { timeout } => status::wait(options, timeout).await,
         Command::Plan => plan::run(options).await,
+        Command::Doctor => doctor::run(options).await,
+        Command::Bundle { out } => doctor::bundle(options, out).await,
+        Command::Import(Import::Kops { file }) => import::kops(options, &file),
+        Command::Cluster(Cluster::Status(target)) => cluster::status(options, target).await,
         Command::Check { file, strict } => check::run(options, &file, strict),
         Command::Render(inputs) => render::run(options, &inputs).await,
         Command::Explain { code } => explain::run(options, code.as_deref()),

@@ -6,10 +6,14 @@
 //! simulation replays exactly from its seed.
 
 pub mod boot;
+pub mod bundle;
 pub mod config;
+pub mod doctor;
 pub mod engine;
 pub mod fault;
 pub mod finding;
+pub mod fleet;
+pub mod import;
 pub mod metrics;
 pub mod names;
 pub mod node;

@@ -23,6 +23,7 @@ pub struct Status {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeStatus {
     pub instance_id: Option<String>,
+    pub region: Option<String>,
     pub zone: Option<String>,
     pub iam_role: Option<String>,
     pub cluster: Option<String>,

@@ -2,6 +2,7 @@
 
 use crate::{command, if_exists};
 use agent_core::fault::Fault;
+use agent_core::pki::Secret;
 use agent_core::ports::{Host, Outcome, Resources};
 use async_trait::async_trait;
 use std::collections::BTreeMap;
@@ -120,6 +121,20 @@ impl Host for LinuxHost {
             serde_json::from_value(answer["supportedVersions"].clone()).unwrap_or_default()
         };
         Ok(answer.map_err(|error| Fault::local("run", plugin, error))?.map(versions))
+    }
+
+    async fn run_credential_plugin(&self, words: &[String], environment: &[(String, String)]) -> Outcome<Secret> {
+        let program = words.first().map_or("", String::as_str);
+        let run = async {
+            let mut command = command::new(program)?;
+            command.args(words.iter().skip(1)).envs(environment.iter().cloned());
+            let mut output = command::output_within(command, 15).await?;
+            if !output.status.success() {
+                output.stdout.clear(); // It may hold a token, and would be quoted in the error.
+            }
+            command::stdout(output)
+        };
+        run.await.map(Secret::new).map_err(|error| Fault::local("run", program, error))
     }
 }
 

@@ -4,7 +4,7 @@ use crate::network::http;
 use agent_core::fault::{Fault, Kind};
 use agent_core::ports::{Metadata, Outcome, Reply};
 use async_trait::async_trait;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 use tokio::sync::Mutex;
 
 pub struct Imds {
@@ -64,5 +64,13 @@ impl Metadata for Imds {
                 Err(refusal("GET", &url, status))
             }
         }
+    }
+
+    async fn time(&self) -> Outcome<SystemTime> {
+        // Even a refusal has a date, so no token is needed.
+        let failed = |why: &dyn std::fmt::Display| Fault::local("read the time from", &self.endpoint, why);
+        let reply = self.client.get(format!("{}/latest/", self.endpoint)).send().await.map_err(|error| failed(&error))?;
+        let date = reply.headers().get("date").and_then(|date| date.to_str().ok()).unwrap_or_default();
+        httpdate::parse_http_date(date).map_err(|error| failed(&error))
     }
 }

@@ -142,14 +142,22 @@ impl Systemd for SystemBus {
         .await
     }
 
+    async fn journal(&self, name: &str, lines: usize) -> Outcome<String> {
+        journalctl(name, lines, &["--output=short-iso-precise", &format!("--unit={name}")]).await
+    }
+
     async fn log(&self, name: &str, lines: usize) -> Outcome<Vec<String>> {
-        let read = async {
-            let mut command = command::new("journalctl")?;
-            // Matching this field leaves out systemd's own lines about the unit, which say only that it ended.
-            command.args(["--boot", "--quiet", "--output=cat", &format!("--lines={lines}"), &format!("_SYSTEMD_UNIT={name}")]);
-            command::stdout(command::output_within(command, 10).await?)
-        };
-        let text = read.await.map_err(|error| Fault::local("read the journal of", name, error))?;
+        let text = journalctl(name, lines, &["--boot", "--output=cat", &format!("_SYSTEMD_UNIT={name}")]).await?;
         Ok(text.lines().map(String::from).collect())
     }
+}
+
+/// The journal has no D-Bus interface for reading.
+async fn journalctl(unit: &str, lines: usize, arguments: &[&str]) -> Outcome<String> {
+    let read = async {
+        let mut command = command::new("journalctl")?;
+        command.args(["--quiet", &format!("--lines={lines}")]).args(arguments);
+        command::stdout(command::output_within(command, 20).await?)
+    };
+    read.await.map_err(|error| Fault::local("read the journal of", unit, error))
 }

@@ -7,6 +7,7 @@ use crate::world::{State, World};
 use agent_core::fault::{Fault, Kind, Step};
 use agent_core::names::{DnsName, InstanceId, VolumeId, ZoneId};
 use agent_core::phases::marks;
+use agent_core::pki::Secret;
 use agent_core::ports::*;
 use async_trait::async_trait;
 use std::net::IpAddr;
@@ -104,6 +105,10 @@ fn local_error(message: String) -> ApiError {
 impl Metadata for SimPorts {
     async fn get(&self, path: &str) -> Outcome<Option<Vec<u8>>> {
         self.call("metadata:Get", path, |state| Ok(state.cloud.instances[&self.instance].metadata(path))).await
+    }
+
+    async fn time(&self) -> Outcome<SystemTime> {
+        self.call("metadata:GetTime", "", |state| Ok(state.now() - state.clock_step)).await
     }
 }
 
@@ -257,6 +262,11 @@ impl Host for SimPorts {
     async fn cni_versions(&self, plugin: &str) -> Outcome<Option<Vec<String>>> {
         self.local("host:GetCniVersions", plugin, |machine| Ok(machine.plugins.get(plugin).cloned())).await
     }
+
+    async fn run_credential_plugin(&self, words: &[String], _: &[(String, String)]) -> Outcome<Secret> {
+        let output = |machine: &mut Machine| machine.programs.get(&words[0]).map(Secret::new).ok_or("it is not installed".into());
+        self.local("host:GetCredential", &words[0], output).await
+    }
 }
 
 #[async_trait]
@@ -354,6 +364,10 @@ impl Systemd for SimPorts {
 
     async fn run(&self, verb: Verb, name: &str) -> Outcome<Option<String>> {
         self.local(&format!("systemd:{verb:?}"), name, |machine| machine.run(verb, name)).await
+    }
+
+    async fn journal(&self, name: &str, lines: usize) -> Outcome<String> {
+        Ok(self.log(name, lines).await?.join("\n"))
     }
 
     async fn log(&self, name: &str, _: usize) -> Outcome<Vec<String>> {

@@ -30,17 +30,27 @@ fn install(packages: &[&str]) -> Result<()> {
         );
     }
     progress(format!("Installing {}", packages.join(", ")));
-    // One broken third-party source must not stop us.
-    as_root("apt-get", "-qq update").show().ok();
-    let mut words = packages.join(" ");
-    // QEMU's packages must all be of one version, and one that came from backports is not the default.
-    if let Ok(version) = command("dpkg-query", "-W -f ${Version} qemu-utils").text()
-        && let Some(release) = version.split_once("~bpo").and_then(|_| os_release("VERSION_CODENAME"))
-        && packages.contains(&"qemu-system-x86")
+    let mut options = Vec::new();
+    let mut wanted: Vec<String> = packages.iter().map(|package| package.to_string()).collect();
+    // QEMU's packages must all be of one version. If one came from backports, so must the other, and that
+    // source may no longer be configured. It is named here for this one installation only.
+    let backports = tempfile::Builder::new().suffix(".list").tempfile()?;
+    if packages.contains(&"qemu-system-x86")
+        && command("dpkg-query", "-W -f ${Version} qemu-utils").text().is_ok_and(|version| version.contains("~bpo"))
+        && let Some(release) = os_release("VERSION_CODENAME")
     {
-        words += &format!(" -t {release}-backports");
+        let suite = format!("{release}-backports");
+        if !command("apt-cache", "policy").text()?.contains(&suite) {
+            let keyring = "/usr/share/keyrings/debian-archive-keyring.gpg";
+            fs::write(&backports, format!("deb [signed-by={keyring}] {} {suite} main\n", debian_mirror()))?;
+            options.push(format!("-oDir::Etc::SourceList={}", backports.path().display()));
+        }
+        wanted.extend(["-t".into(), suite, "qemu-utils".into()]);
     }
-    as_root("env", &format!("DEBIAN_FRONTEND=noninteractive apt-get -qq install -y --no-install-recommends {words}")).text().map(drop)
+    let apt = |words: &str| as_root("env", &format!("DEBIAN_FRONTEND=noninteractive apt-get -qq {words}"));
+    // One broken third-party source must not stop us.
+    apt("update").args(&options).text().ok();
+    apt("install -y --no-install-recommends").args(&options).args(wanted).text().map(drop)
 }
 
 fn os_release(key: &str) -> Option<String> {

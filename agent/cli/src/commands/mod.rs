@@ -1,7 +1,10 @@
 //! One module for each command other than `run`.
 
 pub mod check;
+pub mod cluster;
+pub mod doctor;
 pub mod explain;
+pub mod import;
 pub mod plan;
 pub mod render;
 pub mod status;

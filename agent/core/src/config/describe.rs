@@ -35,7 +35,7 @@ pub fn describe(
         config: kubelet_config(cluster, group, instance, resources).map_err(problem)?,
         flags: kubelet_flags(cluster, group, instance, &name),
     };
-    let etcd = config.runs_etcd(group).then(|| etcd(config)).transpose().map_err(problem)?;
+    let etcd = config.runs_etcd(group).then(|| etcd_slots(config)).transpose().map_err(problem)?;
     Ok(Node {
         cluster: cluster.name.clone(),
         dns: dns(config, group, instance).map_err(problem)?,
@@ -87,7 +87,7 @@ pub(super) fn cluster_dns(cluster: &Cluster) -> Option<IpAddr> {
     cluster.cluster_dns.or(range.contains(&tenth).then_some(tenth))
 }
 
-fn etcd(config: &ClusterConfig) -> Result<EtcdSpec, String> {
+pub fn etcd_slots(config: &ClusterConfig) -> Result<EtcdSpec, String> {
     let mut clusters: Vec<_> = config.etcd.iter().collect();
     clusters.sort_by_key(|(name, _)| &***name != MAIN_ETCD);
     let mut slots: BTreeMap<Label, Vec<VolumeSpec>> = BTreeMap::new();

@@ -8,7 +8,7 @@ mod source;
 mod values;
 
 pub use checks::may_be_set_by_kubelet;
-pub use describe::describe;
+pub use describe::{describe, etcd_slots};
 pub use kubelet_fields::is_kubelet_field;
 pub use schema::*;
 pub use source::{Problem, Source};

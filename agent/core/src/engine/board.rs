@@ -52,7 +52,7 @@ pub(super) enum Post {
     /// Its inputs changed, so what it said before no longer counts.
     Starting,
     Acting(String),
-    Changed,
+    Changed(String),
     Waiting(Finding, Duration),
     /// A step is taking long. It becomes a finding if it has not ended when its grace does.
     Slow(Finding),
@@ -169,12 +169,12 @@ impl Row {
             Post::Starting => self.start_over(State::Working, "looking".into()),
             // While it retries a change that failed, the failure stays on show.
             Post::Acting(_) if self.trouble.is_some() => self.next_retry = None,
-            Post::Acting(act) => self.enter(State::Working, printable(&act)),
-            Post::Changed => {
+            Post::Acting(act) => self.enter(State::Working, act),
+            Post::Changed(act) => {
                 self.trouble = None;
                 self.changes += 1;
                 self.attempts += 1;
-                self.enter(State::Working, self.detail.clone());
+                self.enter(State::Working, act);
             }
             Post::Waiting(finding, retry) => {
                 let was_named = self.trouble.as_ref().is_some_and(|old| self.was_due(old));
@@ -281,7 +281,5 @@ impl Row {
 }
 
 fn log_finding(phase: &str, code: &str, finding: &Finding) {
-    let evidence: Vec<_> = finding.evidence().iter().map(|(name, value)| format!("{name}: {value}")).collect();
-    let evidence = evidence.join("; ");
-    tracing::warn!(phase, code, fix = finding.fix(), "{phase}: {finding} [{code}] {evidence}");
+    tracing::warn!(phase, code, fix = finding.fix(), "{phase}: [{code}] {}", finding.described());
 }

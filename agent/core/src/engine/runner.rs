@@ -152,7 +152,7 @@ impl<P: Phase> Runner<P> {
         }
         tracing::info!(phase, action = words, "{phase}: done: {words}");
         if !P::is_bookkeeping(act) {
-            self.board.post(P::ID, Post::Changed);
+            self.board.post(P::ID, Post::Changed(words.clone()));
         }
         let made = self.made.entry(words.clone()).or_default();
         *made += 1;

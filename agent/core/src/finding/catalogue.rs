@@ -192,6 +192,15 @@ catalogue! {
     CgroupV1 "cgroup-v1" 0
         "The host uses cgroup v1, on which kubelet 1.35 and later refuses to start."
         "Boot with systemd.unified_cgroup_hierarchy=1, or set kubelet's `failCgroupV1 = false`.";
+    SwapOn "swap-on" 0
+        "Swap is on, and kubelet is set to refuse it. Only `agent doctor` reports this: the daemon turns swap off."
+        "Run `swapoff -a` and remove the swap entry from /etc/fstab, or set kubelet's `failSwapOn = false`.";
+    CgroupDriverMismatch "cgroup-driver-mismatch" 0
+        "kubelet and the container runtime use different cgroup drivers, so pods keep restarting."
+        "Set kubelet's `cgroupDriver` to systemd and runc's `SystemdCgroup` to true, and restart both.";
+    UnitStale "unit-stale" 0
+        "A unit's files have changed since systemd loaded them. Only `agent doctor` reports this: the daemon reloads."
+        "Run `systemctl daemon-reload`, then restart the unit.";
     UnitMasked "unit-masked" 0
         "A unit is masked. Someone did that on purpose, so the agent leaves it."
         "Run `systemctl unmask UNIT`.";
@@ -208,6 +217,9 @@ catalogue! {
     KubeletIdentityForeign "kubelet-identity-foreign" 0
         "kubelet's certificate belongs to another node, as happens when an image is made from a joined node."
         "Delete /etc/kubernetes/kubelet.conf and /var/lib/kubelet/pki, here and in the image.";
+    CertificateExpired "certificate-expired" 0
+        "kubelet's client certificate or the cluster's CA has expired. The daemon joins afresh when it is kubelet's."
+        "Join the node again with a new token. On a kubeadm node, remove /etc/kubernetes/kubelet.conf and run `kubeadm join` again.";
     ApiNameUnresolved "api-name-unresolved" 20
         "The API server's name does not resolve."
         "Check that the record is published, that its zone is delegated or associated with this VPC, and `cluster.api_endpoint`.";
@@ -242,6 +254,9 @@ catalogue! {
     CniConfigShadowed "cni-config-shadowed" 0
         "Another file in /etc/cni/net.d sorts first, and the runtime uses only the first."
         "Delete the file, here and in the image. Then recreate the pods that got addresses from it.";
+    CniConfigMissing "cni-config-missing" 0
+        "The runtime has no CNI config that it can load, so the Node stays NotReady. Only `agent doctor` reports this."
+        "Install a network add-on, or restart its pod on this node so that it writes the config again.";
     CniPodMissing "cni-pod-missing" 45
         "The node has no CNI config, and no network add-on has a pod here to write one."
         "Install a network add-on. If there is one, make its DaemonSet select this node and tolerate its taints.";

@@ -56,6 +56,11 @@ impl Finding {
         &self.evidence
     }
 
+    /// The summary and the evidence, on one line.
+    pub fn described(&self) -> String {
+        self.evidence.iter().fold(self.summary.clone(), |line, (name, value)| format!("{line}; {name}: {value}"))
+    }
+
     pub fn fix(&self) -> &str {
         self.fix.as_deref().unwrap_or(self.code.entry().fix)
     }

@@ -15,7 +15,7 @@ pub async fn get(ports: &Ports, access: &ApiAccess, path: &str) -> Result<Option
         (200, _) if body.is_some() => return Ok(body),
         (404, _) if body.as_ref().is_some_and(|body| body["reason"] == "NotFound") => return Ok(None),
         (401, Credential::Token(token)) => Finding::new(Code::TokenRejected, "the API server rejects the join token")
-            .with_some("token id", token.expose().split('.').next()),
+            .with_some("token id", token.expose().split('.').next().filter(|id| id.len() == 6)),
         (403, Credential::Token(_)) => Finding::new(Code::TokenRejected, "the join token may not ask for a certificate")
             .fixed_by("Make the token with `kubeadm token create`, or bind its group to the role system:node-bootstrapper."),
         (401 | 403, Credential::Certificate(_)) => {
@@ -34,6 +34,11 @@ pub async fn version(ports: &Ports, access: &ApiAccess) -> Result<Option<Version
     Ok(get(ports, access, "/version").await?.and_then(|version| version["gitVersion"].as_str()?.parse().ok()))
 }
 
+/// A bootstrapper may list certificate requests, so this shows whether a join token works.
+pub async fn try_token(ports: &Ports, access: &ApiAccess) -> Result<(), Finding> {
+    get(ports, access, "/apis/certificates.k8s.io/v1/certificatesigningrequests?limit=1").await.map(drop)
+}
+
 pub fn skew(kubelet: Version, server: Version) -> Option<Finding> {
     let how = match server.minor.checked_sub(kubelet.minor) {
         None => "newer than",
@@ -44,7 +49,7 @@ pub fn skew(kubelet: Version, server: Version) -> Option<Finding> {
     Some(finding.with("kubelet", kubelet).with("API server", server))
 }
 
-fn unreachable(endpoint: &str, fault: &Fault) -> Finding {
+pub fn unreachable(endpoint: &str, fault: &Fault) -> Finding {
     let finding = match &fault.kind {
         Kind::Unreachable { host, step: Step::Dns } => Finding::new(Code::ApiNameUnresolved, format!("{host} does not resolve")),
         Kind::Unreachable { step: Step::Tls, .. } if fault.message.contains("certificate") => {

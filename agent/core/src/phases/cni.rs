@@ -52,7 +52,7 @@ pub fn bundled_winner(configs: &[String]) -> Option<Finding> {
     ["podman", "crio", "containerd-net", "nerdctl"].iter().any(|maker| winner.contains(maker)).then(|| shadowed(winner, configs))
 }
 
-fn shadowed(winner: &str, configs: &[String]) -> Finding {
+pub fn shadowed(winner: &str, configs: &[String]) -> Finding {
     Finding::new(Code::CniConfigShadowed, format!("the runtime uses the stray CNI config {winner}"))
         .with("configs, in order", text::list(configs))
 }

@@ -59,7 +59,7 @@ impl ConfigPhase {
     }
 }
 
-fn read(identity: &Identity, bytes: &[u8]) -> Result<(Kept, Arc<Node>), Finding> {
+pub fn read(identity: &Identity, bytes: &[u8]) -> Result<(Kept, Arc<Node>), Finding> {
     let Identity { instance, boot, resources } = identity;
     let invalid = |problems: Vec<Problem>| {
         let mut problems = problems.iter().take(5);

@@ -65,6 +65,7 @@ impl Phase for IdentityPhase {
         };
         self.board.describe(|node| {
             node.instance_id = Some(instance.id.to_string());
+            node.region = Some(instance.region.clone());
             node.zone = Some(instance.zone.clone());
             node.iam_role.clone_from(&instance.role);
         });

@@ -69,7 +69,7 @@ impl KubeletPhase {
     }
 }
 
-async fn fetch<T>(ports: &Ports, node: &Node, key: &str, parse: fn(&[u8]) -> Result<T, &'static str>) -> Result<T, Finding> {
+pub async fn fetch<T>(ports: &Ports, node: &Node, key: &str, parse: fn(&[u8]) -> Result<T, &'static str>) -> Result<T, Finding> {
     parse(&node.store.require(ports, key).await?)
         .map_err(|why| Finding::new(Code::JoinSecretInvalid, format!("{} cannot be used: {why}", node.store.address(key))))
 }

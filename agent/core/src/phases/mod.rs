@@ -1,18 +1,18 @@
 //! The phases of a boot. `engine` wires them together.
 
-mod api;
-mod cni;
-mod config;
+pub(crate) mod api;
+pub(crate) mod cni;
+pub(crate) mod config;
 mod device;
-mod dns;
+pub(crate) mod dns;
 mod files;
-mod host;
-mod identity;
-mod join;
-mod kubelet;
+pub(crate) mod host;
+pub(crate) mod identity;
+pub(crate) mod join;
+pub(crate) mod kubelet;
 mod register;
-mod runtime;
-mod service;
+pub(crate) mod runtime;
+pub(crate) mod service;
 mod slot;
 mod volumes;
 
@@ -25,7 +25,7 @@ pub(crate) use join::JoinPhase;
 pub(crate) use kubelet::KubeletPhase;
 pub(crate) use register::RegisterPhase;
 pub(crate) use runtime::RuntimePhase;
-pub(crate) use slot::SlotPhase;
+pub(crate) use slot::{SlotPhase, place};
 pub(crate) use volumes::VolumesPhase;
 
 pub use host::name_servers;

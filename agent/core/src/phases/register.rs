@@ -59,8 +59,7 @@ impl Phase for RegisterPhase {
             return Ok(Seen::Skewed(finding));
         }
         if let Credential::Token(_) = access.credential {
-            // A bootstrapper may list requests, so this shows whether the token works.
-            api::get(ports, access, "/apis/certificates.k8s.io/v1/certificatesigningrequests?limit=1").await?;
+            api::try_token(ports, access).await?;
             return Ok(Seen::AwaitingCertificate);
         }
         let Some(object) = api::node(ports, access, &node.name).await? else {

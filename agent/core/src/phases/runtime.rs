@@ -39,6 +39,21 @@ pub fn unhealthy(health: &Outcome<RuntimeStatus>) -> Option<String> {
     }
 }
 
+/// Whether the runtime's default handler uses systemd's cgroup driver, if it says.
+pub fn uses_systemd_cgroups(status: &RuntimeStatus) -> Option<bool> {
+    let containerd = &status.config["containerd"];
+    let handler = containerd["runtimes"].get(containerd["defaultRuntimeName"].as_str().unwrap_or("runc"))?;
+    Some(handler["options"]["SystemdCgroup"] == true)
+}
+
+/// From containerd 2 on, kubelet asks the runtime for its driver, so they cannot differ.
+pub fn cgroup_mismatch(kubelet_uses_systemd: bool, containerd: Version, status: &RuntimeStatus) -> Option<Finding> {
+    let name = |systemd| if systemd { "systemd" } else { "cgroupfs" };
+    let runtime = uses_systemd_cgroups(status).filter(|runtime| *runtime != kubelet_uses_systemd && containerd.major < 2)?;
+    let finding = Finding::new(Code::CgroupDriverMismatch, "kubelet and containerd use different cgroup drivers");
+    Some(finding.with("kubelet", name(kubelet_uses_systemd)).with("containerd", name(runtime)))
+}
+
 impl Phase for RuntimePhase {
     const ID: PhaseId = PhaseId::Runtime;
     const PACE: Pace = Pace::LOCAL;
@@ -73,6 +88,13 @@ impl Phase for RuntimePhase {
                 None => Next::Ready((), format!("containerd {}", seen.version)),
             },
         }
+    }
+
+    /// Our config makes the two agree, unless `containerd.config` overrides it.
+    fn notes(node: &Arc<Node>, seen: &Seen) -> Vec<Finding> {
+        let settled = service::changes(&seen.wanted, &seen.service, false).is_ok_and(|acts| acts.is_empty());
+        let status = seen.health.as_ref().ok().filter(|_| settled);
+        Vec::from_iter(status.and_then(|status| cgroup_mismatch(node.runtime.systemd_cgroups, seen.version, status)))
     }
 
     async fn apply(&mut self, ports: &Ports, _: &Arc<Node>, act: &Act) -> Result<(), Finding> {

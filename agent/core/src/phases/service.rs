@@ -97,6 +97,7 @@ impl UnitSeen {
         match self.state.active_state.as_str() {
             "active" if self.state.process.is_some() && !self.state.has_job => None,
             _ if self.state.result == "start-limit-hit" => Some(self.failing("has hit its start limit")),
+            _ if self.is_stopped() && !self.state.has_job => Some(self.failing("is not running")),
             _ if self.state.restarts > 0 => self.job_in_the_way().or_else(|| Some(self.failing("keeps exiting"))),
             _ => self.job_in_the_way().or_else(|| Some(self.failing("is not running yet"))),
         }

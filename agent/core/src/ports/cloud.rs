@@ -4,11 +4,14 @@ use super::Outcome;
 use crate::names::{DnsName, InstanceId, VolumeId, ZoneId};
 use async_trait::async_trait;
 use std::collections::BTreeMap;
+use std::time::SystemTime;
 
 #[async_trait]
 pub trait Metadata: Send + Sync {
     /// The item at `path` under `/latest/`, or `None` if the service says that there is none.
     async fn get(&self, path: &str) -> Outcome<Option<Vec<u8>>>;
+    /// The time by the service's clock, which is the hypervisor's.
+    async fn time(&self) -> Outcome<SystemTime>;
 }
 
 #[async_trait]

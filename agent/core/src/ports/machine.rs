@@ -1,6 +1,7 @@
 //! Files, the kernel and systemd.
 
 use super::Outcome;
+use crate::pki::Secret;
 use async_trait::async_trait;
 use std::time::{Duration, SystemTime};
 
@@ -61,6 +62,8 @@ pub trait Host: Send + Sync {
     async fn version_of(&self, program: &str) -> Outcome<Option<String>>;
     /// The CNI versions that a plugin speaks, or `None` if it is not installed.
     async fn cni_versions(&self, plugin: &str) -> Outcome<Option<Vec<String>>>;
+    /// Runs a kubeconfig's credential plugin as kubelet would, and returns what it prints.
+    async fn run_credential_plugin(&self, words: &[String], environment: &[(String, String)]) -> Outcome<Secret>;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,7 +84,9 @@ pub trait Systemd: Send + Sync {
     /// Queues a job and awaits it for a short while. Returns its result, or `None` if it is still queued.
     /// Starting also clears the unit's start limit.
     async fn run(&self, verb: Verb, name: &str) -> Outcome<Option<String>>;
-    /// The unit's last lines in the journal.
+    /// The unit's journal, with times and systemd's own lines about it.
+    async fn journal(&self, name: &str, lines: usize) -> Outcome<String>;
+    /// The last lines that the unit's own processes logged.
     async fn log(&self, name: &str, lines: usize) -> Outcome<Vec<String>>;
 }
 

@@ -3,6 +3,7 @@
 use super::records::Wanted;
 use crate::finding::{Code, Finding};
 use crate::names::DnsName;
+use crate::node::Instance;
 use crate::ports::{Answer, Ports, Record, Zone};
 use crate::text;
 use std::collections::BTreeSet;
@@ -81,6 +82,13 @@ impl Delegation {
     }
 }
 
+pub fn not_in_vpc(zone: &Zone, region: &str, vpc: Option<&str>) -> Option<Finding> {
+    let vpc = vpc.filter(|vpc| zone.private && !zone.vpcs.iter().any(|known| known == vpc))?;
+    let finding = Finding::new(Code::ZoneNotInVpc, format!("the private zone {} is not associated with {vpc}", zone.name));
+    let fix = format!("aws route53 associate-vpc-with-hosted-zone --hosted-zone-id {} --vpc VPCRegion={region},VPCId={vpc}", zone.id);
+    Some(finding.with("its VPCs", text::list(&zone.vpcs)).fixed_by(fix))
+}
+
 impl Mismatch {
     /// How much longer the resolver may keep this answer, if it says.
     pub fn cached_for(&self) -> Option<u32> {
@@ -89,17 +97,9 @@ impl Mismatch {
     }
 
     /// `outlived_cache` says that the answer has stayed for longer than a cache would keep it.
-    pub fn explain(&self, zone: &Zone, vpc: Option<&str>, delegation: Option<&Delegation>, outlived_cache: bool) -> Finding {
+    pub fn explain(&self, zone: &Zone, instance: &Instance, delegation: Option<&Delegation>, outlived_cache: bool) -> Finding {
         let name = &self.name;
-        if let Some(vpc) = vpc.filter(|vpc| zone.private && !zone.vpcs.iter().any(|known| known == vpc)) {
-            return Finding::new(Code::ZoneNotInVpc, format!("the private zone {} is not associated with {vpc}", zone.name))
-                .with("its VPCs", text::list(&zone.vpcs))
-                .fixed_by(format!(
-                    "aws route53 associate-vpc-with-hosted-zone --hosted-zone-id {} --vpc VPCRegion=REGION,VPCId={vpc}",
-                    zone.id
-                ));
-        }
-        if let Some(finding) = delegation.and_then(|delegation| delegation.trouble(zone)) {
+        if let Some(finding) = not_in_vpc(zone, &instance.region, instance.vpc.as_deref()).or_else(|| delegation?.trouble(zone)) {
             return finding;
         }
         let given = text::list(self.answer.records.iter().map(|record| &record.value));

@@ -193,7 +193,7 @@ impl Phase for DnsPhase {
                 Ok(_) => Next::act(Act::Remember(publishing.clone())),
             },
             Seen::NotResolving { mismatch, zone, delegation, outlived_cache } => {
-                Next::Wait(mismatch.explain(zone, input.node.instance.vpc.as_deref(), delegation.as_ref(), *outlived_cache))
+                Next::Wait(mismatch.explain(zone, &input.node.instance, delegation.as_ref(), *outlived_cache))
             }
         }
     }

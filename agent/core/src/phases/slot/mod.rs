@@ -16,6 +16,7 @@ use crate::ports::{Outcome, Ports};
 use crate::{state, text};
 use serde::{Deserialize, Serialize};
 use std::{fmt, sync::Arc};
+pub use survey::place;
 use survey::{Memory, Request, Survey};
 
 /// A slot whose every volume the kernel shows.

@@ -198,7 +198,7 @@ impl Candidate {
 
 /// The etcd cluster and member that a volume's tags name, and whether that makes it a lock.
 /// A volume that is tagged for two etcd clusters serves neither.
-fn place(spec: &EtcdSpec, volume: &Volume) -> Option<(Label, Label, bool)> {
+pub fn place(spec: &EtcdSpec, volume: &Volume) -> Option<(Label, Label, bool)> {
     let mut places = volume.tags.iter().filter_map(|(key, value)| Some((key.strip_prefix(marks::ETCD_TAG_PREFIX)?, value)));
     let (etcd_cluster, value) = places.next().filter(|_| places.next().is_none())?;
     let (etcd_cluster, member): (Label, Label) = (etcd_cluster.parse().ok()?, value.split('/').next()?.parse().ok()?);

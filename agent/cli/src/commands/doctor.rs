@@ -1,0 +1,84 @@
+//! `agent doctor` and `agent bundle`.
+
+use crate::output::{self, Exit};
+use crate::{Options, client, wiring};
+use agent_core::doctor::{self, Report, Verdict};
+use agent_core::ports::Ports;
+use agent_core::status::{Status, timestamp};
+use agent_core::view::{self, BAD, CAUTION, GOOD, QUIET};
+use anstream::adapter::strip_str;
+use anstream::{eprintln, print, println};
+use anyhow::Context;
+use std::fs::OpenOptions;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+async fn examine(options: &Options, ports: &Ports) -> (Report, anyhow::Result<Status>) {
+    let (mut report, status) = tokio::join!(doctor::examine(ports, &options.config), client::status(&options.socket));
+    status.iter().for_each(|status| report.lead_with(&status.findings));
+    (report, status)
+}
+
+fn describe(report: &Report, status: &anyhow::Result<Status>) -> String {
+    let mut text: String = report.findings.iter().map(|finding| view::finding(finding) + "\n").collect();
+    for check in &report.checks {
+        let style = match check.result {
+            Verdict::Fine => GOOD,
+            Verdict::Error => BAD,
+            Verdict::Warning | Verdict::Unknown => CAUTION,
+            Verdict::Skipped => QUIET,
+        };
+        text += &format!("{:<17} {style}{:<8}{style:#} {}\n", check.name, format!("{:?}", check.result).to_lowercase(), check.detail);
+    }
+    let count = |verdict| report.checks.iter().filter(|check| check.result == verdict).count();
+    let daemon = status.as_ref().map_or("is not running".into(), |status| format!("says: {}", status.headline()));
+    format!("{text}\nFindings: {}. Checks that could not run: {}. The daemon {daemon}.\n", report.findings.len(), count(Verdict::Unknown))
+}
+
+pub async fn run(options: &Options) -> anyhow::Result<Exit> {
+    wiring::require_root("doctor")?;
+    let (report, status) = examine(options, &wiring::ports()?.0).await;
+    match options.json {
+        true => output::json(&report)?,
+        false => print!("{}", describe(&report, &status)),
+    }
+    Ok(Exit::unless(report.has_errors()))
+}
+
+pub async fn bundle(options: &Options, out: Option<PathBuf>) -> anyhow::Result<Exit> {
+    wiring::require_root("bundle")?;
+    let now = SystemTime::now();
+    let name = format!("bootstrap-agent-{}", timestamp(now).replace(['-', ':'], ""));
+    let path = out.unwrap_or_else(|| format!("{name}.tar.gz").into());
+    // Root must not be led to overwrite a file, or to follow a link that someone left in /tmp.
+    let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path);
+    let file = file.with_context(|| format!("cannot create {}", path.display()))?;
+
+    eprintln!("Collecting; this takes up to a minute.");
+    let ports = wiring::ports()?.0;
+    let (report, status) = examine(options, &ports).await;
+    let (status_json, status_text, _) = super::status::describe(options, &status);
+    let reports = [
+        ("status.json", format!("{status_json:#}\n")),
+        ("status.txt", strip_str(&status_text).to_string()),
+        ("doctor.json", serde_json::to_string_pretty(&report)?),
+        ("doctor.txt", strip_str(&describe(&report, &status)).to_string()),
+    ];
+    let entries = agent_core::bundle::collect(&ports, &options.config, reports.map(|(name, text)| (name.into(), text)).into()).await;
+
+    let mut archive = tar::Builder::new(flate2::write::GzEncoder::new(file, flate2::Compression::default()));
+    for (entry, text) in &entries {
+        let mut header = tar::Header::new_gnu();
+        header.set_size(text.len() as u64);
+        header.set_mode(0o600);
+        header.set_mtime(now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs());
+        archive.append_data(&mut header, format!("{name}/{entry}"), text.as_bytes())?;
+    }
+    archive.into_inner()?.finish().with_context(|| format!("cannot write {}", path.display()))?;
+    match options.json {
+        true => output::json(&serde_json::json!({ "path": path, "files": entries.iter().map(|(name, _)| name).collect::<Vec<_>>() }))?,
+        false => println!("{}", path.display()),
+    }
+    Ok(Exit::Success)
+}

@@ -1,0 +1,153 @@
+//! Metadata, credentials, the clock, AWS, the store, volumes and DNS.
+
+use super::{Check, Checked, Doctor, Not, needs, unless};
+use crate::engine::{Board, Next, Phase};
+use crate::fault::{Fault, Kind};
+use crate::finding::{Code, Finding};
+use crate::node::{Instance, Node};
+use crate::phases::dns::{diagnosis, zone};
+use crate::phases::{ConfigPhase, DnsInput, DnsPhase, IdentityPhase, SlotPhase, VolumesPhase, identity, kubelet, marks};
+use crate::ports::{Outcome, Ports};
+use crate::{pki, status, store, text};
+use std::sync::Arc;
+
+/// Certificates suffer well before AWS's own limit of 15 minutes.
+const TOLERATED_SKEW_SECONDS: u64 = 120;
+const NOT_OURS: &str = "this node has no boot config";
+
+pub(super) async fn checks(doctor: Doctor<'_>, boot_config: &str) -> Vec<Check> {
+    let (ports, board) = (doctor.ports, Board::default());
+    let instance = doctor.in_time(async { Ok(identity::read_instance(ports).await?) }).await;
+    let identity = doctor.in_time(async {
+        needs(&instance, "metadata")?;
+        match look(IdentityPhase::new(boot_config, &board), ports, &()).await {
+            // Without a kubelet from some other tool either, nothing is going to make this a node.
+            Err(Not::Error(it)) if it.code() == Code::NoBootConfig && super::kubelet::discover(ports).await.is_ok() => {
+                Err(Not::Skipped(NOT_OURS))
+            }
+            other => other,
+        }
+    });
+    let identity = identity.await;
+    let is_foreign = matches!(identity, Err(Not::Skipped(_)));
+
+    let configured = async {
+        let node = doctor.in_time(async { look(ConfigPhase::new(&board), ports, &needs(&identity, "boot config")?.0).await }).await;
+        let ready = || needs(&node, "config").map(|(node, _)| node);
+        let (store, delegation, slot) = tokio::join!(
+            doctor.check("store", async { store(ports, ready()?).await }),
+            doctor.check("zone", async { delegation(ports, ready()?).await }),
+            async { slot_and_records(doctor, &board, ready()).await },
+        );
+        [vec![Check::of("config", &node, |(_, detail)| detail.clone()), store], slot.0, vec![delegation, slot.1]].concat()
+    };
+    // On our own nodes the checks below make the very calls that the node needs, and no others.
+    let foreign = || match is_foreign {
+        true => needs(&instance, "metadata"),
+        false => needs(&identity, "boot config").and(Err(Not::Skipped("the checks below make the calls that this node needs"))),
+    };
+    let (credentials, clock, ec2, route53, configured) = tokio::join!(
+        doctor.check("credentials", async { credentials(ports, needs(&instance, "metadata")?, is_foreign).await }),
+        doctor.check("clock", clock(ports)),
+        doctor.check("ec2 endpoint", async { endpoint(ports.ec2.volumes(&foreign()?.region, &[marks::USED_TAG.into()]).await) }),
+        doctor.check("route53 endpoint", async {
+            let name = "invalid".parse().map_err(Not::Unknown)?;
+            endpoint(ports.route53.zones_named(&foreign()?.region, &name).await)
+        }),
+        configured,
+    );
+    let metadata = Check::of("metadata", &instance, |it| format!("{} in {}", it.id, it.zone));
+    let boot = Check::of("boot config", &identity, |(it, _)| format!("group {} of {}", it.boot.group, it.boot.store));
+    [vec![metadata, credentials, clock, ec2, route53, boot], configured].concat()
+}
+
+/// One pass of a phase, without its last step.
+async fn look<P: Phase>(mut phase: P, ports: &Ports, input: &P::In) -> Checked<(P::Out, String)> {
+    let seen = phase.observe(ports, input).await?;
+    match P::decide(input, &seen) {
+        Next::Ready(output, detail) => Ok((output, detail)),
+        Next::Do(acts) => {
+            let pending = format!("the daemon has yet to {}", text::list(acts.first()));
+            P::preview(input, &seen).map(|output| (output, pending.clone())).ok_or(Not::Unknown(pending))
+        }
+        Next::Wait(finding) | Next::Refuse(finding) => Err(finding.into()),
+    }
+}
+
+async fn credentials(ports: &Ports, instance: &Instance, is_foreign: bool) -> Checked {
+    let Some(role) = &instance.role else {
+        let finding = Finding::new(Code::NoCredentials, "the instance has no IAM role");
+        return Err(if is_foreign { Not::Warning(finding) } else { Not::Error(finding) });
+    };
+    let document = ports.metadata.get(&format!("meta-data/iam/security-credentials/{role}")).await?.unwrap_or_default();
+    match serde_json::from_slice::<serde_json::Value>(&document).unwrap_or_default()["Code"].as_str() {
+        Some("Success") => Ok(format!("role {role}")),
+        code => Err(Finding::new(Code::NoCredentials, format!("EC2 has no credentials for the role {role}")).with_some("code", code).into()),
+    }
+}
+
+async fn clock(ports: &Ports) -> Checked {
+    let theirs = ports.metadata.time().await.map_err(|fault| Not::Unknown(fault.to_string()))?;
+    let ours = ports.host.now();
+    match ours.duration_since(theirs).unwrap_or_else(|behind| behind.duration()).as_secs() {
+        skew @ ..=TOLERATED_SKEW_SECONDS => Ok(format!("within {}s of the metadata service's", skew + 1)),
+        skew => Err(Finding::new(Code::ClockWrong, format!("this node's clock is off by {}", text::duration(skew)))
+            .with("this node", status::timestamp(ours))
+            .with("the metadata service", status::timestamp(theirs))
+            .into()),
+    }
+}
+
+/// For another tool's node, whose needs we do not know. A refusal proves DNS, TCP, TLS and the credentials.
+fn endpoint<T>(outcome: Outcome<T>) -> Checked {
+    match outcome {
+        Ok(_) | Err(Fault { kind: Kind::Denied, .. }) => Ok("reachable, and it knows our credentials".into()),
+        Err(Fault { kind: Kind::NoCredentials, .. }) => Err(Not::Unknown("there are no credentials to try it with".into())),
+        Err(fault) => Err(Not::Warning(fault.into())),
+    }
+}
+
+async fn store(ports: &Ports, node: &Node) -> Checked {
+    let joins = async {
+        if node.api.is_some() {
+            kubelet::fetch(ports, node, store::CA, pki::parse_ca).await?;
+            kubelet::fetch(ports, node, store::JOIN_TOKEN, pki::parse_token).await?;
+        }
+        Ok(())
+    };
+    tokio::try_join!(node.store.require(ports, store::CLUSTER_CONFIG), joins)?;
+    Ok(format!("{} can be read", node.store.url))
+}
+
+/// Looks up none of the node's own names, which a resolver might then cache as missing.
+async fn delegation(ports: &Ports, node: &Node) -> Checked {
+    let (spec, region) = (node.dns.as_ref().ok_or(Not::Skipped("this node publishes no names"))?, &node.instance.region);
+    let id = zone::find(ports, region, &spec.zone).await?;
+    let zone = ports.route53.zone(region, &id).await.map_err(|fault| zone::explain(fault, &id))?;
+    if zone.private {
+        unless(diagnosis::not_in_vpc(&zone, region, node.instance.vpc.as_deref()))?;
+        return Ok(format!("{} is private, and associated with this VPC", zone.name));
+    }
+    let delegation = diagnosis::delegation(ports, &zone.name.parse().map_err(Not::Unknown)?).await;
+    unless(delegation.ok_or(Not::Unknown("the parent zone's servers did not answer".into()))?.trouble(&zone))?;
+    Ok(format!("{} is delegated to {}", zone.name, text::list(&zone.name_servers)))
+}
+
+async fn slot_and_records(doctor: Doctor<'_>, board: &Board, node: Checked<&Arc<Node>>) -> (Vec<Check>, Check) {
+    let (ports, node) = (doctor.ports, || node.clone().cloned());
+    let slot = doctor.in_time(async {
+        let spec = node()?.etcd.clone().ok_or(Not::Skipped("this node runs no etcd"))?;
+        look(SlotPhase::new(board), ports, &(spec, node()?)).await
+    });
+    let slot = slot.await;
+    let held = || needs(&slot, "slot").map(|(slot, _)| slot.clone());
+    let volumes = async { Ok(look(VolumesPhase, ports, &(node()?, held()?)).await?.1) };
+    let records = async {
+        let node = node()?;
+        let spec = node.dns.clone().ok_or(Not::Skipped("this node publishes no names"))?;
+        let slot = node.etcd.as_ref().map(|_| held()).transpose()?;
+        Ok(look(DnsPhase::default(), ports, &DnsInput { node, spec, slot }).await?.1)
+    };
+    let (volumes, records) = tokio::join!(doctor.check("volumes", volumes), doctor.check("records", records));
+    (vec![Check::of("slot", &slot, |(_, detail)| detail.clone()), volumes], records)
+}

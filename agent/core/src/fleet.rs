@@ -1,0 +1,159 @@
+//! `agent cluster status`: every slot and every reporting node, read from outside the cluster.
+
+use crate::finding::{Code, Finding};
+use crate::phases::{marks, place};
+use crate::ports::Ports;
+use crate::status::{FindingStatus, Status};
+use crate::store::{CLUSTER_CONFIG, Store};
+use crate::text::{duration, printable};
+use crate::view::{self, BAD, CAUTION, GOOD, QUIET};
+use crate::{config, report};
+use futures_util::{StreamExt, stream};
+use serde::Serialize;
+
+#[derive(Debug, Serialize)]
+pub struct Fleet {
+    pub cluster: String,
+    pub slots: Vec<SlotRow>,
+    pub nodes: Vec<NodeRow>,
+    /// What could not be found out, and why.
+    pub unknown: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct SlotRow {
+    pub member: String,
+    pub state: Health,
+    /// The main volume, its zone and the instance that it is attached to.
+    pub volume: Option<String>,
+    pub zone: Option<String>,
+    pub holder: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct NodeRow {
+    pub instance_id: String,
+    pub state: Health,
+    pub group: Option<String>,
+    pub member: Option<String>,
+    pub age_seconds: Option<u64>,
+    pub headline: String,
+    pub blocker: Option<FindingStatus>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Health {
+    Ready,
+    Starting,
+    Blocked,
+    /// Its reports have stopped. The last one may still say why it was terminated.
+    Silent,
+    /// No instance holds the slot.
+    Vacant,
+    Unknown,
+}
+
+/// `region` is the cluster's. Without it, it is taken from the nodes' reports.
+pub async fn survey(ports: &Ports, store: &Store, region: Option<&str>) -> Result<Fleet, Finding> {
+    let invalid = |why: String| Finding::new(Code::ConfigInvalid, why);
+    let config = config::load(&store.address(CLUSTER_CONFIG), &store.require(ports, CLUSTER_CONFIG).await?);
+    let config = config.map_err(|problems| invalid(crate::text::list(problems)))?.config;
+    let mut unknown = Vec::from_iter((!config.status.report_to_store).then(|| "nodes report only with `report_to_store = true` under [status]".into()));
+
+    let keys = store.list(ports, report::FOLDER).await?;
+    let fetch = async |key: &String| {
+        let bytes = store.require(ports, key).await.map_err(|finding| finding.to_string())?;
+        // A node may write only its own key, so the key says who is speaking, and the body does not.
+        let instance = printable(key.trim_start_matches(report::FOLDER).trim_end_matches(".json"));
+        let status = serde_json::from_slice::<Status>(&bytes);
+        Ok((instance, status.map_err(|_| printable(&format!("{} is not a status report", store.address(key))))?))
+    };
+    let mut reports = Vec::new();
+    for result in stream::iter(&keys).map(fetch).buffered(16).collect::<Vec<Result<_, String>>>().await {
+        result.map_or_else(|why| unknown.push(why), |report| reports.push(report));
+    }
+    let nodes: Vec<NodeRow> = reports.iter().map(|(instance, status)| node_row(ports, instance, status)).collect();
+
+    let spec = config::etcd_slots(&config).map_err(invalid)?;
+    let reported = reports.iter().find_map(|(_, status)| status.node.region.as_ref()?.parse::<crate::names::Label>().ok());
+    let volumes = match region.or(reported.as_deref()).filter(|_| !spec.slots.is_empty()) {
+        Some(region) => ports.ec2.volumes(region, &[marks::cluster_tag(&config.cluster.name)]).await.map_err(|it| it.to_string()),
+        None => Err("give the cluster's region with --region".into()),
+    };
+    unknown.extend(volumes.as_ref().err().filter(|_| !spec.slots.is_empty()).map(|why| printable(&format!("who holds each slot: {why}"))));
+    let slots = spec.slots.keys().map(|member| {
+        let locks = volumes.iter().flatten().filter(|it| place(&spec, it).is_some_and(|(_, of, is_lock)| is_lock && of == *member));
+        let lock = locks.max_by_key(|volume| volume.holder().is_some());
+        let holder = lock.and_then(|volume| volume.holder()).map(|attachment| attachment.instance.clone());
+        let state = match &holder {
+            None if volumes.is_ok() => Health::Vacant,
+            _ => nodes.iter().find(|node| Some(&node.instance_id) == holder.as_ref()).map_or(Health::Unknown, |node| node.state),
+        };
+        SlotRow { member: member.to_string(), state, volume: lock.map(|it| it.id.to_string()), zone: lock.map(|it| it.zone.clone()), holder }
+    });
+    Ok(Fleet { cluster: config.cluster.name.to_string(), slots: slots.collect(), nodes, unknown })
+}
+
+fn node_row(ports: &Ports, instance: &str, status: &Status) -> NodeRow {
+    let age = status.age(ports.host.now());
+    let state = match (status.ready, status.blocker()) {
+        _ if age.is_none_or(|age| age > 2 * report::HEARTBEAT) => Health::Silent,
+        (true, _) => Health::Ready,
+        (false, Some(_)) => Health::Blocked,
+        (false, None) => Health::Starting,
+    };
+    NodeRow {
+        instance_id: instance.into(),
+        state,
+        group: status.node.group.clone(),
+        member: status.node.member.clone(),
+        age_seconds: age.map(|age| age.as_secs()),
+        headline: status.headline(),
+        blocker: status.blocker().cloned(),
+    }
+}
+
+impl Health {
+    fn cell(self) -> String {
+        let style = match self {
+            Self::Ready => GOOD,
+            Self::Blocked | Self::Vacant => BAD,
+            Self::Starting | Self::Silent | Self::Unknown => CAUTION,
+        };
+        format!("{style}{:<9}{style:#}", format!("{self:?}").to_lowercase())
+    }
+}
+
+impl Fleet {
+    /// Silent nodes do not count: most are instances that were scaled in.
+    pub fn is_healthy(&self) -> bool {
+        self.slots.iter().all(|slot| slot.state == Health::Ready)
+            && self.nodes.iter().all(|node| matches!(node.state, Health::Ready | Health::Silent))
+            && self.unknown.is_empty()
+    }
+
+    pub fn view(&self) -> String {
+        let cell = |text: &Option<String>| printable(text.as_deref().unwrap_or("-"));
+        let mut text = format!("Cluster {}\n", self.cluster);
+        if !self.slots.is_empty() {
+            text += &format!("\n{QUIET}SLOT         STATE     ZONE         VOLUME                 HOLDER{QUIET:#}\n");
+        }
+        for SlotRow { member, state, volume, zone, holder } in &self.slots {
+            text += &format!("{member:<12} {} {:<12} {:<22} {}\n", state.cell(), cell(zone), cell(volume), cell(holder));
+        }
+        text += &format!("\n{QUIET}INSTANCE             STATE     GROUP            REPORTED  DETAIL{QUIET:#}\n");
+        for node in &self.nodes {
+            let (age, detail) = (cell(&node.age_seconds.map(duration)), printable(&node.headline));
+            text += &format!("{:<20} {} {:<16} {age:<9} {detail}\n", node.instance_id, node.state.cell(), cell(&node.group));
+        }
+        // One node's full finding stands for all that share its code.
+        let mut shown = std::collections::BTreeSet::new();
+        for (node, blocker) in self.nodes.iter().filter_map(|node| Some((node, node.blocker.as_ref()?))) {
+            if shown.insert(&blocker.code) {
+                text += &format!("\nOn {}:\n{}", node.instance_id, view::finding(blocker));
+            }
+        }
+        self.unknown.iter().fold(text, |text, what| format!("{text}\n{CAUTION}unknown{CAUTION:#}: {what}\n"))
+    }
+}
