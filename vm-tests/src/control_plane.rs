@@ -5,18 +5,20 @@ use crate::process::{Daemon, Run, command, eventually};
 use crate::setup::KUBERNETES;
 use agent_sim::example;
 use anyhow::Result;
+use std::cell::RefCell;
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 pub struct ControlPlane {
     kubectl: PathBuf,
     directory: PathBuf,
-    _daemons: [Daemon; 3],
+    api: RefCell<Option<Daemon>>,
+    _daemons: [Daemon; 2],
 }
 
-fn kubeadm_config(place: &Place) -> String {
-    let (name, token, pki) = (example::record("api"), example::TOKEN, place.path("pki"));
+fn kubeadm_config(pki: &Path) -> String {
+    let (name, token) = (example::record("api"), example::TOKEN);
     format!(
         "apiVersion: kubeadm.k8s.io/v1beta4\nkind: InitConfiguration\n\
          bootstrapTokens: [{{token: {token}}}]\n\
@@ -29,6 +31,29 @@ fn kubeadm_config(place: &Place) -> String {
     )
 }
 
+fn api_server(place: &Place, version: &str) -> Result<Daemon> {
+    let api_flags = format!(
+        "--advertise-address={GATEWAY} --etcd-servers=http://127.0.0.1:2379 --service-cluster-ip-range=100.64.0.0/13 \
+             --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction --enable-bootstrap-token-auth \
+             --allow-privileged --client-ca-file=pki/ca.crt --tls-cert-file=pki/apiserver.crt --tls-private-key-file=pki/apiserver.key \
+             --kubelet-client-certificate=pki/apiserver-kubelet-client.crt --kubelet-client-key=pki/apiserver-kubelet-client.key \
+             --kubelet-preferred-address-types=InternalIP --service-account-issuer=https://kubernetes.default.svc \
+             --service-account-key-file=pki/sa.pub --service-account-signing-key-file=pki/sa.key"
+    );
+    let mut server = command(place.cache.kubernetes_of(version, "kube-apiserver"), &api_flags);
+    let server = server.current_dir(&place.directory).daemon(&place.path("kube-apiserver.log"))?;
+    eventually(180, "the API server", || {
+        kubectl(&place.cache.kubernetes("kubectl"), &place.directory, "get --raw /readyz").text()
+    })?;
+    Ok(server)
+}
+
+fn kubectl(program: &Path, directory: &Path, words: &str) -> Command {
+    let mut kubectl = command(program, &format!("--kubeconfig super-admin.conf --cache-dir kubectl {words}"));
+    kubectl.current_dir(directory);
+    kubectl
+}
+
 impl ControlPlane {
     /// Also returns the cluster's CA.
     pub fn start(place: &Place) -> Result<(Self, String)> {
@@ -38,38 +63,42 @@ impl ControlPlane {
             program
         };
         let kubeadm = |phase: &str| program("kubeadm", &format!("init phase {phase} --config kubeadm.yaml")).text();
-        fs::write(place.path("kubeadm.yaml"), kubeadm_config(place))?;
+        fs::write(place.path("kubeadm.yaml"), kubeadm_config(&place.path("pki")))?;
         kubeadm("certs all")?;
         kubeadm("kubeconfig super-admin --kubeconfig-dir .")?;
         kubeadm("kubeconfig controller-manager --kubeconfig-dir .")?;
 
-        let etcd = place.tool("etcd --data-dir /run/etcd --unsafe-no-fsync --log-level warn").daemon(&place.path("etcd.log"))?;
-        let api_flags = format!(
-            "--advertise-address={GATEWAY} --etcd-servers=http://127.0.0.1:2379 --service-cluster-ip-range=100.64.0.0/13 \
-             --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction --enable-bootstrap-token-auth \
-             --allow-privileged --client-ca-file=pki/ca.crt --tls-cert-file=pki/apiserver.crt --tls-private-key-file=pki/apiserver.key \
-             --kubelet-client-certificate=pki/apiserver-kubelet-client.crt --kubelet-client-key=pki/apiserver-kubelet-client.key \
-             --kubelet-preferred-address-types=InternalIP --service-account-issuer=https://kubernetes.default.svc \
-             --service-account-key-file=pki/sa.pub --service-account-signing-key-file=pki/sa.key"
-        );
-        let api = program("kube-apiserver", &api_flags).daemon(&place.path("kube-apiserver.log"))?;
-        let is_ready = || program("kubectl", "--kubeconfig super-admin.conf --cache-dir kubectl get --raw /readyz").text();
-        eventually(180, "the API server", is_ready)?;
+        let etcd = place
+            .tool("etcd --data-dir /run/etcd --unsafe-no-fsync --log-level warn")
+            .daemon(&place.path("etcd.log"))?;
+        let api = RefCell::new(Some(api_server(place, KUBERNETES)?));
         let manager_flags = "--kubeconfig=controller-manager.conf --leader-elect=false --secure-port=0 --use-service-account-credentials \
              --controllers=*,bootstrapsigner,tokencleaner --allocate-node-cidrs --cluster-cidr=100.96.0.0/11 \
              --cluster-signing-cert-file=pki/ca.crt --cluster-signing-key-file=pki/ca.key --root-ca-file=pki/ca.crt \
              --service-account-private-key-file=pki/sa.key";
-        let manager = program("kube-controller-manager", manager_flags).daemon(&place.path("kube-controller-manager.log"))?;
+        let manager =
+            program("kube-controller-manager", manager_flags).daemon(&place.path("kube-controller-manager.log"))?;
         kubeadm("bootstrap-token --kubeconfig super-admin.conf")?;
+        // What a joining node reads must name its own directories, not ours.
+        fs::write(place.path("kubeadm.yaml"), kubeadm_config(Path::new("/etc/kubernetes/pki")))?;
         kubeadm("upload-config all --kubeconfig super-admin.conf")?;
 
-        let it = Self { kubectl: place.cache.kubernetes("kubectl"), directory: place.directory.clone(), _daemons: [manager, api, etcd] };
+        let it = Self {
+            kubectl: place.cache.kubernetes("kubectl"),
+            directory: place.directory.clone(),
+            api,
+            _daemons: [manager, etcd],
+        };
         Ok((it, fs::read_to_string(place.path("pki/ca.crt"))?))
     }
 
     pub fn kubectl(&self, words: &str) -> Command {
-        let mut kubectl = command(&self.kubectl, &format!("--kubeconfig super-admin.conf --cache-dir kubectl {words}"));
-        kubectl.current_dir(&self.directory);
-        kubectl
+        kubectl(&self.kubectl, &self.directory, words)
+    }
+
+    pub fn switch_api_server(&self, place: &Place, version: &str) -> Result<()> {
+        self.api.take();
+        self.api.replace(Some(api_server(place, version)?));
+        Ok(())
     }
 }

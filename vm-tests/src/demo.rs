@@ -18,7 +18,9 @@ const STORY: &str = "Member a of examples/cluster.toml boots on an image with no
 const FIRST_GUEST: &str = "172.20.0.10";
 
 pub fn simulated() -> Result<()> {
-    println!("SIMULATED: the real engine on a simulated cloud and machine, in simulated time. Nothing here is changed.\n\n{STORY}");
+    println!(
+        "SIMULATED: the real engine on a simulated cloud and machine, in simulated time. Nothing here is changed.\n\n{STORY}"
+    );
     agent_sim::simulate(1, async |world| {
         let (node, mut progress) = (world.member('a'), Progress::default());
         let show = |status: &_| {
@@ -53,12 +55,17 @@ pub fn play(cache: &Cache, keep: bool) -> Result<()> {
         print!("{}", phases.update(status));
         status.ready
     })?;
-    progress(format!("Ready {} seconds after power-on. In the guest, `agent status` says:", started.elapsed().as_secs()));
+    progress(format!(
+        "Ready {} seconds after power-on. In the guest, `agent status` says:",
+        started.elapsed().as_secs()
+    ));
     println!("\n{}\n", guest.sh("agent status")?);
     progress("Checking it from outside the agent");
     member::verify(&lab, &guest, |fact| println!("    {fact}"))?;
     if keep {
-        progress("It stays up until Ctrl-C. In another terminal:\n    cargo lab shell\n    cargo lab kubectl get nodes,pods -o wide");
+        progress(
+            "It stays up until Ctrl-C. In another terminal:\n    cargo lab shell\n    cargo lab kubectl get nodes,pods -o wide",
+        );
         loop {
             std::thread::park();
         }
@@ -70,10 +77,14 @@ pub fn play(cache: &Cache, keep: bool) -> Result<()> {
 fn beside_demo(cache: &Cache) -> Result<Command> {
     let ending = format!("\0--cache\0{}\0inside\0demo\0--keep\0", cache.root.display());
     let is_demo = |entry: &std::fs::DirEntry| {
-        let arguments = std::fs::read_to_string(entry.path().join("cmdline")).unwrap_or_default().replace("--kvm\0", "");
+        let arguments =
+            std::fs::read_to_string(entry.path().join("cmdline")).unwrap_or_default().replace("--kvm\0", "");
         arguments.split_once('\0').is_some_and(|(_, rest)| rest == &ending[1..])
     };
-    let demo = std::fs::read_dir("/proc")?.flatten().find(is_demo).context("no demo is running; start `cargo lab demo --keep`")?;
+    let demo = std::fs::read_dir("/proc")?
+        .flatten()
+        .find(is_demo)
+        .context("no demo is running; start `cargo lab demo --keep`")?;
     Ok(as_root("nsenter", &format!("--net --target {}", demo.file_name().display())))
 }
 

@@ -24,7 +24,7 @@ const NEGATIVE_TTL: u32 = 60;
 pub struct Dns {
     directory: PathBuf,
     parent: Daemon,
-    _resolver: Daemon,
+    resolver: Daemon,
 }
 
 impl Dns {
@@ -36,7 +36,10 @@ impl Dns {
         let glue: String = name_servers.iter().map(|name| format!("{name}. A {ROUTE53_SERVER}\n")).collect();
         let apex = format!("{PARENT}. NS {PARENTS_OWN_SERVER}.\n{PARENTS_OWN_SERVER}. A {PARENT_SERVER}\n");
         fs::write(place.path("root.zone"), zone_file(".", &(apex + &glue)))?;
-        fs::write(place.path("root.hints"), format!(". 3600 NS {PARENTS_OWN_SERVER}.\n{PARENTS_OWN_SERVER}. 3600 A {PARENT_SERVER}\n"))?;
+        fs::write(
+            place.path("root.hints"),
+            format!(". 3600 NS {PARENTS_OWN_SERVER}.\n{PARENTS_OWN_SERVER}. 3600 A {PARENT_SERVER}\n"),
+        )?;
         write_parent(&place.directory, &name_servers)?;
         let nsd = format!(
             "server:\n ip-address: {PARENT_SERVER}\n username: \"\"\n zonesdir: /run\n pidfile: \"\"\n zonelistfile: /run/zone.list\n \
@@ -53,14 +56,18 @@ impl Dns {
         Ok(Self {
             directory: place.directory.clone(),
             parent: place.tool("nsd -d -c /run/nsd.conf").daemon(&place.path("nsd.log"))?,
-            _resolver: place.tool("unbound -d -c /run/unbound.conf").daemon(&place.path("unbound.log"))?,
+            resolver: place.tool("unbound -d -c /run/unbound.conf").daemon(&place.path("unbound.log"))?,
         })
     }
 
     /// Sets the NS records that the parent has for the cluster's zone.
     pub fn delegate(&self, name_servers: &[String]) -> Result<()> {
         write_parent(&self.directory, name_servers)?;
-        Ok(kill(Pid::from_raw(self.parent.0.id().try_into()?), Signal::SIGHUP)?)
+        reload(&self.parent)
+    }
+
+    pub fn flush_cache(&self) -> Result<()> {
+        reload(&self.resolver)
     }
 
     /// The addresses that the VPC's resolver gives for a name, by a real query.
@@ -77,8 +84,14 @@ impl Dns {
     }
 }
 
+fn reload(daemon: &Daemon) -> Result<()> {
+    Ok(kill(Pid::from_raw(daemon.0.id().try_into()?), Signal::SIGHUP)?)
+}
+
 fn zone_file(origin: &str, records: &str) -> String {
-    format!("$ORIGIN {origin}\n$TTL 20\n@ SOA {PARENTS_OWN_SERVER}. lab. 1 3600 600 86400 20\n@ NS {PARENTS_OWN_SERVER}.\n{records}")
+    format!(
+        "$ORIGIN {origin}\n$TTL 20\n@ SOA {PARENTS_OWN_SERVER}. lab. 1 3600 600 86400 20\n@ NS {PARENTS_OWN_SERVER}.\n{records}"
+    )
 }
 
 fn write_parent(directory: &std::path::Path, name_servers: &[String]) -> Result<()> {
@@ -121,7 +134,8 @@ fn answer(zone: &mut HostedZone, request: &[u8]) -> Result<Vec<u8>> {
         let apex = absolute(&zone.zone.name)?;
         let soa = SOA::new(apex.clone(), apex.clone(), 1, 7200, 900, 1_209_600, 86_400);
         reply.add_authority(Record::from_rdata(apex, NEGATIVE_TTL, RData::SOA(soa)));
-        reply.metadata.response_code = if zone.has_name(&name) { ResponseCode::NoError } else { ResponseCode::NXDomain };
+        reply.metadata.response_code =
+            if zone.has_name(&name) { ResponseCode::NoError } else { ResponseCode::NXDomain };
     }
     Ok(reply.to_vec()?)
 }

@@ -9,19 +9,31 @@ use std::process::Command;
 
 #[derive(clap::Subcommand)]
 pub enum Task {
-    Image { deb: std::path::PathBuf, mirror: String },
+    Image {
+        deb: std::path::PathBuf,
+        mirror: String,
+    },
     Demo {
         #[arg(long)]
         keep: bool,
     },
-    Suite { name: String, only: Vec<String> },
+    Suite {
+        name: String,
+        only: Vec<String>,
+    },
 }
 
 /// This program again, as root, for one [`Task`]. Only the image build needs the host's network.
 pub fn command(cache: &Cache, task: &str) -> Command {
     let network = if task == "image" { "" } else { "--net" };
-    let mut command = as_root("setpriv", &format!("--pdeathsig KILL unshare --pid --fork --kill-child --mount-proc {network}"));
-    command.arg(&cache.lab_program).arg("--cache").arg(&cache.root).args(cache.kvm.then_some("--kvm")).args(["inside", task]);
+    let mut command =
+        as_root("setpriv", &format!("--pdeathsig KILL unshare --pid --fork --kill-child --mount-proc {network}"));
+    command
+        .arg(&cache.lab_program)
+        .arg("--cache")
+        .arg(&cache.root)
+        .args(cache.kvm.then_some("--kvm"))
+        .args(["inside", task]);
     command
 }
 
@@ -29,9 +41,15 @@ pub fn inside(cache: &Cache, task: &Task) -> Result<()> {
     // The tasks add addresses and mounts, which must never happen on the host itself.
     ensure!(std::process::id() == 1, "this is started by the lab itself; use `cargo lab demo` or `cargo lab test`");
     // The first process of a namespace ignores the signals that it has no handler for.
-    std::thread::spawn(|| {
+    let directory = match task {
+        Task::Image { .. } => None,
+        Task::Demo { .. } => Some(cache.run_directory("demo")),
+        Task::Suite { name, .. } => Some(cache.run_directory(name)),
+    };
+    std::thread::spawn(move || {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         if runtime.and_then(|runtime| runtime.block_on(tokio::signal::ctrl_c())).is_ok() {
+            directory.as_deref().into_iter().for_each(crate::lab::remove_disks);
             std::process::exit(130);
         }
     });

@@ -52,12 +52,16 @@ impl Place<'_> {
     }
 }
 
-/// Disks are large, and logs are all that is worth keeping.
 impl Drop for Place<'_> {
     fn drop(&mut self) {
-        for name in ["disks", "etcd"] {
-            fs::remove_dir_all(self.path(name)).ok();
-        }
+        remove_disks(&self.directory);
+    }
+}
+
+/// They are large, and a run's logs are all that is worth keeping.
+pub fn remove_disks(directory: &std::path::Path) {
+    for name in ["disks", "etcd"] {
+        fs::remove_dir_all(directory.join(name)).ok();
     }
 }
 
@@ -68,7 +72,8 @@ impl<'a> Lab<'a> {
         fs::create_dir_all(place.path("disks"))?;
         command("mount", "--bind").arg(&place.directory).arg(cache.rootfs().join("run")).text()?;
         command("mount", "--bind /dev").arg(cache.rootfs().join("dev")).text()?;
-        let addresses = [GATEWAY, RESOLVER, PARENT_SERVER, ROUTE53_SERVER, METADATA].map(|ip| format!("address add {ip}/16 dev {BRIDGE}\n"));
+        let addresses = [GATEWAY, RESOLVER, PARENT_SERVER, ROUTE53_SERVER, METADATA]
+            .map(|ip| format!("address add {ip}/16 dev {BRIDGE}\n"));
         // With a fixed MAC address, the bridge does not change its own as guests come and go.
         let links = format!("link set lo up\nlink add {BRIDGE} address 02:00:00:00:00:01 mtu {MTU} up type bridge\n");
         command("ip", "-batch -").text_from(&(links + &addresses.concat()))?;

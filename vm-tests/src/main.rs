@@ -65,7 +65,6 @@ enum Command {
 }
 
 fn main() -> std::process::ExitCode {
-
     match run(Cli::parse()) {
         Ok(()) => std::process::ExitCode::SUCCESS,
         Err(error) => {

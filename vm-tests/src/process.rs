@@ -68,7 +68,9 @@ pub fn eventually<T>(seconds: u64, what: &str, mut attempt: impl FnMut() -> Resu
     loop {
         match attempt() {
             Ok(value) => return Ok(value),
-            Err(error) if started.elapsed().as_secs() > seconds => bail!("gave up on {what} after {seconds}s: {error:#}"),
+            Err(error) if started.elapsed().as_secs() > seconds => {
+                bail!("gave up on {what} after {seconds}s: {error:#}")
+            }
             Err(_) => std::thread::sleep(Duration::from_secs(1)),
         }
     }

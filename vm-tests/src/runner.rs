@@ -48,16 +48,28 @@ pub fn test(cache: &Cache, selection: &Selection) -> Result<()> {
 
     let build = setup::digest(&[&cache.root.join("guest.stamp"), &cache.lab_program])?;
     let record = cache.root.join("passed");
-    let earlier = fs::read_to_string(&record).ok().filter(|text| selection.resume && text.starts_with(&build)).unwrap_or(build + "\n");
+    let earlier = fs::read_to_string(&record)
+        .ok()
+        .filter(|text| selection.resume && text.starts_with(&build))
+        .unwrap_or(build + "\n");
     let chosen = |suite: &Suite| {
         let is_asked = |name: &&str| match &selection.names[..] {
             [] => suite.by_default || selection.all,
             names => names.iter().any(|it| it == name || it == suite.name),
         };
-        suite.scenarios.iter().map(|(name, _)| *name).filter(is_asked).filter(|name| !earlier.lines().any(|it| it == *name)).collect()
+        suite
+            .scenarios
+            .iter()
+            .map(|(name, _)| *name)
+            .filter(is_asked)
+            .filter(|name| !earlier.lines().any(|it| it == *name))
+            .collect()
     };
     let work: Vec<(&Suite, Vec<&str>)> = SUITES.iter().map(|suite| (suite, chosen(suite))).collect();
     let total: usize = work.iter().map(|(_, names)| names.len()).sum();
+    if work.iter().any(|(suite, names)| !suite.by_default && !names.is_empty()) {
+        setup::kubernetes(cache, setup::OLDER_KUBERNETES, &["kube-apiserver"])?;
+    }
     progress(format!("Running {total} guest scenarios"));
 
     let queue = Mutex::new(work.iter().filter(|(_, names)| !names.is_empty()));
@@ -73,7 +85,11 @@ pub fn test(cache: &Cache, selection: &Selection) -> Result<()> {
             scope.spawn(|| {
                 while let Some((suite, names)) = queue.lock().ok().and_then(|mut queue| queue.next()) {
                     if let Err(error) = run_suite(cache, suite, names, note_pass) {
-                        eprintln!("{}: {error}; its logs are in {}", suite.name, cache.run_directory(suite.name).display());
+                        eprintln!(
+                            "{}: {error}; its logs are in {}",
+                            suite.name,
+                            cache.run_directory(suite.name).display()
+                        );
                     }
                 }
             });

@@ -25,7 +25,8 @@ impl Route53 for Aws {
         let route53 = &self.clients(region).await.route53;
         let (mut zones, mut next) = (Vec::new(), None);
         loop {
-            let request = route53.client.list_hosted_zones_by_name().dns_name(&**name).set_hosted_zone_id(next).max_items(PAGE);
+            let request =
+                route53.client.list_hosted_zones_by_name().dns_name(&**name).set_hosted_zone_id(next).max_items(PAGE);
             let page = self.finish(route53, ("route53:ListHostedZonesByName", "*"), request.send().await)?;
             // The name is where the listing starts, not a filter.
             zones.extend(page.hosted_zones().iter().filter_map(zone).filter(|zone| zone.name == **name));
@@ -42,7 +43,12 @@ impl Route53 for Aws {
         let reply = self.finish(route53, call, route53.client.get_hosted_zone().id(&**id).send().await)?;
         let empty = || Fault::new(Kind::Server, action, resource, "the reply has no zone");
         Ok(Zone {
-            name_servers: reply.delegation_set().iter().flat_map(|set| set.name_servers()).map(|name| plain(name)).collect(),
+            name_servers: reply
+                .delegation_set()
+                .iter()
+                .flat_map(|set| set.name_servers())
+                .map(|name| plain(name))
+                .collect(),
             vpcs: reply.vpcs().iter().filter_map(|vpc| vpc.vpc_id().map(String::from)).collect(),
             ..reply.hosted_zone().and_then(zone).ok_or_else(empty)?
         })
@@ -53,12 +59,19 @@ impl Route53 for Aws {
         let first = route53.client.list_resource_record_sets().hosted_zone_id(&**zone).start_record_name(&**name);
         let (mut sets, mut request) = (Vec::new(), first.clone().max_items(PAGE));
         loop {
-            let page = self.finish(route53, ("route53:ListResourceRecordSets", &zone_arn(region, zone)), request.send().await)?;
+            let page = self.finish(
+                route53,
+                ("route53:ListResourceRecordSets", &zone_arn(region, zone)),
+                request.send().await,
+            )?;
             sets.extend(page.resource_record_sets().iter().map(record_set).filter(|set| set.name == **name));
             if !page.is_truncated() || page.next_record_name().map(plain).as_deref() != Some(name) {
                 return Ok(sets);
             }
-            request = first.clone().set_start_record_type(page.next_record_type).set_start_record_identifier(page.next_record_identifier);
+            request = first
+                .clone()
+                .set_start_record_type(page.next_record_type)
+                .set_start_record_identifier(page.next_record_identifier);
         }
     }
 
@@ -66,7 +79,8 @@ impl Route53 for Aws {
         let route53 = &self.clients(region).await.route53;
         let call @ (action, resource) = ("route53:ChangeResourceRecordSets", &*zone_arn(region, zone));
         let batch = batch(changes).map_err(|error| Fault::new(Kind::Rejected, action, resource, error))?;
-        let result = route53.client.change_resource_record_sets().hosted_zone_id(&**zone).change_batch(batch).send().await;
+        let result =
+            route53.client.change_resource_record_sets().hosted_zone_id(&**zone).change_batch(batch).send().await;
         let id = self.finish(route53, call, result)?.change_info.map(|change| change.id);
         let id = id.ok_or_else(|| Fault::new(Kind::Server, action, resource, "the reply has no change id"))?;
         Ok(id.trim_start_matches("/change/").into())
@@ -82,7 +96,13 @@ impl Route53 for Aws {
 
 fn zone(zone: &types::HostedZone) -> Option<Zone> {
     let private = zone.config().is_some_and(|config| config.private_zone());
-    Some(Zone { id: zone.id().parse().ok()?, name: plain(zone.name()), private, name_servers: Vec::new(), vpcs: Vec::new() })
+    Some(Zone {
+        id: zone.id().parse().ok()?,
+        name: plain(zone.name()),
+        private,
+        name_servers: Vec::new(),
+        vpcs: Vec::new(),
+    })
 }
 
 fn record_set(set: &ResourceRecordSet) -> RecordSet {

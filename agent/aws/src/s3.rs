@@ -21,15 +21,21 @@ impl Aws {
         let tried = lock(&self.bucket_regions).get(bucket).cloned().unwrap_or_else(|| region.into());
         let s3 = &self.clients(&tried).await.s3;
         let outcome = self.finish(s3, call, send(&s3.client).await);
-        const ELSEWHERE: [&str; 4] =
-            ["PermanentRedirect", "TemporaryRedirect", "AuthorizationHeaderMalformed", "IllegalLocationConstraintException"];
+        const ELSEWHERE: [&str; 4] = [
+            "PermanentRedirect",
+            "TemporaryRedirect",
+            "AuthorizationHeaderMalformed",
+            "IllegalLocationConstraintException",
+        ];
         if !outcome.as_ref().is_err_and(|fault| ELSEWHERE.contains(&fault.code.as_str())) {
             return outcome;
         }
         // The reply names the region even when it is a refusal.
         let actual = match s3.client.head_bucket().bucket(bucket).send().await {
             Ok(reply) => reply.bucket_region,
-            Err(error) => error.raw_response().and_then(|reply| reply.headers().get("x-amz-bucket-region")).map(String::from),
+            Err(error) => {
+                error.raw_response().and_then(|reply| reply.headers().get("x-amz-bucket-region")).map(String::from)
+            }
         };
         let Some(actual) = actual.filter(|actual| *actual != tried) else { return outcome };
         let s3 = &self.clients(&actual).await.s3;
@@ -42,10 +48,11 @@ impl Aws {
 impl S3 for Aws {
     async fn get(&self, region: &str, bucket: &str, key: &str) -> Outcome<Option<Vec<u8>>> {
         let call @ (action, resource) = ("s3:GetObject", &*arn::s3(region, &format!("{bucket}/{key}")));
-        let object = match self.in_bucket((region, bucket), call, |s3| s3.get_object().bucket(bucket).key(key).send()).await {
-            Err(fault) if fault.code == "NoSuchKey" => return Ok(None),
-            other => other?,
-        };
+        let object =
+            match self.in_bucket((region, bucket), call, |s3| s3.get_object().bucket(bucket).key(key).send()).await {
+                Err(fault) if fault.code == "NoSuchKey" => return Ok(None),
+                other => other?,
+            };
         if object.content_length().is_some_and(|length| length > LARGEST) {
             return Err(Fault::new(Kind::Rejected, action, resource, "the object is larger than the limit of 4 MiB"));
         }
@@ -69,7 +76,9 @@ impl S3 for Aws {
         let call = ("s3:ListBucket", &*arn::s3(region, bucket));
         let (mut keys, mut token) = (Vec::new(), None);
         loop {
-            let send = |s3: &Client| s3.list_objects_v2().bucket(bucket).prefix(prefix).set_continuation_token(token.clone()).send();
+            let send = |s3: &Client| {
+                s3.list_objects_v2().bucket(bucket).prefix(prefix).set_continuation_token(token.clone()).send()
+            };
             let page = self.in_bucket((region, bucket), call, send).await?;
             keys.extend(page.contents().iter().filter_map(|object| object.key().map(String::from)));
             token = page.next_continuation_token;

@@ -14,7 +14,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-const EXIT_CODES: &str = "Exit codes: 0 success; 1 not ready, problems found or input refused; 2 wrong usage; 3 daemon not reachable.";
+const EXIT_CODES: &str =
+    "Exit codes: 0 success; 1 not ready, problems found or input refused; 2 wrong usage; 3 daemon not reachable.";
 
 /// Turns an EC2 instance into a working Kubernetes node, and says why when it cannot.
 #[derive(Parser)]

@@ -5,9 +5,12 @@ use agent_core::paths;
 use agent_core::ports::Ports;
 use agent_host::{Imds, LinuxDisks, LinuxFiles, LinuxHost, LinuxNetwork, SystemBus};
 use std::sync::Arc;
+use tokio::signal::unix::{SignalKind, signal};
 
 /// Nothing is contacted until a port is called.
 pub fn ports() -> anyhow::Result<(Ports, Arc<Aws>)> {
+    // A parent that ignores SIGCHLD passes that on, and exit codes would then be lost. Any handler undoes it.
+    drop(signal(SignalKind::child())?);
     let aws = Arc::new(Aws::from_environment());
     let ports = Ports {
         metadata: Arc::new(Imds::from_environment()?),
@@ -24,7 +27,10 @@ pub fn ports() -> anyhow::Result<(Ports, Arc<Aws>)> {
 }
 
 pub fn require_root(command: &str) -> anyhow::Result<()> {
-    anyhow::ensure!(nix::unistd::geteuid().is_root(), "`agent {command}` reads disks and keys, so it needs root; use sudo");
+    anyhow::ensure!(
+        nix::unistd::geteuid().is_root(),
+        "`agent {command}` reads disks and keys, so it needs root; use sudo"
+    );
     Ok(())
 }
 

@@ -50,7 +50,9 @@ impl BootConfig {
         found.dedup();
         match found.len() {
             0 | 1 => Ok(found.pop()),
-            count => Err(Problem::new(USER_DATA, format!("it holds {count} different boot configs")).suggest("keep one")),
+            count => {
+                Err(Problem::new(USER_DATA, format!("it holds {count} different boot configs")).suggest("keep one"))
+            }
         }
     }
 }
@@ -83,7 +85,8 @@ fn gunzip(bytes: &[u8]) -> Result<Vec<u8>, Problem> {
 }
 
 fn from_mime(bytes: &[u8]) -> Result<Vec<BootConfig>, Problem> {
-    let message = MessageParser::default().parse(bytes).ok_or_else(|| Problem::new(USER_DATA, "its MIME is damaged"))?;
+    let message =
+        MessageParser::default().parse(bytes).ok_or_else(|| Problem::new(USER_DATA, "its MIME is damaged"))?;
     if message.parts.len() > MOST_PARTS {
         return Err(Problem::new(USER_DATA, format!("it has more than {MOST_PARTS} MIME parts")));
     }
@@ -199,7 +202,10 @@ mod tests {
     #[test]
     fn bad_user_data_is_refused_with_its_cause() {
         let error = |user_data: &[u8]| BootConfig::from_user_data(user_data).unwrap_err().to_string();
-        assert!(error(b"store = \"s3://a\"\ngruop = \"x\"").contains(":2: gruop: unknown key `gruop`; did you mean `group`"));
+        assert!(
+            error(b"store = \"s3://a\"\ngruop = \"x\"")
+                .contains(":2: gruop: unknown key `gruop`; did you mean `group`")
+        );
         assert!(error(b"store: s3://a\ngroup: x").contains("TOML, not YAML"));
         assert!(error(&gzip(&vec![b' '; 2 << 20])).contains("limit of 1 MiB"));
         assert!(error(&gzip(TOML.as_bytes())[..20]).contains("gzip stream is damaged"));

@@ -38,7 +38,9 @@ pub async fn collect(ports: &Ports, boot_config: &str, reports: Vec<(String, Str
     let mut paths: Vec<String> = [boot_config].iter().chain(FILES).map(|path| path.to_string()).collect();
     paths.extend(cni::configs(ports, paths::CNI_DIR).await.unwrap_or_default());
     for directory in DIRECTORIES {
-        paths.extend(ports.files.list(directory).await.unwrap_or_default().iter().map(|name| format!("{directory}/{name}")));
+        paths.extend(
+            ports.files.list(directory).await.unwrap_or_default().iter().map(|name| format!("{directory}/{name}")),
+        );
     }
     for path in paths {
         match ports.files.read(&path).await {

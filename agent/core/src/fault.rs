@@ -19,7 +19,10 @@ pub struct Fault {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Kind {
     /// No answer. At [`Step::Reply`] the call may still have taken effect.
-    Unreachable { host: String, step: Step },
+    Unreachable {
+        host: String,
+        step: Step,
+    },
     NoCredentials,
     Denied,
     Throttled,

@@ -59,7 +59,10 @@ pub async fn survey(ports: &Ports, store: &Store, region: Option<&str>) -> Resul
     let invalid = |why: String| Finding::new(Code::ConfigInvalid, why);
     let config = config::load(&store.address(CLUSTER_CONFIG), &store.require(ports, CLUSTER_CONFIG).await?);
     let config = config.map_err(|problems| invalid(crate::text::list(problems)))?.config;
-    let mut unknown = Vec::from_iter((!config.status.report_to_store).then(|| "nodes report only with `report_to_store = true` under [status]".into()));
+    let mut unknown = Vec::from_iter(
+        (!config.status.report_to_store)
+            .then(|| "nodes report only with `report_to_store = true` under [status]".into()),
+    );
 
     let keys = store.list(ports, report::FOLDER).await?;
     let fetch = async |key: &String| {
@@ -76,21 +79,42 @@ pub async fn survey(ports: &Ports, store: &Store, region: Option<&str>) -> Resul
     let nodes: Vec<NodeRow> = reports.iter().map(|(instance, status)| node_row(ports, instance, status)).collect();
 
     let spec = config::etcd_slots(&config).map_err(invalid)?;
-    let reported = reports.iter().find_map(|(_, status)| status.node.region.as_ref()?.parse::<crate::names::Label>().ok());
+    let reported =
+        reports.iter().find_map(|(_, status)| status.node.region.as_ref()?.parse::<crate::names::Label>().ok());
     let volumes = match region.or(reported.as_deref()).filter(|_| !spec.slots.is_empty()) {
-        Some(region) => ports.ec2.volumes(region, &[marks::cluster_tag(&config.cluster.name)]).await.map_err(|it| it.to_string()),
+        Some(region) => {
+            ports.ec2.volumes(region, &[marks::cluster_tag(&config.cluster.name)]).await.map_err(|it| it.to_string())
+        }
         None => Err("give the cluster's region with --region".into()),
     };
-    unknown.extend(volumes.as_ref().err().filter(|_| !spec.slots.is_empty()).map(|why| printable(&format!("who holds each slot: {why}"))));
+    unknown.extend(
+        volumes
+            .as_ref()
+            .err()
+            .filter(|_| !spec.slots.is_empty())
+            .map(|why| printable(&format!("who holds each slot: {why}"))),
+    );
     let slots = spec.slots.keys().map(|member| {
-        let locks = volumes.iter().flatten().filter(|it| place(&spec, it).is_some_and(|(_, of, is_lock)| is_lock && of == *member));
+        let locks = volumes
+            .iter()
+            .flatten()
+            .filter(|it| place(&spec, it).is_some_and(|(_, of, is_lock)| is_lock && of == *member));
         let lock = locks.max_by_key(|volume| volume.holder().is_some());
         let holder = lock.and_then(|volume| volume.holder()).map(|attachment| attachment.instance.clone());
         let state = match &holder {
             None if volumes.is_ok() => Health::Vacant,
-            _ => nodes.iter().find(|node| Some(&node.instance_id) == holder.as_ref()).map_or(Health::Unknown, |node| node.state),
+            _ => nodes
+                .iter()
+                .find(|node| Some(&node.instance_id) == holder.as_ref())
+                .map_or(Health::Unknown, |node| node.state),
         };
-        SlotRow { member: member.to_string(), state, volume: lock.map(|it| it.id.to_string()), zone: lock.map(|it| it.zone.clone()), holder }
+        SlotRow {
+            member: member.to_string(),
+            state,
+            volume: lock.map(|it| it.id.to_string()),
+            zone: lock.map(|it| it.zone.clone()),
+            holder,
+        }
     });
     Ok(Fleet { cluster: config.cluster.name.to_string(), slots: slots.collect(), nodes, unknown })
 }
@@ -140,12 +164,18 @@ impl Fleet {
             text += &format!("\n{QUIET}SLOT         STATE     ZONE         VOLUME                 HOLDER{QUIET:#}\n");
         }
         for SlotRow { member, state, volume, zone, holder } in &self.slots {
-            text += &format!("{member:<12} {} {:<12} {:<22} {}\n", state.cell(), cell(zone), cell(volume), cell(holder));
+            text +=
+                &format!("{member:<12} {} {:<12} {:<22} {}\n", state.cell(), cell(zone), cell(volume), cell(holder));
         }
         text += &format!("\n{QUIET}INSTANCE             STATE     GROUP            REPORTED  DETAIL{QUIET:#}\n");
         for node in &self.nodes {
             let (age, detail) = (cell(&node.age_seconds.map(duration)), printable(&node.headline));
-            text += &format!("{:<20} {} {:<16} {age:<9} {detail}\n", node.instance_id, node.state.cell(), cell(&node.group));
+            text += &format!(
+                "{:<20} {} {:<16} {age:<9} {detail}\n",
+                node.instance_id,
+                node.state.cell(),
+                cell(&node.group)
+            );
         }
         // One node's full finding stands for all that share its code.
         let mut shown = std::collections::BTreeSet::new();

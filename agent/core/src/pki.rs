@@ -28,7 +28,8 @@ impl std::fmt::Debug for Secret {
 /// Reads a bootstrap token. The error never repeats the input.
 pub fn parse_token(bytes: &[u8]) -> Result<Secret, &'static str> {
     let text = text::decode(bytes)?;
-    let part = |part: &str, length| part.len() == length && part.bytes().all(|b| matches!(b, b'a'..=b'z' | b'0'..=b'9'));
+    let part =
+        |part: &str, length| part.len() == length && part.bytes().all(|b| matches!(b, b'a'..=b'z' | b'0'..=b'9'));
     match text.trim().split_once('.') {
         Some((id, secret)) if part(id, 6) && part(secret, 16) => Ok(Secret::new(text.trim())),
         _ => Err("it is not a bootstrap token: 6 lower-case letters or digits, a dot, and 16 more"),

@@ -25,12 +25,16 @@ impl Console {
     pub fn message(&mut self, status: &Status) -> Option<String> {
         let blocker = status.blocker();
         let code = blocker.map(|finding| finding.code.clone());
-        if code == self.blocker || (code.is_none() && !status.ready) || self.spoke.is_some_and(|at| at.elapsed() < CONSOLE_GAP) {
+        if code == self.blocker
+            || (code.is_none() && !status.ready)
+            || self.spoke.is_some_and(|at| at.elapsed() < CONSOLE_GAP)
+        {
             return None;
         }
         (self.blocker, self.spoke) = (code, Some(Instant::now()));
         let evidence = blocker.iter().flat_map(|it| &it.evidence).map(|it| format!("  {}: {}", it.name, it.value));
-        let lines = [status.headline()].into_iter().chain(evidence).chain(blocker.map(|it| format!("  fix: {}", it.fix)));
+        let lines =
+            [status.headline()].into_iter().chain(evidence).chain(blocker.map(|it| format!("  fix: {}", it.fix)));
         Some(lines.map(|line| format!("bootstrap-agent: {line}\n")).collect())
     }
 }

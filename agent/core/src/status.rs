@@ -101,7 +101,8 @@ impl State {
 
 impl FindingStatus {
     pub fn new(finding: &Finding, severity: Severity, phase: &str, lasted: Duration) -> Self {
-        let evidence = finding.evidence().iter().map(|(name, value)| Evidence { name: name.clone(), value: value.clone() });
+        let evidence =
+            finding.evidence().iter().map(|(name, value)| Evidence { name: name.clone(), value: value.clone() });
         Self {
             code: finding.code().id().into(),
             severity,

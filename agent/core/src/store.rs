@@ -15,7 +15,10 @@ pub const JOIN_TOKEN: &str = "join/token";
 #[serde(try_from = "String", into = "String")]
 pub enum StoreUrl {
     /// The prefix is empty or ends with a slash.
-    S3 { bucket: String, prefix: String },
+    S3 {
+        bucket: String,
+        prefix: String,
+    },
     Directory(String),
 }
 
@@ -28,7 +31,9 @@ impl FromStr for StoreUrl {
         let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
         match scheme.to_ascii_lowercase().as_str() {
             _ if rest.contains(char::is_control) => Err("the store's address holds a control character".into()),
-            _ if rest.ends_with("/cluster.toml") => Err("the store is a prefix, not a file; remove /cluster.toml".into()),
+            _ if rest.ends_with("/cluster.toml") => {
+                Err("the store is a prefix, not a file; remove /cluster.toml".into())
+            }
             "s3" if is_word(bucket, "-._", 255) => {
                 let prefix = if prefix.is_empty() { String::new() } else { format!("{prefix}/") };
                 Ok(Self::S3 { bucket: bucket.into(), prefix })
@@ -89,7 +94,9 @@ impl Store {
 
     pub async fn put(&self, ports: &Ports, key: &str, body: &[u8]) -> Result<(), Finding> {
         match &self.url {
-            StoreUrl::S3 { bucket, prefix } => ports.s3.put(&self.region, bucket, &format!("{prefix}{key}"), body).await,
+            StoreUrl::S3 { bucket, prefix } => {
+                ports.s3.put(&self.region, bucket, &format!("{prefix}{key}"), body).await
+            }
             StoreUrl::Directory(path) => ports.files.write(&format!("{path}/{key}"), &Content::public(body)).await,
         }
         .map_err(|fault| self.explain(key, fault))

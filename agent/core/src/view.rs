@@ -19,7 +19,8 @@ pub fn status(status: &Status) -> String {
         (false, None) => (CAUTION, "Starting"),
     };
     let node = &status.node;
-    let facts = [("", &node.instance_id), ("cluster ", &node.cluster), ("group ", &node.group), ("member ", &node.member)];
+    let facts =
+        [("", &node.instance_id), ("cluster ", &node.cluster), ("group ", &node.group), ("member ", &node.member)];
     let facts: Vec<_> = facts.iter().filter_map(|(name, value)| Some(format!("{name}{}", value.as_ref()?))).collect();
     let mut text = format!("{style}{verdict}{style:#}  {}\n\n", printable(&facts.join(", ")));
     text.extend(status.findings.iter().map(|it| finding(it) + "\n"));
@@ -39,7 +40,10 @@ pub fn state_style(state: State) -> Style {
 
 fn phase(phase: &PhaseStatus) -> String {
     let (style, age) = (state_style(phase.state), duration(phase.age_seconds));
-    let retry = phase.next_retry_seconds.map(|seconds| format!(" {QUIET}(next try in {seconds}s){QUIET:#}")).unwrap_or_default();
+    let retry = phase
+        .next_retry_seconds
+        .map(|seconds| format!(" {QUIET}(next try in {seconds}s){QUIET:#}"))
+        .unwrap_or_default();
     let (name, state, detail) = (printable(&phase.name), phase.state.name(), printable(&phase.detail));
     format!("{name:<9} {style}{state:<8}{style:#} {age:<8} {:<6} {detail}{retry}\n", phase.attempts)
 }
@@ -69,14 +73,23 @@ impl Progress {
     pub fn update(&mut self, status: &Status) -> String {
         let last = self.last.replace(status.clone());
         let (old_phases, old_findings) = last.map(|last| (last.phases, last.findings)).unwrap_or_default();
-        let is_old = |it: &PhaseStatus| old_phases.iter().any(|old| (&old.name, old.state, &old.detail) == (&it.name, it.state, &it.detail));
+        let is_old = |it: &PhaseStatus| {
+            old_phases.iter().any(|old| (&old.name, old.state, &old.detail) == (&it.name, it.state, &it.detail))
+        };
         let mut text = String::new();
-        for phase in status.phases.iter().filter(|it| !is_old(it) && it.state != State::Blocked && it.detail != "looking") {
+        for phase in
+            status.phases.iter().filter(|it| !is_old(it) && it.state != State::Blocked && it.detail != "looking")
+        {
             let (style, state, detail) = (state_style(phase.state), phase.state.name(), printable(&phase.detail));
             let time = duration(status.uptime_seconds);
-            text += &format!("{QUIET}{time:>7}{QUIET:#}  {:<9} {style}{state:<8}{style:#} {detail}\n", printable(&phase.name));
+            text += &format!(
+                "{QUIET}{time:>7}{QUIET:#}  {:<9} {style}{state:<8}{style:#} {detail}\n",
+                printable(&phase.name)
+            );
         }
-        text.extend(status.findings.iter().filter(|it| !old_findings.iter().any(|old| old.code == it.code)).map(finding));
+        text.extend(
+            status.findings.iter().filter(|it| !old_findings.iter().any(|old| old.code == it.code)).map(finding),
+        );
         text
     }
 }

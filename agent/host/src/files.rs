@@ -27,7 +27,8 @@ impl Files for LinuxFiles {
 
     async fn remove(&self, path: &str) -> Outcome<()> {
         let owned = PathBuf::from(path);
-        blocking("remove", path, move || if_exists(fs::remove_file(&owned))?.map_or(Ok(()), |()| sync_parent(&owned))).await
+        blocking("remove", path, move || if_exists(fs::remove_file(&owned))?.map_or(Ok(()), |()| sync_parent(&owned)))
+            .await
     }
 
     async fn list(&self, directory: &str) -> Outcome<Vec<String>> {
@@ -61,7 +62,9 @@ fn write(path: &Path, content: &Content) -> io::Result<()> {
 }
 
 fn create_parents(path: &Path) -> io::Result<()> {
-    let Some(parent) = path.parent().filter(|parent| !parent.as_os_str().is_empty() && !parent.is_dir()) else { return Ok(()) };
+    let Some(parent) = path.parent().filter(|parent| !parent.as_os_str().is_empty() && !parent.is_dir()) else {
+        return Ok(());
+    };
     create_parents(parent)?;
     DirBuilder::new().recursive(true).mode(0o755).create(parent)?;
     sync_parent(parent)

@@ -69,7 +69,8 @@ impl Host for LinuxHost {
     async fn mtu(&self) -> Outcome<u32> {
         let routes6 = read("/proc/net/ipv6_route").unwrap_or_default();
         let interface = default_interface(&read("/proc/net/route")?, &routes6);
-        let interface = interface.ok_or_else(|| Fault::local("find", "the primary interface", "there is no default route"))?;
+        let interface =
+            interface.ok_or_else(|| Fault::local("find", "the primary interface", "there is no default route"))?;
         let path = format!("/sys/class/net/{interface}/mtu");
         read(&path)?.trim().parse().map_err(|error| Fault::local("read", path, error))
     }
@@ -102,8 +103,15 @@ impl Host for LinuxHost {
     }
 
     async fn swaps(&self) -> Outcome<Vec<String>> {
-        let swaps = if_exists(fs::read_to_string("/proc/swaps")).map_err(|error| Fault::local("read", "/proc/swaps", error))?;
-        Ok(swaps.unwrap_or_default().lines().skip(1).filter_map(|line| line.split_whitespace().next()).map(unescape).collect())
+        let swaps =
+            if_exists(fs::read_to_string("/proc/swaps")).map_err(|error| Fault::local("read", "/proc/swaps", error))?;
+        Ok(swaps
+            .unwrap_or_default()
+            .lines()
+            .skip(1)
+            .filter_map(|line| line.split_whitespace().next())
+            .map(unescape)
+            .collect())
     }
 
     async fn swap_off(&self, path: &str) -> Outcome<()> {
@@ -111,7 +119,9 @@ impl Host for LinuxHost {
     }
 
     async fn version_of(&self, program: &str) -> Outcome<Option<String>> {
-        self.ask(program, |command| _ = command.arg("--version")).await.map_err(|error| Fault::local("run", program, error))
+        self.ask(program, |command| _ = command.arg("--version"))
+            .await
+            .map_err(|error| Fault::local("run", program, error))
     }
 
     async fn cni_versions(&self, plugin: &str) -> Outcome<Option<Vec<String>>> {
@@ -145,7 +155,9 @@ fn default_interface(routes: &str, routes6: &str) -> Option<String> {
         _ => None,
     });
     let v6 = routes6.lines().filter_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
-        [_, "00", _, _, _, metric, _, _, _, name] if name != "lo" => Some((u32::from_str_radix(metric, 16).ok()?, name)),
+        [_, "00", _, _, _, metric, _, _, _, name] if name != "lo" => {
+            Some((u32::from_str_radix(metric, 16).ok()?, name))
+        }
         _ => None,
     });
     v4.min().or(v6.min()).map(|(_, name)| name.into())

@@ -42,7 +42,8 @@ fn if_exists<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 /// The names in a directory, sorted. A missing directory has none.
 fn names_in(directory: impl AsRef<std::path::Path>) -> io::Result<Vec<String>> {
     let entries = if_exists(std::fs::read_dir(directory))?.into_iter().flatten();
-    let mut names = entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect::<io::Result<Vec<_>>>()?;
+    let mut names =
+        entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect::<io::Result<Vec<_>>>()?;
     names.sort();
     Ok(names)
 }

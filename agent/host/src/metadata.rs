@@ -23,7 +23,8 @@ impl Imds {
     /// Honours the same variables as the SDK.
     pub fn from_environment() -> reqwest::Result<Self> {
         let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-        let ipv6 = variable("AWS_EC2_METADATA_SERVICE_ENDPOINT_MODE").is_some_and(|mode| mode.eq_ignore_ascii_case("ipv6"));
+        let ipv6 =
+            variable("AWS_EC2_METADATA_SERVICE_ENDPOINT_MODE").is_some_and(|mode| mode.eq_ignore_ascii_case("ipv6"));
         let usual = if ipv6 { "http://[fd00:ec2::254]" } else { "http://169.254.169.254" };
         Self::new(variable("AWS_EC2_METADATA_SERVICE_ENDPOINT").as_deref().unwrap_or(usual))
     }
@@ -36,7 +37,9 @@ impl Imds {
         let url = format!("{}/latest/api/token", self.endpoint);
         let request = self.client.put(&url).header("X-aws-ec2-metadata-token-ttl-seconds", "21600");
         match http::send("PUT", &url, request).await? {
-            Reply { status: 200, body } if !body.is_empty() => Ok(token.insert(String::from_utf8_lossy(&body).into()).clone()),
+            Reply { status: 200, body } if !body.is_empty() => {
+                Ok(token.insert(String::from_utf8_lossy(&body).into()).clone())
+            }
             reply => Err(refusal("PUT", &url, reply.status)),
         }
     }
@@ -69,7 +72,8 @@ impl Metadata for Imds {
     async fn time(&self) -> Outcome<SystemTime> {
         // Even a refusal has a date, so no token is needed.
         let failed = |why: &dyn std::fmt::Display| Fault::local("read the time from", &self.endpoint, why);
-        let reply = self.client.get(format!("{}/latest/", self.endpoint)).send().await.map_err(|error| failed(&error))?;
+        let reply =
+            self.client.get(format!("{}/latest/", self.endpoint)).send().await.map_err(|error| failed(&error))?;
         let date = reply.headers().get("date").and_then(|date| date.to_str().ok()).unwrap_or_default();
         httpdate::parse_http_date(date).map_err(|error| failed(&error))
     }

@@ -57,12 +57,18 @@ async fn unit_at(connection: &Connection, path: OwnedObjectPath) -> zbus::Result
 }
 
 fn inputs<'a>(environment: impl IntoIterator<Item = &'a str>) -> Option<String> {
-    environment.into_iter().filter_map(|pair| pair.strip_prefix(INPUTS_VARIABLE)?.strip_prefix('=')).last().map(String::from)
+    environment
+        .into_iter()
+        .filter_map(|pair| pair.strip_prefix(INPUTS_VARIABLE)?.strip_prefix('='))
+        .last()
+        .map(String::from)
 }
 
 /// `None` for a process that is gone or going.
 async fn process(pid: u32, started_micros: u64) -> Option<Process> {
-    let read = async |file| Some(String::from_utf8_lossy(&tokio::fs::read(format!("/proc/{pid}/{file}")).await.ok()?).into_owned());
+    let read = async |file| {
+        Some(String::from_utf8_lossy(&tokio::fs::read(format!("/proc/{pid}/{file}")).await.ok()?).into_owned())
+    };
     let environment = read("environ").await.filter(|environment| !environment.is_empty())?;
     let now = Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC).ok()?);
     Some(Process {
@@ -78,7 +84,8 @@ impl Systemd for SystemBus {
         self.call("inspect", name, |manager| async move {
             let (connection, path) = (manager.inner().connection(), manager.load_unit(name.into()).await?);
             let unit = unit_at(connection, path.clone()).await?;
-            let service = ServiceProxy::builder(connection).path(path).cache_properties(CacheProperties::No).build().await?;
+            let service =
+                ServiceProxy::builder(connection).path(path).cache_properties(CacheProperties::No).build().await?;
             Ok(Unit {
                 load_state: unit.load_state().await?,
                 file_state: unit.unit_file_state().await?,
@@ -112,8 +119,10 @@ impl Systemd for SystemBus {
     }
 
     async fn enable(&self, name: &str) -> Outcome<()> {
-        self.call("enable", name, |manager| async move { manager.enable_unit_files(vec![name.into()], false, false).await.map(drop) })
-            .await
+        self.call("enable", name, |manager| async move {
+            manager.enable_unit_files(vec![name.into()], false, false).await.map(drop)
+        })
+        .await
     }
 
     async fn run(&self, verb: Verb, name: &str) -> Outcome<Option<String>> {

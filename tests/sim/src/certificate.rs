@@ -21,7 +21,8 @@ pub fn certificate(common_name: &str, not_after: SystemTime) -> String {
     let name = der(SEQUENCE, &[&der(0x31, &[&attribute])]);
     let validity = der(SEQUENCE, &[&time(SystemTime::UNIX_EPOCH), &time(not_after)]);
     let bits = der(0x03, &[&[0; 33]]);
-    let signed = der(SEQUENCE, &[&der(0x02, &[&[1]]), &ed25519, &name, &validity, &name, &der(SEQUENCE, &[&ed25519, &bits])]);
+    let signed =
+        der(SEQUENCE, &[&der(0x02, &[&[1]]), &ed25519, &name, &validity, &name, &der(SEQUENCE, &[&ed25519, &bits])]);
     let encoded = BASE64_STANDARD.encode(der(SEQUENCE, &[&signed, &ed25519, &bits]));
     format!("-----BEGIN CERTIFICATE-----\n{encoded}\n-----END CERTIFICATE-----\n")
 }

@@ -60,7 +60,9 @@ impl Cluster {
                 Some(node) => (200, node.json()),
                 None => (404, json!({ "reason": "NotFound" })),
             },
-            (Credential::Certificate(_), None) if path.starts_with("/api/v1/pods?") => (200, json!({ "items": self.pods })),
+            (Credential::Certificate(_), None) if path.starts_with("/api/v1/pods?") => {
+                (200, json!({ "items": self.pods }))
+            }
             _ => (403, json!({ "message": "Forbidden" })),
         };
         Reply { status, body: body.to_string().into() }
@@ -69,7 +71,8 @@ impl Cluster {
 
 impl KubeNode {
     fn json(&self) -> Value {
-        let ready = json!({ "type": "Ready", "status": if self.ready { "True" } else { "False" }, "message": self.message });
+        let ready =
+            json!({ "type": "Ready", "status": if self.ready { "True" } else { "False" }, "message": self.message });
         let taints: Vec<_> = self.taints.iter().map(|key| json!({ "key": key })).collect();
         json!({
             "spec": { "podCIDRs": Vec::from_iter(&self.pod_cidr), "taints": taints },
@@ -95,18 +98,27 @@ impl Resolver {
 
     pub fn query(&mut self, route53: &mut Route53, server: Option<IpAddr>, name: &str, kind: &str) -> Answer {
         let records = |kind: &str, ttl, values: &[String]| {
-            values.iter().map(|value| Record { name: name.into(), kind: kind.into(), ttl, value: value.clone() }).collect()
+            values
+                .iter()
+                .map(|value| Record { name: name.into(), kind: kind.into(), ttl, value: value.clone() })
+                .collect()
         };
         if server.is_some() {
             let zone = route53.zones.values().find(|it| it.zone.name == name && !it.zone.private);
-            return Answer { authority: records("NS", 300, zone.map_or(&[], |it| &it.delegated_to)), ..Answer::default() };
+            return Answer {
+                authority: records("NS", 300, zone.map_or(&[], |it| &it.delegated_to)),
+                ..Answer::default()
+            };
         }
         let key = (name.to_owned(), kind.to_owned());
         if self.cache.get(&key).is_none_or(|(_, ends)| *ends <= Instant::now()) {
             let found = match (name, kind) {
                 (PARENT, "NS") => Some((300, vec![PARENT_SERVER.0.into()])),
                 _ if (name, kind) == (PARENT_SERVER.0, "A") => Some((300, vec![PARENT_SERVER.1.into()])),
-                _ => route53.zone_for(name).and_then(|zone| zone.served(name, kind)).map(|set| (set.ttl, set.values.clone())),
+                _ => route53
+                    .zone_for(name)
+                    .and_then(|zone| zone.served(name, kind))
+                    .map(|set| (set.ttl, set.values.clone())),
             };
             let answer = match &found {
                 Some((ttl, values)) => Answer { records: records(kind, *ttl, values), ..Answer::default() },
@@ -116,7 +128,11 @@ impl Resolver {
             self.cache.insert(key.clone(), (answer, Instant::now() + Duration::from_secs(ttl.into())));
         }
         let (mut answer, ends) = self.cache[&key].clone();
-        answer.records.iter_mut().chain(&mut answer.authority).for_each(|it| it.ttl = (ends - Instant::now()).as_secs() as u32);
+        answer
+            .records
+            .iter_mut()
+            .chain(&mut answer.authority)
+            .for_each(|it| it.ttl = (ends - Instant::now()).as_secs() as u32);
         answer
     }
 }

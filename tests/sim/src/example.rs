@@ -68,6 +68,11 @@ impl Cloud {
 
     pub fn volume_of(&mut self, etcd_cluster: &str, member: char) -> VolumeId {
         let key = format!("{}{etcd_cluster}", marks::ETCD_TAG_PREFIX);
-        self.ec2.all().into_iter().find(|it| it.tags.get(&key).is_some_and(|value| value.starts_with(member))).unwrap().id
+        self.ec2
+            .all()
+            .into_iter()
+            .find(|it| it.tags.get(&key).is_some_and(|value| value.starts_with(member)))
+            .unwrap()
+            .id
     }
 }

@@ -88,7 +88,10 @@ impl Faults {
     /// Logs a call, and says what is to happen to it.
     pub fn admit(&mut self, caller: &str, action: &str, target: &str) -> Option<Effect> {
         self.calls.push(Call { caller: caller.into(), action: action.into(), target: target.into() });
-        let rule = self.rules.iter_mut().find(|it| it.times > 0 && action.starts_with(&it.action) && target.contains(&it.target))?;
+        let rule = self
+            .rules
+            .iter_mut()
+            .find(|it| it.times > 0 && action.starts_with(&it.action) && target.contains(&it.target))?;
         if rule.skip > 0 {
             rule.skip -= 1;
             return None;

@@ -2,7 +2,12 @@
 //!
 //! The real engine runs on them under tokio's paused clock, so an hour passes in milliseconds. [`cloud`] keeps
 //! the rules of AWS that mocks leave out, and the lab serves the same model to real guests over HTTP.
-#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "this is test code, and a panic fails the test")]
+#![allow(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::panic,
+    reason = "this is test code, and a panic fails the test"
+)]
 
 mod certificate;
 pub mod cloud;

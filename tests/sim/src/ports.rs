@@ -63,7 +63,10 @@ impl SimPorts {
             }
         };
         let result = result.map(Option::unwrap).map_err(|error| match &host {
-            Some(_) => Fault { request_id: Some("req-0001".into()), ..Fault::from_aws(action, target, error.status, &error.code, &error.message) },
+            Some(_) => Fault {
+                request_id: Some("req-0001".into()),
+                ..Fault::from_aws(action, target, error.status, &error.code, &error.message)
+            },
             None => Fault::local(action, target, error.message),
         });
         match effect {
@@ -80,11 +83,21 @@ impl SimPorts {
         self.call(action, target, work).await
     }
 
-    async fn local<T>(&self, action: &str, target: &str, work: impl FnOnce(&mut Machine) -> Result<T, String>) -> Outcome<T> {
+    async fn local<T>(
+        &self,
+        action: &str,
+        target: &str,
+        work: impl FnOnce(&mut Machine) -> Result<T, String>,
+    ) -> Outcome<T> {
         self.call(action, target, |state| work(state.machine(&self.instance)).map_err(local_error)).await
     }
 
-    async fn on_disk<T>(&self, action: &str, disk: &Disk, work: impl FnOnce(&mut State, &VolumeId) -> Result<T, String>) -> Outcome<T> {
+    async fn on_disk<T>(
+        &self,
+        action: &str,
+        disk: &Disk,
+        work: impl FnOnce(&mut State, &VolumeId) -> Result<T, String>,
+    ) -> Outcome<T> {
         self.call(action, &disk.name, |state| {
             let volume = state.machine(&self.instance).open(disk).map_err(local_error)?;
             match state.machine(&self.instance).is_mounted(&volume) {
@@ -121,12 +134,18 @@ impl S3 for SimPorts {
 
     async fn put(&self, region: &str, bucket: &str, key: &str, body: &[u8]) -> Outcome<()> {
         let path = format!("{bucket}/{key}");
-        self.aws("s3:PutObject", &arn::s3(region, &path), |state| Ok(_ = state.cloud.objects.insert(path, body.into()))).await
+        self.aws("s3:PutObject", &arn::s3(region, &path), |state| Ok(_ = state.cloud.objects.insert(path, body.into())))
+            .await
     }
 
     async fn list(&self, region: &str, bucket: &str, prefix: &str) -> Outcome<Vec<String>> {
-        let key = |path: &String| Some(path.strip_prefix(&format!("{bucket}/")).filter(|key| key.starts_with(prefix))?.to_owned());
-        self.aws("s3:ListBucket", &arn::s3(region, bucket), |state| Ok(state.cloud.objects.keys().filter_map(key).collect())).await
+        let key = |path: &String| {
+            Some(path.strip_prefix(&format!("{bucket}/")).filter(|key| key.starts_with(prefix))?.to_owned())
+        };
+        self.aws("s3:ListBucket", &arn::s3(region, bucket), |state| {
+            Ok(state.cloud.objects.keys().filter_map(key).collect())
+        })
+        .await
     }
 }
 
@@ -137,7 +156,8 @@ impl Ec2 for SimPorts {
     }
 
     async fn attach(&self, region: &str, volume: &VolumeId, instance: &InstanceId, device: &str) -> Outcome<()> {
-        self.aws("ec2:AttachVolume", &arn::volume(region, volume), |state| state.cloud.attach(volume, instance, device)).await
+        self.aws("ec2:AttachVolume", &arn::volume(region, volume), |state| state.cloud.attach(volume, instance, device))
+            .await
     }
 
     async fn detach(&self, region: &str, volume: &VolumeId, instance: &InstanceId) -> Outcome<()> {
@@ -157,7 +177,8 @@ impl Ec2 for SimPorts {
 #[async_trait]
 impl Route53 for SimPorts {
     async fn zones_named(&self, _: &str, name: &DnsName) -> Outcome<Vec<Zone>> {
-        let zones = self.aws("route53:ListHostedZonesByName", "*", |state| state.cloud.route53.zones_from(name)).await?;
+        let zones =
+            self.aws("route53:ListHostedZonesByName", "*", |state| state.cloud.route53.zones_from(name)).await?;
         Ok(zones.into_iter().filter(|zone| zone.name == **name).collect())
     }
 
@@ -166,7 +187,9 @@ impl Route53 for SimPorts {
     }
 
     async fn records(&self, _: &str, zone: &ZoneId, name: &DnsName) -> Outcome<Vec<RecordSet>> {
-        let (sets, _) = self.aws("route53:ListResourceRecordSets", zone, |state| state.cloud.route53.page(zone, (name, ""), 8)).await?;
+        let (sets, _) = self
+            .aws("route53:ListResourceRecordSets", zone, |state| state.cloud.route53.page(zone, (name, ""), 8))
+            .await?;
         Ok(sets.into_iter().filter(|set| set.name == **name).collect())
     }
 
@@ -264,7 +287,9 @@ impl Host for SimPorts {
     }
 
     async fn run_credential_plugin(&self, words: &[String], _: &[(String, String)]) -> Outcome<Secret> {
-        let output = |machine: &mut Machine| machine.programs.get(&words[0]).map(Secret::new).ok_or("it is not installed".into());
+        let output = |machine: &mut Machine| {
+            machine.programs.get(&words[0]).map(Secret::new).ok_or("it is not installed".into())
+        };
         self.local("host:GetCredential", &words[0], output).await
     }
 }
@@ -280,7 +305,10 @@ impl Disks for SimPorts {
     }
 
     async fn driverless_controllers(&self) -> Outcome<Vec<String>> {
-        self.local("disks:ListControllers", "", |it| Ok(Vec::from_iter((!it.nvme_driver).then(|| "0000:00:1f.0".into())))).await
+        self.local("disks:ListControllers", "", |it| {
+            Ok(Vec::from_iter((!it.nvme_driver).then(|| "0000:00:1f.0".into())))
+        })
+        .await
     }
 
     async fn mounts(&self) -> Outcome<Vec<Mount>> {
@@ -297,7 +325,11 @@ impl Disks for SimPorts {
 
     /// In two steps, like the real mkfs, so that it can be cut short with only its backups written.
     async fn format(&self, disk: &Disk, seen: &Probe, format: &Format) -> Outcome<()> {
-        let made = Signature { kind: format.filesystem.name().into(), uuid: Some(format.uuid), label: Some(format.label.clone()) };
+        let made = Signature {
+            kind: format.filesystem.name().into(),
+            uuid: Some(format.uuid),
+            label: Some(format.label.clone()),
+        };
         self.on_disk("disks:FormatBegin", disk, |state, volume| {
             let Platter { probe, precious, formats, .. } = state.platter(volume).clone();
             (probe == *seen).then_some(()).ok_or("its contents changed")?;
@@ -307,12 +339,21 @@ impl Disks for SimPorts {
             Ok(())
         })
         .await?;
-        self.on_disk("disks:FormatEnd", disk, |state, volume| Ok(_ = state.platter(volume).probe.signature.insert(made))).await
+        self.on_disk(
+            "disks:FormatEnd",
+            disk,
+            |state, volume| Ok(_ = state.platter(volume).probe.signature.insert(made)),
+        )
+        .await
     }
 
     async fn check(&self, disk: &Disk, _: Filesystem) -> Outcome<Checked> {
         let damaged = self.on_disk("disks:Check", disk, |state, volume| Ok(state.platter(volume).damaged)).await?;
-        Ok(if damaged { Checked::Damaged("UNEXPECTED INCONSISTENCY; RUN fsck MANUALLY.".into()) } else { Checked::Sound })
+        Ok(if damaged {
+            Checked::Damaged("UNEXPECTED INCONSISTENCY; RUN fsck MANUALLY.".into())
+        } else {
+            Checked::Sound
+        })
     }
 
     async fn mount(&self, disk: &Disk, _: Filesystem, path: &str) -> Outcome<()> {
@@ -323,7 +364,8 @@ impl Disks for SimPorts {
             state.harm_if(!by_tag && !by_store, format!("{volume} was mounted before it was marked as used"));
             state.harm_if(!path.ends_with(&**volume), format!("{volume} was mounted at {path}"));
             state.platter(volume).precious = true;
-            let mount = Mount { path: path.into(), source: disk.to_string(), number: disk.number.clone(), read_only: false };
+            let mount =
+                Mount { path: path.into(), source: disk.to_string(), number: disk.number.clone(), read_only: false };
             state.machine(&self.instance).mounts.push(mount);
             Ok(())
         })
@@ -393,7 +435,10 @@ impl Network for SimPorts {
 
     async fn get(&self, url: &str) -> Outcome<Reply> {
         let healthy = Reply { status: 200, body: b"ok".into() };
-        self.local("kubelet:GetHealth", url, |it| it.is_up("kubelet.service").then_some(healthy).ok_or("Connection refused".into())).await
+        self.local("kubelet:GetHealth", url, |it| {
+            it.is_up("kubelet.service").then_some(healthy).ok_or("Connection refused".into())
+        })
+        .await
     }
 
     async fn api_get(&self, access: &ApiAccess, path: &str) -> Outcome<Reply> {

@@ -11,7 +11,7 @@ use agent_core::names::VolumeId;
 use agent_core::paths;
 use agent_core::ports::Ports;
 use agent_core::status::{FindingStatus, Status};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, SystemTime};
 use tokio::task::{JoinHandle, LocalSet};
@@ -24,6 +24,9 @@ pub struct State {
     machines: BTreeMap<String, Machine>,
     platters: BTreeMap<VolumeId, Platter>,
     harm: Vec<String>,
+    /// Findings that a scenario saw raised, and those that it then saw go.
+    pub raised: BTreeSet<Code>,
+    pub cleared: BTreeSet<Code>,
     started: Instant,
     /// How far the wall clock has been stepped forward.
     pub clock_step: Duration,
@@ -41,6 +44,10 @@ impl State {
 
     pub fn now(&self) -> SystemTime {
         SystemTime::UNIX_EPOCH + secs(1_800_000_000) + self.started.elapsed() + self.clock_step
+    }
+
+    pub fn note_cleared(&mut self) {
+        self.cleared.append(&mut self.raised);
     }
 
     pub(crate) fn harm_if(&mut self, harms: bool, what: String) {
@@ -72,6 +79,8 @@ pub fn simulate<T>(seed: u64, scenario: impl AsyncFnOnce(World) -> T) -> T {
             machines: BTreeMap::new(),
             platters: BTreeMap::new(),
             harm: Vec::new(),
+            raised: BTreeSet::new(),
+            cleared: BTreeSet::new(),
             started: Instant::now(),
             clock_step: Duration::ZERO,
             random: fastrand::Rng::with_seed(seed),
@@ -106,6 +115,15 @@ impl World {
         let mut instance = Instance { id, world: self.clone(), board: Board::default(), agent: None };
         instance.restart_agent();
         instance
+    }
+
+    /// Asserts that a finding has this code, and that each of `evidence` is somewhere in it.
+    pub fn expect(&self, finding: &FindingStatus, code: Code, evidence: &[&str]) {
+        assert_eq!(finding.code, code.id(), "{finding:#?}");
+        let facts: String = finding.evidence.iter().map(|it| format!("{}: {}\n", it.name, it.value)).collect();
+        let text = format!("{}\n{facts}{}", finding.summary, finding.fix);
+        evidence.iter().for_each(|words| assert!(text.contains(words), "no {words:?} in:\n{text}"));
+        self.lock().raised.insert(code);
     }
 
     pub fn member(&self, zone: char) -> Instance {
@@ -183,6 +201,7 @@ impl Instance {
     /// Waits until the node is ready and has no finding.
     pub async fn converges(&self) -> Status {
         let status = self.until(secs(1200), "convergence", |status| status.ready && status.findings.is_empty()).await;
+        self.world.with(State::note_cleared);
         sleep(secs(1)).await;
         status
     }
@@ -191,10 +210,7 @@ impl Instance {
     /// and that each of `evidence` is somewhere in it.
     pub async fn names(&self, code: Code, evidence: &[&str]) -> FindingStatus {
         let finding = self.until(secs(60), "finding", |status| !status.findings.is_empty()).await.findings.remove(0);
-        assert_eq!(finding.code, code.id(), "{finding:#?}");
-        let facts = finding.evidence.iter().map(|it| format!("{}: {}\n", it.name, it.value)).collect::<String>();
-        let text = format!("{}\n{facts}{}", finding.summary, finding.fix);
-        evidence.iter().for_each(|words| assert!(text.contains(words), "no {words:?} in:\n{text}"));
+        self.world.expect(&finding, code, evidence);
         finding
     }
 }

@@ -24,7 +24,9 @@ pub async fn handle(
         (Method::PUT, _) if headers.contains_key("x-forwarded-for") => StatusCode::FORBIDDEN.into_response(),
         (Method::PUT, Some(ttl)) if path == "api/token" => ([(TTL_HEADER, ttl.clone())], token).into_response(),
         (Method::PUT, _) => StatusCode::BAD_REQUEST.into_response(),
-        _ if headers.get("x-aws-ec2-metadata-token").is_none_or(|given| *given != *token) => StatusCode::UNAUTHORIZED.into_response(),
+        _ if headers.get("x-aws-ec2-metadata-token").is_none_or(|given| *given != *token) => {
+            StatusCode::UNAUTHORIZED.into_response()
+        }
         _ => instance.metadata(path).ok_or(StatusCode::NOT_FOUND).into_response(),
     }
 }

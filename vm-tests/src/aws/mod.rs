@@ -78,7 +78,11 @@ async fn handle(
     if matches!(effect, Some(Effect::LoseReply | Effect::Freeze { .. })) {
         std::future::pending::<()>().await;
     }
-    let headers = [("x-amzn-requestid", REQUEST_ID), ("x-amz-request-id", REQUEST_ID), ("x-amz-bucket-region", s3::BUCKET_REGION)];
+    let headers = [
+        ("x-amzn-requestid", REQUEST_ID),
+        ("x-amz-request-id", REQUEST_ID),
+        ("x-amz-bucket-region", s3::BUCKET_REGION),
+    ];
     match result {
         Ok(body) => (headers, body).into_response(),
         Err(ApiError { status, code, message }) => {

@@ -30,18 +30,26 @@ fn act(cloud: &mut Cloud, action: &str, id: &str, request: &Request) -> Api<Stri
         "GetHostedZone" => {
             let it = &route53.zone(id)?.zone;
             let servers: String = it.name_servers.iter().map(|name| text("NameServer", name)).collect();
-            let vpcs: String = it.vpcs.iter().map(|vpc| tag("VPC", text("VPCRegion", REGION) + &text("VPCId", vpc))).collect();
-            Ok(zone(it) + &if it.private { tag("VPCs", vpcs) } else { tag("DelegationSet", tag("NameServers", servers)) })
+            let vpcs: String =
+                it.vpcs.iter().map(|vpc| tag("VPC", text("VPCRegion", REGION) + &text("VPCId", vpc))).collect();
+            Ok(zone(it)
+                + &if it.private { tag("VPCs", vpcs) } else { tag("DelegationSet", tag("NameServers", servers)) })
         }
         "ListResourceRecordSets" => {
             let size = query("maxitems").parse().unwrap_or(300);
             let (sets, next) = route53.page(id, (query("name"), query("type")), size)?;
-            let cursor = next.as_ref().map(|it| text("NextRecordName", format!("{}.", it.name)) + &text("NextRecordType", &it.kind));
+            let cursor = next
+                .as_ref()
+                .map(|it| text("NextRecordName", format!("{}.", it.name)) + &text("NextRecordType", &it.kind));
             let sets = tag("ResourceRecordSets", sets.iter().map(record_set).collect::<String>());
             Ok(sets + &text("IsTruncated", next.is_some()) + &cursor.unwrap_or_default() + &text("MaxItems", size))
         }
         "ChangeResourceRecordSets" => {
-            let changes = changes(&String::from_utf8_lossy(&request.body)).ok_or(ApiError::new(400, "InvalidInput", "malformed batch"))?;
+            let changes = changes(&String::from_utf8_lossy(&request.body)).ok_or(ApiError::new(
+                400,
+                "InvalidInput",
+                "malformed batch",
+            ))?;
             Ok(change_info(&route53.change(id, &changes)?, false))
         }
         "GetChange" => Ok(change_info(id, route53.is_in_sync(id)?)),
@@ -51,11 +59,19 @@ fn act(cloud: &mut Cloud, action: &str, id: &str, request: &Request) -> Api<Stri
 
 fn changes(xml: &str) -> Option<Vec<Change>> {
     let document = roxmltree::Document::parse(xml).ok()?;
-    let all = |node: Node, name| node.descendants().filter(|it| it.has_tag_name(name)).filter_map(|it| it.text().map(String::from)).collect();
+    let all = |node: Node, name| {
+        node.descendants().filter(|it| it.has_tag_name(name)).filter_map(|it| it.text().map(String::from)).collect()
+    };
     let change = |node: Node| {
         let one = |name| Vec::pop(&mut all(node, name));
         let name = one("Name")?.trim_end_matches('.').to_ascii_lowercase();
-        let set = RecordSet { name, kind: one("Type")?, ttl: one("TTL")?.parse().ok()?, values: all(node, "Value"), routing: None };
+        let set = RecordSet {
+            name,
+            kind: one("Type")?,
+            ttl: one("TTL")?.parse().ok()?,
+            values: all(node, "Value"),
+            routing: None,
+        };
         match one("Action")?.as_str() {
             "CREATE" => Some(Change::Create(set)),
             "DELETE" => Some(Change::Delete(set)),

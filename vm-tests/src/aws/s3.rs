@@ -15,7 +15,9 @@ pub fn operation(request: &Request) -> Operation<'_> {
         _ => "HeadBucket",
     };
     let work = move |cloud: &mut Cloud| match action {
-        _ if request.region != BUCKET_REGION => Err(ApiError::new(301, "PermanentRedirect", "Use the bucket's own endpoint.")),
+        _ if request.region != BUCKET_REGION => {
+            Err(ApiError::new(301, "PermanentRedirect", "Use the bucket's own endpoint."))
+        }
         "GetObject" => cloud.object(path),
         "PutObject" => {
             cloud.objects.insert(path.into(), request.body.to_vec());
@@ -23,7 +25,11 @@ pub fn operation(request: &Request) -> Operation<'_> {
         }
         "ListBucket" => {
             let prefix = request.query.get("prefix").cloned().unwrap_or_default();
-            let keys = cloud.objects.keys().filter_map(|it| it.strip_prefix(path)?.strip_prefix('/')).filter(|key| key.starts_with(&prefix));
+            let keys = cloud
+                .objects
+                .keys()
+                .filter_map(|it| it.strip_prefix(path)?.strip_prefix('/'))
+                .filter(|key| key.starts_with(&prefix));
             Ok(tag("ListBucketResult", keys.map(|key| tag("Contents", text("Key", key))).collect::<String>()).into())
         }
         _ => Err(unsupported(&request.path)),

@@ -73,12 +73,16 @@ impl Worker {
     fn reconcile(&mut self) -> Result<()> {
         let wirings = self.wirings.lock().unwrap_or_else(PoisonError::into_inner).clone();
         let attached = self.cloud.lock().ec2.plugged(&self.instance);
-        let wanted = attached.into_iter().map(|(volume, device)| (volume.clone(), wirings.get(&volume).copied().unwrap_or_default(), device));
+        let wanted = attached
+            .into_iter()
+            .map(|(volume, device)| (volume.clone(), wirings.get(&volume).copied().unwrap_or_default(), device));
         let wanted: Vec<_> = wanted.collect();
         for port in 0..PORTS {
             if self.ports[port].take_if(|plugged| !wanted.contains(plugged)).is_some() {
                 self.execute("device_del", json!({ "id": format!("device{port}") }))?;
-                eventually(120, "an unplug", || self.execute("blockdev-del", json!({ "node-name": format!("disk{port}") })))?;
+                eventually(120, "an unplug", || {
+                    self.execute("blockdev-del", json!({ "node-name": format!("disk{port}") }))
+                })?;
             }
         }
         for plug in wanted {

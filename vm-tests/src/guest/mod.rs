@@ -19,7 +19,7 @@ use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
 /// Emulation on a busy machine is slow. This only has to end a hang.
-pub const PATIENCE: u64 = 600;
+pub const PATIENCE: u64 = 480;
 
 pub struct Launch {
     pub zone: char,
@@ -49,14 +49,21 @@ impl Guest {
         let number = LAUNCHED.fetch_add(1, Ordering::Relaxed);
         let Ec2Instance { id, mac, ipv4, .. } = lab.cloud.lock().launch(number, launch.zone, launch.user_data).clone();
         let (place, rootfs) = (&lab.place, lab.place.cache.rootfs());
-        command("ip", "-batch -").text_from(&format!("tuntap add tap{number} mode tap\nlink set tap{number} master {BRIDGE} mtu {MTU} up\n"))?;
+        command("ip", "-batch -").text_from(&format!(
+            "tuntap add tap{number} mode tap\nlink set tap{number} master {BRIDGE} mtu {MTU} up\n"
+        ))?;
         let root_disk = format!("disks/{id}.qcow2");
-        command("qemu-img", "create -q -f qcow2 -F raw -b").arg(place.cache.image()).arg(place.path(&root_disk)).text()?;
+        command("qemu-img", "create -q -f qcow2 -F raw -b")
+            .arg(place.cache.image())
+            .arg(place.path(&root_disk))
+            .text()?;
 
         // cloud-init takes a machine for EC2 if its UUID begins with "ec2".
         let uuid = format!("ec2a1b2c-0000-4000-8000-{number:012x}");
         let accelerator = if place.cache.kvm { "kvm" } else { "tcg,thread=multi" };
-        let ports: String = (0..hotplug::PORTS).map(|port| format!(" -device pcie-root-port,id=port{port},chassis={}", port + 1)).collect();
+        let ports: String = (0..hotplug::PORTS)
+            .map(|port| format!(" -device pcie-root-port,id=port{port},chassis={}", port + 1))
+            .collect();
         let monitor = 4400 + number;
         let machine = format!(
             "-nodefaults -display none -M q35 -accel {accelerator} -cpu max -smp 2 -m 2048 -uuid {uuid} \
@@ -65,7 +72,9 @@ impl Guest {
              -device virtio-rng-pci -serial file:{id}.console -qmp tcp:127.0.0.1:{monitor},server=on,wait=off"
         );
         let enabled = if launch.unit_enabled { "systemd.wants=bootstrap-agent.service" } else { "" };
-        let arguments = format!("root=UUID={ROOT_UUID} rw console=ttyS0 quiet mitigations=off no_timer_check systemd.wants=lab-shell.service {enabled}");
+        let arguments = format!(
+            "root=UUID={ROOT_UUID} rw console=ttyS0 quiet mitigations=off no_timer_check systemd.wants=lab-shell.service {enabled}"
+        );
         let mut qemu = command("qemu-system-x86_64", &machine);
         qemu.args(["-smbios", &format!("type=1,manufacturer=Amazon EC2,serial={uuid}"), "-append", &arguments]);
         qemu.arg("-kernel").arg(rootfs.join("vmlinuz")).arg("-initrd").arg(rootfs.join("initrd.img"));
@@ -101,11 +110,15 @@ impl Guest {
         let boot_id = || self.sh("cat /proc/sys/kernel/random/boot_id");
         let before = boot_id()?;
         self.sh("systemd-run --quiet --on-active=1 systemctl reboot")?;
-        eventually(PATIENCE, "the reboot", || boot_id().and_then(|id| (id != before).then_some(()).context("it is still up")))
+        eventually(PATIENCE, "the reboot", || {
+            boot_id().and_then(|id| (id != before).then_some(()).context("it is still up"))
+        })
     }
 
     pub fn status(&self) -> Result<Status> {
-        Ok(serde_json::from_str(&self.sh(&format!("curl -sSf --unix-socket {} http://localhost/v1/status", agent_core::paths::SOCKET))?)?)
+        Ok(serde_json::from_str(
+            &self.sh(&format!("curl -sSf --unix-socket {} http://localhost/v1/status", agent_core::paths::SOCKET))?,
+        )?)
     }
 
     pub fn until(&self, what: &str, mut test: impl FnMut(&Status) -> bool) -> Result<Status> {
@@ -118,7 +131,9 @@ impl Guest {
 
     /// Waits until the node is ready and has no error or warning.
     pub fn converges(&self) -> Result<Status> {
-        self.until("convergence", |status| status.ready && status.findings.iter().all(|it| it.code == Code::ConfigPending.id()))
+        self.until("convergence", |status| {
+            status.ready && status.findings.iter().all(|it| it.code == Code::ConfigPending.id())
+        })
     }
 
     /// Waits until the first finding has this code, and each of `evidence` is somewhere in it.
@@ -127,7 +142,10 @@ impl Guest {
             let text = anstream::adapter::strip_str(&agent_core::view::finding(finding)).to_string();
             finding.code == code.id() && evidence.iter().all(|words| text.contains(words))
         };
-        Ok(self.until(&format!("{} with {evidence:?}", code.id()), |status| status.findings.first().is_some_and(matches))?.findings.remove(0))
+        Ok(self
+            .until(&format!("{} with {evidence:?}", code.id()), |status| status.findings.first().is_some_and(matches))?
+            .findings
+            .remove(0))
     }
 }
 
@@ -135,7 +153,10 @@ impl Guest {
 pub fn run_script(address: Ipv4Addr, script: &str) -> Result<(i32, String)> {
     let mut stream = TcpStream::connect_timeout(&(address, 2222).into(), Duration::from_secs(3))?;
     stream.set_read_timeout(Some(Duration::from_secs(PATIENCE)))?;
-    write!(stream, "not() {{ ! \"$@\"; }}\n(set -eo pipefail\n{script}\n) </dev/null 2>&1\nprintf '\\nexit code %d' $?\n")?;
+    write!(
+        stream,
+        "not() {{ ! \"$@\"; }}\n(set -eo pipefail\n{script}\n) </dev/null 2>&1\nprintf '\\nexit code %d' $?\n"
+    )?;
     stream.shutdown(Shutdown::Write)?;
     let mut output = Vec::new();
     stream.read_to_end(&mut output)?;

@@ -51,14 +51,18 @@ pub fn verify(lab: &Lab, guest: &Guest, mut report: impl FnMut(String)) -> Resul
     let config: Value = serde_json::from_str(&guest.sh(&format!("cat {}", paths::CNI_CONFIG))?)?;
     ensure_eq!(config["plugins"][0]["ipam"]["ranges"][0][0]["subnet"], range);
     ensure_eq!(config["plugins"][0]["mtu"], MTU);
-    ensure!(range.strip_suffix("0/24").is_some_and(|prefix| address.starts_with(prefix)), "{address} is not in {range}");
+    ensure!(
+        range.strip_suffix("0/24").is_some_and(|prefix| address.starts_with(prefix)),
+        "{address} is not in {range}"
+    );
     report(format!("a pod runs and answers at {address}, from {range} in {}", paths::CNI_CONFIG));
     Ok(())
 }
 
 /// The guest's Node, if the API server says that it is Ready.
 pub fn ready_node(lab: &Lab, guest: &Guest) -> Result<Value> {
-    let node: Value = serde_json::from_str(&lab.control_plane.kubectl(&format!("get node {} -o json", guest.id)).text()?)?;
+    let node: Value =
+        serde_json::from_str(&lab.control_plane.kubectl(&format!("get node {} -o json", guest.id)).text()?)?;
     let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
     ensure!(conditions.any(|it| it["type"] == "Ready" && it["status"] == "True"), "the Node is not Ready");
     Ok(node)
@@ -73,7 +77,8 @@ pub fn run_pod(lab: &Lab, guest: &Guest) -> Result<String> {
     });
     let name = lab.control_plane.kubectl("create -o name -f -").text_from(&pod.to_string())?;
     let address = eventually(PATIENCE, "a running pod", || {
-        let state = lab.control_plane.kubectl(&format!("get {name} -o jsonpath={{.status.phase}},{{.status.podIP}}")).text()?;
+        let state =
+            lab.control_plane.kubectl(&format!("get {name} -o jsonpath={{.status.phase}},{{.status.podIP}}")).text()?;
         Ok(state.strip_prefix("Running,").filter(|address| !address.is_empty()).context(state.clone())?.to_owned())
     })?;
     guest.sh(&format!("busybox ping -c 1 -W 20 {address}"))?;
@@ -83,7 +88,9 @@ pub fn run_pod(lab: &Lab, guest: &Guest) -> Result<String> {
 /// Counts by the kernel's, systemd's and the cloud's accounts, not by the agent's.
 fn restart_changes_nothing(lab: &Lab, guest: &mut Guest) -> Result<()> {
     guest.converges()?;
-    eventually(60, "the config to be held", || guest.sh("grep '\"converged\": true' /var/lib/bootstrap-agent/config.json"))?;
+    eventually(60, "the config to be held", || {
+        guest.sh("grep '\"converged\": true' /var/lib/bootstrap-agent/config.json")
+    })?;
     let fingerprint = || {
         guest.sh("find /etc /var/lib/bootstrap-agent /var/lib/kubelet/config.yaml /opt /usr/local -printf '%p %i %C@\\n' | sort | sha256sum
                   systemctl show -p UnitsLoadStartTimestampMonotonic,UnitsLoadTimestampMonotonic

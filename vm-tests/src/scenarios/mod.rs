@@ -1,12 +1,16 @@
 //! Guest scenarios. A boot is slow, so the scenarios of a suite share a guest; each can also run alone.
 
+mod diagnosis;
+mod kubeadm;
 pub mod member;
+mod network_add_on;
 mod volumes;
 mod worker;
 
 use crate::guest::Guest;
 use crate::lab::Lab;
 use crate::setup::Cache;
+use agent_core::finding::Code;
 use anyhow::{Context, Result};
 use std::time::Instant;
 
@@ -21,7 +25,8 @@ pub struct Suite {
 }
 
 /// The longest first, since they run two at a time.
-pub const SUITES: &[Suite] = &[member::SUITE, worker::SUITE, volumes::SUITE];
+pub const SUITES: &[Suite] =
+    &[diagnosis::SUITE, member::SUITE, worker::SUITE, volumes::SUITE, network_add_on::SUITE, kubeadm::SUITE];
 
 /// Stops at the first failure, since the guest is then in an unknown state.
 pub fn play(cache: &Cache, name: &str, only: &[String]) -> Result<()> {
@@ -33,7 +38,10 @@ pub fn play(cache: &Cache, name: &str, only: &[String]) -> Result<()> {
         let result = scenario(&lab, &mut guest);
         println!("{:<6} {name} ({}s)", if result.is_ok() { "ok" } else { "FAILED" }, started.elapsed().as_secs());
         if result.is_err() {
-            std::fs::write(lab.place.path("journal.log"), guest.sh("journalctl -o short-monotonic").unwrap_or_default())?;
+            std::fs::write(
+                lab.place.path("journal.log"),
+                guest.sh("journalctl -o short-monotonic").unwrap_or_default(),
+            )?;
         }
         result.context(*name)?;
         started = Instant::now();
@@ -49,6 +57,16 @@ macro_rules! ensure_eq {
     }};
 }
 use ensure_eq;
+
+/// Waits for the finding, makes the repair, and checks that the same process then converges and drops the finding.
+fn heals(guest: &Guest, code: Code, evidence: &[&str], repair: impl FnOnce() -> Result<()>) -> Result<()> {
+    guest.names(code, evidence)?;
+    let pid = agent_pid(guest)?;
+    repair()?;
+    guest.converges()?;
+    ensure_eq!(agent_pid(guest)?, pid);
+    Ok(())
+}
 
 /// The agent's process, which stays the same when a node heals with no restart.
 fn agent_pid(guest: &Guest) -> Result<String> {

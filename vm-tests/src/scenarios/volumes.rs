@@ -63,7 +63,7 @@ impl<'a> Trial<'a> {
         cloud.ec2.delete(&old);
         let volume = cloud.create_volume("main", 'a', 'a');
         drop(cloud);
-        eventually(PATIENCE, "the unplug", || guest.sh("[ $(ls /sys/block | wc -l) = 1 ]"))?;
+        eventually(PATIENCE, "the unplug", || guest.sh("[ $(lsblk -dn | wc -l) = 1 ]"))?;
         std::fs::remove_file(disks::file(&lab.place.directory, &old)?)?;
         Ok(Self { file: disks::file(&lab.place.directory, &volume)?, lab, guest, volume })
     }
@@ -83,10 +83,15 @@ impl<'a> Trial<'a> {
 
     /// Waits until the volume is mounted, found in this way, and checks that it is this very volume.
     fn is_mounted(&self, found_by: &str, filesystem: &str) -> Result<()> {
-        let says = |status: &agent_core::status::Status| status.phases.iter().any(|it| it.name == "volumes" && it.detail.contains(found_by));
+        let says = |status: &agent_core::status::Status| {
+            status.phases.iter().any(|it| it.name == "volumes" && it.detail.contains(found_by))
+        };
         self.guest.until(found_by, |status| status.ready && says(status))?;
         let path = paths::mount_point(&self.volume);
-        ensure_eq!(self.guest.sh(&format!("touch {path}/written; sync; findmnt --task 1 -no FSTYPE {path}"))?, filesystem);
+        ensure_eq!(
+            self.guest.sh(&format!("touch {path}/written; sync; findmnt --task 1 -no FSTYPE {path}"))?,
+            filesystem
+        );
         ensure_eq!(self.tool("blkid -p -o value -s UUID DISK", "")?, marks::uuid(&self.volume).to_string());
         Ok(())
     }
@@ -106,7 +111,10 @@ fn atari_noise(lab: &Lab, guest: &mut Guest) -> Result<()> {
     let trial = Trial::new(lab, guest)?;
     // A disk size, one active partition with a plausible name, start and length, and no list of bad sectors.
     let sectors = u32::try_from(disks::SIZE / 512)?.to_be_bytes();
-    trial.overwrite(0x1c2, &[&sectors[..], b"\x01LNX", &2_u32.to_be_bytes(), &1000_u32.to_be_bytes(), &[0; 46]].concat())?;
+    trial.overwrite(
+        0x1c2,
+        &[&sectors[..], b"\x01LNX", &2_u32.to_be_bytes(), &1000_u32.to_be_bytes(), &[0; 46]].concat(),
+    )?;
     ensure_eq!(trial.tool("blkid -p -o value -s PTTYPE DISK", "")?, "atari");
     trial.start()?;
     trial.is_mounted("sysfs", "ext4")
@@ -115,11 +123,20 @@ fn atari_noise(lab: &Lab, guest: &mut Guest) -> Result<()> {
 fn data_is_refused(lab: &Lab, guest: &mut Guest) -> Result<()> {
     let others_label = marks::label("other.example.com", "main", "a");
     let cases: [(&str, &dyn Fn(&Trial) -> Result<String>); 5] = [
-        ("the remains of ext4", &|it| it.tool("mkfs.ext4 -qF -E nodiscard DISK", "").and(it.overwrite(0, &[0; 4096]).map(|()| String::new()))),
+        ("the remains of ext4", &|it| {
+            it.tool("mkfs.ext4 -qF -E nodiscard DISK", "").and(it.overwrite(0, &[0; 4096]).map(|()| String::new()))
+        }),
         ("a gpt partition table", &|it| it.tool("sfdisk -q DISK", "label: gpt\n,\n")),
-        ("crypto_LUKS", &|it| it.tool("cryptsetup -q --disable-locks luksFormat --pbkdf pbkdf2 --pbkdf-force-iterations 1000 DISK -", "key")),
+        ("crypto_LUKS", &|it| {
+            it.tool(
+                "cryptsetup -q --disable-locks luksFormat --pbkdf pbkdf2 --pbkdf-force-iterations 1000 DISK -",
+                "key",
+            )
+        }),
         ("another cluster's", &|it| it.tool(&format!("mkfs.ext4 -qF -L {others_label} DISK"), "")),
-        ("lost+found, member", &|it| it.tool("mkfs.ext4 -qF DISK", "").and_then(|_| it.tool("debugfs -w -f - DISK", "mkdir member\n"))),
+        ("lost+found, member", &|it| {
+            it.tool("mkfs.ext4 -qF DISK", "").and_then(|_| it.tool("debugfs -w -f - DISK", "mkdir member\n"))
+        }),
     ];
     for (evidence, fill) in cases {
         let trial = Trial::new(lab, guest)?;
@@ -148,7 +165,12 @@ fn format_cut_short(lab: &Lab, guest: &mut Guest) -> Result<()> {
     let trial = Trial::new(lab, guest)?;
     trial.tool(&format!("mkfs.ext4 -qF -U {} DISK", marks::uuid(&trial.volume)), "")?;
     trial.overwrite(0, &[0; 4096])?;
-    lab.cloud.lock().ec2.volume(&trial.volume).tags.insert(marks::PLANNED_TAG.into(), marks::planned_value(&trial.volume));
+    lab.cloud
+        .lock()
+        .ec2
+        .volume(&trial.volume)
+        .tags
+        .insert(marks::PLANNED_TAG.into(), marks::planned_value(&trial.volume));
     trial.start()?;
     trial.is_mounted("sysfs", "ext4")
 }
@@ -161,7 +183,10 @@ fn with_rule(guest: &Guest, rule: &str, scenario: impl FnOnce() -> Result<()>) -
 }
 
 fn amazon_rule() -> String {
-    format!(r#"KERNEL=="nvme*n1", ENV{{ID_SERIAL_SHORT}}=="?*", SYMLINK+="{}$env{{ID_SERIAL_SHORT}}""#, &AMAZON_LINK["/dev/".len()..])
+    format!(
+        r#"KERNEL=="nvme*n1", ENV{{ID_SERIAL_SHORT}}=="?*", SYMLINK+="{}$env{{ID_SERIAL_SHORT}}""#,
+        &AMAZON_LINK["/dev/".len()..]
+    )
 }
 
 fn late_link(lab: &Lab, guest: &mut Guest) -> Result<()> {
@@ -180,14 +205,21 @@ fn stale_link(lab: &Lab, guest: &mut Guest) -> Result<()> {
     let trial = Trial::new(lab, guest)?;
     let link = format!("{AMAZON_LINK}{}", trial.volume.serial());
     let stranger = lab.cloud.lock().ec2.create("us-west-2a", Default::default());
-    let attach = |volume: &VolumeId| lab.cloud.lock().attach(volume, &guest.id, "/dev/sdf").map_err(|error| anyhow::anyhow!(error.message));
+    let attach = |volume: &VolumeId| {
+        lab.cloud.lock().attach(volume, &guest.id, "/dev/sdf").map_err(|error| anyhow::anyhow!(error.message))
+    };
     with_rule(guest, &amazon_rule(), || {
         attach(&trial.volume)?;
-        eventually(PATIENCE, "the link", || guest.sh(&format!("test -e {link}; udevadm settle; udevadm control --stop-exec-queue")))?;
+        eventually(PATIENCE, "the link", || {
+            guest.sh(&format!("test -e {link}; udevadm settle; udevadm control --stop-exec-queue"))
+        })?;
         lab.cloud.lock().ec2.release(&trial.volume);
-        eventually(PATIENCE, "the unplug", || guest.sh(&format!("test -L {link}; not test -e {link}; not test -e /sys/class/nvme/nvme1")))?;
+        eventually(PATIENCE, "the unplug", || {
+            guest.sh(&format!("test -L {link}; not test -e {link}; not test -e /sys/class/nvme/nvme1"))
+        })?;
         attach(&stranger)?;
-        let leads_to_stranger = format!("grep {} /sys/block/$(basename $(readlink -f {link}))/device/serial", stranger.serial());
+        let leads_to_stranger =
+            format!("grep {} /sys/block/$(basename $(readlink -f {link}))/device/serial", stranger.serial());
         eventually(PATIENCE, "the link to lead astray", || guest.sh(&leads_to_stranger))?;
         let file = disks::file(&lab.place.directory, &stranger)?;
         let before = disks::checksum(&file)?;
@@ -215,7 +247,10 @@ fn no_driver(lab: &Lab, guest: &mut Guest) -> Result<()> {
     let trial = Trial::new(lab, guest)?;
     guest.sh("echo 0 > /sys/bus/pci/drivers_autoprobe")?;
     trial.start()?;
-    guest.names(Code::DeviceMissing, &["EC2 says: attached", "the kernel shows: nvme0n1 (vol0root)", "the image lacks: an NVMe driver"])?;
+    guest.names(
+        Code::DeviceMissing,
+        &["EC2 says: attached", "the kernel shows: nvme0n1 (vol0root)", "the image lacks: an NVMe driver"],
+    )?;
     guest.sh("echo 1 > /sys/bus/pci/drivers_autoprobe; for address in $(ls /sys/bus/pci/devices); do echo $address > /sys/bus/pci/drivers_probe; done")?;
     trial.is_mounted("sysfs", "ext4")
 }

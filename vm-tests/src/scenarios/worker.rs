@@ -47,21 +47,27 @@ fn joins(lab: &Lab, guest: &Guest) -> Result<()> {
     guest.sh("touch /run/let-cloud-final-end")?;
     eventually(PATIENCE, "the join", || {
         guest.converges()?;
-        guest.sh(&format!("systemctl is-enabled kubelet; test -s {}; not test -e {}", paths::KUBECONFIG, paths::BOOTSTRAP_KUBECONFIG))?;
+        guest.sh(&format!(
+            "systemctl is-enabled kubelet; test -s {}; not test -e {}",
+            paths::KUBECONFIG,
+            paths::BOOTSTRAP_KUBECONFIG
+        ))?;
         ready_node(lab, guest).map(drop)
     })
 }
 
 fn blocking_start(lab: &Lab, guest: &mut Guest) -> Result<()> {
     guest.names(Code::UnitJobWaiting, &["containerd.service cannot start until cloud-final.service has finished"])?;
-    guest.sh("test -e /run/start-returned; systemctl show --value -p StatusText bootstrap-agent | grep unit-job-waiting")?;
+    guest.sh(
+        "test -e /run/start-returned; systemctl show --value -p StatusText bootstrap-agent | grep unit-job-waiting",
+    )?;
     let pid = agent_pid(guest)?;
     joins(lab, guest)?;
     ensure_eq!(agent_pid(guest)?, pid);
     let node = ready_node(lab, guest)?;
     ensure_eq!(node["metadata"]["labels"]["team"], "payments");
     ensure_eq!(node["status"]["capacity"]["pods"], "58");
-    ensure_eq!(lab.cloud.lock().faults.count("route53:") + lab.cloud.lock().faults.count("ec2:"), 0);
+    ensure_eq!(["route53:", "ec2:"].map(|service| lab.cloud.lock().faults.count(service)), [0, 0]);
     run_pod(lab, guest).map(drop)
 }
 
@@ -89,8 +95,10 @@ fn killed_before_reload(lab: &Lab, guest: &mut Guest) -> Result<()> {
     guest.sh(&format!("mkdir -p /etc/dbus-1/system.d; echo '{policy}' > /etc/dbus-1/system.d/lab.conf; systemctl reload dbus; systemctl start bootstrap-agent"))?;
     guest.names(Code::HostError, &["cannot reload systemd"])?;
     let pid = agent_pid(guest)?;
-    guest.sh(&format!("kill -STOP {pid}; test -s /etc/systemd/system/kubelet.service; not systemctl is-active kubelet
-                       rm /etc/dbus-1/system.d/lab.conf; systemctl reload dbus; kill -9 {pid}"))?;
+    guest.sh(&format!(
+        "kill -STOP {pid}; test -s /etc/systemd/system/kubelet.service; not systemctl is-active kubelet
+                       rm /etc/dbus-1/system.d/lab.conf; systemctl reload dbus; kill -9 {pid}"
+    ))?;
     joins(lab, guest)?;
     ensure!(agent_pid(guest)? != pid, "the agent was not killed");
     Ok(())
@@ -113,7 +121,9 @@ fn node_deleted(lab: &Lab, guest: &mut Guest) -> Result<()> {
     joins(lab, guest)?;
     let node = ready_node(lab, guest)?;
     ensure!(node["metadata"]["uid"] != uid, "the Node was not deleted");
-    eventually(120, "the new pod CIDR", || guest.sh(&format!("grep '{}' {}", node["spec"]["podCIDR"], paths::CNI_CONFIG)))?;
+    eventually(120, "the new pod CIDR", || {
+        guest.sh(&format!("grep '{}' {}", node["spec"]["podCIDR"], paths::CNI_CONFIG))
+    })?;
     ensure_eq!(agent_pid(guest)?, pid);
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! The programs that the lab runs on the host.
 
-use super::{Cache, KUBERNETES};
+use super::Cache;
 use crate::process::{Run, as_root, command, is_installed, progress};
 use anyhow::{Result, bail, ensure};
 use std::fs;
@@ -59,7 +59,8 @@ fn os_release(key: &str) -> Option<String> {
 }
 
 pub fn packages() -> Result<()> {
-    let mut missing: Vec<&str> = PROGRAMS.iter().filter(|(program, _)| !is_installed(program)).map(|(_, package)| *package).collect();
+    let mut missing: Vec<&str> =
+        PROGRAMS.iter().filter(|(program, _)| !is_installed(program)).map(|(_, package)| *package).collect();
     if !Path::new("/usr/share/keyrings/debian-archive-keyring.gpg").exists() {
         missing.push("debian-archive-keyring");
     }
@@ -68,30 +69,36 @@ pub fn packages() -> Result<()> {
 
 /// The mirror that this host's apt uses for Debian, or else Debian's own.
 pub fn debian_mirror() -> String {
-    let sources = command("apt-get", "indextargets --format $(REPO_URI)").args(["Origin: Debian", "Label: Debian"]).text();
-    sources.ok().and_then(|text| text.lines().find(|uri| uri.starts_with("http")).map(String::from)).unwrap_or("http://deb.debian.org/debian".into())
+    let sources =
+        command("apt-get", "indextargets --format $(REPO_URI)").args(["Origin: Debian", "Label: Debian"]).text();
+    sources
+        .ok()
+        .and_then(|text| text.lines().find(|uri| uri.starts_with("http")).map(String::from))
+        .unwrap_or("http://deb.debian.org/debian".into())
 }
 
-pub fn kubernetes(cache: &Cache) -> Result<()> {
-    const PROGRAMS: [&str; 5] = ["kube-apiserver", "kube-controller-manager", "kubeadm", "kubectl", "kubelet"];
-    if PROGRAMS.iter().all(|program| cache.kubernetes(program).exists()) {
+pub fn kubernetes(cache: &Cache, version: &str, programs: &[&str]) -> Result<()> {
+    if programs.iter().all(|program| cache.kubernetes_of(version, program).exists()) {
         return Ok(());
     }
-    progress(format!("Fetching Kubernetes {KUBERNETES}"));
-    let prefix = cache.root.join(format!("kubernetes-{KUBERNETES}"));
+    progress(format!("Fetching Kubernetes {version}"));
+    let prefix = cache.root.join(format!("kubernetes-{version}"));
     if is_installed("micromamba") {
-        let packages = ["server", "node", "client"].map(|part| format!("kubernetes-{part}={KUBERNETES}"));
+        let packages = ["server", "node", "client"].map(|part| format!("kubernetes-{part}={version}"));
         return command("micromamba", "create -y -q -c conda-forge -p").arg(prefix).args(packages).text().map(drop);
     }
     fs::create_dir_all(prefix.join("bin"))?;
-    for program in PROGRAMS {
-        let url = format!("https://dl.k8s.io/release/v{KUBERNETES}/bin/linux/amd64/{program}");
-        let partial = cache.kubernetes(program).with_extension("partial");
+    for program in programs {
+        let url = format!("https://dl.k8s.io/release/v{version}/bin/linux/amd64/{program}");
+        let partial = cache.kubernetes_of(version, program).with_extension("partial");
         command("curl", &format!("-fL --retry 3 --progress-bar {url} -o")).arg(&partial).show()?;
         let published = command("curl", &format!("-fsSL --retry 3 {url}.sha256")).text()?;
-        ensure!(command("sha256sum", "").arg(&partial).text()?.split(' ').next() == Some(&published), "{url} does not match its hash");
+        ensure!(
+            command("sha256sum", "").arg(&partial).text()?.split(' ').next() == Some(&published),
+            "{url} does not match its hash"
+        );
         command("chmod", "755").arg(&partial).text()?;
-        fs::rename(partial, cache.kubernetes(program))?;
+        fs::rename(partial, cache.kubernetes_of(version, program))?;
     }
     Ok(())
 }

@@ -23,14 +23,21 @@ fn unless_current(stamp: &Path, inputs: &str, work: impl FnOnce() -> Result<()>)
 }
 
 pub fn build(cache: &Cache, deb: &Path, mirror: &str) -> Result<()> {
-    let (root, recipe, overlay) = (cache.rootfs(), project("vm-tests/image/build-rootfs"), project("vm-tests/image/overlay"));
+    let (root, recipe, overlay) =
+        (cache.rootfs(), project("vm-tests/image/build-rootfs"), project("vm-tests/image/overlay"));
     unless_current(&cache.root.join("rootfs.stamp"), &digest(&[&recipe])?, || {
         progress("Building the Debian 13 tree (a few minutes, once)");
         command("rm", "-rf --one-file-system").arg(&root).text()?;
         command(&recipe, "").arg(&root).arg(mirror).text().map(drop)
     })?;
     let programs = ["kubelet", "kubeadm"].map(|program| cache.kubernetes(program));
-    let inputs = digest(&[&cache.root.join("rootfs.stamp"), &overlay, deb, &programs[0], &project("vm-tests/src/setup/image.rs")])?;
+    let inputs = digest(&[
+        &cache.root.join("rootfs.stamp"),
+        &overlay,
+        deb,
+        &programs[0],
+        &project("vm-tests/src/setup/image.rs"),
+    ])?;
     unless_current(&cache.root.join("guest.stamp"), &inputs, || {
         progress("Installing the agent's package in the guest image");
         fs::copy(deb, root.join("tmp/agent.deb"))?;
@@ -40,7 +47,12 @@ pub fn build(cache: &Cache, deb: &Path, mirror: &str) -> Result<()> {
         command("cp", "-rT").arg(&overlay).arg(&root).text()?;
         fs::write(root.join(&PAUSE_ARCHIVE[1..]), pause_image(&fs::read(root.join("usr/bin/busybox"))?)?)?;
         fs::remove_file(cache.image()).ok();
-        command("mke2fs", &format!("-q -t ext4 -U {ROOT_UUID} -d")).arg(&root).arg(cache.image()).arg("12G").text().map(drop)
+        command("mke2fs", &format!("-q -t ext4 -U {ROOT_UUID} -d"))
+            .arg(&root)
+            .arg(cache.image())
+            .arg("12G")
+            .text()
+            .map(drop)
     })
 }
 
@@ -54,7 +66,11 @@ fn pause_image(busybox: &[u8]) -> Result<Vec<u8>> {
         "rootfs": { "type": "layers", "diff_ids": [format!("sha256:{}", sha256_hex(&layer))] },
     });
     let manifest = json!([{ "Config": "config.json", "RepoTags": [PAUSE_IMAGE], "Layers": ["layer.tar"] }]);
-    archive(&[("layer.tar", &layer), ("config.json", config.to_string().as_bytes()), ("manifest.json", manifest.to_string().as_bytes())])
+    archive(&[
+        ("layer.tar", &layer),
+        ("config.json", config.to_string().as_bytes()),
+        ("manifest.json", manifest.to_string().as_bytes()),
+    ])
 }
 
 fn archive(files: &[(&str, &[u8])]) -> Result<Vec<u8>> {

@@ -3,7 +3,7 @@
 mod host;
 pub mod image;
 
-pub use host::moto;
+pub use host::{kubernetes, moto};
 
 use crate::isolate;
 use crate::process::{Run, command, progress};
@@ -13,6 +13,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 pub const KUBERNETES: &str = "1.34.3";
+/// For an API server that is older than the guests' kubelet.
+pub const OLDER_KUBERNETES: &str = "1.33.4";
 const PROJECT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
 pub struct Cache {
@@ -25,14 +27,19 @@ pub struct Cache {
 impl Cache {
     pub fn open(root: Option<PathBuf>, kvm: bool) -> Result<Self> {
         let home = || std::env::home_dir().map(|home| home.join(".cache"));
-        let usual = || Some(std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(home)?.join("bootstrap-agent"));
+        let usual =
+            || Some(std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(home)?.join("bootstrap-agent"));
         let root = root.or_else(usual).context("there is no home directory; give --cache DIR")?;
         fs::create_dir_all(&root)?;
         Ok(Self { root: root.canonicalize()?, kvm, lab_program: std::env::current_exe()? })
     }
 
     pub fn kubernetes(&self, program: &str) -> PathBuf {
-        self.root.join(format!("kubernetes-{KUBERNETES}/bin/{program}"))
+        self.kubernetes_of(KUBERNETES, program)
+    }
+
+    pub fn kubernetes_of(&self, version: &str, program: &str) -> PathBuf {
+        self.root.join(format!("kubernetes-{version}/bin/{program}"))
     }
 
     pub fn rootfs(&self) -> PathBuf {
@@ -58,9 +65,12 @@ impl Cache {
 
 /// Always for the whole workspace: another selection of packages would build the AWS SDK again.
 pub fn cargo(verb: &str) -> Command {
-    let mut cargo = command(std::env::var_os("CARGO").unwrap_or("cargo".into()), &format!("{verb} --workspace --locked"));
+    let mut cargo =
+        command(std::env::var_os("CARGO").unwrap_or("cargo".into()), &format!("{verb} --workspace --locked"));
     // `cargo run` set these for us, and build scripts that watch them would run again.
-    for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")) {
+    for (name, _) in
+        std::env::vars().filter(|(name, _)| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
+    {
         cargo.env_remove(name);
     }
     cargo.current_dir(PROJECT);
@@ -70,7 +80,11 @@ pub fn cargo(verb: &str) -> Command {
 /// Makes the guest image current.
 pub fn prepare(cache: &Cache) -> Result<()> {
     host::packages()?;
-    host::kubernetes(cache)?;
+    host::kubernetes(
+        cache,
+        KUBERNETES,
+        &["kube-apiserver", "kube-controller-manager", "kubeadm", "kubectl", "kubelet"],
+    )?;
     progress("Building the agent (the first build compiles the AWS SDK, which takes minutes)");
     cargo("build").show()?;
     let deb = cache.root.join("bootstrap-agent.deb");

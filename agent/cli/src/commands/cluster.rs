@@ -30,7 +30,8 @@ pub async fn status(options: &Options, target: Target) -> anyhow::Result<Exit> {
     let usual = ["AWS_REGION", "AWS_DEFAULT_REGION"].into_iter().find_map(|name| std::env::var(name).ok());
     let store = Store { url, region: target.region.clone().or(usual).unwrap_or_else(|| "us-east-1".into()) };
     let fleet = fleet::survey(&wiring::ports()?.0, &store, target.region.as_deref()).await;
-    let fleet = fleet.map_err(|finding| anyhow!(finding.described().replace("the instance's role", "your AWS identity")))?;
+    let fleet =
+        fleet.map_err(|finding| anyhow!(finding.described().replace("the instance's role", "your AWS identity")))?;
     match options.json {
         true => output::json(&fleet)?,
         false => print!("{}", fleet.view()),

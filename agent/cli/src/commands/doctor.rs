@@ -29,11 +29,20 @@ fn describe(report: &Report, status: &anyhow::Result<Status>) -> String {
             Verdict::Warning | Verdict::Unknown => CAUTION,
             Verdict::Skipped => QUIET,
         };
-        text += &format!("{:<17} {style}{:<8}{style:#} {}\n", check.name, format!("{:?}", check.result).to_lowercase(), check.detail);
+        text += &format!(
+            "{:<17} {style}{:<8}{style:#} {}\n",
+            check.name,
+            format!("{:?}", check.result).to_lowercase(),
+            check.detail
+        );
     }
     let count = |verdict| report.checks.iter().filter(|check| check.result == verdict).count();
     let daemon = status.as_ref().map_or("is not running".into(), |status| format!("says: {}", status.headline()));
-    format!("{text}\nFindings: {}. Checks that could not run: {}. The daemon {daemon}.\n", report.findings.len(), count(Verdict::Unknown))
+    format!(
+        "{text}\nFindings: {}. Checks that could not run: {}. The daemon {daemon}.\n",
+        report.findings.len(),
+        count(Verdict::Unknown)
+    )
 }
 
 pub async fn run(options: &Options) -> anyhow::Result<Exit> {
@@ -65,7 +74,9 @@ pub async fn bundle(options: &Options, out: Option<PathBuf>) -> anyhow::Result<E
         ("doctor.json", serde_json::to_string_pretty(&report)?),
         ("doctor.txt", strip_str(&describe(&report, &status)).to_string()),
     ];
-    let entries = agent_core::bundle::collect(&ports, &options.config, reports.map(|(name, text)| (name.into(), text)).into()).await;
+    let entries =
+        agent_core::bundle::collect(&ports, &options.config, reports.map(|(name, text)| (name.into(), text)).into())
+            .await;
 
     let mut archive = tar::Builder::new(flate2::write::GzEncoder::new(file, flate2::Compression::default()));
     for (entry, text) in &entries {
@@ -77,7 +88,9 @@ pub async fn bundle(options: &Options, out: Option<PathBuf>) -> anyhow::Result<E
     }
     archive.into_inner()?.finish().with_context(|| format!("cannot write {}", path.display()))?;
     match options.json {
-        true => output::json(&serde_json::json!({ "path": path, "files": entries.iter().map(|(name, _)| name).collect::<Vec<_>>() }))?,
+        true => output::json(
+            &serde_json::json!({ "path": path, "files": entries.iter().map(|(name, _)| name).collect::<Vec<_>>() }),
+        )?,
         false => println!("{}", path.display()),
     }
     Ok(Exit::Success)

@@ -19,9 +19,10 @@ pub async fn run(options: &Options) -> anyhow::Result<Exit> {
         let (value, text) = match step {
             Step::Ready(detail) => (json!({ "state": "ready" }), format!("{QUIET}nothing to do: {detail}{QUIET:#}\n")),
             Step::Skipped => (json!({ "state": "skipped" }), format!("{QUIET}not needed on this node{QUIET:#}\n")),
-            Step::Blocked(by) => {
-                (json!({ "state": "blocked", "blocked_by": by.name() }), format!("known only once {} is ready\n", by.name()))
-            }
+            Step::Blocked(by) => (
+                json!({ "state": "blocked", "blocked_by": by.name() }),
+                format!("known only once {} is ready\n", by.name()),
+            ),
             Step::Changes(acts) => {
                 changes += acts.len();
                 let lines: Vec<_> = acts.iter().map(|act| format!("{CAUTION}would{CAUTION:#} {act}\n")).collect();

@@ -41,7 +41,9 @@ fn read_facts(inputs: &Inputs) -> anyhow::Result<Facts> {
 
 pub async fn run(options: &Options, inputs: &Inputs) -> anyhow::Result<Exit> {
     let boot = BootConfig::from_user_data(&output::read(&inputs.user_data)?).map_err(refused)?;
-    let boot = boot.with_context(|| format!("{} holds no boot config: it needs `store` and `group`", inputs.user_data.display()))?;
+    let boot = boot.with_context(|| {
+        format!("{} holds no boot config: it needs `store` and `group`", inputs.user_data.display())
+    })?;
     let store = match (&inputs.store, &boot.store) {
         (Some(directory), _) => directory.clone(),
         (None, StoreUrl::Directory(directory)) => directory.into(),
@@ -65,8 +67,13 @@ pub async fn run(options: &Options, inputs: &Inputs) -> anyhow::Result<Exit> {
         LinuxFiles.write(&format!("{}{}", out.trim_end_matches('/'), file.path), &file.content).await?;
     }
     if options.json {
-        let files: Vec<_> = rendered.files.iter().map(|it| json!({ "path": it.path, "mode": format!("{:04o}", it.content.mode) })).collect();
-        let left_out: Vec<_> = rendered.left_out.iter().map(|(path, reason)| json!({ "path": path, "reason": reason })).collect();
+        let files: Vec<_> = rendered
+            .files
+            .iter()
+            .map(|it| json!({ "path": it.path, "mode": format!("{:04o}", it.content.mode) }))
+            .collect();
+        let left_out: Vec<_> =
+            rendered.left_out.iter().map(|(path, reason)| json!({ "path": path, "reason": reason })).collect();
         output::json(&json!({ "files": files, "left_out": left_out }))?;
     } else {
         rendered.files.iter().for_each(|file| println!("{}", file.path));

@@ -19,7 +19,9 @@ pub fn describe(options: &Options, answer: &anyhow::Result<Status>) -> (Value, S
         value
     };
     let error = match answer {
-        Ok(status) => return (extended(status, json!({ "live": true })), view::status(status), Exit::unless(!status.ready)),
+        Ok(status) => {
+            return (extended(status, json!({ "live": true })), view::status(status), Exit::unless(!status.ready));
+        }
         Err(error) => printable(&format!("{error:#}")),
     };
     let notice = format!("{BAD}Not running{BAD:#}: {error}\nTo see why: systemctl status bootstrap-agent\n");

@@ -58,7 +58,8 @@ fn notify(state: NotifyState) {
 fn start_logging() {
     let ours = Targets::new().with_target("agent", LevelFilter::INFO);
     let journal = std::env::var_os("JOURNAL_STREAM").and_then(|_| tracing_journald::layer().ok());
-    let stderr = journal.is_none().then(|| tracing_subscriber::fmt::layer().with_target(false).with_writer(std::io::stderr));
+    let stderr =
+        journal.is_none().then(|| tracing_subscriber::fmt::layer().with_target(false).with_writer(std::io::stderr));
     let journal = journal.map(|layer| layer.with_field_prefix(None).with_syslog_identifier("bootstrap-agent".into()));
     tracing_subscriber::registry().with(ours).with(journal).with(stderr).init();
 }

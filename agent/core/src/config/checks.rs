@@ -28,8 +28,10 @@ pub fn version(source: &Source) -> Result<(), Problem> {
     let problem = |message: &str| source.problem(&["version"], message);
     match source.parse::<toml::Table>()?.get("version").map(toml::Value::as_integer) {
         Some(Some(1)) => Ok(()),
-        Some(Some(newer @ 2..)) => Err(problem(&format!("this is version {newer}, and this agent reads only version 1"))
-            .suggest("the agent is the stale side: put a newer one in the image")),
+        Some(Some(newer @ 2..)) => {
+            Err(problem(&format!("this is version {newer}, and this agent reads only version 1"))
+                .suggest("the agent is the stale side: put a newer one in the image"))
+        }
         Some(_) => Err(problem("this is not a known version").suggest("write `version = 1`")),
         None => Err(problem("missing key `version`").suggest("begin the file with `version = 1`")),
     }
@@ -120,7 +122,8 @@ impl Checker<'_> {
             self.error(&["dns"], "it names no zone", "set `zone` or `zone_id`, or leave [dns] out");
         }
         if let Some(zone) = dns.zone.as_ref().filter(|zone| !describe::internal_domain(name).is_within(zone)) {
-            let message = format!("the cluster's name, {name}, is outside the zone {zone}, so nothing can be published");
+            let message =
+                format!("the cluster's name, {name}, is outside the zone {zone}, so nothing can be published");
             self.warning(&["dns", "zone"], message, "use a zone whose name is the cluster's name or a parent of it");
         }
         if dns.ttl.is_some_and(|ttl| !(1..=86_400).contains(&ttl)) {
@@ -132,7 +135,9 @@ impl Checker<'_> {
         let cni = &self.config.cni;
         let generated = matches!(cni.mode, CniMode::Bridge | CniMode::Ptp);
         match (cni.mode == CniMode::Conflist, cni.conflist.is_some()) {
-            (true, false) => self.error(&["cni", "mode"], "this mode needs a conflist", "add conflist = '''{ JSON }'''"),
+            (true, false) => {
+                self.error(&["cni", "mode"], "this mode needs a conflist", "add conflist = '''{ JSON }'''")
+            }
             (false, true) => self.error(&["cni", "conflist"], "this mode ignores it", "set mode = \"conflist\""),
             _ => {}
         }
@@ -171,7 +176,9 @@ impl Checker<'_> {
                 }
                 match describe::member_record(&config.cluster.name, name, member) {
                     Ok(record) if records.insert(record.clone()) => {}
-                    Ok(record) => self.error(&path, format!("two members would be {record}"), "make the names distinct"),
+                    Ok(record) => {
+                        self.error(&path, format!("two members would be {record}"), "make the names distinct")
+                    }
                     Err(_) => self.error(&path, format!("`{member}` makes a DNS name too long"), "shorten it"),
                 }
             }
@@ -214,12 +221,15 @@ impl Checker<'_> {
             let path = ["groups", name, "kubelet", field];
             match kubelet_fields::kind_of(field) {
                 _ if RESERVED_FIELDS.contains(&field.as_str()) => self.error(&path, "this field is the agent's", own),
-                Some(kind) if !(kind.accepts)(value) => self.error(&path, "wrong type", &format!("write {}", kind.name)),
+                Some(kind) if !(kind.accepts)(value) => {
+                    self.error(&path, "wrong type", &format!("write {}", kind.name))
+                }
                 Some(_) => {}
                 None => {
                     let message = format!("unknown key `{field}`");
                     let near = text::closest(field, kubelet_fields::all());
-                    let advice = near.map_or("use a KubeletConfiguration field".into(), |n| format!("did you mean `{n}`?"));
+                    let advice =
+                        near.map_or("use a KubeletConfiguration field".into(), |n| format!("did you mean `{n}`?"));
                     match self.config.cluster.kubernetes_version.minor > kubelet_fields::COMPLETE_UNTIL_MINOR {
                         true => self.warning(&path, message + ", unless it is newer than this agent", &advice),
                         false => self.error(&path, message, &advice),

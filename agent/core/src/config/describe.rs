@@ -102,7 +102,9 @@ pub fn etcd_slots(config: &ClusterConfig) -> Result<EtcdSpec, String> {
 }
 
 fn dns(config: &ClusterConfig, group: &Group, instance: &Instance) -> Result<Option<DnsSpec>, String> {
-    let Some(dns) = config.dns.as_ref().filter(|_| group.publish_dns || config.runs_etcd(group)) else { return Ok(None) };
+    let Some(dns) = config.dns.as_ref().filter(|_| group.publish_dns || config.runs_etcd(group)) else {
+        return Ok(None);
+    };
     let zone = match (&dns.zone_id, &dns.zone) {
         (Some(id), _) => ZoneChoice::Id(id.clone()),
         (None, Some(name)) => ZoneChoice::Named(name.clone(), dns.visibility),
@@ -149,7 +151,12 @@ fn cni(cni: &Cni) -> CniSpec {
     }
 }
 
-fn kubelet_config(cluster: &Cluster, group: &Group, instance: &Instance, resources: Resources) -> Result<Value, String> {
+fn kubelet_config(
+    cluster: &Cluster,
+    group: &Group,
+    instance: &Instance,
+    resources: Resources,
+) -> Result<Value, String> {
     let max_pods = group.kubelet.get("maxPods").and_then(toml::Value::as_integer).unwrap_or(110);
     let mut config = json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
@@ -219,7 +226,8 @@ fn kubelet_flags(cluster: &Cluster, group: &Group, instance: &Instance, name: &s
         flags.insert("node-labels", labels.join(","));
         flags.insert("kubeconfig", paths::KUBECONFIG.into());
         flags.insert("bootstrap-kubeconfig", paths::BOOTSTRAP_KUBECONFIG.into());
-        flags.extend((cluster.cloud_provider == CloudProvider::External).then(|| ("cloud-provider", "external".into())));
+        flags
+            .extend((cluster.cloud_provider == CloudProvider::External).then(|| ("cloud-provider", "external".into())));
     }
     flags.extend(group.kubelet_flags.iter().map(|(flag, value)| (&**flag, value.0.clone())));
     flags.into_iter().map(|(flag, value)| (flag.into(), value)).collect()

@@ -16,7 +16,8 @@ const KINDS: &[Kind] = &[
     Kind {
         name: "true or false",
         accepts: Value::is_bool,
-        fields: "cgroupsPerQOS cpuCFSQuota enableContentionProfiling enableControllerAttachDetach enableDebugFlagsHandler
+        fields:
+            "cgroupsPerQOS cpuCFSQuota enableContentionProfiling enableControllerAttachDetach enableDebugFlagsHandler
             enableDebuggingHandlers enableProfilingHandler enableServer enableSystemLogHandler enableSystemLogQuery
             failCgroupV1 failSwapOn kernelMemcgNotification localStorageCapacityIsolation makeIPTablesUtilChains
             mergeDefaultEvictionSettings protectKernelDefaults registerNode rotateCertificates runOnce seccompDefault
@@ -30,7 +31,11 @@ const KINDS: &[Kind] = &[
             kubeAPIBurst kubeAPIQPS maxOpenFiles maxParallelImagePulls maxPods nodeLeaseDurationSeconds
             nodeStatusMaxImages oomScoreAdj podPidsLimit podsPerCore port readOnlyPort registryBurst registryPullQPS",
     },
-    Kind { name: "a number", accepts: |value| value.is_float() || value.is_integer(), fields: "memoryThrottlingFactor" },
+    Kind {
+        name: "a number",
+        accepts: |value| value.is_float() || value.is_integer(),
+        fields: "memoryThrottlingFactor",
+    },
     Kind {
         name: "a string",
         accepts: Value::is_str,
@@ -44,7 +49,8 @@ const KINDS: &[Kind] = &[
     Kind {
         name: "a duration, like \"30s\"",
         accepts: Value::is_str,
-        fields: "containerLogMonitorInterval cpuCFSQuotaPeriod cpuManagerReconcilePeriod evictionPressureTransitionPeriod
+        fields:
+            "containerLogMonitorInterval cpuCFSQuotaPeriod cpuManagerReconcilePeriod evictionPressureTransitionPeriod
             fileCheckFrequency httpCheckFrequency imageMaximumGCAge imageMinimumGCAge nodeStatusReportFrequency
             nodeStatusUpdateFrequency runtimeRequestTimeout shutdownGracePeriod shutdownGracePeriodCriticalPods
             streamingConnectionIdleTimeout syncFrequency volumeStatsAggPeriod",

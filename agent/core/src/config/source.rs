@@ -123,8 +123,12 @@ fn reword(message: &str) -> (String, Option<String>) {
             };
             (format!("unknown {noun} `{wrong}`"), advice)
         }
-        Some((key, _)) if message.starts_with("missing field") => (format!("missing key `{key}`"), format!("add `{key}`")),
-        _ if message.ends_with("map, expected a string") => (message.into(), "put a key that has dots in quotes".into()),
+        Some((key, _)) if message.starts_with("missing field") => {
+            (format!("missing key `{key}`"), format!("add `{key}`"))
+        }
+        _ if message.ends_with("map, expected a string") => {
+            (message.into(), "put a key that has dots in quotes".into())
+        }
         _ if message.ends_with("expected a string") => (message.into(), "put the value in quotes".into()),
         _ if message.ends_with("expected a sequence") => (message.into(), "write a list, like [\"a\", \"b\"]".into()),
         _ if message.ends_with("expected a boolean") => (message.into(), "write true or false, without quotes".into()),
@@ -141,7 +145,9 @@ fn reword(message: &str) -> (String, Option<String>) {
 fn syntax_advice(line: &str, message: &str) -> Option<String> {
     let advice = match line.split_once('=') {
         _ if line.contains(['“', '”', '‘', '’']) => "replace the curly quotes with straight ones",
-        _ if line.contains(['\u{a0}', '\u{200b}', '\u{feff}']) => "the line holds an invisible character; type it again",
+        _ if line.contains(['\u{a0}', '\u{200b}', '\u{feff}']) => {
+            "the line holds an invisible character; type it again"
+        }
         _ if message.contains("duplicate") => "keep only one of the two",
         None if line.contains(": ") => "this is TOML, not YAML: write key = \"value\"",
         Some((key, _)) if key.contains('/') && !key.contains('"') => "put the key in quotes",

@@ -13,11 +13,19 @@ checked_string!(LabelKey, |text| {
     let (prefix, name) = text.rsplit_once('/').map_or((None, text), |(prefix, name)| (Some(prefix), name));
     let exact_domain = |prefix: &str| prefix.parse::<DnsName>().is_ok_and(|domain| *domain == *prefix);
     let valid = is_word(name, "-_.", 63) && prefix.is_none_or(exact_domain);
-    require(valid, text, "a valid key; write name or lower-case.domain/name, with at most 63 letters, digits, -, _ or .")
+    require(
+        valid,
+        text,
+        "a valid key; write name or lower-case.domain/name, with at most 63 letters, digits, -, _ or .",
+    )
 });
 
 checked_string!(LabelValue, |text| {
-    require(text.is_empty() || is_word(text, "-_.", 63), text, "a label value; use at most 63 letters, digits, -, _ or .")
+    require(
+        text.is_empty() || is_word(text, "-_.", 63),
+        text,
+        "a label value; use at most 63 letters, digits, -, _ or .",
+    )
 });
 
 checked_string!(Module, |text| require(is_word(text, "-_", 56), text, "a module name; write it like \"ip_vs\""));

@@ -6,7 +6,9 @@ use crate::fault::{Fault, Kind};
 use crate::finding::{Code, Finding};
 use crate::node::{Instance, Node};
 use crate::phases::dns::{diagnosis, zone};
-use crate::phases::{ConfigPhase, DnsInput, DnsPhase, IdentityPhase, SlotPhase, VolumesPhase, identity, kubelet, marks};
+use crate::phases::{
+    ConfigPhase, DnsInput, DnsPhase, IdentityPhase, SlotPhase, VolumesPhase, identity, kubelet, marks,
+};
 use crate::ports::{Outcome, Ports};
 use crate::{pki, status, store, text};
 use std::sync::Arc;
@@ -32,24 +34,30 @@ pub(super) async fn checks(doctor: Doctor<'_>, boot_config: &str) -> Vec<Check> 
     let is_foreign = matches!(identity, Err(Not::Skipped(_)));
 
     let configured = async {
-        let node = doctor.in_time(async { look(ConfigPhase::new(&board), ports, &needs(&identity, "boot config")?.0).await }).await;
+        let node = doctor
+            .in_time(async { look(ConfigPhase::new(&board), ports, &needs(&identity, "boot config")?.0).await })
+            .await;
         let ready = || needs(&node, "config").map(|(node, _)| node);
         let (store, delegation, slot) = tokio::join!(
             doctor.check("store", async { store(ports, ready()?).await }),
             doctor.check("zone", async { delegation(ports, ready()?).await }),
             async { slot_and_records(doctor, &board, ready()).await },
         );
-        [vec![Check::of("config", &node, |(_, detail)| detail.clone()), store], slot.0, vec![delegation, slot.1]].concat()
+        [vec![Check::of("config", &node, |(_, detail)| detail.clone()), store], slot.0, vec![delegation, slot.1]]
+            .concat()
     };
     // On our own nodes the checks below make the very calls that the node needs, and no others.
     let foreign = || match is_foreign {
         true => needs(&instance, "metadata"),
-        false => needs(&identity, "boot config").and(Err(Not::Skipped("the checks below make the calls that this node needs"))),
+        false => needs(&identity, "boot config")
+            .and(Err(Not::Skipped("the checks below make the calls that this node needs"))),
     };
     let (credentials, clock, ec2, route53, configured) = tokio::join!(
         doctor.check("credentials", async { credentials(ports, needs(&instance, "metadata")?, is_foreign).await }),
         doctor.check("clock", clock(ports)),
-        doctor.check("ec2 endpoint", async { endpoint(ports.ec2.volumes(&foreign()?.region, &[marks::USED_TAG.into()]).await) }),
+        doctor.check("ec2 endpoint", async {
+            endpoint(ports.ec2.volumes(&foreign()?.region, &[marks::USED_TAG.into()]).await)
+        }),
         doctor.check("route53 endpoint", async {
             let name = "invalid".parse().map_err(Not::Unknown)?;
             endpoint(ports.route53.zones_named(&foreign()?.region, &name).await)
@@ -82,7 +90,9 @@ async fn credentials(ports: &Ports, instance: &Instance, is_foreign: bool) -> Ch
     let document = ports.metadata.get(&format!("meta-data/iam/security-credentials/{role}")).await?.unwrap_or_default();
     match serde_json::from_slice::<serde_json::Value>(&document).unwrap_or_default()["Code"].as_str() {
         Some("Success") => Ok(format!("role {role}")),
-        code => Err(Finding::new(Code::NoCredentials, format!("EC2 has no credentials for the role {role}")).with_some("code", code).into()),
+        code => Err(Finding::new(Code::NoCredentials, format!("EC2 has no credentials for the role {role}"))
+            .with_some("code", code)
+            .into()),
     }
 }
 
@@ -102,7 +112,9 @@ async fn clock(ports: &Ports) -> Checked {
 fn endpoint<T>(outcome: Outcome<T>) -> Checked {
     match outcome {
         Ok(_) | Err(Fault { kind: Kind::Denied, .. }) => Ok("reachable, and it knows our credentials".into()),
-        Err(Fault { kind: Kind::NoCredentials, .. }) => Err(Not::Unknown("there are no credentials to try it with".into())),
+        Err(Fault { kind: Kind::NoCredentials, .. }) => {
+            Err(Not::Unknown("there are no credentials to try it with".into()))
+        }
         Err(fault) => Err(Not::Warning(fault.into())),
     }
 }
@@ -121,14 +133,15 @@ async fn store(ports: &Ports, node: &Node) -> Checked {
 
 /// Looks up none of the node's own names, which a resolver might then cache as missing.
 async fn delegation(ports: &Ports, node: &Node) -> Checked {
-    let (spec, region) = (node.dns.as_ref().ok_or(Not::Skipped("this node publishes no names"))?, &node.instance.region);
+    let (spec, region) =
+        (node.dns.as_ref().ok_or(Not::Skipped("this node publishes no names"))?, &node.instance.region);
     let id = zone::find(ports, region, &spec.zone).await?;
     let zone = ports.route53.zone(region, &id).await.map_err(|fault| zone::explain(fault, &id))?;
     if zone.private {
         unless(diagnosis::not_in_vpc(&zone, region, node.instance.vpc.as_deref()))?;
         return Ok(format!("{} is private, and associated with this VPC", zone.name));
     }
-    let delegation = diagnosis::delegation(ports, &zone.name.parse().map_err(Not::Unknown)?).await;
+    let delegation = diagnosis::delegation(ports, &zone).await;
     unless(delegation.ok_or(Not::Unknown("the parent zone's servers did not answer".into()))?.trouble(&zone))?;
     Ok(format!("{} is delegated to {}", zone.name, text::list(&zone.name_servers)))
 }

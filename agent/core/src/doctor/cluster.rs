@@ -35,7 +35,8 @@ async fn kubeconfig(ports: &Ports, setup: &Setup) -> Checked<Kubeconfig> {
         true => None,
         false => Kubeconfig::read(ports, paths::BOOTSTRAP_KUBECONFIG).await?,
     };
-    let missing = || Finding::new(Code::CredentialRejected, format!("kubelet has no credentials: {path} does not exist"));
+    let missing =
+        || Finding::new(Code::CredentialRejected, format!("kubelet has no credentials: {path} does not exist"));
     Ok(bootstrap.or(own).ok_or_else(|| missing().fixed_by("Join the node again, with a new token."))?)
 }
 
@@ -57,7 +58,9 @@ fn certificates(ports: &Ports, kubeconfig: &Kubeconfig) -> Checked {
     let client = kubeconfig.certificate.as_ref().map(|pem| ("kubelet's client certificate", pem.expose()));
     let mut ends = Vec::new();
     for (name, pem) in [("the cluster's CA", kubeconfig.ca.as_str())].into_iter().chain(client) {
-        let unreadable = || Finding::new(Code::ApiUntrusted, format!("{name} is missing or damaged")).with("named in", &kubeconfig.path);
+        let unreadable = || {
+            Finding::new(Code::ApiUntrusted, format!("{name} is missing or damaged")).with("named in", &kubeconfig.path)
+        };
         let Certificate { common_name, not_before, not_after } = Certificate::parse(pem).ok_or_else(unreadable)?;
         let (from, until, now) = (status::timestamp(not_before), status::timestamp(not_after), ports.host.now());
         let finding = match () {
@@ -68,7 +71,11 @@ fn certificates(ports: &Ports, kubeconfig: &Kubeconfig) -> Checked {
                 continue;
             }
         };
-        return Err(finding.with("subject", common_name).with("named in", &kubeconfig.path).with("now", status::timestamp(now)).into());
+        return Err(finding
+            .with("subject", common_name)
+            .with("named in", &kubeconfig.path)
+            .with("now", status::timestamp(now))
+            .into());
     }
     Ok(ends.join("; "))
 }
@@ -90,7 +97,12 @@ async fn node(ports: &Ports, setup: &Setup, kubeconfig: &Kubeconfig, access: &Ap
     let certificate = kubeconfig.certificate.as_ref().and_then(|pem| Certificate::parse(pem.expose()));
     let by_certificate = certificate.and_then(|it| Some(it.common_name.strip_prefix("system:node:")?.to_owned()));
     let hostname = ports.host.sysctl("kernel.hostname").await?.map(|name| name.trim().to_lowercase());
-    let name = setup.node_name.clone().or(by_certificate).or(hostname).ok_or(Not::Unknown("the node's name is not known".into()))?;
+    let name = setup
+        .node_name
+        .clone()
+        .or(by_certificate)
+        .or(hostname)
+        .ok_or(Not::Unknown("the node's name is not known".into()))?;
     let seen = join::Seen::read(ports, access, &name, true).await.map_err(|finding| match finding.code() {
         // This token is no join token, but kubelet's own, as on EKS.
         Code::TokenRejected => Finding::new(Code::CredentialRejected, "the API server rejects kubelet's token")

@@ -26,21 +26,33 @@ pub(super) async fn checks(doctor: Doctor<'_>, setup: &Checked<Setup>) -> Vec<Ch
         doctor.check("kubelet", kubelet(ports, config().ok())),
         doctor.check("cni", async {
             let standalone = setup.as_ref().is_ok_and(|setup| setup.kubeconfig_path.is_none());
-            if standalone { Err(Not::Skipped("kubelet runs standalone")) } else { cni(ports, runtime.as_ref().ok()).await }
+            if standalone {
+                Err(Not::Skipped("kubelet runs standalone"))
+            } else {
+                cni(ports, runtime.as_ref().ok()).await
+            }
         }),
     );
     let found = Check::of("kubelet config", setup, |setup| setup.config_path.clone());
-    vec![found, swap, resolver, Check::of("runtime", &runtime, |_| format!("ready over CRI at {socket}")), cgroups, kubelet, cni]
+    vec![
+        found,
+        swap,
+        resolver,
+        Check::of("runtime", &runtime, |_| format!("ready over CRI at {socket}")),
+        cgroups,
+        kubelet,
+        cni,
+    ]
 }
 
 /// A unit that is loaded and running.
 async fn unit(ports: &Ports, name: &str) -> Checked<UnitSeen> {
     let seen = UnitSeen::read(ports, name).await?;
     unless(seen.masked())?;
-    if seen.state.load_state == "not-found" {
-        return Err(match ports.files.read(&format!("/etc/systemd/system/{name}")).await? {
-            Some(_) => Finding::new(Code::UnitStale, format!("{name} is on disk, but systemd has not loaded it")),
-            None => Finding::new(Code::ProgramMissing, format!("there is no unit {name}")),
+    if matches!(seen.state.load_state.as_str(), "not-found" | "masked") {
+        return Err(match seen.is_on_disk {
+            true => Finding::new(Code::UnitStale, format!("{name} is on disk, but systemd has not loaded it")),
+            false => Finding::new(Code::ProgramMissing, format!("there is no unit {name}")),
         }
         .into());
     }
@@ -49,7 +61,8 @@ async fn unit(ports: &Ports, name: &str) -> Checked<UnitSeen> {
 }
 
 fn is_fresh(unit: &UnitSeen) -> Checked<()> {
-    let stale = || Not::Warning(Finding::new(Code::UnitStale, format!("{} has changed since systemd loaded it", unit.name)));
+    let stale =
+        || Not::Warning(Finding::new(Code::UnitStale, format!("{} has changed since systemd loaded it", unit.name)));
     if unit.state.needs_reload { Err(stale()) } else { Ok(()) }
 }
 
@@ -69,7 +82,8 @@ async fn runtime(ports: &Ports, socket: &str) -> Checked<RuntimeStatus> {
 
 async fn kubelet(ports: &Ports, config: Option<&Value>) -> Checked {
     let unit = unit(ports, UNIT).await?;
-    let url = kubelet::health_url(config.unwrap_or(&Value::Null)).ok_or(Not::Unknown("it runs, with its health check off".into()))?;
+    let url = kubelet::health_url(config.unwrap_or(&Value::Null))
+        .ok_or(Not::Unknown("it runs, with its health check off".into()))?;
     unless(kubelet::unhealthy(&ports.network.get(&url).await).map(|how| unit.failing(how)))?;
     is_fresh(&unit)?;
     Ok("running and healthy".into())
@@ -79,7 +93,9 @@ async fn swap(ports: &Ports, config: &Value) -> Checked {
     match ports.host.swaps().await? {
         swaps if swaps.is_empty() => Ok("off".into()),
         _ if config["failSwapOn"] == false => Ok("on, which kubelet allows".into()),
-        swaps => Err(Finding::new(Code::SwapOn, "swap is on, and kubelet refuses to start with it").with("swap", text::list(swaps)).into()),
+        swaps => Err(Finding::new(Code::SwapOn, "swap is on, and kubelet refuses to start with it")
+            .with("swap", text::list(swaps))
+            .into()),
     }
 }
 
@@ -92,25 +108,36 @@ async fn resolver(ports: &Ports, config: &Value) -> Checked {
 }
 
 async fn cgroups(ports: &Ports, config: &Value, status: &RuntimeStatus) -> Checked {
-    let systemd = runtime::uses_systemd_cgroups(status).ok_or(Not::Unknown("the runtime does not tell its driver".into()))?;
-    unless(runtime::cgroup_mismatch(config["cgroupDriver"] == "systemd", runtime::version_of(ports, "containerd").await?, status))?;
+    let systemd =
+        runtime::uses_systemd_cgroups(status).ok_or(Not::Unknown("the runtime does not tell its driver".into()))?;
+    unless(runtime::cgroup_mismatch(
+        config["cgroupDriver"] == "systemd",
+        runtime::version_of(ports, "containerd").await?,
+        status,
+    ))?;
     Ok(if systemd { "systemd" } else { "cgroupfs" }.into())
 }
 
 async fn cni(ports: &Ports, runtime: Option<&RuntimeStatus>) -> Checked {
     let settings = runtime.map_or(&Value::Null, |status| &status.config["cni"]);
-    let setting = |value: &Value, usual: &str| value.as_str().filter(|text| !text.is_empty()).unwrap_or(usual).to_owned();
+    let setting =
+        |value: &Value, usual: &str| value.as_str().filter(|text| !text.is_empty()).unwrap_or(usual).to_owned();
     let directory = setting(&settings["confDir"], paths::CNI_DIR);
     let configs = cni::configs(ports, &directory).await?;
     let Some(path) = configs.first() else {
         return Err(Finding::new(Code::CniConfigMissing, format!("{directory} holds no CNI config")).into());
     };
     let file = ports.files.read(path).await?.map(|file| file.text()).unwrap_or_default();
-    let conflist = serde_json::from_str::<Value>(&file).map_err(|error| error.to_string()).and_then(|json| match path.ends_with(".conflist") {
+    let conflist = serde_json::from_str::<Value>(&file).map_err(|error| error.to_string()).and_then(|json| match path
+        .ends_with(".conflist")
+    {
         true => Conflist::new(json),
-        false => Conflist::new(json!({ "cniVersion": setting(&json["cniVersion"], "0.3.1"), "name": "", "plugins": [json] })),
+        false => {
+            Conflist::new(json!({ "cniVersion": setting(&json["cniVersion"], "0.3.1"), "name": "", "plugins": [json] }))
+        }
     });
-    let conflist = conflist.map_err(|why| Finding::new(Code::CniConfigMissing, format!("{path} cannot be loaded")).with("error", why))?;
+    let conflist = conflist
+        .map_err(|why| Finding::new(Code::CniConfigMissing, format!("{path} cannot be loaded")).with("error", why))?;
     let bin_dir = setting(&settings["binDirs"][0], &setting(&settings["binDir"], "/opt/cni/bin"));
     unless(cni::unusable_plugin(ports, &bin_dir, &conflist).await?)?;
     let ours_lost = path != paths::CNI_CONFIG && configs.iter().any(|it| it == paths::CNI_CONFIG);

@@ -82,7 +82,11 @@ impl Kubeconfig {
         let Some(file) = read_yaml(ports, path).await? else { return Ok(None) };
         let entry = |kind: &str, name: &Value| {
             let list = || items(&file[format!("{kind}s")]);
-            list().find(|entry| entry["name"] == *name).or(list().next()).map(|entry| entry[kind].clone()).unwrap_or_default()
+            list()
+                .find(|entry| entry["name"] == *name)
+                .or(list().next())
+                .map(|entry| entry[kind].clone())
+                .unwrap_or_default()
         };
         let context = entry("context", &file["current-context"]);
         let (cluster, user) = (entry("cluster", &context["cluster"]), entry("user", &context["user"]));
@@ -92,10 +96,16 @@ impl Kubeconfig {
                 return Ok(BASE64_STANDARD.decode(data).ok().map(|bytes| String::from_utf8_lossy(&bytes).into()));
             }
             let Some(name) = owner[key].as_str() else { return Ok(None) };
-            Ok(ports.files.read(&std::path::Path::new(path).with_file_name(name).to_string_lossy()).await?.map(|file| file.text()))
+            Ok(ports
+                .files
+                .read(&std::path::Path::new(path).with_file_name(name).to_string_lossy())
+                .await?
+                .map(|file| file.text()))
         };
         let key = material(&user, "client-key").await?.unwrap_or_default();
-        let pair = |certificate: String| Secret::new(if certificate == key { certificate } else { format!("{certificate}\n{key}") });
+        let pair = |certificate: String| {
+            Secret::new(if certificate == key { certificate } else { format!("{certificate}\n{key}") })
+        };
         Ok(Some(Self {
             path: path.into(),
             server: cluster["server"].as_str().unwrap_or_default().trim_end_matches('/').into(),
@@ -112,7 +122,8 @@ impl Kubeconfig {
             (None, Some(token)) => token.to_owned(),
             (None, None) if exec.is_object() => {
                 let words: Vec<_> = [&exec["command"]].into_iter().chain(items(&exec["args"])).map(text).collect();
-                let environment: Vec<_> = items(&exec["env"]).map(|it| (text(&it["name"]), text(&it["value"]))).collect();
+                let environment: Vec<_> =
+                    items(&exec["env"]).map(|it| (text(&it["name"]), text(&it["value"]))).collect();
                 let output = ports.host.run_credential_plugin(&words, &environment).await?;
                 text(&serde_json::from_str::<Value>(output.expose()).unwrap_or_default()["status"]["token"])
             }

@@ -123,7 +123,9 @@ pub async fn examine(ports: &Ports, boot_config: &str) -> Report {
 
     let mut found: Vec<_> = checks.iter().filter_map(|check| Some((check, check.finding.as_ref()?))).collect();
     // These two follow from nearly every other fault, the network pod's included.
-    found.sort_by_key(|(_, finding)| [Code::CniConfigMissing, Code::NodeNotReady].iter().position(|code| *code == finding.code()));
+    found.sort_by_key(|(_, finding)| {
+        [Code::CniConfigMissing, Code::NodeNotReady].iter().position(|code| *code == finding.code())
+    });
     let status = |(check, finding): (&Check, &Finding)| {
         let severity = if check.result == Verdict::Error { Severity::Error } else { Severity::Warning };
         FindingStatus::new(finding, severity, check.name, Duration::ZERO)

@@ -64,8 +64,12 @@ pub(super) enum Post {
 impl Default for Board {
     fn default() -> Self {
         let now = Instant::now();
-        let inner =
-            Inner { started: now, node: NodeStatus::default(), reporting: None, rows: PhaseId::ALL.map(|_| Row::new(now)) };
+        let inner = Inner {
+            started: now,
+            node: NodeStatus::default(),
+            reporting: None,
+            rows: PhaseId::ALL.map(|_| Row::new(now)),
+        };
         Self { inner: Arc::new(Mutex::new(inner)), wakers: Arc::default() }
     }
 }
@@ -251,16 +255,24 @@ impl Row {
     }
 
     fn findings(&self, id: PhaseId, node: &NodeStatus) -> Vec<FindingStatus> {
-        let mild = |note: &Finding| if note.code() == Code::ConfigPending { Severity::Notice } else { Severity::Warning };
+        let mild =
+            |note: &Finding| if note.code() == Code::ConfigPending { Severity::Notice } else { Severity::Warning };
         let trouble = self.trouble.iter().map(|finding| (finding, Severity::Error));
         let all = trouble.chain(self.notes.iter().map(|note| (note, mild(note))));
         let named = all.filter_map(|(finding, severity)| {
             let role = node.iam_role.as_ref().filter(|_| finding.code().concerns_role());
-            Some(FindingStatus::new(&finding.clone().with_some("role", role), severity, id.name(), self.overdue(finding)?))
+            Some(FindingStatus::new(
+                &finding.clone().with_some("role", role),
+                severity,
+                id.name(),
+                self.overdue(finding)?,
+            ))
         });
         let slow = self.slow.iter().filter(|(finding, since)| since.elapsed() >= finding.code().entry().grace);
         let severity = if self.state.is_done() { Severity::Warning } else { Severity::Error };
-        named.chain(slow.map(|(finding, since)| FindingStatus::new(finding, severity, id.name(), since.elapsed()))).collect()
+        named
+            .chain(slow.map(|(finding, since)| FindingStatus::new(finding, severity, id.name(), since.elapsed())))
+            .collect()
     }
 
     fn status(&self, id: PhaseId, started: Instant) -> PhaseStatus {

@@ -59,50 +59,75 @@ impl Engine {
         let identity = it.add(IdentityPhase::new(boot_config, &board), || Ok(()));
         let node = it.add(ConfigPhase::new(&board), from!(identity => identity.get()?));
 
-        let slot = it.add(SlotPhase::new(&board), from!(node => {
-            let node = node.get()?;
-            (needed(node.etcd.clone())?, node)
-        }));
-        it.add(VolumesPhase, from!(node, slot => {
-            let node = node.get()?;
-            needed(node.etcd.as_ref())?;
-            (node, slot.get()?)
-        }));
-        it.add(DnsPhase::default(), from!(node, slot => {
-            let node = node.get()?;
-            let spec = needed(node.dns.clone())?;
-            DnsInput { slot: node.etcd.as_ref().map(|_| slot.get()).transpose()?, spec, node }
-        }));
+        let slot = it.add(
+            SlotPhase::new(&board),
+            from!(node => {
+                let node = node.get()?;
+                (needed(node.etcd.clone())?, node)
+            }),
+        );
+        it.add(
+            VolumesPhase,
+            from!(node, slot => {
+                let node = node.get()?;
+                needed(node.etcd.as_ref())?;
+                (node, slot.get()?)
+            }),
+        );
+        it.add(
+            DnsPhase::default(),
+            from!(node, slot => {
+                let node = node.get()?;
+                let spec = needed(node.dns.clone())?;
+                DnsInput { slot: node.etcd.as_ref().map(|_| slot.get()).transpose()?, spec, node }
+            }),
+        );
 
         let resolv_conf = it.add(HostPhase, from!(node => node.get()?));
         let runtime = it.add(RuntimePhase, from!(node => node.get()?));
-        let kubelet = it.add(KubeletPhase::default(), from!(node, resolv_conf, runtime => {
-            let input = (node.get()?, resolv_conf.get()?);
-            runtime.get()?;
-            input
-        }));
-        let registered = it.add(RegisterPhase::default(), from!(node, kubelet => {
-            let node = node.get()?;
-            needed(node.api.as_ref())?;
-            (node, kubelet.get()?)
-        }));
-        let cni = it.add(CniPhase, from!(node, registered => {
-            let node = node.get()?;
-            needed(node.api.as_ref())?;
-            let needs_range = matches!(node.cni, CniSpec::FromPodCidr(_));
-            (node, if needs_range { registered.get()?.pod_cidrs } else { Vec::new() })
-        }));
-        it.add(JoinPhase, from!(node, registered, cni => {
-            let node = node.get()?;
-            needed(node.api.as_ref())?;
-            let input = (node, registered.get()?.access);
-            cni.get()?;
-            input
-        }));
+        let kubelet = it.add(
+            KubeletPhase::default(),
+            from!(node, resolv_conf, runtime => {
+                let input = (node.get()?, resolv_conf.get()?);
+                runtime.get()?;
+                input
+            }),
+        );
+        let registered = it.add(
+            RegisterPhase::default(),
+            from!(node, kubelet => {
+                let node = node.get()?;
+                needed(node.api.as_ref())?;
+                (node, kubelet.get()?)
+            }),
+        );
+        let cni = it.add(
+            CniPhase,
+            from!(node, registered => {
+                let node = node.get()?;
+                needed(node.api.as_ref())?;
+                let needs_range = matches!(node.cni, CniSpec::FromPodCidr(_));
+                (node, if needs_range { registered.get()?.pod_cidrs } else { Vec::new() })
+            }),
+        );
+        it.add(
+            JoinPhase,
+            from!(node, registered, cni => {
+                let node = node.get()?;
+                needed(node.api.as_ref())?;
+                let input = (node, registered.get()?.access);
+                cni.get()?;
+                input
+            }),
+        );
         it
     }
 
-    fn add<P: Phase + 'static>(&mut self, phase: P, input: impl Fn() -> Result<P::In, Idle> + 'static) -> Output<P::Out> {
+    fn add<P: Phase + 'static>(
+        &mut self,
+        phase: P,
+        input: impl Fn() -> Result<P::In, Idle> + 'static,
+    ) -> Output<P::Out> {
         let runner = Runner::new(phase, Box::new(input), self.ports.clone(), self.board.clone(), self.random.u64(..));
         let output = runner.output.clone();
         self.runners.push(Box::new(runner));

@@ -279,8 +279,9 @@ impl Code {
         self.entry().id
     }
 
-    /// Whether the fix lies in the instance's IAM role, so that the role is part of the evidence.
+    /// Whether the fix may lie in the instance's IAM role, so that the role is part of the evidence.
     pub fn concerns_role(self) -> bool {
-        matches!(self, Self::PermissionDenied | Self::StoreDenied | Self::StoreKeyDenied | Self::VolumeKeyUnusable)
+        use Code::*;
+        matches!(self, PermissionDenied | StoreDenied | StoreKeyDenied | StoreObjectMissing | VolumeKeyUnusable)
     }
 }

@@ -95,8 +95,12 @@ impl From<Fault> for Finding {
                 .with("resource", target)
                 .fixed_by(format!("Add to the role's policy: {}", allow(call, target))),
             Kind::Throttled => Self::new(Code::AwsThrottled, format!("AWS is throttling {call}")),
-            Kind::ClockSkew => Self::new(Code::ClockWrong, format!("AWS refuses {call}, as this node's clock is wrong")),
-            Kind::Rejected | Kind::Server => Self::new(Code::AwsError, format!("{call} fails")).with("resource", target),
+            Kind::ClockSkew => {
+                Self::new(Code::ClockWrong, format!("AWS refuses {call}, as this node's clock is wrong"))
+            }
+            Kind::Rejected | Kind::Server => {
+                Self::new(Code::AwsError, format!("{call} fails")).with("resource", target)
+            }
             Kind::Local => Self::new(Code::HostError, format!("cannot {call} {target}")),
         };
         finding.with_fault(&fault)

@@ -16,7 +16,10 @@ impl Fields {
     /// Removes and returns the value at a dotted path.
     pub fn take(&mut self, path: &str) -> Option<Value> {
         let (parent, key) = path.rsplit_once('.').unwrap_or(("", path));
-        let parent = parent.split('.').filter(|key| !key.is_empty()).try_fold(&mut self.spec, |value, key| value.get_mut(key))?;
+        let parent = parent
+            .split('.')
+            .filter(|key| !key.is_empty())
+            .try_fold(&mut self.spec, |value, key| value.get_mut(key))?;
         parent.as_object_mut()?.remove(key).filter(|value| !value.is_null())
     }
 
@@ -33,13 +36,24 @@ impl Fields {
 
     /// Removes and returns the entries of a map.
     pub fn take_map(&mut self, path: &str) -> Vec<(String, Value)> {
-        self.take(path).iter().filter_map(Value::as_object).flatten().map(|(key, value)| (key.clone(), value.clone())).collect()
+        self.take(path)
+            .iter()
+            .filter_map(Value::as_object)
+            .flatten()
+            .map(|(key, value)| (key.clone(), value.clone()))
+            .collect()
     }
 
     /// The top-level fields that still hold something.
     pub fn left_over(&self) -> Vec<String> {
         let is_empty = |value: &Value| value.is_null() || value.as_object().is_some_and(|map| map.is_empty());
-        self.spec.as_object().into_iter().flatten().filter(|(_, value)| !is_empty(value)).map(|(key, _)| key.clone()).collect()
+        self.spec
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter(|(_, value)| !is_empty(value))
+            .map(|(key, _)| key.clone())
+            .collect()
     }
 }
 

@@ -51,13 +51,17 @@ pub fn convert(group: &mut Fields, inherited: &Inherited, lost: &mut Vec<String>
             None => lost.push(format!("kubelet.{key}")),
         }
     }
-    Some(json!({ "role": role, "instances": instances, "labels": labels, "taints": taints, "sysctls": sysctls, "kubelet": kubelet }))
+    Some(
+        json!({ "role": role, "instances": instances, "labels": labels, "taints": taints, "sysctls": sysctls, "kubelet": kubelet }),
+    )
 }
 
 /// `None` if it cannot be carried over, and `Some(None)` if the agent's default does the same.
 fn kubelet_field(key: &str, value: &Value) -> Option<Option<(String, Value)>> {
     let pairs = |separator: char| {
-        let pair = |item: &str| item.split_once(separator).map(|(signal, amount)| (signal.trim().to_owned(), json!(amount.trim())));
+        let pair = |item: &str| {
+            item.split_once(separator).map(|(signal, amount)| (signal.trim().to_owned(), json!(amount.trim())))
+        };
         value.as_str()?.split(',').map(pair).collect::<Option<Map<_, _>>>().map(Value::Object)
     };
     let each = |convert: fn(String) -> Value| {

@@ -46,11 +46,14 @@ pub fn kops(file: &str, bytes: &[u8]) -> Result<Imported, Problem> {
             }
             None => lost.push("all of it, since its role is none of Master, ControlPlane, Etcd and Node".into()),
         }
-        not_carried_over.extend((!lost.is_empty()).then(|| format!("InstanceGroup {}: {}", fields.name, text::list(lost))));
+        not_carried_over
+            .extend((!lost.is_empty()).then(|| format!("InstanceGroup {}: {}", fields.name, text::list(lost))));
     }
 
     let mut config = String::from("version = 1\n");
-    for (name, table) in [("cluster", settings), ("dns", dns), ("cni", cni), ("etcd", etcd), ("groups", converted.into())] {
+    for (name, table) in
+        [("cluster", settings), ("dns", dns), ("cni", cni), ("etcd", etcd), ("groups", converted.into())]
+    {
         let section = without_blanks(json!({ name: table })).map(|section| toml::to_string(&section));
         config.extend(section.transpose().map_err(|error| Problem::new(file, error))?.map(|text| format!("\n{text}")));
     }
@@ -58,7 +61,12 @@ pub fn kops(file: &str, bytes: &[u8]) -> Result<Imported, Problem> {
         Ok(checked) => (Vec::new(), checked.warnings),
         Err(errors) => (errors, Vec::new()),
     };
-    Ok(Imported { config, not_carried_over: not_carried_over.iter().map(|line| text::printable(line)).collect(), errors, warnings })
+    Ok(Imported {
+        config,
+        not_carried_over: not_carried_over.iter().map(|line| text::printable(line)).collect(),
+        errors,
+        warnings,
+    })
 }
 
 fn manifests(file: &str, bytes: &[u8], ignored: &mut Vec<String>) -> Result<(Fields, Vec<Fields>), Problem> {
@@ -71,7 +79,9 @@ fn manifests(file: &str, bytes: &[u8], ignored: &mut Vec<String>) -> Result<(Fie
     })?;
     let (mut clusters, mut groups) = (Vec::new(), Vec::new());
     // `kops get -o json` prints a list.
-    for document in documents.iter().flat_map(|document| document.as_array().map_or(std::slice::from_ref(document), Vec::as_slice)) {
+    for document in
+        documents.iter().flat_map(|document| document.as_array().map_or(std::slice::from_ref(document), Vec::as_slice))
+    {
         let spec = &document["spec"];
         let fields = Fields::new(scalar(&document["metadata"]["name"]).unwrap_or_default(), spec.clone());
         // The oldest manifests have no header.
@@ -86,8 +96,12 @@ fn manifests(file: &str, bytes: &[u8], ignored: &mut Vec<String>) -> Result<(Fie
     }
     match (clusters.pop(), clusters.len()) {
         (Some(cluster), 0) => Ok((cluster, groups)),
-        (Some(_), others) => Err(Problem::new(file, format!("it holds {} Clusters", others + 1)).suggest("import one at a time")),
-        (None, _) => Err(Problem::new(file, "it holds no kOps Cluster").suggest("give it the output of `kops get all -o yaml`")),
+        (Some(_), others) => {
+            Err(Problem::new(file, format!("it holds {} Clusters", others + 1)).suggest("import one at a time"))
+        }
+        (None, _) => {
+            Err(Problem::new(file, "it holds no kOps Cluster").suggest("give it the output of `kops get all -o yaml`"))
+        }
     }
 }
 
@@ -118,7 +132,8 @@ fn cluster_table(cluster: &mut Fields) -> Result<Value, String> {
 
 /// As kOps divides the range: its first eighth for services, and its second half for pods.
 fn default_ranges(non_masquerade: &str) -> Result<(String, Option<String>), String> {
-    let range: IpNet = non_masquerade.parse().map_err(|_| format!("nonMasqueradeCIDR, {non_masquerade:?}, is not a CIDR"))?;
+    let range: IpNet =
+        non_masquerade.parse().map_err(|_| format!("nonMasqueradeCIDR, {non_masquerade:?}, is not a CIDR"))?;
     if range.addr().is_ipv6() {
         return Ok(("fd00:5e4f:ce::/108".into(), None));
     }
@@ -127,7 +142,10 @@ fn default_ranges(non_masquerade: &str) -> Result<(String, Option<String>), Stri
 }
 
 fn dns(cluster: &mut Fields, lost: &mut Vec<String>) -> Value {
-    let kind = cluster.take_text("topology.dns.type").or_else(|| cluster.take_text("networking.topology.dns")).unwrap_or_default();
+    let kind = cluster
+        .take_text("topology.dns.type")
+        .or_else(|| cluster.take_text("networking.topology.dns"))
+        .unwrap_or_default();
     let (kind, zone) = (kind.to_lowercase(), cluster.take_text("dnsZone"));
     let visibility = Some(&kind).filter(|kind| !kind.is_empty());
     match zone {
@@ -138,7 +156,9 @@ fn dns(cluster: &mut Fields, lost: &mut Vec<String>) -> Value {
         Some(zone) if zone.parse::<ZoneId>().is_ok() && zone.contains('Z') => json!({ "zone_id": zone }),
         Some(zone) => json!({ "zone": zone, "visibility": visibility }),
         None => {
-            lost.push("the hosted zone, which kOps searches for (dns.zone is a guess: the cluster's parent domain)".into());
+            lost.push(
+                "the hosted zone, which kOps searches for (dns.zone is a guess: the cluster's parent domain)".into(),
+            );
             let parent = cluster.name.split_once('.').map(|(_, parent)| parent).filter(|parent| parent.contains('.'));
             json!({ "zone": parent.unwrap_or(&cluster.name), "visibility": visibility })
         }
@@ -149,7 +169,12 @@ fn cni(cluster: &mut Fields, lost: &mut Vec<String>) -> Value {
     let networking = cluster.take_map("networking");
     // kOps gives kubenet, its default, a ptp config.
     let add_ons: Vec<_> = networking.iter().map(|(name, _)| name).filter(|name| *name != "kubenet").collect();
-    lost.extend(add_ons.iter().filter(|name| **name != "cni").map(|name| format!("networking.{name} (the agent installs no add-on)")));
+    lost.extend(
+        add_ons
+            .iter()
+            .filter(|name| **name != "cni")
+            .map(|name| format!("networking.{name} (the agent installs no add-on)")),
+    );
     json!({ "mode": if add_ons.is_empty() { "ptp" } else { "daemonset" } })
 }
 
@@ -165,10 +190,14 @@ fn etcd(cluster: &mut Fields, groups: &mut Vec<Fields>, lost: &mut Vec<String>) 
                 groups.push(Fields::new(group, json!({ "role": "Master" })));
             }
         }
-        let mut extras: std::collections::BTreeSet<_> = members.iter().filter_map(Value::as_object).flat_map(Map::keys).cloned().collect();
+        let mut extras: std::collections::BTreeSet<_> =
+            members.iter().filter_map(Value::as_object).flat_map(Map::keys).cloned().collect();
         extras.retain(|key| key != "name" && key != "instanceGroup");
         lost.extend(etcd.left_over().into_iter().chain(extras).map(|key| format!("etcdClusters.{name}.{key}")));
-        clusters.insert(name, json!({ "members": members.iter().filter_map(|member| scalar(&member["name"])).collect::<Vec<_>>() }));
+        clusters.insert(
+            name,
+            json!({ "members": members.iter().filter_map(|member| scalar(&member["name"])).collect::<Vec<_>>() }),
+        );
     }
     clusters.into()
 }
@@ -177,7 +206,8 @@ fn etcd(cluster: &mut Fields, groups: &mut Vec<Fields>, lost: &mut Vec<String>) 
 fn without_blanks(value: Value) -> Option<Value> {
     match value {
         Value::Object(map) => {
-            let map: Map<_, _> = map.into_iter().filter_map(|(key, value)| Some((key, without_blanks(value)?))).collect();
+            let map: Map<_, _> =
+                map.into_iter().filter_map(|(key, value)| Some((key, without_blanks(value)?))).collect();
             (!map.is_empty()).then(|| map.into())
         }
         Value::Array(items) if items.is_empty() => None,

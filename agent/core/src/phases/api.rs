@@ -16,8 +16,11 @@ pub async fn get(ports: &Ports, access: &ApiAccess, path: &str) -> Result<Option
         (404, _) if body.as_ref().is_some_and(|body| body["reason"] == "NotFound") => return Ok(None),
         (401, Credential::Token(token)) => Finding::new(Code::TokenRejected, "the API server rejects the join token")
             .with_some("token id", token.expose().split('.').next().filter(|id| id.len() == 6)),
-        (403, Credential::Token(_)) => Finding::new(Code::TokenRejected, "the join token may not ask for a certificate")
-            .fixed_by("Make the token with `kubeadm token create`, or bind its group to the role system:node-bootstrapper."),
+        (403, Credential::Token(_)) => {
+            Finding::new(Code::TokenRejected, "the join token may not ask for a certificate").fixed_by(
+                "Make the token with `kubeadm token create`, or bind its group to the role system:node-bootstrapper.",
+            )
+        }
         (401 | 403, Credential::Certificate(_)) => {
             Finding::new(Code::CredentialRejected, "the API server rejects kubelet's certificate")
         }
@@ -51,11 +54,15 @@ pub fn skew(kubelet: Version, server: Version) -> Option<Finding> {
 
 pub fn unreachable(endpoint: &str, fault: &Fault) -> Finding {
     let finding = match &fault.kind {
-        Kind::Unreachable { host, step: Step::Dns } => Finding::new(Code::ApiNameUnresolved, format!("{host} does not resolve")),
+        Kind::Unreachable { host, step: Step::Dns } => {
+            Finding::new(Code::ApiNameUnresolved, format!("{host} does not resolve"))
+        }
         Kind::Unreachable { step: Step::Tls, .. } if fault.message.contains("certificate") => {
             Finding::new(Code::ApiUntrusted, format!("the certificate of {endpoint} cannot be trusted"))
         }
-        Kind::Unreachable { step, .. } => Finding::new(Code::ApiUnreachable, format!("cannot reach {endpoint}: the {step} fails")),
+        Kind::Unreachable { step, .. } => {
+            Finding::new(Code::ApiUnreachable, format!("cannot reach {endpoint}: the {step} fails"))
+        }
         _ => return fault.clone().into(),
     };
     finding.with("endpoint", endpoint).with_fault(fault)

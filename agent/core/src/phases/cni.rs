@@ -25,7 +25,14 @@ type Input = (Arc<Node>, Vec<IpNet>);
 /// The paths of the configs in `directory`. The runtime uses the first.
 pub async fn configs(ports: &Ports, directory: &str) -> Outcome<Vec<String>> {
     let is_config = |name: &String| [".conf", ".conflist", ".json"].iter().any(|ending| name.ends_with(ending));
-    Ok(ports.files.list(directory).await?.into_iter().filter(is_config).map(|name| format!("{directory}/{name}")).collect())
+    Ok(ports
+        .files
+        .list(directory)
+        .await?
+        .into_iter()
+        .filter(is_config)
+        .map(|name| format!("{directory}/{name}"))
+        .collect())
 }
 
 pub async fn unusable_plugin(ports: &Ports, bin_dir: &str, conflist: &Conflist) -> Outcome<Option<Finding>> {
@@ -49,7 +56,10 @@ pub async fn unusable_plugin(ports: &Ports, bin_dir: &str, conflist: &Conflist) 
 /// A winning config that came with a runtime's package, and gives pods addresses that the cluster cannot route.
 pub fn bundled_winner(configs: &[String]) -> Option<Finding> {
     let winner = configs.first()?;
-    ["podman", "crio", "containerd-net", "nerdctl"].iter().any(|maker| winner.contains(maker)).then(|| shadowed(winner, configs))
+    ["podman", "crio", "containerd-net", "nerdctl"]
+        .iter()
+        .any(|maker| winner.contains(maker))
+        .then(|| shadowed(winner, configs))
 }
 
 pub fn shadowed(winner: &str, configs: &[String]) -> Finding {

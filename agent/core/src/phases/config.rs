@@ -67,7 +67,8 @@ pub fn read(identity: &Identity, bytes: &[u8]) -> Result<(Kept, Arc<Node>), Find
         problems.fold(first, |finding, problem| finding.with("also", problem))
     };
     let checked = config::load(&format!("{}/{CLUSTER_CONFIG}", boot.store), bytes).map_err(invalid)?;
-    let node = config::describe(&checked.config, boot, instance, *resources).map_err(|problem| invalid(vec![problem]))?;
+    let node =
+        config::describe(&checked.config, boot, instance, *resources).map_err(|problem| invalid(vec![problem]))?;
     Ok((Kept { boot: boot.clone(), text: text::decode(bytes).unwrap_or_default(), converged: false }, Arc::new(node)))
 }
 
@@ -109,8 +110,12 @@ impl Phase for ConfigPhase {
             (Some((kept, _)), _) if !kept.converged && seen.node_is_ready => {
                 Next::act(Keep(Kept { converged: true, ..kept.clone() }))
             }
-            (Some((kept, _)), Some(Ok((new, _)))) if !kept.converged && new.text != kept.text => Next::act(Keep(new.clone())),
-            (Some((kept, node)), _) => Next::Ready(node.clone(), format!("{} ({})", kept.boot.store, digest(&kept.text))),
+            (Some((kept, _)), Some(Ok((new, _)))) if !kept.converged && new.text != kept.text => {
+                Next::act(Keep(new.clone()))
+            }
+            (Some((kept, node)), _) => {
+                Next::Ready(node.clone(), format!("{} ({})", kept.boot.store, digest(&kept.text)))
+            }
             (None, Some(Ok((new, _)))) => Next::act(Keep(new.clone())),
             (None, Some(Err(finding))) => Next::Wait(finding.clone()),
             (None, None) => Next::Do(Vec::new()),
@@ -123,7 +128,9 @@ impl Phase for ConfigPhase {
 
     fn notes(_: &Identity, seen: &Seen) -> Vec<Finding> {
         match (&seen.kept, &seen.offered) {
-            (Some(_), Some(Err(finding))) => vec![finding.clone().with("meanwhile", "the node uses its last good config")],
+            (Some(_), Some(Err(finding))) => {
+                vec![finding.clone().with("meanwhile", "the node uses its last good config")]
+            }
             (Some((kept, _)), Some(Ok((new, _)))) if kept.converged && new.text != kept.text => vec![
                 Finding::new(Code::ConfigPending, "the store has a new cluster.toml, which this node has not taken")
                     .with("in use", digest(&kept.text))

@@ -11,7 +11,12 @@ pub struct Found {
 }
 
 /// `attached_as` is the device name of a finished attachment to this instance, if there is one.
-pub async fn find(ports: &Ports, disks: &[Disk], volume: &VolumeId, attached_as: Option<&str>) -> Outcome<Option<Found>> {
+pub async fn find(
+    ports: &Ports,
+    disks: &[Disk],
+    volume: &VolumeId,
+    attached_as: Option<&str>,
+) -> Outcome<Option<Found>> {
     let serial = volume.serial();
     let has_serial = |disk: &&Disk| disk.serial.as_ref() == Some(&serial);
     let at = async |path: &str| -> Outcome<Option<&Disk>> {
@@ -20,7 +25,9 @@ pub async fn find(ports: &Ports, disks: &[Disk], volume: &VolumeId, attached_as:
     let found = |disk: &Disk, by| Ok(Some(Found { disk: disk.clone(), by }));
 
     // The link may be missing, late, or left over from an earlier disk. Only the serial counts.
-    if let Some(disk) = at(&format!("/dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_{serial}")).await?.filter(has_serial) {
+    if let Some(disk) =
+        at(&format!("/dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_{serial}")).await?.filter(has_serial)
+    {
         return found(disk, "its by-id link");
     }
     if let Some(disk) = disks.iter().find(has_serial) {

@@ -39,10 +39,16 @@ impl IdentityPhase {
         }
         let user_data = match &self.user_data {
             Some(known) => known,
-            None => self.user_data.insert(ports.metadata.get("user-data").await.map_err(unreachable)?.unwrap_or_default()),
+            None => {
+                self.user_data.insert(ports.metadata.get("user-data").await.map_err(unreachable)?.unwrap_or_default())
+            }
         };
         BootConfig::from_user_data(user_data).map_err(invalid)?.ok_or_else(|| {
-            let held = if user_data.is_empty() { "none".into() } else { format!("{} bytes, with no boot config", user_data.len()) };
+            let held = if user_data.is_empty() {
+                "none".into()
+            } else {
+                format!("{} bytes, with no boot config", user_data.len())
+            };
             Finding::new(Code::NoBootConfig, "nothing says which cluster this instance belongs to")
                 .with(&self.boot_config, "does not exist")
                 .with("user data", held)
@@ -111,7 +117,8 @@ pub async fn read_instance(ports: &Ports) -> Result<Instance, Finding> {
     };
     let document = item("dynamic/instance-identity/document").await?.unwrap_or_default();
     let document: Document = serde_json::from_str(&document).map_err(|error| {
-        Finding::new(Code::MetadataUnreachable, "the metadata service gives no valid identity document").with("error", error)
+        Finding::new(Code::MetadataUnreachable, "the metadata service gives no valid identity document")
+            .with("error", error)
     })?;
     let vpc = match item("meta-data/mac").await? {
         Some(mac) => item(&format!("meta-data/network/interfaces/macs/{mac}/vpc-id")).await?,

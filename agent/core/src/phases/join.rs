@@ -16,8 +16,8 @@ pub struct Seen {
     name: String,
     node: Option<Value>,
     boot_id: Option<String>,
-    /// This node's pods, if it is waiting for a network add-on.
-    pods: Option<Value>,
+    /// Why there is no CNI config, if the Node lacks one and an add-on should have written it.
+    add_on: Option<Finding>,
 }
 
 type Input = (Arc<Node>, ApiAccess);
@@ -38,7 +38,11 @@ impl Seen {
             true => api::get(ports, access, &format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{name}")).await?,
             false => None,
         };
-        Ok(Self { name: name.into(), node, boot_id: ports.host.sysctl("kernel.random.boot_id").await?, pods })
+        let add_on = match (&node, &pods) {
+            (Some(node), Some(pods)) => Some(add_on_trouble(ports, node, pods).await),
+            _ => None,
+        };
+        Ok(Self { name: name.into(), node, boot_id: ports.host.sysctl("kernel.random.boot_id").await?, add_on })
     }
 
     /// Why the Node cannot take pods, if it cannot.
@@ -51,8 +55,8 @@ impl Seen {
         if self.boot_id.as_ref().is_some_and(|id| id.trim() != text(&node["status"]["nodeInfo"]["bootID"])) {
             return Some(Finding::new(Code::NodeNotReady, "the Node's status is still from an earlier boot"));
         }
-        if let Some(pods) = &self.pods {
-            return Some(add_on_trouble(node, pods));
+        if self.add_on.is_some() {
+            return self.add_on.clone();
         }
         if ready["status"] != "True" {
             let finding = Finding::new(Code::NodeNotReady, format!("the Node {name} is not Ready"));
@@ -67,15 +71,17 @@ impl Seen {
 }
 
 /// "cni plugin not initialized" is a symptom. The cause is with the pod that should write the config.
-fn add_on_trouble(node: &Value, pods: &Value) -> Finding {
-    let writes_cni = |pod: &&Value| items(&pod["spec"]["volumes"]).any(|it| text(&it["hostPath"]["path"]).contains("/cni"));
+async fn add_on_trouble(ports: &Ports, node: &Value, pods: &Value) -> Finding {
+    let writes_cni =
+        |pod: &&Value| items(&pod["spec"]["volumes"]).any(|it| text(&it["hostPath"]["path"]).contains("/cni"));
     let Some(pod) = items(&pods["items"]).find(writes_cni) else {
         return Finding::new(Code::CniPodMissing, "no network add-on has a pod on this node")
             .with("pods here", crate::text::list(items(&pods["items"]).map(|pod| text(&pod["metadata"]["name"]))))
             .with("taints", crate::text::list(taints(node)));
     };
     let (namespace, name) = (text(&pod["metadata"]["namespace"]), text(&pod["metadata"]["name"]));
-    let containers = || items(&pod["status"]["initContainerStatuses"]).chain(items(&pod["status"]["containerStatuses"]));
+    let containers =
+        || items(&pod["status"]["initContainerStatuses"]).chain(items(&pod["status"]["containerStatuses"]));
     let cannot_pull = |container: &&Value| text(&container["state"]["waiting"]["reason"]).contains("Image");
     if let Some(container) = containers().find(cannot_pull) {
         return Finding::new(Code::CniPodImage, format!("the network pod {namespace}/{name} cannot pull its image"))
@@ -83,16 +89,37 @@ fn add_on_trouble(node: &Value, pods: &Value) -> Finding {
             .with("error", text(&container["state"]["waiting"]["message"]));
     }
     let Some(container) = containers().find(|it| it["ready"] != true && it["restartCount"].as_u64() > Some(0)) else {
-        return Finding::new(Code::CniPodFailing, format!("the network pod {namespace}/{name} has written no CNI config"))
-            .with("phase", text(&pod["status"]["phase"]))
-            .fixed_by(format!("kubectl -n {namespace} describe pod {name}"));
+        return Finding::new(
+            Code::CniPodFailing,
+            format!("the network pod {namespace}/{name} has written no CNI config"),
+        )
+        .with("phase", text(&pod["status"]["phase"]))
+        .fixed_by(format!("kubectl -n {namespace} describe pod {name}"));
     };
     let last = &container["lastState"]["terminated"];
     Finding::new(Code::CniPodFailing, format!("the network pod {namespace}/{name} keeps crashing"))
         .with("restarts", &container["restartCount"])
         .with("last exit", format!("code {}, {}", last["exitCode"], text(&last["reason"])))
-        .with_some("last error", last["message"].as_str())
+        .with_some(
+            "last error",
+            last["message"].as_str().map(String::from).or(last_log_line(ports, pod, container).await),
+        )
         .fixed_by(format!("kubectl -n {namespace} logs --previous {name} -c {}", text(&container["name"])))
+}
+
+/// Few pods set a termination message, so the cause is usually only in kubelet's copy of the log.
+async fn last_log_line(ports: &Ports, pod: &Value, container: &Value) -> Option<String> {
+    let [namespace, name, uid] = ["namespace", "name", "uid"].map(|key| text(&pod["metadata"][key]));
+    let folders = [format!("{namespace}_{name}_{uid}"), text(&container["name"]).into()];
+    let path = format!("/var/log/pods/{}/{}.log", folders.join("/"), container["restartCount"].as_u64()?);
+    // These names come from the API, and must not lead root anywhere else.
+    let is_plain = folders.iter().all(|folder| crate::names::is_word(folder, "-_.", 512));
+    let log = ports.files.read(is_plain.then_some(&path)?).await.ok()??.text();
+    // Each line is: time, stream, flag, message.
+    log.lines()
+        .rev()
+        .find_map(|line| line.splitn(4, ' ').nth(3).filter(|message| !message.is_empty()))
+        .map(String::from)
 }
 
 impl Phase for JoinPhase {
@@ -108,7 +135,8 @@ impl Phase for JoinPhase {
     }
 
     fn decide(_: &Input, seen: &Seen) -> Next<Infallible, ()> {
-        seen.trouble().map_or_else(|| Next::Ready((), format!("the API server says that {} is Ready", seen.name)), Next::Wait)
+        seen.trouble()
+            .map_or_else(|| Next::Ready((), format!("the API server says that {} is Ready", seen.name)), Next::Wait)
     }
 
     async fn apply(&mut self, _: &Ports, _: &Input, act: &Infallible) -> Result<(), Finding> {

@@ -62,21 +62,35 @@ impl KubeletPhase {
             Some(recent) => self.fetched.insert(recent),
             None => {
                 let ca = fetch(ports, node, store::CA, pki::parse_ca).await?;
-                self.fetched.insert((Instant::now(), ca, fetch(ports, node, store::JOIN_TOKEN, pki::parse_token).await?))
+                self.fetched.insert((
+                    Instant::now(),
+                    ca,
+                    fetch(ports, node, store::JOIN_TOKEN, pki::parse_token).await?,
+                ))
             }
         };
         Ok(access(ca.clone(), Credential::Token(token.clone())))
     }
 }
 
-pub async fn fetch<T>(ports: &Ports, node: &Node, key: &str, parse: fn(&[u8]) -> Result<T, &'static str>) -> Result<T, Finding> {
-    parse(&node.store.require(ports, key).await?)
-        .map_err(|why| Finding::new(Code::JoinSecretInvalid, format!("{} cannot be used: {why}", node.store.address(key))))
+pub async fn fetch<T>(
+    ports: &Ports,
+    node: &Node,
+    key: &str,
+    parse: fn(&[u8]) -> Result<T, &'static str>,
+) -> Result<T, Finding> {
+    parse(&node.store.require(ports, key).await?).map_err(|why| {
+        Finding::new(Code::JoinSecretInvalid, format!("{} cannot be used: {why}", node.store.address(key)))
+    })
 }
 
 async fn own_certificate(ports: &Ports, node: &Node) -> Result<Option<Secret>, Finding> {
-    let Some(pem) = ports.files.read(paths::KUBELET_CERTIFICATE).await?.map(|file| file.text()) else { return Ok(None) };
-    let Some(certificate) = Certificate::parse(&pem).filter(|it| it.not_after > ports.host.now()) else { return Ok(None) };
+    let Some(pem) = ports.files.read(paths::KUBELET_CERTIFICATE).await?.map(|file| file.text()) else {
+        return Ok(None);
+    };
+    let Some(certificate) = Certificate::parse(&pem).filter(|it| it.not_after > ports.host.now()) else {
+        return Ok(None);
+    };
     let expected = format!("system:node:{}", node.name);
     if certificate.common_name != expected {
         return Err(Finding::new(Code::KubeletIdentityForeign, "kubelet's certificate is another node's")
@@ -139,7 +153,8 @@ impl Phase for KubeletPhase {
 
     fn decide(_: &Input, seen: &Seen) -> Next<Act, Kubelet> {
         let unit = &seen.service.unit;
-        let bootstrapping = seen.kubelet.access.as_ref().is_some_and(|it| matches!(it.credential, Credential::Token(_)));
+        let bootstrapping =
+            seen.kubelet.access.as_ref().is_some_and(|it| matches!(it.credential, Credential::Token(_)));
         // kubelet reads its token only at start. Stopping it before the write leaves no restart to remember.
         let stopping = bootstrapping && !seen.stale_credentials.is_empty() && !unit.is_stopped();
         let changes = match service::changes(&seen.wanted, &seen.service, stopping) {
@@ -149,7 +164,8 @@ impl Phase for KubeletPhase {
         let mut acts = Vec::from_iter(stopping.then_some(Act::Run(Verb::Stop, UNIT)));
         acts.extend(seen.stale_credentials.iter().cloned().map(Act::Write).chain(changes));
         acts.extend((seen.token_on_disk && !bootstrapping).then_some(Act::Remove(paths::BOOTSTRAP_KUBECONFIG)));
-        if acts.is_empty() && bootstrapping && unit.state.process.as_ref().is_some_and(|it| it.age > BOOTSTRAP_PATIENCE) {
+        if acts.is_empty() && bootstrapping && unit.state.process.as_ref().is_some_and(|it| it.age > BOOTSTRAP_PATIENCE)
+        {
             acts.push(Act::Run(Verb::Restart, UNIT));
         }
         if !acts.is_empty() {

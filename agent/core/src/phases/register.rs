@@ -1,8 +1,8 @@
 //! From a running kubelet to a Node in the cluster, with its pod CIDR.
 
+use super::api;
 use super::kubelet::Kubelet;
 use super::service::{self, Act};
-use super::api;
 use crate::engine::{Next, Pace, Phase, PhaseId};
 use crate::finding::{Code, Finding};
 use crate::names::Version;
@@ -67,7 +67,8 @@ impl Phase for RegisterPhase {
             let kubelet_age = ports.systemd.unit(UNIT).await?.process.map(|process| process.age).unwrap_or_default();
             return Ok(Seen::Missing { lasted: since.elapsed(), kubelet_age });
         };
-        let pod_cidrs = api::items(&object["spec"]["podCIDRs"]).filter_map(|cidr| api::text(cidr).parse().ok()).collect();
+        let pod_cidrs =
+            api::items(&object["spec"]["podCIDRs"]).filter_map(|cidr| api::text(cidr).parse().ok()).collect();
         Ok(Seen::Present(Registered { access: access.clone(), pod_cidrs }))
     }
 
@@ -82,11 +83,15 @@ impl Phase for RegisterPhase {
             Seen::Missing { lasted, kubelet_age } if *lasted > CONFIRMED_AFTER && *kubelet_age > REGISTERS_WITHIN => {
                 Next::act(Act::Run(Verb::Restart, UNIT))
             }
-            Seen::Missing { .. } => Next::Wait(Finding::new(Code::NodeNotRegistered, format!("the cluster has no Node {name}"))),
+            Seen::Missing { .. } => {
+                Next::Wait(Finding::new(Code::NodeNotRegistered, format!("the cluster has no Node {name}")))
+            }
             Seen::Present(it) if it.pod_cidrs.is_empty() && matches!(node.cni, CniSpec::FromPodCidr(_)) => {
                 Next::Wait(Finding::new(Code::NoPodCidr, format!("the Node {name} has no pod CIDR yet")))
             }
-            Seen::Present(it) => Next::Ready(it.clone(), format!("Node {name}, pod CIDR {}", text::list(&it.pod_cidrs))),
+            Seen::Present(it) => {
+                Next::Ready(it.clone(), format!("Node {name}, pod CIDR {}", text::list(&it.pod_cidrs)))
+            }
         }
     }
 

@@ -5,9 +5,9 @@ use crate::engine::{Next, Pace, Phase, PhaseId};
 use crate::finding::{Code, Finding};
 use crate::names::Version;
 use crate::node::Node;
+use crate::paths;
 use crate::ports::{Outcome, Ports, RuntimeStatus};
 use crate::render::{self, Service};
-use crate::paths;
 use std::sync::Arc;
 
 pub struct RuntimePhase;
@@ -17,7 +17,6 @@ pub struct Seen {
     wanted: Service,
     service: service::Seen,
     health: Outcome<RuntimeStatus>,
-    unit_exists: bool,
 }
 
 /// The version of an installed program.
@@ -27,7 +26,8 @@ pub async fn version_of(ports: &Ports, program: &str) -> Result<Version, Finding
         let finding = missing(format!("{program} is not installed"));
         return Err(finding.fixed_by(format!("Install {program} in the image, in /usr/bin or /usr/local/bin.")));
     };
-    Version::find(&output).ok_or_else(|| missing(format!("{program} does not tell its version")).with("output", &output))
+    Version::find(&output)
+        .ok_or_else(|| missing(format!("{program} does not tell its version")).with("output", &output))
 }
 
 /// What is wrong with a runtime that gave this answer.
@@ -49,7 +49,8 @@ pub fn uses_systemd_cgroups(status: &RuntimeStatus) -> Option<bool> {
 /// From containerd 2 on, kubelet asks the runtime for its driver, so they cannot differ.
 pub fn cgroup_mismatch(kubelet_uses_systemd: bool, containerd: Version, status: &RuntimeStatus) -> Option<Finding> {
     let name = |systemd| if systemd { "systemd" } else { "cgroupfs" };
-    let runtime = uses_systemd_cgroups(status).filter(|runtime| *runtime != kubelet_uses_systemd && containerd.major < 2)?;
+    let runtime =
+        uses_systemd_cgroups(status).filter(|runtime| *runtime != kubelet_uses_systemd && containerd.major < 2)?;
     let finding = Finding::new(Code::CgroupDriverMismatch, "kubelet and containerd use different cgroup drivers");
     Some(finding.with("kubelet", name(kubelet_uses_systemd)).with("containerd", name(runtime)))
 }
@@ -64,22 +65,19 @@ impl Phase for RuntimePhase {
 
     async fn observe(&mut self, ports: &Ports, node: &Arc<Node>) -> Result<Seen, Finding> {
         let version = version_of(ports, "containerd").await?;
-        let wanted = render::containerd::service(&node.runtime, version)
-            .map_err(|error| Finding::new(Code::ConfigInvalid, format!("containerd.config cannot be written: {error}")))?;
+        let wanted = render::containerd::service(&node.runtime, version).map_err(|error| {
+            Finding::new(Code::ConfigInvalid, format!("containerd.config cannot be written: {error}"))
+        })?;
         let service = service::observe(ports, &wanted).await?;
-        let mut unit_exists = service.unit.state.load_state != "not-found";
-        for directory in ["/etc", "/usr/local/lib", "/usr/lib", "/lib"] {
-            unit_exists = unit_exists || ports.files.read(&format!("{directory}/systemd/system/{}", wanted.unit)).await?.is_some();
-        }
         let health = ports.network.runtime_status(paths::CONTAINERD_SOCKET).await;
-        Ok(Seen { version, wanted, service, health, unit_exists })
+        Ok(Seen { version, wanted, service, health })
     }
 
     fn decide(_: &Arc<Node>, seen: &Seen) -> Next<Act, ()> {
-        if !seen.unit_exists {
+        let unit = &seen.service.unit;
+        if !unit.is_on_disk && unit.state.load_state == "not-found" {
             return Next::Wait(Finding::new(Code::ProgramMissing, "containerd is installed without its systemd unit"));
         }
-        let unit = &seen.service.unit;
         match service::changes(&seen.wanted, &seen.service, false) {
             Err(finding) => Next::Refuse(finding),
             Ok(acts) if !acts.is_empty() => Next::Do(acts),

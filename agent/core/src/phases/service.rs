@@ -15,8 +15,9 @@ pub struct Seen {
 pub struct UnitSeen {
     pub name: String,
     pub state: Unit,
-    /// A mask that systemd may not have loaded yet.
-    masked_on_disk: bool,
+    /// Both are read from the disk, since systemd's view may be stale either way.
+    pub is_on_disk: bool,
+    is_masked: bool,
     jobs: Vec<Job>,
     log: Vec<String>,
 }
@@ -45,18 +46,26 @@ impl fmt::Display for Act {
 }
 
 pub async fn observe(ports: &Ports, service: &Service) -> Outcome<Seen> {
-    Ok(Seen { stale_files: files::stale(ports, &service.files).await?, unit: UnitSeen::read(ports, service.unit).await? })
+    Ok(Seen {
+        stale_files: files::stale(ports, &service.files).await?,
+        unit: UnitSeen::read(ports, service.unit).await?,
+    })
 }
 
 impl UnitSeen {
     pub async fn read(ports: &Ports, name: &str) -> Outcome<Self> {
         let state = ports.systemd.unit(name).await?;
-        let on_disk = ports.files.read(&format!("/etc/systemd/system/{name}")).await?;
+        let mut files = Vec::new();
+        for root in ["/etc", "/run", "/usr/local/lib", "/usr/lib", "/lib"] {
+            files.extend(ports.files.read(&format!("{root}/systemd/system/{name}")).await?);
+        }
+        // A link to /dev/null reads as an empty file, and systemd takes either for a mask.
+        let is_masked = files.iter().any(|file| file.bytes.is_empty());
         let jobs = if state.has_job { ports.systemd.jobs().await? } else { Vec::new() };
         let young = state.process.as_ref().is_none_or(|process| process.age.as_secs() < 60);
         let troubled = young && (state.restarts > 0 || state.active_state == "failed");
         let log = if troubled { ports.systemd.log(name, 3).await.unwrap_or_default() } else { Vec::new() };
-        Ok(Self { name: name.into(), state, masked_on_disk: on_disk.is_some_and(|file| file.bytes.is_empty()), jobs, log })
+        Ok(Self { name: name.into(), state, is_on_disk: !files.is_empty(), is_masked, jobs, log })
     }
 
     pub fn is_stopped(&self) -> bool {
@@ -65,7 +74,7 @@ impl UnitSeen {
 
     pub fn masked(&self) -> Option<Finding> {
         let name = &self.name;
-        (self.masked_on_disk || self.state.load_state == "masked").then(|| {
+        self.is_masked.then(|| {
             Finding::new(Code::UnitMasked, format!("{name} is masked")).fixed_by(format!("systemctl unmask {name}"))
         })
     }
@@ -80,7 +89,8 @@ impl UnitSeen {
         }
         let units: Vec<&str> = chain.iter().map(|job| job.unit.as_str()).collect();
         let culprit = units.last().filter(|_| units.len() > 1)?;
-        let finding = Finding::new(Code::UnitJobWaiting, format!("{} cannot start until {culprit} has finished", self.name));
+        let finding =
+            Finding::new(Code::UnitJobWaiting, format!("{} cannot start until {culprit} has finished", self.name));
         Some(finding.with("ordering", units.join(" after ")))
     }
 
@@ -129,7 +139,8 @@ pub fn changes(service: &Service, seen: &Seen, stopping: bool) -> Result<Vec<Act
     }
     acts.extend(run.map(|verb| Act::Run(verb, service.unit)));
     // With our files in place and loaded, another reload would change nothing.
-    if seen.stale_files.is_empty() && !unit.needs_reload && matches!(unit.load_state.as_str(), "bad-setting" | "error") {
+    if seen.stale_files.is_empty() && !unit.needs_reload && matches!(unit.load_state.as_str(), "bad-setting" | "error")
+    {
         return Err(seen.unit.failing(format!("does not load: {}", unit.load_state)));
     }
     Ok(acts)

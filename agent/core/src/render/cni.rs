@@ -25,7 +25,10 @@ pub fn generate(spec: &Generated, pod_cidrs: &[IpNet], mtu: u32) -> Conflist {
     });
     if spec.bridge {
         // A Node that registers anew may get another range, and forceAddress lets the bridge follow.
-        super::merge(&mut plugin, json!({ "bridge": "cni0", "isGateway": true, "hairpinMode": true, "forceAddress": true }));
+        super::merge(
+            &mut plugin,
+            json!({ "bridge": "cni0", "isGateway": true, "hairpinMode": true, "forceAddress": true }),
+        );
     }
     let portmap = json!({ "type": "portmap", "capabilities": { "portMappings": true } });
     Conflist {

@@ -61,7 +61,8 @@ impl Facts {
 
 /// `ca` is the store's CA bundle, if it has one yet.
 pub fn all(node: &Node, facts: &Facts, ca: Option<&str>) -> Result<Rendered, String> {
-    let runtime = super::containerd::service(&node.runtime, facts.containerd_version).map_err(|error| error.to_string())?;
+    let runtime =
+        super::containerd::service(&node.runtime, facts.containerd_version).map_err(|error| error.to_string())?;
     let kubelet = super::kubelet::service(&node.kubelet, facts.resolv_conf());
     let mut files = [super::host::files(&node.host), runtime.files, kubelet.files].concat();
     let mut left_out = Vec::new();
@@ -74,7 +75,10 @@ pub fn all(node: &Node, facts: &Facts, ca: Option<&str>) -> Result<Rendered, Str
         CniSpec::NotOurs => {}
         CniSpec::Given(conflist) => files.push(super::cni::file(conflist)),
         CniSpec::FromPodCidr(_) if facts.pod_cidrs.is_empty() => {
-            left_out.push((paths::CNI_CONFIG, "the cluster assigns the pod CIDR; add \"pod_cidrs\" to the facts to see it"));
+            left_out.push((
+                paths::CNI_CONFIG,
+                "the cluster assigns the pod CIDR; add \"pod_cidrs\" to the facts to see it",
+            ));
         }
         CniSpec::FromPodCidr(spec) => {
             let mtu = spec.mtu.or(facts.mtu).ok_or("the CNI config needs \"mtu\" among the facts")?;

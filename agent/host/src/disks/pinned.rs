@@ -38,7 +38,8 @@ impl Pinned {
     }
 
     pub fn probe(&self) -> io::Result<Probe> {
-        let in_use = |error| io::Error::other(format!("it cannot be opened exclusively, so something uses it: {error}"));
+        let in_use =
+            |error| io::Error::other(format!("it cannot be opened exclusively, so something uses it: {error}"));
         OpenOptions::new().read(true).custom_flags(O_EXCL).open(&self.path).map_err(in_use)?;
         let mut probe = examine(&self.file, &self.path)?;
         probe.holders = names_in(self.sysfs.join("holders"))?;
@@ -126,7 +127,8 @@ fn root_entries(path: &str) -> io::Result<Vec<String>> {
     let output = command::new("debugfs")?.args(["-R", "ls -p /", path]).output()?;
     let text = String::from_utf8_lossy(&output.stdout);
     // Each line is /inode/mode/uid/gid/name/size/, and a deleted entry has inode 0.
-    let names: Vec<&str> = text.lines().filter(|line| !line.starts_with("/0/")).filter_map(|line| line.split('/').nth(5)).collect();
+    let names: Vec<&str> =
+        text.lines().filter(|line| !line.starts_with("/0/")).filter_map(|line| line.split('/').nth(5)).collect();
     // debugfs exits with 0 whatever happens.
     if !names.contains(&".") {
         return Err(io::Error::other(format!("debugfs: {}", command::last_words(&output))));

@@ -17,7 +17,11 @@ pub fn disk(directory: &Path) -> Option<Disk> {
     let serial = attribute(directory, "device/serial");
     let is_real = directory.join("device").exists() && attribute(directory, "hidden").as_deref() != Some("1");
     // An NVMe disk always has a serial. Without one it must not pass for a Xen disk.
-    (is_real && (serial.is_some() || !name.starts_with("nvme"))).then_some(Disk { number: attribute(directory, "dev")?, name, serial })
+    (is_real && (serial.is_some() || !name.starts_with("nvme"))).then_some(Disk {
+        number: attribute(directory, "dev")?,
+        name,
+        serial,
+    })
 }
 
 pub fn disks() -> io::Result<Vec<Disk>> {
@@ -61,7 +65,8 @@ mod tests {
             "29 1 259:0 / / rw,relatime shared:1 - ext4 /dev/nvme0n1 rw,errors=remount-ro\n\
              80 29 259:2 / /mnt/a\\040b rw,noatime - ext4 /dev/nvme1n1 ro\n",
         );
-        let mount = Mount { path: "/mnt/a b".into(), source: "/dev/nvme1n1".into(), number: "259:2".into(), read_only: true };
+        let mount =
+            Mount { path: "/mnt/a b".into(), source: "/dev/nvme1n1".into(), number: "259:2".into(), read_only: true };
         assert_eq!((mounts[0].read_only, &mounts[1]), (false, &mount));
     }
 }

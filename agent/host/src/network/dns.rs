@@ -35,7 +35,9 @@ async fn exchange(server: SocketAddr, question: &Message) -> io::Result<Message>
     let mut buffer = vec![0; 4096];
     let reply = loop {
         let length = socket.recv(&mut buffer).await?;
-        if let Some(reply) = Message::from_vec(&buffer[..length]).ok().filter(|it| it.metadata.id == question.metadata.id) {
+        if let Some(reply) =
+            Message::from_vec(&buffer[..length]).ok().filter(|it| it.metadata.id == question.metadata.id)
+        {
             break reply;
         }
     };
@@ -55,5 +57,10 @@ fn record(record: &hickory_proto::rr::Record) -> Record {
         RData::SOA(soa) => record.ttl.min(soa.minimum),
         _ => record.ttl,
     };
-    Record { name: plain(record.name.to_ascii()), kind: record.record_type().to_string(), ttl, value: plain(record.data.to_string()) }
+    Record {
+        name: plain(record.name.to_ascii()),
+        kind: record.record_type().to_string(),
+        ttl,
+        value: plain(record.data.to_string()),
+    }
 }

@@ -51,7 +51,8 @@ impl Network for LinuxNetwork {
     }
 
     async fn get(&self, url: &str) -> Outcome<Reply> {
-        let client = http::local_client(Duration::from_secs(5)).build().map_err(|error| Fault::local("get", url, error))?;
+        let client =
+            http::local_client(Duration::from_secs(5)).build().map_err(|error| Fault::local("get", url, error))?;
         http::send("GET", url, client.get(url)).await
     }
 
@@ -60,7 +61,8 @@ impl Network for LinuxNetwork {
             let mut cached = self.api_client.lock().await;
             let client = match cached.take().filter(|(known, _)| known == access) {
                 Some((_, client)) => client,
-                None => api_client(access).map_err(|error| Fault::local("use the credentials for", &access.endpoint, chain(&error)))?,
+                None => api_client(access)
+                    .map_err(|error| Fault::local("use the credentials for", &access.endpoint, chain(&error)))?,
             };
             cached.insert((access.clone(), client)).1.clone()
         };

@@ -27,6 +27,8 @@ pub struct Ec2 {
     pub latency: Duration,
     /// Each read is out of date by a random time up to this.
     pub lag: Duration,
+    /// An old answer, to be given again and again.
+    pub replay: Option<Vec<Volume>>,
     /// For the next attaches, in order.
     pub quirks: VecDeque<Quirk>,
 }
@@ -39,13 +41,31 @@ impl Ec2 {
     pub(super) fn new(seed: u64) -> Self {
         let (volumes, progress, history, quirks) = Default::default();
         let random = fastrand::Rng::with_seed(seed);
-        Self { volumes, progress, history, random, latency: Duration::from_secs(1), lag: Duration::ZERO, quirks }
+        Self {
+            volumes,
+            progress,
+            history,
+            random,
+            latency: Duration::from_secs(1),
+            lag: Duration::ZERO,
+            replay: None,
+            quirks,
+        }
     }
 
     pub fn create(&mut self, zone: &str, tags: BTreeMap<String, String>) -> VolumeId {
         let id: VolumeId = format!("vol-0{:016x}", self.random.u64(..)).parse().unwrap();
         let (state, zone) = ("available".into(), zone.into());
-        let volume = Volume { id: id.clone(), zone, state, multi_attach: false, snapshot: None, kms_key: None, tags, attachments: vec![] };
+        let volume = Volume {
+            id: id.clone(),
+            zone,
+            state,
+            multi_attach: false,
+            snapshot: None,
+            kms_key: None,
+            tags,
+            attachments: vec![],
+        };
         self.volumes.insert(id.clone(), volume);
         id
     }
@@ -69,8 +89,9 @@ impl Ec2 {
     /// In no particular order.
     pub fn describe(&mut self, tag_keys: &[String]) -> Vec<Volume> {
         let age = self.lag.mul_f64(self.random.f64());
-        let now = self.all();
-        let mut volumes = self.history.iter().find(|(until, _)| until.elapsed() < age).map_or(now, |(_, old)| old.clone());
+        let now = self.replay.clone().unwrap_or(self.all());
+        let mut volumes =
+            self.history.iter().find(|(until, _)| until.elapsed() < age).map_or(now, |(_, old)| old.clone());
         volumes.retain(|volume| tag_keys.iter().all(|key| volume.tags.contains_key(key)));
         self.random.shuffle(&mut volumes);
         volumes
@@ -92,7 +113,11 @@ impl Ec2 {
             return refused("InvalidParameterValue", format!("Attachment point {device} is already in use"));
         }
         let quirk = self.quirks.pop_front();
-        self.set(&volume.id, Some(Attachment { instance: instance.into(), device: device.into(), state: "attaching".into() }), quirk);
+        self.set(
+            &volume.id,
+            Some(Attachment { instance: instance.into(), device: device.into(), state: "attaching".into() }),
+            quirk,
+        );
         Ok(())
     }
 
@@ -100,7 +125,9 @@ impl Ec2 {
         let volume = self.find(id)?;
         match volume.attachments.first() {
             None => refused("IncorrectState", format!("Volume '{id}' is in the 'available' state.")),
-            Some(it) if it.instance != instance => refused("InvalidAttachment.NotFound", format!("{id} is not attached to {instance}")),
+            Some(it) if it.instance != instance => {
+                refused("InvalidAttachment.NotFound", format!("{id} is not attached to {instance}"))
+            }
             Some(it) => {
                 let quirk = self.progress.get(&volume.id).and_then(|(_, quirk)| *quirk);
                 self.set(&volume.id, Some(Attachment { state: "detaching".into(), ..it.clone() }), quirk);
@@ -160,7 +187,10 @@ impl Ec2 {
 
     fn advance(&mut self) {
         for (id, (since, quirk)) in self.progress.clone() {
-            let Some(attachment) = self.volumes[&id].attachments.first().filter(|_| since.elapsed() >= self.latency) else { continue };
+            let Some(attachment) = self.volumes[&id].attachments.first().filter(|_| since.elapsed() >= self.latency)
+            else {
+                continue;
+            };
             match (attachment.state.as_str(), quirk) {
                 ("detaching", _) | ("attaching", Some(Quirk::FallsBack)) => self.release(&id),
                 ("attaching", None | Some(Quirk::NeverPlugged)) => {

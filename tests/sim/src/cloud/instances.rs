@@ -43,7 +43,8 @@ impl Ec2Instance {
             return Some(value.clone().into());
         }
         let folder = format!("{}/", path.trim_end_matches('/'));
-        let mut names: Vec<&str> = items.iter().filter_map(|(name, _)| name.strip_prefix(&folder)?.split_inclusive('/').next()).collect();
+        let mut names: Vec<&str> =
+            items.iter().filter_map(|(name, _)| name.strip_prefix(&folder)?.split_inclusive('/').next()).collect();
         names.sort_unstable();
         names.dedup();
         (!names.is_empty()).then(|| names.join("\n").into())

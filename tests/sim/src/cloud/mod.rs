@@ -46,7 +46,10 @@ impl Cloud {
     }
 
     pub fn object(&self, path: &str) -> Api<Vec<u8>> {
-        self.objects.get(path).cloned().ok_or_else(|| ApiError::new(404, "NoSuchKey", "The specified key does not exist."))
+        self.objects
+            .get(path)
+            .cloned()
+            .ok_or_else(|| ApiError::new(404, "NoSuchKey", "The specified key does not exist."))
     }
 
     pub fn attach(&mut self, volume: &str, instance: &str, device: &str) -> Api<()> {

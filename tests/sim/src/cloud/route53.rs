@@ -29,7 +29,8 @@ impl HostedZone {
     /// Sets a record as another writer would have, some time ago.
     pub fn set(&mut self, name: &str, kind: &str, values: &[&str]) {
         let values = values.iter().map(|value| value.to_string()).collect();
-        let change = [Change::Create(RecordSet { name: name.into(), kind: kind.into(), ttl: 60, values, routing: None })];
+        let change =
+            [Change::Create(RecordSet { name: name.into(), kind: kind.into(), ttl: 60, values, routing: None })];
         apply(&mut self.listed, &change);
         apply(&mut self.served, &change);
     }
@@ -57,7 +58,8 @@ impl HostedZone {
     }
 
     fn validate(&self, changes: &[Change]) -> Result<(), String> {
-        let names: Vec<_> = changes.iter().map(|(Change::Create(set) | Change::Delete(set))| key(&set.name, "").0).collect();
+        let names: Vec<_> =
+            changes.iter().map(|(Change::Create(set) | Change::Delete(set))| key(&set.name, "").0).collect();
         let at_name = |labels: &Vec<String>| {
             let sets = self.listed.range((labels.clone(), String::new())..).take_while(|((it, _), _)| it == labels);
             sets.map(|(key, set)| (key.clone(), set.clone())).collect::<Vec<_>>()
@@ -74,16 +76,23 @@ impl HostedZone {
             };
             match (change, sets.get(&key)) {
                 _ if !set.name.parse::<DnsName>()?.is_within(&self.zone.name) => {
-                    return Err(format!("RRSet with DNS name {}. is not permitted in zone {}.", set.name, self.zone.name));
+                    return Err(format!(
+                        "RRSet with DNS name {}. is not permitted in zone {}.",
+                        set.name, self.zone.name
+                    ));
                 }
-                _ if set.values.is_empty() || !set.values.iter().all(is_valid) => return Err(format!("Invalid value in {which}")),
+                _ if set.values.is_empty() || !set.values.iter().all(is_valid) => {
+                    return Err(format!("Invalid value in {which}"));
+                }
                 (Change::Create(_), Some(_)) => return Err(format!("Tried to create {which} but it already exists")),
                 (Change::Create(_), None) if sets.contains_key(&(key.0, "CNAME".into())) => {
                     return Err(format!("{which} is not permitted because a CNAME with the same name exists"));
                 }
                 (Change::Delete(_), None) => return Err(format!("Tried to delete {which} but it was not found")),
                 (Change::Delete(_), Some(current)) if current != set => {
-                    return Err(format!("Tried to delete {which} but the values provided do not match the current values"));
+                    return Err(format!(
+                        "Tried to delete {which} but the values provided do not match the current values"
+                    ));
                 }
                 _ => apply(&mut sets, std::slice::from_ref(change)),
             }
@@ -115,7 +124,14 @@ pub struct Route53 {
 impl Default for Route53 {
     fn default() -> Self {
         let (zones, changes) = Default::default();
-        Self { zones, changes, tokens: (50.0, Instant::now()), sync_delay: Duration::from_secs(20), sets_listed: 0, throttled: 0 }
+        Self {
+            zones,
+            changes,
+            tokens: (50.0, Instant::now()),
+            sync_delay: Duration::from_secs(20),
+            sets_listed: 0,
+            throttled: 0,
+        }
     }
 }
 
@@ -124,11 +140,19 @@ impl Route53 {
     pub fn create_zone(&mut self, name: &str, private: bool) -> &mut HostedZone {
         let number = self.zones.keys().filter_map(|id| id[5..].parse::<u32>().ok()).max().unwrap_or_default() + 1;
         let id: ZoneId = format!("Z0LAB{number:08}").parse().unwrap();
-        let name_servers: Vec<String> = (1..=2).filter(|_| !private).map(|n| format!("ns-{number}{n}.awsdns.test")).collect();
+        let name_servers: Vec<String> =
+            (1..=2).filter(|_| !private).map(|n| format!("ns-{number}{n}.awsdns.test")).collect();
         let vpcs = Vec::from_iter(private.then(|| VPC.into()));
         let zone = Zone { id: id.clone(), name: name.into(), private, name_servers: name_servers.clone(), vpcs };
         let (listed, served, pending) = Default::default();
-        self.zones.entry(id).or_insert(HostedZone { zone, listed, served, pending, last_change: None, delegated_to: name_servers })
+        self.zones.entry(id).or_insert(HostedZone {
+            zone,
+            listed,
+            served,
+            pending,
+            last_change: None,
+            delegated_to: name_servers,
+        })
     }
 
     /// The oldest zone.
@@ -163,7 +187,12 @@ impl Route53 {
     }
 
     /// A page of sets from a position, and the set after it.
-    pub fn page(&mut self, id: &str, (name, kind): (&str, &str), size: usize) -> Api<(Vec<RecordSet>, Option<RecordSet>)> {
+    pub fn page(
+        &mut self,
+        id: &str,
+        (name, kind): (&str, &str),
+        size: usize,
+    ) -> Api<(Vec<RecordSet>, Option<RecordSet>)> {
         let mut sets = self.zone(id)?.listed.range(key(name, kind)..).map(|(_, set)| set.clone());
         let (page, next): (Vec<_>, _) = (sets.by_ref().take(size.min(300)).collect(), sets.next());
         self.sets_listed += page.len();
@@ -174,7 +203,11 @@ impl Route53 {
         let due = Instant::now() + self.sync_delay;
         let zone = self.zone(id)?;
         if zone.last_change.is_some_and(|at| at.elapsed() < Duration::from_millis(50)) {
-            return Err(ApiError::new(400, "PriorRequestNotComplete", "Route 53 was still processing a prior request."));
+            return Err(ApiError::new(
+                400,
+                "PriorRequestNotComplete",
+                "Route 53 was still processing a prior request.",
+            ));
         }
         zone.validate(changes).map_err(|message| ApiError::new(400, "InvalidChangeBatch", message))?;
         apply(&mut zone.listed, changes);

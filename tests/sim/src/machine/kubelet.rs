@@ -30,7 +30,8 @@ impl Machine {
         let Some((unit_text, since)) = self.services[KUBELET].running.clone() else { return };
         if self.kubelet.process != Some(since) || self.crash(KUBELET).is_some() {
             let certificate = self.text(paths::KUBELET_CERTIFICATE).and_then(|pem| Certificate::parse(&pem));
-            let has_certificate = certificate.is_some_and(|it| it.not_after > now) && self.files.contains_key(paths::KUBECONFIG);
+            let has_certificate =
+                certificate.is_some_and(|it| it.not_after > now) && self.files.contains_key(paths::KUBECONFIG);
             let token = self.text(paths::BOOTSTRAP_KUBECONFIG);
             self.kubelet = Progress { process: Some(since), token, has_certificate, registered: false };
         }
@@ -39,7 +40,8 @@ impl Machine {
         }
         let has_good_token = self.kubelet.token.as_ref().is_some_and(|file| file.contains(&cluster.token));
         if !self.kubelet.has_certificate && has_good_token && cluster.approves_certificates {
-            let server = self.kubelet.token.as_ref().and_then(|file| file.lines().find(|line| line.contains("\"server\"")));
+            let server =
+                self.kubelet.token.as_ref().and_then(|file| file.lines().find(|line| line.contains("\"server\"")));
             let kubeconfig = format!(
                 r#"{{"clusters": [{{"cluster": {{{}, "certificate-authority": "{}"}}}}], "users": [{{"user": {{"client-certificate": "{certificate}", "client-key": "{certificate}"}}}}]}}"#,
                 server.unwrap_or_default(),
@@ -47,7 +49,10 @@ impl Machine {
                 certificate = paths::KUBELET_CERTIFICATE,
             );
             self.write(paths::KUBECONFIG, &kubeconfig);
-            self.write(paths::KUBELET_CERTIFICATE, &crate::certificate(&format!("system:node:{name}"), now + crate::secs(365 * 86_400)));
+            self.write(
+                paths::KUBELET_CERTIFICATE,
+                &crate::certificate(&format!("system:node:{name}"), now + crate::secs(365 * 86_400)),
+            );
             self.kubelet.has_certificate = true;
         }
         if !self.kubelet.has_certificate || !cluster.accepts_certificates {
@@ -66,7 +71,7 @@ impl Machine {
         node.message = match () {
             () if !self.is_up(CONTAINERD) => "container runtime is down",
             () if !self.has_cni_config() => "reason:NetworkPluginNotReady message:cni plugin not initialized",
-            () if self.files.contains_key("/pleg-is-stuck") => "PLEG is not healthy",
+            () if self.pleg_is_stuck => "PLEG is not healthy",
             () => "",
         }
         .into();

@@ -25,6 +25,7 @@ pub struct Machine {
     pub contested_sysctls: BTreeSet<String>,
     pub swaps: Vec<String>,
     pub cgroup_v2: bool,
+    pub pleg_is_stuck: bool,
     pub xen: bool,
     pub nvme_driver: bool,
     /// Paths under `/dev/disk/by-id`, and the kernel names that they lead to.
@@ -59,6 +60,7 @@ impl Default for Machine {
             contested_sysctls: BTreeSet::new(),
             swaps: Vec::new(),
             cgroup_v2: true,
+            pleg_is_stuck: false,
             xen: false,
             nvme_driver: true,
             links: BTreeMap::new(),
@@ -108,7 +110,8 @@ impl Machine {
     pub(crate) fn load_module(&mut self, name: &str) -> Result<(), String> {
         self.loaded_modules.insert(self.installed_modules.get(name).ok_or(format!("Module {name} not found"))?.clone());
         if name == "br_netfilter" {
-            self.sysctls.extend(["ip", "ip6"].map(|family| (format!("net.bridge.bridge-nf-call-{family}tables"), "0".into())));
+            self.sysctls
+                .extend(["ip", "ip6"].map(|family| (format!("net.bridge.bridge-nf-call-{family}tables"), "0".into())));
         }
         Ok(())
     }

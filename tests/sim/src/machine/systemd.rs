@@ -70,7 +70,11 @@ impl Machine {
     }
 
     pub(crate) fn run(&mut self, verb: Verb, name: &str) -> Result<Option<String>, String> {
-        self.service(name).loaded.as_ref().filter(|text| !text.is_empty()).ok_or(format!("Unit {name} not found or masked"))?;
+        self.service(name)
+            .loaded
+            .as_ref()
+            .filter(|text| !text.is_empty())
+            .ok_or(format!("Unit {name} not found or masked"))?;
         if verb != Verb::Start {
             self.stop(name);
         }
@@ -83,11 +87,12 @@ impl Machine {
 
     /// Why the service exits as soon as it starts, if it does.
     pub(crate) fn crash(&self, name: &str) -> Option<String> {
-        self.services[name].crashes_with.clone().or_else(|| self.kubelet_crash().filter(|_| name == KUBELET))
+        self.services.get(name)?.crashes_with.clone().or_else(|| self.kubelet_crash().filter(|_| name == KUBELET))
     }
 
     pub(crate) fn is_up(&self, name: &str) -> bool {
-        self.services[name].running.as_ref().is_some_and(|(_, since)| since.elapsed().as_secs() >= 1) && self.crash(name).is_none()
+        self.services[name].running.as_ref().is_some_and(|(_, since)| since.elapsed().as_secs() >= 1)
+            && self.crash(name).is_none()
     }
 
     pub(crate) fn unit(&mut self, name: &str) -> Unit {
@@ -107,7 +112,8 @@ impl Machine {
             Some(_) => ("loaded", if service.enabled { "enabled" } else { "disabled" }),
         };
         let process = |(text, since): &(String, Instant)| {
-            let arguments = text.split_whitespace().filter(|word| word.starts_with("--")).map(|word| word.trim_matches('"').into());
+            let arguments =
+                text.split_whitespace().filter(|word| word.starts_with("--")).map(|word| word.trim_matches('"').into());
             Process { inputs: inputs(text), arguments: arguments.collect(), age: since.elapsed() }
         };
         Unit {
@@ -125,9 +131,16 @@ impl Machine {
     }
 
     pub(crate) fn jobs(&self) -> Vec<Job> {
-        let held = self.services.iter().filter(|(_, it)| it.queued).filter_map(|(name, it)| Some((name, it.held_up_by.clone()?)));
+        let held = self
+            .services
+            .iter()
+            .filter(|(_, it)| it.queued)
+            .filter_map(|(name, it)| Some((name, it.held_up_by.clone()?)));
         let pair = |(name, other): (&&str, String)| {
-            [Job { unit: name.to_string(), running: false, after: vec![other.clone()] }, Job { unit: other, running: true, after: vec![] }]
+            [
+                Job { unit: name.to_string(), running: false, after: vec![other.clone()] },
+                Job { unit: other, running: true, after: vec![] },
+            ]
         };
         held.flat_map(pair).collect()
     }

@@ -45,8 +45,9 @@ pub async fn first_mismatch(ports: &Ports, records: &[Wanted]) -> Option<Mismatc
     None
 }
 
-/// Asks the parent's own servers, so that no cache can mislead. `None` if none of them could be asked.
-pub async fn delegation(ports: &Ports, zone: &DnsName) -> Option<Delegation> {
+/// Asks the parent's own servers, so that no cache can mislead. `None` if none answers, or the zone is private.
+pub async fn delegation(ports: &Ports, zone: &Zone) -> Option<Delegation> {
+    let zone = &zone.name.parse::<DnsName>().ok().filter(|_| !zone.private)?;
     let mut parent = zone.parent()?;
     let servers = loop {
         let servers = values(&ports.network.query(None, &parent, "NS").await.ok()?.records, &parent, "NS");
@@ -84,8 +85,12 @@ impl Delegation {
 
 pub fn not_in_vpc(zone: &Zone, region: &str, vpc: Option<&str>) -> Option<Finding> {
     let vpc = vpc.filter(|vpc| zone.private && !zone.vpcs.iter().any(|known| known == vpc))?;
-    let finding = Finding::new(Code::ZoneNotInVpc, format!("the private zone {} is not associated with {vpc}", zone.name));
-    let fix = format!("aws route53 associate-vpc-with-hosted-zone --hosted-zone-id {} --vpc VPCRegion={region},VPCId={vpc}", zone.id);
+    let finding =
+        Finding::new(Code::ZoneNotInVpc, format!("the private zone {} is not associated with {vpc}", zone.name));
+    let fix = format!(
+        "aws route53 associate-vpc-with-hosted-zone --hosted-zone-id {} --vpc VPCRegion={region},VPCId={vpc}",
+        zone.id
+    );
     Some(finding.with("its VPCs", text::list(&zone.vpcs)).fixed_by(fix))
 }
 
@@ -97,9 +102,17 @@ impl Mismatch {
     }
 
     /// `outlived_cache` says that the answer has stayed for longer than a cache would keep it.
-    pub fn explain(&self, zone: &Zone, instance: &Instance, delegation: Option<&Delegation>, outlived_cache: bool) -> Finding {
+    pub fn explain(
+        &self,
+        zone: &Zone,
+        instance: &Instance,
+        delegation: Option<&Delegation>,
+        outlived_cache: bool,
+    ) -> Finding {
         let name = &self.name;
-        if let Some(finding) = not_in_vpc(zone, &instance.region, instance.vpc.as_deref()).or_else(|| delegation?.trouble(zone)) {
+        if let Some(finding) =
+            not_in_vpc(zone, &instance.region, instance.vpc.as_deref()).or_else(|| delegation?.trouble(zone))
+        {
             return finding;
         }
         let given = text::list(self.answer.records.iter().map(|record| &record.value));
@@ -113,6 +126,9 @@ impl Mismatch {
         finding
             .with("published", text::list(&self.wanted))
             .with("the resolver gives", self.answer.failure.as_ref().unwrap_or(&given))
-            .with_some("delegation", (!zone.private && delegation.is_none()).then_some("unknown: the parent did not answer"))
+            .with_some(
+                "delegation",
+                (!zone.private && delegation.is_none()).then_some("unknown: the parent did not answer"),
+            )
     }
 }

@@ -47,6 +47,7 @@ impl state::Record for Published {
 #[derive(Default)]
 pub struct DnsPhase {
     zone: Option<(ZoneChoice, ZoneId)>,
+    details: Option<Zone>,
     /// The change that we wait for, and what it publishes.
     pending: Option<(String, Published)>,
     /// Since when the zone has had the right records by a change that we know nothing of.
@@ -60,7 +61,7 @@ pub struct DnsPhase {
 pub enum Seen {
     Resolving,
     Listed { publishing: Published, sets: Vec<Vec<RecordSet>>, right_for: Duration },
-    Changed { publishing: Published, id: String, in_sync: bool },
+    Changed { publishing: Published, id: String, in_sync: bool, undelegated: Option<Finding> },
     NotResolving { mismatch: Mismatch, zone: Zone, delegation: Option<Delegation>, outlived_cache: bool },
 }
 
@@ -82,7 +83,9 @@ impl fmt::Display for Act {
 impl DnsInput {
     fn wanted(&self) -> Vec<Wanted> {
         let Self { node, spec, slot } = self;
-        let of_slot = slot.iter().flat_map(|slot| slot.volumes.iter().map(|(it, _)| (&it.record, format!("member/{}", slot.member))));
+        let of_slot = slot
+            .iter()
+            .flat_map(|slot| slot.volumes.iter().map(|(it, _)| (&it.record, format!("member/{}", slot.member))));
         let own = spec.node_record.iter().map(|name| (name, format!("instance/{}", node.instance.id)));
         let wanted = |(name, owner): (&_, String)| Wanted {
             name: Clone::clone(name),
@@ -124,11 +127,16 @@ impl DnsPhase {
         Ok((Published { zone, records }, sets))
     }
 
-    async fn diagnose(&mut self, ports: &Ports, mismatch: Mismatch, zone: Zone) -> Seen {
-        let delegation = match zone.name.parse().ok().filter(|_| !zone.private) {
-            Some(name) => diagnosis::delegation(ports, &name).await,
-            None => None,
+    async fn undelegated(&mut self, ports: &Ports, region: &str, id: &ZoneId) -> Option<Finding> {
+        let zone = match self.details.take().filter(|zone| zone.id == *id) {
+            Some(zone) => self.details.insert(zone),
+            None => self.details.insert(ports.route53.zone(region, id).await.ok()?),
         };
+        diagnosis::delegation(ports, zone).await?.trouble(zone)
+    }
+
+    async fn diagnose(&mut self, ports: &Ports, mismatch: Mismatch, zone: Zone) -> Seen {
+        let delegation = diagnosis::delegation(ports, &zone).await;
         if delegation.as_ref().is_some_and(|delegation| delegation.trouble(&zone).is_some()) {
             self.cache_ends = None;
         }
@@ -153,7 +161,13 @@ impl Phase for DnsPhase {
             let in_sync = ports.route53.is_in_sync(&instance.region, &id).await;
             if in_sync.as_ref().err().is_none_or(|fault| fault.code != "NoSuchChange") {
                 self.pending = Some((id.clone(), publishing.clone()));
-                return Ok(Seen::Changed { publishing, id, in_sync: in_sync? });
+                let in_sync = in_sync?;
+                // A member need not wait a minute to learn this. Workers are many, and spare Route 53 the call.
+                let undelegated = match input.slot.is_some() && !in_sync {
+                    true => self.undelegated(ports, &instance.region, &publishing.zone).await,
+                    false => None,
+                };
+                return Ok(Seen::Changed { publishing, id, in_sync, undelegated });
             }
         }
         let published = state::load::<Published>(ports, &instance.id).await?.filter(|it| it.records == wanted);
@@ -177,7 +191,11 @@ impl Phase for DnsPhase {
             return Ok(self.diagnose(ports, mismatch, zone).await);
         }
         self.listed_since = is_right.then(|| self.listed_since.unwrap_or_else(Instant::now));
-        Ok(Seen::Listed { publishing, sets, right_for: self.listed_since.map(|since| since.elapsed()).unwrap_or_default() })
+        Ok(Seen::Listed {
+            publishing,
+            sets,
+            right_for: self.listed_since.map(|since| since.elapsed()).unwrap_or_default(),
+        })
     }
 
     fn decide(input: &DnsInput, seen: &Seen) -> Next<Act, ()> {
@@ -185,7 +203,9 @@ impl Phase for DnsPhase {
         match seen {
             Seen::Resolving => Next::Ready((), text::list(input.wanted().iter().map(|record| &record.name))),
             Seen::Changed { publishing, in_sync: true, .. } => Next::act(Act::Remember(publishing.clone())),
-            Seen::Changed { id, .. } => Next::Wait(syncing().with("change", id)),
+            Seen::Changed { id, undelegated, .. } => {
+                Next::Wait(undelegated.clone().unwrap_or(syncing().with("change", id)))
+            }
             Seen::Listed { publishing, sets, right_for } => match publishing.changes(sets) {
                 Err(finding) => Next::Refuse(finding.with("zone", &publishing.zone)),
                 Ok(changes) if !changes.is_empty() => Next::act(Act::Change(publishing.clone(), changes)),
@@ -205,7 +225,10 @@ impl Phase for DnsPhase {
                 if let Some(slot) = &input.slot
                     && !slot.is_held(ports).await?
                 {
-                    return Err(Finding::new(Code::DeviceMissing, "the slot's volumes are gone, so its names are not ours"));
+                    return Err(Finding::new(
+                        Code::DeviceMissing,
+                        "the slot's volumes are gone, so its names are not ours",
+                    ));
                 }
                 let changed = ports.route53.change(&instance.region, &publishing.zone, changes).await;
                 let id = changed.map_err(|fault| match publishing.records.first() {

@@ -34,24 +34,39 @@ impl Wanted {
         let of_kind = |kind: &str| existing.iter().find(|set| set.kind == kind);
         let marks = of_kind("TXT").map(|set| set.values.clone()).unwrap_or_default();
         let is_ours = marks.contains(&self.mark);
-        let is_placeholder = |value: &String| PLACEHOLDERS.iter().any(|it| it.parse::<IpAddr>().ok() == value.parse().ok());
+        let is_placeholder =
+            |value: &String| PLACEHOLDERS.iter().any(|it| it.parse::<IpAddr>().ok() == value.parse().ok());
         let is_foreign = |set: &&RecordSet| match set.kind.as_str() {
             "CNAME" | "NS" => true,
             "A" | "AAAA" => set.routing.is_some() || !(is_ours || set.values.iter().all(is_placeholder)),
-            "TXT" => set.routing.is_some() || !(is_ours || set.values.iter().all(|value| value.contains("/owner=kops-"))),
+            "TXT" => {
+                set.routing.is_some() || !(is_ours || set.values.iter().all(|value| value.contains("/owner=kops-")))
+            }
             _ => false,
         };
         if existing.iter().any(|set| is_foreign(&set)) {
-            let finding = Finding::new(Code::RecordForeign, format!("{} has a record that is not this node's", self.name));
+            let finding =
+                Finding::new(Code::RecordForeign, format!("{} has a record that is not this node's", self.name));
             let shown = |set: &RecordSet| text::list(set.values.iter().chain(&set.routing));
-            return Err(existing.iter().fold(finding, |it, set| it.with(&set.kind, shown(set))).with("our mark", &self.mark));
+            return Err(existing
+                .iter()
+                .fold(finding, |it, set| it.with(&set.kind, shown(set)))
+                .with("our mark", &self.mark));
         }
 
-        let set = |kind: &str, values| RecordSet { name: self.name.to_string(), kind: kind.into(), ttl: self.ttl, values, routing: None };
+        let set = |kind: &str, values| RecordSet {
+            name: self.name.to_string(),
+            kind: kind.into(),
+            ttl: self.ttl,
+            values,
+            routing: None,
+        };
         let mut changes = Vec::new();
         for kind in ["A", "AAAA"] {
             let wanted = self.addresses_of(kind);
-            let is_right = |old: &RecordSet| old.values.iter().map(|value| value.parse().ok()).eq(wanted.iter().copied().map(Some));
+            let is_right = |old: &RecordSet| {
+                old.values.iter().map(|value| value.parse().ok()).eq(wanted.iter().copied().map(Some))
+            };
             if !of_kind(kind).is_some_and(|old| is_right(old) && old.ttl == self.ttl) {
                 changes.extend(of_kind(kind).cloned().map(Change::Delete));
                 let values: Vec<String> = wanted.iter().map(IpAddr::to_string).collect();

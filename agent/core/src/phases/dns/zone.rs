@@ -19,7 +19,9 @@ pub async fn find(ports: &Ports, region: &str, choice: &ZoneChoice) -> Result<Zo
         [] => Finding::new(Code::ZoneNotFound, format!("the account has no suitable hosted zone named {name}")),
         _ => Finding::new(Code::ZoneAmbiguous, format!("several hosted zones are named {name}")),
     };
-    Err(all.iter().fold(finding, |finding, zone| finding.with(&zone.id, if zone.private { "private" } else { "public" })))
+    Err(all
+        .iter()
+        .fold(finding, |finding, zone| finding.with(&zone.id, if zone.private { "private" } else { "public" })))
 }
 
 pub fn outside(name: &DnsName, zone: &str) -> Finding {
@@ -28,7 +30,9 @@ pub fn outside(name: &DnsName, zone: &str) -> Finding {
 
 pub fn explain(fault: Fault, zone: &ZoneId) -> Finding {
     match fault.code.as_str() {
-        "NoSuchHostedZone" => Finding::new(Code::ZoneNotFound, format!("the account has no hosted zone {zone}")).with_fault(&fault),
+        "NoSuchHostedZone" => {
+            Finding::new(Code::ZoneNotFound, format!("the account has no hosted zone {zone}")).with_fault(&fault)
+        }
         _ => fault.into(),
     }
 }

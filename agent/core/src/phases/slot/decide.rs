@@ -44,9 +44,14 @@ impl View<'_> {
             if let Some(claimed) = all.iter().find(|it| self.survey.is_claimed(it)) {
                 all = vec![claimed];
             }
-            let missing = || Finding::new(Code::SlotIncomplete, format!("member {member} has no {cluster} volume in its zone"));
+            let missing =
+                || Finding::new(Code::SlotIncomplete, format!("member {member} has no {cluster} volume in its zone"));
             let candidate = match all[..] {
-                [] => return Err(missing().with("tag looked for", format!("{}{cluster}={member}/...", marks::ETCD_TAG_PREFIX))),
+                [] => {
+                    return Err(
+                        missing().with("tag looked for", format!("{}{cluster}={member}/...", marks::ETCD_TAG_PREFIX))
+                    );
+                }
                 [one] if volumes.first().is_some_and(|lock| lock.volume.zone != one.volume.zone) => {
                     return Err(missing().with(&one.volume.id, whereabouts(one)));
                 }
@@ -57,7 +62,10 @@ impl View<'_> {
                 }
             };
             if candidate.volume.multi_attach {
-                return Err(Finding::new(Code::VolumeMultiAttach, format!("{} has Multi-Attach on", candidate.volume.id)));
+                return Err(Finding::new(
+                    Code::VolumeMultiAttach,
+                    format!("{} has Multi-Attach on", candidate.volume.id),
+                ));
             }
             volumes.push(candidate);
         }
@@ -66,10 +74,13 @@ impl View<'_> {
 
     /// With no lock: take a free one, after giving back whatever belongs to another slot.
     fn claim(&self) -> Next {
-        let free_here = |lock: &&Candidate| lock.standing == Standing::Free && lock.volume.zone == self.node.instance.zone;
+        let free_here =
+            |lock: &&Candidate| lock.standing == Standing::Free && lock.volume.zone == self.node.instance.zone;
         let holds_part_of = |member: &Label| self.survey.strays().any(|stray| stray.member == *member);
         let locks = || self.survey.candidates.iter().filter(|candidate| candidate.is_lock);
-        let usable = |lock: &&Candidate| self.volumes_of(&lock.member).is_ok_and(|all| all.iter().any(|it| it.volume.id == lock.volume.id));
+        let usable = |lock: &&Candidate| {
+            self.volumes_of(&lock.member).is_ok_and(|all| all.iter().any(|it| it.volume.id == lock.volume.id))
+        };
         // Instances that start together prefer different slots, and each keeps its preference after a crash.
         let preference = |lock: &&Candidate| {
             let spread = text::sha256_hex(format!("{}{}", self.node.instance.id, lock.member));
@@ -91,9 +102,14 @@ impl View<'_> {
         }
         let elsewhere: Vec<_> = locks().filter(|lock| lock.standing == Standing::Free).collect();
         let finding = match (locks().next(), &elsewhere[..]) {
-            (None, _) => Finding::new(Code::NoVolumes, format!("no volume is tagged as a member of {}", self.node.cluster))
-                .with("tags looked for", format!("{} and {}main", marks::cluster_tag(&self.node.cluster), marks::ETCD_TAG_PREFIX))
-                .with("members", text::list(self.spec.slots.keys())),
+            (None, _) => {
+                Finding::new(Code::NoVolumes, format!("no volume is tagged as a member of {}", self.node.cluster))
+                    .with(
+                        "tags looked for",
+                        format!("{} and {}main", marks::cluster_tag(&self.node.cluster), marks::ETCD_TAG_PREFIX),
+                    )
+                    .with("members", text::list(self.spec.slots.keys()))
+            }
             (Some(_), []) => Finding::new(Code::NoFreeSlot, "other instances hold every etcd slot")
                 .with("members", text::list(self.spec.slots.keys())),
             (Some(_), free) => {
@@ -128,7 +144,10 @@ impl View<'_> {
                     id: it.volume.id.clone(),
                     device: it.volume.attachment_to(&self.node.instance.id).map(|attachment| attachment.device.clone()),
                 };
-                Next::act(Act::Remember(Claim { member: member.clone(), volumes: volumes.iter().map(claimed).collect() }))
+                Next::act(Act::Remember(Claim {
+                    member: member.clone(),
+                    volumes: volumes.iter().map(claimed).collect(),
+                }))
             }
         }
     }
@@ -157,8 +176,10 @@ impl View<'_> {
         let Some(attachment) = attachment.filter(|it| it.state == "attached" || !driverless.is_empty()) else {
             return Next::Wait(stuck(candidate, "attaching"));
         };
-        let disks = self.survey.disks.iter().map(|it| format!("{} ({})", it.name, it.serial.as_deref().unwrap_or("no serial")));
-        let lacks = (!driverless.is_empty()).then(|| format!("an NVMe driver for the controller at {}", text::list(driverless)));
+        let disks =
+            self.survey.disks.iter().map(|it| format!("{} ({})", it.name, it.serial.as_deref().unwrap_or("no serial")));
+        let lacks = (!driverless.is_empty())
+            .then(|| format!("an NVMe driver for the controller at {}", text::list(driverless)));
         Next::Wait(
             Finding::new(Code::DeviceMissing, format!("the kernel shows no disk for {}", volume.id))
                 .with("EC2 says", format!("{} to this instance as {}", attachment.state, attachment.device))
@@ -184,14 +205,16 @@ fn release(candidate: &Candidate, why: &'static str) -> Next {
     match &candidate.mounted_at {
         None => Next::act(Act::Detach { volume: volume.clone(), why }),
         Some(path) if *path == paths::mount_point(volume) => Next::act(Act::Unmount(path.clone())),
-        Some(path) => {
-            Next::Refuse(Finding::new(Code::MountInTheWay, format!("{volume}, {why}, was mounted at {path} by someone else")))
-        }
+        Some(path) => Next::Refuse(Finding::new(
+            Code::MountInTheWay,
+            format!("{volume}, {why}, was mounted at {path} by someone else"),
+        )),
     }
 }
 
 fn stuck(candidate: &Candidate, doing: &str) -> Finding {
-    Finding::new(Code::VolumeStuck, format!("{} is {doing}", candidate.volume.id)).with("EC2 says", whereabouts(candidate))
+    Finding::new(Code::VolumeStuck, format!("{} is {doing}", candidate.volume.id))
+        .with("EC2 says", whereabouts(candidate))
 }
 
 pub fn key_unusable(volume: &VolumeId, key: Option<&str>) -> Finding {

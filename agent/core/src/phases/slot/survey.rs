@@ -124,7 +124,13 @@ impl Memory {
 }
 
 impl Survey {
-    pub async fn take(ports: &Ports, spec: &EtcdSpec, node: &Node, claim: Option<Claim>, memory: &mut Memory) -> Outcome<Self> {
+    pub async fn take(
+        ports: &Ports,
+        spec: &EtcdSpec,
+        node: &Node,
+        claim: Option<Claim>,
+        memory: &mut Memory,
+    ) -> Outcome<Self> {
         // Other zones are included: a twin there makes a slot ambiguous, and a free slot there explains a wait.
         let mut volumes = ports.ec2.volumes(&node.instance.region, &[marks::cluster_tag(&node.cluster)]).await?;
         volumes.retain(|volume| !matches!(volume.state.as_str(), "deleting" | "deleted"));
@@ -147,7 +153,8 @@ impl Survey {
             };
             let standing = memory.correct(&volume.id, standing);
             let own_path = paths::mount_point(&volume.id);
-            let mount = mounts.iter().rfind(|it| it.path == own_path || disk.as_ref().is_some_and(|d| d.number == it.number));
+            let mount =
+                mounts.iter().rfind(|it| it.path == own_path || disk.as_ref().is_some_and(|d| d.number == it.number));
             candidates.push(Candidate {
                 lasted: memory.lasted(&volume.id, standing),
                 mounted_at: mount.map(|mount| mount.path.clone()),
@@ -199,7 +206,8 @@ impl Candidate {
 /// The etcd cluster and member that a volume's tags name, and whether that makes it a lock.
 /// A volume that is tagged for two etcd clusters serves neither.
 pub fn place(spec: &EtcdSpec, volume: &Volume) -> Option<(Label, Label, bool)> {
-    let mut places = volume.tags.iter().filter_map(|(key, value)| Some((key.strip_prefix(marks::ETCD_TAG_PREFIX)?, value)));
+    let mut places =
+        volume.tags.iter().filter_map(|(key, value)| Some((key.strip_prefix(marks::ETCD_TAG_PREFIX)?, value)));
     let (etcd_cluster, value) = places.next().filter(|_| places.next().is_none())?;
     let (etcd_cluster, member): (Label, Label) = (etcd_cluster.parse().ok()?, value.split('/').next()?.parse().ok()?);
     let position = spec.slots.get(&member)?.iter().position(|spec| spec.etcd_cluster == etcd_cluster)?;

@@ -59,7 +59,9 @@ pub fn verdict(probe: &Probe, root: Option<&[String]>, history: &History, ours: 
         (Contents::Ours(filesystem), _) | (Contents::Unlabelled(filesystem), Past::Used) => Verdict::Mount(filesystem),
         (Contents::Unlabelled(filesystem), Past::Unused { .. } | Past::FromSnapshot(_)) => match root {
             Some(names) if names.iter().all(|name| is_known(name)) => Verdict::Mount(filesystem),
-            Some(names) => Verdict::Foreign(format!("an ext4 filesystem with {}", crate::text::list(names.iter().take(10)))),
+            Some(names) => {
+                Verdict::Foreign(format!("an ext4 filesystem with {}", crate::text::list(names.iter().take(10))))
+            }
             None => Verdict::Foreign(format!("an {} filesystem that the agent did not make", filesystem.name())),
         },
         (Contents::Other(what), _) => Verdict::Foreign(what),
@@ -89,7 +91,9 @@ fn contents(probe: &Probe, ours: &Format) -> Contents {
     let Some(signature) = probe.signature.as_ref().filter(|_| !probe.unfinished) else {
         let traces = || probe.signature.iter().chain(&probe.remains);
         return match traces().find(|trace| trace.uuid != Some(ours.uuid)) {
-            Some(other) => Contents::Other(format!("the remains of {} data, with the primary signature gone", other.kind)),
+            Some(other) => {
+                Contents::Other(format!("the remains of {} data, with the primary signature gone", other.kind))
+            }
             None if traces().next().is_some() => Contents::OurRemains,
             None => Contents::Nothing,
         };
@@ -156,12 +160,18 @@ mod tests {
         };
         assert_eq!(with(&["lost+found"]), Verdict::Mount(Filesystem::Ext4));
         assert_eq!(with(&["lost+found", "data", "pki", "state"]), Verdict::Mount(Filesystem::Ext4));
-        assert_eq!(with(&["lost+found", "member"]), Verdict::Foreign("an ext4 filesystem with lost+found, member".into()));
+        assert_eq!(
+            with(&["lost+found", "member"]),
+            Verdict::Foreign("an ext4 filesystem with lost+found, member".into())
+        );
     }
 
     #[test]
     fn the_stored_formats_do_not_change() {
         assert_eq!(marks::label("prod.example.com", "main", "a"), "ba1-0ab8817e");
-        assert_eq!(marks::planned_value(&"vol-0123456789abcdef0".parse().unwrap()), "v1/64c8f9d5-31dc-85da-a234-a0142b6b08a6");
+        assert_eq!(
+            marks::planned_value(&"vol-0123456789abcdef0".parse().unwrap()),
+            "v1/64c8f9d5-31dc-85da-a234-a0142b6b08a6"
+        );
     }
 }

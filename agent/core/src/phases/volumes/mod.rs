@@ -38,10 +38,18 @@ pub struct Seen {
 }
 
 enum DiskState {
-    Mounted { read_only: bool },
+    Mounted {
+        read_only: bool,
+    },
     /// Another device is mounted at our path.
-    Covered { by: Mount, device_is_gone: bool },
-    Unmounted { probe: Probe, root: Option<Vec<String>> },
+    Covered {
+        by: Mount,
+        device_is_gone: bool,
+    },
+    Unmounted {
+        probe: Probe,
+        root: Option<Vec<String>>,
+    },
 }
 
 pub enum Act {
@@ -58,11 +66,15 @@ impl fmt::Display for Act {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Announce(volume) => write!(f, "tag {volume} with the UUID that it will get"),
-            Self::Format { volume, disk, format, .. } => write!(f, "format {volume} ({disk}) as {}", format.filesystem.name()),
+            Self::Format { volume, disk, format, .. } => {
+                write!(f, "format {volume} ({disk}) as {}", format.filesystem.name())
+            }
             Self::MarkInStore(volume) => write!(f, "mark {volume} as used, in the store"),
             Self::MarkByTag(volume) => write!(f, "mark {volume} as used, by a tag"),
             Self::Remember(volume) => write!(f, "record that {volume} is marked as used"),
-            Self::Mount { volume, disk, .. } => write!(f, "check {disk} and mount it at {}", paths::mount_point(volume)),
+            Self::Mount { volume, disk, .. } => {
+                write!(f, "check {disk} and mount it at {}", paths::mount_point(volume))
+            }
             Self::Unmount(path) => write!(f, "unmount {path}, whose disk is gone"),
         }
     }
@@ -75,7 +87,13 @@ fn unreadable(volume: &VolumeId, disk: &Disk, fault: &Fault) -> Finding {
 }
 
 /// Any source that cannot be read is an error here, and so can never pass for "not used".
-async fn history(ports: &Ports, node: &Node, claimed: &Claimed, disk: &Disk, volumes: &[Volume]) -> Result<History, Finding> {
+async fn history(
+    ports: &Ports,
+    node: &Node,
+    claimed: &Claimed,
+    disk: &Disk,
+    volumes: &[Volume],
+) -> Result<History, Finding> {
     let id = &claimed.id;
     let unconfirmed = |what: &str| Finding::new(Code::VolumeStuck, format!("EC2 does not yet confirm {what} {id}"));
     let volume = volumes.iter().find(|volume| volume.id == *id).ok_or_else(|| unconfirmed("the tags of"))?;
@@ -111,18 +129,27 @@ impl Seen {
             }
             DiskState::Covered { device_is_gone: true, .. } => return Ok(vec![Act::Unmount(path)]),
             DiskState::Covered { by, .. } => {
-                return Err(Finding::new(Code::MountInTheWay, format!("{} is mounted at {path}, not {disk}", by.source)));
+                return Err(Finding::new(
+                    Code::MountInTheWay,
+                    format!("{} is mounted at {path}, not {disk}", by.source),
+                ));
             }
         };
         match contents::verdict(probe, root, &self.history, &self.format) {
             Verdict::Mount(filesystem) => Ok(marks.chain([mount(filesystem)]).collect()),
             Verdict::Format => {
                 let announce = (!self.history.announced).then(|| Act::Announce(id.clone()));
-                let format = Act::Format { volume: id.clone(), disk: disk.clone(), seen: probe.clone().into(), format: self.format.clone() };
+                let format = Act::Format {
+                    volume: id.clone(),
+                    disk: disk.clone(),
+                    seen: probe.clone().into(),
+                    format: self.format.clone(),
+                };
                 Ok(announce.into_iter().chain([format]).chain(marks).chain([mount(self.format.filesystem)]).collect())
             }
             Verdict::Emptied(why) => {
-                Err(Finding::new(Code::VolumeEmptied, format!("{id} shows no filesystem, though {why}")).with("device", disk))
+                Err(Finding::new(Code::VolumeEmptied, format!("{id} shows no filesystem, though {why}"))
+                    .with("device", disk))
             }
             Verdict::Foreign(what) => {
                 Err(Finding::new(Code::VolumeUnexpectedContents, format!("{id} holds {what}")).with("device", disk))
@@ -161,14 +188,17 @@ impl Phase for VolumesPhase {
             let state = match mounts.iter().rfind(|mount| mount.path == paths::mount_point(id)) {
                 Some(mount) if mount.number == disk.number => DiskState::Mounted { read_only: mount.read_only },
                 Some(mount) => {
-                    let vanished = mount.source.starts_with("/dev/") && ports.disks.follow(&mount.source).await?.is_none();
+                    let vanished =
+                        mount.source.starts_with("/dev/") && ports.disks.follow(&mount.source).await?.is_none();
                     let replaced = disks.iter().any(|it| it.to_string() == mount.source && it.number != mount.number);
                     DiskState::Covered { by: mount.clone(), device_is_gone: vanished || replaced }
                 }
                 None => {
                     let probe = ports.disks.probe(disk).await.map_err(|fault| unreadable(id, disk, &fault))?;
                     let root = match contents::needs_listing(&probe, &history, &format) {
-                        true => Some(ports.disks.root_entries(disk).await.map_err(|fault| unreadable(id, disk, &fault))?),
+                        true => {
+                            Some(ports.disks.root_entries(disk).await.map_err(|fault| unreadable(id, disk, &fault))?)
+                        }
                         false => None,
                     };
                     DiskState::Unmounted { probe, root }
@@ -197,7 +227,8 @@ impl Phase for VolumesPhase {
             Act::Announce(volume) => Ok(tag(volume, marks::PLANNED_TAG, &marks::planned_value(volume)).await?),
             Act::Format { disk, seen, format, .. } => Ok(ports.disks.format(disk, seen, format).await?),
             Act::MarkInStore(volume) => {
-                let mark = serde_json::json!({ "format": 1, "used": true, "cluster": node.cluster, "member": slot.member });
+                let mark =
+                    serde_json::json!({ "format": 1, "used": true, "cluster": node.cluster, "member": slot.member });
                 node.store.put(ports, &marks::used_key(volume), format!("{mark}\n").as_bytes()).await
             }
             Act::MarkByTag(volume) => Ok(tag(volume, marks::USED_TAG, marks::USED_VALUE).await?),

@@ -1,0 +1,133 @@
+//! `agent doctor`, with the daemon dead.
+
+use crate::prelude::*;
+use agent_core::doctor::{Report, Verdict, examine};
+use agent_sim::machine::Machine;
+use tokio::time::Instant;
+
+scenarios!(
+    healthy_member,
+    every_endpoint_hangs,
+    faults_on_another_tools_node,
+    clock_and_certificate,
+    eks_layout,
+    undelegated_zone
+);
+
+async fn report(node: &Instance) -> Report {
+    examine(&node.ports(), paths::BOOT_CONFIG).await
+}
+
+fn with_verdict(report: &Report, verdict: Verdict) -> Vec<&'static str> {
+    report.checks.iter().filter(|check| check.result == verdict).map(|check| check.name).collect()
+}
+
+async fn is_healthy(world: &World, node: &Instance) {
+    let report = report(node).await;
+    assert_eq!((&report.findings[..], with_verdict(&report, Verdict::Unknown)), (&[][..], vec![]), "{report:#?}");
+    world.with(agent_sim::State::note_cleared);
+}
+
+/// A joined worker with no trace of the agent's config.
+async fn foreign_node(world: &World) -> Instance {
+    let mut node = world.worker();
+    node.converges().await;
+    node.kill_agent();
+    world.cloud(|cloud| cloud.instances.get_mut(&node.id).unwrap().user_data = None);
+    node
+}
+
+async fn healthy_member(world: World) {
+    let mut node = world.member('a');
+    node.converges().await;
+    node.kill_agent();
+    world.cloud(|cloud| cloud.faults.calls.clear());
+    is_healthy(&world, &node).await;
+    assert_eq!(with_verdict(&report(&node).await, Verdict::Skipped), ["ec2 endpoint", "route53 endpoint"]);
+    assert_eq!(world.cloud(|cloud| cloud.faults.changes().len()), 0);
+}
+
+async fn every_endpoint_hangs(world: World) {
+    let mut node = world.member('a');
+    node.converges().await;
+    node.kill_agent();
+    for hanging in [&["s3:", "ec2:", "route53:", "api:", "dns:"][..], &[""]] {
+        world.cloud(|cloud| {
+            hanging.iter().for_each(|it| _ = cloud.faults.inject(it, Effect::Freeze { after_effect: false }))
+        });
+        let (started, report) = (Instant::now(), report(&node).await);
+        assert!(started.elapsed() < secs(25));
+        for name in ["store", "zone", "api server", "node"] {
+            assert!(with_verdict(&report, Verdict::Unknown).contains(&name), "{name}: {report:#?}");
+        }
+        assert_eq!(with_verdict(&report, Verdict::Fine).is_empty(), hanging == [""]);
+    }
+}
+
+async fn faults_on_another_tools_node(world: World) {
+    const UNIT: &str = "/etc/systemd/system/kubelet.service";
+    type Spoil = fn(&mut Machine);
+    let cases: [(Spoil, Code, &str); 7] = [
+        (|it| it.write(UNIT, ""), Code::UnitMasked, "kubelet.service"),
+        (|it| it.write(UNIT, "[Service]\nNice=1\n"), Code::UnitStale, "daemon-reload"),
+        (|it| it.swaps.push("/swap.img".into()), Code::SwapOn, "/swap.img"),
+        (|it| it.write(paths::CONTAINERD_CONFIG, "version = 2"), Code::CgroupDriverMismatch, "containerd: cgroupfs"),
+        (|it| it.write(paths::CNI_CONFIG, "{ \"cniVers"), Code::CniConfigMissing, "cannot be loaded"),
+        (
+            |it| it.write(paths::RESOLVED_UPSTREAMS, "nameserver 127.0.0.1"),
+            Code::ResolverLoopback,
+            paths::RESOLVED_UPSTREAMS,
+        ),
+        (|it| _ = it.files.remove(paths::CNI_CONFIG), Code::CniPodMissing, "no network add-on"),
+    ];
+    let node = foreign_node(&world).await;
+    let files = node.machine(|machine| machine.files.clone());
+    for (spoil, code, evidence) in cases {
+        node.machine(spoil);
+        world.expect(&report(&node).await.findings[0], code, &[evidence]);
+        node.machine(|machine| (machine.files, machine.swaps) = (files.clone(), Vec::new()));
+        is_healthy(&world, &node).await;
+    }
+}
+
+async fn clock_and_certificate(world: World) {
+    let node = foreign_node(&world).await;
+    world.with(|state| state.clock_step = secs(400 * 86_400));
+    let findings = report(&node).await.findings;
+    world.expect(&findings[0], Code::ClockWrong, &["off by 400d"]);
+    world.expect(&findings[1], Code::CertificateExpired, &["kubelet's client certificate expired at 2028-", &node.id]);
+    world.with(|state| state.clock_step = secs(0));
+    is_healthy(&world, &node).await;
+}
+
+/// kubelet is stopped, its files are where nodeadm puts them, and it authenticates through a plugin.
+async fn eks_layout(world: World) {
+    let node = foreign_node(&world).await;
+    let kubeconfig = format!(
+        "clusters:\n- name: k\n  cluster:\n    server: https://eks.example.com\n    certificate-authority: {}\n\
+         users:\n- name: k\n  user:\n    exec:\n      command: aws\n      args: [eks, get-token]\n",
+        paths::CLUSTER_CA
+    );
+    node.machine(|machine| {
+        machine.stop("kubelet.service");
+        let config = machine.files.remove(paths::KUBELET_CONFIG).unwrap();
+        machine.files.insert("/etc/kubernetes/kubelet/config.json".into(), config);
+        machine.write("/var/lib/kubelet/kubeconfig", &kubeconfig);
+        machine.programs.insert("aws".into(), r#"{"status": {"token": "k8s-aws-v1.c2VjcmV0"}}"#.into());
+        machine.sysctls.insert("kernel.hostname".into(), "ip-172-20-0-10".into());
+    });
+    let report = report(&node).await;
+    world.expect(&report.findings[0], Code::UnitFailing, &["kubelet.service is not running"]);
+    world.expect(&report.findings[1], Code::CredentialRejected, &["aws-auth"]);
+    assert!(!format!("{report:?}").contains("c2VjcmV0"));
+}
+
+async fn undelegated_zone(world: World) {
+    world.cloud(|cloud| cloud.route53.first_zone().delegated_to.clear());
+    let mut node = world.member('a');
+    node.kill_agent();
+    world.expect(&report(&node).await.findings[0], Code::ZoneNotDelegated, &["NS in example.com: none"]);
+    assert!(world.cloud(|cloud| {
+        !cloud.faults.calls.iter().any(|call| call.action == "dns:Get" && call.target.starts_with("etcd-"))
+    }));
+}

@@ -1,0 +1,111 @@
+//! `agent doctor` on a node that plain `kubeadm join` made, and that the daemon never touched.
+
+use super::Suite;
+use crate::guest::{Guest, Launch, PATIENCE};
+use crate::lab::{GATEWAY, Lab};
+use crate::process::{Run, eventually};
+use agent_core::finding::Code;
+use agent_sim::example;
+use anyhow::{Result, ensure};
+use serde_json::Value;
+
+pub const SUITE: Suite = Suite {
+    name: "kubeadm",
+    by_default: false,
+    boot,
+    scenarios: &[
+        ("doctor-finds-a-masked-kubelet", masked_kubelet),
+        ("doctor-finds-no-cni-config", missing_cni),
+        ("doctor-finds-an-expired-certificate", expired_certificate),
+        ("doctor-ends-when-everything-hangs", everything_hangs),
+    ],
+};
+
+/// What kubeadm's packages and its installation guide do, and then the join.
+const JOIN: &str = r#"
+modprobe br_netfilter; sysctl -q net.ipv4.ip_forward=1
+containerd config default | sed 's/SystemdCgroup = false/SystemdCgroup = true/' > /etc/containerd/config.toml
+cat > /usr/lib/systemd/system/kubelet.service <<'END'
+[Service]
+EnvironmentFile=-/var/lib/kubelet/kubeadm-flags.env
+ExecStart=/usr/bin/kubelet --bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf \
+  --kubeconfig=/etc/kubernetes/kubelet.conf --config=/var/lib/kubelet/config.yaml $KUBELET_KUBEADM_ARGS
+Restart=always
+[Install]
+WantedBy=multi-user.target
+END
+mkdir -p /etc/cni/net.d
+echo '{"cniVersion": "1.0.0", "name": "mine", "plugins": [{"type": "ptp", "ipam": {"type": "host-local", "subnet": "100.96.0.0/24"}}]}' \
+  > /etc/cni/net.d/10-mine.conflist
+systemctl enable kubelet; systemctl restart containerd
+kubeadm join --discovery-token-unsafe-skip-ca-verification --ignore-preflight-errors=SystemVerification"#;
+
+fn boot(lab: &Lab) -> Result<Guest> {
+    let guest = Guest::launch(lab, Launch { zone: 'a', user_data: None, unit_enabled: false })?;
+    eventually(PATIENCE, "cloud-init", || guest.sh("systemctl is-active cloud-final"))?;
+    guest.sh(&format!("{JOIN} --token {} {GATEWAY}:6443", example::TOKEN))?;
+    is_healthy(&guest)?;
+    Ok(guest)
+}
+
+fn report(guest: &Guest) -> Result<Value> {
+    Ok(serde_json::from_str(&guest.sh("agent doctor --json || true")?)?)
+}
+
+fn is_healthy(guest: &Guest) -> Result<()> {
+    eventually(PATIENCE, "a clean report", || {
+        guest.sh("agent doctor | tee /dev/stderr | grep 'Findings: 0. Checks that could not run: 0.'")
+    })?;
+    guest.sh("not test -e /var/lib/bootstrap-agent").map(drop)
+}
+
+/// Breaks the node, expects the finding, and mends it again.
+fn finds(guest: &Guest, spoil: &str, code: Code, evidence: &str, repair: &str) -> Result<()> {
+    guest.sh(spoil)?;
+    let report = report(guest)?;
+    let mut findings = report["findings"].as_array().into_iter().flatten();
+    ensure!(
+        findings.any(|it| it["code"] == code.id() && it.to_string().contains(evidence)),
+        "no {}: {report:#}",
+        code.id()
+    );
+    guest.sh("not agent doctor")?;
+    guest.sh(repair)?;
+    is_healthy(guest)
+}
+
+fn masked_kubelet(_: &Lab, guest: &mut Guest) -> Result<()> {
+    let repair = "systemctl unmask kubelet; systemctl start kubelet";
+    finds(guest, "systemctl mask --now kubelet", Code::UnitMasked, "systemctl unmask kubelet.service", repair)
+}
+
+fn missing_cni(_: &Lab, guest: &mut Guest) -> Result<()> {
+    let repair = "cp /tmp/10-mine.conflist /etc/cni/net.d";
+    finds(guest, "mv /etc/cni/net.d/10-mine.conflist /tmp", Code::CniConfigMissing, "/etc/cni/net.d", repair)
+}
+
+/// The cluster's own CA signs kubelet's own certificate again, for a time in the past.
+fn expired_certificate(lab: &Lab, guest: &mut Guest) -> Result<()> {
+    const CURRENT: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
+    let sign = "openssl x509 -CA /run/pki/ca.crt -CAkey /run/pki/ca.key -not_before 20200101000000Z -not_after 20210101000000Z";
+    let expired = lab.place.tool(sign).text_from(&guest.sh(&format!("cat {CURRENT}"))?)?;
+    let spoil = format!("cp {CURRENT} /tmp/good.pem; (echo '{expired}'; openssl pkey -in /tmp/good.pem) > {CURRENT}");
+    finds(guest, &spoil, Code::CertificateExpired, "expired at 2021-01-01", &format!("cat /tmp/good.pem > {CURRENT}"))
+}
+
+/// The deadline itself is asserted in simulated time. Here the real clients must give up, and claim nothing.
+fn everything_hangs(_: &Lab, guest: &mut Guest) -> Result<()> {
+    const RULE: &str = "OUTPUT -m multiport -p tcp --dports 80,4566,6443,10248 -j DROP";
+    guest.sh(&format!("iptables -I {RULE}; pkill -STOP -x containerd"))?;
+    let (started, report) = (std::time::Instant::now(), report(guest)?);
+    println!("       with every endpoint silent, doctor ended after {:.1?}", started.elapsed());
+    for check in report["checks"].as_array().into_iter().flatten() {
+        let is_remote = ["metadata", "clock", "ec2 endpoint", "runtime", "kubelet", "api server", "node"]
+            .iter()
+            .any(|it| check["name"] == *it);
+        ensure!(!is_remote || check["result"] != "fine", "{check}");
+    }
+    ensure!(report["findings"][0]["code"] == Code::MetadataUnreachable.id(), "{report:#}");
+    guest.sh(&format!("iptables -D {RULE}; pkill -CONT -x containerd"))?;
+    is_healthy(guest)
+}
