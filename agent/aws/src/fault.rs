@@ -60,7 +60,9 @@ pub fn translate<E: AwsError>(action: &str, resource: &str, host: &LastHost, err
         None => Fault::new(Kind::Server, action, resource, format!("status {status} from {}: {cause}", host.get())),
     };
     let header = ["x-amzn-requestid", "x-amz-request-id"].into_iter().find_map(|name| response.headers().get(name));
-    fault.request_id = header.or(error.meta().extra("aws_request_id")).map(String::from);
+    // EC2 may give it only in the body.
+    let body = response.body().bytes().and_then(|bytes| str::from_utf8(bytes).ok());
+    fault.request_id = header.or_else(|| body?.split_once("<RequestID>")?.1.split('<').next()).map(String::from);
     fault
 }
 

@@ -88,7 +88,11 @@ impl Systemd for SystemBus {
                 ServiceProxy::builder(connection).path(path).cache_properties(CacheProperties::No).build().await?;
             Ok(Unit {
                 load_state: unit.load_state().await?,
-                file_state: unit.unit_file_state().await?,
+                // The unit's own property is cached until the next reload. This call reads the disk.
+                file_state: match manager.get_unit_file_state(name.into()).await {
+                    Err(zbus::Error::MethodError(..)) => String::new(),
+                    state => state?,
+                },
                 needs_reload: unit.need_daemon_reload().await?,
                 loaded_inputs: inputs(service.environment().await?.iter().map(String::as_str)),
                 has_job: unit.job().await?.0 != 0,

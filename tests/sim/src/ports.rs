@@ -100,7 +100,7 @@ impl SimPorts {
     ) -> Outcome<T> {
         self.call(action, &disk.name, |state| {
             let volume = state.machine(&self.instance).open(disk).map_err(local_error)?;
-            match state.machine(&self.instance).is_mounted(&volume) {
+            match state.machine(&self.instance).is_in_use(&volume) {
                 true => Err(local_error("Device or resource busy".into())),
                 false if state.platter(&volume).unreadable => Err(local_error("Input/output error".into())),
                 false => work(state, &volume).map_err(local_error),
@@ -162,7 +162,7 @@ impl Ec2 for SimPorts {
 
     async fn detach(&self, region: &str, volume: &VolumeId, instance: &InstanceId) -> Outcome<()> {
         self.aws("ec2:DetachVolume", &arn::volume(region, volume), |state| {
-            let harms = **instance != self.instance || state.machine(instance).is_mounted(volume);
+            let harms = **instance != self.instance || state.machine(instance).is_in_use(volume);
             state.harm_if(harms, format!("{} detached {volume}, which {instance} was using", self.instance));
             state.cloud.ec2.detach(volume, instance)
         })
@@ -313,6 +313,10 @@ impl Disks for SimPorts {
 
     async fn mounts(&self) -> Outcome<Vec<Mount>> {
         self.local("disks:ListMounts", "", |machine| Ok(machine.mounts.clone())).await
+    }
+
+    async fn is_in_use(&self, disk: &Disk) -> Outcome<bool> {
+        self.local("disks:GetUse", &disk.name, |machine| Ok(machine.is_in_use(&machine.open(disk)?))).await
     }
 
     async fn probe(&self, disk: &Disk) -> Outcome<Probe> {

@@ -137,15 +137,16 @@ impl Guest {
     }
 
     /// Waits until the first finding has this code, and each of `evidence` is somewhere in it.
-    pub fn names(&self, code: Code, evidence: &[&str]) -> Result<FindingStatus> {
+    pub fn names(&self, code: Code, evidence: &[&str]) -> Result<()> {
         let matches = |finding: &FindingStatus| {
             let text = anstream::adapter::strip_str(&agent_core::view::finding(finding)).to_string();
             finding.code == code.id() && evidence.iter().all(|words| text.contains(words))
         };
-        Ok(self
-            .until(&format!("{} with {evidence:?}", code.id()), |status| status.findings.first().is_some_and(matches))?
-            .findings
-            .remove(0))
+        let what = format!("{} with {evidence:?}", code.id());
+        let status = self.until(&what, |status| status.findings.first().is_some_and(matches))?;
+        // Kept among the run's logs, since only a person can judge whether a finding reads well.
+        let mut log = std::fs::File::options().create(true).append(true).open(self.console.with_extension("status"))?;
+        Ok(writeln!(log, "{}", anstream::adapter::strip_str(&agent_core::view::status(&status)))?)
     }
 }
 

@@ -20,6 +20,7 @@ pub const SUITE: Suite = Suite {
         ("killed-between-write-and-reload", killed_before_reload),
         ("credentials-deleted", credentials_deleted),
         ("node-deleted", node_deleted),
+        ("running-unit-disabled", unit_disabled),
     ],
 };
 
@@ -111,6 +112,16 @@ fn credentials_deleted(lab: &Lab, guest: &mut Guest) -> Result<()> {
     joins(lab, guest)?;
     guest.sh(&format!("test -s {}; test -s {}", paths::CLUSTER_CA, paths::KUBELET_CERTIFICATE))?;
     ensure_eq!(agent_pid(guest)?, pid);
+    Ok(())
+}
+
+fn unit_disabled(lab: &Lab, guest: &mut Guest) -> Result<()> {
+    joins(lab, guest)?;
+    let invocation = || guest.sh("systemctl show -p InvocationID kubelet");
+    let before = invocation()?;
+    guest.sh("systemctl disable kubelet")?;
+    joins(lab, guest)?;
+    ensure_eq!(invocation()?, before);
     Ok(())
 }
 

@@ -154,7 +154,7 @@ async fn slot_and_records(doctor: Doctor<'_>, board: &Board, node: Checked<&Arc<
     });
     let slot = slot.await;
     let held = || needs(&slot, "slot").map(|(slot, _)| slot.clone());
-    let volumes = async { Ok(look(VolumesPhase, ports, &(node()?, held()?)).await?.1) };
+    let volumes = async { Ok(look(VolumesPhase::default(), ports, &(node()?, held()?)).await?.1) };
     let records = async {
         let node = node()?;
         let spec = node.dns.clone().ok_or(Not::Skipped("this node publishes no names"))?;

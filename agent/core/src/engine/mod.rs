@@ -67,7 +67,7 @@ impl Engine {
             }),
         );
         it.add(
-            VolumesPhase,
+            VolumesPhase::default(),
             from!(node, slot => {
                 let node = node.get()?;
                 needed(node.etcd.as_ref())?;

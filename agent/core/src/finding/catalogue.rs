@@ -122,7 +122,7 @@ catalogue! {
         "Several volumes claim to be the same member's, as happens when a snapshot is restored with its tags."
         "Decide which volume holds the member's data, and remove the k8s.io/etcd/ tag from the others.";
     SlotIncomplete "slot-incomplete" 15
-        "A member lacks the volume of one of its etcd clusters in this zone."
+        "A member lacks the tagged volume of one of its etcd clusters in this zone."
         "Create the missing volume in the same zone as the member's main volume, and tag it.";
     VolumeMultiAttach "volume-multi-attach" 0
         "A volume has Multi-Attach on, so that two instances could write to it at once."
@@ -150,7 +150,7 @@ catalogue! {
         "Restore the member's volume from a snapshot and move the tags to it.";
     FilesystemDamaged "filesystem-damaged" 0
         "A volume's filesystem has errors that cannot be repaired safely, or has turned read-only."
-        "Take a snapshot, then run e2fsck or xfs_repair on the unmounted device.";
+        "Stop the agent, take a snapshot, run e2fsck or xfs_repair on the unmounted device, and start the agent again.";
     MountInTheWay "mount-in-the-way" 10
         "Another filesystem is mounted where a volume belongs, or a volume that must be released is still in use."
         "Find what uses the mount with `fuser -vm PATH`, stop it, and unmount it.";
@@ -215,7 +215,7 @@ catalogue! {
         "The CA certificate or the join token in the store is malformed."
         "Upload the cluster's CA in PEM form as pki/ca.crt, and the output of `kubeadm token create` as join/token.";
     KubeletIdentityForeign "kubelet-identity-foreign" 0
-        "kubelet's certificate belongs to another node, as happens when an image is made from a joined node."
+        "kubelet's certificate belongs to another node, as happens when an image is made from a joined node. The agent keeps kubelet stopped."
         "Delete /etc/kubernetes/kubelet.conf and /var/lib/kubelet/pki, here and in the image.";
     CertificateExpired "certificate-expired" 0
         "kubelet's client certificate or the cluster's CA has expired. The daemon joins afresh when it is kubelet's."

@@ -15,12 +15,7 @@ impl Fields {
 
     /// Removes and returns the value at a dotted path.
     pub fn take(&mut self, path: &str) -> Option<Value> {
-        let (parent, key) = path.rsplit_once('.').unwrap_or(("", path));
-        let parent = parent
-            .split('.')
-            .filter(|key| !key.is_empty())
-            .try_fold(&mut self.spec, |value, key| value.get_mut(key))?;
-        parent.as_object_mut()?.remove(key).filter(|value| !value.is_null())
+        take(&mut self.spec, path).filter(|value| !value.is_null())
     }
 
     pub fn take_text(&mut self, path: &str) -> Option<String> {
@@ -44,17 +39,25 @@ impl Fields {
             .collect()
     }
 
-    /// The top-level fields that still hold something.
+    /// The top-level fields that still hold something. An empty map counts: in kOps it often turns a feature on.
     pub fn left_over(&self) -> Vec<String> {
-        let is_empty = |value: &Value| value.is_null() || value.as_object().is_some_and(|map| map.is_empty());
         self.spec
             .as_object()
             .into_iter()
             .flatten()
-            .filter(|(_, value)| !is_empty(value))
+            .filter(|(_, value)| !value.is_null())
             .map(|(key, _)| key.clone())
             .collect()
     }
+}
+
+/// A parent goes with its last child.
+fn take(value: &mut Value, path: &str) -> Option<Value> {
+    let map = value.as_object_mut()?;
+    let Some((key, rest)) = path.split_once('.') else { return map.remove(path) };
+    let taken = take(map.get_mut(key)?, rest)?;
+    map.retain(|name, parent| name != key || parent.as_object().is_none_or(|children| !children.is_empty()));
+    Some(taken)
 }
 
 /// YAML turns an unquoted `true` or `1` into something other than the text that was meant.

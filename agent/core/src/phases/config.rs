@@ -83,7 +83,15 @@ impl Phase for ConfigPhase {
     async fn observe(&mut self, ports: &Ports, identity: &Identity) -> Result<Seen, Finding> {
         let node_is_ready = self.board.is_ready();
         let kept = state::load::<Kept>(ports, &identity.instance.id).await?.filter(|kept| kept.boot == identity.boot);
-        let kept = kept.and_then(|kept| read(identity, kept.text.as_bytes()).ok().map(|(_, node)| (kept, node)));
+        let kept = match kept.map(|kept| (read(identity, kept.text.as_bytes()), kept)) {
+            Some((Ok((_, node)), kept)) => Some((kept, node)),
+            // Falling back to the store would let an upgrade of the agent roll out a pending config.
+            Some((Err(finding), Kept { converged: true, .. })) => {
+                let summary = format!("this agent cannot use the config in {}/config.json", crate::paths::STATE);
+                return Err(Finding::new(Code::StateUnreadable, summary).with("error", finding));
+            }
+            Some((Err(_), _)) | None => None,
+        };
         let converged = kept.as_ref().is_some_and(|(kept, _)| kept.converged);
         // With a copy in hand, neither starting on it nor holding on to it waits for S3.
         let urgent = kept.is_some() && (self.copy_is_fresh || (node_is_ready && !converged));

@@ -51,13 +51,14 @@ pub async fn serves_pods(ports: &Ports, resolv_conf: &str) -> Outcome<bool> {
     Ok(!servers.is_empty() && !servers.iter().any(IpAddr::is_loopback))
 }
 
-/// Where systemd-resolved runs, its list is chosen even while it is empty. A choice that followed the
-/// list would restart kubelet whenever a DHCP lease came late.
+/// Where resolv.conf is systemd-resolved's stub or a link to its list, that list is chosen even while it is empty.
+/// A choice that followed the list would restart kubelet whenever a DHCP lease came late.
 async fn choose_resolv_conf(ports: &Ports) -> Outcome<Option<&'static str>> {
-    if serves_pods(ports, paths::RESOLV_CONF).await? {
+    let upstreams = ports.files.read(paths::RESOLVED_UPSTREAMS).await?;
+    if serves_pods(ports, paths::RESOLV_CONF).await? && ports.files.read(paths::RESOLV_CONF).await? != upstreams {
         return Ok(Some(paths::RESOLV_CONF));
     }
-    Ok(ports.files.read(paths::RESOLVED_UPSTREAMS).await?.map(|_| paths::RESOLVED_UPSTREAMS))
+    Ok(upstreams.map(|_| paths::RESOLVED_UPSTREAMS))
 }
 
 impl Phase for HostPhase {

@@ -3,7 +3,7 @@
 //! kubelet writes its kubeconfig and its certificate, and the agent only reads them.
 
 use super::runtime::version_of;
-use super::service::{self, Act};
+use super::service::{self, Act, UnitSeen};
 use crate::config::ApiEndpoint;
 use crate::engine::{Next, Pace, Phase, PhaseId};
 use crate::finding::{Code, Finding};
@@ -35,7 +35,16 @@ pub struct Kubelet {
     pub access: Option<ApiAccess>,
 }
 
-pub struct Seen {
+pub enum Seen {
+    /// kubelet has another node's certificate, and must not speak for that node.
+    Impostor {
+        finding: Finding,
+        is_stopped: bool,
+    },
+    Ours(Box<Setup>),
+}
+
+pub struct Setup {
     kubelet: Kubelet,
     wanted: Service,
     service: service::Seen,
@@ -130,7 +139,12 @@ impl Phase for KubeletPhase {
         let version = version_of(ports, "kubelet").await?;
         let (mut access, mut credentials) = (None, Vec::new());
         if let Some(endpoint) = &node.api {
-            let access = access.insert(self.access(ports, node, endpoint).await?);
+            let access = match self.access(ports, node, endpoint).await {
+                Err(finding) if finding.code() == Code::KubeletIdentityForeign => {
+                    return Ok(Seen::Impostor { finding, is_stopped: UnitSeen::read(ports, UNIT).await?.is_stopped() });
+                }
+                found => access.insert(found?),
+            };
             credentials.push(render::kubelet::ca_file(&access.ca));
             if let Credential::Token(token) = &access.credential {
                 credentials.push(render::kubelet::bootstrap_kubeconfig(endpoint, token));
@@ -138,7 +152,7 @@ impl Phase for KubeletPhase {
         }
         self.bootstrapping = self.fetched.is_some();
         let wanted = render::kubelet::service(&node.kubelet, resolv_conf);
-        Ok(Seen {
+        Ok(Seen::Ours(Box::new(Setup {
             kubelet: Kubelet { version, access },
             service: service::observe(ports, &wanted).await?,
             wanted,
@@ -148,10 +162,15 @@ impl Phase for KubeletPhase {
                 Some(url) => Some(ports.network.get(&url).await),
                 None => None,
             },
-        })
+        })))
     }
 
     fn decide(_: &Input, seen: &Seen) -> Next<Act, Kubelet> {
+        let seen = match seen {
+            Seen::Impostor { is_stopped: false, .. } => return Next::act(Act::Run(Verb::Stop, UNIT)),
+            Seen::Impostor { finding, .. } => return Next::Refuse(finding.clone()),
+            Seen::Ours(setup) => setup,
+        };
         let unit = &seen.service.unit;
         let bootstrapping =
             seen.kubelet.access.as_ref().is_some_and(|it| matches!(it.credential, Credential::Token(_)));

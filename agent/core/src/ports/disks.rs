@@ -18,6 +18,8 @@ pub trait Disks: Send + Sync {
     async fn driverless_controllers(&self) -> Outcome<Vec<String>>;
     /// The mounts that PID 1 sees, in the order of mounting.
     async fn mounts(&self) -> Outcome<Vec<Mount>>;
+    /// Whether anything has it mounted or open exclusively, in any mount namespace.
+    async fn is_in_use(&self, disk: &Disk) -> Outcome<bool>;
     /// Reads, never writes. Any read error, or another exclusive user, is an error.
     async fn probe(&self, disk: &Disk) -> Outcome<Probe>;
     /// The names in the root directory of an ext4 filesystem, read without mounting it.

@@ -41,6 +41,10 @@ impl Disks for LinuxDisks {
         blocking("read", PATH, || Ok(sysfs::parse_mountinfo(&String::from_utf8_lossy(&fs::read(PATH)?)))).await
     }
 
+    async fn is_in_use(&self, disk: &Disk) -> Outcome<bool> {
+        pinned("open", disk, |disk| disk.is_in_use()).await
+    }
+
     async fn probe(&self, disk: &Disk) -> Outcome<Probe> {
         pinned("examine", disk, |disk| disk.probe()).await
     }

@@ -37,10 +37,17 @@ impl Pinned {
         }
     }
 
+    pub fn is_in_use(&self) -> io::Result<bool> {
+        match OpenOptions::new().read(true).custom_flags(O_EXCL).open(&self.path) {
+            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => Ok(true),
+            other => other.map(|_| false),
+        }
+    }
+
     pub fn probe(&self) -> io::Result<Probe> {
-        let in_use =
-            |error| io::Error::other(format!("it cannot be opened exclusively, so something uses it: {error}"));
-        OpenOptions::new().read(true).custom_flags(O_EXCL).open(&self.path).map_err(in_use)?;
+        if self.is_in_use()? {
+            return Err(io::Error::other("something has it mounted or open exclusively"));
+        }
         let mut probe = examine(&self.file, &self.path)?;
         probe.holders = names_in(self.sysfs.join("holders"))?;
         probe.partitions = names_in(&self.sysfs)?;

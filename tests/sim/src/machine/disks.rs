@@ -46,6 +46,10 @@ impl Machine {
         volume.map(|(volume, _)| volume.clone()).ok_or(format!("{disk} is now another disk"))
     }
 
+    pub(crate) fn is_in_use(&self, volume: &VolumeId) -> bool {
+        self.is_mounted(volume) || self.used_by_containers.contains(volume)
+    }
+
     pub fn is_mounted(&self, volume: &VolumeId) -> bool {
         self.disks.get(volume).is_some_and(|disk| self.mounts.iter().any(|mount| mount.number == disk.number))
     }

@@ -33,6 +33,8 @@ pub struct Machine {
     pub disks: BTreeMap<VolumeId, Disk>,
     pub mounts: Vec<Mount>,
     pub busy_mounts: BTreeSet<String>,
+    /// Mounted in a container's own namespace, where unmounting on the host does not reach.
+    pub used_by_containers: BTreeSet<VolumeId>,
     pub services: BTreeMap<&'static str, Service>,
     pub(crate) boots: u32,
     pub(crate) devices_seen: u32,
@@ -67,6 +69,7 @@ impl Default for Machine {
             disks: BTreeMap::new(),
             mounts: Vec::new(),
             busy_mounts: BTreeSet::new(),
+            used_by_containers: BTreeSet::new(),
             services: [(systemd::CONTAINERD, Service::enabled()), (systemd::KUBELET, Service::default())].into(),
             boots: 0,
             devices_seen: 0,

@@ -16,6 +16,7 @@ scenarios!(
     new_config_stays_pending,
     image_made_from_a_joined_node,
     state_from_a_newer_agent,
+    newer_agent_rejects_the_kept_config,
     etcd_role_runs_kubelet_standalone,
 );
 
@@ -138,7 +139,11 @@ async fn image_made_from_a_joined_node(world: World) {
     original.converges().await;
     let clone = world.member('b');
     let files = original.machine(|machine| machine.files.clone());
-    clone.machine(|machine| machine.files = files);
+    clone.machine(|machine| {
+        machine.files = files;
+        machine.reload();
+        machine.start("kubelet.service");
+    });
     clone.names(Code::KubeletIdentityForeign, &[&original.id, &clone.id]).await;
     clone.machine(|machine| {
         machine.files.retain(|path, _| path != paths::KUBECONFIG && path != paths::KUBELET_CERTIFICATE)
@@ -154,6 +159,16 @@ async fn state_from_a_newer_agent(world: World) {
     node.names(Code::StateUnreadable, &[path, "format 2"]).await;
     node.machine(|machine| machine.files.remove(path));
     node.converges().await;
+}
+
+async fn newer_agent_rejects_the_kept_config(world: World) {
+    let (mut node, path) = (world.worker(), "/var/lib/bootstrap-agent/config.json");
+    node.converges().await;
+    node.machine(|machine| machine.write(path, &machine.text(path).unwrap().replace("maxPods", "retiredField")));
+    world.cloud(|cloud| cloud.faults.calls.clear());
+    node.restart_agent();
+    node.names(Code::StateUnreadable, &["retiredField"]).await;
+    assert_eq!(world.cloud(|cloud| cloud.faults.changes().len()), 0);
 }
 
 async fn etcd_role_runs_kubelet_standalone(world: World) {

@@ -98,7 +98,9 @@ async fn filesystem_needs_repair(world: World) {
     let volume = fill(&world, |it| (it.probe, it.damaged) = (own_filesystem(), true));
     let node = world.member('a');
     node.names(Code::FilesystemDamaged, &[&volume, "RUN fsck MANUALLY"]).await;
+    sleep(secs(300)).await;
     assert!(!node.machine(|machine| machine.is_mounted(&volume)));
+    assert_eq!(world.cloud(|cloud| cloud.faults.count("disks:Check")), 1);
     fill(&world, |it| it.damaged = false);
     node.converges().await;
 }

@@ -8,6 +8,7 @@ scenarios!(
     image_defaults_are_put_right,
     override_breaks_the_cgroup_driver,
     only_a_stub_resolver,
+    dhcp_lease_lapses_for_a_while,
     cgroup_v1,
     another_writer_resets_a_sysctl,
     root_filesystem_is_full,
@@ -70,6 +71,21 @@ async fn only_a_stub_resolver(world: World) {
     node.names(Code::ResolverLoopback, &["/etc/resolv.conf", "resolvConf"]).await;
     node.machine(|machine| machine.write(paths::RESOLV_CONF, "nameserver 172.20.0.2\n"));
     node.converges().await;
+}
+
+async fn dhcp_lease_lapses_for_a_while(world: World) {
+    let node = world.worker();
+    let set = |text| {
+        node.machine(|machine| [paths::RESOLV_CONF, paths::RESOLVED_UPSTREAMS].map(|path| machine.write(path, text)))
+    };
+    set("nameserver 172.20.0.2\n");
+    node.converges().await;
+    world.cloud(|cloud| cloud.faults.calls.clear());
+    for text in ["# No DNS servers known.\n", "nameserver 172.20.0.2\n"] {
+        set(text);
+        sleep(secs(60)).await;
+    }
+    assert_eq!(world.cloud(|cloud| cloud.faults.changes().len()), 0);
 }
 
 async fn cgroup_v1(world: World) {

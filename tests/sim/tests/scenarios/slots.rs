@@ -21,6 +21,8 @@ scenarios!(
     ec2_forgets_our_lock_for_a_while,
     two_slots_are_attached_at_launch,
     lock_is_forced_away,
+    held_lock_loses_its_tag,
+    xen_instance_comes_back_as_another_member,
     kms_key_is_refused,
     accepted_attach_falls_back,
     image_has_no_nvme_driver,
@@ -241,7 +243,10 @@ async fn lock_is_forced_away(world: World) {
     });
     sleep(secs(30)).await;
     old.names(Code::MountInTheWay, &[&events, "busy"]).await;
-    old.machine(|machine| machine.busy_mounts.clear());
+    old.machine(|machine| (machine.busy_mounts.clear(), machine.used_by_containers.insert(events.clone())));
+    sleep(secs(30)).await;
+    old.names(Code::MountInTheWay, &[&events, "a container"]).await;
+    old.machine(|machine| machine.used_by_containers.clear());
     let address = new.address();
     each_ends_with_one_whole_slot(&world, &[new]).await;
     old.until(secs(60), "the loss of its slot", |status| {
@@ -249,6 +254,34 @@ async fn lock_is_forced_away(world: World) {
     })
     .await;
     assert_eq!(world.cloud(|cloud| cloud.route53.first_zone().listed(&example::record("etcd-a"), "A")), [address]);
+}
+
+async fn held_lock_loses_its_tag(world: World) {
+    move_all_volumes_to_zone_a(&world);
+    let node = world.member('a');
+    let member = node.converges().await.node.member.unwrap().chars().next().unwrap();
+    let (main, events) = (volume(&world, "main", member), volume(&world, "events", member));
+    let tags = world.cloud(|cloud| std::mem::take(&mut cloud.ec2.volume(&main).tags));
+    world.cloud(|cloud| cloud.ec2.release(&events));
+    node.names(Code::SlotIncomplete, &[&format!("holds {main} as member {member}")]).await;
+    assert_eq!(held_by(&world, &node), [main.clone()].into(), "it took a second slot");
+    world.cloud(|cloud| cloud.ec2.volume(&main).tags = tags);
+    each_ends_with_one_whole_slot(&world, &[node]).await;
+}
+
+async fn xen_instance_comes_back_as_another_member(world: World) {
+    let (mut node, other) = (world.member('a'), world.worker());
+    node.machine(|machine| machine.xen = true);
+    node.converges().await;
+    move_all_volumes_to_zone_a(&world);
+    let main = volume(&world, "main", 'a');
+    world.cloud(|cloud| {
+        cloud.ec2.release_all(&node.id);
+        cloud.attach(&main, &other.id, "/dev/sdf").unwrap();
+    });
+    node.reboot();
+    assert_ne!(node.converges().await.node.member.as_deref(), Some("a"));
+    each_ends_with_one_whole_slot(&world, &[node]).await;
 }
 
 const KEY: &str = "arn:aws:kms:us-west-2:123456789012:key/1234";

@@ -18,6 +18,14 @@ const CONFIRMED_AFTER: Duration = Duration::from_secs(10);
 
 pub fn next(spec: &EtcdSpec, node: &Node, survey: &Survey) -> Next {
     let view = View { spec, node, survey };
+    if let Some((member, lock)) = &survey.unrecognised_lock {
+        let summary =
+            format!("this instance holds {lock} as member {member}, which its tags or the config no longer say");
+        let fix = format!(
+            "Put back the volume's tags and the member's name. To give the slot up, unmount and detach {lock}."
+        );
+        return Next::Refuse(Finding::new(Code::SlotIncomplete, summary).fixed_by(fix));
+    }
     if let Some(leaving) = survey.candidates.iter().find(|candidate| candidate.standing == Standing::Leaving) {
         return Next::Wait(stuck(leaving, "detaching"));
     }
@@ -203,7 +211,7 @@ impl View<'_> {
 fn release(candidate: &Candidate, why: &'static str) -> Next {
     let volume = &candidate.volume.id;
     match &candidate.mounted_at {
-        None => Next::act(Act::Detach { volume: volume.clone(), why }),
+        None => Next::act(Act::Detach { volume: volume.clone(), disk: candidate.disk.clone(), why }),
         Some(path) if *path == paths::mount_point(volume) => Next::act(Act::Unmount(path.clone())),
         Some(path) => Next::Refuse(Finding::new(
             Code::MountInTheWay,

@@ -12,7 +12,7 @@ use crate::fault::{Fault, Kind};
 use crate::finding::{Code, Finding, allow};
 use crate::names::{Label, VolumeId};
 use crate::node::{EtcdSpec, Node, VolumeSpec};
-use crate::ports::{Outcome, Ports};
+use crate::ports::{Disk, Outcome, Ports};
 use crate::{state, text};
 use serde::{Deserialize, Serialize};
 use std::{fmt, sync::Arc};
@@ -82,7 +82,7 @@ pub enum Seen {
 pub enum Act {
     Attach { volume: VolumeId, role: String, device: String, kms_key: Option<String> },
     Unmount(String),
-    Detach { volume: VolumeId, why: &'static str },
+    Detach { volume: VolumeId, disk: Option<Disk>, why: &'static str },
     Remember(Claim),
 }
 
@@ -91,7 +91,7 @@ impl fmt::Display for Act {
         match self {
             Self::Attach { volume, role, device, .. } => write!(f, "attach {volume} ({role}) as {device}"),
             Self::Unmount(path) => write!(f, "unmount {path}"),
-            Self::Detach { volume, why } => write!(f, "detach {volume}, {why}"),
+            Self::Detach { volume, why, .. } => write!(f, "detach {volume}, {why}"),
             Self::Remember(claim) => write!(f, "record that this instance is member {}", claim.member),
         }
     }
@@ -168,7 +168,15 @@ impl Phase for SlotPhase {
                 Ok(())
             }
             Act::Unmount(path) => unmount(ports, path).await,
-            Act::Detach { volume, .. } => {
+            Act::Detach { volume, disk, .. } => {
+                // Unmounting on the host does not end a container's own mount of the same filesystem.
+                if let Some(disk) = disk
+                    && ports.disks.is_in_use(disk).await?
+                {
+                    let summary =
+                        format!("{volume} ({disk}) must be released, but a container or a program still uses it");
+                    return Err(Finding::new(Code::MountInTheWay, summary));
+                }
                 let detached = ports.ec2.detach(region, volume, instance).await;
                 if detached.as_ref().err().is_none_or(Fault::outcome_is_unknown) {
                     self.memory.requested(volume, Request::Detach);

@@ -1,6 +1,6 @@
 //! Where each of the cluster's volumes stands, from EC2, the kernel and our own recent requests together.
 
-use super::{Claim, device};
+use super::{Claim, Claimed, device};
 use crate::names::{Label, VolumeId};
 use crate::node::{EtcdSpec, Node};
 use crate::paths;
@@ -33,6 +33,7 @@ pub struct Candidate {
     pub standing: Standing,
     /// How long it has stood so.
     pub lasted: Duration,
+    pub disk: Option<Disk>,
     pub mounted_at: Option<String>,
     /// An attach that EC2 accepted came to nothing.
     pub fell_back: bool,
@@ -42,6 +43,8 @@ pub struct Survey {
     /// In every zone, in order of id.
     pub candidates: Vec<Candidate>,
     pub claim: Option<Claim>,
+    /// The claim's member and lock, if the kernel shows that volume and it is no candidate for the member.
+    pub unrecognised_lock: Option<(Label, VolumeId)>,
     pub disks: Vec<Disk>,
     pub driverless_controllers: Vec<String>,
     /// Device names that may be used, best first.
@@ -159,6 +162,7 @@ impl Survey {
                 lasted: memory.lasted(&volume.id, standing),
                 mounted_at: mount.map(|mount| mount.path.clone()),
                 fell_back: memory.fell_back.contains(&volume.id),
+                disk,
                 volume,
                 etcd_cluster,
                 member,
@@ -166,7 +170,20 @@ impl Survey {
                 standing,
             });
         }
+        let mut unrecognised_lock = None;
+        if let Some(Claim { member, volumes }) = &claim {
+            // On Xen, another volume under a claimed name would pass for the claimed one.
+            volumes.iter().filter_map(|volume| volume.device.as_deref()).for_each(|name| memory.avoid(name));
+            let is_candidate =
+                |lock: &&Claimed| candidates.iter().any(|it| it.volume.id == lock.id && it.member == *member);
+            if let Some(lock) = volumes.first().filter(|lock| !is_candidate(lock))
+                && device::find(ports, &disks, &lock.id, lock.device.as_deref()).await?.is_some()
+            {
+                unrecognised_lock = Some((member.clone(), lock.id.clone()));
+            }
+        }
         let mut survey = Self {
+            unrecognised_lock,
             candidates,
             claim,
             driverless_controllers: ports.disks.driverless_controllers().await?,

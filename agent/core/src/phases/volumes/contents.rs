@@ -81,15 +81,17 @@ fn is_known(name: &str) -> bool {
 fn contents(probe: &Probe, ours: &Format) -> Contents {
     // Atari's table has no magic number, so one new disk in about 1,800 seems to have one.
     let table = probe.partition_table.as_deref();
+    let traces = || probe.signature.iter().chain(&probe.remains);
+    // Some kernels make partitions of it, and keep showing them after our mkfs has overwritten the table.
+    let partitions_are_false = table.is_some() || traces().any(|trace| trace.uuid == Some(ours.uuid));
     if probe.conflicting {
         return Contents::Other("signatures that contradict each other".into());
     } else if let Some(table) = table.filter(|table| *table != "atari") {
         return Contents::Other(format!("a {table} partition table"));
-    } else if let Some(name) = probe.holders.first().or(probe.partitions.first().filter(|_| table.is_none())) {
+    } else if let Some(name) = probe.holders.first().or(probe.partitions.first().filter(|_| !partitions_are_false)) {
         return Contents::Other(format!("the device {name}"));
     }
     let Some(signature) = probe.signature.as_ref().filter(|_| !probe.unfinished) else {
-        let traces = || probe.signature.iter().chain(&probe.remains);
         return match traces().find(|trace| trace.uuid != Some(ours.uuid)) {
             Some(other) => {
                 Contents::Other(format!("the remains of {} data, with the primary signature gone", other.kind))
@@ -141,7 +143,8 @@ mod tests {
             let snapshot = bit(7).then(|| "snap-1".into());
             let history = History { used_by_tag: bit(4), used_by_store: bit(5), announced: bit(6), snapshot };
             let never_used = !bit(4) && !bit(5) && !bit(7);
-            let unstructured = !bit(1) && !bit(3) && [!bit(2), true, false][choice(1)];
+            let unstructured =
+                !bit(1) && !bit(3) && [!bit(2) || choice(0) == 1 || choice(2) == 1, true, false][choice(1)];
             let no_filesystem = [true, bit(0) && bit(6), false][choice(0)];
             let no_remains = [true, bit(6), false][choice(2)];
             let formatted = verdict(&probe, None, &history, &ours()) == Verdict::Format;

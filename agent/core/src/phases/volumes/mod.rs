@@ -14,9 +14,16 @@ use crate::ports::{Checked, Disk, Filesystem, Format, Mount, Ports, Probe, Volum
 use crate::{paths, state, text};
 use contents::{History, Verdict};
 use serde::{Deserialize, Serialize};
-use std::{collections::BTreeSet, fmt, sync::Arc};
+use std::{collections::BTreeSet, fmt, sync::Arc, time::Duration};
+use tokio::time::Instant;
 
-pub struct VolumesPhase;
+/// A check writes to the disk, and whoever repairs a damaged one should have it to themselves.
+const RECHECK_DAMAGE: Duration = Duration::from_secs(600);
+
+#[derive(Default)]
+pub struct VolumesPhase {
+    damage: Option<(VolumeId, Finding, Instant)>,
+}
 
 /// The volumes that this instance knows to be marked used. For them no AWS call is needed.
 #[derive(Default, Serialize, Deserialize)]
@@ -238,9 +245,15 @@ impl Phase for VolumesPhase {
                 state::save(ports, &node.instance.id, &known).await
             }
             Act::Mount { volume, disk, filesystem } => {
+                self.damage.take_if(|(damaged, _, since)| damaged != volume || since.elapsed() > RECHECK_DAMAGE);
+                if let Some((_, finding, _)) = &self.damage {
+                    return Err(finding.clone());
+                }
                 if let Checked::Damaged(words) = ports.disks.check(disk, *filesystem).await? {
                     let summary = format!("the filesystem on {volume} ({disk}) needs repair");
-                    return Err(Finding::new(Code::FilesystemDamaged, summary).with("checker", words));
+                    let finding = Finding::new(Code::FilesystemDamaged, summary).with("checker", words);
+                    self.damage = Some((volume.clone(), finding.clone(), Instant::now()));
+                    return Err(finding);
                 }
                 Ok(ports.disks.mount(disk, *filesystem, &paths::mount_point(volume)).await?)
             }

@@ -1,0 +1,95 @@
+use crate::agent;
+use agent_core::finding::Code;
+use agent_core::status::Status;
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixListener;
+
+/// A blocked status and then a ready one, from the real engine.
+fn statuses() -> [Status; 2] {
+    agent_sim::simulate(1, async |world| {
+        world.cloud(|cloud| cloud.unstore("join/token"));
+        let node = world.worker();
+        node.names(Code::StoreObjectMissing, &[]).await;
+        let blocked = node.status();
+        world.cloud(|cloud| cloud.store("join/token", agent_sim::example::TOKEN));
+        [blocked, node.converges().await]
+    })
+}
+
+/// Answers with each status in turn, and then with the last one for ever.
+fn daemon(directory: &tempfile::TempDir, statuses: &[Status]) -> String {
+    let socket = format!("{}/agent.sock", directory.path().display());
+    let listener = UnixListener::bind(&socket).unwrap();
+    let bodies: Vec<String> = statuses.iter().map(|status| serde_json::to_string(status).unwrap()).collect();
+    std::thread::spawn(move || {
+        for (count, stream) in listener.incoming().flatten().enumerate() {
+            BufReader::new(&stream).lines().map_while(Result::ok).find(String::is_empty);
+            let body = &bodies[count.min(bodies.len() - 1)];
+            write!(&stream, "HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{body}", body.len()).ok();
+        }
+    });
+    socket
+}
+
+#[test]
+fn status_leads_with_the_cause_and_shows_what_it_blocks() {
+    let (directory, [blocked, ready]) = (tempfile::tempdir().unwrap(), statuses());
+    let socket = daemon(&directory, &[blocked.clone(), blocked, ready]);
+    let ran = agent(&["status", "--socket", &socket], "");
+    let lines: Vec<&str> = ran.out.lines().collect();
+    assert_eq!(
+        (ran.code, lines[2]),
+        (1, "error[store-object-missing]: s3://example-state/demo/join/token does not exist")
+    );
+    assert!(
+        lines.iter().any(|line| line.starts_with("register  blocked") && line.ends_with("needs kubelet")),
+        "{}",
+        ran.out
+    );
+    let ran = agent(&["status", "--json", "--socket", &socket], "");
+    assert_eq!((ran.code, &ran.json()["findings"][0]["code"]), (1, &"store-object-missing".into()));
+    assert_eq!(agent(&["status", "--socket", &socket], "").code, 0);
+}
+
+#[test]
+fn wait_ends_when_the_node_is_ready_or_time_is_up() {
+    let (directory, [blocked, ready]) = (tempfile::tempdir().unwrap(), statuses());
+    let socket = daemon(&directory, &[blocked.clone(), blocked, ready]);
+    assert_eq!(agent(&["wait", "--timeout", "0", "--socket", &socket], "").code, 1);
+    let ran = agent(&["wait", "--socket", &socket], "");
+    assert!(
+        ran.code == 0 && ran.out.contains("join/token") && ran.out.ends_with("The node is ready.\n"),
+        "{}",
+        ran.out
+    );
+}
+
+#[test]
+fn a_dead_daemon_leaves_its_last_status_and_its_age() {
+    let (directory, [mut blocked, _]) = (tempfile::tempdir().unwrap(), statuses());
+    let socket = format!("{}/agent.sock", directory.path().display());
+    assert_eq!(agent(&["status", "--socket", &socket], "").code, 3);
+    assert_eq!(agent(&["wait", "--timeout", "0s", "--socket", &socket], "").code, 3);
+
+    blocked.time = agent_core::status::timestamp(std::time::SystemTime::now() - agent_sim::secs(3 * 86_400));
+    std::fs::write(directory.path().join("status.json"), serde_json::to_vec(&blocked).unwrap()).unwrap();
+    let ran = agent(&["status", "--socket", &socket], "");
+    assert!(ran.code == 3 && ran.out.contains("saved 3d ago") && ran.out.contains("join/token"), "{}", ran.out);
+    assert_eq!(agent(&["status", "--json", "--socket", &socket], "").json()["live"], false);
+}
+
+#[test]
+fn cluster_status_reads_reports_and_admits_what_it_cannot_know() {
+    let (store, [mut blocked, _]) = (tempfile::tempdir().unwrap(), statuses());
+    blocked.time = agent_core::status::timestamp(std::time::SystemTime::now());
+    blocked.findings[0].summary += "\x1b[2J";
+    std::fs::create_dir(store.path().join("status")).unwrap();
+    std::fs::write(store.path().join("status/i-0123.json"), serde_json::to_vec(&blocked).unwrap()).unwrap();
+    std::fs::write(store.path().join("cluster.toml"), agent_sim::example::CONFIG).unwrap();
+    let ran = agent(&["cluster", "status", "--store", &format!("file://{}", store.path().display())], "");
+    for expected in
+        ["i-0123               blocked", "error[store-object-missing]", "\\u{1b}[2J", "unknown: who holds each slot"]
+    {
+        assert!(ran.code == 1 && ran.out.contains(expected), "{expected}: {}{}", ran.out, ran.err);
+    }
+}
