@@ -10,7 +10,7 @@ use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 use std::sync::Mutex;
 
-/// Each guest has two virtual CPUs, and emulation keeps them busy.
+/// Emulation keeps a core busy for each guest.
 const AT_ONCE: usize = 2;
 
 #[derive(clap::Args)]

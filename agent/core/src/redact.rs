@@ -4,25 +4,55 @@
 use regex_lite::Regex;
 use std::sync::LazyLock;
 
-/// Each pattern keeps its first group and loses the rest.
-const PATTERNS: &[&str] = &[
-    r"(?s)()-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*PRIVATE KEY-----|$)",
-    // A bootstrap token's id is public, and tells an operator which token it was.
-    r"\b([a-z0-9]{6}\.)[a-z0-9]{16}\b",
-    r"()\b(?:AKIA|ASIA)[A-Z0-9]{16}\b",
-    r"()\beyJ[\w-]+\.[\w-]+\.[\w-]+",
-    r"()\bk8s-aws-v1\.[\w-]+",
-    r"(://)[^/\s@]+:[^/\s]+(?:@)",
-    r"(?i)\b((?:bearer|basic) )[\w.~+/=-]{16,}",
-    r#"(?i)((?:password|passwd|secret|token|signature|authorization|\bauth|access_?key|api[_-]?key|key-data)\\?["']?\s*[=:]\s*\[?\s*)(?:"[^"\n]*"|'[^'\n]*')"#,
-    r#"(?i)((?:password|passwd|secret|token|signature|access_?key|api[_-]?key)=\\?["']?|(?:password|secret_?access_?key|key-data)\\?["']?: *\\?["']?|(?m:^) *token: *)[^\s"'&\\]+"#,
+const SECRET_NAMES: &[&str] = &["passw", "secret", "token", "signature", "auth", "key"];
+
+/// Each pattern keeps its first group and loses the rest. It is tried only on text that has one of its cues,
+/// in any case, since every line of every status passes through here.
+const PATTERNS: &[(&[&str], &str)] = &[
+    (&["private key"], r"(?s)()-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*PRIVATE KEY-----|$)"),
+    (&["akia", "asia"], r"()\b(?:AKIA|ASIA)[A-Z0-9]{16}\b"),
+    (&["eyj"], r"()\beyJ[\w-]+\.[\w-]+\.[\w-]+"),
+    (&["k8s-aws-v1"], r"()\bk8s-aws-v1\.[\w-]+"),
+    (&["@"], r"(://)[^/\s@]+:[^/\s]+@"),
+    (&["bearer", "basic"], r"(?i)\b((?:bearer|basic) )[\w.~+/=-]{16,}"),
+    (
+        SECRET_NAMES,
+        r#"(?i)((?:password|passwd|secret|token|signature|authorization|\bauth|access_?key|api[_-]?key|key-data)\\?["']?\s*[=:]\s*\[?\s*)(?:"[^"\n]*"|'[^'\n]*')"#,
+    ),
+    (
+        SECRET_NAMES,
+        r#"(?i)((?:password|passwd|secret|token|signature|access_?key|api[_-]?key)=\\?["']?|(?:password|secret_?access_?key|key-data)\\?["']?: *\\?["']?|(?m:^) *token: *)[^\s"'&\\]+"#,
+    ),
 ];
 
-static COMPILED: LazyLock<Vec<Regex>> =
-    LazyLock::new(|| PATTERNS.iter().filter_map(|pattern| Regex::new(pattern).ok()).collect());
+static COMPILED: LazyLock<Vec<(&[&str], Regex)>> =
+    LazyLock::new(|| PATTERNS.iter().filter_map(|(cues, pattern)| Some((*cues, Regex::new(pattern).ok()?))).collect());
+
+const REMOVED: &str = "[removed]";
 
 pub fn secrets(text: &str) -> String {
-    COMPILED.iter().fold(text.to_owned(), |text, pattern| pattern.replace_all(&text, "${1}[removed]").into_owned())
+    let lower = text.to_ascii_lowercase();
+    let cued = COMPILED.iter().filter(|(cues, _)| cues.iter().any(|cue| lower.contains(cue)));
+    cued.fold(bootstrap_tokens(text), |text, (_, pattern)| {
+        pattern.replace_all(&text, format!("${{1}}{REMOVED}")).into()
+    })
+}
+
+/// A token is 6 letters or digits, a dot and 16 more. The first part is public, and says which token it was.
+fn bootstrap_tokens(text: &str) -> String {
+    let is_plain = |byte: &u8| byte.is_ascii_lowercase() || byte.is_ascii_digit();
+    let (mut clean, mut previous) = (String::new(), "");
+    for (index, part) in text.split('.').enumerate() {
+        let is_secret =
+            previous.bytes().rev().take_while(is_plain).count() >= 6 && part.bytes().take_while(is_plain).count() == 16;
+        clean.extend([
+            if index == 0 { "" } else { "." },
+            if is_secret { REMOVED } else { "" },
+            &part[if is_secret { 16 } else { 0 }..],
+        ]);
+        previous = part;
+    }
+    clean
 }
 
 #[cfg(test)]

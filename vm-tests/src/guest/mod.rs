@@ -60,13 +60,14 @@ impl Guest {
 
         // cloud-init takes a machine for EC2 if its UUID begins with "ec2".
         let uuid = format!("ec2a1b2c-0000-4000-8000-{number:012x}");
-        let accelerator = if place.cache.kvm { "kvm" } else { "tcg,thread=multi" };
+        // With two emulated CPUs, a kernel that patches its own code now and then panics on a stale breakpoint.
+        let processors = if place.cache.kvm { "kvm -cpu host -smp 2" } else { "tcg -cpu max,la57=off -smp 1" };
         let ports: String = (0..hotplug::PORTS)
             .map(|port| format!(" -device pcie-root-port,id=port{port},chassis={}", port + 1))
             .collect();
         let monitor = 4400 + number;
         let machine = format!(
-            "-nodefaults -display none -M q35 -accel {accelerator} -cpu max -smp 2 -m 2048 -uuid {uuid} \
+            "-nodefaults -display none -M q35 -accel {processors} -m 2048 -uuid {uuid} \
              -drive if=none,id=root,file={root_disk},cache=unsafe -device nvme,drive=root,serial=vol0root{ports} \
              -netdev tap,id=net,ifname=tap{number},script=no,downscript=no -device virtio-net-pci,netdev=net,mac={mac},host_mtu={MTU},romfile= \
              -device virtio-rng-pci -serial file:{id}.console -qmp tcp:127.0.0.1:{monitor},server=on,wait=off"

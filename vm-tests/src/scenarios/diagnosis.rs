@@ -193,7 +193,7 @@ fn secrets(lab: &Lab, guest: &mut Guest) -> Result<()> {
         paths::KUBECONFIG,
     ))?;
     start_afresh(lab, guest, |cloud| {
-        let table = "[containerd.config.plugins.\"io.containerd.example\".auth]";
+        let table = "[containerd.config.plugins.\"io.containerd.grpc.v1.cri\".registry.configs.mirror.auth]";
         cloud.edit_config("[cni]", &format!("{table}\npassword = \"s3cr3t-registry\"\n[cni]"));
         Ok(())
     })?;

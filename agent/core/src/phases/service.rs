@@ -99,7 +99,11 @@ impl UnitSeen {
         let finding = Finding::new(Code::UnitFailing, format!("{} {how}", self.name))
             .with("state", format!("{active_state} ({sub_state}), result {result}, {restarts} restarts"))
             .fixed_by(format!("Act on its log: journalctl -u {} -n 50", self.name));
-        self.log.iter().fold(finding, |finding, line| finding.with("log", line))
+        // A unit that keeps exiting says the same thing each time.
+        self.log
+            .chunk_by(|a, b| a == b)
+            .filter_map(<[_]>::first)
+            .fold(finding, |finding, line| finding.with("log", line))
     }
 
     /// Why it is not running, if it is not.

@@ -145,6 +145,7 @@ async fn image_made_from_a_joined_node(world: World) {
         machine.start("kubelet.service");
     });
     clone.names(Code::KubeletIdentityForeign, &[&original.id, &clone.id]).await;
+    assert_eq!(clone.ports().systemd.unit("kubelet.service").await.unwrap().active_state, "inactive");
     clone.machine(|machine| {
         machine.files.retain(|path, _| path != paths::KUBECONFIG && path != paths::KUBELET_CERTIFICATE)
     });

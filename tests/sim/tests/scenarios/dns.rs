@@ -170,7 +170,9 @@ async fn change_stays_pending(world: World) {
     let node = world.member('a');
     sleep(secs(60)).await;
     node.names(Code::RecordNotInSync, &["change: C0"]).await;
-    assert_eq!(world.cloud(|cloud| cloud.faults.count("dns:")), 0, "a lookup now would be cached as missing");
+    let looked_up = world
+        .cloud(|cloud| cloud.faults.calls.iter().any(|it| it.action == "dns:Get" && it.target.starts_with("etcd-")));
+    assert!(!looked_up, "a lookup now would be cached as missing");
     assert_eq!(node.status().phases.last().unwrap().state, State::Ready, "joining does not wait for DNS");
     node.converges().await;
 }
