@@ -42,6 +42,9 @@ impl BootConfig {
             from_mime(if raw.first().is_some_and(u8::is_ascii_alphabetic) { raw } else { text.as_bytes() })?
         } else if starts("#cloud-config") {
             from_cloud_config(text)?
+        } else if !starts("#") && text.contains("write_files:") || starts("# cloud-config") {
+            let problem = Problem::new(USER_DATA, "it looks like cloud-config, which cloud-init would ignore as it is");
+            return Err(problem.suggest("make its first line exactly #cloud-config"));
         } else if !starts("#!") && !starts("#cloud-") && !starts("## template") && text.lines().any(names_our_key) {
             vec![Self::parse(USER_DATA, &bytes)?]
         } else {
@@ -117,6 +120,8 @@ fn from_cloud_config(text: &str) -> Result<Vec<BootConfig>, Problem> {
         #[serde(default)]
         path: String,
         content: Option<Content>,
+        #[serde(default)]
+        append: bool,
     }
     /// Only our own file's content has to be text.
     #[derive(Deserialize)]
@@ -135,7 +140,9 @@ fn from_cloud_config(text: &str) -> Result<Vec<BootConfig>, Problem> {
         Problem { line, ..problem.suggest("check it with `cloud-init schema --config-file FILE`") }
     })?;
     // cloud-init writes them in order, so the last one stays.
-    match config.write_files.into_iter().rfind(|file| file.path == paths::BOOT_CONFIG).and_then(|file| file.content) {
+    // A file that is built up in pieces is left for cloud-init to write.
+    let last = config.write_files.into_iter().rfind(|file| file.path == paths::BOOT_CONFIG);
+    match last.filter(|file| !file.append).and_then(|file| file.content) {
         Some(Content::Text(content)) => {
             Ok(vec![BootConfig::parse("agent.toml in the user data", &unpack(content.as_bytes())?)?])
         }
@@ -206,6 +213,8 @@ mod tests {
             error(b"store = \"s3://a\"\ngruop = \"x\"")
                 .contains(":2: gruop: unknown key `gruop`; did you mean `group`")
         );
+        assert!(error(format!("---\n{}", cloud_config("content: x")).as_bytes()).contains("exactly #cloud-config"));
+        assert!(error(b"store = \"s3://a/${cluster}\"\ngroup = \"x\"").contains("template"));
         assert!(error(b"store: s3://a\ngroup: x").contains("TOML, not YAML"));
         assert!(error(&gzip(&vec![b' '; 2 << 20])).contains("limit of 1 MiB"));
         assert!(error(&gzip(TOML.as_bytes())[..20]).contains("gzip stream is damaged"));

@@ -31,6 +31,9 @@ impl FromStr for StoreUrl {
         let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
         match scheme.to_ascii_lowercase().as_str() {
             _ if rest.contains(char::is_control) => Err("the store's address holds a control character".into()),
+            _ if rest.contains("${") || rest.contains("{{") => {
+                Err(format!("{text:?} holds a template that was not filled in"))
+            }
             _ if rest.ends_with("/cluster.toml") => {
                 Err("the store is a prefix, not a file; remove /cluster.toml".into())
             }

@@ -42,7 +42,7 @@ impl SystemBus {
     {
         let message = match timeout(CALL_DEADLINE, async { work(self.manager().await?).await }).await {
             Ok(Ok(value)) => return Ok(value),
-            Ok(Err(error @ zbus::Error::MethodError(..))) => return Err(Fault::local(call, target, error)),
+            Ok(Err(error)) if is_refusal(&error) => return Err(Fault::local(call, target, error)),
             Ok(Err(error)) => format!("D-Bus: {error}"),
             Err(_) => "systemd does not answer over D-Bus".into(),
         };
@@ -50,6 +50,11 @@ impl SystemBus {
         self.manager.lock().await.take();
         Err(Fault::local(call, target, message))
     }
+}
+
+/// Whether the peer answered with an error, as opposed to the connection failing.
+fn is_refusal(error: &zbus::Error) -> bool {
+    matches!(error, zbus::Error::MethodError(..) | zbus::Error::FDO(_) | zbus::Error::DBus(_))
 }
 
 async fn unit_at(connection: &Connection, path: OwnedObjectPath) -> zbus::Result<UnitProxy<'static>> {
@@ -90,7 +95,7 @@ impl Systemd for SystemBus {
                 load_state: unit.load_state().await?,
                 // The unit's own property is cached until the next reload. This call reads the disk.
                 file_state: match manager.get_unit_file_state(name.into()).await {
-                    Err(zbus::Error::MethodError(..)) => String::new(),
+                    Err(error) if is_refusal(&error) => String::new(),
                     state => state?,
                 },
                 needs_reload: unit.need_daemon_reload().await?,

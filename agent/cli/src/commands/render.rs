@@ -42,7 +42,13 @@ fn read_facts(inputs: &Inputs) -> anyhow::Result<Facts> {
 pub async fn run(options: &Options, inputs: &Inputs) -> anyhow::Result<Exit> {
     let boot = BootConfig::from_user_data(&output::read(&inputs.user_data)?).map_err(refused)?;
     let boot = boot.with_context(|| {
-        format!("{} holds no boot config: it needs `store` and `group`", inputs.user_data.display())
+        format!(
+            "{} holds no boot config that can be read offline. That is the TOML itself, a MIME part of type {}, or \
+             cloud-config with {} under write_files. Scripts and templates take effect only on a live boot",
+            inputs.user_data.display(),
+            agent_core::boot::MIME_TYPE,
+            agent_core::paths::BOOT_CONFIG,
+        )
     })?;
     let store = match (&inputs.store, &boot.store) {
         (Some(directory), _) => directory.clone(),

@@ -32,6 +32,18 @@ fn an_error_gives_file_line_key_and_suggestion() {
         ("\"bridge\"", "\"conflist\"", 15, "cni.mode", "add conflist"),
         ("[\"a\", \"b\", \"c\"]", "[\"a\", \"b\", \"c\", \"A\"]", 19, "etcd.main.members", "distinct"),
         ("[etcd.main]", "[etcd.first]", 18, "etcd", "[etcd.main]"),
+        ("maxPods = 58", "imageMaximumGCAge = \"7d\"", 33, "groups.nodes.kubelet.imageMaximumGCAge", "hours"),
+        ("maxPods = 58", "kubeReserved.memory = \"1GB\"", 33, "groups.nodes.kubelet.kubeReserved", "1Gi"),
+        ("maxPods = 58", "taints = []", 33, "groups.nodes.kubelet.taints", "move it up"),
+        (
+            "labels = {",
+            "kubelet_flags.network-plugin = \"cni\"\nlabels = {",
+            30,
+            "groups.nodes.kubelet_flags.network-plugin",
+            "remove",
+        ),
+        ("[cni]", "[containerd.config.plugins.io.containerd]\n[cni]", 14, "containerd.config.plugins.io", "in quotes"),
+        ("100.64.0.0/13", "fd00::/108", 9, "cluster.pod_cidr", "each family"),
         ("version = 1", "version = 2", 2, "version", "the agent is the stale side"),
     ] {
         let ran = agent(&["check", "--json", "-"], edited(from, to));

@@ -19,7 +19,7 @@ metadata: {name: web}
 spec:
   role: Node
   maxSize: 7
-  nodeLabels: {spot: true, node-role.kubernetes.io/web: ''}
+  nodeLabels: {spot: true, release: 1.10, node-role.kubernetes.io/web: ''}
   taints: ['dedicated=web:NoSchedule']
   sysctlParameters: ['vm.max_map_count = 262144']
   kubelet: {maxPods: 20}
@@ -30,7 +30,12 @@ fn what_has_a_place_is_carried_over_and_the_rest_is_listed() {
     let ran = agent(&["import", "kops", "-"], MANIFESTS);
     assert_eq!(ran.code, 0, "{}", ran.err);
     crate::assert_current("tests/golden/imported-from-kops.toml", &ran.out);
-    for lost in ["Cluster shop.example.com: warmPool\n", "the label node-role.kubernetes.io/web", "kubelet.logLevel"] {
+    for lost in [
+        "Cluster shop.example.com: warmPool\n",
+        "the label node-role.kubernetes.io/web",
+        "kubelet.logLevel",
+        "release, whose value needs quotes",
+    ] {
         assert!(ran.err.contains(lost), "{lost}: {}", ran.err);
     }
     assert_eq!(

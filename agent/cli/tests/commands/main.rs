@@ -25,9 +25,14 @@ impl Ran {
 
 /// Runs in the project's root. Whatever it might ask of AWS goes to a closed port on loopback.
 fn agent(arguments: &[&str], input: impl AsRef<[u8]>) -> Ran {
+    agent_with(&[], arguments, input)
+}
+
+fn agent_with(environment: &[(&str, &str)], arguments: &[&str], input: impl AsRef<[u8]>) -> Ran {
     let mut command = Command::new(env!("CARGO_BIN_EXE_agent"));
     command.args(arguments).current_dir(project("")).env_clear();
     command.envs(["AWS_ENDPOINT_URL", "AWS_EC2_METADATA_SERVICE_ENDPOINT"].map(|name| (name, "http://127.0.0.1:1")));
+    command.envs(environment.iter().copied());
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     child.stdin.take().unwrap().write_all(input.as_ref()).ok();
     let output = child.wait_with_output().unwrap();

@@ -42,6 +42,7 @@ fn control_plane_on_containerd_1() {
 #[test]
 fn dual_stack_worker_on_containerd_2() {
     let config = CONFIG
+        .replace("/11", "/11,2001:db8:1::/64")
         .replace("/13\"", "/13,fd00:5e4f:ce::/108\"\nnode_name = \"private-dns-name\"\ncloud_provider = \"external\"");
     let group = "taints = [\"dedicated=payments:NoSchedule\"]\nsysctls = { \"vm.max_map_count\" = 262144 }\n\
                  kubelet_flags = { vmodule = \"100% $HOME \\\"x\\\"\" }\nlabels =";
@@ -66,6 +67,20 @@ fn files_as_people_save_them_give_the_same_node() {
         let (ran, files) = render(config, &windows(&example::user_data("Nodes")), &windows(&facts()));
         assert!(files == clean && !clean.is_empty(), "{}", ran.err);
     }
+}
+
+#[test]
+fn containerd_overrides_must_suit_its_version() {
+    let mirror = "[containerd.config.plugins.\"io.containerd.grpc.v1.cri\".registry.mirrors.\"docker.io\"]\nendpoint = [\"https://m\"]\n[cni]";
+    let with = |version| {
+        render(
+            CONFIG.replace("[cni]", mirror).as_bytes(),
+            &example::boot_config("nodes"),
+            &facts().replace("1.7.24", version),
+        )
+    };
+    assert!(with("1.7.24").1.contains("config_path = \"\""), "containerd refuses config_path beside mirrors");
+    assert!(with("2.1.4").0.err.contains("containerd 2.1.4 would ignore the settings"));
 }
 
 #[test]

@@ -93,3 +93,21 @@ fn cluster_status_reads_reports_and_admits_what_it_cannot_know() {
         assert!(ran.code == 1 && ran.out.contains(expected), "{expected}: {}{}", ran.out, ran.err);
     }
 }
+
+#[test]
+fn aws_is_reached_through_the_configured_proxy() {
+    let proxy = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = format!("http://{}", proxy.local_addr().unwrap());
+    // It refuses each request, and quotes the request's first line as the reason.
+    std::thread::spawn(move || {
+        for stream in proxy.incoming().flatten() {
+            let request: Vec<_> =
+                BufReader::new(&stream).lines().map_while(Result::ok).take_while(|it| !it.is_empty()).collect();
+            let body = format!("<Error><Code>AccessDenied</Code><Message>{}</Message></Error>", request[0]);
+            write!(&stream, "HTTP/1.1 403 Forbidden\r\ncontent-length: {}\r\n\r\n{body}", body.len()).ok();
+        }
+    });
+    let environment = [("HTTP_PROXY", &*address), ("AWS_ACCESS_KEY_ID", "test"), ("AWS_SECRET_ACCESS_KEY", "test")];
+    let ran = crate::agent_with(&environment, &["cluster", "status", "--store", "s3://state/prod"], "");
+    assert!(ran.code == 1 && ran.err.contains("GET http://127.0.0.1:1/state/prod/cluster.toml"), "{}", ran.err);
+}

@@ -1,5 +1,6 @@
 //! What can be seen wrong in a whole `cluster.toml`, offline.
 
+use super::Cidrs;
 use super::schema::*;
 use super::source::{Problem, Source};
 use super::{describe, kubelet_fields};
@@ -24,6 +25,10 @@ const RESERVED_FLAGS: &[&str] = &[
     "provider-id",
 ];
 
+/// Still common in guides, and gone by Kubernetes 1.27.
+const REMOVED_FLAGS: &[&str] =
+    &["container-runtime", "network-plugin", "cni-bin-dir", "cni-conf-dir", "allow-privileged"];
+
 pub fn version(source: &Source) -> Result<(), Problem> {
     let problem = |message: &str| source.problem(&["version"], message);
     match source.parse::<toml::Table>()?.get("version").map(toml::Value::as_integer) {
@@ -43,6 +48,7 @@ pub fn all(source: &Source, config: &ClusterConfig) -> (Vec<Problem>, Vec<Proble
     checker.cluster();
     checker.dns();
     checker.cni();
+    checker.containerd();
     checker.etcd();
     if config.groups.is_empty() {
         checker.error(&["groups"], "there is no group", "add [groups.nodes] with role = \"worker\"");
@@ -109,6 +115,11 @@ impl Checker<'_> {
                 self.error(&["cluster", "pod_cidr"], message, "give pods and services separate ranges");
             }
         }
+        let families = |cidrs: &Cidrs| cidrs.iter().map(|net| net.addr().is_ipv4()).collect::<BTreeSet<_>>();
+        if cluster.pod_cidr.as_ref().is_some_and(|pods| !families(pods).is_superset(&families(&cluster.service_cidr))) {
+            let message = "pods lack an IP family that services have";
+            self.error(&["cluster", "pod_cidr"], message, "give a range for each family in `service_cidr`");
+        }
         if describe::cluster_dns(cluster).is_none() {
             let message = "it is too small to hold the cluster DNS address, its tenth";
             self.error(&["cluster", "service_cidr"], message, "use a larger range, or set `cluster_dns`");
@@ -124,7 +135,11 @@ impl Checker<'_> {
         if let Some(zone) = dns.zone.as_ref().filter(|zone| !describe::internal_domain(name).is_within(zone)) {
             let message =
                 format!("the cluster's name, {name}, is outside the zone {zone}, so nothing can be published");
-            self.warning(&["dns", "zone"], message, "use a zone whose name is the cluster's name or a parent of it");
+            let advice = match zone.starts_with('z') && !zone.contains('.') {
+                true => "if that is the zone's id, give it as `zone_id`",
+                false => "use a zone whose name is the cluster's name or a parent of it",
+            };
+            self.warning(&["dns", "zone"], message, advice);
         }
         if dns.ttl.is_some_and(|ttl| !(1..=86_400).contains(&ttl)) {
             self.error(&["dns", "ttl"], "it is out of range", "use 1 to 86400 seconds");
@@ -151,6 +166,18 @@ impl Checker<'_> {
         }
         if generated && self.config.cluster.pod_cidr.is_none() {
             self.error(&["cluster", "pod_cidr"], "the modes bridge and ptp need it", "add it, like \"100.96.0.0/11\"");
+        }
+    }
+
+    fn containerd(&mut self) {
+        let overrides = &self.config.containerd.config;
+        if overrides.contains_key("version") {
+            self.error(&["containerd", "config", "version"], "the agent chooses the format", "remove it");
+        }
+        let plugins = overrides.get("plugins").and_then(toml::Value::as_table).into_iter().flat_map(toml::Table::keys);
+        for plugin in plugins.filter(|plugin| plugin.split('.').count() < 4) {
+            let advice = "write the whole name in quotes, like plugins.\"io.containerd.grpc.v1.cri\"";
+            self.error(&["containerd", "config", "plugins", plugin], "containerd refuses this plugin name", advice);
         }
     }
 
@@ -199,6 +226,9 @@ impl Checker<'_> {
             let advice = "use your own domain or node.kubernetes.io/, or set it with kubectl";
             self.error(&["groups", name, "labels", label], "kubelet refuses to start with this label", advice);
         }
+        if group.sysctls.iter().any(|(key, value)| &**key == "net.ipv4.ip_forward" && value.0 != "1") {
+            self.warning(&["groups", name, "sysctls", "net.ipv4.ip_forward"], "pods need forwarding", "remove it");
+        }
         let mut taints = BTreeSet::new();
         for taint in group.taints.iter().flatten().filter(|taint| !taints.insert((&taint.key, &taint.effect))) {
             let message = format!("{}:{} is there twice", taint.key, taint.effect);
@@ -217,14 +247,20 @@ impl Checker<'_> {
         for flag in group.kubelet_flags.keys().filter(|flag| RESERVED_FLAGS.contains(&&***flag)) {
             self.error(&["groups", name, "kubelet_flags", flag], "this flag is the agent's", own);
         }
+        for flag in group.kubelet_flags.keys().filter(|flag| REMOVED_FLAGS.contains(&&***flag)) {
+            self.error(&["groups", name, "kubelet_flags", flag], "kubelet no longer has this flag", "remove it");
+        }
         for (field, value) in &group.kubelet {
             let path = ["groups", name, "kubelet", field];
             match kubelet_fields::kind_of(field) {
                 _ if RESERVED_FIELDS.contains(&field.as_str()) => self.error(&path, "this field is the agent's", own),
                 Some(kind) if !(kind.accepts)(value) => {
-                    self.error(&path, "wrong type", &format!("write {}", kind.name))
+                    self.error(&path, "kubelet cannot use this value", &format!("write {}", kind.name))
                 }
                 Some(_) => {}
+                None if ["labels", "taints", "sysctls", "instances", "publish_dns"].contains(&field.as_str()) => {
+                    self.error(&path, format!("unknown key `{field}`"), &format!("move it up, under [groups.{name}]"));
+                }
                 None => {
                     let message = format!("unknown key `{field}`");
                     let near = text::closest(field, kubelet_fields::all());

@@ -40,20 +40,26 @@ const KINDS: &[Kind] = &[
         name: "a string",
         accepts: Value::is_str,
         fields: "address apiVersion cgroupDriver cgroupRoot clusterDomain configMapAndSecretChangeDetectionStrategy
-            containerLogMaxSize containerRuntimeEndpoint contentType cpuManagerPolicy hairpinMode healthzBindAddress
+            containerRuntimeEndpoint contentType cpuManagerPolicy hairpinMode healthzBindAddress
             imagePullCredentialsVerificationPolicy imageServiceEndpoint kind kubeReservedCgroup kubeletCgroups
             memoryManagerPolicy memoryReservationPolicy podCIDR podLogsDir providerID reservedSystemCPUs resolvConf
             showHiddenMetricsForVersion staticPodPath staticPodURL systemCgroups systemReservedCgroup tlsCertFile
             tlsMinVersion tlsPrivateKeyFile topologyManagerPolicy topologyManagerScope volumePluginDir",
     },
     Kind {
-        name: "a duration, like \"30s\"",
-        accepts: Value::is_str,
+        name: "a duration in hours, minutes or seconds, like \"30s\"",
+        accepts: |value| value.as_str().is_some_and(is_duration),
         fields:
             "containerLogMonitorInterval cpuCFSQuotaPeriod cpuManagerReconcilePeriod evictionPressureTransitionPeriod
             fileCheckFrequency httpCheckFrequency imageMaximumGCAge imageMinimumGCAge nodeStatusReportFrequency
             nodeStatusUpdateFrequency runtimeRequestTimeout shutdownGracePeriod shutdownGracePeriodCriticalPods
             streamingConnectionIdleTimeout syncFrequency volumeStatsAggPeriod",
+    },
+    Kind { name: "a quantity, like \"50Mi\"", accepts: is_quantity, fields: "containerLogMaxSize" },
+    Kind {
+        name: "a table of quantities, like { cpu = \"100m\", memory = \"1Gi\" }",
+        accepts: |value| value.as_table().is_some_and(|table| table.values().all(is_quantity)),
+        fields: "kubeReserved systemReserved",
     },
     Kind {
         name: "a list",
@@ -65,7 +71,7 @@ const KINDS: &[Kind] = &[
         name: "a table of strings, with keys that have dots in quotes",
         accepts: |value| value.as_table().is_some_and(|table| table.values().all(Value::is_str)),
         fields: "cpuManagerPolicyOptions defaultPodSysctls evictionHard evictionMinimumReclaim evictionSoft
-            evictionSoftGracePeriod kubeReserved qosReserved systemReserved topologyManagerPolicyOptions",
+            evictionSoftGracePeriod qosReserved topologyManagerPolicyOptions",
     },
     Kind {
         name: "a table of true or false",
@@ -78,6 +84,23 @@ const KINDS: &[Kind] = &[
         fields: "authentication authorization crashLoopBackOff logging memorySwap staticPodURLHeader tracing userNamespaces",
     },
 ];
+
+fn is_numeric(character: char) -> bool {
+    character.is_ascii_digit() || character == '.'
+}
+
+/// Go's form, which has no days.
+fn is_duration(text: &str) -> bool {
+    let is_unit = |unit: &str| ["", "ns", "us", "µs", "ms", "s", "m", "h"].contains(&unit);
+    text == "0" || (text.starts_with(is_numeric) && !text.ends_with(is_numeric) && text.split(is_numeric).all(is_unit))
+}
+
+fn is_quantity(value: &Value) -> bool {
+    const SUFFIXES: &[&str] = &["", "m", "k", "M", "G", "T", "Ki", "Mi", "Gi", "Ti"];
+    value
+        .as_str()
+        .is_some_and(|text| text.starts_with(is_numeric) && SUFFIXES.contains(&text.trim_start_matches(is_numeric)))
+}
 
 pub fn all() -> impl Iterator<Item = &'static str> {
     KINDS.iter().flat_map(|kind| kind.fields.split_whitespace())

@@ -124,13 +124,15 @@ fn reword(message: &str) -> (String, Option<String>) {
             (format!("unknown {noun} `{wrong}`"), advice)
         }
         Some((key, _)) if message.starts_with("missing field") => {
-            (format!("missing key `{key}`"), format!("add `{key}`"))
+            (format!("missing key `{key}`"), format!("add `{key}`, or check the spelling of the table's name"))
         }
         _ if message.ends_with("map, expected a string") => {
             (message.into(), "put a key that has dots in quotes".into())
         }
         _ if message.ends_with("expected a string") => (message.into(), "put the value in quotes".into()),
         _ if message.ends_with("expected a sequence") => (message.into(), "write a list, like [\"a\", \"b\"]".into()),
+        _ if message.ends_with("expected a map") => (message.into(), "write a table, like { key = \"value\" }".into()),
+        _ if message.contains("socket address") => (message.into(), "write it like \"0.0.0.0:9181\"".into()),
         _ if message.ends_with("expected a boolean") => (message.into(), "write true or false, without quotes".into()),
         _ if message.ends_with("expected u32") => (message.into(), "write a whole number, without quotes".into()),
         // Our own value types give their advice after a semicolon.

@@ -37,7 +37,11 @@ checked_string!(SysctlKey, |text| {
 
 checked_string!(FlagName, |text| {
     let name = text.trim_start_matches('-');
-    require(is_word(name, "-", 64), name, "a flag; write it like \"image-credential-provider-config\"")
+    require(
+        is_word(name, "-", 64) && !name.contains(char::is_uppercase),
+        name,
+        "a flag; write it like \"image-credential-provider-config\"",
+    )
 });
 
 checked_string!(Image, |text| {

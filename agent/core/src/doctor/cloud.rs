@@ -34,39 +34,39 @@ pub(super) async fn checks(doctor: Doctor<'_>, boot_config: &str) -> Vec<Check> 
     let is_foreign = matches!(identity, Err(Not::Skipped(_)));
 
     let configured = async {
-        let node = doctor
-            .in_time(async { look(ConfigPhase::new(&board), ports, &needs(&identity, "boot config")?.0).await })
-            .await;
-        let ready = || needs(&node, "config").map(|(node, _)| node);
-        let (store, delegation, slot) = tokio::join!(
-            doctor.check("store", async { store(ports, ready()?).await }),
-            doctor.check("zone", async { delegation(ports, ready()?).await }),
-            async { slot_and_records(doctor, &board, ready()).await },
+        let config = async { look(ConfigPhase::new(&board), ports, &needs(&identity, "boot config")?.0).await };
+        let config = doctor.in_time(config).await;
+        let node = || needs(&config, "config").map(|(node, _)| node);
+        // Our own nodes call only what they need. Another tool's needs are not known, so there both are tried.
+        let region = |is_needed: fn(&Node) -> bool| match is_foreign {
+            true => Ok(&needs(&instance, "metadata")?.region),
+            false if is_needed(node()?) => Ok(&node()?.instance.region),
+            false => Err(Not::Skipped("this node does not need it")),
+        };
+        let ec2 =
+            async { endpoint(ports.ec2.volumes(region(|it| it.etcd.is_some())?, &[marks::USED_TAG.into()]).await) };
+        let route53 = async {
+            let name = "invalid".parse().map_err(Not::Unknown)?;
+            endpoint(ports.route53.zones_named(region(|it| it.dns.is_some())?, &name).await)
+        };
+        let (store, ec2, route53, delegation, (slot, records)) = tokio::join!(
+            doctor.check("store", async { store(ports, node()?).await }),
+            doctor.check("ec2 endpoint", ec2),
+            doctor.check("route53 endpoint", route53),
+            doctor.check("zone", async { delegation(ports, node()?).await }),
+            slot_and_records(doctor, &board, node()),
         );
-        [vec![Check::of("config", &node, |(_, detail)| detail.clone()), store], slot.0, vec![delegation, slot.1]]
-            .concat()
+        let config = Check::of("config", &config, |(_, detail)| detail.clone());
+        [vec![config, store, ec2, route53], slot, vec![delegation, records]].concat()
     };
-    // On our own nodes the checks below make the very calls that the node needs, and no others.
-    let foreign = || match is_foreign {
-        true => needs(&instance, "metadata"),
-        false => needs(&identity, "boot config")
-            .and(Err(Not::Skipped("the checks below make the calls that this node needs"))),
-    };
-    let (credentials, clock, ec2, route53, configured) = tokio::join!(
+    let (credentials, clock, configured) = tokio::join!(
         doctor.check("credentials", async { credentials(ports, needs(&instance, "metadata")?, is_foreign).await }),
         doctor.check("clock", clock(ports)),
-        doctor.check("ec2 endpoint", async {
-            endpoint(ports.ec2.volumes(&foreign()?.region, &[marks::USED_TAG.into()]).await)
-        }),
-        doctor.check("route53 endpoint", async {
-            let name = "invalid".parse().map_err(Not::Unknown)?;
-            endpoint(ports.route53.zones_named(&foreign()?.region, &name).await)
-        }),
         configured,
     );
     let metadata = Check::of("metadata", &instance, |it| format!("{} in {}", it.id, it.zone));
     let boot = Check::of("boot config", &identity, |(it, _)| format!("group {} of {}", it.boot.group, it.boot.store));
-    [vec![metadata, credentials, clock, ec2, route53, boot], configured].concat()
+    [vec![metadata, credentials, clock, boot], configured].concat()
 }
 
 /// One pass of a phase, without its last step.
@@ -108,7 +108,8 @@ async fn clock(ports: &Ports) -> Checked {
     }
 }
 
-/// For another tool's node, whose needs we do not know. A refusal proves DNS, TCP, TLS and the credentials.
+/// A refusal also proves DNS, TCP, TLS and the credentials. It is the later checks that need permissions,
+/// and they raise an error if the node is held up.
 fn endpoint<T>(outcome: Outcome<T>) -> Checked {
     match outcome {
         Ok(_) | Err(Fault { kind: Kind::Denied, .. }) => Ok("reachable, and it knows our credentials".into()),

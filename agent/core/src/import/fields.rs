@@ -64,6 +64,8 @@ fn take(value: &mut Value, path: &str) -> Option<Value> {
 pub fn scalar(value: &Value) -> Option<String> {
     match value {
         Value::String(text) => Some(text.trim().into()),
+        // 1.10 has become 1.1 by now, and must not be passed on as that.
+        Value::Number(number) if number.is_f64() => None,
         Value::Bool(_) | Value::Number(_) => Some(value.to_string()),
         Value::Null | Value::Array(_) | Value::Object(_) => None,
     }

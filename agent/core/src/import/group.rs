@@ -24,8 +24,9 @@ pub fn convert(group: &mut Fields, inherited: &Inherited, lost: &mut Vec<String>
     let mut labels = Map::new();
     for (key, value) in group.take_map("nodeLabels") {
         let is_usable = key.parse::<LabelKey>().is_ok() && config::may_be_set_by_kubelet(&key);
-        match scalar(&value).unwrap_or_default().parse::<LabelValue>() {
-            Ok(value) if is_usable => _ = labels.insert(key, json!(value)),
+        match scalar(&value).or(value.is_null().then(String::new)).map(|text| text.parse::<LabelValue>()) {
+            Some(Ok(value)) if is_usable => _ = labels.insert(key, json!(value)),
+            None => lost.push(format!("the label {key}, whose value needs quotes")),
             _ => lost.push(format!("the label {key}, with which kubelet would not start")),
         }
     }
@@ -65,7 +66,9 @@ fn kubelet_field(key: &str, value: &Value) -> Option<Option<(String, Value)>> {
         value.as_str()?.split(',').map(pair).collect::<Option<Map<_, _>>>().map(Value::Object)
     };
     let each = |convert: fn(String) -> Value| {
-        let entry = |(key, value): (&String, &Value)| Some((key.clone(), convert(scalar(value)?)));
+        let entry = |(key, value): (&String, &Value)| {
+            Some((key.clone(), convert(scalar(value).or(value.as_f64().map(|it| it.to_string()))?)))
+        };
         value.as_object()?.iter().map(entry).collect::<Option<Map<_, _>>>().map(Value::Object)
     };
     let value = match key {

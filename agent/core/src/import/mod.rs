@@ -77,13 +77,16 @@ fn manifests(file: &str, bytes: &[u8], ignored: &mut Vec<String>) -> Result<(Fie
         let line = error.location().map(|location| location.line() as usize);
         Problem { line, ..Problem::new(file, format!("this is not valid YAML: {error}")) }
     })?;
-    let (mut clusters, mut groups) = (Vec::new(), Vec::new());
+    let (mut clusters, mut groups, mut owners) = (Vec::new(), Vec::new(), Vec::new());
     // `kops get -o json` prints a list.
     for document in
         documents.iter().flat_map(|document| document.as_array().map_or(std::slice::from_ref(document), Vec::as_slice))
     {
         let spec = &document["spec"];
         let fields = Fields::new(scalar(&document["metadata"]["name"]).unwrap_or_default(), spec.clone());
+        owners.extend(
+            scalar(&document["metadata"]["labels"]["kops.k8s.io/cluster"]).map(|owner| (fields.name.clone(), owner)),
+        );
         // The oldest manifests have no header.
         match document["kind"].as_str() {
             Some("Cluster") => clusters.push(fields),
@@ -95,7 +98,14 @@ fn manifests(file: &str, bytes: &[u8], ignored: &mut Vec<String>) -> Result<(Fie
         }
     }
     match (clusters.pop(), clusters.len()) {
-        (Some(cluster), 0) => Ok((cluster, groups)),
+        (Some(cluster), 0) => {
+            let strangers = owners.iter().filter(|(_, owner)| !owner.eq_ignore_ascii_case(&cluster.name));
+            ignored
+                .extend(strangers.map(|(group, owner)| {
+                    format!("InstanceGroup {group}: its label, which says that it is {owner}'s")
+                }));
+            Ok((cluster, groups))
+        }
         (Some(_), others) => {
             Err(Problem::new(file, format!("it holds {} Clusters", others + 1)).suggest("import one at a time"))
         }
@@ -109,7 +119,7 @@ fn cluster_table(cluster: &mut Fields) -> Result<Value, String> {
     if let Some(provider) = cluster.take("cloudProvider").filter(|it| *it != "aws" && it.get("aws").is_none()) {
         return Err(format!("its cloudProvider is {provider}, and the agent runs only on AWS"));
     }
-    let version = cluster.take_text("kubernetesVersion").ok_or("the Cluster has no kubernetesVersion")?;
+    let version = cluster.take_text("kubernetesVersion").ok_or("the Cluster needs a kubernetesVersion, like 1.34.3")?;
     // It may be the address of a build.
     let version: Version = version.trim_end_matches('/').rsplit('/').next().unwrap_or_default().parse()?;
     let api = cluster.take_text("masterInternalName").unwrap_or_else(|| format!("api.internal.{}", cluster.name));

@@ -5,7 +5,20 @@ use crate::names::Version;
 use crate::node::RuntimeSpec;
 use crate::paths;
 use crate::ports::Content;
-use serde_json::json;
+use serde_json::{Value, json};
+
+const CRI_1: &str = "io.containerd.grpc.v1.cri";
+const IMAGES_2: &str = "io.containerd.cri.v1.images";
+const RUNTIME_2: &str = "io.containerd.cri.v1.runtime";
+
+/// A table of the other format. In format 3 the old table remains, but only for the streaming server.
+fn misplaced(plugins: &Value, version: Version) -> Option<&'static str> {
+    let has_moved = |key: &String| !key.contains("stream") && key != "disable_tcp_service";
+    match version.major {
+        ..2 => [IMAGES_2, RUNTIME_2].into_iter().find(|table| plugins[table].is_object()),
+        2.. => plugins[CRI_1].as_object()?.keys().any(has_moved).then_some(CRI_1),
+    }
+}
 
 pub fn service(spec: &RuntimeSpec, version: Version) -> Result<Service, Box<dyn std::error::Error>> {
     let runtimes = json!({
@@ -19,17 +32,26 @@ pub fn service(spec: &RuntimeSpec, version: Version) -> Result<Service, Box<dyn 
         true => json!({ "conf_dir": paths::CNI_DIR, "bin_dirs": [spec.cni_bin_dir] }),
         false => json!({ "conf_dir": paths::CNI_DIR, "bin_dir": spec.cni_bin_dir }),
     };
-    let registry = json!({ "config_path": "/etc/containerd/certs.d" });
+    let overrides = serde_json::to_value(&spec.overrides)?;
+    let plugins = &overrides["plugins"];
+    if let Some(table) = misplaced(plugins, version) {
+        return Err(format!("containerd {version} would ignore the settings in plugins.\"{table}\"").into());
+    }
+    // containerd refuses `config_path` beside the older ways of setting mirrors and TLS.
+    let given = &plugins[if version.major < 2 { CRI_1 } else { IMAGES_2 }]["registry"];
+    let has_tls = given["configs"].as_object().is_some_and(|hosts| hosts.values().any(|host| host["tls"].is_object()));
+    let registry =
+        json!({ "config_path": if given["mirrors"].is_object() || has_tls { "" } else { "/etc/containerd/certs.d" } });
     let mut config = match version.major {
-        ..2 => json!({ "version": 2, "plugins": { "io.containerd.grpc.v1.cri": {
+        ..2 => json!({ "version": 2, "plugins": { CRI_1: {
             "sandbox_image": spec.sandbox_image, "registry": registry, "containerd": runtimes, "cni": cni,
         } } }),
         2.. => json!({ "version": 3, "plugins": {
-            "io.containerd.cri.v1.images": { "pinned_images": { "sandbox": spec.sandbox_image }, "registry": registry },
-            "io.containerd.cri.v1.runtime": { "containerd": runtimes, "cni": cni },
+            IMAGES_2: { "pinned_images": { "sandbox": spec.sandbox_image }, "registry": registry },
+            RUNTIME_2: { "containerd": runtimes, "cni": cni },
         } }),
     };
-    merge(&mut config, serde_json::to_value(&spec.overrides)?);
+    merge(&mut config, overrides);
     let text = format!("{NOTICE}{}", toml::to_string(&config)?);
     // A user's additions may hold registry passwords.
     let content = if spec.overrides.is_empty() { Content::public(text) } else { Content::private(text) };

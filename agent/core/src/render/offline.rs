@@ -53,8 +53,9 @@ impl Facts {
 
     /// These distributions' cloud images run systemd-resolved.
     fn resolv_conf(&self) -> &str {
-        let distribution = self.distribution.as_deref().unwrap_or_default();
-        let has_stub = ["debian", "ubuntu", "amzn-2023", "al2023"].iter().any(|name| distribution.starts_with(name));
+        let distribution = self.distribution.as_deref().unwrap_or_default().to_lowercase();
+        let has_stub =
+            ["debian", "ubuntu", "amzn", "amazon", "al2023"].iter().any(|name| distribution.starts_with(name));
         self.resolv_conf.as_deref().unwrap_or(if has_stub { paths::RESOLVED_UPSTREAMS } else { paths::RESOLV_CONF })
     }
 }

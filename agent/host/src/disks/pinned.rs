@@ -156,6 +156,7 @@ fn mkfs(path: &str, Format { filesystem, uuid, label }: &Format) -> io::Result<(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use std::io::Write;
 
     /// The real mkfs and blkid, on a sparse file.
     #[test]
@@ -163,7 +164,8 @@ mod tests {
         for filesystem in [Filesystem::Ext4, Filesystem::Xfs] {
             let mkfs_name = format!("mkfs.{}", filesystem.name());
             if ["blkid", "debugfs", &mkfs_name].iter().any(|program| command::find(program).is_none()) {
-                eprintln!("skipped: this needs blkid, debugfs and {mkfs_name}");
+                // Not `eprintln!`, which the test harness would hide.
+                writeln!(io::stderr(), "skipped: this needs blkid, debugfs and {mkfs_name}").unwrap();
                 continue;
             }
             let image = tempfile::NamedTempFile::new().unwrap();

@@ -43,8 +43,14 @@ async fn healthy_member(world: World) {
     node.kill_agent();
     world.cloud(|cloud| cloud.faults.calls.clear());
     is_healthy(&world, &node).await;
-    assert_eq!(with_verdict(&report(&node).await, Verdict::Skipped), ["ec2 endpoint", "route53 endpoint"]);
+    assert_eq!(with_verdict(&report(&node).await, Verdict::Skipped), [""; 0]);
     assert_eq!(world.cloud(|cloud| cloud.faults.changes().len()), 0);
+
+    // The node does not need EC2 now, but its successor will.
+    world.cloud(|cloud| _ = cloud.faults.inject("ec2:", Effect::Drop(Step::Tls)));
+    let report = report(&node).await;
+    world.expect(&report.findings[0], Code::EndpointUnreachable, &["ec2.us-west-2.amazonaws.com", "TLS handshake"]);
+    assert!(!report.has_errors());
 }
 
 async fn every_endpoint_hangs(world: World) {

@@ -81,8 +81,7 @@ async fn metrics_follow_the_phases(world: World) {
 }
 
 async fn secrets_stay_out(world: World) {
-    let registry =
-        "[containerd.config.plugins.cri.registry.configs.mirror.auth]\npassword = \"s3cr3t registry\"\n[cni]";
+    let registry = "[containerd.config.plugins.\"io.containerd.grpc.v1.cri\".registry.configs.mirror.auth]\npassword = \"s3cr3t registry\"\n[cni]";
     world.cloud(|cloud| cloud.edit_config("[cni]", registry));
     let node = world.worker();
     let log = format!("bad token {}, key -----BEGIN EC PRIVATE KEY-----\ns3cr3tKey", example::TOKEN);
