@@ -19,7 +19,7 @@ use tokio::net::UdpSocket;
 pub const PARENT: &str = "example.com";
 pub const PARENTS_OWN_SERVER: &str = "ns.example.com";
 /// Route 53's is 900. This one is long enough to be seen, and short enough to be waited out.
-const NEGATIVE_TTL: u32 = 60;
+const NEGATIVE_TTL: u32 = 100;
 
 pub struct Dns {
     directory: PathBuf,

@@ -118,7 +118,8 @@ fn marker_survives(lab: &Lab, guest: &mut Guest) -> Result<()> {
     let marker = format!("{}/marker", paths::mount_point(&lab.cloud.lock().volume_of("main", 'a')));
     guest.sh(&format!("echo precious > {marker}; sync {marker}"))?;
     let is_intact = |guest: &Guest| {
-        guest.converges()?;
+        // With AWS cut off there is rightly a warning, so readiness is all that is asked.
+        guest.until("readiness", |status| status.ready)?;
         ensure_eq!(guest.sh(&format!("cat {marker}"))?, "precious");
         Ok(())
     };

@@ -77,6 +77,11 @@ impl<'a> Trial<'a> {
         Ok(OpenOptions::new().write(true).open(&self.file)?.write_all_at(bytes, offset)?)
     }
 
+    /// As an operator would, behind the agent's back.
+    fn attach(&self, volume: &VolumeId) -> Result<()> {
+        self.lab.cloud.lock().attach(volume, &self.guest.id, "/dev/sdf").map_err(|error| anyhow::anyhow!(error.message))
+    }
+
     fn start(&self) -> Result<()> {
         self.guest.sh("systemctl start bootstrap-agent").map(drop)
     }
@@ -205,11 +210,8 @@ fn stale_link(lab: &Lab, guest: &mut Guest) -> Result<()> {
     let trial = Trial::new(lab, guest)?;
     let link = format!("{AMAZON_LINK}{}", trial.volume.serial());
     let stranger = lab.cloud.lock().ec2.create("us-west-2a", Default::default());
-    let attach = |volume: &VolumeId| {
-        lab.cloud.lock().attach(volume, &guest.id, "/dev/sdf").map_err(|error| anyhow::anyhow!(error.message))
-    };
     with_rule(guest, &amazon_rule(), || {
-        attach(&trial.volume)?;
+        trial.attach(&trial.volume)?;
         eventually(PATIENCE, "the link", || {
             guest.sh(&format!("test -e {link}; udevadm settle; udevadm control --stop-exec-queue"))
         })?;
@@ -217,7 +219,7 @@ fn stale_link(lab: &Lab, guest: &mut Guest) -> Result<()> {
         eventually(PATIENCE, "the unplug", || {
             guest.sh(&format!("test -L {link}; not test -e {link}; not test -e /sys/class/nvme/nvme1"))
         })?;
-        attach(&stranger)?;
+        trial.attach(&stranger)?;
         let leads_to_stranger =
             format!("grep {} /sys/block/$(basename $(readlink -f {link}))/device/serial", stranger.serial());
         eventually(PATIENCE, "the link to lead astray", || guest.sh(&leads_to_stranger))?;
@@ -242,16 +244,18 @@ fn xen_name(lab: &Lab, guest: &mut Guest) -> Result<()> {
     })
 }
 
-/// The driver is built into this kernel, so it is kept from binding instead.
+/// The driver is built into this kernel, so it is unbound from the volume's controller instead.
 fn no_driver(lab: &Lab, guest: &mut Guest) -> Result<()> {
+    const DRIVER: &str = "/sys/bus/pci/drivers/nvme";
     let trial = Trial::new(lab, guest)?;
-    guest.sh("echo 0 > /sys/bus/pci/drivers_autoprobe")?;
+    trial.attach(&trial.volume)?;
+    let find = format!("cat $(dirname $(grep -l {} /sys/class/nvme/*/serial))/address", trial.volume.serial());
+    let address = eventually(PATIENCE, "the controller", || guest.sh(&find))?;
+    guest.sh(&format!("echo {address} > {DRIVER}/unbind"))?;
     trial.start()?;
-    guest.names(
-        Code::DeviceMissing,
-        &["EC2 says: attached", "the kernel shows: nvme0n1 (vol0root)", "the image lacks: an NVMe driver"],
-    )?;
-    guest.sh("echo 1 > /sys/bus/pci/drivers_autoprobe; for address in $(ls /sys/bus/pci/devices); do echo $address > /sys/bus/pci/drivers_probe; done")?;
+    let lacks = format!("the image lacks: an NVMe driver for the controller at {address}");
+    guest.names(Code::DeviceMissing, &["EC2 says: attached", "the kernel shows: nvme0n1 (vol0root)", &lacks])?;
+    guest.sh(&format!("echo {address} > {DRIVER}/bind"))?;
     trial.is_mounted("sysfs", "ext4")
 }
 
