@@ -9,7 +9,7 @@ use aws_sdk_ec2::types::{self, Filter, Tag};
 #[async_trait]
 impl Ec2 for Aws {
     async fn volumes(&self, region: &str, tag_keys: &[String]) -> Outcome<Vec<Volume>> {
-        let ec2 = &self.clients(region).await.ec2;
+        let ec2 = &self.clients(region).await?.ec2;
         let filters = tag_keys.iter().map(|key| Filter::builder().name("tag-key").values(key).build());
         let request = ec2.client.describe_volumes().set_filters(Some(filters.collect())).max_results(500);
         let mut pages = request.into_paginator().send();
@@ -21,19 +21,19 @@ impl Ec2 for Aws {
     }
 
     async fn attach(&self, region: &str, volume: &VolumeId, instance: &InstanceId, device: &str) -> Outcome<()> {
-        let ec2 = &self.clients(region).await.ec2;
+        let ec2 = &self.clients(region).await?.ec2;
         let request = ec2.client.attach_volume().volume_id(&**volume).instance_id(&**instance).device(device);
         self.finish(ec2, ("ec2:AttachVolume", &arn::volume(region, volume)), request.send().await).map(drop)
     }
 
     async fn detach(&self, region: &str, volume: &VolumeId, instance: &InstanceId) -> Outcome<()> {
-        let ec2 = &self.clients(region).await.ec2;
+        let ec2 = &self.clients(region).await?.ec2;
         let request = ec2.client.detach_volume().volume_id(&**volume).instance_id(&**instance);
         self.finish(ec2, ("ec2:DetachVolume", &arn::volume(region, volume)), request.send().await).map(drop)
     }
 
     async fn tag(&self, region: &str, volume: &VolumeId, key: &str, value: &str) -> Outcome<()> {
-        let ec2 = &self.clients(region).await.ec2;
+        let ec2 = &self.clients(region).await?.ec2;
         let request = ec2.client.create_tags().resources(&**volume).tags(Tag::builder().key(key).value(value).build());
         self.finish(ec2, ("ec2:CreateTags", &arn::volume(region, volume)), request.send().await).map(drop)
     }

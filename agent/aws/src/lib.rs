@@ -8,6 +8,7 @@ mod fault;
 mod route53;
 mod s3;
 
+use agent_core::fault::Fault;
 use agent_core::ports::Outcome;
 use aws_config::retry::RetryConfig;
 use aws_config::timeout::TimeoutConfig;
@@ -68,15 +69,18 @@ impl Aws {
         lock(&self.calls).clone()
     }
 
-    async fn clients(&self, region: &str) -> Arc<Clients> {
+    async fn clients(&self, region: &str) -> Outcome<Arc<Clients>> {
         let mut regions = self.regions.lock().await;
         if let Some(clients) = regions.get(region) {
-            return clients.clone();
+            return Ok(clients.clone());
         }
         let timeouts = TimeoutConfig::builder().connect_timeout(CALL_DEADLINE / 2).operation_timeout(CALL_DEADLINE);
         let loader = (self.loader)().region(Region::new(region.to_owned())).retry_config(RetryConfig::disabled());
-        let clients = Arc::new(Clients::new(&loader.timeout_config(timeouts.build()).load().await));
-        regions.entry(region.into()).or_insert(clients).clone()
+        let (loader, runtime) = (loader.timeout_config(timeouts.build()), tokio::runtime::Handle::current());
+        // Parsing the system's CA bundle takes long enough, on a starved machine, to time out every other call.
+        let built = tokio::task::spawn_blocking(move || Clients::new(&runtime.block_on(loader.load()))).await;
+        let clients = built.map_err(|error| Fault::local("set up", "the AWS clients", error))?;
+        Ok(regions.entry(region.into()).or_insert(clients.into()).clone())
     }
 
     /// Counts a finished call and translates its error.

@@ -22,7 +22,7 @@ fn zone_arn(region: &str, zone: &ZoneId) -> String {
 #[async_trait]
 impl Route53 for Aws {
     async fn zones_named(&self, region: &str, name: &DnsName) -> Outcome<Vec<Zone>> {
-        let route53 = &self.clients(region).await.route53;
+        let route53 = &self.clients(region).await?.route53;
         let (mut zones, mut next) = (Vec::new(), None);
         loop {
             let request =
@@ -38,7 +38,7 @@ impl Route53 for Aws {
     }
 
     async fn zone(&self, region: &str, id: &ZoneId) -> Outcome<Zone> {
-        let route53 = &self.clients(region).await.route53;
+        let route53 = &self.clients(region).await?.route53;
         let call @ (action, resource) = ("route53:GetHostedZone", &*zone_arn(region, id));
         let reply = self.finish(route53, call, route53.client.get_hosted_zone().id(&**id).send().await)?;
         let empty = || Fault::new(Kind::Server, action, resource, "the reply has no zone");
@@ -55,7 +55,7 @@ impl Route53 for Aws {
     }
 
     async fn records(&self, region: &str, zone: &ZoneId, name: &DnsName) -> Outcome<Vec<RecordSet>> {
-        let route53 = &self.clients(region).await.route53;
+        let route53 = &self.clients(region).await?.route53;
         let first = route53.client.list_resource_record_sets().hosted_zone_id(&**zone).start_record_name(&**name);
         let (mut sets, mut request) = (Vec::new(), first.clone().max_items(PAGE));
         loop {
@@ -76,7 +76,7 @@ impl Route53 for Aws {
     }
 
     async fn change(&self, region: &str, zone: &ZoneId, changes: &[Change]) -> Outcome<String> {
-        let route53 = &self.clients(region).await.route53;
+        let route53 = &self.clients(region).await?.route53;
         let call @ (action, resource) = ("route53:ChangeResourceRecordSets", &*zone_arn(region, zone));
         let batch = batch(changes).map_err(|error| Fault::new(Kind::Rejected, action, resource, error))?;
         let result =
@@ -87,7 +87,7 @@ impl Route53 for Aws {
     }
 
     async fn is_in_sync(&self, region: &str, change: &str) -> Outcome<bool> {
-        let route53 = &self.clients(region).await.route53;
+        let route53 = &self.clients(region).await?.route53;
         let result = route53.client.get_change().id(change).send().await;
         let reply = self.finish(route53, ("route53:GetChange", &arn::route53(region, "change/*")), result)?;
         Ok(reply.change_info().is_some_and(|change| *change.status() == ChangeStatus::Insync))

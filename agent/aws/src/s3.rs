@@ -19,7 +19,7 @@ impl Aws {
         send: impl Fn(&Client) -> F,
     ) -> Outcome<T> {
         let tried = lock(&self.bucket_regions).get(bucket).cloned().unwrap_or_else(|| region.into());
-        let s3 = &self.clients(&tried).await.s3;
+        let s3 = &self.clients(&tried).await?.s3;
         let outcome = self.finish(s3, call, send(&s3.client).await);
         const ELSEWHERE: [&str; 4] = [
             "PermanentRedirect",
@@ -38,7 +38,7 @@ impl Aws {
             }
         };
         let Some(actual) = actual.filter(|actual| *actual != tried) else { return outcome };
-        let s3 = &self.clients(&actual).await.s3;
+        let s3 = &self.clients(&actual).await?.s3;
         lock(&self.bucket_regions).insert(bucket.into(), actual);
         self.finish(s3, call, send(&s3.client).await)
     }
@@ -62,7 +62,7 @@ impl S3 for Aws {
             Ok(Err(error)) => chain(&error),
             Err(_) => "the body stalled".into(),
         };
-        let host = self.clients(region).await.s3.host.get();
+        let host = self.clients(region).await?.s3.host.get();
         Err(Fault::new(Kind::Unreachable { host, step: Step::Reply }, action, resource, cause))
     }
 

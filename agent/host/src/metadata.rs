@@ -16,7 +16,7 @@ pub struct Imds {
 impl Imds {
     pub fn new(endpoint: &str) -> reqwest::Result<Self> {
         // The service is one hop away, so this is generous.
-        let client = http::local_client(Duration::from_secs(3)).build()?;
+        let client = http::local_client(Duration::from_secs(5)).build()?;
         Ok(Self { endpoint: endpoint.trim_end_matches('/').into(), client, token: Mutex::default() })
     }
 
@@ -71,7 +71,7 @@ impl Metadata for Imds {
 
     async fn time(&self) -> Outcome<SystemTime> {
         // Even a refusal has a date, so no token is needed.
-        let failed = |why: &dyn std::fmt::Display| Fault::local("read the time from", &self.endpoint, why);
+        let failed = |why: &dyn std::fmt::Display| Fault::local("reading the time", &self.endpoint, why);
         let reply =
             self.client.get(format!("{}/latest/", self.endpoint)).send().await.map_err(|error| failed(&error))?;
         let date = reply.headers().get("date").and_then(|date| date.to_str().ok()).unwrap_or_default();

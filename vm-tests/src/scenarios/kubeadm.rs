@@ -54,7 +54,9 @@ fn report(guest: &Guest) -> Result<Value> {
 
 fn is_healthy(guest: &Guest) -> Result<()> {
     eventually(PATIENCE, "a clean report", || {
-        guest.sh("agent doctor | tee /dev/stderr | grep 'Findings: 0. Checks that could not run: 0.'")
+        let report = guest.sh("agent doctor")?;
+        ensure!(report.contains("Findings: 0. Checks that could not run: 0."), "{report}");
+        Ok(())
     })?;
     guest.sh("not test -e /var/lib/bootstrap-agent").map(drop)
 }

@@ -24,9 +24,9 @@ pub struct Suite {
     pub scenarios: &'static [(&'static str, Scenario)],
 }
 
-/// The longest first, since they run two at a time.
+/// They run two at a time, so the two longest come first.
 pub const SUITES: &[Suite] =
-    &[diagnosis::SUITE, member::SUITE, worker::SUITE, volumes::SUITE, network_add_on::SUITE, kubeadm::SUITE];
+    &[diagnosis::SUITE, member::SUITE, kubeadm::SUITE, network_add_on::SUITE, volumes::SUITE, worker::SUITE];
 
 /// Stops at the first failure, since the guest is then in an unknown state.
 pub fn play(cache: &Cache, name: &str, only: &[String]) -> Result<()> {

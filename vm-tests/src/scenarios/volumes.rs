@@ -127,7 +127,8 @@ fn atari_noise(lab: &Lab, guest: &mut Guest) -> Result<()> {
 
 fn data_is_refused(lab: &Lab, guest: &mut Guest) -> Result<()> {
     let others_label = marks::label("other.example.com", "main", "a");
-    let cases: [(&str, &dyn Fn(&Trial) -> Result<String>); 5] = [
+    type Fill<'a> = &'a dyn Fn(&Trial) -> Result<String>;
+    let cases: [(&str, Fill); 5] = [
         ("the remains of ext4", &|it| {
             it.tool("mkfs.ext4 -qF -E nodiscard DISK", "").and(it.overwrite(0, &[0; 4096]).map(|()| String::new()))
         }),

@@ -48,7 +48,8 @@ fn project(path: &str) -> PathBuf {
 fn outside_data(path: &str) -> Option<PathBuf> {
     let found = Some(project("../shared").join(path)).filter(|path| path.exists());
     if found.is_none() {
-        writeln!(std::io::stderr(), "skipped: the outside test data ({path}) is not beside the checkout").unwrap();
+        // Not `eprintln!`, which the test harness would hide.
+        writeln!(std::io::stderr(), "skipped: the outside test data ({path}) is not beside the checkout").ok();
     }
     found
 }

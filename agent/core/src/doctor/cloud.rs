@@ -87,7 +87,8 @@ async fn credentials(ports: &Ports, instance: &Instance, is_foreign: bool) -> Ch
         let finding = Finding::new(Code::NoCredentials, "the instance has no IAM role");
         return Err(if is_foreign { Not::Warning(finding) } else { Not::Error(finding) });
     };
-    let document = ports.metadata.get(&format!("meta-data/iam/security-credentials/{role}")).await?.unwrap_or_default();
+    let document = ports.metadata.get(&format!("meta-data/iam/security-credentials/{role}")).await;
+    let document = document.map_err(identity::unreachable)?.unwrap_or_default();
     match serde_json::from_slice::<serde_json::Value>(&document).unwrap_or_default()["Code"].as_str() {
         Some("Success") => Ok(format!("role {role}")),
         code => Err(Finding::new(Code::NoCredentials, format!("EC2 has no credentials for the role {role}"))

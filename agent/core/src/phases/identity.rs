@@ -93,7 +93,7 @@ impl Phase for IdentityPhase {
     }
 }
 
-fn unreachable(fault: Fault) -> Finding {
+pub fn unreachable(fault: Fault) -> Finding {
     Finding::new(Code::MetadataUnreachable, "the instance metadata service does not answer")
         .with("address", &fault.target)
         .with_fault(&fault)
