@@ -10,6 +10,8 @@ const SECRET_NAMES: &[&str] = &["passw", "secret", "token", "signature", "auth",
 /// in any case, since every line of every status passes through here.
 const PATTERNS: &[(&[&str], &str)] = &[
     (&["private key"], r"(?s)()-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*PRIVATE KEY-----|$)"),
+    // An end that is still there has lost its beginning, as in the tail of a log.
+    (&["private key"], r"(?s)()\A.*-----END [A-Z ]*PRIVATE KEY-----"),
     (&["akia", "asia"], r"()\b(?:AKIA|ASIA)[A-Z0-9]{16}\b"),
     (&["eyj"], r"()\beyJ[\w-]+\.[\w-]+\.[\w-]+"),
     (&["k8s-aws-v1"], r"()\bk8s-aws-v1\.[\w-]+"),
@@ -70,6 +72,7 @@ mod tests {
             ("using abcdef.0123456789abcdef now", "0123456789abcdef"),
             ("-----BEGIN EC PRIVATE KEY-----\nMHcCAQ\n-----END EC PRIVATE KEY-----", "MHcCAQ"),
             ("-----BEGIN PRIVATE KEY-----\ncutShort", "cutShort"),
+            ("theTail==\n-----END EC PRIVATE KEY-----\nnext", "theTail"),
             ("key ASIAABCDEFGHIJKLMNOP", "ABCDEFGHIJKLMNOP"),
             ("HTTPS_PROXY=http://me:hunter2@proxy:3128", "hunter2"),
             ("AWS_SECRET_ACCESS_KEY=wJalr/K7", "wJalr/K7"),

@@ -182,7 +182,7 @@ fn newer_kubelet(lab: &Lab, guest: &mut Guest) -> Result<()> {
 
 /// Plants every kind of secret, has a failing kubelet print some, and looks wherever the agent speaks.
 fn secrets(lab: &Lab, guest: &mut Guest) -> Result<()> {
-    let key = guest.sh(&format!("grep -A1 'BEGIN.*PRIVATE KEY' {} | tail -1", paths::KUBELET_CERTIFICATE))?;
+    let key = guest.sh(&format!("sed -n '/BEGIN.*PRIVATE KEY/,/END/p' {} | grep -v ^-", paths::KUBELET_CERTIFICATE))?;
     guest.sh(&format!(
         "echo HTTPS_PROXY=http://me:s3cr3t-proxy@127.0.0.1:1 >> {}
          printf '#!/bin/sh\\n[ $1 = --version ] && exec /usr/bin/kubelet $1\\ngrep -A4 BEGIN.*PRIVATE {}; echo using {}; sleep 1; exit 1\\n' > /usr/local/bin/kubelet
@@ -221,7 +221,10 @@ fn secrets(lab: &Lab, guest: &mut Guest) -> Result<()> {
             ("report", String::from_utf8(report)?),
         ];
         for (name, text) in outputs {
-            for secret in ["s3cr3t", "lab-secret-access-key", "lab-session-token", "lab-metadata-token", &key] {
+            for secret in ["s3cr3t", "lab-secret-access-key", "lab-session-token", "lab-metadata-token"]
+                .into_iter()
+                .chain(key.lines())
+            {
                 ensure!(!text.contains(secret), "the {name} holds {secret}");
             }
         }

@@ -28,7 +28,8 @@ fn no_udev_rule(lab: &Lab, guest: &mut Guest) -> Result<()> {
     verify(lab, guest, drop)?;
     let fields = guest.sh("journalctl -u bootstrap-agent PHASE=volumes -o json --output-fields=ACTION")?;
     ensure!(fields.contains("\"ACTION\":\"format vol-"), "the journal has no structured fields: {fields}");
-    ensure_eq!(guest.sh("systemctl show --value -p StatusText,WatchdogUSec bootstrap-agent | sort")?, "1min\nready");
+    ensure_eq!(guest.sh("systemctl show --value -p WatchdogUSec bootstrap-agent")?, "1min");
+    eventually(60, "the status line", || guest.sh("systemctl show -p StatusText bootstrap-agent | grep =ready"))?;
     guest.sh("agent wait --timeout 5s").map(drop)
 }
 

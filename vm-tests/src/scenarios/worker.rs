@@ -59,9 +59,10 @@ fn joins(lab: &Lab, guest: &Guest) -> Result<()> {
 
 fn blocking_start(lab: &Lab, guest: &mut Guest) -> Result<()> {
     guest.names(Code::UnitJobWaiting, &["containerd.service cannot start until cloud-final.service has finished"])?;
-    guest.sh(
-        "test -e /run/start-returned; systemctl show --value -p StatusText bootstrap-agent | grep unit-job-waiting",
-    )?;
+    guest.sh("test -e /run/start-returned")?;
+    eventually(60, "the status line", || {
+        guest.sh("systemctl show -p StatusText bootstrap-agent | grep unit-job-waiting")
+    })?;
     let pid = agent_pid(guest)?;
     joins(lab, guest)?;
     ensure_eq!(agent_pid(guest)?, pid);

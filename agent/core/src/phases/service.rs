@@ -52,6 +52,13 @@ pub async fn observe(ports: &Ports, service: &Service) -> Outcome<Seen> {
     })
 }
 
+/// A unit's last three lines. Secrets are removed from a longer stretch first, since a key spans many lines.
+async fn last_words(ports: &Ports, unit: &str) -> Vec<String> {
+    let log = crate::redact::secrets(&ports.systemd.log(unit, 100).await.unwrap_or_default().join("\n"));
+    let lines: Vec<String> = log.lines().map(String::from).collect();
+    lines[lines.len().saturating_sub(3)..].into()
+}
+
 impl UnitSeen {
     pub async fn read(ports: &Ports, name: &str) -> Outcome<Self> {
         let state = ports.systemd.unit(name).await?;
@@ -64,7 +71,7 @@ impl UnitSeen {
         let jobs = if state.has_job { ports.systemd.jobs().await? } else { Vec::new() };
         let young = state.process.as_ref().is_none_or(|process| process.age.as_secs() < 60);
         let troubled = young && (state.restarts > 0 || state.active_state == "failed");
-        let log = if troubled { ports.systemd.log(name, 3).await.unwrap_or_default() } else { Vec::new() };
+        let log = if troubled { last_words(ports, name).await } else { Vec::new() };
         Ok(Self { name: name.into(), state, is_on_disk: !files.is_empty(), is_masked, jobs, log })
     }
 
@@ -161,7 +168,7 @@ pub async fn apply(ports: &Ports, act: &Act) -> Result<(), Finding> {
             None | Some("done") => Ok(()),
             Some(result) => {
                 let mut seen = UnitSeen::read(ports, unit).await?;
-                seen.log = ports.systemd.log(unit, 3).await.unwrap_or_default();
+                seen.log = last_words(ports, unit).await;
                 Err(seen.failing(format!("does not start: its job ended with \"{result}\"")))
             }
         },
