@@ -7,12 +7,9 @@ use agent_sim::example;
 use anyhow::Result;
 use std::cell::RefCell;
 use std::fs;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::Path;
 
 pub struct ControlPlane {
-    kubectl: PathBuf,
-    directory: PathBuf,
     api: RefCell<Option<Daemon>>,
     _daemons: [Daemon; 2],
 }
@@ -42,16 +39,8 @@ fn api_server(place: &Place, version: &str) -> Result<Daemon> {
     );
     let mut server = command(place.cache.kubernetes_of(version, "kube-apiserver"), &api_flags);
     let server = server.current_dir(&place.directory).daemon(&place.path("kube-apiserver.log"))?;
-    eventually(180, "the API server", || {
-        kubectl(&place.cache.kubernetes("kubectl"), &place.directory, "get --raw /readyz").text()
-    })?;
+    eventually(180, "the API server", || place.kubectl("get --raw /readyz").text())?;
     Ok(server)
-}
-
-fn kubectl(program: &Path, directory: &Path, words: &str) -> Command {
-    let mut kubectl = command(program, &format!("--kubeconfig super-admin.conf --cache-dir kubectl {words}"));
-    kubectl.current_dir(directory);
-    kubectl
 }
 
 impl ControlPlane {
@@ -83,17 +72,7 @@ impl ControlPlane {
         fs::write(place.path("kubeadm.yaml"), kubeadm_config(Path::new("/etc/kubernetes/pki")))?;
         kubeadm("upload-config all --kubeconfig super-admin.conf")?;
 
-        let it = Self {
-            kubectl: place.cache.kubernetes("kubectl"),
-            directory: place.directory.clone(),
-            api,
-            _daemons: [manager, etcd],
-        };
-        Ok((it, fs::read_to_string(place.path("pki/ca.crt"))?))
-    }
-
-    pub fn kubectl(&self, words: &str) -> Command {
-        kubectl(&self.kubectl, &self.directory, words)
+        Ok((Self { api, _daemons: [manager, etcd] }, fs::read_to_string(place.path("pki/ca.crt"))?))
     }
 
     pub fn switch_api_server(&self, place: &Place, version: &str) -> Result<()> {

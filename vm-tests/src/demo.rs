@@ -1,11 +1,12 @@
 //! `cargo lab demo`, and the ways into a demo that was kept.
 
-use crate::guest::{self, Guest, Launch};
+use crate::guest::{self, Guest};
 use crate::isolate;
-use crate::lab::Lab;
-use crate::process::{Run, as_root, progress};
-use crate::scenarios::member;
+use crate::lab::{KUBECONFIG, Lab};
+use crate::process::{Run, as_root, eventually, progress};
+use crate::scenarios::cluster;
 use crate::setup::{self, Cache};
+use agent_core::status::Status;
 use agent_core::view::{self, Progress};
 use anstream::{print, println};
 use anyhow::{Context, Result, ensure};
@@ -13,28 +14,38 @@ use std::io::IsTerminal;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-const STORY: &str = "Member a of examples/cluster.toml boots on an image with no udev rule for EBS.\n\
-    No /dev/disk/by-id link will ever name its volumes, which made protokube wait for ever (kops#4844).\n";
+const STORY: &str = "A control-plane node and a worker are launched at the same moment, at an empty bucket.\n\
+    `agent cluster init` then makes the store, and nobody logs in. The image has no udev rule for EBS.\n";
 const FIRST_GUEST: &str = "172.20.0.10";
+const NAMES: [&str; 2] = ["control", "worker "];
+
+/// What has changed on a node, with the node's name on each line.
+fn news(progress: &mut Progress, name: &str, status: &Status) -> String {
+    progress.update(status).lines().map(|line| format!("{name} {line}\n")).collect()
+}
 
 pub fn simulated() -> Result<()> {
     println!(
-        "SIMULATED: the real engine on a simulated cloud and machine, in simulated time. Nothing here is changed.\n\n{STORY}"
+        "SIMULATED: the real engine on a simulated cloud and machines, in simulated time. Nothing here is changed.\n\n{STORY}"
     );
     agent_sim::simulate(1, async |world| {
-        let (node, mut progress) = (world.member('a'), Progress::default());
-        let show = |status: &_| {
-            let news = progress.update(status);
+        let config = agent_sim::example::with_one_member();
+        world.empty_store(&config);
+        let (nodes, mut accounts) = ([world.member('a'), world.worker()], [(); 2].map(|()| Progress::default()));
+        world.init(&config).await?;
+        let show = |_: &_| {
+            let each = nodes.iter().zip(NAMES).zip(&mut accounts);
+            let news: String = each.map(|((node, name), progress)| news(progress, name, &node.status())).collect();
             print!("{news}");
             if !news.is_empty() && std::io::stdout().is_terminal() {
-                std::thread::sleep(Duration::from_millis(250));
+                std::thread::sleep(Duration::from_millis(200));
             }
-            status.ready
+            nodes.iter().all(|node| node.status().ready)
         };
-        let status = node.until(Duration::from_secs(300), "readiness", show).await;
-        println!("\n{}\nThat was simulated. `cargo lab demo` boots a real guest.", view::status(&status));
-    });
-    Ok(())
+        let status = nodes[0].until(Duration::from_secs(300), "readiness", show).await;
+        println!("\n{}\nThat was simulated. `cargo lab demo` boots real guests.", view::status(&status));
+        Ok(())
+    })
 }
 
 pub fn real(cache: &Cache, keep: bool) -> Result<()> {
@@ -45,23 +56,28 @@ pub fn real(cache: &Cache, keep: bool) -> Result<()> {
 }
 
 pub fn play(cache: &Cache, keep: bool) -> Result<()> {
-    progress("Starting the local cloud, DNS and a Kubernetes control plane");
-    let lab = Lab::start(cache, "demo")?;
-    progress("Booting the guest; its kernel and cloud-init take a minute or two");
+    progress("Starting the local cloud and DNS");
+    let lab = Lab::start(cache, "demo", false)?;
+    progress("Booting two guests; their kernels take a minute or two");
     println!("\n{STORY}");
-    let (started, mut phases) = (Instant::now(), Progress::default());
-    let guest = Guest::launch(&lab, Launch::by_cloud_config("control-plane"))?;
-    guest.until("readiness", |status| {
-        print!("{}", phases.update(status));
-        status.ready
+    let (started, mut accounts) = (Instant::now(), [(); 2].map(|()| Progress::default()));
+    let guests = cluster::boot(&lab)?;
+    eventually(2 * guest::PATIENCE, "the cluster", || {
+        let statuses = guests.iter().map(Guest::status).collect::<Result<Vec<_>>>()?;
+        statuses
+            .iter()
+            .zip(NAMES)
+            .zip(&mut accounts)
+            .for_each(|((it, name), progress)| print!("{}", news(progress, name, it)));
+        statuses.iter().all(|status| status.ready).then_some(()).context("it is not ready")
     })?;
+    let seconds = started.elapsed().as_secs();
     progress(format!(
-        "Ready {} seconds after power-on. In the guest, `agent status` says:",
-        started.elapsed().as_secs()
+        "Both are ready, {seconds} seconds after power-on. On the control-plane node, `agent status` says:"
     ));
-    println!("\n{}\n", guest.sh("agent status")?);
-    progress("Checking it from outside the agent");
-    member::verify(&lab, &guest, |fact| println!("    {fact}"))?;
+    println!("\n{}\n", guests[0].sh("agent status || true")?);
+    progress("Checking the cluster from outside the agent");
+    cluster::verify(&lab, &guests, |fact| println!("    {fact}"))?;
     if keep {
         progress(
             "It stays up until Ctrl-C. In another terminal:\n    cargo lab shell\n    cargo lab kubectl get nodes,pods -o wide",
@@ -110,6 +126,6 @@ pub fn in_guest(script: &str) -> Result<()> {
 pub fn kubectl(cache: &Cache, arguments: &[String]) -> Result<()> {
     let mut command = beside_demo(cache)?;
     let directory = cache.run_directory("demo");
-    command.arg(cache.kubernetes("kubectl")).arg("--kubeconfig").arg(directory.join("super-admin.conf"));
+    command.arg(cache.kubernetes("kubectl")).arg("--kubeconfig").arg(directory.join(KUBECONFIG));
     command.arg("--cache-dir").arg(directory.join("kubectl")).args(arguments).show()
 }

@@ -126,9 +126,9 @@ fn answer(zone: &mut HostedZone, request: &[u8]) -> Result<Vec<u8>> {
         for server in &zone.zone.name_servers {
             reply.add_answer(record(20, RData::NS(NS(absolute(server)?))));
         }
-    } else if let Some(set) = zone.served(&name, &kind) {
-        let addresses = set.values.iter().filter_map(|value| value.parse::<std::net::IpAddr>().ok());
-        reply.add_answers(addresses.map(|address| record(set.ttl, address.into())));
+    } else if let Some((ttl, values)) = zone.served(&name, &kind) {
+        let addresses = values.iter().filter_map(|value| value.parse::<std::net::IpAddr>().ok());
+        reply.add_answers(addresses.map(|address| record(ttl, address.into())));
     }
     if reply.answers.is_empty() {
         let apex = absolute(&zone.zone.name)?;

@@ -1,11 +1,12 @@
-//! One lab: a network, a cloud, DNS and a control plane. It must be made inside fresh namespaces.
+//! One lab: a network, a cloud, DNS and perhaps a control plane. It must be made inside fresh namespaces.
 
 use crate::aws::{self, SharedCloud};
 use crate::control_plane::ControlPlane;
 use crate::dns::Dns;
+use crate::guest::Guest;
 use crate::process::{Daemon, Run, command};
 use crate::setup::Cache;
-use agent_sim::cloud::Cloud;
+use agent_sim::cloud::{Cloud, OPERATOR, REGION};
 use agent_sim::example;
 use anyhow::Result;
 use std::fs;
@@ -23,12 +24,14 @@ pub const ROUTE53_SERVER: &str = "172.20.0.4";
 pub const METADATA: &str = "169.254.169.254";
 pub const BRIDGE: &str = "vpc";
 pub const MTU: u32 = 9001;
+pub const KUBECONFIG: &str = "super-admin.conf";
 
 pub struct Lab<'a> {
     pub place: Place<'a>,
     pub cloud: SharedCloud,
     pub dns: Dns,
-    pub control_plane: ControlPlane,
+    /// One on the host, for guests that only join.
+    pub control_plane: Option<ControlPlane>,
     _dhcp: Daemon,
     _servers: tokio::runtime::Runtime,
 }
@@ -42,6 +45,15 @@ pub struct Place<'a> {
 impl Place<'_> {
     pub fn path(&self, name: &str) -> PathBuf {
         self.directory.join(name)
+    }
+
+    pub fn kubectl(&self, words: &str) -> Command {
+        let mut kubectl = command(
+            self.cache.kubernetes("kubectl"),
+            &format!("--kubeconfig {KUBECONFIG} --cache-dir kubectl {words}"),
+        );
+        kubectl.current_dir(&self.directory);
+        kubectl
     }
 
     /// A program of the guests' Debian tree, run on the host. It sees the lab's directory as `/run`.
@@ -66,7 +78,7 @@ pub fn remove_disks(directory: &std::path::Path) {
 }
 
 impl<'a> Lab<'a> {
-    pub fn start(cache: &'a Cache, name: &str) -> Result<Self> {
+    pub fn start(cache: &'a Cache, name: &str, with_control_plane: bool) -> Result<Self> {
         let place = Place { cache, directory: cache.run_directory(name) };
         fs::remove_dir_all(&place.directory).ok();
         fs::create_dir_all(place.path("disks"))?;
@@ -78,15 +90,38 @@ impl<'a> Lab<'a> {
         let links = format!("link set lo up\nlink add {BRIDGE} address 02:00:00:00:00:01 mtu {MTU} up type bridge\n");
         command("ip", "-batch -").text_from(&(links + &addresses.concat()))?;
 
-        let (control_plane, ca) = ControlPlane::start(&place)?;
-        let mut cloud = Cloud::with_example(1, &ca);
+        let (control_plane, ca) = with_control_plane.then(|| ControlPlane::start(&place)).transpose()?.unzip();
+        let mut cloud = Cloud::with_example(1, &ca.unwrap_or_default());
         cloud.route53.sync_delay = std::time::Duration::from_secs(3);
-        cloud.route53.first_zone().set(&example::record("api"), "A", &[GATEWAY]);
+        if with_control_plane {
+            cloud.route53.first_zone().set(&example::record("api"), "A", &[GATEWAY]);
+        }
         let cloud = SharedCloud::new(cloud);
+        crate::router::start(&cloud)?;
         let servers = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
         servers.block_on(aws::serve(&cloud))?;
         let dns = Dns::start(&place, &cloud, &servers)?;
         Ok(Self { _dhcp: dhcp(&place)?, place, cloud, dns, control_plane, _servers: servers })
+    }
+
+    pub fn kubectl(&self, words: &str) -> Command {
+        self.place.kubectl(words)
+    }
+
+    /// One of `agent cluster`'s commands, as an operator runs it from a laptop.
+    pub fn agent(&self, words: &str) -> Command {
+        let mut agent =
+            command(self.place.cache.agent(), &format!("{words} --store {} --region {REGION}", example::STORE));
+        agent.env_clear().envs([("AWS_ACCESS_KEY_ID", OPERATOR), ("AWS_SECRET_ACCESS_KEY", "lab")]);
+        agent.env("AWS_ENDPOINT_URL", format!("http://{GATEWAY}:4566"));
+        agent.env("AWS_EC2_METADATA_SERVICE_ENDPOINT", format!("http://{GATEWAY}:1"));
+        agent
+    }
+
+    /// Points [`Self::kubectl`] at a guest's API server.
+    pub fn use_api_of(&self, guest: &Guest) -> Result<()> {
+        let kubeconfig = self.agent(&format!("cluster kubeconfig --server https://{}:6443", guest.address)).text()?;
+        Ok(fs::write(self.place.path(KUBECONFIG), kubeconfig)?)
     }
 }
 

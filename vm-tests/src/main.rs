@@ -4,10 +4,12 @@ mod aws;
 mod control_plane;
 mod demo;
 mod dns;
+mod etcd;
 mod guest;
 mod isolate;
 mod lab;
 mod process;
+mod router;
 mod runner;
 mod scenarios;
 mod setup;
@@ -33,7 +35,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Boot an etcd member on an image with no EBS udev rules, and watch it become a Ready node
+    /// Launch a control-plane node and a worker at an empty bucket, and watch them become a cluster
     Demo {
         /// Use the simulated world: no root, no QEMU and no SDK build
         #[arg(long)]
@@ -46,7 +48,7 @@ enum Command {
     Test(runner::Selection),
     /// List the guest scenarios
     List,
-    /// Open a root shell in the guest of `demo --keep`, or run one command there
+    /// Open a root shell on the control-plane node of `demo --keep`, or run one command there
     Shell {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         command: Vec<String>,

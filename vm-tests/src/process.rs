@@ -71,7 +71,10 @@ pub fn eventually<T>(seconds: u64, what: &str, mut attempt: impl FnMut() -> Resu
             Err(error) if started.elapsed().as_secs() > seconds => {
                 bail!("gave up on {what} after {seconds}s: {error:#}")
             }
-            Err(_) => std::thread::sleep(Duration::from_secs(1)),
+            // Each attempt takes time from whatever it waits for.
+            Err(_) => {
+                std::thread::sleep((started.elapsed() / 10).clamp(Duration::from_secs(1), Duration::from_secs(3)))
+            }
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::isolate;
 use crate::process::{Run, progress};
-use crate::scenarios::{SUITES, Suite};
+use crate::scenarios::{AnySuite, SUITES};
 use crate::setup::{self, Cache};
 use anyhow::{Context, Result, ensure};
 use std::fs;
@@ -27,14 +27,14 @@ pub struct Selection {
 
 pub fn list() -> Result<()> {
     for suite in SUITES {
-        println!("{}{}", suite.name, if suite.by_default { "" } else { " (with --all)" });
-        suite.scenarios.iter().for_each(|(name, _)| println!("  {name}"));
+        println!("{}{}", suite.name(), if suite.by_default() { "" } else { " (with --all)" });
+        suite.scenarios().iter().for_each(|name| println!("  {name}"));
     }
     Ok(())
 }
 
 pub fn test(cache: &Cache, selection: &Selection) -> Result<()> {
-    let known = || SUITES.iter().flat_map(|suite| suite.scenarios.iter().map(|(name, _)| *name).chain([suite.name]));
+    let known = || SUITES.iter().flat_map(|suite| suite.scenarios().into_iter().chain([suite.name()]));
     for name in &selection.names {
         ensure!(known().any(|it| it == name), "there is no scenario `{name}`; `cargo lab list` shows them");
     }
@@ -52,27 +52,20 @@ pub fn test(cache: &Cache, selection: &Selection) -> Result<()> {
         .ok()
         .filter(|text| selection.resume && text.starts_with(&build))
         .unwrap_or(build + "\n");
-    let chosen = |suite: &Suite| {
+    let chosen = |suite: &dyn AnySuite| {
         let is_asked = |name: &&str| match &selection.names[..] {
-            [] => suite.by_default || selection.all,
-            names => names.iter().any(|it| it == name || it == suite.name),
+            [] => suite.by_default() || selection.all,
+            names => names.iter().any(|it| it == name || it == suite.name()),
         };
-        suite
-            .scenarios
-            .iter()
-            .map(|(name, _)| *name)
-            .filter(is_asked)
-            .filter(|name| !earlier.lines().any(|it| it == *name))
-            .collect()
+        suite.scenarios().into_iter().filter(is_asked).filter(|name| !earlier.lines().any(|it| it == *name)).collect()
     };
-    let work: Vec<(&Suite, Vec<&str>)> = SUITES.iter().map(|suite| (suite, chosen(suite))).collect();
+    let work: Vec<(&dyn AnySuite, Vec<&str>)> = SUITES.iter().map(|suite| (*suite, chosen(*suite))).collect();
     let total: usize = work.iter().map(|(_, names)| names.len()).sum();
-    if work.iter().any(|(suite, names)| !suite.by_default && !names.is_empty()) {
+    if work.iter().any(|(suite, names)| !suite.by_default() && !names.is_empty()) {
         setup::kubernetes(cache, setup::OLDER_KUBERNETES, &["kube-apiserver"])?;
     }
     progress(format!("Running {total} guest scenarios"));
 
-    let queue = Mutex::new(work.iter().filter(|(_, names)| !names.is_empty()));
     let passed = Mutex::new((0, earlier.clone()));
     let note_pass = |name: &str| {
         if let Ok(mut passed) = passed.lock() {
@@ -80,29 +73,28 @@ pub fn test(cache: &Cache, selection: &Selection) -> Result<()> {
             fs::write(&record, &passed.1).ok();
         }
     };
+    let run = |(suite, names): &(&dyn AnySuite, Vec<&str>)| {
+        if let Err(error) = run_suite(cache, *suite, names, note_pass) {
+            eprintln!("{}: {error}; its logs are in {}", suite.name(), cache.run_directory(suite.name()).display());
+        }
+    };
+    let (clusters, singles): (Vec<_>, Vec<_>) =
+        work.iter().filter(|it| !it.1.is_empty()).partition(|it| it.0.is_a_cluster());
+    let queue = Mutex::new(singles.into_iter());
     std::thread::scope(|scope| {
         for _ in 0..AT_ONCE {
-            scope.spawn(|| {
-                while let Some((suite, names)) = queue.lock().ok().and_then(|mut queue| queue.next()) {
-                    if let Err(error) = run_suite(cache, suite, names, note_pass) {
-                        eprintln!(
-                            "{}: {error}; its logs are in {}",
-                            suite.name,
-                            cache.run_directory(suite.name).display()
-                        );
-                    }
-                }
-            });
+            scope.spawn(|| std::iter::from_fn(|| queue.lock().ok()?.next()).for_each(run));
         }
     });
+    clusters.into_iter().for_each(run);
     let passed = passed.lock().map_or(0, |passed| passed.0);
     println!("guests: {passed} passed, {} failed", total - passed);
     ensure!(passed == total, "guest scenarios failed");
     Ok(())
 }
 
-fn run_suite(cache: &Cache, suite: &Suite, names: &[&str], note_pass: impl Fn(&str)) -> Result<()> {
-    let mut child = isolate::command(cache, "suite").arg(suite.name).args(names).stdout(Stdio::piped()).spawn()?;
+fn run_suite(cache: &Cache, suite: &dyn AnySuite, names: &[&str], note_pass: impl Fn(&str)) -> Result<()> {
+    let mut child = isolate::command(cache, "suite").arg(suite.name()).args(names).stdout(Stdio::piped()).spawn()?;
     for line in BufReader::new(child.stdout.take().context("no pipe")?).lines() {
         let line = line?;
         println!("{line}");

@@ -1,10 +1,11 @@
-//! EBS volumes.
+//! Volumes, instances and routes.
 
 use crate::Aws;
 use agent_core::names::{InstanceId, VolumeId};
-use agent_core::ports::{Attachment, Ec2, Outcome, Volume, arn};
+use agent_core::ports::{Attachment, Ec2, OtherInstance, Outcome, Route, RouteTable, Volume, arn};
 use async_trait::async_trait;
-use aws_sdk_ec2::types::{self, Filter, Tag};
+use aws_sdk_ec2::types::{self, AttributeBooleanValue, Filter, InstanceAttributeName, Tag};
+use ipnet::IpNet;
 
 #[async_trait]
 impl Ec2 for Aws {
@@ -23,20 +24,110 @@ impl Ec2 for Aws {
     async fn attach(&self, region: &str, volume: &VolumeId, instance: &InstanceId, device: &str) -> Outcome<()> {
         let ec2 = &self.clients(region).await?.ec2;
         let request = ec2.client.attach_volume().volume_id(&**volume).instance_id(&**instance).device(device);
-        self.finish(ec2, ("ec2:AttachVolume", &arn::volume(region, volume)), request.send().await).map(drop)
+        self.finish(ec2, ("ec2:AttachVolume", &arn::ec2(region, "volume", volume)), request.send().await).map(drop)
     }
 
     async fn detach(&self, region: &str, volume: &VolumeId, instance: &InstanceId) -> Outcome<()> {
         let ec2 = &self.clients(region).await?.ec2;
         let request = ec2.client.detach_volume().volume_id(&**volume).instance_id(&**instance);
-        self.finish(ec2, ("ec2:DetachVolume", &arn::volume(region, volume)), request.send().await).map(drop)
+        self.finish(ec2, ("ec2:DetachVolume", &arn::ec2(region, "volume", volume)), request.send().await).map(drop)
     }
 
     async fn tag(&self, region: &str, volume: &VolumeId, key: &str, value: &str) -> Outcome<()> {
         let ec2 = &self.clients(region).await?.ec2;
         let request = ec2.client.create_tags().resources(&**volume).tags(Tag::builder().key(key).value(value).build());
-        self.finish(ec2, ("ec2:CreateTags", &arn::volume(region, volume)), request.send().await).map(drop)
+        self.finish(ec2, ("ec2:CreateTags", &arn::ec2(region, "volume", volume)), request.send().await).map(drop)
     }
+
+    async fn instances(&self, region: &str, ids: &[InstanceId]) -> Outcome<Vec<OtherInstance>> {
+        let (ec2, mut instances) = (&self.clients(region).await?.ec2, Vec::new());
+        // By filter, which takes 200 values. Asked for directly, one unknown id fails the whole call.
+        for ids in ids.chunks(200) {
+            let filter =
+                Filter::builder().name("instance-id").set_values(Some(ids.iter().map(|id| id.to_string()).collect()));
+            let mut pages =
+                ec2.client.describe_instances().filters(filter.build()).max_results(1000).into_paginator().send();
+            while let Some(page) = pages.next().await {
+                let page = self.finish(ec2, ("ec2:DescribeInstances", "*"), page)?;
+                instances.extend(page.reservations().iter().flat_map(|it| it.instances()).filter_map(instance));
+            }
+        }
+        Ok(instances)
+    }
+
+    async fn checks_addresses(&self, region: &str, instance: &InstanceId) -> Outcome<bool> {
+        let ec2 = &self.clients(region).await?.ec2;
+        let request = ec2.client.describe_instance_attribute().instance_id(&**instance);
+        let result = request.attribute(InstanceAttributeName::SourceDestCheck).send().await;
+        let reply =
+            self.finish(ec2, ("ec2:DescribeInstanceAttribute", &arn::ec2(region, "instance", instance)), result)?;
+        Ok(reply.source_dest_check().and_then(|check| check.value()) != Some(false))
+    }
+
+    async fn stop_checking_addresses(&self, region: &str, instance: &InstanceId) -> Outcome<()> {
+        let ec2 = &self.clients(region).await?.ec2;
+        let request = ec2.client.modify_instance_attribute().instance_id(&**instance);
+        let result = request.source_dest_check(AttributeBooleanValue::builder().value(false).build()).send().await;
+        self.finish(ec2, ("ec2:ModifyInstanceAttribute", &arn::ec2(region, "instance", instance)), result).map(drop)
+    }
+
+    async fn route_tables(&self, region: &str, tag_key: &str) -> Outcome<Vec<RouteTable>> {
+        let (ec2, mut tables) = (&self.clients(region).await?.ec2, Vec::new());
+        let filter = Filter::builder().name("tag-key").values(tag_key).build();
+        let mut pages = ec2.client.describe_route_tables().filters(filter).max_results(100).into_paginator().send();
+        while let Some(page) = pages.next().await {
+            tables.extend(
+                self.finish(ec2, ("ec2:DescribeRouteTables", "*"), page)?.route_tables().iter().filter_map(table),
+            );
+        }
+        Ok(tables)
+    }
+
+    async fn create_route(&self, region: &str, table: &str, destination: IpNet, interface: &str) -> Outcome<()> {
+        let ec2 = &self.clients(region).await?.ec2;
+        let request = ec2.client.create_route().route_table_id(table).network_interface_id(interface);
+        let request = match destination {
+            IpNet::V4(range) => request.destination_cidr_block(range.to_string()),
+            IpNet::V6(range) => request.destination_ipv6_cidr_block(range.to_string()),
+        };
+        self.finish(ec2, ("ec2:CreateRoute", &arn::ec2(region, "route-table", table)), request.send().await).map(drop)
+    }
+
+    async fn delete_route(&self, region: &str, table: &str, destination: IpNet) -> Outcome<()> {
+        let ec2 = &self.clients(region).await?.ec2;
+        let request = ec2.client.delete_route().route_table_id(table);
+        let request = match destination {
+            IpNet::V4(range) => request.destination_cidr_block(range.to_string()),
+            IpNet::V6(range) => request.destination_ipv6_cidr_block(range.to_string()),
+        };
+        self.finish(ec2, ("ec2:DeleteRoute", &arn::ec2(region, "route-table", table)), request.send().await).map(drop)
+    }
+}
+
+fn instance(instance: &types::Instance) -> Option<OtherInstance> {
+    let is_primary = |it: &&types::InstanceNetworkInterface| {
+        it.attachment().is_some_and(|at| at.device_index() == Some(0) && at.network_card_index().unwrap_or(0) == 0)
+    };
+    let primary = instance.network_interfaces().iter().find(is_primary);
+    let ipv6 = instance.ipv6_address().or_else(|| primary?.ipv6_addresses().first()?.ipv6_address());
+    Some(OtherInstance {
+        id: instance.instance_id()?.parse().ok()?,
+        state: instance.state()?.name()?.as_str().into(),
+        addresses: instance.private_ip_address().into_iter().chain(ipv6).filter_map(|it| it.parse().ok()).collect(),
+        interface: primary.and_then(|it| it.network_interface_id()).map(String::from),
+    })
+}
+
+fn table(table: &types::RouteTable) -> Option<RouteTable> {
+    let route = |route: &types::Route| {
+        Some(Route {
+            destination: route.destination_cidr_block().or(route.destination_ipv6_cidr_block())?.parse().ok()?,
+            interface: route.network_interface_id().map(String::from),
+            instance: route.instance_id().map(String::from),
+            blackhole: route.state() == Some(&types::RouteState::Blackhole),
+        })
+    };
+    Some(RouteTable { id: table.route_table_id()?.into(), routes: table.routes().iter().filter_map(route).collect() })
 }
 
 fn volume(volume: &types::Volume) -> Option<Volume> {

@@ -10,6 +10,9 @@ mod s3;
 
 use agent_core::fault::Fault;
 use agent_core::ports::Outcome;
+use aws_config::environment::EnvironmentVariableRegionProvider;
+use aws_config::meta::region::RegionProviderChain;
+use aws_config::profile::ProfileFileRegionProvider;
 use aws_config::retry::RetryConfig;
 use aws_config::timeout::TimeoutConfig;
 use aws_config::{BehaviorVersion, ConfigLoader, Region, SdkConfig};
@@ -62,6 +65,12 @@ impl Aws {
 
     fn new(loader: Box<dyn Fn() -> ConfigLoader + Send + Sync>) -> Self {
         Self { loader, regions: Default::default(), bucket_regions: Mutex::default(), calls: Mutex::default() }
+    }
+
+    /// The region that the user's variables or profile name. The metadata service is not asked.
+    pub async fn usual_region() -> Option<String> {
+        let providers = RegionProviderChain::first_try(EnvironmentVariableRegionProvider::new());
+        providers.or_else(ProfileFileRegionProvider::new()).region().await.map(|region| region.to_string())
     }
 
     /// How many calls were made, by IAM action and outcome.

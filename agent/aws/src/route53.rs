@@ -107,12 +107,14 @@ fn zone(zone: &types::HostedZone) -> Option<Zone> {
 
 fn record_set(set: &ResourceRecordSet) -> RecordSet {
     let alias = set.alias_target().map(|target| format!("an alias of {}", target.dns_name()));
+    let is_multivalue = set.multi_value_answer() == Some(true) && set.health_check_id().is_none();
     RecordSet {
         name: plain(set.name()),
         kind: set.r#type().as_str().into(),
         ttl: set.ttl().and_then(|ttl| ttl.try_into().ok()).unwrap_or_default(),
         values: set.resource_records().iter().map(|record| record.value().into()).collect(),
-        routing: alias.or(set.set_identifier().map(|id| format!("the routed set {id}"))),
+        multivalue: set.set_identifier().filter(|_| is_multivalue).map(String::from),
+        routing: alias.or(set.set_identifier().filter(|_| !is_multivalue).map(|id| format!("the routed set {id}"))),
     }
 }
 
@@ -124,7 +126,9 @@ fn batch(changes: &[Change]) -> Result<ChangeBatch, BuildError> {
             Change::Delete(set) => (ChangeAction::Delete, set),
         };
         let values = set.values.iter().map(|value| ResourceRecord::builder().value(value).build());
-        let set = ResourceRecordSet::builder().name(&set.name).r#type(set.kind.as_str().into()).ttl(set.ttl.into());
+        let routed = ResourceRecordSet::builder().set_multi_value_answer(set.multivalue.as_ref().map(|_| true));
+        let routed = routed.set_set_identifier(set.multivalue.clone());
+        let set = routed.name(&set.name).r#type(set.kind.as_str().into()).ttl(set.ttl.into());
         let set = set.set_resource_records(Some(values.collect::<Result<_, _>>()?)).build()?;
         batch = batch.changes(types::Change::builder().action(action).resource_record_set(set).build()?);
     }

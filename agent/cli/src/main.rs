@@ -82,9 +82,13 @@ enum Command {
     /// Print a cluster.toml for another tool's config
     #[command(subcommand)]
     Import(Import),
-    /// Look at a whole cluster, from anywhere
+    /// Create, change, restore or look at a whole cluster, from anywhere
+    Cluster(cluster::Arguments),
+    /// List or change etcd's members, from any of them
     #[command(subcommand)]
-    Cluster(Cluster),
+    Member(member::Command),
+    /// Print the least IAM policy for a group, offline
+    IamPolicy(iam_policy::Arguments),
 }
 
 #[derive(Subcommand)]
@@ -96,19 +100,16 @@ enum Import {
     },
 }
 
-#[derive(Subcommand)]
-enum Cluster {
-    /// Show every etcd slot and every reporting node, with what blocks it
-    Status(cluster::Target),
-}
-
 fn duration(text: &str) -> Result<Duration, humantime::DurationError> {
     text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text))
 }
 
 fn main() -> ExitCode {
     let Cli { options, command } = Cli::parse();
-    if matches!(command, Command::Plan | Command::Doctor | Command::Bundle { .. } | Command::Cluster(_)) {
+    if matches!(
+        command,
+        Command::Plan | Command::Doctor | Command::Bundle { .. } | Command::Cluster(_) | Command::Member(_)
+    ) {
         wiring::adopt_daemon_environment();
     }
     // One thread: the engine is sequential, and blocking work has a pool of its own.
@@ -132,7 +133,9 @@ async fn dispatch(options: &Options, command: Command) -> anyhow::Result<Exit> {
         Command::Doctor => doctor::run(options).await,
         Command::Bundle { out } => doctor::bundle(options, out).await,
         Command::Import(Import::Kops { file }) => import::kops(options, &file),
-        Command::Cluster(Cluster::Status(target)) => cluster::status(options, target).await,
+        Command::Cluster(arguments) => cluster::run(options, arguments).await,
+        Command::Member(command) => member::run(options, command).await,
+        Command::IamPolicy(arguments) => iam_policy::run(&arguments),
         Command::Check { file, strict } => check::run(options, &file, strict),
         Command::Render(inputs) => render::run(options, &inputs).await,
         Command::Explain { code } => explain::run(options, code.as_deref()),

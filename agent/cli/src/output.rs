@@ -6,7 +6,7 @@ use agent_core::text::printable;
 use agent_core::view::{BAD, CAUTION};
 use anstream::{eprintln, println};
 use anyhow::Context;
-use std::io::Read;
+use std::io::{IsTerminal, Read};
 use std::path::Path;
 use std::process::ExitCode;
 
@@ -31,6 +31,29 @@ impl From<Exit> for ExitCode {
 
 pub fn json(value: &impl serde::Serialize) -> anyhow::Result<()> {
     println!("{}", serde_json::to_string_pretty(value)?);
+    Ok(())
+}
+
+/// What a command has done, a line each.
+pub fn done(options: &Options, lines: &[String]) -> anyhow::Result<Exit> {
+    let lines: Vec<_> = lines.iter().map(|line| printable(line)).collect();
+    match options.json {
+        true => json(&serde_json::json!({ "done": lines }))?,
+        false => lines.iter().for_each(|line| println!("{line}")),
+    }
+    Ok(Exit::Success)
+}
+
+/// Asks before a step that cannot be undone, unless `--yes` was given.
+pub fn confirm(yes: bool, consequence: &str) -> anyhow::Result<()> {
+    if yes {
+        return Ok(());
+    }
+    anyhow::ensure!(std::io::stdin().is_terminal(), "{consequence}; give --yes to go ahead");
+    anstream::eprint!("{CAUTION}warning{CAUTION:#}: {consequence}. Type yes to go ahead: ");
+    let mut answer = String::new();
+    std::io::stdin().read_line(&mut answer)?;
+    anyhow::ensure!(answer.trim().eq_ignore_ascii_case("yes"), "nothing was changed");
     Ok(())
 }
 

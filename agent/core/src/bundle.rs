@@ -20,11 +20,16 @@ const FILES: &[&str] = &[
     "/proc/1/mountinfo",
     "/proc/swaps",
     "/proc/version",
+    paths::ETCD_HOSTS,
+    paths::KUBEADM_CONFIG,
+    "/var/lib/bootstrap-agent/api-dns.json",
     "/var/lib/bootstrap-agent/dns.json",
+    "/var/lib/bootstrap-agent/rosters.json",
     "/var/lib/bootstrap-agent/slot.json",
     "/var/lib/bootstrap-agent/volumes.json",
 ];
 const DIRECTORIES: &[&str] = &[
+    paths::STATIC_PODS,
     "/etc/modules-load.d",
     "/etc/sysctl.d",
     "/etc/systemd/networkd.conf.d",

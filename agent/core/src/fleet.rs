@@ -1,5 +1,6 @@
 //! `agent cluster status`: every slot and every reporting node, read from outside the cluster.
 
+use crate::etcd::{self, Roster};
 use crate::finding::{Code, Finding};
 use crate::phases::{marks, place};
 use crate::ports::Ports;
@@ -68,7 +69,7 @@ pub async fn survey(ports: &Ports, store: &Store, region: Option<&str>) -> Resul
     let fetch = async |key: &String| {
         let bytes = store.require(ports, key).await.map_err(|finding| finding.to_string())?;
         // A node may write only its own key, so the key says who is speaking, and the body does not.
-        let instance = printable(key.trim_start_matches(report::FOLDER).trim_end_matches(".json"));
+        let instance = printable(key.rsplit('/').next().unwrap_or_default().trim_end_matches(".json"));
         let status = serde_json::from_slice::<Status>(&bytes);
         Ok((instance, status.map_err(|_| printable(&format!("{} is not a status report", store.address(key))))?))
     };
@@ -76,9 +77,17 @@ pub async fn survey(ports: &Ports, store: &Store, region: Option<&str>) -> Resul
     for result in stream::iter(&keys).map(fetch).buffered(16).collect::<Vec<Result<_, String>>>().await {
         result.map_or_else(|why| unknown.push(why), |report| reports.push(report));
     }
+    // An instance has two reports if its role has changed.
+    reports.sort_by(|(a, older), (b, newer)| (a, &newer.time).cmp(&(b, &older.time)));
+    reports.dedup_by(|a, b| a.0 == b.0);
     let nodes: Vec<NodeRow> = reports.iter().map(|(instance, status)| node_row(ports, instance, status)).collect();
 
-    let spec = config::etcd_slots(&config).map_err(invalid)?;
+    // Where a roster cannot be read, the slots in the config are the best guess.
+    let main = Roster::read(ports, store, config::MAIN_ETCD).await.ok().flatten();
+    let rosters =
+        config.etcd.keys().filter(|name| ***name == *config::MAIN_ETCD).cloned().zip(main.map(|it| it.roster));
+    let spec =
+        etcd::slots(&config.cluster.name, &config::etcd_clusters(&config), &rosters.collect()).map_err(invalid)?;
     let reported =
         reports.iter().find_map(|(_, status)| status.node.region.as_ref()?.parse::<crate::names::Label>().ok());
     let volumes = match region.or(reported.as_deref()).filter(|_| !spec.slots.is_empty()) {

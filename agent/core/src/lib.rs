@@ -5,21 +5,26 @@
 //! Nothing here starts a thread, reads the wall clock or iterates in hash order, so that a
 //! simulation replays exactly from its seed.
 
+pub mod admin;
 pub mod boot;
 pub mod bundle;
 pub mod config;
 pub mod doctor;
 pub mod engine;
+pub mod etcd;
 pub mod fault;
 pub mod finding;
 pub mod fleet;
 pub mod import;
+pub mod join_token;
+pub mod kubeconfig;
 pub mod metrics;
 pub mod names;
 pub mod node;
 pub mod paths;
 pub mod phases;
 pub mod pki;
+pub mod policy;
 pub mod ports;
 pub mod redact;
 pub mod render;

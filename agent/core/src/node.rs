@@ -1,9 +1,10 @@
 //! The description of one node. A front end makes it from what users write; phases see nothing else.
 
-use crate::config::{ApiEndpoint, Conflist, Reporting, Visibility};
-use crate::names::{DnsName, InstanceId, Label, ZoneId};
+use crate::config::{ApiEndpoint, Backups, Conflist, Reporting, Visibility};
+use crate::names::{DnsName, InstanceId, Label, Version, ZoneId};
 use crate::ports::Filesystem;
 use crate::store::Store;
+use ipnet::IpNet;
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -16,6 +17,9 @@ pub struct Instance {
     pub zone: String,
     pub ipv4: Option<Ipv4Addr>,
     pub ipv6: Option<Ipv6Addr>,
+    /// It can change while the instance runs.
+    pub public_ipv4: Option<Ipv4Addr>,
+    pub account: Option<String>,
     pub vpc: Option<String>,
     pub role: Option<String>,
 }
@@ -33,6 +37,8 @@ pub struct Node {
     pub instance: Instance,
     pub store: Store,
     pub etcd: Option<EtcdSpec>,
+    pub quorum: Option<QuorumSpec>,
+    pub control_plane: Option<ControlPlaneSpec>,
     pub dns: Option<DnsSpec>,
     pub host: HostSpec,
     pub runtime: RuntimeSpec,
@@ -40,6 +46,8 @@ pub struct Node {
     pub kubelet: KubeletSpec,
     /// `None` for a standalone kubelet.
     pub api: Option<ApiEndpoint>,
+    /// The ranges within which VPC routes lead to pods.
+    pub routed_pods: Vec<IpNet>,
     pub reporting: Reporting,
 }
 
@@ -58,12 +66,60 @@ pub struct VolumeSpec {
     pub record: DnsName,
 }
 
+/// The etcd clusters that the agent runs, and that this node is a member or a client of.
+#[derive(Clone, Debug, PartialEq)]
+pub struct QuorumSpec {
+    /// `main` first.
+    pub clusters: Vec<EtcdCluster>,
+    pub backups: Backups,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct EtcdCluster {
+    pub name: Label,
+    /// They count only until the cluster is founded.
+    pub founders: Vec<Label>,
+    pub filesystem: Filesystem,
+    pub image: String,
+    pub settings: serde_json::Value,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ControlPlaneSpec {
+    pub version: Version,
+    /// Where everyone else finds the API.
+    pub shared_endpoint: ApiEndpoint,
+    pub port: u16,
+    pub address: IpAddr,
+    /// The names and addresses in the API server's certificate.
+    pub names: Vec<String>,
+    /// kubeadm's `ClusterConfiguration`, but for `etcd`.
+    pub kubeadm: serde_json::Value,
+    /// Routes and the Nodes of terminated instances are then that controller's business.
+    pub has_cloud_controller: bool,
+}
+
+impl ControlPlaneSpec {
+    pub fn own_endpoint(&self) -> ApiEndpoint {
+        ApiEndpoint::on_loopback(self.port)
+    }
+}
+
+/// A name that every API server shares.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ApiRecord {
+    pub name: DnsName,
+    /// It gets the instance's public address, if there is one.
+    pub public: bool,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DnsSpec {
     pub zone: ZoneChoice,
     pub ttl: u32,
     /// The node's own name, if it publishes one. A member's names come with its slot.
     pub node_record: Option<DnsName>,
+    pub api_records: Vec<ApiRecord>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -110,4 +166,38 @@ pub struct KubeletSpec {
     /// The whole `KubeletConfiguration`, but for a `resolvConf` that the host decides.
     pub config: serde_json::Value,
     pub flags: BTreeMap<String, String>,
+}
+
+impl Node {
+    /// Whether it runs a member of etcd, and does not only hold one's volumes.
+    pub fn is_member(&self) -> bool {
+        self.etcd.is_some() && self.quorum.is_some()
+    }
+
+    pub fn backups(&self) -> Option<&Backups> {
+        Some(&self.quorum.as_ref()?.backups).filter(|backups| backups.enabled)
+    }
+
+    pub fn etcd_clusters(&self) -> &[EtcdCluster] {
+        self.quorum.as_ref().map_or(&[], |quorum| &quorum.clusters)
+    }
+
+    pub fn has_own_names(&self) -> bool {
+        self.dns.as_ref().is_some_and(|dns| dns.node_record.is_some() || self.etcd.is_some())
+    }
+
+    pub fn has_api_names(&self) -> bool {
+        self.dns.as_ref().is_some_and(|dns| !dns.api_records.is_empty())
+    }
+
+    /// Whether the name by which other nodes find the API is one that this node publishes.
+    pub fn publishes_endpoint(&self) -> bool {
+        let host = self.control_plane.as_ref().map(|spec| spec.shared_endpoint.host_and_port().0);
+        self.dns.iter().flat_map(|dns| &dns.api_records).any(|record| Some(&*record.name) == host)
+    }
+
+    /// Whether it does a cloud controller's work.
+    pub fn tends_nodes(&self) -> bool {
+        self.control_plane.as_ref().is_some_and(|spec| !spec.has_cloud_controller)
+    }
 }

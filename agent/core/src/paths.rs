@@ -12,11 +12,20 @@ pub const CNI_CONFIG: &str = "/etc/cni/net.d/10-bootstrap-agent.conflist";
 
 // kubeadm's layout, so that its tools and runbooks apply.
 pub const CLUSTER_CA: &str = "/etc/kubernetes/pki/ca.crt";
+pub const PKI: &str = "/etc/kubernetes/pki";
 pub const BOOTSTRAP_KUBECONFIG: &str = "/etc/kubernetes/bootstrap-kubelet.conf";
 pub const KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
 pub const KUBELET_CONFIG: &str = "/var/lib/kubelet/config.yaml";
 pub const KUBELET_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
 pub const STATIC_PODS: &str = "/etc/kubernetes/manifests";
+/// `.crt` and `.key`: the client certificate that a control-plane node signs for its own kubelet.
+pub const KUBELET_OWN_PAIR: &str = "/var/lib/kubelet/pki/kubelet-client-own";
+/// The agent's way into its own API server.
+pub const SUPER_ADMIN_KUBECONFIG: &str = "/etc/kubernetes/super-admin.conf";
+pub const KUBEADM_CONFIG: &str = "/etc/kubernetes/kubeadm.yaml";
+/// `/etc/hosts` in the pods of etcd and the API server.
+pub const ETCD_HOSTS: &str = "/etc/kubernetes/etcd-hosts";
+pub const POD_LOGS: &str = "/var/log/pods";
 
 pub const RESOLV_CONF: &str = "/etc/resolv.conf";
 pub const RESOLVED_UPSTREAMS: &str = "/run/systemd/resolve/resolv.conf";

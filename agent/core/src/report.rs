@@ -1,7 +1,9 @@
 //! Getting word out of a node that nobody can log in to.
 
 use crate::engine::Board;
-use crate::ports::Ports;
+use crate::finding::Code;
+use crate::node::Instance;
+use crate::ports::{Ports, arn};
 use crate::status::Status;
 use std::time::Duration;
 use tokio::time::{Instant, sleep};
@@ -39,28 +41,45 @@ impl Console {
     }
 }
 
+/// IAM can confine an instance to a key that holds its ARN, and not to one that holds only its id.
+/// A node uses whichever its role allows.
+fn key(instance: &Instance, by_arn: bool) -> String {
+    let arn =
+        arn::ec2(&instance.region, "instance", &instance.id).replace('*', instance.account.as_deref().unwrap_or(""));
+    format!("{FOLDER}{}.json", if by_arn { &arn } else { &*instance.id })
+}
+
 /// Keeps this node's object in the store current, if the config asks for that. Never returns.
-pub async fn to_store(ports: &Ports, board: &Board) {
+pub(crate) async fn to_store(ports: &Ports, board: &Board) {
     let mut sent: Option<((bool, Vec<String>), Instant)> = None;
-    let mut failing = false;
+    let mut by_arn = false;
     loop {
         sleep(STORE_GAP).await;
+        let Some(node) = board.node().filter(|node| node.reporting.report_to_store) else {
+            board.set_unreported(None);
+            continue;
+        };
         let status = board.status(ports.host.now());
-        let store = board.reporting().filter(|(reporting, _)| reporting.report_to_store).map(|(_, store)| store);
-        let (Some(store), Some(instance)) = (store, &status.node.instance_id) else { continue };
         let gist = (status.ready, status.findings.iter().map(|finding| finding.code.clone()).collect());
         if sent.as_ref().is_some_and(|(last, at)| *last == gist && at.elapsed() < HEARTBEAT) {
             continue;
         }
         let body = serde_json::to_vec(&status).unwrap_or_default();
-        let failure = store.put(ports, &format!("{FOLDER}{instance}.json"), &body).await.err();
-        if let Some(finding) = failure.as_ref().filter(|_| !failing) {
+        let mut failure = node.store.put(ports, &key(&node.instance, by_arn), &body).await.err();
+        if failure.as_ref().is_some_and(|finding| finding.code() == Code::StoreDenied) {
+            by_arn = !by_arn;
+            failure = node.store.put(ports, &key(&node.instance, by_arn), &body).await.err();
+        }
+        let is_new = board.set_unreported(failure.clone());
+        if let Some(finding) = failure.as_ref().filter(|_| is_new) {
             tracing::warn!(code = finding.code().id(), "cannot report to the store: {finding}. {}", finding.fix());
         }
-        failing = failure.is_some();
         match failure {
             None => sent = Some((gist, Instant::now())),
-            Some(_) => sleep(5 * STORE_GAP).await,
+            Some(_) => {
+                sent = None;
+                sleep(5 * STORE_GAP).await;
+            }
         }
     }
 }

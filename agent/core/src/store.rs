@@ -3,13 +3,20 @@
 use crate::fault::{Fault, Kind};
 use crate::finding::{Code, Finding, allow};
 use crate::names::is_word;
-use crate::ports::{Content, Ports, arn};
+use crate::ports::{Bucket, Condition, Content, Object, Ports, arn};
+use crate::text::sha256_hex;
 use serde::{Deserialize, Serialize};
 use std::{fmt, str::FromStr};
 
 pub const CLUSTER_CONFIG: &str = "cluster.toml";
 pub const CA: &str = "pki/ca.crt";
 pub const JOIN_TOKEN: &str = "join/token";
+/// Each authority is one object, certificate and key together, so that no race can mix two.
+pub const PRIVATE: &str = "pki/private/";
+pub const CLUSTER_AUTHORITY: &str = "pki/private/ca.pem";
+pub const FRONT_PROXY_AUTHORITY: &str = "pki/private/front-proxy-ca.pem";
+pub const SERVICE_ACCOUNT_KEY: &str = "pki/private/service-account.key";
+pub const ETCD_AUTHORITIES: &str = "pki/private/etcd/";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
@@ -74,20 +81,45 @@ impl fmt::Display for StoreUrl {
 pub struct Store {
     pub url: StoreUrl,
     pub region: String,
+    pub kms_key: Option<String>,
+}
+
+enum Place<'a> {
+    S3(Bucket<'a>, String),
+    File(String),
 }
 
 impl Store {
+    pub fn new(url: StoreUrl, region: &str) -> Self {
+        Self { url, region: region.into(), kms_key: None }
+    }
+
     pub fn address(&self, key: &str) -> String {
         format!("{}/{key}", self.url)
     }
 
-    /// `None` only if the store says that there is no such object. A refusal is never absence.
-    pub async fn get(&self, ports: &Ports, key: &str) -> Result<Option<Vec<u8>>, Finding> {
+    fn place(&self, key: &str) -> Place<'_> {
         match &self.url {
-            StoreUrl::S3 { bucket, prefix } => ports.s3.get(&self.region, bucket, &format!("{prefix}{key}")).await,
-            StoreUrl::Directory(path) => Ok(ports.files.read(&format!("{path}/{key}")).await?.map(|file| file.bytes)),
+            StoreUrl::S3 { bucket, prefix } => {
+                let bucket = Bucket { region: &self.region, name: bucket, kms_key: self.kms_key.as_deref() };
+                Place::S3(bucket, format!("{prefix}{key}"))
+            }
+            StoreUrl::Directory(path) => Place::File(format!("{path}/{key}")),
+        }
+    }
+
+    /// `None` only if the store says that there is no such object. A refusal is never absence.
+    pub async fn object(&self, ports: &Ports, key: &str) -> Result<Option<Object>, Finding> {
+        let object = |file: Content| Object { version: sha256_hex(&file.bytes), bytes: file.bytes };
+        match self.place(key) {
+            Place::S3(bucket, key) => ports.s3.get(bucket, &key).await,
+            Place::File(path) => ports.files.read(&path).await.map(|file| file.map(object)),
         }
         .map_err(|fault| self.explain(key, fault))
+    }
+
+    pub async fn get(&self, ports: &Ports, key: &str) -> Result<Option<Vec<u8>>, Finding> {
+        Ok(self.object(ports, key).await?.map(|object| object.bytes))
     }
 
     pub async fn require(&self, ports: &Ports, key: &str) -> Result<Vec<u8>, Finding> {
@@ -96,27 +128,63 @@ impl Store {
     }
 
     pub async fn put(&self, ports: &Ports, key: &str, body: &[u8]) -> Result<(), Finding> {
-        match &self.url {
-            StoreUrl::S3 { bucket, prefix } => {
-                ports.s3.put(&self.region, bucket, &format!("{prefix}{key}"), body).await
+        self.put_if(ports, key, body, Condition::Always).await.map(drop)
+    }
+
+    /// `false` if another writer came first.
+    pub async fn put_if(&self, ports: &Ports, key: &str, body: &[u8], only: Condition<'_>) -> Result<bool, Finding> {
+        let path = match self.place(key) {
+            Place::File(path) => path,
+            Place::S3(bucket, full) => {
+                return ports.s3.put(bucket, &full, body, only).await.map_err(|fault| self.explain(key, fault));
             }
-            StoreUrl::Directory(path) => ports.files.write(&format!("{path}/{key}"), &Content::public(body)).await,
+        };
+        let is_secret = key.starts_with(PRIVATE) || key == JOIN_TOKEN;
+        let content = if is_secret { Content::private(body) } else { Content::public(body) };
+        Ok(match only {
+            Condition::Always => ports.files.write(&path, &content).await.map(|()| true)?,
+            Condition::Absent => ports.files.write_if(&path, &content, None).await?,
+            Condition::Unchanged(version) => match self.object(ports, key).await?.filter(|it| it.version == version) {
+                Some(old) => ports.files.write_if(&path, &content, Some(&old.bytes)).await?,
+                None => false,
+            },
+        })
+    }
+
+    /// The keys in `folder`, which ends with a slash. In a directory, that leaves out those in deeper folders.
+    pub async fn list(&self, ports: &Ports, folder: &str) -> Result<Vec<String>, Finding> {
+        let names = match self.place(folder) {
+            Place::S3(bucket, prefix) => {
+                let keys = ports.s3.list(bucket, &prefix).await?;
+                keys.iter().filter_map(|key| key.strip_prefix(&prefix)).map(String::from).collect()
+            }
+            Place::File(path) => ports.files.list(&path).await?,
+        };
+        Ok(names.iter().map(|name| format!("{folder}{name}")).collect())
+    }
+
+    pub async fn delete(&self, ports: &Ports, key: &str) -> Result<(), Finding> {
+        match self.place(key) {
+            Place::S3(bucket, key) => ports.s3.delete(bucket, &key).await,
+            Place::File(path) => ports.files.remove(&path).await,
         }
         .map_err(|fault| self.explain(key, fault))
     }
 
-    /// The keys in `folder`, which ends with a slash.
-    pub async fn list(&self, ports: &Ports, folder: &str) -> Result<Vec<String>, Finding> {
-        match &self.url {
-            StoreUrl::S3 { bucket, prefix } => {
-                let keys = ports.s3.list(&self.region, bucket, &format!("{prefix}{folder}")).await?;
-                Ok(keys.iter().filter_map(|key| key.strip_prefix(prefix)).map(String::from).collect())
-            }
-            StoreUrl::Directory(path) => {
-                let names = ports.files.list(&format!("{path}/{folder}")).await?;
-                Ok(names.iter().map(|name| format!("{folder}{name}")).collect())
-            }
+    pub async fn upload(&self, ports: &Ports, key: &str, from: &str) -> Result<(), Finding> {
+        match self.place(key) {
+            Place::S3(bucket, key) => ports.s3.upload(bucket, &key, from).await,
+            Place::File(path) => ports.files.copy(from, &path).await,
         }
+        .map_err(|fault| self.explain(key, fault))
+    }
+
+    pub async fn download(&self, ports: &Ports, key: &str, to: &str) -> Result<(), Finding> {
+        match self.place(key) {
+            Place::S3(bucket, key) => ports.s3.download(bucket, &key, to).await,
+            Place::File(path) => ports.files.copy(&path, to).await,
+        }
+        .map_err(|fault| self.explain(key, fault))
     }
 
     /// S3's 403 has three meanings: the policy, the KMS key, or no such object.
@@ -143,6 +211,9 @@ impl Store {
                     "Add to the role's policy: {}. If that is there, the object may not exist, which S3 admits only with: {may_list}",
                     allow(&fault.call, &fault.target)
                 )),
+            Kind::Rejected if fault.code == "NoSuchKey" => {
+                Finding::new(Code::StoreObjectMissing, format!("{address} does not exist"))
+            }
             Kind::Rejected if fault.code == "NoSuchBucket" => {
                 Finding::new(Code::StoreObjectMissing, format!("the bucket {bucket} does not exist"))
             }

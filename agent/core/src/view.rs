@@ -25,7 +25,7 @@ pub fn status(status: &Status) -> String {
     let mut text = format!("{style}{verdict}{style:#}  {}\n\n", printable(&facts.join(", ")));
     text.extend(status.findings.iter().map(|it| finding(it) + "\n"));
     text += &format!("{QUIET}PHASE     STATE    FOR      TRIES  DETAIL{QUIET:#}\n");
-    text.extend(status.phases.iter().map(phase));
+    text.extend(status.phases.iter().filter(|it| it.state != State::Skipped).map(phase));
     text
 }
 
@@ -76,10 +76,9 @@ impl Progress {
         let is_old = |it: &PhaseStatus| {
             old_phases.iter().any(|old| (&old.name, old.state, &old.detail) == (&it.name, it.state, &it.detail))
         };
+        let is_news = |it: &PhaseStatus| !matches!(it.state, State::Blocked | State::Skipped) && it.detail != "looking";
         let mut text = String::new();
-        for phase in
-            status.phases.iter().filter(|it| !is_old(it) && it.state != State::Blocked && it.detail != "looking")
-        {
+        for phase in status.phases.iter().filter(|it| !is_old(it) && is_news(it)) {
             let (style, state, detail) = (state_style(phase.state), phase.state.name(), printable(&phase.detail));
             let time = duration(status.uptime_seconds);
             text += &format!(

@@ -1,15 +1,17 @@
 //! Files, written so that a power cut leaves either the old content or the new.
 
 use crate::{blocking, if_exists, names_in};
-use agent_core::ports::{Content, Files, Outcome};
+use agent_core::ports::{Content, Files, Outcome, SCRATCH_PREFIX};
 use async_trait::async_trait;
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 /// Nothing that the agent reads comes near this.
 const LARGEST: u64 = 4 << 20;
+
+const TAIL: u64 = 16 << 10;
 
 pub struct LinuxFiles;
 
@@ -22,7 +24,67 @@ impl Files for LinuxFiles {
 
     async fn write(&self, path: &str, content: &Content) -> Outcome<()> {
         let (owned, content) = (PathBuf::from(path), content.clone());
-        blocking("write", path, move || write(&owned, &content)).await
+        blocking("write", path, move || write(&owned, &content.bytes[..], content.mode)).await
+    }
+
+    async fn write_if(&self, path: &str, content: &Content, expected: Option<&[u8]>) -> Outcome<bool> {
+        let (owned, content, expected) = (PathBuf::from(path), content.clone(), expected.map(Vec::from));
+        let work = move || {
+            create_parents(&owned)?;
+            let directory = File::open(parent(&owned))?;
+            directory.lock()?;
+            let is_as_expected = if_exists(read(&owned))?.map(|found| found.bytes) == expected;
+            if is_as_expected { write(&owned, &content.bytes[..], content.mode).map(|()| true) } else { Ok(false) }
+        };
+        blocking("write", path, work).await
+    }
+
+    async fn overwrite(&self, path: &str, content: &Content) -> Outcome<()> {
+        let (owned, bytes) = (PathBuf::from(path), content.bytes.clone());
+        let work = move || {
+            // Cut to length afterwards, so that no reader finds it empty.
+            let mut file = OpenOptions::new().write(true).open(owned)?;
+            file.write_all(&bytes)?;
+            file.set_len(bytes.len() as u64)?;
+            file.sync_all()
+        };
+        blocking("write", path, work).await
+    }
+
+    async fn copy(&self, from: &str, to: &str) -> Outcome<()> {
+        let paths = [from, to].map(PathBuf::from);
+        blocking("copy", from, move || write(&paths[1], File::open(&paths[0])?, 0o600)).await
+    }
+
+    async fn move_directory(&self, from: &str, to: &str) -> Outcome<()> {
+        let [source, target] = [from, to].map(PathBuf::from);
+        let work = move || {
+            nix::unistd::syncfs(File::open(&source)?)?;
+            fs::rename(&source, &target)?;
+            sync_parent(&target)
+        };
+        blocking("move", from, work).await
+    }
+
+    async fn remove_scratch(&self, path: &str) -> Outcome<()> {
+        let owned = PathBuf::from(path);
+        let work =
+            move || match owned.file_name().is_some_and(|name| name.to_string_lossy().starts_with(SCRATCH_PREFIX)) {
+                true => if_exists(fs::remove_dir_all(owned)).map(drop),
+                false => Err(io::Error::other("it is not a scratch directory")),
+            };
+        blocking("remove", path, work).await
+    }
+
+    async fn tail(&self, path: &str) -> Outcome<String> {
+        let owned = PathBuf::from(path);
+        let work = move || {
+            let (mut file, mut bytes) = (File::open(owned)?, Vec::new());
+            file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(TAIL)))?;
+            file.take(TAIL).read_to_end(&mut bytes)?;
+            Ok(String::from_utf8_lossy(&bytes).into())
+        };
+        blocking("read", path, work).await
     }
 
     async fn remove(&self, path: &str) -> Outcome<()> {
@@ -46,7 +108,7 @@ fn read(path: &Path) -> io::Result<Content> {
     }
 }
 
-fn write(path: &Path, content: &Content) -> io::Result<()> {
+fn write(path: &Path, mut content: impl Read, mode: u32) -> io::Result<()> {
     let name = path.file_name().ok_or_else(|| io::Error::other("the path has no file name"))?;
     // In the same directory, or containerd would miss the rename. Its ending is one that no program loads,
     // and it is always the same, so that a crash leaves at most one behind.
@@ -54,8 +116,8 @@ fn write(path: &Path, content: &Content) -> io::Result<()> {
     create_parents(path)?;
     if_exists(fs::remove_file(&temporary))?;
     let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&temporary)?;
-    file.write_all(&content.bytes)?;
-    file.set_permissions(Permissions::from_mode(content.mode))?;
+    io::copy(&mut content, &mut file)?;
+    file.set_permissions(Permissions::from_mode(mode))?;
     file.sync_all()?;
     fs::rename(&temporary, path)?;
     sync_parent(path)
@@ -70,8 +132,12 @@ fn create_parents(path: &Path) -> io::Result<()> {
     sync_parent(parent)
 }
 
+fn parent(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
 fn sync_parent(path: &Path) -> io::Result<()> {
-    File::open(path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new(".")))?.sync_all()
+    File::open(parent(path))?.sync_all()
 }
 
 #[cfg(test)]

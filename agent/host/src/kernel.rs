@@ -1,11 +1,13 @@
 //! The kernel's settings, and the programs in the image.
 
-use crate::{command, if_exists};
+use crate::{blocking, command, if_exists, programs};
 use agent_core::fault::Fault;
 use agent_core::pki::Secret;
 use agent_core::ports::{Host, Outcome, Resources};
 use async_trait::async_trait;
+use ipnet::IpNet;
 use std::collections::BTreeMap;
+use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -54,6 +56,29 @@ impl LinuxHost {
 impl Host for LinuxHost {
     fn now(&self) -> SystemTime {
         SystemTime::now()
+    }
+
+    async fn random(&self) -> Outcome<[u8; 32]> {
+        const SOURCE: &str = "/dev/random";
+        let mut bytes = [0; 32];
+        blocking("read", SOURCE, move || fs::File::open(SOURCE)?.read_exact(&mut bytes).map(|()| bytes)).await
+    }
+
+    async fn kubeadm(&self, words: &[&str], scratch: &str) -> Outcome<()> {
+        programs::kubeadm(words, scratch).await.map_err(|error| Fault::local("run", "kubeadm", error))
+    }
+
+    async fn run_in_image(&self, image: &str, directory: &str, words: &[String]) -> Outcome<()> {
+        let id = crate::network::cri::image_id(agent_core::paths::CONTAINERD_SOCKET, image).await?;
+        programs::run_in_image(&id, directory, words).await.map_err(|error| Fault::local("run", image, error))
+    }
+
+    async fn keeps_sources(&self, range: IpNet) -> Outcome<bool> {
+        programs::has_exemption(range).await.map_err(|error| Fault::local("read the NAT rule for", range, error))
+    }
+
+    async fn keep_sources(&self, range: IpNet) -> Outcome<()> {
+        programs::add_exemption(range).await.map_err(|error| Fault::local("add a NAT rule for", range, error))
     }
 
     async fn resources(&self) -> Outcome<Resources> {

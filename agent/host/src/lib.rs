@@ -7,6 +7,7 @@ mod files;
 mod kernel;
 mod metadata;
 mod network;
+mod programs;
 mod systemd;
 
 pub use disks::LinuxDisks;

@@ -3,10 +3,10 @@
 use agent_aws::Aws;
 use agent_core::fault::{Kind, Step};
 use agent_core::names::{DnsName, InstanceId, VolumeId, ZoneId};
-use agent_core::ports::{Change, Ec2, Metadata, RecordSet, Route53, S3};
+use agent_core::ports::{Bucket, Change, Condition, Ec2, Metadata, OtherInstance, RecordSet, Route53, S3};
 use agent_host::Imds;
 use agent_real_tests::{Moto, serve};
-use anyhow::{Error, Result};
+use anyhow::{Context, Error, Result};
 use axum::Router;
 use axum::http::{HeaderMap, StatusCode};
 use axum::routing::{get, put};
@@ -27,12 +27,30 @@ async fn moto_understands_every_call() -> Result<()> {
 
 async fn objects(moto: &Moto, aws: &Aws) -> Result<()> {
     moto.send("s3", "PUT", "/state", "").await?;
-    assert_eq!(S3::get(aws, REGION, "state", "a/b c").await?, None);
-    aws.put(REGION, "state", "a/b c", b"\x00\xff").await?;
-    aws.put(REGION, "state", "other", b"").await?;
-    assert_eq!(S3::get(aws, REGION, "state", "a/b c").await?, Some(b"\x00\xff".into()));
-    assert_eq!(aws.list(REGION, "state", "a/").await?, ["a/b c"]);
-    let missing_bucket = S3::get(aws, REGION, "nowhere", "key").await.err().map(|fault| fault.code);
+    let bucket = Bucket { region: REGION, name: "state", kms_key: Some("arn:aws:kms:us-east-1:123456789012:key/1") };
+    let get = async |key| S3::get(aws, bucket, key).await;
+    assert!(get("a/b c").await?.is_none());
+    assert!(aws.put(bucket, "a/b c", b"\x00\xff", Condition::Absent).await?);
+    let first = get("a/b c").await?.context("it is not there")?;
+    assert_eq!(first.bytes, b"\x00\xff");
+    let (unchanged, mut written) = (Condition::Unchanged(&first.version), Vec::new());
+    for (key, condition) in
+        [("a/b c", Condition::Absent), ("a/b c", unchanged), ("a/b c", unchanged), ("gone", unchanged)]
+    {
+        written.push(aws.put(bucket, key, b"second", condition).await?);
+    }
+    assert_eq!(written, [false, true, false, false]);
+
+    let directory = tempfile::tempdir()?;
+    let [from, to] = ["from", "to"].map(|name| directory.path().join(name).display().to_string());
+    std::fs::write(&from, vec![7; 5 << 20])?;
+    aws.upload(bucket, "large", &from).await?;
+    aws.download(bucket, "large", &to).await?;
+    assert!(std::fs::read(&to)? == std::fs::read(&from)? && get("large").await.is_err());
+    assert_eq!(aws.list(bucket, "a/").await?, ["a/b c"]);
+    aws.delete(bucket, "large").await?;
+    assert_eq!(aws.list(bucket, "").await?, ["a/b c"]);
+    let missing_bucket = S3::get(aws, Bucket { name: "nowhere", ..bucket }, "key").await.err().map(|fault| fault.code);
     assert_eq!(missing_bucket.as_deref(), Some("NoSuchBucket"), "a missing bucket is not a missing key");
     Ok(())
 }
@@ -64,6 +82,32 @@ async fn volumes(moto: &Moto, aws: &Aws) -> Result<()> {
     assert_eq!(aws.volumes(REGION, &key).await?[0].holder(), None);
     let unknown = aws.attach(REGION, &"vol-0bad".parse().map_err(Error::msg)?, &instance, "/dev/xvdcb").await.err();
     assert_eq!(unknown.map(|fault| (fault.kind, fault.code)), Some((Kind::Rejected, "InvalidVolume.NotFound".into())));
+    routes(moto, aws, &instance).await
+}
+
+async fn routes(moto: &Moto, aws: &Aws, id: &InstanceId) -> Result<()> {
+    let found = aws.instances(REGION, &[id.clone(), "i-0bad".parse().map_err(Error::msg)?]).await?;
+    let [OtherInstance { interface: Some(interface), addresses, state, .. }] = &found[..] else {
+        anyhow::bail!("{found:?}")
+    };
+    assert_eq!((addresses.len(), state.as_str(), aws.checks_addresses(REGION, id).await?), (1, "running", true));
+    aws.stop_checking_addresses(REGION, id).await?;
+    assert!(!aws.checks_addresses(REGION, id).await?);
+
+    let vpc = moto.create("ec2", "/", "Version=2016-11-15&Action=DescribeVpcs", "vpcId").await?;
+    let tags = "TagSpecification.1.ResourceType=route-table&TagSpecification.1.Tag.1.Key=ours&TagSpecification.1.Tag.1.Value=x";
+    let table = moto
+        .create("ec2", "/", &format!("Version=2016-11-15&Action=CreateRouteTable&VpcId={vpc}&{tags}"), "routeTableId")
+        .await?;
+    let range = "100.96.0.0/24".parse()?;
+    let target = async || -> Result<Vec<Option<String>>> {
+        let routes = aws.route_tables(REGION, "ours").await?.into_iter().flat_map(|table| table.routes);
+        Ok(routes.filter(|route| route.destination == range).map(|route| route.interface).collect())
+    };
+    aws.create_route(REGION, &table, range, interface).await?;
+    assert_eq!(target().await?, [Some(interface.clone())]);
+    aws.delete_route(REGION, &table, range).await?;
+    assert_eq!(target().await?, []);
     Ok(())
 }
 
@@ -85,6 +129,7 @@ async fn records(moto: &Moto, aws: &Aws) -> Result<()> {
         kind: kind.into(),
         ttl: 60,
         values: vec![value.into()],
+        multivalue: None,
         routing: None,
     };
     let (old, new, mark) = (
@@ -97,6 +142,10 @@ async fn records(moto: &Moto, aws: &Aws) -> Result<()> {
     assert!(aws.is_in_sync(REGION, &change).await?);
     aws.change(REGION, &id, &[Change::Delete(old), Change::Create(new.clone())]).await?;
     assert_eq!(aws.records(REGION, &id, &name("a.example.com")?).await?, [new, mark]);
+    let shared = ["x", "y"]
+        .map(|owner| RecordSet { multivalue: Some(owner.into()), ..set("api.example.com", "A", "192.0.2.4") });
+    aws.change(REGION, &id, &shared.clone().map(Change::Create)).await?;
+    assert_eq!(aws.records(REGION, &id, &name("api.example.com")?).await?, shared);
     Ok(())
 }
 

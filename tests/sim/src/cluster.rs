@@ -1,13 +1,11 @@
-//! An API server that someone else runs, and the VPC's caching resolver.
+//! What the API server holds, and how it answers.
 
-use crate::cloud::Route53;
 use crate::example;
-use agent_core::ports::{Answer, Credential, Record, Reply};
+use agent_core::ports::{Credential, Reply, Request};
+use base64::prelude::*;
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
-use std::net::IpAddr;
-use std::time::Duration;
-use tokio::time::Instant;
+use std::time::SystemTime;
 
 #[derive(Clone, Debug, Default)]
 pub struct KubeNode {
@@ -16,10 +14,15 @@ pub struct KubeNode {
     pub message: String,
     pub boot_id: String,
     pub taints: Vec<String>,
+    pub labels: Value,
+    /// Later Nodes have greater ones.
+    pub serial: u32,
 }
 
+#[derive(Clone)]
 pub struct Cluster {
     pub version: String,
+    /// One that someone else made, and that never expires.
     pub token: String,
     pub approves_certificates: bool,
     pub accepts_certificates: bool,
@@ -27,112 +30,121 @@ pub struct Cluster {
     pub nodes: BTreeMap<String, KubeNode>,
     /// The pods of every node.
     pub pods: Vec<Value>,
+    /// Anything else, by its path.
+    pub objects: BTreeMap<String, Value>,
+    /// kubeadm's cluster-wide phases, each with the version that it ran for.
+    pub kubeadm_runs: Vec<String>,
     pub(crate) cidrs_given: u32,
+    pub(crate) writes: u32,
 }
 
 impl Default for Cluster {
     fn default() -> Self {
+        let (nodes, pods, objects, kubeadm_runs) = Default::default();
         Self {
             version: "v1.34.3".into(),
             token: example::TOKEN.into(),
             approves_certificates: true,
             accepts_certificates: true,
             allocates_cidrs: true,
-            nodes: BTreeMap::new(),
-            pods: Vec::new(),
+            nodes,
+            pods,
+            objects,
+            kubeadm_runs,
             cidrs_given: 0,
+            writes: 0,
         }
     }
 }
 
+fn merge_patch(object: &mut Value, patch: &Value) {
+    agent_core::render::merge(object, patch.clone());
+    object["data"].as_object_mut().into_iter().for_each(|data| data.retain(|_, value| !value.is_null()));
+}
+
 impl Cluster {
-    pub fn get(&self, credential: &Credential, path: &str) -> Reply {
-        let accepted = match credential {
-            Credential::Anonymous => true,
-            Credential::Token(token) => token.expose() == self.token,
-            Credential::Certificate(_) => self.accepts_certificates,
-        };
-        let (status, body) = match (credential, path.strip_prefix("/api/v1/nodes/")) {
-            _ if !accepted => (401, json!({ "message": "Unauthorized" })),
-            _ if path == "/version" => (200, json!({ "gitVersion": self.version })),
-            (Credential::Token(_), _) if path.contains("/certificatesigningrequests") => (200, json!({ "items": [] })),
-            (Credential::Certificate(_), Some(name)) => match self.nodes.get(name) {
-                Some(node) => (200, node.json()),
-                None => (404, json!({ "reason": "NotFound" })),
-            },
-            (Credential::Certificate(_), None) if path.starts_with("/api/v1/pods?") => {
-                (200, json!({ "items": self.pods }))
+    pub fn accepts_token(&self, token: &str, now: SystemTime) -> bool {
+        let (id, secret) = token.split_once('.').unwrap_or_default();
+        let known = self.objects.get(&format!("/api/v1/namespaces/kube-system/secrets/bootstrap-token-{id}"));
+        let expires =
+            |known: &Value| humantime::parse_rfc3339(known["stringData"]["expiration"].as_str().unwrap()).unwrap();
+        token == self.token
+            || known.is_some_and(|known| known["stringData"]["token-secret"] == secret && expires(known) > now)
+    }
+
+    pub fn answer(&mut self, credential: &Credential, path: &str, request: Request, now: SystemTime) -> Reply {
+        let (status, body) = match credential {
+            Credential::Token(token) if !self.accepts_token(token.expose(), now) => {
+                (401, json!({ "message": "Unauthorized" }))
             }
-            _ => (403, json!({ "message": "Forbidden" })),
+            Credential::Certificate(_) if !self.accepts_certificates => (401, json!({ "message": "Unauthorized" })),
+            _ if ["/version", "/readyz"].contains(&path) => (200, json!({ "gitVersion": self.version })),
+            Credential::Token(_) if path.contains("/certificatesigningrequests") => (200, json!({ "items": [] })),
+            Credential::Certificate(_) => self.serve(path, request).unwrap_or((404, json!({ "reason": "NotFound" }))),
+            Credential::Token(_) | Credential::Anonymous => (403, json!({ "message": "Forbidden" })),
         };
         Reply { status, body: body.to_string().into() }
+    }
+
+    fn serve(&mut self, path: &str, request: Request) -> Option<(u16, Value)> {
+        let conflict = Some((409, json!({ "reason": "Conflict" })));
+        self.writes += u32::from(request != Request::Get);
+        let body = match (request, path.strip_prefix("/api/v1/nodes/")) {
+            (Request::Get, Some(name)) => self.nodes.get(name)?.json(name),
+            (Request::Patch(patch), Some(name)) => {
+                self.nodes.get_mut(name)?.labels = patch["metadata"]["labels"].clone();
+                json!({})
+            }
+            (Request::Delete(only), Some(name))
+                if self.nodes.get(name)?.json(name)["metadata"]["uid"] != only["preconditions"]["uid"] =>
+            {
+                return conflict;
+            }
+            (Request::Delete(_), Some(name)) => self.nodes.remove(name)?.json(name),
+            (Request::Get, None) if path.starts_with("/api/v1/pods?") => json!({ "items": self.pods }),
+            // In pages of two, so that every caller has to go on.
+            (Request::Get, None) if path.starts_with("/api/v1/nodes?") => {
+                let mut rest = self.nodes.range(path.rsplit('=').next()?.to_owned()..);
+                let items: Vec<_> = rest.by_ref().take(2).map(|(name, node)| node.json(name)).collect();
+                json!({ "items": items, "metadata": { "continue": rest.next().map(|(name, _)| name) } })
+            }
+            (Request::Get, None) => self.objects.get(path)?.clone(),
+            (Request::Post(object), None) => {
+                let (path, mut object) = (format!("{path}/{}", object["metadata"]["name"].as_str()?), object.clone());
+                for (key, value) in object["stringData"].as_object().cloned().unwrap_or_default() {
+                    object["data"][key] = BASE64_STANDARD.encode(value.as_str()?).into();
+                }
+                object["metadata"]["resourceVersion"] = self.writes.to_string().into();
+                if self.objects.contains_key(&path) {
+                    return conflict;
+                }
+                self.objects.entry(path).or_insert(object).clone()
+            }
+            (Request::Patch(patch), None) => {
+                let (object, read_at) = (self.objects.get_mut(path)?, &patch["metadata"]["resourceVersion"]);
+                if !read_at.is_null() && *read_at != object["metadata"]["resourceVersion"] {
+                    return conflict;
+                }
+                merge_patch(object, patch);
+                object["metadata"]["resourceVersion"] = self.writes.to_string().into();
+                object.clone()
+            }
+            (other, _) => panic!("the model has no {other:?} of {path}"),
+        };
+        Some((200, body))
     }
 }
 
 impl KubeNode {
-    fn json(&self) -> Value {
+    fn json(&self, name: &str) -> Value {
         let ready =
             json!({ "type": "Ready", "status": if self.ready { "True" } else { "False" }, "message": self.message });
-        let taints: Vec<_> = self.taints.iter().map(|key| json!({ "key": key })).collect();
+        let (taints, serial) =
+            (Vec::from_iter(self.taints.iter().map(|key| json!({ "key": key }))), format!("{:08}", self.serial));
         json!({
-            "spec": { "podCIDRs": Vec::from_iter(&self.pod_cidr), "taints": taints },
+            "metadata": { "name": name, "uid": serial, "creationTimestamp": serial, "labels": self.labels },
+            "spec": { "podCIDRs": Vec::from_iter(&self.pod_cidr), "taints": taints, "providerID": format!("aws:///us-west-2a/{name}") },
             "status": { "conditions": [ready], "nodeInfo": { "bootID": self.boot_id } },
         })
-    }
-}
-
-/// Route 53's default for how long a name is cached as missing.
-pub const NEGATIVE_TTL: u32 = 900;
-const PARENT: &str = "example.com";
-const PARENT_SERVER: (&str, &str) = ("ns.example.com", "192.0.2.53");
-
-#[derive(Default)]
-pub struct Resolver {
-    cache: BTreeMap<(String, String), (Answer, Instant)>,
-}
-
-impl Resolver {
-    pub fn flush(&mut self) {
-        self.cache.clear();
-    }
-
-    pub fn query(&mut self, route53: &mut Route53, server: Option<IpAddr>, name: &str, kind: &str) -> Answer {
-        let records = |kind: &str, ttl, values: &[String]| {
-            values
-                .iter()
-                .map(|value| Record { name: name.into(), kind: kind.into(), ttl, value: value.clone() })
-                .collect()
-        };
-        if server.is_some() {
-            let zone = route53.zones.values().find(|it| it.zone.name == name && !it.zone.private);
-            return Answer {
-                authority: records("NS", 300, zone.map_or(&[], |it| &it.delegated_to)),
-                ..Answer::default()
-            };
-        }
-        let key = (name.to_owned(), kind.to_owned());
-        if self.cache.get(&key).is_none_or(|(_, ends)| *ends <= Instant::now()) {
-            let found = match (name, kind) {
-                (PARENT, "NS") => Some((300, vec![PARENT_SERVER.0.into()])),
-                _ if (name, kind) == (PARENT_SERVER.0, "A") => Some((300, vec![PARENT_SERVER.1.into()])),
-                _ => route53
-                    .zone_for(name)
-                    .and_then(|zone| zone.served(name, kind))
-                    .map(|set| (set.ttl, set.values.clone())),
-            };
-            let answer = match &found {
-                Some((ttl, values)) => Answer { records: records(kind, *ttl, values), ..Answer::default() },
-                None => Answer { authority: records("SOA", NEGATIVE_TTL, &[String::new()]), ..Answer::default() },
-            };
-            let ttl = found.map_or(NEGATIVE_TTL, |(ttl, _)| ttl);
-            self.cache.insert(key.clone(), (answer, Instant::now() + Duration::from_secs(ttl.into())));
-        }
-        let (mut answer, ends) = self.cache[&key].clone();
-        answer
-            .records
-            .iter_mut()
-            .chain(&mut answer.authority)
-            .for_each(|it| it.ttl = (ends - Instant::now()).as_secs() as u32);
-        answer
     }
 }

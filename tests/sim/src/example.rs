@@ -11,6 +11,10 @@ pub const CLUSTER: &str = "demo.example.com";
 pub const STORE: &str = "s3://example-state/demo";
 pub const TOKEN: &str = "lab001.s3cr3ts3cr3ts3cr";
 
+pub fn with_one_member() -> String {
+    CONFIG.replace(r#"["a", "b", "c"]"#, r#"["a"]"#).replace("instances = 3", "instances = 1")
+}
+
 pub fn user_data(group: &str) -> String {
     USER_DATA.replace("control-plane", group)
 }
@@ -29,9 +33,11 @@ fn object_path(key: &str) -> String {
 }
 
 impl Cloud {
-    /// The store, a public zone, and a main and an events volume for each member, in the member's own zone.
+    /// The store of a cluster that someone else runs, a route table, a public zone, and a main and an events volume for each member, in the member's own zone.
     pub fn with_example(seed: u64, ca: &str) -> Self {
         let mut cloud = Self::new(seed);
+        cloud.iam.only_joins = true;
+        cloud.vpc.tags.push(marks::cluster_tag(CLUSTER));
         cloud.store("cluster.toml", CONFIG);
         cloud.store("pki/ca.crt", ca);
         cloud.store("join/token", TOKEN);
@@ -44,7 +50,33 @@ impl Cloud {
     }
 
     pub fn store(&mut self, key: &str, body: impl Into<Vec<u8>>) {
-        self.objects.insert(object_path(key), body.into());
+        self.put(&object_path(key), body.into());
+    }
+
+    pub fn stored(&self, key: &str) -> Option<String> {
+        self.objects.get(&object_path(key)).map(|bytes| String::from_utf8_lossy(bytes).into())
+    }
+
+    /// Leaves the bucket empty, and the roles fit for a cluster that the agent runs from `config`.
+    pub fn empty_store(&mut self, config: &str) {
+        self.objects.clear();
+        self.iam.only_joins = false;
+        self.iam.follow(config.as_bytes());
+    }
+
+    pub fn destroy_volume(&mut self, etcd_cluster: &str, member: char) {
+        let volume = self.volume_of(etcd_cluster, member);
+        self.ec2.delete(&volume);
+    }
+
+    /// Moves a member's tags to a new volume, and returns the old one.
+    pub fn renew_volume(&mut self, etcd_cluster: &str, member: char) -> VolumeId {
+        let old = self.volume_of(etcd_cluster, member);
+        let volume = self.ec2.volume(&old);
+        volume.tags.retain(|key, _| !key.starts_with(marks::ETCD_TAG_PREFIX));
+        let zone = volume.zone.chars().last().unwrap();
+        self.create_volume(etcd_cluster, member, zone);
+        old
     }
 
     pub fn unstore(&mut self, key: &str) -> Option<Vec<u8>> {

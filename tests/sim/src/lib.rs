@@ -12,13 +12,17 @@
 mod certificate;
 pub mod cloud;
 pub mod cluster;
+pub mod etcd;
 pub mod example;
 pub mod faults;
+mod kubeadm;
 pub mod machine;
 mod ports;
+mod resolver;
 mod world;
 
 pub use certificate::certificate;
+pub use resolver::{NEGATIVE_TTL, Resolver};
 pub use world::{Instance, State, World, simulate};
 
 pub const fn secs(seconds: u64) -> std::time::Duration {

@@ -1,4 +1,5 @@
-//! The simulation's cloud, served over HTTP in AWS's wire formats. Signatures are not checked.
+//! The simulation's cloud, served over HTTP in AWS's wire formats. IAM is enforced, and
+//! signatures are not checked.
 
 mod ec2;
 mod metadata;
@@ -6,11 +7,11 @@ mod route53;
 mod s3;
 
 use crate::lab::{GATEWAY, METADATA};
-use agent_sim::cloud::{Api, ApiError, Cloud};
+use agent_sim::cloud::{Api, ApiError, Caller, Cloud};
 use agent_sim::faults::Effect;
 use axum::Router;
 use axum::body::Bytes;
-use axum::extract::{Query, State};
+use axum::extract::{DefaultBodyLimit, Query, State};
 use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use std::collections::BTreeMap;
@@ -37,16 +38,17 @@ struct Request {
     method: Method,
     path: String,
     query: BTreeMap<String, String>,
+    headers: HeaderMap,
     body: Bytes,
     /// The region that the request was signed for.
     region: String,
 }
 
 /// What a request asks for: its IAM action and resource, and the work.
-type Operation<'a> = (String, String, Box<dyn FnOnce(&mut Cloud) -> Api<Vec<u8>> + Send + 'a>);
+type Operation<'a> = (String, String, Box<dyn FnOnce(&mut Caller) -> Api<Response> + Send + 'a>);
 
 pub async fn serve(cloud: &SharedCloud) -> anyhow::Result<()> {
-    let services = Router::new().fallback(handle).with_state(cloud.clone());
+    let services = Router::new().fallback(handle).layer(DefaultBodyLimit::disable()).with_state(cloud.clone());
     tokio::spawn(axum::serve(TcpListener::bind((GATEWAY, 4566)).await?, services).into_future());
     let metadata = Router::new().fallback(metadata::handle).with_state(cloud.clone());
     let metadata = metadata.into_make_service_with_connect_info::<SocketAddr>();
@@ -63,7 +65,8 @@ async fn handle(
     let authorization = headers.get("authorization").and_then(|value| value.to_str().ok()).unwrap_or_default();
     let scope: Vec<&str> = authorization.split_once("Credential=").unwrap_or_default().1.split('/').collect();
     let [caller, _, region, service, ..] = scope[..] else { return StatusCode::FORBIDDEN.into_response() };
-    let request = Request { method, path: uri.path().into(), query, body, region: region.into() };
+    let request =
+        Request { method, path: uri.path().into(), query, headers: headers.clone(), body, region: region.into() };
     let (action, target, work) = match service {
         "ec2" => ec2::operation(&request),
         "route53" => route53::operation(&request),
@@ -73,7 +76,9 @@ async fn handle(
     let result = match &effect {
         Some(Effect::Refuse(error)) => Err(error.clone()),
         Some(Effect::Drop(_) | Effect::Freeze { after_effect: false }) => std::future::pending().await,
-        None | Some(Effect::LoseReply | Effect::Freeze { after_effect: true }) => work(&mut cloud.lock()),
+        None | Some(Effect::LoseReply | Effect::Freeze { after_effect: true }) => {
+            work(&mut cloud.lock().caller(caller))
+        }
     };
     if matches!(effect, Some(Effect::LoseReply | Effect::Freeze { .. })) {
         std::future::pending::<()>().await;

@@ -2,8 +2,9 @@
 
 use super::{Operation, Request, tag, text, unsupported};
 use agent_core::ports::{Change, RecordSet, Zone};
-use agent_sim::cloud::{Api, ApiError, Cloud, REGION};
+use agent_sim::cloud::{Api, ApiError, Caller, REGION};
 use axum::http::Method;
+use axum::response::IntoResponse;
 use roxmltree::Node;
 
 pub fn operation(request: &Request) -> Operation<'_> {
@@ -16,19 +17,21 @@ pub fn operation(request: &Request) -> Operation<'_> {
         ["change", id] => ("GetChange", id),
         _ => ("Unknown", ""),
     };
-    let work = move |cloud: &mut Cloud| Ok(tag(&format!("{action}Response"), act(cloud, action, id, request)?).into());
+    let work = move |caller: &mut Caller| {
+        Ok(tag(&format!("{action}Response"), act(caller, action, id, request)?).into_response())
+    };
     (format!("route53:{action}"), id.into(), Box::new(work))
 }
 
-fn act(cloud: &mut Cloud, action: &str, id: &str, request: &Request) -> Api<String> {
-    let (route53, query) = (&mut cloud.route53, |name: &str| request.query.get(name).map_or("", String::as_str));
+fn act(route53: &mut Caller, action: &str, id: &str, request: &Request) -> Api<String> {
+    let query = |name: &str| request.query.get(name).map_or("", String::as_str);
     match action {
         "ListHostedZonesByName" => {
             let zones: String = route53.zones_from(query("dnsname"))?.iter().map(zone).collect();
             Ok(tag("HostedZones", zones) + &text("IsTruncated", false) + &text("MaxItems", 100))
         }
         "GetHostedZone" => {
-            let it = &route53.zone(id)?.zone;
+            let it = &route53.zone(id)?;
             let servers: String = it.name_servers.iter().map(|name| text("NameServer", name)).collect();
             let vpcs: String =
                 it.vpcs.iter().map(|vpc| tag("VPC", text("VPCRegion", REGION) + &text("VPCId", vpc))).collect();
@@ -37,10 +40,11 @@ fn act(cloud: &mut Cloud, action: &str, id: &str, request: &Request) -> Api<Stri
         }
         "ListResourceRecordSets" => {
             let size = query("maxitems").parse().unwrap_or(300);
-            let (sets, next) = route53.page(id, (query("name"), query("type")), size)?;
-            let cursor = next
-                .as_ref()
-                .map(|it| text("NextRecordName", format!("{}.", it.name)) + &text("NextRecordType", &it.kind));
+            let (sets, next) = route53.page(id, ["name", "type", "identifier"].map(query), size)?;
+            let cursor = next.as_ref().map(|it| {
+                let identifier = it.multivalue.as_ref().map(|it| text("NextRecordIdentifier", it)).unwrap_or_default();
+                text("NextRecordName", format!("{}.", it.name)) + &text("NextRecordType", &it.kind) + &identifier
+            });
             let sets = tag("ResourceRecordSets", sets.iter().map(record_set).collect::<String>());
             Ok(sets + &text("IsTruncated", next.is_some()) + &cursor.unwrap_or_default() + &text("MaxItems", size))
         }
@@ -70,6 +74,7 @@ fn changes(xml: &str) -> Option<Vec<Change>> {
             kind: one("Type")?,
             ttl: one("TTL")?.parse().ok()?,
             values: all(node, "Value"),
+            multivalue: one("SetIdentifier").filter(|_| one("MultiValueAnswer").as_deref() == Some("true")),
             routing: None,
         };
         match one("Action")?.as_str() {
@@ -89,7 +94,8 @@ fn zone(zone: &Zone) -> String {
 fn record_set(set: &RecordSet) -> String {
     let values: String = set.values.iter().map(|value| tag("ResourceRecord", text("Value", value))).collect();
     let head = text("Name", format!("{}.", set.name)) + &text("Type", &set.kind) + &text("TTL", set.ttl);
-    tag("ResourceRecordSet", head + &tag("ResourceRecords", values))
+    let routing = set.multivalue.as_ref().map(|it| text("SetIdentifier", it) + &text("MultiValueAnswer", true));
+    tag("ResourceRecordSet", head + &routing.unwrap_or_default() + &tag("ResourceRecords", values))
 }
 
 fn change_info(id: &str, in_sync: bool) -> String {

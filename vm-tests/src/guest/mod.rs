@@ -19,7 +19,7 @@ use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
 /// Emulation on a busy machine is slow. This only has to end a hang.
-pub const PATIENCE: u64 = 480;
+pub const PATIENCE: u64 = 720;
 
 pub struct Launch {
     pub zone: char,
@@ -32,6 +32,11 @@ impl Launch {
     /// As the README has it: cloud-config writes the boot config and starts the unit.
     pub fn by_cloud_config(group: &str) -> Self {
         Self { zone: 'a', user_data: Some(agent_sim::example::user_data(group).into()), unit_enabled: false }
+    }
+
+    /// The quickest way: the unit is enabled in the image, and the user data is the boot config itself.
+    pub fn from_image(group: &str, zone: char) -> Self {
+        Self { zone, user_data: Some(agent_sim::example::boot_config(group).into()), unit_enabled: true }
     }
 }
 
@@ -61,20 +66,23 @@ impl Guest {
         // cloud-init takes a machine for EC2 if its UUID begins with "ec2".
         let uuid = format!("ec2a1b2c-0000-4000-8000-{number:012x}");
         // With two emulated CPUs, a kernel that patches its own code now and then panics on a stale breakpoint.
-        let processors = if place.cache.kvm { "kvm -cpu host -smp 2" } else { "tcg -cpu max,la57=off -smp 1" };
+        // An older model has none of the string and vector instructions that are slow to emulate.
+        let processors = if place.cache.kvm { "kvm -cpu host -smp 2" } else { "tcg -cpu Westmere -smp 1" };
         let ports: String = (0..hotplug::PORTS)
             .map(|port| format!(" -device pcie-root-port,id=port{port},chassis={}", port + 1))
             .collect();
         let monitor = 4400 + number;
         let machine = format!(
-            "-nodefaults -display none -M q35 -accel {processors} -m 2048 -uuid {uuid} \
+            "-nodefaults -display none -M q35 -accel {processors} -m 3072 -uuid {uuid} \
              -drive if=none,id=root,file={root_disk},cache=unsafe -device nvme,drive=root,serial=vol0root{ports} \
              -netdev tap,id=net,ifname=tap{number},script=no,downscript=no -device virtio-net-pci,netdev=net,mac={mac},host_mtu={MTU},romfile= \
              -device virtio-rng-pci -serial file:{id}.console -qmp tcp:127.0.0.1:{monitor},server=on,wait=off"
         );
         let enabled = if launch.unit_enabled { "systemd.wants=bootstrap-agent.service" } else { "" };
+        let images = if lab.control_plane.is_none() { "systemd.wants=lab-images.service" } else { "" };
         let arguments = format!(
-            "root=UUID={ROOT_UUID} rw console=ttyS0 quiet mitigations=off no_timer_check systemd.wants=lab-shell.service {enabled}"
+            "root=UUID={ROOT_UUID} rw console=ttyS0 quiet mitigations=off no_timer_check init_on_alloc=0 \
+             transparent_hugepage=never audit=0 nowatchdog systemd.wants=lab-status.socket systemd.wants=lab-shell.service {enabled} {images}"
         );
         let mut qemu = command("qemu-system-x86_64", &machine);
         qemu.args(["-smbios", &format!("type=1,manufacturer=Amazon EC2,serial={uuid}"), "-append", &arguments]);
@@ -117,9 +125,12 @@ impl Guest {
     }
 
     pub fn status(&self) -> Result<Status> {
-        Ok(serde_json::from_str(
-            &self.sh(&format!("curl -sSf --unix-socket {} http://localhost/v1/status", agent_core::paths::SOCKET))?,
-        )?)
+        let (mut stream, mut reply) =
+            (TcpStream::connect_timeout(&(self.address, 2223).into(), Duration::from_secs(3))?, String::new());
+        stream.set_read_timeout(Some(Duration::from_secs(30)))?;
+        stream.write_all(b"GET /v1/status HTTP/1.0\r\n\r\n")?;
+        stream.read_to_string(&mut reply)?;
+        Ok(serde_json::from_str(reply.split_once("\r\n\r\n").context("the agent does not answer")?.1)?)
     }
 
     pub fn until(&self, what: &str, mut test: impl FnMut(&Status) -> bool) -> Result<Status> {

@@ -8,7 +8,7 @@ use crate::process::eventually;
 use crate::setup::{KUBERNETES, OLDER_KUBERNETES};
 use agent_core::finding::Code;
 use agent_core::paths;
-use agent_sim::cloud::{Cloud, ROLE};
+use agent_sim::cloud::{ACCOUNT, Cloud, REGION, ROLE};
 use agent_sim::example;
 use anyhow::{Context, Result, anyhow, ensure};
 
@@ -78,7 +78,8 @@ fn slots_are_taken(lab: &Lab, guest: &Guest, members: &str, code: Code, evidence
         let marker = format!("[{}]", code.id());
         eventually(60, "the console", || guest.console()?.contains(&marker).then_some(()).context("it says nothing"))?;
         eventually(60, "the report in the store", || {
-            guest.sh(&format!("(agent cluster status || true) | grep -F 'error{marker}'"))
+            let shown = lab.agent("cluster status").output()?.stdout;
+            String::from_utf8_lossy(&shown).find(&format!("error{marker}")).context("it does not show")
         })?;
         guest.sh(&format!("curl -sSf http://{}:9181/metrics | grep '{}'", guest.address, code.id()))?;
         holders.iter().for_each(|holder| lab.cloud.lock().terminate(holder));
@@ -174,10 +175,12 @@ fn wrong_zone(lab: &Lab, guest: &mut Guest) -> Result<()> {
 }
 
 fn newer_kubelet(lab: &Lab, guest: &mut Guest) -> Result<()> {
-    lab.control_plane.switch_api_server(&lab.place, OLDER_KUBERNETES)?;
+    let control_plane = lab.control_plane.as_ref().context("the lab has no control plane")?;
+    let switch_api_server = |version| control_plane.switch_api_server(&lab.place, version);
+    switch_api_server(OLDER_KUBERNETES)?;
     start_afresh(lab, guest, |_| Ok(()))?;
     let evidence = format!("kubelet {KUBERNETES} is newer than the API server, {OLDER_KUBERNETES}");
-    heals(guest, Code::VersionSkew, &[&evidence], || lab.control_plane.switch_api_server(&lab.place, KUBERNETES))
+    heals(guest, Code::VersionSkew, &[&evidence], || switch_api_server(KUBERNETES))
 }
 
 /// Plants every kind of secret, has a failing kubelet print some, and looks wherever the agent speaks.
@@ -207,18 +210,15 @@ fn secrets(lab: &Lab, guest: &mut Guest) -> Result<()> {
         {
             ensure!(bundle.contains(expected), "the bundle lacks {expected}");
         }
-        let report = lab
-            .cloud
-            .lock()
-            .object(&format!("example-state/demo/status/{}.json", guest.id))
-            .map_err(|it| anyhow!(it.message))?;
+        let path = format!("status/arn:aws:ec2:{REGION}:{ACCOUNT}:instance/{}.json", guest.id);
+        let report = lab.cloud.lock().stored(&path).context("there is no report")?;
         let outputs = [
             ("bundle", bundle),
             ("journal", guest.sh("journalctl -u bootstrap-agent -o json --all")?),
             ("status", guest.sh("agent status || agent status --json || agent doctor || agent plan || systemctl status bootstrap-agent")?),
             ("metrics", guest.sh(&format!("curl -sSf --unix-socket {} http://localhost/v1/metrics", paths::SOCKET))?),
             ("console", guest.console()?.lines().filter(|line| line.contains("bootstrap-agent")).collect()),
-            ("report", String::from_utf8(report)?),
+            ("report", report),
         ];
         for (name, text) in outputs {
             for secret in ["s3cr3t", "lab-secret-access-key", "lab-session-token", "lab-metadata-token"]

@@ -40,10 +40,14 @@ echo '{"cniVersion": "1.0.0", "name": "mine", "plugins": [{"type": "ptp", "ipam"
 systemctl enable kubelet; systemctl restart containerd
 kubeadm join --discovery-token-unsafe-skip-ca-verification --ignore-preflight-errors=SystemVerification"#;
 
-fn boot(lab: &Lab) -> Result<Guest> {
+pub fn join(lab: &Lab, token: &str, endpoint: &str) -> Result<Guest> {
     let guest = Guest::launch(lab, Launch { zone: 'a', user_data: None, unit_enabled: false })?;
     eventually(PATIENCE, "cloud-init", || guest.sh("systemctl is-active cloud-final"))?;
-    guest.sh(&format!("{JOIN} --token {} {GATEWAY}:6443", example::TOKEN))?;
+    guest.sh(&format!("{JOIN} --token {token} {endpoint}")).map(|_| guest)
+}
+
+fn boot(lab: &Lab) -> Result<Guest> {
+    let guest = join(lab, example::TOKEN, &format!("{GATEWAY}:6443"))?;
     is_healthy(&guest)?;
     Ok(guest)
 }

@@ -4,7 +4,7 @@ use super::{Suite, agent_pid, ensure_eq};
 use crate::guest::{Guest, Launch, PATIENCE};
 use crate::lab::{Lab, MTU};
 use crate::process::{Run, eventually};
-use crate::setup::image::{PAUSE_ARCHIVE, PAUSE_IMAGE};
+use crate::setup::containers::{ARCHIVE, PAUSE_IMAGE};
 use agent_core::fault::Step;
 use agent_core::paths;
 use agent_sim::example;
@@ -25,7 +25,7 @@ pub const SUITE: Suite = Suite {
 
 fn no_udev_rule(lab: &Lab, guest: &mut Guest) -> Result<()> {
     guest.converges()?;
-    verify(lab, guest, drop)?;
+    verify(lab, guest)?;
     let fields = guest.sh("journalctl -u bootstrap-agent PHASE=volumes -o json --output-fields=ACTION")?;
     ensure!(fields.contains("\"ACTION\":\"format vol-"), "the journal has no structured fields: {fields}");
     ensure_eq!(guest.sh("systemctl show --value -p WatchdogUSec bootstrap-agent")?, "1min");
@@ -33,21 +33,18 @@ fn no_udev_rule(lab: &Lab, guest: &mut Guest) -> Result<()> {
     guest.sh("agent wait --timeout 5s").map(drop)
 }
 
-/// Checks a ready member by other means than the agent's word, and tells `report` each fact.
-pub fn verify(lab: &Lab, guest: &Guest, mut report: impl FnMut(String)) -> Result<()> {
+/// Checks a ready member by other means than the agent's word.
+fn verify(lab: &Lab, guest: &Guest) -> Result<()> {
     ensure_eq!(guest.sh("ls /dev/disk/by-id | grep -c Amazon || true")?, "0");
     for (etcd_cluster, prefix) in [("main", "etcd-a"), ("events", "etcd-events-a")] {
         let volume = lab.cloud.lock().volume_of(etcd_cluster, 'a');
         let (path, name) = (paths::mount_point(&volume), example::record(prefix));
         let mounted = guest.sh(&format!("lsblk -nro SERIAL,FSTYPE $(findmnt --task 1 -no SOURCE {path})"))?;
         ensure_eq!(mounted, format!("{} ext4", volume.serial()));
-        report(format!("{path} is the NVMe disk with serial {}, as ext4", volume.serial()));
         ensure_eq!(lab.dns.resolve(&name)?, [guest.address.to_string()]);
-        report(format!("{name} resolves to {}", guest.address));
     }
     let node = ready_node(lab, guest)?;
     ensure_eq!(node["spec"]["providerID"], format!("aws:///us-west-2a/{}", guest.id));
-    report(format!("the Node {} is Ready", guest.id));
     let (address, range) = (run_pod(lab, guest)?, node["spec"]["podCIDR"].as_str().context("no pod CIDR")?);
     let config: Value = serde_json::from_str(&guest.sh(&format!("cat {}", paths::CNI_CONFIG))?)?;
     ensure_eq!(config["plugins"][0]["ipam"]["ranges"][0][0]["subnet"], range);
@@ -56,14 +53,12 @@ pub fn verify(lab: &Lab, guest: &Guest, mut report: impl FnMut(String)) -> Resul
         range.strip_suffix("0/24").is_some_and(|prefix| address.starts_with(prefix)),
         "{address} is not in {range}"
     );
-    report(format!("a pod runs and answers at {address}, from {range} in {}", paths::CNI_CONFIG));
     Ok(())
 }
 
 /// The guest's Node, if the API server says that it is Ready.
 pub fn ready_node(lab: &Lab, guest: &Guest) -> Result<Value> {
-    let node: Value =
-        serde_json::from_str(&lab.control_plane.kubectl(&format!("get node {} -o json", guest.id)).text()?)?;
+    let node: Value = serde_json::from_str(&lab.kubectl(&format!("get node {} -o json", guest.id)).text()?)?;
     let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
     ensure!(conditions.any(|it| it["type"] == "Ready" && it["status"] == "True"), "the Node is not Ready");
     Ok(node)
@@ -71,15 +66,14 @@ pub fn ready_node(lab: &Lab, guest: &Guest) -> Result<Value> {
 
 /// Runs a pod on the guest, and returns its address once that answers a ping.
 pub fn run_pod(lab: &Lab, guest: &Guest) -> Result<String> {
-    guest.sh(&format!("ctr -n k8s.io images import {PAUSE_ARCHIVE}"))?;
+    guest.sh(&format!("ctr -n k8s.io images import {ARCHIVE}"))?;
     let pod = json!({
         "apiVersion": "v1", "kind": "Pod", "metadata": { "generateName": "hello-" },
         "spec": { "nodeName": guest.id, "terminationGracePeriodSeconds": 0, "containers": [{ "name": "hello", "image": PAUSE_IMAGE }] },
     });
-    let name = lab.control_plane.kubectl("create -o name -f -").text_from(&pod.to_string())?;
+    let name = lab.kubectl("create -o name -f -").text_from(&pod.to_string())?;
     let address = eventually(PATIENCE, "a running pod", || {
-        let state =
-            lab.control_plane.kubectl(&format!("get {name} -o jsonpath={{.status.phase}},{{.status.podIP}}")).text()?;
+        let state = lab.kubectl(&format!("get {name} -o jsonpath={{.status.phase}},{{.status.podIP}}")).text()?;
         Ok(state.strip_prefix("Running,").filter(|address| !address.is_empty()).context(state.clone())?.to_owned())
     })?;
     guest.sh(&format!("busybox ping -c 1 -W 20 {address}"))?;

@@ -1,9 +1,11 @@
-//! Guest scenarios. A boot is slow, so the scenarios of a suite share a guest; each can also run alone.
+//! Guest scenarios. A boot is slow, so the scenarios of a suite share their guests; each can also run alone.
 
+pub mod cluster;
 mod diagnosis;
 mod kubeadm;
-pub mod member;
+mod member;
 mod network_add_on;
+mod quorum;
 mod volumes;
 mod worker;
 
@@ -14,39 +16,95 @@ use agent_core::finding::Code;
 use anyhow::{Context, Result};
 use std::time::Instant;
 
-type Scenario = fn(&Lab, &mut Guest) -> Result<()>;
+type Scenario<G> = fn(&Lab, &mut G) -> Result<()>;
 
-pub struct Suite {
-    pub name: &'static str,
+pub struct Suite<G: 'static = Guest> {
+    name: &'static str,
     /// Whether plain `cargo lab test` runs it.
-    pub by_default: bool,
-    boot: fn(&Lab) -> Result<Guest>,
-    pub scenarios: &'static [(&'static str, Scenario)],
+    by_default: bool,
+    boot: fn(&Lab) -> Result<G>,
+    scenarios: &'static [(&'static str, Scenario<G>)],
 }
 
-/// They run two at a time, so the two longest come first.
-pub const SUITES: &[Suite] =
-    &[diagnosis::SUITE, member::SUITE, kubeadm::SUITE, network_add_on::SUITE, volumes::SUITE, worker::SUITE];
+/// A single guest joins a control plane on the host. Several make their own.
+pub trait Guests {
+    const ARE_A_CLUSTER: bool;
+    fn all(&self) -> &[Guest];
+}
 
-/// Stops at the first failure, since the guest is then in an unknown state.
-pub fn play(cache: &Cache, name: &str, only: &[String]) -> Result<()> {
-    let suite = SUITES.iter().find(|suite| suite.name == name).context("no such suite")?;
-    let lab = Lab::start(cache, name)?;
-    let mut started = Instant::now();
-    let mut guest = (suite.boot)(&lab)?;
-    for (name, scenario) in suite.scenarios.iter().filter(|(name, _)| only.iter().any(|it| it == name)) {
-        let result = scenario(&lab, &mut guest);
-        println!("{:<6} {name} ({}s)", if result.is_ok() { "ok" } else { "FAILED" }, started.elapsed().as_secs());
-        if result.is_err() {
-            std::fs::write(
-                lab.place.path("journal.log"),
-                guest.sh("journalctl -o short-monotonic").unwrap_or_default(),
-            )?;
-        }
-        result.context(*name)?;
-        started = Instant::now();
+impl Guests for Guest {
+    const ARE_A_CLUSTER: bool = false;
+    fn all(&self) -> &[Guest] {
+        std::slice::from_ref(self)
     }
-    Ok(())
+}
+
+impl Guests for Vec<Guest> {
+    const ARE_A_CLUSTER: bool = true;
+    fn all(&self) -> &[Guest] {
+        self
+    }
+}
+
+pub trait AnySuite: Sync {
+    fn name(&self) -> &'static str;
+    fn by_default(&self) -> bool;
+    fn is_a_cluster(&self) -> bool;
+    fn scenarios(&self) -> Vec<&'static str>;
+    /// Stops at the first failure, since the guests are then in an unknown state.
+    fn play(&self, cache: &Cache, only: &[String]) -> Result<()>;
+}
+
+/// Those with one guest run two at a time, so the two longest come first.
+pub const SUITES: &[&dyn AnySuite] = &[
+    &diagnosis::SUITE,
+    &member::SUITE,
+    &kubeadm::SUITE,
+    &network_add_on::SUITE,
+    &volumes::SUITE,
+    &worker::SUITE,
+    &cluster::SUITE,
+    &quorum::ETCD,
+    &quorum::CONTROL_PLANES,
+];
+
+pub fn play(cache: &Cache, name: &str, only: &[String]) -> Result<()> {
+    SUITES.iter().find(|suite| suite.name() == name).context("no such suite")?.play(cache, only)
+}
+
+impl<G: Guests> AnySuite for Suite<G> {
+    fn name(&self) -> &'static str {
+        self.name
+    }
+
+    fn by_default(&self) -> bool {
+        self.by_default
+    }
+
+    fn is_a_cluster(&self) -> bool {
+        G::ARE_A_CLUSTER
+    }
+
+    fn scenarios(&self) -> Vec<&'static str> {
+        self.scenarios.iter().map(|(name, _)| *name).collect()
+    }
+
+    fn play(&self, cache: &Cache, only: &[String]) -> Result<()> {
+        let lab = Lab::start(cache, self.name, !G::ARE_A_CLUSTER)?;
+        let mut started = Instant::now();
+        let mut guests = (self.boot)(&lab)?;
+        for (name, scenario) in self.scenarios.iter().filter(|(name, _)| only.iter().any(|it| it == name)) {
+            let result = scenario(&lab, &mut guests);
+            println!("{:<6} {name} ({}s)", if result.is_ok() { "ok" } else { "FAILED" }, started.elapsed().as_secs());
+            for guest in guests.all().iter().filter(|_| result.is_err()) {
+                let logs = guest.sh("journalctl -o short-monotonic; tail -n 40 /var/log/pods/*/*/*.log || true");
+                std::fs::write(lab.place.path(&format!("{}.journal", guest.id)), logs.unwrap_or_default())?;
+            }
+            result.context(*name)?;
+            started = Instant::now();
+        }
+        Ok(())
+    }
 }
 
 /// Fails, showing both sides, unless they are equal.

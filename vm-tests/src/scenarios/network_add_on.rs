@@ -4,7 +4,7 @@ use super::{Suite, heals};
 use crate::guest::{Guest, Launch};
 use crate::lab::Lab;
 use crate::process::Run;
-use crate::setup::image::{PAUSE_ARCHIVE, PAUSE_IMAGE};
+use crate::setup::containers::{ARCHIVE, PAUSE_IMAGE};
 use agent_core::finding::Code;
 use agent_core::paths;
 use agent_sim::example;
@@ -34,7 +34,7 @@ fn boot(lab: &Lab) -> Result<Guest> {
 /// Puts the add-on's pod on the node, in place of any earlier one.
 fn add_on(lab: &Lab, guest: &Guest, image: &str, script: &str) -> Result<()> {
     remove_add_on(lab)?;
-    guest.sh(&format!("ctr -n k8s.io images import {PAUSE_ARCHIVE}"))?;
+    guest.sh(&format!("ctr -n k8s.io images import {ARCHIVE}"))?;
     let mounts = [json!({ "name": "cni", "mountPath": "/host" })];
     let pod = json!({
         "apiVersion": "v1", "kind": "Pod", "metadata": { "name": "add-on" },
@@ -44,11 +44,11 @@ fn add_on(lab: &Lab, guest: &Guest, image: &str, script: &str) -> Result<()> {
             "containers": [{ "name": "install", "image": image, "command": ["/busybox", "sh", "-c", script], "volumeMounts": mounts }],
         },
     });
-    lab.control_plane.kubectl("-n kube-system create -f -").text_from(&pod.to_string()).map(drop)
+    lab.kubectl("-n kube-system create -f -").text_from(&pod.to_string()).map(drop)
 }
 
 fn remove_add_on(lab: &Lab) -> Result<()> {
-    lab.control_plane.kubectl("-n kube-system delete pod add-on --ignore-not-found --force").text().map(drop)
+    lab.kubectl("-n kube-system delete pod add-on --ignore-not-found --force").text().map(drop)
 }
 
 fn working_add_on(lab: &Lab, guest: &Guest) -> Result<()> {

@@ -79,7 +79,7 @@ fn remove(lab: &Lab, guest: &Guest) -> Result<()> {
     guest.sh("systemctl stop bootstrap-agent; systemctl disable --now kubelet
               rm -rf /tmp/units; mkdir /tmp/units; mv /etc/systemd/system/kubelet.service* /tmp/units
               rm -r /etc/kubernetes /var/lib/kubelet/pki /etc/cni/net.d/*; systemctl daemon-reload")?;
-    lab.control_plane.kubectl(&format!("delete node {}", guest.id)).text().map(drop)
+    lab.kubectl(&format!("delete node {}", guest.id)).text().map(drop)
 }
 
 fn unit_not_loaded(lab: &Lab, guest: &mut Guest) -> Result<()> {
@@ -129,7 +129,7 @@ fn unit_disabled(lab: &Lab, guest: &mut Guest) -> Result<()> {
 fn node_deleted(lab: &Lab, guest: &mut Guest) -> Result<()> {
     joins(lab, guest)?;
     let (pid, uid) = (agent_pid(guest)?, ready_node(lab, guest)?["metadata"]["uid"].clone());
-    lab.control_plane.kubectl(&format!("delete node {}", guest.id)).text()?;
+    lab.kubectl(&format!("delete node {}", guest.id)).text()?;
     joins(lab, guest)?;
     let node = ready_node(lab, guest)?;
     ensure!(node["metadata"]["uid"] != uid, "the Node was not deleted");

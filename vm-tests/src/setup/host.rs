@@ -91,16 +91,40 @@ pub fn kubernetes(cache: &Cache, version: &str, programs: &[&str]) -> Result<()>
     for program in programs {
         let url = format!("https://dl.k8s.io/release/v{version}/bin/linux/amd64/{program}");
         let partial = cache.kubernetes_of(version, program).with_extension("partial");
-        command("curl", &format!("-fL --retry 3 --progress-bar {url} -o")).arg(&partial).show()?;
-        let published = command("curl", &format!("-fsSL --retry 3 {url}.sha256")).text()?;
-        ensure!(
-            command("sha256sum", "").arg(&partial).text()?.split(' ').next() == Some(&published),
-            "{url} does not match its hash"
-        );
+        download(&url, &partial)?;
         command("chmod", "755").arg(&partial).text()?;
         fs::rename(partial, cache.kubernetes_of(version, program))?;
     }
     Ok(())
+}
+
+/// Checks it against the hash that is published beside it.
+fn download(url: &str, file: &Path) -> Result<()> {
+    command("curl", &format!("-fL --retry 3 --progress-bar {url} -o")).arg(file).show()?;
+    let published = command("curl", &format!("-fsSL --retry 3 {url}.sha256")).text()?;
+    let actual = command("sha256sum", "").arg(file).text()?;
+    ensure!(actual.split(' ').next() == published.split(' ').next(), "{url} does not match its hash");
+    Ok(())
+}
+
+/// The newest that conda-forge has.
+pub fn coredns(cache: &Cache) -> Result<()> {
+    const VERSION: &str = "1.8.4";
+    if cache.coredns().exists() {
+        return Ok(());
+    }
+    progress(format!("Fetching CoreDNS {VERSION}"));
+    let prefix = cache.root.join(format!("coredns-{VERSION}"));
+    if is_installed("micromamba") {
+        return command("micromamba", &format!("create -y -q -c conda-forge coredns={VERSION} -p"))
+            .arg(prefix)
+            .text()
+            .map(drop);
+    }
+    let (archive, releases) = (prefix.join("coredns.tgz"), "https://github.com/coredns/coredns/releases/download");
+    fs::create_dir_all(prefix.join("bin"))?;
+    download(&format!("{releases}/v{VERSION}/coredns_{VERSION}_linux_amd64.tgz"), &archive)?;
+    command("tar", "-xf").arg(archive).arg("-C").arg(prefix.join("bin")).text().map(drop)
 }
 
 /// moto, against which the AWS adapters are tested.

@@ -1,16 +1,12 @@
-//! The guests' root disk: Debian 13, kubelet, the agent's .deb, and the lab's few settings.
+//! The guests' root disk: Debian 13, Kubernetes, the agent's .deb, and the lab's few settings.
 
-use super::{Cache, digest, project};
+use super::{Cache, containers, digest, project};
 use crate::process::{Run, command, progress};
-use agent_core::text::sha256_hex;
 use anyhow::Result;
-use serde_json::json;
 use std::fs;
 use std::path::Path;
 
 pub const ROOT_UUID: &str = "1ab1ab00-0000-4000-8000-000000000001";
-pub const PAUSE_IMAGE: &str = "registry.k8s.io/pause:3.10.1";
-pub const PAUSE_ARCHIVE: &str = "/opt/pause.tar";
 
 /// Does `work` unless it was last done for the same `inputs`.
 fn unless_current(stamp: &Path, inputs: &str, work: impl FnOnce() -> Result<()>) -> Result<()> {
@@ -37,6 +33,7 @@ pub fn build(cache: &Cache, deb: &Path, mirror: &str) -> Result<()> {
         deb,
         &programs[0],
         &project("vm-tests/src/setup/image.rs"),
+        &project("vm-tests/src/setup/containers.rs"),
     ])?;
     unless_current(&cache.root.join("guest.stamp"), &inputs, || {
         progress("Installing the agent's package in the guest image");
@@ -44,8 +41,11 @@ pub fn build(cache: &Cache, deb: &Path, mirror: &str) -> Result<()> {
         command("chroot", "").arg(&root).args("dpkg --force-confnew -i /tmp/agent.deb".split(' ')).text()?;
         fs::remove_file(root.join("tmp/agent.deb"))?;
         command("install", "-t").arg(root.join("usr/bin")).args(&programs).text()?;
+        let in_pods = ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kube-proxy"]
+            .map(|it| cache.kubernetes(it));
+        command("install", "-Ct").arg(root.join("usr/local/bin")).args(in_pods).arg(cache.coredns()).text()?;
         command("cp", "-rT").arg(&overlay).arg(&root).text()?;
-        fs::write(root.join(&PAUSE_ARCHIVE[1..]), pause_image(&fs::read(root.join("usr/bin/busybox"))?)?)?;
+        fs::write(root.join(&containers::ARCHIVE[1..]), containers::archive()?)?;
         fs::remove_file(cache.image()).ok();
         command("mke2fs", &format!("-q -t ext4 -U {ROOT_UUID} -d"))
             .arg(&root)
@@ -54,32 +54,4 @@ pub fn build(cache: &Cache, deb: &Path, mirror: &str) -> Result<()> {
             .text()
             .map(drop)
     })
-}
-
-/// A container image that only sleeps, since a guest can reach no registry.
-fn pause_image(busybox: &[u8]) -> Result<Vec<u8>> {
-    let layer = archive(&[("busybox", busybox)])?;
-    let config = json!({
-        "architecture": "amd64",
-        "os": "linux",
-        "config": { "Entrypoint": ["/busybox", "sleep", "365d"] },
-        "rootfs": { "type": "layers", "diff_ids": [format!("sha256:{}", sha256_hex(&layer))] },
-    });
-    let manifest = json!([{ "Config": "config.json", "RepoTags": [PAUSE_IMAGE], "Layers": ["layer.tar"] }]);
-    archive(&[
-        ("layer.tar", &layer),
-        ("config.json", config.to_string().as_bytes()),
-        ("manifest.json", manifest.to_string().as_bytes()),
-    ])
-}
-
-fn archive(files: &[(&str, &[u8])]) -> Result<Vec<u8>> {
-    let mut archive = tar::Builder::new(Vec::new());
-    for (name, bytes) in files {
-        let mut header = tar::Header::new_gnu();
-        header.set_size(bytes.len() as u64);
-        header.set_mode(0o755);
-        archive.append_data(&mut header, name, *bytes)?;
-    }
-    Ok(archive.into_inner()?)
 }

@@ -1,5 +1,6 @@
 //! Getting what the lab needs, and keeping it outside the checkout.
 
+pub mod containers;
 mod host;
 pub mod image;
 
@@ -40,6 +41,14 @@ impl Cache {
 
     pub fn kubernetes_of(&self, version: &str, program: &str) -> PathBuf {
         self.root.join(format!("kubernetes-{version}/bin/{program}"))
+    }
+
+    pub fn coredns(&self) -> PathBuf {
+        self.root.join("coredns-1.8.4/bin/coredns")
+    }
+
+    pub fn agent(&self) -> PathBuf {
+        self.lab_program.with_file_name("agent")
     }
 
     pub fn rootfs(&self) -> PathBuf {
@@ -83,13 +92,13 @@ pub fn prepare(cache: &Cache) -> Result<()> {
     host::kubernetes(
         cache,
         KUBERNETES,
-        &["kube-apiserver", "kube-controller-manager", "kubeadm", "kubectl", "kubelet"],
+        &["kube-apiserver", "kube-controller-manager", "kube-proxy", "kube-scheduler", "kubeadm", "kubectl", "kubelet"],
     )?;
+    host::coredns(cache)?;
     progress("Building the agent (the first build compiles the AWS SDK, which takes minutes)");
     cargo("build").show()?;
     let deb = cache.root.join("bootstrap-agent.deb");
-    let agent = cache.lab_program.with_file_name("agent");
-    Command::new(project("packaging/build-deb")).arg(agent).arg(&deb).env("SOURCE_DATE_EPOCH", "0").text()?;
+    Command::new(project("packaging/build-deb")).arg(cache.agent()).arg(&deb).env("SOURCE_DATE_EPOCH", "0").text()?;
     isolate::command(cache, "image").arg(deb).arg(host::debian_mirror()).show()
 }
 

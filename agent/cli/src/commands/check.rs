@@ -2,11 +2,22 @@
 
 use crate::Options;
 use crate::output::{self, Exit};
-use agent_core::config;
+use agent_core::config::{self, ClusterConfig, ROUTE_QUOTA};
 use agent_core::text::{list, printable};
 use anstream::println;
 use serde_json::json;
 use std::path::Path;
+
+/// A config that another command is to use, and its text. Its problems go to standard error.
+pub fn valid(file: &Path) -> anyhow::Result<(ClusterConfig, String)> {
+    let bytes = output::read(file)?;
+    let checked = config::load(&file.display().to_string(), &bytes).map_err(|errors| {
+        output::problems(&errors, &[]);
+        anyhow::anyhow!("{} is not valid", file.display())
+    })?;
+    output::problems(&[], &checked.warnings);
+    Ok((checked.config, agent_core::text::decode(&bytes).unwrap_or_default()))
+}
 
 pub fn run(options: &Options, file: &Path, strict: bool) -> anyhow::Result<Exit> {
     let name = file.display().to_string();
@@ -23,6 +34,9 @@ pub fn run(options: &Options, file: &Path, strict: bool) -> anyhow::Result<Exit>
     if let Some(config) = config.filter(|_| !failed) {
         let (cluster, groups, members) = (&config.cluster.name, list(config.groups.keys()), list(config.members()));
         println!("{} is valid: cluster {cluster}; groups {groups}; etcd members {members}", printable(&name));
+        if config.routes_pods() {
+            println!("Each node takes a VPC route, and AWS's default quota is {ROUTE_QUOTA} routes in a table.");
+        }
     }
     Ok(Exit::unless(failed))
 }

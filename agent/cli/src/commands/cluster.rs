@@ -1,40 +1,234 @@
-//! `agent cluster status`.
+//! `agent cluster`.
 
+use super::check;
 use crate::output::{self, Exit};
-use crate::{Options, wiring};
+use crate::{Options, duration, wiring};
+use agent_aws::Aws;
+use agent_core::admin::init::{self, Imported};
+use agent_core::admin::{self, Refusal, credentials, publish, restore};
 use agent_core::boot::BootConfig;
-use agent_core::fleet;
-use agent_core::store::{Store, StoreUrl};
-use anstream::print;
-use anyhow::{Context, anyhow};
+use agent_core::config::{ApiEndpoint, KmsKey, LabelValue};
+use agent_core::etcd::backups;
+use agent_core::finding::Code;
+use agent_core::kubeconfig::Kubeconfig;
+use agent_core::names::Label;
+use agent_core::ports::Ports;
+use agent_core::store::{CLUSTER_CONFIG, Store, StoreUrl};
+use agent_core::view::{BAD, GOOD};
+use agent_core::{fleet, status, text};
+use anstream::{eprintln, print, println};
+use anyhow::{Context, Result, anyhow, ensure};
+use serde_json::json;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 #[derive(clap::Args)]
-pub struct Target {
+pub struct Arguments {
+    #[command(subcommand)]
+    command: Command,
     /// The cluster's store, such as s3://example-state/prod [default: the one in the boot config]
-    #[arg(long, value_name = "URL")]
+    #[arg(long, global = true, value_name = "URL")]
     store: Option<StoreUrl>,
-    /// The cluster's region [default: the one that its nodes report]
-    #[arg(long)]
-    region: Option<String>,
+    /// The cluster's region [default: your AWS profile's; for status, the one that the nodes report]
+    #[arg(long, global = true)]
+    region: Option<Label>,
+    /// Encrypt what is written with this KMS key [default: `kms_key` under [store], else as the bucket does]
+    #[arg(long, global = true, value_name = "ARN")]
+    kms_key: Option<KmsKey>,
 }
 
-pub async fn status(options: &Options, target: Target) -> anyhow::Result<Exit> {
-    let url = match target.store {
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Create the store: the config, the CAs and the service-account key. It replaces nothing
+    Init {
+        /// The config, or - for standard input
+        #[arg(default_value = CLUSTER_CONFIG)]
+        file: PathBuf,
+        /// Use the keys in a copy of kubeadm's /etc/kubernetes/pki
+        #[arg(long, value_name = "DIR")]
+        import_pki: Option<String>,
+    },
+    /// Check a config, show how it differs from the stored one, and upload it
+    Publish {
+        /// The config, or - for standard input
+        #[arg(default_value = CLUSTER_CONFIG)]
+        file: PathBuf,
+        /// Upload nothing
+        #[arg(long)]
+        dry_run: bool,
+    },
+    /// Show every etcd slot and every reporting node, with what blocks it
+    Status,
+    /// Print a kubeconfig with a short-lived admin certificate
+    Kubeconfig {
+        /// How long it lasts. A certificate cannot be revoked
+        #[arg(long, default_value = "8h", value_name = "DURATION", value_parser = life)]
+        ttl: Duration,
+        /// The name under which the audit log shows its holder
+        #[arg(long, default_value = "admin", value_name = "NAME")]
+        user: LabelValue,
+        /// The API's address [default: `api_endpoint`]
+        #[arg(long, value_name = "URL")]
+        server: Option<ApiEndpoint>,
+    },
+    /// Keep a fresh join token in the store, for a cluster that the agent does not run
+    Token {
+        /// An admin's kubeconfig for that cluster [default: ~/.kube/config]
+        #[arg(long, env = "KUBECONFIG", value_name = "FILE")]
+        kubeconfig: Option<String>,
+        /// How long a token lasts. It is replaced when half of that is over
+        #[arg(long, default_value = "2h", value_name = "DURATION", value_parser = life)]
+        ttl: Duration,
+        /// Go on until interrupted
+        #[arg(long)]
+        watch: bool,
+    },
+    /// List etcd's snapshots, oldest first
+    Backups,
+    /// Start etcd anew from a snapshot, on new volumes. For when quorum is gone for good
+    Restore {
+        /// Only this etcd cluster; may be repeated [default: all]
+        #[arg(long, value_name = "NAME")]
+        etcd: Vec<Label>,
+        /// An object under backups/NAME/; one for each etcd cluster [default: the newest]
+        #[arg(long, value_name = "KEY")]
+        snapshot: Vec<String>,
+        /// Do not ask
+        #[arg(long)]
+        yes: bool,
+    },
+}
+
+fn life(text: &str) -> Result<Duration, String> {
+    let usable = Duration::from_secs(60)..=Duration::from_secs(365 * 86_400);
+    let life = duration(text).map_err(|error| error.to_string())?;
+    usable.contains(&life).then_some(life).ok_or("it must be from 1m to 365d".into())
+}
+
+/// Findings are worded for a node, and here it is a person's credentials that count.
+fn for_a_person(refusal: impl Into<Refusal>) -> anyhow::Error {
+    let refusal = refusal.into();
+    let advice = match &refusal {
+        Refusal::Failed(it) if it.code() == Code::NoCredentials => "; set AWS_PROFILE, or run `aws sso login`",
+        _ => "",
+    };
+    anyhow!("{}{advice}", refusal.to_string().replace("the instance's role", "your AWS identity"))
+}
+
+pub async fn run(options: &Options, Arguments { command, store, region, kms_key }: Arguments) -> Result<Exit> {
+    let url = match store {
         Some(url) => url,
         None => {
             let file = output::read(options.config.as_ref()).context("give the cluster's store with --store")?;
             BootConfig::parse(&options.config, &file).map_err(|problem| anyhow!("{problem}"))?.store
         }
     };
+    let known_region = region.as_deref().map(String::from).or(Aws::usual_region().await);
     // Any region of the right partition leads to the bucket.
-    let usual = ["AWS_REGION", "AWS_DEFAULT_REGION"].into_iter().find_map(|name| std::env::var(name).ok());
-    let store = Store { url, region: target.region.clone().or(usual).unwrap_or_else(|| "us-east-1".into()) };
-    let fleet = fleet::survey(&wiring::ports()?.0, &store, target.region.as_deref()).await;
-    let fleet =
-        fleet.map_err(|finding| anyhow!(finding.described().replace("the instance's role", "your AWS identity")))?;
-    match options.json {
-        true => output::json(&fleet)?,
-        false => print!("{}", fleet.view()),
+    let store = Store::new(url, known_region.as_deref().unwrap_or("us-east-1"));
+    let (store, ports) = (&Store { kms_key: kms_key.map(|key| key.to_string()), ..store }, &wiring::ports()?.0);
+    match command {
+        Command::Init { file, import_pki } => {
+            let (config, text) = check::valid(&file)?;
+            let imported = match import_pki {
+                Some(directory) => Imported::from_kubeadm(ports, &directory).await.map_err(for_a_person)?,
+                None => Imported::default(),
+            };
+            output::done(
+                options,
+                &init::init(ports, store, &config, text.as_bytes(), &imported).await.map_err(for_a_person)?,
+            )
+        }
+        Command::Publish { file, dry_run } => self::publish(options, ports, store, &file, dry_run).await,
+        Command::Status => {
+            let fleet = fleet::survey(ports, store, region.as_deref()).await.map_err(for_a_person)?;
+            match options.json {
+                true => output::json(&fleet)?,
+                false => print!("{}", fleet.view()),
+            }
+            Ok(Exit::unless(!fleet.is_healthy()))
+        }
+        Command::Kubeconfig { ttl, user, server } => {
+            ensure!(!user.is_empty(), "--user needs a name");
+            let issued = credentials::admin_kubeconfig(ports, store, &user, ttl, server.as_ref()).await;
+            print!("{}", issued.map_err(for_a_person)?.expose());
+            Ok(Exit::Success)
+        }
+        Command::Token { kubeconfig, ttl, watch } => token(options, ports, store, kubeconfig, ttl, watch).await,
+        Command::Backups => list_backups(options, ports, store).await,
+        Command::Restore { etcd, snapshot, yes } => {
+            known_region.context("give the cluster's region with --region")?;
+            let plan = restore::plan(ports, store, &etcd, &snapshot).await.map_err(for_a_person)?;
+            plan.describe().iter().for_each(|line| eprintln!("{}", text::printable(line)));
+            output::confirm(
+                yes,
+                "this stops any old member that still runs, and abandons every write since the snapshot",
+            )?;
+            output::done(options, &plan.carry_out(ports).await.map_err(for_a_person)?)
+        }
     }
-    Ok(Exit::unless(!fleet.is_healthy()))
+}
+
+async fn publish(options: &Options, ports: &Ports, store: &Store, file: &Path, dry_run: bool) -> Result<Exit> {
+    let (config, text) = check::valid(file)?;
+    let change = publish::examine(ports, store, &config, text.as_bytes()).await.map_err(for_a_person)?;
+    for line in change.difference.iter().filter(|_| !options.json) {
+        let style =
+            [('+', GOOD), ('-', BAD)].into_iter().find(|(sign, _)| line.starts_with(*sign)).unwrap_or_default().1;
+        println!("{style}{line}{style:#}");
+    }
+    let (uploads, address) = (change.is_needed && !dry_run, text::printable(&store.address(CLUSTER_CONFIG)));
+    if uploads {
+        change.upload(ports, store, &config, text.as_bytes()).await.map_err(for_a_person)?;
+    }
+    match (options.json, change.is_needed) {
+        (true, _) => {
+            output::json(&json!({ "uploaded": uploads, "differs": change.is_needed, "difference": change.difference }))?
+        }
+        (false, false) => println!("{address} is the same already"),
+        (false, true) if dry_run => println!("Nothing was uploaded."),
+        (false, true) => println!("Uploaded {address}. New nodes take it; running ones show it as pending."),
+    }
+    Ok(Exit::Success)
+}
+
+async fn token(
+    options: &Options,
+    ports: &Ports,
+    store: &Store,
+    path: Option<String>,
+    ttl: Duration,
+    watch: bool,
+) -> Result<Exit> {
+    let usual = || Some(std::env::home_dir()?.join(".kube/config").display().to_string());
+    let path = path.or_else(usual).context("give an admin's kubeconfig with --kubeconfig")?;
+    let refresh = async || {
+        let kubeconfig = Kubeconfig::read(ports, &path).await?.with_context(|| format!("{path} does not exist"))?;
+        let admin = kubeconfig.access(kubeconfig.credential(ports).await?);
+        output::done(options, &credentials::refresh_token(ports, store, &admin, ttl).await.map_err(for_a_person)?)
+    };
+    let first = refresh().await?;
+    if !watch {
+        return Ok(first);
+    }
+    loop {
+        tokio::time::sleep(ttl / 12).await;
+        refresh().await.unwrap_or_else(|error| output::failure(options, &error));
+    }
+}
+
+async fn list_backups(options: &Options, ports: &Ports, store: &Store) -> Result<Exit> {
+    let mut rows = Vec::new();
+    for name in admin::stored_config(ports, store).await.map_err(for_a_person)?.etcd.keys() {
+        for backup in backups::list(ports, store, name).await.map_err(for_a_person)? {
+            rows.push((name.clone(), status::timestamp(backup.taken), text::printable(&backup.key)));
+        }
+    }
+    let object = |(name, taken, key): &(_, _, _)| json!({ "etcd_cluster": name, "taken": taken, "key": key });
+    match (options.json, rows.is_empty()) {
+        (true, _) => output::json(&json!({ "backups": Vec::from_iter(rows.iter().map(object)) }))?,
+        (false, true) => println!("There is no backup."),
+        (false, false) => rows.iter().for_each(|(name, taken, key)| println!("{name:<8} {taken}  {key}")),
+    }
+    Ok(Exit::Success)
 }

@@ -4,9 +4,10 @@ use crate::Options;
 use crate::output::{self, Exit};
 use agent_core::boot::BootConfig;
 use agent_core::config::{self, Problem};
+use agent_core::phases::is_managed;
 use agent_core::ports::Files;
 use agent_core::render::offline::{self, Facts};
-use agent_core::store::{self, StoreUrl};
+use agent_core::store::{self, Store, StoreUrl};
 use agent_core::{pki, text};
 use agent_host::LinuxFiles;
 use anstream::{eprintln, println};
@@ -56,12 +57,10 @@ pub async fn run(options: &Options, inputs: &Inputs) -> anyhow::Result<Exit> {
         (None, StoreUrl::S3 { .. }) => bail!("render works offline, so give a copy of {} with --store DIR", boot.store),
     };
     let (facts, file, ca_file) = (read_facts(inputs)?, store.join(store::CLUSTER_CONFIG), store.join(store::CA));
-    let checked = config::load(&file.display().to_string(), &output::read(&file)?).map_err(|errors| {
-        output::problems(&errors, &[]);
-        anyhow!("{} is not valid", file.display())
-    })?;
-    output::problems(&[], &checked.warnings);
-    let node = config::describe(&checked.config, &boot, &facts.instance(), facts.resources()).map_err(refused)?;
+    let (config, _) = super::check::valid(&file)?;
+    let copy = Store::new(StoreUrl::Directory(store.display().to_string()), "");
+    let managed = is_managed(&crate::wiring::ports()?.0, &copy, &config).await.map_err(|it| anyhow!(it.described()))?;
+    let node = config::describe(&config, &boot, &facts.instance(), facts.resources(), managed).map_err(refused)?;
     let ca = match ca_file.try_exists()? {
         true => Some(pki::parse_ca(&output::read(&ca_file)?).map_err(|why| anyhow!("{}: {why}", ca_file.display()))?),
         false => None,

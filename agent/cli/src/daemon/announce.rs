@@ -28,7 +28,7 @@ pub async fn forever(ports: &Ports, board: &Board, socket: &Path) {
         if let Some(message) = console.message(&status) {
             tokio::task::spawn_blocking(move || write_console(&message));
         }
-        tokio::time::sleep(Duration::from_secs(if status.ready { 5 } else { 1 })).await;
+        tokio::time::sleep(Duration::from_secs(if status.ready || status.blocker().is_some() { 5 } else { 1 })).await;
     }
 }
 

@@ -6,7 +6,6 @@ mod server;
 use crate::output::Exit;
 use crate::{Options, wiring};
 use agent_core::engine::{Board, Engine, PhaseId};
-use agent_core::report;
 use agent_host::DiskEvents;
 use anyhow::Context;
 use sd_notify::NotifyState;
@@ -34,7 +33,6 @@ pub async fn run(options: &Options) -> anyhow::Result<Exit> {
     tracing::info!("bootstrap-agent {} started", env!("CARGO_PKG_VERSION"));
     tokio::select! {
         () = engine.run() => {}
-        () = report::to_store(&ports, &board) => {}
         () = announce::forever(&ports, &board, &options.socket) => {}
         () = hint_at_disks(&board) => {}
         () = server::serve_metrics(&shared) => {}

@@ -35,7 +35,7 @@ pub async fn serve_socket(listener: UnixListener, shared: &Shared) -> std::io::R
 
 /// Follows the config's `metrics_listen`. Never returns.
 pub async fn serve_metrics(shared: &Shared) {
-    let wanted = || shared.board.reporting().and_then(|(reporting, _)| reporting.metrics_listen);
+    let wanted = || shared.board.node().and_then(|node| node.reporting.metrics_listen);
     loop {
         let address = wanted();
         let changed = async {
@@ -65,7 +65,13 @@ async fn status(State(shared): State<Shared>) -> Json<Status> {
 
 async fn metrics(State(Shared { board, ports, aws }): State<Shared>) -> impl IntoResponse {
     let mut expiries = Vec::new();
-    for (name, path) in [("cluster-ca", paths::CLUSTER_CA), ("kubelet-client", paths::KUBELET_CERTIFICATE)] {
+    let signs_its_own = board.node().is_some_and(|node| node.control_plane.is_some());
+    let kubelet =
+        if signs_its_own { format!("{}.crt", paths::KUBELET_OWN_PAIR) } else { paths::KUBELET_CERTIFICATE.into() };
+    let (api_server, etcd) = (format!("{}/apiserver.crt", paths::PKI), format!("{}/etcd/member.crt", paths::PKI));
+    let all =
+        [("cluster-ca", paths::CLUSTER_CA), ("kubelet-client", &kubelet), ("api-server", &api_server), ("etcd", &etcd)];
+    for (name, path) in all {
         let file = ports.files.read(path).await.ok().flatten();
         expiries.extend(file.and_then(|file| Certificate::parse(&file.text())).map(|it| (name, it.not_after)));
     }

@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used, reason = "a panic fails the test")]
 
 mod check;
+mod cluster;
 mod docs;
 mod import;
 mod render;

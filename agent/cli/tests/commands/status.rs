@@ -39,7 +39,10 @@ fn status_leads_with_the_cause_and_shows_what_it_blocks() {
     let lines: Vec<&str> = ran.out.lines().collect();
     assert_eq!(
         (ran.code, lines[2]),
-        (1, "error[store-object-missing]: s3://example-state/demo/join/token does not exist")
+        (
+            1,
+            "error[store-object-missing]: s3://example-state/demo/join/token seems not to exist, but S3 confirms that only to a role that may list"
+        )
     );
     assert!(
         lines.iter().any(|line| line.starts_with("register  blocked") && line.ends_with("needs kubelet")),

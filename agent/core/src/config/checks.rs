@@ -11,6 +11,21 @@ use std::collections::BTreeSet;
 /// The first kubelet that reads `containerRuntimeEndpoint` from its config file.
 const OLDEST_KUBERNETES: Version = Version::new(1, 27, 0);
 
+/// AWS's default for the routes in one table. It can be raised to 1,000.
+pub const ROUTE_QUOTA: u64 = 500;
+
+/// In etcd's config file. These decide which data a member has and which cluster it is in.
+const RESERVED_SETTINGS: &[&str] = &[
+    "name",
+    "data-dir",
+    "wal-dir",
+    "force-new-cluster",
+    "enable-grpc-gateway",
+    "strict-reconfig-check",
+    "client-transport-security",
+    "peer-transport-security",
+];
+
 const RESERVED_FIELDS: &[&str] =
     &["apiVersion", "kind", "providerID", "containerRuntimeEndpoint", "registerWithTaints", "registerNode"];
 const RESERVED_FLAGS: &[&str] = &[
@@ -50,6 +65,7 @@ pub fn all(source: &Source, config: &ClusterConfig) -> (Vec<Problem>, Vec<Proble
     checker.cni();
     checker.containerd();
     checker.etcd();
+    checker.control_plane();
     if config.groups.is_empty() {
         checker.error(&["groups"], "there is no group", "add [groups.nodes] with role = \"worker\"");
     }
@@ -156,7 +172,9 @@ impl Checker<'_> {
             (false, true) => self.error(&["cni", "conflist"], "this mode ignores it", "set mode = \"conflist\""),
             _ => {}
         }
-        for (key, given) in [("mtu", cni.mtu.is_some()), ("masquerade", cni.masquerade.is_some())] {
+        for (key, given) in
+            [("mtu", cni.mtu.is_some()), ("masquerade", cni.masquerade.is_some()), ("routes", cni.routes.is_some())]
+        {
             if given && !generated {
                 self.error(&["cni", key], "only the modes bridge and ptp use it", "remove it");
             }
@@ -166,6 +184,40 @@ impl Checker<'_> {
         }
         if generated && self.config.cluster.pod_cidr.is_none() {
             self.error(&["cluster", "pod_cidr"], "the modes bridge and ptp need it", "add it, like \"100.96.0.0/11\"");
+        }
+    }
+
+    fn control_plane(&mut self) {
+        let config = self.config;
+        let nodes = config.groups.values().filter(|group| group.role != Role::Etcd).filter_map(|group| group.instances);
+        let nodes: u64 = nodes.map(u64::from).sum();
+        if config.routes_pods() && nodes > ROUTE_QUOTA {
+            let message = format!("{nodes} nodes need a VPC route each, and AWS's default quota is {ROUTE_QUOTA}");
+            self.warning(&["cni", "mode"], message, "have the route quota raised, or use a network add-on");
+        }
+        if config.control_plane.managed == Some(true) && config.etcd.is_empty() {
+            self.error(&["control_plane", "managed"], "there is no etcd cluster to run", "add [etcd.main]");
+        }
+        for flag in config.control_plane.api_server_flags.keys() {
+            if ["secure-port", "advertise-address", "etcd-servers", "etcd-servers-overrides"].contains(&&**flag) {
+                let path = ["control_plane", "api_server_flags", flag];
+                self.error(&path, "this flag is the agent's", "remove it; `port` under [control_plane] sets the port");
+            }
+        }
+        if config.backups.keep == 0 {
+            self.error(&["backups", "keep"], "it would delete every backup", "keep some, or set enabled = false");
+        }
+        for (name, etcd) in &config.etcd {
+            for key in etcd.settings.keys() {
+                let is_ours = ["initial-", "listen-", "advertise-", "discovery"].iter().any(|it| key.starts_with(it));
+                if is_ours || RESERVED_SETTINGS.contains(&key.as_str()) {
+                    self.error(&["etcd", name, "settings", key], "this setting is the agent's", "remove it");
+                } else if !key.starts_with(char::is_alphabetic) || key.contains(|c: char| c == '_' || c.is_uppercase())
+                {
+                    let advice = "write it like quota-backend-bytes";
+                    self.error(&["etcd", name, "settings", key], "etcd would ignore this spelling", advice);
+                }
+            }
         }
     }
 
@@ -201,7 +253,7 @@ impl Checker<'_> {
                 if !config.members().contains(member) {
                     self.error(&path, format!("`{member}` is not a member of main"), "use the same names as main");
                 }
-                match describe::member_record(&config.cluster.name, name, member) {
+                match crate::etcd::record_name(&config.cluster.name, name, member) {
                     Ok(record) if records.insert(record.clone()) => {}
                     Ok(record) => {
                         self.error(&path, format!("two members would be {record}"), "make the names distinct")

@@ -1,24 +1,28 @@
 //! The `cluster.toml` front end: from a group and an instance to the description of a node.
 
+use super::control_plane;
 use super::schema::*;
 use super::source::Problem;
 use crate::boot::BootConfig;
-use crate::names::{DnsName, Label};
+use crate::names::DnsName;
 use crate::node::*;
 use crate::ports::Resources;
 use crate::store::{self, Store};
-use crate::{paths, render, text};
+use crate::{etcd, paths, render, text};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+/// `managed` says that the agent runs this cluster's etcd and API servers.
 pub fn describe(
     config: &ClusterConfig,
     boot: &BootConfig,
     instance: &Instance,
     resources: Resources,
+    managed: bool,
 ) -> Result<Node, Problem> {
-    let store = Store { url: boot.store.clone(), region: instance.region.clone() };
+    let kms_key = config.store.kms_key.as_deref().map(String::from);
+    let store = Store { kms_key, ..Store::new(boot.store.clone(), &instance.region) };
     let problem = |message: String| Problem::new(&store.address(store::CLUSTER_CONFIG), message);
     let Some(group) = config.groups.get(&boot.group) else {
         let names = || config.groups.keys().map(|name| &**name);
@@ -31,28 +35,40 @@ pub fn describe(
     let cluster = &config.cluster;
     let name = node_name(cluster.node_name, instance);
     let standalone = group.role == Role::Etcd;
+    let serves_api = managed && group.role == Role::ControlPlane;
+    let control_plane =
+        serves_api.then(|| control_plane::spec(config, instance, &name)).transpose().map_err(problem)?;
+    let quorum = (managed && group.role != Role::Worker).then(|| control_plane::quorum(config, group));
     let kubelet = KubeletSpec {
-        config: kubelet_config(cluster, group, instance, resources).map_err(problem)?,
-        flags: kubelet_flags(cluster, group, instance, &name),
+        config: kubelet_config(cluster, group, instance, resources, serves_api).map_err(problem)?,
+        flags: kubelet_flags(cluster, group, instance, &name, serves_api),
     };
+    let api = control_plane.as_ref().map_or(cluster.api_endpoint.clone(), ControlPlaneSpec::own_endpoint);
+    let routed = cluster.pod_cidr.iter().filter(|_| config.routes_pods() && !standalone);
     let etcd = config.runs_etcd(group).then(|| etcd_slots(config)).transpose().map_err(problem)?;
     Ok(Node {
         cluster: cluster.name.clone(),
-        dns: dns(config, group, instance).map_err(problem)?,
+        dns: dns(config, group, instance, serves_api).map_err(problem)?,
         host: host(config, group, &kubelet.config),
         runtime: RuntimeSpec {
-            sandbox_image: config.containerd.sandbox_image.as_deref().unwrap_or("registry.k8s.io/pause:3.10.1").into(),
+            sandbox_image: match &config.containerd.sandbox_image {
+                Some(image) => image.to_string(),
+                None => format!("{}/pause:3.10.1", control_plane::image_repository(cluster)),
+            },
             systemd_cgroups: kubelet.config["cgroupDriver"] == "systemd",
             cni_bin_dir: config.cni.bin_dir.as_deref().unwrap_or("/opt/cni/bin").into(),
             overrides: config.containerd.config.clone(),
         },
         cni: if standalone { CniSpec::NotOurs } else { cni(&config.cni) },
-        api: (!standalone).then(|| cluster.api_endpoint.clone()),
+        api: (!standalone).then_some(api),
+        routed_pods: routed.flat_map(|cidrs| cidrs.iter()).collect(),
         reporting: config.status.clone(),
         instance: instance.clone(),
         name,
         store,
         etcd,
+        quorum,
+        control_plane,
         kubelet,
     })
 }
@@ -72,11 +88,6 @@ pub(super) fn internal_domain(cluster: &DnsName) -> DnsName {
     format!("internal.{cluster}").parse().unwrap_or_else(|_| cluster.clone())
 }
 
-pub(super) fn member_record(cluster: &DnsName, etcd_cluster: &str, member: &Label) -> Result<DnsName, String> {
-    let infix = if etcd_cluster == MAIN_ETCD { String::new() } else { format!("{etcd_cluster}-") };
-    format!("etcd-{infix}{member}.internal.{cluster}").parse()
-}
-
 /// The tenth address of the service range, as kubeadm and kOps choose it.
 pub(super) fn cluster_dns(cluster: &Cluster) -> Option<IpAddr> {
     let range = cluster.service_cidr.primary;
@@ -87,24 +98,15 @@ pub(super) fn cluster_dns(cluster: &Cluster) -> Option<IpAddr> {
     cluster.cluster_dns.or(range.contains(&tenth).then_some(tenth))
 }
 
+/// The slots as `cluster.toml` lists them.
 pub fn etcd_slots(config: &ClusterConfig) -> Result<EtcdSpec, String> {
-    let mut clusters: Vec<_> = config.etcd.iter().collect();
-    clusters.sort_by_key(|(name, _)| &***name != MAIN_ETCD);
-    let mut slots: BTreeMap<Label, Vec<VolumeSpec>> = BTreeMap::new();
-    for (name, etcd) in clusters {
-        for member in &etcd.members {
-            let record = member_record(&config.cluster.name, name, member)?;
-            let volume = VolumeSpec { etcd_cluster: name.clone(), filesystem: etcd.filesystem, record };
-            slots.entry(member.clone()).or_default().push(volume);
-        }
-    }
-    Ok(EtcdSpec { slots })
+    etcd::slots(&config.cluster.name, &control_plane::etcd_clusters(config), &Default::default())
 }
 
-fn dns(config: &ClusterConfig, group: &Group, instance: &Instance) -> Result<Option<DnsSpec>, String> {
-    let Some(dns) = config.dns.as_ref().filter(|_| group.publish_dns || config.runs_etcd(group)) else {
-        return Ok(None);
-    };
+fn dns(config: &ClusterConfig, group: &Group, instance: &Instance, api: bool) -> Result<Option<DnsSpec>, String> {
+    let api_records = if api { control_plane::api_records(config)? } else { Vec::new() };
+    let publishes = group.publish_dns || config.runs_etcd(group) || !api_records.is_empty();
+    let Some(dns) = config.dns.as_ref().filter(|_| publishes) else { return Ok(None) };
     let zone = match (&dns.zone_id, &dns.zone) {
         (Some(id), _) => ZoneChoice::Id(id.clone()),
         (None, Some(name)) => ZoneChoice::Named(name.clone(), dns.visibility),
@@ -112,7 +114,8 @@ fn dns(config: &ClusterConfig, group: &Group, instance: &Instance) -> Result<Opt
     };
     // One suffix for all nodes, so that IAM can confine workers to it.
     let own = || format!("{}.nodes.internal.{}", instance.id, config.cluster.name).parse();
-    Ok(Some(DnsSpec { zone, ttl: dns.ttl.unwrap_or(60), node_record: group.publish_dns.then(own).transpose()? }))
+    let node_record = group.publish_dns.then(own).transpose()?;
+    Ok(Some(DnsSpec { zone, ttl: dns.ttl.unwrap_or(60), node_record, api_records }))
 }
 
 fn host(config: &ClusterConfig, group: &Group, kubelet: &Value) -> HostSpec {
@@ -156,6 +159,7 @@ fn kubelet_config(
     group: &Group,
     instance: &Instance,
     resources: Resources,
+    signs_its_own: bool,
 ) -> Result<Value, String> {
     let max_pods = group.kubelet.get("maxPods").and_then(toml::Value::as_integer).unwrap_or(110);
     let mut config = json!({
@@ -188,7 +192,7 @@ fn kubelet_config(
                 (None, Role::Worker) => json!([]),
                 (None, _) => json!([{ "key": "node-role.kubernetes.io/control-plane", "effect": "NoSchedule" }]),
             },
-            "rotateCertificates": true,
+            "rotateCertificates": !signs_its_own,
         }),
     };
     render::merge(&mut config, by_role);
@@ -209,7 +213,13 @@ fn reserved(resources: Resources, max_pods: u64) -> Value {
     json!({ "cpu": format!("{cpu}m"), "memory": format!("{memory}Mi"), "ephemeral-storage": "1Gi" })
 }
 
-fn kubelet_flags(cluster: &Cluster, group: &Group, instance: &Instance, name: &str) -> BTreeMap<String, String> {
+fn kubelet_flags(
+    cluster: &Cluster,
+    group: &Group,
+    instance: &Instance,
+    name: &str,
+    signs_its_own: bool,
+) -> BTreeMap<String, String> {
     let mut flags = BTreeMap::from([("config", paths::KUBELET_CONFIG.to_owned()), ("hostname-override", name.into())]);
     let addresses = instance.addresses();
     let of_family = |range: ipnet::IpNet| addresses.iter().find(|ip| ip.is_ipv4() == range.addr().is_ipv4());
@@ -225,7 +235,7 @@ fn kubelet_flags(cluster: &Cluster, group: &Group, instance: &Instance, name: &s
         let labels: Vec<_> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
         flags.insert("node-labels", labels.join(","));
         flags.insert("kubeconfig", paths::KUBECONFIG.into());
-        flags.insert("bootstrap-kubeconfig", paths::BOOTSTRAP_KUBECONFIG.into());
+        flags.extend((!signs_its_own).then(|| ("bootstrap-kubeconfig", paths::BOOTSTRAP_KUBECONFIG.into())));
         flags
             .extend((cluster.cloud_provider == CloudProvider::External).then(|| ("cloud-provider", "external".into())));
     }

@@ -1,13 +1,15 @@
 //! `cluster.toml`: read once into typed values, checked as a whole, then turned into a node's description.
 
 mod checks;
+mod control_plane;
 mod describe;
 mod kubelet_fields;
 mod schema;
 mod source;
 mod values;
 
-pub use checks::may_be_set_by_kubelet;
+pub use checks::{ROUTE_QUOTA, may_be_set_by_kubelet};
+pub use control_plane::{api_records, etcd_clusters};
 pub use describe::{describe, etcd_slots};
 pub use kubelet_fields::is_kubelet_field;
 pub use schema::*;

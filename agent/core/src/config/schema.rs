@@ -9,6 +9,8 @@ use std::net::{IpAddr, SocketAddr};
 
 /// The etcd cluster whose volume is a slot's lock.
 pub const MAIN_ETCD: &str = "main";
+/// The etcd cluster in which the API server keeps Events, if there is one.
+pub const EVENTS_ETCD: &str = "events";
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -21,6 +23,12 @@ pub struct ClusterConfig {
     pub containerd: Containerd,
     #[serde(default, deserialize_with = "distinct_keys")]
     pub etcd: BTreeMap<Label, Etcd>,
+    #[serde(default)]
+    pub control_plane: ControlPlane,
+    #[serde(default)]
+    pub backups: Backups,
+    #[serde(default)]
+    pub store: Encryption,
     #[serde(default)]
     pub status: Reporting,
     #[serde(deserialize_with = "distinct_keys")]
@@ -41,6 +49,7 @@ pub struct Cluster {
     pub cloud_provider: CloudProvider,
     #[serde(default)]
     pub node_name: NodeNaming,
+    pub image_repository: Option<Image>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
@@ -66,6 +75,9 @@ pub struct Dns {
     pub zone_id: Option<ZoneId>,
     pub visibility: Option<Visibility>,
     pub ttl: Option<u32>,
+    pub api_internal: Option<bool>,
+    #[serde(default)]
+    pub api_public: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -83,6 +95,7 @@ pub struct Cni {
     pub bin_dir: Option<AbsolutePath>,
     pub mtu: Option<u32>,
     pub masquerade: Option<bool>,
+    pub routes: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -109,6 +122,44 @@ pub struct Etcd {
     pub members: Vec<Label>,
     #[serde(default)]
     pub filesystem: Filesystem,
+    pub image: Option<Image>,
+    /// Merged over the generated config file.
+    #[serde(default)]
+    pub settings: toml::Table,
+    /// The volumes' key. Only the IAM policy needs it.
+    pub kms_key: Option<KmsKey>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ControlPlane {
+    /// Whether the agent runs etcd and the API servers. Left out, it does if the store has their keys.
+    pub managed: Option<bool>,
+    pub port: Option<std::num::NonZeroU16>,
+    pub extra_names: Vec<HostName>,
+    pub api_server_flags: BTreeMap<FlagName, Setting>,
+    pub controller_manager_flags: BTreeMap<FlagName, Setting>,
+    pub scheduler_flags: BTreeMap<FlagName, Setting>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Backups {
+    pub enabled: bool,
+    pub every: Period,
+    pub keep: u32,
+}
+
+impl Default for Backups {
+    fn default() -> Self {
+        Self { enabled: true, every: Period(std::time::Duration::from_secs(3600)), keep: 7 * 24 }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Encryption {
+    pub kms_key: Option<KmsKey>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -155,7 +206,18 @@ impl ClusterConfig {
         !self.etcd.is_empty() && group.role == if dedicated { Role::Etcd } else { Role::ControlPlane }
     }
 
-    /// Every slot's name.
+    /// Whether pods reach each other through VPC routes.
+    pub fn routes_pods(&self) -> bool {
+        let by_default = self.is_managed() != Some(false);
+        matches!(self.cni.mode, CniMode::Bridge | CniMode::Ptp) && self.cni.routes.unwrap_or(by_default)
+    }
+
+    /// Whether the agent runs the control plane, unless only the store can tell.
+    pub fn is_managed(&self) -> Option<bool> {
+        if self.etcd.is_empty() { Some(false) } else { self.control_plane.managed }
+    }
+
+    /// Every slot's name, until the cluster is founded.
     pub fn members(&self) -> &[Label] {
         self.etcd.iter().find(|(name, _)| &***name == MAIN_ETCD).map_or(&[], |(_, main)| &main.members)
     }

@@ -4,6 +4,7 @@ use crate::names::{DnsName, checked_string, is_word};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use std::time::Duration;
 
 fn require(valid: bool, text: &str, complaint: &str) -> Result<String, String> {
     if valid { Ok(text.into()) } else { Err(format!("{text:?} is not {complaint}")) }
@@ -69,6 +70,54 @@ checked_string!(
         Ok(format!("https://{host}{}", url.port().map(|port| format!(":{port}")).unwrap_or_default()))
     }
 );
+
+checked_string!(
+    /// A name or an address for a certificate.
+    HostName,
+    |text| match (text.parse::<std::net::IpAddr>(), text.strip_prefix("*.")) {
+        (Ok(address), _) => Ok(address.to_string()),
+        (Err(_), Some(domain)) => Ok(format!("*.{}", domain.parse::<DnsName>()?)),
+        (Err(_), None) => Ok(text.parse::<DnsName>()?.to_string()),
+    }
+);
+
+checked_string!(
+    /// A key's ARN. An id or an alias would not do in a policy, nor from another region.
+    KmsKey,
+    |text| {
+        let valid = text.starts_with("arn:") && text.contains(":kms:") && text.contains(":key/");
+        let complaint = "a KMS key's ARN; write it like \"arn:aws:kms:REGION:ACCOUNT:key/ID\"";
+        require(valid && is_word(text, "-:/", 256), text, complaint)
+    }
+);
+
+impl ApiEndpoint {
+    /// The name or address, and the port.
+    pub fn host_and_port(&self) -> (&str, u16) {
+        let authority = self.trim_start_matches("https://");
+        let split = authority.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
+        let (host, port) = split.unwrap_or((authority, 443));
+        (host.trim_matches(['[', ']']), port)
+    }
+
+    pub fn on_loopback(port: u16) -> Self {
+        Self(format!("https://127.0.0.1:{port}"))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Period(pub Duration);
+
+impl TryFrom<String> for Period {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let usable = Duration::from_secs(30)..=Duration::from_secs(30 * 86_400);
+        let period = humantime::parse_duration(&text.trim().to_lowercase()).ok().filter(|it| usable.contains(it));
+        period.map(Self).ok_or(format!("{text:?} is not a period from 30s to 30d; write it like \"15m\" or \"1h\""))
+    }
+}
 
 /// The value of a sysctl or a flag: a string, number or boolean, on one line.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]

@@ -7,7 +7,8 @@ use crate::finding::{Code, Finding};
 use crate::node::{Instance, Node};
 use crate::phases::dns::{diagnosis, zone};
 use crate::phases::{
-    ConfigPhase, DnsInput, DnsPhase, IdentityPhase, SlotPhase, VolumesPhase, identity, kubelet, marks,
+    ConfigPhase, DnsInput, DnsPhase, FoundingInput, FoundingPhase, IdentityPhase, MembersPhase, OWN_NAMES, SlotPhase,
+    VolumesPhase, identity, kubelet, marks, slots,
 };
 use crate::ports::{Outcome, Ports};
 use crate::{pki, status, store, text};
@@ -123,7 +124,7 @@ fn endpoint<T>(outcome: Outcome<T>) -> Checked {
 
 async fn store(ports: &Ports, node: &Node) -> Checked {
     let joins = async {
-        if node.api.is_some() {
+        if node.api.is_some() && node.control_plane.is_none() {
             kubelet::fetch(ports, node, store::CA, pki::parse_ca).await?;
             kubelet::fetch(ports, node, store::JOIN_TOKEN, pki::parse_token).await?;
         }
@@ -151,17 +152,26 @@ async fn delegation(ports: &Ports, node: &Node) -> Checked {
 async fn slot_and_records(doctor: Doctor<'_>, board: &Board, node: Checked<&Arc<Node>>) -> (Vec<Check>, Check) {
     let (ports, node) = (doctor.ports, || node.clone().cloned());
     let slot = doctor.in_time(async {
-        let spec = node()?.etcd.clone().ok_or(Not::Skipped("this node runs no etcd"))?;
-        look(SlotPhase::new(board), ports, &(spec, node()?)).await
+        let node = node()?;
+        let rosters = match node.is_member() {
+            true => Some(look(MembersPhase::default(), ports, &node).await?.0),
+            false => None,
+        };
+        let spec = slots(&node, rosters.as_deref()).ok_or(Not::Skipped("this node runs no etcd"))?;
+        let held = look(SlotPhase::new(board), ports, &(spec, node.clone())).await?;
+        if let Some(rosters) = rosters {
+            look(FoundingPhase::new(board), ports, &FoundingInput::new(node, held.0.clone(), &rosters)).await?;
+        }
+        Ok(held)
     });
     let slot = slot.await;
     let held = || needs(&slot, "slot").map(|(slot, _)| slot.clone());
     let volumes = async { Ok(look(VolumesPhase::default(), ports, &(node()?, held()?)).await?.1) };
     let records = async {
         let node = node()?;
-        let spec = node.dns.clone().ok_or(Not::Skipped("this node publishes no names"))?;
+        let spec = node.dns.clone().filter(|_| node.has_own_names()).ok_or(Not::Skipped("this node has no names"))?;
         let slot = node.etcd.as_ref().map(|_| held()).transpose()?;
-        Ok(look(DnsPhase::default(), ports, &DnsInput { node, spec, slot }).await?.1)
+        Ok(look(DnsPhase::<OWN_NAMES>::default(), ports, &DnsInput { node, spec, slot }).await?.1)
     };
     let (volumes, records) = tokio::join!(doctor.check("volumes", volumes), doctor.check("records", records));
     (vec![Check::of("slot", &slot, |(_, detail)| detail.clone()), volumes], records)

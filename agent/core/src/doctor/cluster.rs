@@ -1,11 +1,12 @@
 //! The API server, certificates, versions, the Node and its network pod.
 
-use super::kubelet::{Kubeconfig, Setup};
+use super::kubelet::Setup;
 use super::{Check, Checked, Doctor, Not, needs, unless};
 use crate::finding::{Code, Finding};
+use crate::kubeconfig::Kubeconfig;
 use crate::phases::{api, join, runtime};
 use crate::pki::Certificate;
-use crate::ports::{ApiAccess, Credential, Ports};
+use crate::ports::{ApiAccess, Credential, Ports, Request};
 use crate::{paths, status};
 
 pub(super) async fn checks(doctor: Doctor<'_>, setup: &Checked<Setup>) -> Vec<Check> {
@@ -16,7 +17,7 @@ pub(super) async fn checks(doctor: Doctor<'_>, setup: &Checked<Setup>) -> Vec<Ch
     let api = doctor.in_time(async { reach(ports, usable()?).await }).await;
     let access = doctor.in_time(async {
         needs(&api, "api server").and(needs(&certificates, "certificates"))?;
-        Ok(access(usable()?, usable()?.credential(ports).await?))
+        Ok(usable()?.access(usable()?.credential(ports).await?))
     });
     let access = access.await;
     let (skew, node) = tokio::join!(
@@ -40,14 +41,10 @@ async fn kubeconfig(ports: &Ports, setup: &Setup) -> Checked<Kubeconfig> {
     Ok(bootstrap.or(own).ok_or_else(|| missing().fixed_by("Join the node again, with a new token."))?)
 }
 
-fn access(kubeconfig: &Kubeconfig, credential: Credential) -> ApiAccess {
-    ApiAccess { endpoint: kubeconfig.server.clone(), ca: kubeconfig.ca.clone(), credential }
-}
-
 /// Without credentials, so that a fault in those is not taken for one in the network.
 async fn reach(ports: &Ports, kubeconfig: &Kubeconfig) -> Checked {
     let server = &kubeconfig.server;
-    let reply = ports.network.api_get(&access(kubeconfig, Credential::Anonymous), "/version").await;
+    let reply = ports.network.api(&kubeconfig.access(Credential::Anonymous), "/version", Request::Get).await;
     match reply.map_err(|fault| api::unreachable(server, &fault))?.status {
         200 | 401 | 403 => Ok(format!("{server} answers, with a trusted certificate")),
         status => Err(Finding::new(Code::ApiUnreachable, format!("{server} answers with status {status}")).into()),

@@ -1,10 +1,9 @@
 //! Where the phases post their state. A status is read from here, so it never waits for a phase.
 
 use super::phase::PhaseId;
-use crate::config::Reporting;
 use crate::finding::{Code, Finding, Severity};
+use crate::node::Node;
 use crate::status::{self, FindingStatus, NodeStatus, PhaseStatus, State, Status};
-use crate::store::Store;
 use crate::text::printable;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -24,7 +23,9 @@ pub struct Board {
 struct Inner {
     started: Instant,
     node: NodeStatus,
-    reporting: Option<(Reporting, Store)>,
+    description: Option<Arc<Node>>,
+    /// Why reports do not reach the store, and since when.
+    unreported: Option<(Finding, Instant)>,
     rows: [Row; PhaseId::ALL.len()],
 }
 
@@ -67,7 +68,8 @@ impl Default for Board {
         let inner = Inner {
             started: now,
             node: NodeStatus::default(),
-            reporting: None,
+            description: None,
+            unreported: None,
             rows: PhaseId::ALL.map(|_| Row::new(now)),
         };
         Self { inner: Arc::new(Mutex::new(inner)), wakers: Arc::default() }
@@ -102,13 +104,22 @@ impl Board {
         change(&mut self.lock().node);
     }
 
-    pub(crate) fn set_reporting(&self, reporting: Reporting, store: Store) {
-        self.lock().reporting = Some((reporting, store));
+    pub(crate) fn set_node(&self, node: Arc<Node>) {
+        self.describe(|it| (it.cluster, it.name) = (Some(node.cluster.to_string()), Some(node.name.clone())));
+        self.lock().description = Some(node);
     }
 
-    /// Where the config in force wants status sent.
-    pub fn reporting(&self) -> Option<(Reporting, Store)> {
-        self.lock().reporting.clone()
+    /// The node as the config in force describes it.
+    pub fn node(&self) -> Option<Arc<Node>> {
+        self.lock().description.clone()
+    }
+
+    /// Returns whether the trouble is new.
+    pub(crate) fn set_unreported(&self, trouble: Option<Finding>) -> bool {
+        let mut inner = self.lock();
+        let since = inner.unreported.take().map(|(_, since)| since);
+        inner.unreported = trouble.map(|finding| (finding, since.unwrap_or_else(Instant::now)));
+        since.is_none()
     }
 
     pub fn is_ready(&self) -> bool {
@@ -128,6 +139,11 @@ impl Board {
         let inner = self.lock();
         let rows = || PhaseId::ALL.into_iter().zip(&inner.rows);
         let mut findings: Vec<_> = rows().flat_map(|(id, row)| row.findings(id, &inner.node)).collect();
+        let unreported = inner.unreported.iter().filter(|(it, since)| since.elapsed() >= it.code().entry().grace);
+        findings.extend(
+            unreported
+                .map(|(it, since)| FindingStatus::new(it, Severity::Warning, PhaseId::Config.name(), since.elapsed())),
+        );
         findings.sort_by_key(|finding| finding.severity);
         Status {
             format: status::FORMAT,

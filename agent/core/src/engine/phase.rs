@@ -5,43 +5,47 @@ use crate::ports::Ports;
 use std::fmt::Display;
 use std::time::Duration;
 
-/// In the order in which causes flow: no phase depends on a later one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum PhaseId {
-    Identity,
-    Config,
-    Slot,
-    Volumes,
-    Dns,
-    Host,
-    Runtime,
-    Kubelet,
-    Register,
-    Cni,
-    Join,
+macro_rules! phases {
+    ($($phase:ident $name:literal)*) => {
+        /// In the order in which causes flow: no phase depends on a later one.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        pub enum PhaseId { $($phase),* }
+
+        impl PhaseId {
+            pub const ALL: [Self; [$($name),*].len()] = [$(Self::$phase),*];
+
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$phase => $name),* }
+            }
+        }
+    };
 }
 
-impl PhaseId {
-    pub const ALL: [Self; 11] = {
-        use PhaseId::*;
-        [Identity, Config, Slot, Volumes, Dns, Host, Runtime, Kubelet, Register, Cni, Join]
-    };
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Identity => "identity",
-            Self::Config => "config",
-            Self::Slot => "slot",
-            Self::Volumes => "volumes",
-            Self::Dns => "dns",
-            Self::Host => "host",
-            Self::Runtime => "runtime",
-            Self::Kubelet => "kubelet",
-            Self::Register => "register",
-            Self::Cni => "cni",
-            Self::Join => "join",
-        }
-    }
+phases! {
+    Identity "identity"
+    Config "config"
+    Pki "pki"
+    Members "members"
+    Slot "slot"
+    Founding "founding"
+    Volumes "volumes"
+    Dns "dns"
+    Host "host"
+    Runtime "runtime"
+    Kubelet "kubelet"
+    Peers "peers"
+    Etcd "etcd"
+    Api "api"
+    Register "register"
+    Cni "cni"
+    Join "join"
+    ApiDns "api-dns"
+    Addons "addons"
+    Tokens "tokens"
+    Forward "forward"
+    Routes "routes"
+    Cleanup "cleanup"
+    Backups "backups"
 }
 
 /// A phase observes, decides, and makes one change. The engine then starts it over, so first boot, retry,
@@ -50,6 +54,11 @@ impl PhaseId {
 pub(crate) trait Phase {
     const ID: PhaseId;
     const PACE: Pace;
+    /// Work for the cluster, which this node is ready without. What stops it is a warning.
+    const IS_CHORE: bool = false;
+    /// Its output only says where a service is. One late health check then does not make later phases start over,
+    /// which would add to the load that made it late.
+    const OUTLASTS_BLIPS: bool = false;
     type In: PartialEq;
     type Seen;
     type Act: Display;
@@ -70,6 +79,11 @@ pub(crate) trait Phase {
 
     /// The output that the pending changes will lead to, so that `agent plan` can look past them.
     fn preview(_input: &Self::In, _seen: &Self::Seen) -> Option<Self::Out> {
+        None
+    }
+
+    /// An output that later phases can use although this one is not ready.
+    fn meanwhile(_input: &Self::In, _seen: &Self::Seen) -> Option<Self::Out> {
         None
     }
 

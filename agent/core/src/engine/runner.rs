@@ -18,6 +18,7 @@ use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 const OBSERVE_DEADLINE: Duration = Duration::from_secs(120);
 /// Long enough to check a large filesystem.
 const APPLY_DEADLINE: Duration = Duration::from_secs(3600);
+const BLIP: Duration = Duration::from_secs(40);
 const SLOW: Duration = Duration::from_secs(12);
 
 /// Why a phase has no input.
@@ -61,12 +62,30 @@ pub(super) struct Runner<P: Phase> {
     backoff: Backoff,
     /// How often each change was made since the phase last had nothing to do.
     made: BTreeMap<String, u32>,
+    notes: Vec<Finding>,
+    /// What stops a chore.
+    setback: Option<Finding>,
+    meanwhile: Option<P::Out>,
+    unready_since: Option<Instant>,
 }
 
 impl<P: Phase> Runner<P> {
     pub fn new(phase: P, input: Box<dyn Fn() -> Result<P::In, Idle>>, ports: Ports, board: Board, seed: u64) -> Self {
         let output = Output { of: P::ID, value: Rc::default() };
-        Self { phase, input, output, ports, board, backoff: Backoff::new(P::PACE, seed), made: BTreeMap::new() }
+        let (made, notes, setback, meanwhile, unready_since) = Default::default();
+        Self {
+            phase,
+            input,
+            output,
+            ports,
+            board,
+            backoff: Backoff::new(P::PACE, seed),
+            made,
+            notes,
+            setback,
+            meanwhile,
+            unready_since,
+        }
     }
 
     async fn forever(&mut self) {
@@ -89,6 +108,7 @@ impl<P: Phase> Runner<P> {
         self.output.set(None, &self.board);
         self.backoff.reset();
         self.made.clear();
+        (self.notes, self.setback) = (Vec::new(), None);
         while self.is_current(input) {
             // The other phases get their turn even if every call here is answered at once.
             tokio::task::yield_now().await;
@@ -110,6 +130,7 @@ impl<P: Phase> Runner<P> {
 
     /// Returns how long to sleep.
     async fn pass(&mut self, input: &P::In) -> Duration {
+        self.meanwhile = None;
         let looking = self.phase.observe(&self.ports, input);
         let seen = match watched::<P, _>(&self.board, "looking", OBSERVE_DEADLINE, looking).await {
             Ok(seen) => seen,
@@ -118,13 +139,16 @@ impl<P: Phase> Runner<P> {
         if !self.is_current(input) {
             return Duration::ZERO;
         }
-        self.board.post(P::ID, Post::Notes(P::notes(input, &seen)));
         let next = P::decide(input, &seen);
+        (self.notes, self.meanwhile) = (P::notes(input, &seen), P::meanwhile(input, &seen));
+        self.setback.take_if(|_| matches!(next, Next::Ready(..)));
+        self.post_notes();
         if !matches!(next, Next::Do(_)) {
             self.made.clear();
         }
         match next {
             Next::Ready(output, detail) => {
+                self.unready_since = None;
                 self.output.set(Some(output), &self.board);
                 self.board.post(P::ID, Post::Ready(detail));
                 self.backoff.reset();
@@ -139,10 +163,15 @@ impl<P: Phase> Runner<P> {
         }
     }
 
+    fn post_notes(&self) {
+        self.board.post(P::ID, Post::Notes(self.setback.iter().chain(&self.notes).cloned().collect()));
+    }
+
     async fn change(&mut self, input: &P::In, act: &P::Act) -> Duration {
         let (phase, words) = (P::ID.name(), printable(&act.to_string()));
-        if !P::is_bookkeeping(act) {
-            self.output.set(None, &self.board);
+        let is_quiet = P::IS_CHORE || P::is_bookkeeping(act);
+        if !is_quiet {
+            self.output.set(self.meanwhile.clone(), &self.board);
             self.board.post(P::ID, Post::Acting(words.clone()));
         }
         let doing = self.phase.apply(&self.ports, input, act);
@@ -151,7 +180,7 @@ impl<P: Phase> Runner<P> {
             return self.wait(finding, if needs_a_person { Mood::Patient } else { Mood::Eager });
         }
         tracing::info!(phase, action = words, "{phase}: done: {words}");
-        if !P::is_bookkeeping(act) {
+        if !is_quiet {
             self.board.post(P::ID, Post::Changed(words.clone()));
         }
         let made = self.made.entry(words.clone()).or_default();
@@ -170,8 +199,18 @@ impl<P: Phase> Runner<P> {
 
     fn wait(&mut self, finding: Finding, mood: Mood) -> Duration {
         let delay = self.backoff.next(if finding.code() == Code::AwsThrottled { Mood::Patient } else { mood });
-        self.output.set(None, &self.board);
-        self.board.post(P::ID, Post::Waiting(finding, delay));
+        let is_blip = P::OUTLASTS_BLIPS && self.unready_since.get_or_insert_with(Instant::now).elapsed() < BLIP;
+        if self.meanwhile.is_some() || !is_blip {
+            self.output.set(self.meanwhile.clone(), &self.board);
+        }
+        if P::IS_CHORE {
+            let detail = format!("behind, and trying again: {finding}");
+            self.setback = Some(finding);
+            self.post_notes();
+            self.board.post(P::ID, Post::Ready(detail));
+        } else {
+            self.board.post(P::ID, Post::Waiting(finding, delay));
+        }
         delay
     }
 

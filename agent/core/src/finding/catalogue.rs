@@ -95,7 +95,7 @@ catalogue! {
 
     StoreObjectMissing "store-object-missing" 10
         "An object that this node needs is not in the store."
-        "Upload the object, or correct `store` in the boot config.";
+        "Create the store with `agent cluster init`, upload the object, or correct `store` in the boot config.";
     StoreDenied "store-denied" 10
         "S3 refuses access to an object. Without s3:ListBucket it also answers this way when the object does not exist."
         "Allow the action on the object, check the bucket policy, and check that the object exists.";
@@ -104,10 +104,14 @@ catalogue! {
         "Allow kms:Decrypt on the key, and kms:GenerateDataKey for writes, in both the role's policy and the key's.";
     ConfigInvalid "config-invalid" 0
         "The cluster.toml in the store cannot be used. A node that has a good copy keeps using it."
-        "Correct the file, check it with `agent check cluster.toml`, and upload it again.";
+        "Correct the file, and upload it with `agent cluster publish`.";
     ConfigPending "config-pending" 0
         "The store holds a different cluster.toml from the one with which this node converged."
         "Replace the instance. To take the new config in place, delete /var/lib/bootstrap-agent/config.json and restart the agent.";
+
+    PkiInvalid "pki-invalid" 0
+        "A CA or a key under pki/private/ in the store is malformed."
+        "Put back the object's earlier version. Never make a new one for a cluster that has run.";
 
     NoVolumes "no-volumes" 15
         "No EBS volume carries the tags of this cluster's etcd members."
@@ -147,13 +151,60 @@ catalogue! {
         "Take a snapshot and inspect it. If it is the wrong volume, move its k8s.io/etcd/ tag to the right one.";
     VolumeEmptied "volume-emptied" 0
         "A volume that was in use, or that came from a snapshot, shows no filesystem. It was left untouched."
-        "Restore the member's volume from a snapshot and move the tags to it.";
+        "Move the tags to a new volume and run `agent member replace`. If the agent does not run your etcd, restore the volume from a snapshot instead.";
     FilesystemDamaged "filesystem-damaged" 0
         "A volume's filesystem has errors that cannot be repaired safely, or has turned read-only."
         "Stop the agent, take a snapshot, run e2fsck or xfs_repair on the unmounted device, and start the agent again.";
     MountInTheWay "mount-in-the-way" 10
         "Another filesystem is mounted where a volume belongs, or a volume that must be released is still in use."
         "Find what uses the mount with `fuser -vm PATH`, stop it, and unmount it.";
+
+    EtcdFoundingRefused "etcd-founding-refused" 0
+        "A new etcd cluster or member would start beside volumes or backups that may hold an earlier one's data. Nothing was changed."
+        "If the store is the wrong one or has lost etcd/, correct that. To go on from a backup, or from a snapshot of etcd-manager's or protokube's data, run `agent cluster restore` onto new volumes. To start afresh, use new volumes and move backups/ aside.";
+    EtcdRosterUnusable "etcd-roster-unusable" 10
+        "The record of an etcd cluster's members, under etcd/ in the store, is gone, damaged, or from a newer agent."
+        "Put back the object's last version. Each member has a copy in /var/lib/bootstrap-agent/rosters.json.";
+    EtcdMembersEdited "etcd-members-edited" 0
+        "The members in cluster.toml are not those of the running cluster. After founding, that list changes nothing."
+        "Change membership with `agent member add` and `agent member remove`, and then make cluster.toml agree.";
+    EtcdDiskLost "etcd-disk-lost" 0
+        "A member that has run before has lost its data. Starting it empty could lose writes that the cluster has acknowledged."
+        "Give the member a new volume with its tags, and run `agent member replace MEMBER` on any member.";
+    EtcdVolumeSuperseded "etcd-volume-superseded" 0
+        "A volume holds a member's data from before a restore or a replacement. It was left untouched, and its etcd is kept stopped."
+        "Terminate this instance, and remove the k8s.io/etcd/ tag from the volume. Delete the volume once you no longer need its data.";
+    EtcdNoQuorum "etcd-no-quorum" 45
+        "Too few of an etcd cluster's members run and reach each other."
+        "Start an instance for each slot, look at `agent status` there, and let members reach each other's etcd ports. If most volumes are gone for good, run `agent cluster restore`.";
+    EtcdAlarm "etcd-alarm" 0
+        "etcd has raised an alarm, and refuses writes."
+        "For NOSPACE, compact and defragment, or raise quota-backend-bytes, and run `etcdctl alarm disarm`. For CORRUPT, replace the member.";
+    EtcdJoinStalled "etcd-join-stalled" 45
+        "etcd does not take a new member, or does not yet give it a vote. It takes none while another member is down, and a learner must catch up first."
+        "Bring back or remove any other member that is down. With much data, wait.";
+    EtcdRestoreFails "etcd-restore-fails" 0
+        "A snapshot cannot be restored."
+        "Check that the image can be pulled and has etcdutl 3.5.10 or later. If the snapshot is damaged, restore another onto new volumes.";
+    BackupFails "backup-fails" 45
+        "A scheduled snapshot cannot be taken."
+        "Act on the error shown. The root disk needs room for one snapshot.";
+
+    KubeadmFails "kubeadm-fails" 10
+        "One of kubeadm's phases fails."
+        "Act on its error. kubeadm must be of the minor version in `kubernetes_version`, or the next. Its config is /etc/kubernetes/kubeadm.yaml.";
+    StaticPodFailing "static-pod-failing" 50
+        "etcd, the API server, the controller manager or the scheduler does not start, or fails its health check."
+        "Act on the log shown. Check that the image can be pulled, and any flags and settings that cluster.toml gives it.";
+    AddonsAwaited "addons-awaited" 50
+        "Another control-plane node has claimed the installing of kubeadm's add-ons, and has not finished."
+        "Look at `agent status` on that node. If it is gone, this one takes over within five minutes.";
+    RouteTableMissing "route-table-missing" 0
+        "No route table has the cluster's tag, so pods on different nodes cannot reach each other."
+        "Tag the route table of each subnet with nodes: kubernetes.io/cluster/CLUSTER=owned. If something else routes pods, set `cni.routes = false`.";
+    RouteRefused "route-refused" 0
+        "A Node's pod CIDR has no route, because the route table is full or has another route for it."
+        "Have the quota of routes per table raised, or move to a network add-on that needs no routes.";
 
     ZoneNotFound "zone-not-found" 10
         "The account has no hosted zone with the configured name or id."
@@ -231,7 +282,7 @@ catalogue! {
         "Check that pki/ca.crt is this cluster's CA, and that the endpoint's name is among the server's certificate names.";
     TokenRejected "token-rejected" 15
         "The API server does not accept the join token. Tokens expire, after 24 hours by default."
-        "Run `kubeadm token create` and upload its output as join/token. The agent takes it by itself.";
+        "Look at `agent status` on the control plane. For a cluster that the agent does not run, use `agent cluster token`.";
     CertificateNotIssued "certificate-not-issued" 45
         "The token is accepted, but kubelet has not been given its certificate."
         "Look at `kubectl get csr`. Check that the controller manager runs, and that the binding kubeadm:node-autoapprove-bootstrap exists.";

@@ -1,18 +1,29 @@
-//! Reading from the API server, and what its refusals mean.
+//! Asking the API server, and what its refusals mean.
 
 use crate::fault::{Fault, Kind, Step};
 use crate::finding::{Code, Finding};
-use crate::names::Version;
-use crate::ports::{ApiAccess, Credential, Ports};
+use crate::names::{InstanceId, Version};
+use crate::ports::{ApiAccess, Credential, Ports, Request};
+use ipnet::IpNet;
 use serde_json::Value;
 
 /// `None` if the object does not exist.
 pub async fn get(ports: &Ports, access: &ApiAccess, path: &str) -> Result<Option<Value>, Finding> {
+    send(ports, access, path, Request::Get).await
+}
+
+/// `false` if the object was not as expected: there already, changed since it was read, or gone.
+pub async fn change(ports: &Ports, access: &ApiAccess, path: &str, request: Request<'_>) -> Result<bool, Finding> {
+    Ok(send(ports, access, path, request).await?.is_some())
+}
+
+async fn send(ports: &Ports, access: &ApiAccess, path: &str, request: Request<'_>) -> Result<Option<Value>, Finding> {
     let endpoint = &access.endpoint;
-    let reply = ports.network.api_get(access, path).await.map_err(|fault| unreachable(endpoint, &fault))?;
+    let reply = ports.network.api(access, path, request).await.map_err(|fault| unreachable(endpoint, &fault))?;
     let body = serde_json::from_slice::<Value>(&reply.body).ok();
     let finding = match (reply.status, &access.credential) {
-        (200, _) if body.is_some() => return Ok(body),
+        (200..=202, _) if body.is_some() => return Ok(body),
+        (409, _) if request != Request::Get => return Ok(None),
         (404, _) if body.as_ref().is_some_and(|body| body["reason"] == "NotFound") => return Ok(None),
         (401, Credential::Token(token)) => Finding::new(Code::TokenRejected, "the API server rejects the join token")
             .with_some("token id", token.expose().split('.').next().filter(|id| id.len() == 6)),
@@ -22,7 +33,7 @@ pub async fn get(ports: &Ports, access: &ApiAccess, path: &str) -> Result<Option
             )
         }
         (401 | 403, Credential::Certificate(_)) => {
-            Finding::new(Code::CredentialRejected, "the API server rejects kubelet's certificate")
+            Finding::new(Code::CredentialRejected, "the API server rejects this node's certificate")
         }
         (status, _) => Finding::new(Code::ApiUnreachable, format!("{endpoint} answers with status {status}")),
     };
@@ -31,6 +42,46 @@ pub async fn get(ports: &Ports, access: &ApiAccess, path: &str) -> Result<Option
 
 pub async fn node(ports: &Ports, access: &ApiAccess, name: &str) -> Result<Option<Value>, Finding> {
     get(ports, access, &format!("/api/v1/nodes/{name}")).await
+}
+
+/// A Node, as far as its instance and its routes go.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Listed {
+    pub name: String,
+    pub uid: String,
+    pub created: String,
+    /// If its provider id names an instance in our region.
+    pub instance: Option<InstanceId>,
+    pub pod_cidrs: Vec<IpNet>,
+    pub is_ready: bool,
+}
+
+pub fn pod_cidrs(node: &Value) -> Vec<IpNet> {
+    items(&node["spec"]["podCIDRs"]).filter_map(|cidr| text(cidr).parse().ok()).collect()
+}
+
+pub fn ready_condition(node: &Value) -> &Value {
+    items(&node["status"]["conditions"]).find(|condition| condition["type"] == "Ready").unwrap_or(&Value::Null)
+}
+
+/// In small pages, since a Node is some 10 KB.
+pub async fn nodes(ports: &Ports, access: &ApiAccess, region: &str) -> Result<Vec<Listed>, Finding> {
+    let listed = |node: &Value| {
+        let place = text(&node["spec"]["providerID"]).strip_prefix("aws:///").and_then(|it| it.split_once('/'));
+        let [name, uid, created] = ["name", "uid", "creationTimestamp"].map(|key| text(&node["metadata"][key]).into());
+        let instance = place.filter(|(zone, _)| zone.starts_with(region)).and_then(|(_, id)| id.parse().ok());
+        let is_ready = ready_condition(node)["status"] == "True";
+        Listed { name, uid, created, instance, pod_cidrs: pod_cidrs(node), is_ready }
+    };
+    let (mut nodes, mut from) = (Vec::new(), String::new());
+    loop {
+        let page = get(ports, access, &format!("/api/v1/nodes?limit=50&continue={from}")).await?.unwrap_or_default();
+        nodes.extend(items(&page["items"]).map(listed));
+        from = url::form_urlencoded::byte_serialize(text(&page["metadata"]["continue"]).as_bytes()).collect();
+        if from.is_empty() {
+            return Ok(nodes);
+        }
+    }
 }
 
 pub async fn version(ports: &Ports, access: &ApiAccess) -> Result<Option<Version>, Finding> {

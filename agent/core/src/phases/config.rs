@@ -5,12 +5,12 @@
 
 use super::identity::Identity;
 use crate::boot::BootConfig;
-use crate::config::{self, Problem};
+use crate::config::{self, ClusterConfig, Problem, Role};
 use crate::engine::{Board, Next, Pace, Phase, PhaseId};
 use crate::finding::{Code, Finding};
 use crate::node::Node;
 use crate::ports::Ports;
-use crate::store::{CLUSTER_CONFIG, Store};
+use crate::store::{self, CLUSTER_CONFIG, Store};
 use crate::{state, text};
 use serde::{Deserialize, Serialize};
 use std::{fmt, sync::Arc, time::Duration};
@@ -20,6 +20,23 @@ pub struct Kept {
     pub boot: BootConfig,
     pub text: String,
     converged: bool,
+    /// The agent runs the control plane. A copy from before it could has no such field.
+    #[serde(default)]
+    managed: bool,
+}
+
+impl Kept {
+    fn differs_from(&self, other: &Self) -> bool {
+        (&self.text, self.managed) != (&other.text, other.managed)
+    }
+
+    fn node(&self, identity: &Identity) -> Result<Arc<Node>, Finding> {
+        describe(identity, &load(&self.boot, self.text.as_bytes())?, self.managed)
+    }
+
+    fn summary(&self) -> String {
+        format!("sha256 {:.12}{}", text::sha256_hex(&self.text), if self.managed { ", managed" } else { "" })
+    }
 }
 
 impl state::Record for Kept {
@@ -45,12 +62,8 @@ pub struct Keep(Kept);
 impl fmt::Display for Keep {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let verb = if self.0.converged { "hold on to" } else { "take" };
-        write!(f, "{verb} {}/{CLUSTER_CONFIG} ({})", self.0.boot.store, digest(&self.0.text))
+        write!(f, "{verb} {}/{CLUSTER_CONFIG} ({})", self.0.boot.store, self.0.summary())
     }
-}
-
-fn digest(text: &str) -> String {
-    format!("sha256 {:.12}", text::sha256_hex(text))
 }
 
 impl ConfigPhase {
@@ -59,17 +72,49 @@ impl ConfigPhase {
     }
 }
 
-pub fn read(identity: &Identity, bytes: &[u8]) -> Result<(Kept, Arc<Node>), Finding> {
-    let Identity { instance, boot, resources } = identity;
-    let invalid = |problems: Vec<Problem>| {
-        let mut problems = problems.iter().take(5);
-        let first = Finding::new(Code::ConfigInvalid, problems.next().map(Problem::to_string).unwrap_or_default());
-        problems.fold(first, |finding, problem| finding.with("also", problem))
-    };
-    let checked = config::load(&format!("{}/{CLUSTER_CONFIG}", boot.store), bytes).map_err(invalid)?;
-    let node =
-        config::describe(&checked.config, boot, instance, *resources).map_err(|problem| invalid(vec![problem]))?;
-    Ok((Kept { boot: boot.clone(), text: text::decode(bytes).unwrap_or_default(), converged: false }, Arc::new(node)))
+fn invalid(problems: Vec<Problem>) -> Finding {
+    let mut problems = problems.iter().take(5);
+    let first = Finding::new(Code::ConfigInvalid, problems.next().map(Problem::to_string).unwrap_or_default());
+    problems.fold(first, |finding, problem| finding.with("also", problem))
+}
+
+fn load(boot: &BootConfig, bytes: &[u8]) -> Result<ClusterConfig, Finding> {
+    Ok(config::load(&format!("{}/{CLUSTER_CONFIG}", boot.store), bytes).map_err(invalid)?.config)
+}
+
+fn describe(identity: &Identity, config: &ClusterConfig, managed: bool) -> Result<Arc<Node>, Finding> {
+    let node = config::describe(config, &identity.boot, &identity.instance, identity.resources, managed);
+    node.map(Arc::new).map_err(|problem| invalid(vec![problem]))
+}
+
+async fn offer(ports: &Ports, identity: &Identity) -> Result<(Kept, Arc<Node>), Finding> {
+    let (boot, store) = (&identity.boot, Store::new(identity.boot.store.clone(), &identity.instance.region));
+    let bytes = store.require(ports, CLUSTER_CONFIG).await?;
+    let config = load(boot, &bytes)?;
+    let matters = config.groups.get(&boot.group).is_some_and(|group| group.role != Role::Worker);
+    let managed = matters && is_managed(ports, &store, &config).await?;
+    let kept = Kept { boot: boot.clone(), text: text::decode(&bytes).unwrap_or_default(), converged: false, managed };
+    Ok((kept, describe(identity, &config, managed)?))
+}
+
+/// Whether the agent runs the control plane. A store with a CA and none of its keys is for joining someone else's.
+pub async fn is_managed(ports: &Ports, store: &Store, config: &ClusterConfig) -> Result<bool, Finding> {
+    if let Some(stated) = config.is_managed() {
+        return Ok(stated);
+    }
+    match store.list(ports, "pki/").await {
+        Ok(keys) if keys.iter().any(|key| format!("{key}/").starts_with(store::PRIVATE)) => Ok(true),
+        // With nothing there yet, waiting for the keys is safe, and marking new volumes as used is not.
+        Ok(keys) => Ok(keys.is_empty() && config.groups.values().any(|group| group.role == Role::ControlPlane)),
+        // A role that may neither list nor read keys was made for joining.
+        Err(denied) if denied.code() == Code::PermissionDenied => {
+            match store.get(ports, &crate::etcd::authority_key(config::MAIN_ETCD)).await {
+                Err(it) if matches!(it.code(), Code::StoreDenied | Code::StoreObjectMissing) => Ok(false),
+                key => Ok(key?.is_some()),
+            }
+        }
+        Err(finding) => Err(finding),
+    }
 }
 
 impl Phase for ConfigPhase {
@@ -83,8 +128,8 @@ impl Phase for ConfigPhase {
     async fn observe(&mut self, ports: &Ports, identity: &Identity) -> Result<Seen, Finding> {
         let node_is_ready = self.board.is_ready();
         let kept = state::load::<Kept>(ports, &identity.instance.id).await?.filter(|kept| kept.boot == identity.boot);
-        let kept = match kept.map(|kept| (read(identity, kept.text.as_bytes()), kept)) {
-            Some((Ok((_, node)), kept)) => Some((kept, node)),
+        let kept = match kept.map(|kept| (kept.node(identity), kept)) {
+            Some((Ok(node), kept)) => Some((kept, node)),
             // Falling back to the store would let an upgrade of the agent roll out a pending config.
             Some((Err(finding), Kept { converged: true, .. })) => {
                 let summary = format!("this agent cannot use the config in {}/config.json", crate::paths::STATE);
@@ -95,10 +140,9 @@ impl Phase for ConfigPhase {
         let converged = kept.as_ref().is_some_and(|(kept, _)| kept.converged);
         // With a copy in hand, neither starting on it nor holding on to it waits for S3.
         let urgent = kept.is_some() && (self.copy_is_fresh || (node_is_ready && !converged));
-        let store = Store { url: identity.boot.store.clone(), region: identity.instance.region.clone() };
         let offered = match urgent {
             true => None,
-            false => Some(store.require(ports, CLUSTER_CONFIG).await.and_then(|bytes| read(identity, &bytes))),
+            false => Some(offer(ports, identity).await),
         };
         self.copy_is_fresh = kept.is_none() && matches!(offered, Some(Ok(_)));
         self.rest = Duration::from_secs(match &offered {
@@ -107,8 +151,7 @@ impl Phase for ConfigPhase {
             _ => 10,
         });
         if let Some((_, node)) = &kept {
-            self.board.set_reporting(node.reporting.clone(), store);
-            self.board.describe(|it| (it.cluster, it.name) = (Some(node.cluster.to_string()), Some(node.name.clone())));
+            self.board.set_node(node.clone());
         }
         Ok(Seen { kept, offered, node_is_ready })
     }
@@ -118,12 +161,10 @@ impl Phase for ConfigPhase {
             (Some((kept, _)), _) if !kept.converged && seen.node_is_ready => {
                 Next::act(Keep(Kept { converged: true, ..kept.clone() }))
             }
-            (Some((kept, _)), Some(Ok((new, _)))) if !kept.converged && new.text != kept.text => {
+            (Some((kept, _)), Some(Ok((new, _)))) if !kept.converged && new.differs_from(kept) => {
                 Next::act(Keep(new.clone()))
             }
-            (Some((kept, node)), _) => {
-                Next::Ready(node.clone(), format!("{} ({})", kept.boot.store, digest(&kept.text)))
-            }
+            (Some((kept, node)), _) => Next::Ready(node.clone(), format!("{} ({})", kept.boot.store, kept.summary())),
             (None, Some(Ok((new, _)))) => Next::act(Keep(new.clone())),
             (None, Some(Err(finding))) => Next::Wait(finding.clone()),
             (None, None) => Next::Do(Vec::new()),
@@ -139,10 +180,10 @@ impl Phase for ConfigPhase {
             (Some(_), Some(Err(finding))) => {
                 vec![finding.clone().with("meanwhile", "the node uses its last good config")]
             }
-            (Some((kept, _)), Some(Ok((new, _)))) if kept.converged && new.text != kept.text => vec![
+            (Some((kept, _)), Some(Ok((new, _)))) if kept.converged && new.differs_from(kept) => vec![
                 Finding::new(Code::ConfigPending, "the store has a new cluster.toml, which this node has not taken")
-                    .with("in use", digest(&kept.text))
-                    .with("in the store", digest(&new.text)),
+                    .with("in use", kept.summary())
+                    .with("in the store", new.summary()),
             ],
             _ => Vec::new(),
         }

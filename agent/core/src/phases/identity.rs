@@ -9,7 +9,12 @@ use crate::node::Instance;
 use crate::ports::{Ports, Resources};
 use serde::Deserialize;
 use std::convert::Infallible;
+use std::net::Ipv4Addr;
 use std::time::Duration;
+use tokio::time::Instant;
+
+/// An Elastic IP can come or go at any time.
+const PUBLIC_ADDRESS_EVERY: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Identity {
@@ -21,8 +26,8 @@ pub struct Identity {
 pub struct IdentityPhase {
     boot_config: String,
     board: Board,
-    // The metadata service is throttled, and neither of these changes while the instance runs.
-    instance: Option<Instance>,
+    // The metadata service is throttled, and little of this changes while the instance runs.
+    instance: Option<(Instance, Instant)>,
     user_data: Option<Vec<u8>>,
 }
 
@@ -65,10 +70,15 @@ impl Phase for IdentityPhase {
     type Out = Identity;
 
     async fn observe(&mut self, ports: &Ports, (): &()) -> Result<Identity, Finding> {
-        let instance = match &self.instance {
-            Some(known) => known.clone(),
-            None => self.instance.insert(read_instance(ports).await?).clone(),
+        let (instance, read_at) = match &mut self.instance {
+            Some(known) => known,
+            unknown => unknown.insert((read_instance(ports).await?, Instant::now())),
         };
+        if read_at.elapsed() > PUBLIC_ADDRESS_EVERY {
+            instance.public_ipv4 = public_ipv4(ports).await.unwrap_or(instance.public_ipv4);
+            *read_at = Instant::now();
+        }
+        let instance = instance.clone();
         self.board.describe(|node| {
             node.instance_id = Some(instance.id.to_string());
             node.region = Some(instance.region.clone());
@@ -99,6 +109,11 @@ pub fn unreachable(fault: Fault) -> Finding {
         .with_fault(&fault)
 }
 
+async fn public_ipv4(ports: &Ports) -> Result<Option<Ipv4Addr>, Finding> {
+    let bytes = ports.metadata.get("meta-data/public-ipv4").await.map_err(unreachable)?;
+    Ok(bytes.and_then(|bytes| String::from_utf8_lossy(&bytes).trim().parse().ok()))
+}
+
 /// Needs neither IMDSv1 nor instance tags, which cannot hold Kubernetes' keys.
 pub async fn read_instance(ports: &Ports) -> Result<Instance, Finding> {
     /// These end up in kubelet's flags and in URLs, so they are checked like any other input.
@@ -110,6 +125,7 @@ pub async fn read_instance(ports: &Ports) -> Result<Instance, Finding> {
         region: Label,
         availability_zone: Label,
         private_ip: Option<String>,
+        account_id: Option<Label>,
     }
     let item = async |path: &str| match ports.metadata.get(path).await {
         Ok(bytes) => Ok(bytes.map(|bytes| String::from_utf8_lossy(&bytes).trim().to_owned())),
@@ -131,6 +147,8 @@ pub async fn read_instance(ports: &Ports) -> Result<Instance, Finding> {
         zone: document.availability_zone.to_string(),
         ipv4: document.private_ip.and_then(|address| address.parse().ok()),
         ipv6: item("meta-data/ipv6").await?.and_then(|address| address.parse().ok()),
+        public_ipv4: public_ipv4(ports).await?,
+        account: document.account_id.map(|id| id.to_string()),
         vpc,
         role: item("meta-data/iam/security-credentials/").await?.map(|role| crate::text::printable(&role)),
     })

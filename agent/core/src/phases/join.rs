@@ -1,6 +1,6 @@
 //! Ready means that the API server says so, about this boot.
 
-use super::api::{self, items, text};
+use super::api::{self, items, ready_condition, text};
 use crate::engine::{Next, Pace, Phase, PhaseId};
 use crate::finding::{Code, Finding};
 use crate::node::{CniSpec, Node};
@@ -21,10 +21,6 @@ pub struct Seen {
 }
 
 type Input = (Arc<Node>, ApiAccess);
-
-fn ready_condition(node: &Value) -> &Value {
-    items(&node["status"]["conditions"]).find(|condition| condition["type"] == "Ready").unwrap_or(&Value::Null)
-}
 
 fn taints(node: &Value) -> impl Iterator<Item = &str> {
     items(&node["spec"]["taints"]).map(|taint| text(&taint["key"]))
@@ -111,15 +107,10 @@ async fn add_on_trouble(ports: &Ports, node: &Value, pods: &Value) -> Finding {
 async fn last_log_line(ports: &Ports, pod: &Value, container: &Value) -> Option<String> {
     let [namespace, name, uid] = ["namespace", "name", "uid"].map(|key| text(&pod["metadata"][key]));
     let folders = [format!("{namespace}_{name}_{uid}"), text(&container["name"]).into()];
-    let path = format!("/var/log/pods/{}/{}.log", folders.join("/"), container["restartCount"].as_u64()?);
+    let path = format!("{}/{}/{}.log", crate::paths::POD_LOGS, folders.join("/"), container["restartCount"].as_u64()?);
     // These names come from the API, and must not lead root anywhere else.
     let is_plain = folders.iter().all(|folder| crate::names::is_word(folder, "-_.", 512));
-    let log = ports.files.read(is_plain.then_some(&path)?).await.ok()??.text();
-    // Each line is: time, stream, flag, message.
-    log.lines()
-        .rev()
-        .find_map(|line| line.splitn(4, ' ').nth(3).filter(|message| !message.is_empty()))
-        .map(String::from)
+    super::pods::last_message(ports, is_plain.then_some(&path)?).await
 }
 
 impl Phase for JoinPhase {

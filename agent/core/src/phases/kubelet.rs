@@ -1,6 +1,6 @@
 //! kubelet: its files, its unit, and the credentials with which it asks for its own.
 //!
-//! kubelet writes its kubeconfig and its certificate, and the agent only reads them.
+//! A kubelet that joins by token writes its kubeconfig and its certificate, and the agent only reads them.
 
 use super::runtime::version_of;
 use super::service::{self, Act, UnitSeen};
@@ -53,7 +53,15 @@ pub struct Setup {
     health: Option<Outcome<Reply>>,
 }
 
-type Input = (Arc<Node>, &'static str);
+#[derive(PartialEq)]
+pub struct KubeletInput {
+    pub node: Arc<Node>,
+    pub resolv_conf: &'static str,
+    /// On a node that signs its own kubelet's certificate.
+    pub own: Option<ApiAccess>,
+}
+
+type Input = KubeletInput;
 
 impl KubeletPhase {
     /// kubelet's own certificate if it has a usable one, and otherwise the store's current token.
@@ -88,7 +96,14 @@ pub async fn fetch<T>(
     key: &str,
     parse: fn(&[u8]) -> Result<T, &'static str>,
 ) -> Result<T, Finding> {
-    parse(&node.store.require(ports, key).await?).map_err(|why| {
+    let bytes = node.store.require(ports, key).await.map_err(|finding| match finding.code() {
+        Code::StoreObjectMissing if key == store::JOIN_TOKEN => finding.fixed_by(
+            "The control plane writes it once the API is up and its name is served: see `agent status` there. \
+             For a cluster that the agent does not run, use `agent cluster token`.",
+        ),
+        _ => finding,
+    })?;
+    parse(&bytes).map_err(|why| {
         Finding::new(Code::JoinSecretInvalid, format!("{} cannot be used: {why}", node.store.address(key)))
     })
 }
@@ -130,15 +145,20 @@ pub fn unhealthy(health: &Outcome<Reply>) -> Option<String> {
 impl Phase for KubeletPhase {
     const ID: PhaseId = PhaseId::Kubelet;
     const PACE: Pace = Pace::LOCAL;
+    const OUTLASTS_BLIPS: bool = true;
     type In = Input;
     type Seen = Seen;
     type Act = Act;
     type Out = Kubelet;
 
-    async fn observe(&mut self, ports: &Ports, (node, resolv_conf): &Input) -> Result<Seen, Finding> {
+    async fn observe(
+        &mut self,
+        ports: &Ports,
+        KubeletInput { node, resolv_conf, own }: &Input,
+    ) -> Result<Seen, Finding> {
         let version = version_of(ports, "kubelet").await?;
-        let (mut access, mut credentials) = (None, Vec::new());
-        if let Some(endpoint) = &node.api {
+        let (mut access, mut credentials) = (own.clone(), Vec::new());
+        if let Some(endpoint) = node.api.as_ref().filter(|_| own.is_none()) {
             let access = match self.access(ports, node, endpoint).await {
                 Err(finding) if finding.code() == Code::KubeletIdentityForeign => {
                     return Ok(Seen::Impostor { finding, is_stopped: UnitSeen::read(ports, UNIT).await?.is_stopped() });
@@ -151,7 +171,7 @@ impl Phase for KubeletPhase {
             }
         }
         self.bootstrapping = self.fetched.is_some();
-        let wanted = render::kubelet::service(&node.kubelet, resolv_conf);
+        let wanted = render::kubelet::service(node, resolv_conf);
         Ok(Seen::Ours(Box::new(Setup {
             kubelet: Kubelet { version, access },
             service: service::observe(ports, &wanted).await?,

@@ -16,8 +16,8 @@ use tokio::time::Instant;
 
 /// kubelet registers once, soon after it starts. One that is older than this will not do so again.
 const REGISTERS_WITHIN: Duration = Duration::from_secs(60);
-/// So that one answer alone never restarts kubelet.
-const CONFIRMED_AFTER: Duration = Duration::from_secs(5);
+/// Long enough for a kubelet that has been waiting for the API server to try again by itself.
+const CONFIRMED_AFTER: Duration = Duration::from_secs(20);
 
 #[derive(Default)]
 pub struct RegisterPhase {
@@ -44,6 +44,7 @@ type Input = (Arc<Node>, Kubelet);
 impl Phase for RegisterPhase {
     const ID: PhaseId = PhaseId::Register;
     const PACE: Pace = Pace::REMOTE;
+    const OUTLASTS_BLIPS: bool = true;
     type In = Input;
     type Seen = Seen;
     type Act = Act;
@@ -67,9 +68,7 @@ impl Phase for RegisterPhase {
             let kubelet_age = ports.systemd.unit(UNIT).await?.process.map(|process| process.age).unwrap_or_default();
             return Ok(Seen::Missing { lasted: since.elapsed(), kubelet_age });
         };
-        let pod_cidrs =
-            api::items(&object["spec"]["podCIDRs"]).filter_map(|cidr| api::text(cidr).parse().ok()).collect();
-        Ok(Seen::Present(Registered { access: access.clone(), pod_cidrs }))
+        Ok(Seen::Present(Registered { access: access.clone(), pod_cidrs: api::pod_cidrs(&object) }))
     }
 
     fn decide((node, _): &Input, seen: &Seen) -> Next<Act, Registered> {

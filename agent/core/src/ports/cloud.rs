@@ -3,7 +3,9 @@
 use super::Outcome;
 use crate::names::{DnsName, InstanceId, VolumeId, ZoneId};
 use async_trait::async_trait;
+use ipnet::IpNet;
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::time::SystemTime;
 
 #[async_trait]
@@ -16,10 +18,38 @@ pub trait Metadata: Send + Sync {
 
 #[async_trait]
 pub trait S3: Send + Sync {
-    /// `None` only if S3 says that the key does not exist. The bucket may be in any region.
-    async fn get(&self, region: &str, bucket: &str, key: &str) -> Outcome<Option<Vec<u8>>>;
-    async fn put(&self, region: &str, bucket: &str, key: &str, body: &[u8]) -> Outcome<()>;
-    async fn list(&self, region: &str, bucket: &str, prefix: &str) -> Outcome<Vec<String>>;
+    /// `None` only if S3 says that the key does not exist.
+    async fn get(&self, bucket: Bucket<'_>, key: &str) -> Outcome<Option<Object>>;
+    /// `false` if the condition did not hold, and nothing was written.
+    async fn put(&self, bucket: Bucket<'_>, key: &str, body: &[u8], condition: Condition<'_>) -> Outcome<bool>;
+    async fn list(&self, bucket: Bucket<'_>, prefix: &str) -> Outcome<Vec<String>>;
+    async fn delete(&self, bucket: Bucket<'_>, key: &str) -> Outcome<()>;
+    /// These two stream, for objects that are too large to hold in memory.
+    async fn upload(&self, bucket: Bucket<'_>, key: &str, path: &str) -> Outcome<()>;
+    async fn download(&self, bucket: Bucket<'_>, key: &str, path: &str) -> Outcome<()>;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Bucket<'a> {
+    /// The caller's region. The bucket may be in any other of the partition.
+    pub region: &'a str,
+    pub name: &'a str,
+    /// The key with which writes are encrypted, if not the bucket's default.
+    pub kms_key: Option<&'a str>,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct Object {
+    pub bytes: Vec<u8>,
+    /// Opaque, and good only for [`Condition::Unchanged`].
+    pub version: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Condition<'a> {
+    Always,
+    Absent,
+    Unchanged(&'a str),
 }
 
 #[async_trait]
@@ -30,6 +60,47 @@ pub trait Ec2: Send + Sync {
     /// Never forced, and only from `instance`.
     async fn detach(&self, region: &str, volume: &VolumeId, instance: &InstanceId) -> Outcome<()>;
     async fn tag(&self, region: &str, volume: &VolumeId, key: &str, value: &str) -> Outcome<()>;
+    /// Those of `ids` that EC2 knows. It may not know a new one yet, and forgets a terminated one after an hour.
+    async fn instances(&self, region: &str, ids: &[InstanceId]) -> Outcome<Vec<OtherInstance>>;
+    /// Whether EC2 drops the instance's packets that are neither from nor to its own address.
+    async fn checks_addresses(&self, region: &str, instance: &InstanceId) -> Outcome<bool>;
+    async fn stop_checking_addresses(&self, region: &str, instance: &InstanceId) -> Outcome<()>;
+    async fn route_tables(&self, region: &str, tag_key: &str) -> Outcome<Vec<RouteTable>>;
+    async fn create_route(&self, region: &str, table: &str, destination: IpNet, interface: &str) -> Outcome<()>;
+    async fn delete_route(&self, region: &str, table: &str, destination: IpNet) -> Outcome<()>;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct OtherInstance {
+    pub id: InstanceId,
+    /// `pending`, `running`, `stopping`, `stopped`, `shutting-down` or `terminated`.
+    pub state: String,
+    /// Private, IPv4 first.
+    pub addresses: Vec<IpAddr>,
+    /// The primary network interface.
+    pub interface: Option<String>,
+}
+
+impl OtherInstance {
+    pub fn is_gone(&self) -> bool {
+        matches!(self.state.as_str(), "shutting-down" | "terminated")
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RouteTable {
+    pub id: String,
+    pub routes: Vec<Route>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Route {
+    pub destination: IpNet,
+    /// `None` if it leads to a gateway or a peering connection.
+    pub interface: Option<String>,
+    /// `None` once the interface's instance is terminated.
+    pub instance: Option<String>,
+    pub blackhole: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -92,7 +163,9 @@ pub struct RecordSet {
     pub kind: String,
     pub ttl: u32,
     pub values: Vec<String>,
-    /// An alias or a routing policy, in words. A plain set has none.
+    /// Its identifier, if it is one of a name's multivalue sets.
+    pub multivalue: Option<String>,
+    /// An alias or any other routing policy, in words.
     pub routing: Option<String>,
 }
 
@@ -125,8 +198,9 @@ pub mod arn {
         format!("arn:{}:s3:::{path}", partition(region))
     }
 
-    pub fn volume(region: &str, id: &str) -> String {
-        format!("arn:{}:ec2:{region}:*:volume/{id}", partition(region))
+    /// `kind` is `volume`, `instance` or `route-table`.
+    pub fn ec2(region: &str, kind: &str, id: &str) -> String {
+        format!("arn:{}:ec2:{region}:*:{kind}/{id}", partition(region))
     }
 
     pub fn route53(region: &str, path: &str) -> String {

@@ -3,6 +3,7 @@
 use super::Outcome;
 use crate::pki::Secret;
 use async_trait::async_trait;
+use ipnet::IpNet;
 use std::time::{Duration, SystemTime};
 
 #[async_trait]
@@ -11,10 +12,24 @@ pub trait Files: Send + Sync {
     async fn read(&self, path: &str) -> Outcome<Option<Content>>;
     /// Writes beside the file, syncs, renames and syncs the directory, which it creates if need be.
     async fn write(&self, path: &str, content: &Content) -> Outcome<()>;
+    /// The same, if the file holds `expected`, where `None` is no file. Atomic among callers of this method.
+    async fn write_if(&self, path: &str, content: &Content, expected: Option<&[u8]>) -> Outcome<bool>;
+    /// Writes in place, for a file that containers have mounted and would not see replaced.
+    async fn overwrite(&self, path: &str, content: &Content) -> Outcome<()>;
+    /// Like `write`, for a file of any size. The copy is private.
+    async fn copy(&self, from: &str, to: &str) -> Outcome<()>;
+    /// Syncs a directory's filesystem and renames the directory. It never replaces one that has contents.
+    async fn move_directory(&self, from: &str, to: &str) -> Outcome<()>;
+    /// Removes a directory and its contents, and refuses unless its name begins with [`SCRATCH_PREFIX`].
+    async fn remove_scratch(&self, path: &str) -> Outcome<()>;
+    /// The end of a file of any size.
+    async fn tail(&self, path: &str) -> Outcome<String>;
     async fn remove(&self, path: &str) -> Outcome<()>;
     /// The names in a directory, sorted bytewise. A missing directory has none.
     async fn list(&self, directory: &str) -> Outcome<Vec<String>>;
 }
+
+pub const SCRATCH_PREFIX: &str = "scratch-";
 
 #[derive(Clone, PartialEq, Eq)]
 pub struct Content {
@@ -46,6 +61,8 @@ impl std::fmt::Debug for Content {
 #[async_trait]
 pub trait Host: Send + Sync {
     fn now(&self) -> SystemTime;
+    /// Bytes that are fit for a secret.
+    async fn random(&self) -> Outcome<[u8; 32]>;
     async fn resources(&self) -> Outcome<Resources>;
     /// The MTU of the interface that carries the default route.
     async fn mtu(&self) -> Outcome<u32>;
@@ -64,6 +81,13 @@ pub trait Host: Send + Sync {
     async fn cni_versions(&self, plugin: &str) -> Outcome<Option<Vec<String>>>;
     /// Runs a kubeconfig's credential plugin as kubelet would, and returns what it prints.
     async fn run_credential_plugin(&self, words: &[String], environment: &[(String, String)]) -> Outcome<Secret>;
+    /// Runs kubeadm to its end. With `--dry-run`, its files go to `scratch`.
+    async fn kubeadm(&self, words: &[&str], scratch: &str) -> Outcome<()>;
+    /// Runs a command to its end in a container that shares only `directory` with the host. Pulls the image if need be.
+    async fn run_in_image(&self, image: &str, directory: &str, words: &[String]) -> Outcome<()>;
+    /// Whether packets that stay within `range` are exempt from the CNI plugins' masquerading.
+    async fn keeps_sources(&self, range: IpNet) -> Outcome<bool>;
+    async fn keep_sources(&self, range: IpNet) -> Outcome<()>;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

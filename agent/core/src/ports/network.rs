@@ -1,8 +1,9 @@
-//! DNS, the container runtime, kubelet and the API server.
+//! DNS, the container runtime, kubelet, the API server and etcd.
 
 use super::Outcome;
 use crate::pki::Secret;
 use async_trait::async_trait;
+use serde_json::Value;
 use std::net::IpAddr;
 
 #[async_trait]
@@ -11,9 +12,23 @@ pub trait Network: Send + Sync {
     async fn query(&self, server: Option<IpAddr>, name: &str, kind: &str) -> Outcome<Answer>;
     /// The runtime's own account of itself, over CRI.
     async fn runtime_status(&self, socket: &str) -> Outcome<RuntimeStatus>;
-    /// A plain GET, for health checks on loopback.
+    /// A GET for health checks on loopback. It sends no credentials, and trusts any certificate.
     async fn get(&self, url: &str) -> Outcome<Reply>;
-    async fn api_get(&self, access: &ApiAccess, path: &str) -> Outcome<Reply>;
+    /// One request to the API server, or to etcd's JSON gateway.
+    async fn api(&self, access: &ApiAccess, path: &str, request: Request<'_>) -> Outcome<Reply>;
+    /// Streams a snapshot into a private file, and checks the hash at its end.
+    async fn etcd_snapshot(&self, access: &ApiAccess, path: &str) -> Outcome<()>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Request<'a> {
+    Get,
+    /// A POST that changes nothing, as etcd's reads are.
+    Ask(&'a Value),
+    Post(&'a Value),
+    /// A JSON merge patch.
+    Patch(&'a Value),
+    Delete(&'a Value),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -40,7 +55,7 @@ pub struct RuntimeStatus {
     pub network_ready: bool,
     pub message: String,
     /// The CRI plugin's settings in force, in containerd's own JSON.
-    pub config: serde_json::Value,
+    pub config: Value,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -2,11 +2,11 @@
 
 use super::unit::quote;
 use super::{File, Service};
-use crate::node::KubeletSpec;
+use crate::node::Node;
 use crate::paths;
 use crate::pki::Secret;
 use crate::ports::Content;
-use serde_json::json;
+use serde_json::{Value, json};
 
 pub const UNIT: &str = "kubelet.service";
 
@@ -27,16 +27,18 @@ RestartSec=5
 WantedBy=multi-user.target
 ";
 
-pub fn service(spec: &KubeletSpec, resolv_conf: &str) -> Service {
+pub fn service(node: &Node, resolv_conf: &str) -> Service {
+    let spec = &node.kubelet;
     let mut config = json!({ "resolvConf": resolv_conf });
     super::merge(&mut config, spec.config.clone());
     let flags: String = spec.flags.iter().map(|(k, v)| format!(" \\\n  {}", quote(&format!("--{k}={v}")))).collect();
-    let files = vec![
+    let mut files = vec![
         File::new(paths::KUBELET_CONFIG, Content::public(format!("{config:#}\n"))),
         File::commented(format!("/etc/systemd/system/{UNIT}"), UNIT_FILE),
         // kubelet logs an error each second while this directory is missing. It skips names with a dot in front.
         File::new(format!("{}/.bootstrap-agent", paths::STATIC_PODS), Content::public("")),
     ];
+    files.extend(node.control_plane.as_ref().map(|spec| own_kubeconfig(&spec.own_endpoint())));
     // With Type=exec the unit is active only once its process has kubelet's own environment.
     Service::new(UNIT, files, &format!("Type=exec\nExecStart=\nExecStart=kubelet{flags}\n"))
 }
@@ -45,14 +47,17 @@ pub fn ca_file(ca: &str) -> File {
     File::new(paths::CLUSTER_CA, Content::public(ca))
 }
 
+fn kubeconfig(path: &str, endpoint: &str, name: &str, user: Value) -> File {
+    let cluster = json!({ "server": endpoint, "certificate-authority": paths::CLUSTER_CA });
+    File::new(path, Content::private(crate::kubeconfig::document(name, cluster, user)))
+}
+
 pub fn bootstrap_kubeconfig(endpoint: &str, token: &Secret) -> File {
-    let config = json!({
-        "apiVersion": "v1",
-        "kind": "Config",
-        "clusters": [{ "name": "cluster", "cluster": { "server": endpoint, "certificate-authority": paths::CLUSTER_CA } }],
-        "users": [{ "name": "bootstrap", "user": { "token": token.expose() } }],
-        "contexts": [{ "name": "bootstrap", "context": { "cluster": "cluster", "user": "bootstrap" } }],
-        "current-context": "bootstrap",
-    });
-    File::new(paths::BOOTSTRAP_KUBECONFIG, Content::private(format!("{config:#}\n")))
+    kubeconfig(paths::BOOTSTRAP_KUBECONFIG, endpoint, "bootstrap", json!({ "token": token.expose() }))
+}
+
+/// For a node that signs its own certificate. kubelet reads the pair again when it is renewed.
+fn own_kubeconfig(endpoint: &str) -> File {
+    let [certificate, key] = ["crt", "key"].map(|ending| format!("{}.{ending}", paths::KUBELET_OWN_PAIR));
+    kubeconfig(paths::KUBECONFIG, endpoint, "kubelet", json!({ "client-certificate": certificate, "client-key": key }))
 }

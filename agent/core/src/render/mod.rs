@@ -2,7 +2,9 @@
 
 pub mod cni;
 pub mod containerd;
+pub mod etcd;
 pub mod host;
+pub mod kubeadm;
 pub mod kubelet;
 pub mod offline;
 mod unit;
@@ -13,6 +15,9 @@ use crate::ports::Content;
 use serde_json::Value;
 
 const NOTICE: &str = "# Written by bootstrap-agent, which undoes edits. Change cluster.toml instead.\n";
+
+/// On a static pod: a digest of what it reads only at start.
+const INPUTS_ANNOTATION: &str = "bootstrap-agent/inputs";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct File {

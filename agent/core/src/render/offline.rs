@@ -42,6 +42,8 @@ impl Facts {
             zone: self.zone.to_string(),
             ipv4: self.private_ipv4,
             ipv6: self.ipv6,
+            public_ipv4: None,
+            account: None,
             vpc: None,
             role: None,
         }
@@ -64,13 +66,21 @@ impl Facts {
 pub fn all(node: &Node, facts: &Facts, ca: Option<&str>) -> Result<Rendered, String> {
     let runtime =
         super::containerd::service(&node.runtime, facts.containerd_version).map_err(|error| error.to_string())?;
-    let kubelet = super::kubelet::service(&node.kubelet, facts.resolv_conf());
+    let kubelet = super::kubelet::service(node, facts.resolv_conf());
     let mut files = [super::host::files(&node.host), runtime.files, kubelet.files].concat();
     let mut left_out = Vec::new();
     if node.api.is_some() {
         files.extend(ca.map(super::kubelet::ca_file));
         left_out.extend(ca.is_none().then_some((paths::CLUSTER_CA, "the store has no pki/ca.crt")));
-        left_out.push((paths::BOOTSTRAP_KUBECONFIG, "it holds the join token"));
+    }
+    match &node.control_plane {
+        Some(_) => left_out.push((paths::KUBEADM_CONFIG, "it names etcd's members, which only the live cluster knows")),
+        None => left_out.extend(node.api.as_ref().map(|_| (paths::BOOTSTRAP_KUBECONFIG, "it holds the join token"))),
+    }
+    if node.quorum.is_some() {
+        left_out.push((paths::PKI, "certificates, keys and kubeconfigs are issued on the node"));
+        left_out.push((paths::STATIC_PODS, "the static pods depend on the slot that the instance gets"));
+        left_out.push((paths::ETCD_HOSTS, "the addresses come from EC2"));
     }
     match &node.cni {
         CniSpec::NotOurs => {}

@@ -1,8 +1,8 @@
-//! The one CRI call that the agent makes. A unary gRPC call is an HTTP/2 POST with a five-byte prefix,
+//! The few CRI calls that the agent makes. A unary gRPC call is an HTTP/2 POST with a five-byte prefix,
 //! which is not worth a gRPC stack and `protoc` in every build.
 
 use super::http;
-use agent_core::fault::Fault;
+use agent_core::fault::{Fault, chain};
 use agent_core::ports::{Outcome, RuntimeStatus};
 use prost::Message;
 use std::collections::BTreeMap;
@@ -38,16 +38,47 @@ struct Condition {
     message: String,
 }
 
-pub async fn status(socket: &str) -> Outcome<RuntimeStatus> {
+#[derive(Clone, Message)]
+struct Named {
+    #[prost(string, tag = "1")]
+    name: String,
+}
+
+/// The requests for an image's status and for its pull, and the answer to the first, all begin like this.
+#[derive(Clone, Message)]
+struct AboutImage {
+    #[prost(message, optional, tag = "1")]
+    image: Option<Named>,
+}
+
+async fn call<T: Message + Default>(socket: &str, method: &str, request: impl Message, seconds: u64) -> Outcome<T> {
     let failed = |why: &dyn std::fmt::Display| Fault::local("ask the runtime at", socket, why);
-    let client = http::local_client(Duration::from_secs(5)).unix_socket(socket).http2_prior_knowledge();
-    let message = StatusRequest { verbose: true }.encode_to_vec();
+    let client = http::local_client(Duration::from_secs(seconds)).unix_socket(socket).http2_prior_knowledge();
+    let message = request.encode_to_vec();
     let frame = [&[0], &(message.len() as u32).to_be_bytes()[..], &message].concat();
-    let url = "http://localhost/runtime.v1.RuntimeService/Status";
-    let request = client.build().map_err(|error| failed(&error))?.post(url).header("content-type", "application/grpc");
-    let reply = http::send("CRI Status", url, request.body(frame)).await.map_err(|fault| failed(&fault.message))?;
-    let body = reply.body.get(5..).ok_or_else(|| failed(&"it answers, but its CRI plugin is off or still starting"))?;
-    let response = StatusResponse::decode(body).map_err(|error| failed(&error))?;
+    let request = client.build().map_err(|error| failed(&error))?.post(format!("http://localhost/runtime.v1.{method}"));
+    let request = request.header("content-type", "application/grpc").body(frame);
+    let reply = request.send().await.map_err(|error| failed(&chain(&error.without_url())))?;
+    let refusal = reply.headers().get("grpc-message").map(|why| String::from_utf8_lossy(why.as_bytes()).into_owned());
+    let body = reply.bytes().await.map_err(|error| failed(&chain(&error.without_url())))?;
+    let empty = || match refusal.filter(|why| !why.starts_with("unknown service")) {
+        Some(why) => failed(&why),
+        None => failed(&"it answers, but its CRI plugin is off or still starting"),
+    };
+    T::decode(body.get(5..).ok_or_else(empty)?).map_err(|error| failed(&error))
+}
+
+/// Pulls the image if the runtime lacks it, through the mirrors that kubelet's pulls use.
+pub async fn image_id(socket: &str, image: &str) -> Outcome<String> {
+    let request = AboutImage { image: Some(Named { name: image.into() }) };
+    match call::<AboutImage>(socket, "ImageService/ImageStatus", request.clone(), 30).await?.image {
+        Some(present) => Ok(present.name),
+        None => Ok(call::<Named>(socket, "ImageService/PullImage", request, 600).await?.name),
+    }
+}
+
+pub async fn status(socket: &str) -> Outcome<RuntimeStatus> {
+    let response: StatusResponse = call(socket, "RuntimeService/Status", StatusRequest { verbose: true }, 5).await?;
     let conditions = response.status.unwrap_or_default().conditions;
     let condition = |kind: &str| conditions.iter().find(|condition| condition.kind == kind);
     Ok(RuntimeStatus {

@@ -13,12 +13,14 @@ pub fn local_client(deadline: Duration) -> reqwest::ClientBuilder {
     builder.retry(reqwest::retry::never()).connect_timeout(deadline / 2).timeout(deadline)
 }
 
+pub fn unreachable(call: &str, url: &str, error: reqwest::Error) -> Fault {
+    let host = url::Url::parse(url).ok().and_then(|url| url.host_str().map(String::from)).unwrap_or_default();
+    let cause = chain(&error.without_url());
+    Fault::new(Kind::Unreachable { host, step: Step::of(&cause) }, call, url, cause)
+}
+
 pub async fn send(call: &str, url: &str, request: reqwest::RequestBuilder) -> Outcome<Reply> {
-    let unreachable = |error: reqwest::Error| {
-        let host = url::Url::parse(url).ok().and_then(|url| url.host_str().map(String::from)).unwrap_or_default();
-        let cause = chain(&error.without_url());
-        Fault::new(Kind::Unreachable { host, step: Step::of(&cause) }, call, url, cause)
-    };
+    let unreachable = |error| unreachable(call, url, error);
     let mut response = request.send().await.map_err(unreachable)?;
     let mut reply = Reply { status: response.status().as_u16(), body: Vec::new() };
     while let Some(chunk) = response.chunk().await.map_err(unreachable)? {

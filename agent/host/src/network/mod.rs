@@ -1,22 +1,25 @@
-//! DNS, the container runtime, kubelet and the API server.
+//! DNS, the container runtime, kubelet, the API server and etcd.
 
-mod cri;
+pub mod cri;
 mod dns;
 pub mod http;
+mod snapshot;
 
 use agent_core::fault::{Fault, chain};
 use agent_core::paths;
 use agent_core::phases::name_servers;
-use agent_core::ports::{Answer, ApiAccess, Credential, Network, Outcome, Reply, RuntimeStatus};
+use agent_core::ports::{Answer, ApiAccess, Credential, Network, Outcome, Reply, Request, RuntimeStatus};
 use async_trait::async_trait;
 use std::net::IpAddr;
 use std::time::Duration;
 use tokio::sync::Mutex;
 
+const MOST_CLIENTS: usize = 16;
+
 #[derive(Default)]
 pub struct LinuxNetwork {
-    /// Kept so that each look at the Node does not cost the API server a handshake.
-    api_client: Mutex<Option<(ApiAccess, reqwest::Client)>>,
+    /// Kept so that each look does not cost a handshake. The last used comes first.
+    clients: Mutex<Vec<(ApiAccess, reqwest::Client)>>,
 }
 
 fn api_client(access: &ApiAccess) -> reqwest::Result<reqwest::Client> {
@@ -51,26 +54,47 @@ impl Network for LinuxNetwork {
     }
 
     async fn get(&self, url: &str) -> Outcome<Reply> {
-        let client =
-            http::local_client(Duration::from_secs(5)).build().map_err(|error| Fault::local("get", url, error))?;
-        http::send("GET", url, client.get(url)).await
+        // The controller manager and the scheduler sign their own certificates, and nothing is sent to them.
+        let client = http::local_client(Duration::from_secs(10)).tls_danger_accept_invalid_certs(true);
+        http::send("GET", url, client.build().map_err(|error| Fault::local("get", url, error))?.get(url)).await
     }
 
-    async fn api_get(&self, access: &ApiAccess, path: &str) -> Outcome<Reply> {
-        let client = {
-            let mut cached = self.api_client.lock().await;
-            let client = match cached.take().filter(|(known, _)| known == access) {
-                Some((_, client)) => client,
-                None => api_client(access)
-                    .map_err(|error| Fault::local("use the credentials for", &access.endpoint, chain(&error)))?,
-            };
-            cached.insert((access.clone(), client)).1.clone()
+    async fn api(&self, access: &ApiAccess, path: &str, request: Request<'_>) -> Outcome<Reply> {
+        let (client, url) = (self.client(access).await?, format!("{}{path}", access.endpoint));
+        let (call, request) = match request {
+            Request::Get => ("GET", client.get(&url)),
+            Request::Ask(body) | Request::Post(body) => ("POST", client.post(&url).json(body)),
+            Request::Patch(body) => {
+                ("PATCH", client.patch(&url).header("content-type", "application/merge-patch+json").json(body))
+            }
+            Request::Delete(body) => ("DELETE", client.delete(&url).json(body)),
         };
-        let url = format!("{}{path}", access.endpoint);
-        let request = match &access.credential {
-            Credential::Token(token) => client.get(&url).bearer_auth(token.expose()),
-            Credential::Anonymous | Credential::Certificate(_) => client.get(&url),
+        match &access.credential {
+            Credential::Token(token) => http::send(call, &url, request.bearer_auth(token.expose())).await,
+            Credential::Anonymous | Credential::Certificate(_) => http::send(call, &url, request).await,
+        }
+    }
+
+    async fn etcd_snapshot(&self, access: &ApiAccess, path: &str) -> Outcome<()> {
+        let saved = snapshot::save(&self.client(access).await?, &access.endpoint, path).await;
+        if saved.is_err() {
+            // It may be what filled the disk.
+            tokio::fs::remove_file(path).await.ok();
+        }
+        saved
+    }
+}
+
+impl LinuxNetwork {
+    async fn client(&self, access: &ApiAccess) -> Outcome<reqwest::Client> {
+        let mut clients = self.clients.lock().await;
+        let client = match clients.iter().position(|(known, _)| known == access) {
+            Some(index) => clients.remove(index).1,
+            None => api_client(access)
+                .map_err(|error| Fault::local("use the credentials for", &access.endpoint, chain(&error)))?,
         };
-        http::send("GET", &url, request).await
+        clients.insert(0, (access.clone(), client.clone()));
+        clients.truncate(MOST_CLIENTS);
+        Ok(client)
     }
 }

@@ -165,9 +165,10 @@ impl Ec2 {
         self.volumes.values().filter_map(plugged).collect()
     }
 
-    fn find(&mut self, id: &str) -> Api<Volume> {
-        match self.all().into_iter().find(|volume| *volume.id == *id) {
-            Some(volume) => Ok(volume),
+    pub(super) fn find(&mut self, id: &str) -> Api<Volume> {
+        self.advance();
+        match self.volumes.values().find(|volume| *volume.id == *id) {
+            Some(volume) => Ok(volume.clone()),
             None => refused("InvalidVolume.NotFound", format!("The volume '{id}' does not exist.")),
         }
     }
@@ -186,11 +187,12 @@ impl Ec2 {
     }
 
     fn advance(&mut self) {
-        for (id, (since, quirk)) in self.progress.clone() {
-            let Some(attachment) = self.volumes[&id].attachments.first().filter(|_| since.elapsed() >= self.latency)
-            else {
-                continue;
-            };
+        let is_due = |(id, (since, _)): &(&VolumeId, &(Instant, _))| {
+            self.volumes[*id].attachments.iter().any(|it| it.state != "attached") && since.elapsed() >= self.latency
+        };
+        let due: Vec<_> = self.progress.iter().filter(is_due).map(|(id, (_, quirk))| (id.clone(), *quirk)).collect();
+        for (id, quirk) in due {
+            let attachment = &self.volumes[&id].attachments[0];
             match (attachment.state.as_str(), quirk) {
                 ("detaching", _) | ("attaching", Some(Quirk::FallsBack)) => self.release(&id),
                 ("attaching", None | Some(Quirk::NeverPlugged)) => {

@@ -1,6 +1,7 @@
 //! Instances, and what the metadata service tells each of them.
 
-use super::{Cloud, REGION, ROLE, VPC};
+use super::{ACCOUNT, Cloud, REGION, ROLE, VPC};
+use agent_core::boot::BootConfig;
 use serde_json::json;
 use std::net::{Ipv4Addr, Ipv6Addr};
 
@@ -13,12 +14,17 @@ pub struct Ec2Instance {
     pub ipv6: Option<Ipv6Addr>,
     pub user_data: Option<Vec<u8>>,
     pub has_role: bool,
+    /// Whose policy its role has.
+    pub group: String,
+    pub public_ipv4: Option<Ipv4Addr>,
+    pub checks_addresses: bool,
 }
 
 impl Cloud {
     /// `zone` is the letter after the region. `number` must be new, and decides the id and the addresses.
     pub fn launch(&mut self, number: u16, zone: char, user_data: Option<Vec<u8>>) -> &mut Ec2Instance {
         let [high, low] = (number + 10).to_be_bytes();
+        let boot = user_data.as_ref().and_then(|bytes| BootConfig::from_user_data(bytes).ok().flatten());
         let instance = Ec2Instance {
             id: format!("i-0a1b2c3d4e5f6{number:04x}"),
             zone: format!("{REGION}{zone}"),
@@ -27,6 +33,9 @@ impl Cloud {
             ipv6: None,
             user_data,
             has_role: true,
+            group: boot.map_or("nodes".into(), |boot| boot.group.to_string()),
+            public_ipv4: None,
+            checks_addresses: true,
         };
         self.instances.entry(instance.id.clone()).or_insert(instance)
     }
@@ -52,7 +61,7 @@ impl Ec2Instance {
 
     fn items(&self) -> Vec<(String, String)> {
         let document = json!({
-            "accountId": "123456789012", "instanceId": self.id, "instanceType": "m5.large",
+            "accountId": ACCOUNT, "instanceId": self.id, "instanceType": "m5.large",
             "region": REGION, "availabilityZone": self.zone, "privateIp": self.ipv4,
         });
         // The access key names the instance, which is how the lab tells its callers apart.
@@ -74,6 +83,7 @@ impl Ec2Instance {
             (format!("{interface}/local-ipv4s"), self.ipv4.to_string()),
             (format!("{interface}/vpc-id"), VPC.into()),
         ];
+        items.extend(self.public_ipv4.map(|address| ("public-ipv4".into(), address.to_string())));
         items.extend(self.ipv6.map(|address| ("ipv6".into(), address.to_string())));
         items.extend(self.has_role.then(|| (format!("iam/security-credentials/{ROLE}"), credentials.to_string())));
         let items = items.into_iter().map(|(name, value)| (format!("meta-data/{name}"), value));

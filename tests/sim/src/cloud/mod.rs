@@ -1,16 +1,24 @@
 //! One AWS account, with the rules that matter for volumes and DNS. It moves with tokio's clock, real or paused.
 
+mod api;
 mod ec2;
+mod iam;
 mod instances;
 mod route53;
+mod vpc;
 
+pub use api::{Caller, OPERATOR};
 pub use ec2::{Ec2, Quirk};
+pub use iam::Iam;
 pub use instances::Ec2Instance;
 pub use route53::{HostedZone, Route53};
+pub use vpc::{ROUTE_TABLE, Vpc};
 
 use crate::faults::Faults;
 use std::collections::BTreeMap;
+use tokio::time::Instant;
 
+pub const ACCOUNT: &str = "123456789012";
 pub const REGION: &str = "us-west-2";
 pub const VPC: &str = "vpc-0123456789abcdef0";
 pub const ROLE: &str = "demo-nodes";
@@ -32,17 +40,30 @@ pub type Api<T> = Result<T, ApiError>;
 
 pub struct Cloud {
     pub instances: BTreeMap<String, Ec2Instance>,
+    terminated: BTreeMap<String, Instant>,
+    pub iam: Iam,
+    pub vpc: Vpc,
     pub ec2: Ec2,
     pub route53: Route53,
     /// By `bucket/key`.
     pub objects: BTreeMap<String, Vec<u8>>,
+    /// The KMS keys of the objects that have one.
+    pub encrypted: BTreeMap<String, String>,
     pub faults: Faults,
 }
 
 impl Cloud {
     pub fn new(seed: u64) -> Self {
-        let (instances, objects) = Default::default();
-        Self { instances, ec2: Ec2::new(seed), route53: Route53::default(), objects, faults: Faults::default() }
+        let (instances, terminated, iam, vpc, route53, objects, encrypted, faults) = Default::default();
+        Self { instances, terminated, iam, vpc, ec2: Ec2::new(seed), route53, objects, encrypted, faults }
+    }
+
+    pub fn put(&mut self, path: &str, body: Vec<u8>) {
+        if path.ends_with("/cluster.toml") {
+            self.iam.follow(&body);
+        }
+        self.encrypted.remove(path);
+        self.objects.insert(path.into(), body);
     }
 
     pub fn object(&self, path: &str) -> Api<Vec<u8>> {
@@ -61,6 +82,7 @@ impl Cloud {
     /// The instance is gone at once, and its volumes come free.
     pub fn terminate(&mut self, instance: &str) {
         self.instances.remove(instance);
+        self.terminated.insert(instance.into(), Instant::now());
         self.ec2.release_all(instance);
     }
 }

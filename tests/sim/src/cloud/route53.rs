@@ -7,11 +7,30 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 use tokio::time::Instant;
 
-/// Sets sort by their labels in reverse, then by type.
-type Key = (Vec<String>, String);
+/// Sets sort by their labels in reverse, then by type and identifier.
+type Key = (Vec<String>, String, String);
 
 fn key(name: &str, kind: &str) -> Key {
-    (name.trim_end_matches('.').to_ascii_lowercase().rsplit('.').map(String::from).collect(), kind.into())
+    (
+        name.trim_end_matches('.').to_ascii_lowercase().rsplit('.').map(String::from).collect(),
+        kind.into(),
+        String::new(),
+    )
+}
+
+fn key_of(set: &RecordSet) -> Key {
+    let (labels, kind, _) = key(&set.name, &set.kind);
+    (labels, kind, set.multivalue.clone().unwrap_or_default())
+}
+
+/// The sets of one name and type.
+fn sets_at<'a>(
+    sets: &'a BTreeMap<Key, RecordSet>,
+    name: &str,
+    kind: &str,
+) -> impl Iterator<Item = &'a RecordSet> + use<'a> {
+    let start = key(name, kind);
+    sets.range(start.clone()..).take_while(move |(it, _)| (&it.0, &it.1) == (&start.0, &start.1)).map(|(_, set)| set)
 }
 
 pub struct HostedZone {
@@ -29,45 +48,56 @@ impl HostedZone {
     /// Sets a record as another writer would have, some time ago.
     pub fn set(&mut self, name: &str, kind: &str, values: &[&str]) {
         let values = values.iter().map(|value| value.to_string()).collect();
-        let change =
-            [Change::Create(RecordSet { name: name.into(), kind: kind.into(), ttl: 60, values, routing: None })];
+        let change = [Change::Create(RecordSet {
+            name: name.into(),
+            kind: kind.into(),
+            ttl: 60,
+            values,
+            multivalue: None,
+            routing: None,
+        })];
         apply(&mut self.listed, &change);
         apply(&mut self.served, &change);
     }
 
     pub fn remove(&mut self, name: &str, kind: &str) {
-        self.listed.remove(&key(name, kind));
-        self.served.remove(&key(name, kind));
+        self.listed.retain(|_, set| (&*set.name, &*set.kind) != (name, kind));
+        self.served.retain(|_, set| (&*set.name, &*set.kind) != (name, kind));
     }
 
     pub fn listed(&self, name: &str, kind: &str) -> Vec<String> {
-        self.listed.get(&key(name, kind)).map(|set| set.values.clone()).unwrap_or_default()
+        sets_at(&self.listed, name, kind).flat_map(|set| set.values.clone()).collect()
     }
 
-    pub fn served(&mut self, name: &str, kind: &str) -> Option<&RecordSet> {
+    /// The TTL and the values.
+    pub fn served(&mut self, name: &str, kind: &str) -> Option<(u32, Vec<String>)> {
         while let Some((_, changes)) = self.pending.pop_front_if(|(due, _)| *due <= Instant::now()) {
             apply(&mut self.served, &changes);
         }
-        self.served.get(&key(name, kind))
+        let sets = || sets_at(&self.served, name, kind).take(8);
+        Some((sets().next()?.ttl, sets().flat_map(|set| set.values.clone()).collect()))
     }
 
     /// Whether anything is served at or below the name. If not, the answer is NXDOMAIN.
     pub fn has_name(&self, name: &str) -> bool {
         let start = key(name, "");
-        self.served.range(start.clone()..).next().is_some_and(|((labels, _), _)| labels.starts_with(&start.0))
+        self.served.range(start.clone()..).next().is_some_and(|((labels, ..), _)| labels.starts_with(&start.0))
     }
 
     fn validate(&self, changes: &[Change]) -> Result<(), String> {
         let names: Vec<_> =
             changes.iter().map(|(Change::Create(set) | Change::Delete(set))| key(&set.name, "").0).collect();
         let at_name = |labels: &Vec<String>| {
-            let sets = self.listed.range((labels.clone(), String::new())..).take_while(|((it, _), _)| it == labels);
+            let sets = self
+                .listed
+                .range((labels.clone(), String::new(), String::new())..)
+                .take_while(|((it, ..), _)| it == labels);
             sets.map(|(key, set)| (key.clone(), set.clone())).collect::<Vec<_>>()
         };
         let mut sets: BTreeMap<Key, RecordSet> = names.iter().flat_map(at_name).collect();
         for change in changes {
             let (Change::Create(set) | Change::Delete(set)) = change;
-            let (key, which) = (key(&set.name, &set.kind), format!("[name='{}.', type='{}']", set.name, set.kind));
+            let (key, which) = (key_of(set), format!("[name='{}.', type='{}']", set.name, set.kind));
             let is_valid = |value: &String| match set.kind.as_str() {
                 "A" => value.parse::<std::net::Ipv4Addr>().is_ok(),
                 "AAAA" => value.parse::<std::net::Ipv6Addr>().is_ok(),
@@ -85,8 +115,16 @@ impl HostedZone {
                     return Err(format!("Invalid value in {which}"));
                 }
                 (Change::Create(_), Some(_)) => return Err(format!("Tried to create {which} but it already exists")),
-                (Change::Create(_), None) if sets.contains_key(&(key.0, "CNAME".into())) => {
+                (Change::Create(_), None) if sets_at(&sets, &set.name, "CNAME").next().is_some() => {
                     return Err(format!("{which} is not permitted because a CNAME with the same name exists"));
+                }
+                (Change::Create(_), None)
+                    if sets_at(&sets, &set.name, &set.kind)
+                        .any(|it| it.multivalue.is_some() != set.multivalue.is_some()) =>
+                {
+                    return Err(format!(
+                        "{which} cannot be created, as a set of another policy has the same name and type"
+                    ));
                 }
                 (Change::Delete(_), None) => return Err(format!("Tried to delete {which} but it was not found")),
                 (Change::Delete(_), Some(current)) if current != set => {
@@ -104,8 +142,8 @@ impl HostedZone {
 fn apply(sets: &mut BTreeMap<Key, RecordSet>, changes: &[Change]) {
     for change in changes {
         match change {
-            Change::Create(set) => sets.insert(key(&set.name, &set.kind), set.clone()),
-            Change::Delete(set) => sets.remove(&key(&set.name, &set.kind)),
+            Change::Create(set) => sets.insert(key_of(set), set.clone()),
+            Change::Delete(set) => sets.remove(&key_of(set)),
         };
     }
 }
@@ -155,6 +193,13 @@ impl Route53 {
         })
     }
 
+    /// Serves every change at once, and later ones after `sync_delay`.
+    pub fn catch_up(&mut self, sync_delay: Duration) {
+        let pending = self.zones.values_mut().flat_map(|zone| &mut zone.pending).map(|(due, _)| due);
+        pending.chain(&mut self.changes).for_each(|due| *due = Instant::now());
+        self.sync_delay = sync_delay;
+    }
+
     /// The oldest zone.
     pub fn first_zone(&mut self) -> &mut HostedZone {
         self.zones.values_mut().next().unwrap()
@@ -190,10 +235,11 @@ impl Route53 {
     pub fn page(
         &mut self,
         id: &str,
-        (name, kind): (&str, &str),
+        [name, kind, identifier]: [&str; 3],
         size: usize,
     ) -> Api<(Vec<RecordSet>, Option<RecordSet>)> {
-        let mut sets = self.zone(id)?.listed.range(key(name, kind)..).map(|(_, set)| set.clone());
+        let (labels, kind, _) = key(name, kind);
+        let mut sets = self.zone(id)?.listed.range((labels, kind, identifier.into())..).map(|(_, set)| set.clone());
         let (page, next): (Vec<_>, _) = (sets.by_ref().take(size.min(300)).collect(), sets.next());
         self.sets_listed += page.len();
         Ok((page, next))

@@ -9,7 +9,9 @@ use std::collections::BTreeMap;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Platter {
     pub probe: Probe,
+    /// What others have left at its top.
     pub root: Vec<String>,
+    pub files: super::files::Tree,
     /// Formatting it would lose something.
     pub precious: bool,
     pub unreadable: bool,
@@ -47,7 +49,8 @@ impl Machine {
     }
 
     pub(crate) fn is_in_use(&self, volume: &VolumeId) -> bool {
-        self.is_mounted(volume) || self.used_by_containers.contains(volume)
+        let in_pod = self.pods.values().filter_map(|pod| pod.etcd.as_ref()).any(|etcd| etcd.data.contains(&**volume));
+        in_pod || self.is_mounted(volume) || self.used_by_containers.contains(volume)
     }
 
     pub fn is_mounted(&self, volume: &VolumeId) -> bool {

@@ -26,19 +26,38 @@ impl Machine {
         (unit_text.contains("--kubeconfig") && !has_credentials).then(|| "unable to load bootstrap kubeconfig".into())
     }
 
-    pub(crate) fn advance_kubelet(&mut self, name: &str, cluster: &mut Cluster, now: SystemTime) {
+    /// The API server that a running kubelet talks to.
+    pub(crate) fn kubelet_server(&self) -> Option<String> {
+        self.services[KUBELET].running.as_ref()?;
+        let file =
+            self.text(paths::KUBECONFIG).filter(|_| self.kubelet.has_certificate).or(self.kubelet.token.clone())?;
+        Some(file.split_once("\"server\": \"")?.1.split('"').next()?.into())
+    }
+
+    pub(crate) fn advance_kubelet(&mut self, name: &str, cluster: &mut Cluster, finds_api: bool, now: SystemTime) {
         let Some((unit_text, since)) = self.services[KUBELET].running.clone() else { return };
         if self.kubelet.process != Some(since) || self.crash(KUBELET).is_some() {
-            let certificate = self.text(paths::KUBELET_CERTIFICATE).and_then(|pem| Certificate::parse(&pem));
+            let own = || self.text(&format!("{}.crt", paths::KUBELET_OWN_PAIR));
+            let certificate =
+                self.text(paths::KUBELET_CERTIFICATE).or_else(own).and_then(|pem| Certificate::parse(&pem));
             let has_certificate =
                 certificate.is_some_and(|it| it.not_after > now) && self.files.contains_key(paths::KUBECONFIG);
             let token = self.text(paths::BOOTSTRAP_KUBECONFIG);
             self.kubelet = Progress { process: Some(since), token, has_certificate, registered: false };
         }
-        if !self.is_up(KUBELET) || since.elapsed() < Duration::from_secs(3) || !unit_text.contains("--kubeconfig") {
+        if !finds_api
+            || !self.is_up(KUBELET)
+            || since.elapsed() < Duration::from_secs(3)
+            || !unit_text.contains("--kubeconfig")
+        {
             return;
         }
-        let has_good_token = self.kubelet.token.as_ref().is_some_and(|file| file.contains(&cluster.token));
+        let has_good_token = self
+            .kubelet
+            .token
+            .iter()
+            .filter_map(|file| file.split_once("\"token\": \"")?.1.split('"').next())
+            .any(|token| cluster.accepts_token(token, now));
         if !self.kubelet.has_certificate && has_good_token && cluster.approves_certificates {
             let server =
                 self.kubelet.token.as_ref().and_then(|file| file.lines().find(|line| line.contains("\"server\"")));
@@ -61,7 +80,12 @@ impl Machine {
         if !std::mem::replace(&mut self.kubelet.registered, true) {
             let external = unit_text.contains("--cloud-provider=external");
             let taints = Vec::from_iter(external.then(|| "node.cloudprovider.kubernetes.io/uninitialized".into()));
-            cluster.nodes.entry(name.into()).or_insert(KubeNode { taints, ..KubeNode::default() });
+            cluster.writes += 1;
+            cluster.nodes.entry(name.into()).or_insert(KubeNode {
+                taints,
+                serial: cluster.writes,
+                ..KubeNode::default()
+            });
         }
         let Some(node) = cluster.nodes.get_mut(name) else { return };
         if node.pod_cidr.is_none() && cluster.allocates_cidrs {

@@ -1,10 +1,13 @@
 //! One instance's kernel, files and services. The public fields are what an image can get wrong.
 
 mod disks;
+mod files;
 mod kubelet;
+mod pods;
 mod systemd;
 
 pub use disks::Platter;
+pub use pods::{API_SERVER, Pod};
 pub use systemd::Service;
 
 use agent_core::names::VolumeId;
@@ -36,6 +39,15 @@ pub struct Machine {
     /// Mounted in a container's own namespace, where unmounting on the host does not reach.
     pub used_by_containers: BTreeSet<VolumeId>,
     pub services: BTreeMap<&'static str, Service>,
+    pub pods: BTreeMap<String, Pod>,
+    /// How often each static pod has started.
+    pub pod_starts: BTreeMap<String, u32>,
+    /// Static pods that exit at once, each with its last words.
+    pub broken_pods: BTreeMap<String, String>,
+    /// No other instance can be reached from it, nor reach it.
+    pub is_cut_off: bool,
+    pub nat_exemptions: BTreeSet<ipnet::IpNet>,
+    pub(crate) advanced: Option<tokio::time::Instant>,
     pub(crate) boots: u32,
     pub(crate) devices_seen: u32,
     kubelet: kubelet::Progress,
@@ -71,6 +83,12 @@ impl Default for Machine {
             busy_mounts: BTreeSet::new(),
             used_by_containers: BTreeSet::new(),
             services: [(systemd::CONTAINERD, Service::enabled()), (systemd::KUBELET, Service::default())].into(),
+            pods: BTreeMap::new(),
+            pod_starts: BTreeMap::new(),
+            broken_pods: BTreeMap::new(),
+            is_cut_off: false,
+            nat_exemptions: BTreeSet::new(),
+            advanced: None,
             boots: 0,
             devices_seen: 0,
             kubelet: kubelet::Progress::default(),
@@ -86,6 +104,8 @@ impl Machine {
         self.loaded_modules.clear();
         self.mounts.clear();
         self.disks.clear();
+        self.pods.clear();
+        self.nat_exemptions.clear();
         let boot_id = ("kernel.random.boot_id".into(), format!("boot-{}", self.boots));
         self.sysctls = [("net.ipv4.ip_forward".into(), "0".into()), boot_id].into();
         self.reload();
@@ -106,8 +126,7 @@ impl Machine {
     }
 
     pub(crate) fn list(&self, directory: &str) -> Vec<String> {
-        let name = |path: &String| Some(path.strip_prefix(directory)?.strip_prefix('/')?.split('/').next()?.to_owned());
-        self.files.keys().filter_map(name).collect::<BTreeSet<_>>().into_iter().collect()
+        files::names_in(&self.files, directory)
     }
 
     pub(crate) fn load_module(&mut self, name: &str) -> Result<(), String> {

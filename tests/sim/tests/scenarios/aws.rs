@@ -60,6 +60,7 @@ async fn private_subnet_has_no_route(world: World) {
 }
 
 async fn worker_needs_neither_ec2_nor_route53(world: World) {
+    world.cloud(|cloud| cloud.edit_config("[cni]", "[cni]\nroutes = false"));
     world.worker().converges().await;
     let read = world.cloud(|cloud| {
         cloud.faults.calls.iter().filter(|call| call.is_aws()).map(|call| call.target.clone()).collect::<Vec<_>>()
@@ -98,7 +99,7 @@ async fn missing_object_looks_like_a_denial(world: World) {
 async fn token_not_uploaded_yet(world: World) {
     world.cloud(|cloud| cloud.unstore("join/token"));
     let node = world.worker();
-    node.names(Code::StoreObjectMissing, &["demo/join/token does not exist"]).await;
+    node.names(Code::StoreObjectMissing, &["demo/join/token seems not to exist", "agent cluster token"]).await;
     world.cloud(|cloud| cloud.store("join/token", example::TOKEN));
     node.converges().await;
 }

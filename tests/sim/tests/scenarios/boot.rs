@@ -50,7 +50,7 @@ async fn restart_of_a_converged_node_changes_nothing(world: World) {
     assert!(nodes.iter().all(|node| node.status().ready));
     world.cloud(|cloud| {
         assert_eq!(cloud.faults.changes(), Vec::<&agent_sim::faults::Call>::new());
-        assert_eq!(cloud.faults.count("ec2:") + cloud.faults.count("route53:"), 0);
+        assert_eq!(cloud.faults.count("ec2:") + cloud.faults.count("route53:"), 2, "each looks at its address check");
         assert!(cloud.faults.count("systemd:GetUnit") > 100, "it has stopped looking");
     });
 }
@@ -79,7 +79,7 @@ async fn plan_lists_changes_and_makes_none(world: World) {
     assert_eq!(world.cloud(|cloud| cloud.faults.changes().len()), 0);
     node.restart_agent();
     node.converges().await;
-    assert!(plan(&node).await.iter().all(|planned| matches!(planned.step, Planned::Ready(_))));
+    assert!(plan(&node).await.iter().all(|planned| matches!(planned.step, Planned::Ready(_) | Planned::Skipped)));
 }
 
 async fn no_user_data(world: World) {

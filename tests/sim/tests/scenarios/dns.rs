@@ -173,7 +173,11 @@ async fn change_stays_pending(world: World) {
     let looked_up = world
         .cloud(|cloud| cloud.faults.calls.iter().any(|it| it.action == "dns:Get" && it.target.starts_with("etcd-")));
     assert!(!looked_up, "a lookup now would be cached as missing");
-    assert_eq!(node.status().phases.last().unwrap().state, State::Ready, "joining does not wait for DNS");
+    assert_eq!(
+        node.status().phases.iter().find(|it| it.name == "join").unwrap().state,
+        State::Ready,
+        "joining does not wait for DNS"
+    );
     node.converges().await;
 }
 

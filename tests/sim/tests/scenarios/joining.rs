@@ -35,7 +35,7 @@ async fn token_has_expired(world: World) {
     const FRESH: &str = "fresh1.0123456789abcdef";
     world.with(|state| state.cluster.token = FRESH.into());
     let node = world.worker();
-    node.names(Code::TokenRejected, &["token id: lab001", "kubeadm token create"]).await;
+    node.names(Code::TokenRejected, &["token id: lab001", "agent cluster token"]).await;
     world.cloud(|cloud| cloud.store("join/token", FRESH));
     node.until(secs(30), "readiness", |status| status.ready).await;
     node.converges().await;

@@ -1,5 +1,5 @@
 //! Scenarios on the simulated world, each named after what goes wrong.
-#![allow(clippy::unwrap_used, reason = "a panic fails the test")]
+#![allow(clippy::unwrap_used, clippy::panic, reason = "a panic fails the test")]
 
 /// Makes each scenario a test, and lists them all for the check of the catalogue.
 macro_rules! scenarios {
@@ -21,38 +21,43 @@ macro_rules! scenarios {
 }
 
 mod aws;
+mod backups;
 mod boot;
+mod control_plane;
 mod crashes;
 mod disks;
 mod dns;
 mod doctor;
+mod founding;
 mod host;
 mod joining;
+mod membership;
+mod prelude;
 mod reporting;
 mod slots;
+mod store;
 
 use agent_core::finding::Code;
 
 #[test]
 fn every_code_in_the_catalogue_is_raised_and_cleared() {
-    let modules =
-        [aws::ALL, boot::ALL, disks::ALL, dns::ALL, doctor::ALL, host::ALL, joining::ALL, reporting::ALL, slots::ALL];
+    let modules = [
+        backups::ALL,
+        control_plane::ALL,
+        founding::ALL,
+        membership::ALL,
+        store::ALL,
+        aws::ALL,
+        boot::ALL,
+        disks::ALL,
+        dns::ALL,
+        doctor::ALL,
+        host::ALL,
+        joining::ALL,
+        reporting::ALL,
+        slots::ALL,
+    ];
     let cleared: std::collections::BTreeSet<Code> = modules.concat().iter().flat_map(|scenario| scenario()).collect();
     let untested: Vec<_> = Code::ALL.iter().filter(|code| !cleared.contains(code)).collect();
     assert!(untested.is_empty(), "no scenario raises and clears {untested:?}");
-}
-
-mod prelude {
-    pub use agent_core::fault::Step;
-    pub use agent_core::finding::Code;
-    pub use agent_core::paths;
-    pub use agent_sim::faults::Effect;
-    pub use agent_sim::{Instance, World, example, secs};
-    pub use tokio::time::sleep;
-
-    /// Ends all injected faults, and asserts that the node then converges with no restart.
-    pub async fn heals(world: &World, node: &Instance) {
-        world.cloud(|cloud| cloud.faults.clear());
-        node.converges().await;
-    }
 }

@@ -2,8 +2,7 @@
 
 use crate::prelude::*;
 use agent_core::fleet::{self, Health};
-use agent_core::report::{self, Console};
-use agent_core::store::Store;
+use agent_core::report::Console;
 use agent_core::{bundle, metrics, view};
 
 scenarios!(
@@ -24,19 +23,15 @@ async fn console_hears_of_each_change_once(world: World) {
         sleep(secs(1)).await;
     }
     assert_eq!(heard.len(), 2, "{heard:#?}");
-    assert!(heard[0].contains("join/token does not exist [store-object-missing]") && heard[0].contains("fix: Upload"));
+    assert!(heard[0].contains("[store-object-missing]") && heard[0].contains("agent cluster token"));
     assert_eq!(heard[1], "bootstrap-agent: ready\n");
 }
 
 async fn cluster_status_shows_what_blocks_each_node(world: World) {
     world.cloud(|cloud| cloud.edit_config("[cni]", "[status]\nreport_to_store = true\n[cni]"));
-    let nodes = [world.member('a'), world.member('b'), world.worker()];
+    let mut nodes = [world.member('a'), world.member('b'), world.worker()];
     nodes[1].machine(|machine| machine.write("/etc/systemd/system/kubelet.service", ""));
-    let reporters = nodes.each_ref().map(|node| {
-        let (ports, board) = (node.ports(), node.board());
-        tokio::task::spawn_local(async move { report::to_store(&ports, &board).await })
-    });
-    let (ports, store) = (nodes[0].ports(), Store { url: example::STORE.parse().unwrap(), region: "us-east-1".into() });
+    let (ports, store) = world.operator();
     sleep(secs(90)).await;
     let fleet = fleet::survey(&ports, &store, None).await.unwrap();
     assert_eq!(
@@ -46,7 +41,7 @@ async fn cluster_status_shows_what_blocks_each_node(world: World) {
     assert_eq!(fleet.slots[1].holder.as_ref(), Some(&nodes[1].id));
     assert!(!fleet.is_healthy() && fleet.view().contains("systemctl unmask kubelet.service"));
 
-    reporters[1].abort();
+    nodes[1].kill_agent();
     world.cloud(|cloud| cloud.faults.calls.clear());
     sleep(secs(1800)).await;
     assert!(world.cloud(|cloud| cloud.faults.count("s3:PutObject")) <= 6, "only heartbeats");

@@ -74,13 +74,13 @@ async fn more_instances_than_slots(world: World) {
     each_ends_with_one_whole_slot(&world, &holders).await;
     let extra = world.member('c');
     extra.names(Code::NoFreeSlot, &[&format!("held by {}", holders[2].id), "more instances than members"]).await;
-    assert!(
-        world.cloud(|cloud| !cloud
+    assert!(world.cloud(|cloud| {
+        !cloud
             .faults
             .calls
             .iter()
-            .any(|it| it.caller == extra.id && it.is_aws() && it.is_change()))
-    );
+            .any(|it| it.caller == extra.id && it.is_aws() && it.is_change() && !it.action.contains("Attribute"))
+    }));
     holders.remove(2).terminate();
     assert_eq!(extra.converges().await.node.member.as_deref(), Some("c"));
 }
@@ -289,6 +289,7 @@ const KEY: &str = "arn:aws:kms:us-west-2:123456789012:key/1234";
 async fn key_is_unusable(world: &World) -> Instance {
     let main = volume(world, "main", 'a');
     world.cloud(|cloud| cloud.ec2.volume(&main).kms_key = Some(KEY.into()));
+    world.cloud(|cloud| cloud.edit_config("[etcd.main]", &format!("[etcd.main]\nkms_key = \"{KEY}\"")));
     let node = world.member('a');
     node.names(Code::VolumeKeyUnusable, &[&main, KEY, "kms:CreateGrant", "role: demo-nodes"]).await;
     node

@@ -37,7 +37,10 @@ pub async fn first_mismatch(ports: &Ports, records: &[Wanted]) -> Option<Mismatc
             }
             let answer = ports.network.query(None, &record.name, kind).await;
             let answer = answer.unwrap_or_else(|fault| Answer { failure: Some(fault.cause()), ..Answer::default() });
-            if values(&answer.records, &record.name, kind) != wanted.iter().map(IpAddr::to_string).collect() {
+            let (given, ours) =
+                (values(&answer.records, &record.name, kind), wanted.iter().map(IpAddr::to_string).collect());
+            // Route 53 answers with at most eight of a name's multivalue sets.
+            if !(given == ours || (record.shared && (given.is_superset(&ours) || given.len() == 8))) {
                 return Some(Mismatch { name: record.name.clone(), wanted, answer });
             }
         }
@@ -95,6 +98,10 @@ pub fn not_in_vpc(zone: &Zone, region: &str, vpc: Option<&str>) -> Option<Findin
 }
 
 impl Mismatch {
+    pub fn gives_addresses(&self) -> bool {
+        !self.answer.records.is_empty()
+    }
+
     /// How much longer the resolver may keep this answer, if it says.
     pub fn cached_for(&self) -> Option<u32> {
         let soa = || self.answer.authority.iter().find(|record| record.kind == "SOA");

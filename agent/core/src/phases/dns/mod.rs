@@ -1,24 +1,24 @@
-//! Publishing this node's own names in Route 53.
+//! Publishing in Route 53: this node's own names, and its share of the API's.
 //!
 //! Route 53's rate limit is shared by the whole account, so a published name is checked through DNS, and
 //! Route 53 is asked again only on a mismatch. No name is looked up before it is in sync: a resolver would
 //! cache it as missing for up to 15 minutes.
 
 pub mod diagnosis;
-mod records;
+pub mod records;
 pub mod zone;
 
 use super::slot::Slot;
 use crate::engine::{Next, Pace, Phase, PhaseId};
 use crate::finding::{Code, Finding};
-use crate::names::ZoneId;
-use crate::node::{DnsSpec, Node, ZoneChoice};
+use crate::names::{DnsName, ZoneId};
+use crate::node::{ApiRecord, DnsSpec, Node, ZoneChoice};
 use crate::ports::{Change, Ports, RecordSet, Zone};
 use crate::{state, text};
 use diagnosis::{Delegation, Mismatch};
 use records::Wanted;
 use serde::{Deserialize, Serialize};
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, net::IpAddr, sync::Arc, time::Duration};
 use tokio::time::Instant;
 
 /// Route 53 is usually in sync within this. It serves where a change's id was lost.
@@ -40,20 +40,27 @@ pub struct Published {
     records: Vec<Wanted>,
 }
 
-impl state::Record for Published {
-    const FILE: &str = "dns.json";
+#[derive(Serialize, Deserialize)]
+#[serde(transparent)]
+struct Kept<const API: bool>(Published);
+
+impl<const API: bool> state::Record for Kept<API> {
+    const FILE: &str = if API { "api-dns.json" } else { "dns.json" };
 }
 
+pub const OWN_NAMES: bool = false;
+pub const API_NAMES: bool = true;
+
 #[derive(Default)]
-pub struct DnsPhase {
+pub struct DnsPhase<const API: bool> {
     zone: Option<(ZoneChoice, ZoneId)>,
     details: Option<Zone>,
     /// The change that we wait for, and what it publishes.
     pending: Option<(String, Published)>,
     /// Since when the zone has had the right records by a change that we know nothing of.
     listed_since: Option<Instant>,
-    /// The zone as it was when its records were last found right, and when that was.
-    rechecked: Option<(Zone, Instant)>,
+    /// When the records were last found right, and `details` read anew.
+    rechecked: Option<Instant>,
     /// When a cache should have let go of the wrong answer.
     cache_ends: Option<Instant>,
 }
@@ -81,32 +88,41 @@ impl fmt::Display for Act {
 }
 
 impl DnsInput {
-    fn wanted(&self) -> Vec<Wanted> {
+    fn wanted(&self, api: bool) -> Vec<Wanted> {
         let Self { node, spec, slot } = self;
-        let of_slot = slot
-            .iter()
-            .flat_map(|slot| slot.volumes.iter().map(|(it, _)| (&it.record, format!("member/{}", slot.member))));
-        let own = spec.node_record.iter().map(|name| (name, format!("instance/{}", node.instance.id)));
-        let wanted = |(name, owner): (&_, String)| Wanted {
-            name: Clone::clone(name),
-            addresses: node.instance.addresses(),
+        let instance = format!("instance/{}", node.instance.id);
+        let holder = slot.as_ref().map_or(instance.clone(), |slot| format!("member/{}", slot.member));
+        let wanted = |name: &DnsName, mark, addresses| Wanted {
+            name: name.clone(),
+            addresses,
             ttl: spec.ttl,
-            mark: records::mark(&node.cluster, &owner),
+            mark,
+            shared: api,
         };
-        of_slot.chain(own).map(wanted).collect()
+        if api {
+            let shared = |record: &ApiRecord| {
+                let ipv4 = node.instance.public_ipv4.filter(|_| record.public).or(node.instance.ipv4);
+                let addresses = ipv4.map(IpAddr::from).into_iter().chain(node.instance.ipv6.map(IpAddr::from));
+                wanted(&record.name, records::set_identifier(&node.cluster, &holder), addresses.collect())
+            };
+            return spec.api_records.iter().map(shared).collect();
+        }
+        let of_slot = slot.iter().flat_map(|slot| &slot.volumes).map(|(volume, _)| (&volume.record, &holder));
+        let own = of_slot.chain(spec.node_record.iter().map(|name| (name, &instance)));
+        own.map(|(name, owner)| wanted(name, records::mark(&node.cluster, owner), node.instance.addresses())).collect()
     }
 }
 
 impl Published {
-    fn changes(&self, sets: &[Vec<RecordSet>]) -> Result<Vec<Change>, Finding> {
-        let changes = self.records.iter().zip(sets).map(|(wanted, existing)| wanted.changes(existing));
+    fn changes(&self, node: &Node, sets: &[Vec<RecordSet>]) -> Result<Vec<Change>, Finding> {
+        let changes = self.records.iter().zip(sets).map(|(wanted, existing)| wanted.changes(&node.cluster, existing));
         Ok(changes.collect::<Result<Vec<_>, _>>()?.concat())
     }
 }
 
-impl DnsPhase {
+impl<const API: bool> DnsPhase<API> {
     async fn list(&mut self, ports: &Ports, input: &DnsInput) -> Result<(Published, Vec<Vec<RecordSet>>), Finding> {
-        let (region, choice, records) = (&input.node.instance.region, &input.spec.zone, input.wanted());
+        let (region, choice, records) = (&input.node.instance.region, &input.spec.zone, input.wanted(API));
         if let ZoneChoice::Named(zone, _) = choice
             && let Some(record) = records.iter().find(|record| !record.name.is_within(zone))
         {
@@ -147,8 +163,8 @@ impl DnsPhase {
     }
 }
 
-impl Phase for DnsPhase {
-    const ID: PhaseId = PhaseId::Dns;
+impl<const API: bool> Phase for DnsPhase<API> {
+    const ID: PhaseId = if API { PhaseId::ApiDns } else { PhaseId::Dns };
     const PACE: Pace = Pace::SCARCE;
     type In = DnsInput;
     type Seen = Seen;
@@ -156,26 +172,30 @@ impl Phase for DnsPhase {
     type Out = ();
 
     async fn observe(&mut self, ports: &Ports, input: &DnsInput) -> Result<Seen, Finding> {
-        let (instance, wanted) = (&input.node.instance, input.wanted());
+        let (instance, wanted) = (&input.node.instance, input.wanted(API));
         if let Some((id, publishing)) = self.pending.take().filter(|(_, publishing)| publishing.records == wanted) {
             let in_sync = ports.route53.is_in_sync(&instance.region, &id).await;
             if in_sync.as_ref().err().is_none_or(|fault| fault.code != "NoSuchChange") {
                 self.pending = Some((id.clone(), publishing.clone()));
                 let in_sync = in_sync?;
                 // A member need not wait a minute to learn this. Workers are many, and spare Route 53 the call.
-                let undelegated = match input.slot.is_some() && !in_sync {
+                let undelegated = match (API || input.slot.is_some()) && !in_sync {
                     true => self.undelegated(ports, &instance.region, &publishing.zone).await,
                     false => None,
                 };
                 return Ok(Seen::Changed { publishing, id, in_sync, undelegated });
             }
         }
-        let published = state::load::<Published>(ports, &instance.id).await?.filter(|it| it.records == wanted);
+        let published =
+            state::load::<Kept<API>>(ports, &instance.id).await?.map(|kept| kept.0).filter(|it| it.records == wanted);
         let mut mismatch = None;
         if published.is_some() {
             mismatch = diagnosis::first_mismatch(ports, &wanted).await;
-            match (mismatch.clone(), self.rechecked.clone().filter(|(_, at)| at.elapsed() < RECHECK)) {
-                (Some(mismatch), Some((zone, _))) => return Ok(self.diagnose(ports, mismatch, zone).await),
+            match (
+                mismatch.clone(),
+                self.details.clone().filter(|_| self.rechecked.is_some_and(|at| at.elapsed() < RECHECK)),
+            ) {
+                (Some(mismatch), Some(zone)) => return Ok(self.diagnose(ports, mismatch, zone).await),
                 (Some(_), None) => {}
                 (None, _) => {
                     (self.rechecked, self.cache_ends) = (None, None);
@@ -184,10 +204,10 @@ impl Phase for DnsPhase {
             }
         }
         let (publishing, sets) = self.list(ports, input).await?;
-        let is_right = publishing.changes(&sets).is_ok_and(|changes| changes.is_empty());
+        let is_right = publishing.changes(&input.node, &sets).is_ok_and(|changes| changes.is_empty());
         if let Some(mismatch) = mismatch.filter(|_| is_right && published.as_ref() == Some(&publishing)) {
             let zone = ports.route53.zone(&instance.region, &publishing.zone).await?;
-            self.rechecked = Some((zone.clone(), Instant::now()));
+            (self.details, self.rechecked) = (Some(zone.clone()), Some(Instant::now()));
             return Ok(self.diagnose(ports, mismatch, zone).await);
         }
         self.listed_since = is_right.then(|| self.listed_since.unwrap_or_else(Instant::now));
@@ -201,19 +221,25 @@ impl Phase for DnsPhase {
     fn decide(input: &DnsInput, seen: &Seen) -> Next<Act, ()> {
         let syncing = || Finding::new(Code::RecordNotInSync, "Route 53 has the records, and is not yet in sync");
         match seen {
-            Seen::Resolving => Next::Ready((), text::list(input.wanted().iter().map(|record| &record.name))),
+            Seen::Resolving => Next::Ready((), text::list(input.wanted(API).iter().map(|record| &record.name))),
             Seen::Changed { publishing, in_sync: true, .. } => Next::act(Act::Remember(publishing.clone())),
             Seen::Changed { id, undelegated, .. } => {
                 Next::Wait(undelegated.clone().unwrap_or(syncing().with("change", id)))
             }
-            Seen::Listed { publishing, sets, right_for } => match publishing.changes(sets) {
+            Seen::Listed { publishing, sets, right_for } => match publishing.changes(&input.node, sets) {
                 Err(finding) => Next::Refuse(finding.with("zone", &publishing.zone)),
                 Ok(changes) if !changes.is_empty() => Next::act(Act::Change(publishing.clone(), changes)),
                 Ok(_) if *right_for < USUAL_SYNC => Next::Wait(syncing()),
                 Ok(_) => Next::act(Act::Remember(publishing.clone())),
             },
             Seen::NotResolving { mismatch, zone, delegation, outlived_cache } => {
-                Next::Wait(mismatch.explain(zone, &input.node.instance, delegation.as_ref(), *outlived_cache))
+                match mismatch.explain(zone, &input.node.instance, delegation.as_ref(), *outlived_cache) {
+                    // The other API servers' look-ups keep a shared name in the cache, and it works meanwhile.
+                    cached if API && cached.code() == Code::RecordCached && mismatch.gives_addresses() => {
+                        Next::Ready((), cached.summary().into())
+                    }
+                    finding => Next::Wait(finding),
+                }
             }
         }
     }
@@ -240,7 +266,7 @@ impl Phase for DnsPhase {
                 self.pending = Some((id, publishing.clone()));
             }
             Act::Remember(published) => {
-                state::save(ports, &instance.id, published).await?;
+                state::save(ports, &instance.id, &Kept::<API>(published.clone())).await?;
                 (self.pending, self.listed_since, self.rechecked) = (None, None, None);
             }
         }

@@ -20,9 +20,9 @@ pub fn next(spec: &EtcdSpec, node: &Node, survey: &Survey) -> Next {
     let view = View { spec, node, survey };
     if let Some((member, lock)) = &survey.unrecognised_lock {
         let summary =
-            format!("this instance holds {lock} as member {member}, which its tags or the config no longer say");
+            format!("this instance holds {lock} as member {member}, which its tags, the config or etcd no longer say");
         let fix = format!(
-            "Put back the volume's tags and the member's name. To give the slot up, unmount and detach {lock}."
+            "Put back the volume's tags and the member's name. If the member was removed, terminate this instance."
         );
         return Next::Refuse(Finding::new(Code::SlotIncomplete, summary).fixed_by(fix));
     }
@@ -107,6 +107,10 @@ impl View<'_> {
         let here = self.survey.candidates.iter().filter(|it| it.volume.zone == *zone && it.standing == Standing::Free);
         if let Some(finding) = here.filter_map(|candidate| self.volumes_of(&candidate.member).err()).next() {
             return Next::Refuse(finding);
+        }
+        let is_lost = |member: &&Label| locks().next().is_some() && locks().all(|lock| lock.member != **member);
+        if let Some(finding) = self.spec.slots.keys().filter(is_lost).find_map(|member| self.volumes_of(member).err()) {
+            return Next::Wait(finding);
         }
         let elsewhere: Vec<_> = locks().filter(|lock| lock.standing == Standing::Free).collect();
         let finding = match (locks().next(), &elsewhere[..]) {

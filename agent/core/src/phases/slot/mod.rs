@@ -167,7 +167,7 @@ impl Phase for SlotPhase {
                 self.memory.requested(volume, Request::Attach { device: device.clone(), accepted: true });
                 Ok(())
             }
-            Act::Unmount(path) => unmount(ports, path).await,
+            Act::Unmount(path) => unmount(ports, node, path).await,
             Act::Detach { volume, disk, .. } => {
                 // Unmounting on the host does not end a container's own mount of the same filesystem.
                 if let Some(disk) = disk
@@ -188,7 +188,14 @@ impl Phase for SlotPhase {
     }
 }
 
-pub async fn unmount(ports: &Ports, path: &str) -> Result<(), Finding> {
+/// Also ends the etcd pod that has its data there.
+pub async fn unmount(ports: &Ports, node: &Node, path: &str) -> Result<(), Finding> {
+    for cluster in node.etcd_clusters() {
+        let pod = super::pods::etcd_seat(ports, &cluster.name).await?;
+        if let Some((manifest, _)) = pod.filter(|(_, [_, _, volume])| path.ends_with(volume.as_str())) {
+            ports.files.remove(&manifest).await?;
+        }
+    }
     let in_use = |fault| Finding::new(Code::MountInTheWay, format!("{path} cannot be unmounted")).with_fault(&fault);
     ports.disks.unmount(path).await.map_err(in_use)
 }

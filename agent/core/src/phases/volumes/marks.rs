@@ -17,9 +17,11 @@ pub const PLANNED_TAG: &str = "bootstrap-agent/planned-filesystem";
 pub const USED_TAG: &str = "bootstrap-agent/used";
 pub const USED_VALUE: &str = "v1";
 
+pub const USED_FOLDER: &str = "volumes/";
+
 /// The same mark in the store, because Terraform and kOps delete tags that they do not know.
 pub fn used_key(volume: &VolumeId) -> String {
-    format!("volumes/{volume}.json")
+    format!("{USED_FOLDER}{volume}.json")
 }
 
 /// Derived from the volume's id, so that announcing it twice is harmless and no other volume's data has it.

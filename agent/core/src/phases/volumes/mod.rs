@@ -8,8 +8,8 @@ use super::slot::{self, Claimed, Slot};
 use crate::engine::{Next, Pace, Phase, PhaseId};
 use crate::fault::Fault;
 use crate::finding::{Code, Finding};
-use crate::names::VolumeId;
-use crate::node::Node;
+use crate::names::{Label, VolumeId};
+use crate::node::{Node, VolumeSpec};
 use crate::ports::{Checked, Disk, Filesystem, Format, Mount, Ports, Probe, Volume};
 use crate::{paths, state, text};
 use contents::{History, Verdict};
@@ -118,6 +118,54 @@ async fn history(
     })
 }
 
+async fn find(ports: &Ports, disks: &[Disk], Claimed { id, device, .. }: &Claimed) -> Result<Found, Finding> {
+    let gone = || Finding::new(Code::DeviceMissing, format!("the kernel no longer shows a disk for {id}"));
+    device::find(ports, disks, id, device.as_deref()).await?.ok_or_else(gone)
+}
+
+fn format_of(node: &Node, member: &Label, spec: &VolumeSpec, id: &VolumeId) -> Format {
+    let label = marks::label(&node.cluster, &spec.etcd_cluster, member);
+    Format { filesystem: spec.filesystem, uuid: marks::uuid(id), label }
+}
+
+async fn examine(
+    ports: &Ports,
+    id: &VolumeId,
+    disk: &Disk,
+    history: &History,
+    ours: &Format,
+) -> Result<(Probe, Option<Vec<String>>), Finding> {
+    let probe = ports.disks.probe(disk).await.map_err(|fault| unreadable(id, disk, &fault))?;
+    let root = match contents::needs_listing(&probe, history, ours) {
+        true => Some(ports.disks.root_entries(disk).await.map_err(|fault| unreadable(id, disk, &fault))?),
+        false => None,
+    };
+    Ok((probe, root))
+}
+
+/// What is on a disk, whatever its marks say. `None` only on proof that it is empty.
+pub async fn holdings(
+    ports: &Ports,
+    node: &Node,
+    member: &Label,
+    spec: &VolumeSpec,
+    claimed: &Claimed,
+) -> Result<Option<String>, Finding> {
+    let disk = find(ports, &ports.disks.list().await?, claimed).await?.disk;
+    if ports.disks.mounts().await?.iter().any(|mount| mount.number == disk.number) {
+        return Ok(Some("a filesystem that is mounted".into()));
+    }
+    let (unmarked, ours) = (History::default(), format_of(node, member, spec, &claimed.id));
+    let (probe, root) = examine(ports, &claimed.id, &disk, &unmarked, &ours).await?;
+    Ok(match (contents::verdict(&probe, root.as_deref(), &unmarked, &ours), root) {
+        (Verdict::Format, _) => None,
+        (Verdict::Mount(_), Some(names)) if names.iter().all(|name| name == "lost+found") => None,
+        (Verdict::Mount(_), Some(names)) => Some(format!("etcd-manager's or protokube's data: {}", text::list(names))),
+        (Verdict::Mount(_), None) => Some("a filesystem that the agent made for this member".into()),
+        (Verdict::Emptied(what) | Verdict::Foreign(what), _) => Some(what),
+    })
+}
+
 impl Seen {
     fn changes(&self) -> Result<Vec<Act>, Finding> {
         let (id, disk, path) = (&self.id, &self.found.disk, paths::mount_point(&self.id));
@@ -183,15 +231,13 @@ impl Phase for VolumesPhase {
         let mut seen = Vec::new();
         for (spec, claimed) in &slot.volumes {
             let id = &claimed.id;
-            let gone = || Finding::new(Code::DeviceMissing, format!("the kernel no longer shows a disk for {id}"));
-            let found = device::find(ports, &disks, id, claimed.device.as_deref()).await?.ok_or_else(gone)?;
+            let found = find(ports, &disks, claimed).await?;
             let (disk, remembered) = (&found.disk, known.used.contains(id));
             let history = match remembered {
                 true => History { used_by_tag: true, used_by_store: true, ..History::default() },
                 false => history(ports, node, claimed, disk, &described).await?,
             };
-            let label = marks::label(&node.cluster, &spec.etcd_cluster, &slot.member);
-            let format = Format { filesystem: spec.filesystem, uuid: marks::uuid(id), label };
+            let format = format_of(node, &slot.member, spec, id);
             let state = match mounts.iter().rfind(|mount| mount.path == paths::mount_point(id)) {
                 Some(mount) if mount.number == disk.number => DiskState::Mounted { read_only: mount.read_only },
                 Some(mount) => {
@@ -201,13 +247,7 @@ impl Phase for VolumesPhase {
                     DiskState::Covered { by: mount.clone(), device_is_gone: vanished || replaced }
                 }
                 None => {
-                    let probe = ports.disks.probe(disk).await.map_err(|fault| unreadable(id, disk, &fault))?;
-                    let root = match contents::needs_listing(&probe, &history, &format) {
-                        true => {
-                            Some(ports.disks.root_entries(disk).await.map_err(|fault| unreadable(id, disk, &fault))?)
-                        }
-                        false => None,
-                    };
+                    let (probe, root) = examine(ports, id, disk, &history, &format).await?;
                     DiskState::Unmounted { probe, root }
                 }
             };
@@ -257,7 +297,7 @@ impl Phase for VolumesPhase {
                 }
                 Ok(ports.disks.mount(disk, *filesystem, &paths::mount_point(volume)).await?)
             }
-            Act::Unmount(path) => slot::unmount(ports, path).await,
+            Act::Unmount(path) => slot::unmount(ports, node, path).await,
         }
     }
 }

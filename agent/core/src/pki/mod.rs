@@ -1,4 +1,8 @@
-//! Certificates and tokens, as far as the agent reads them.
+//! Certificates, keys and tokens.
+
+mod authority;
+
+pub use authority::{Authority, Issued, ServiceAccountKey, Standing, Subject, Usage};
 
 use crate::text;
 use base64::prelude::*;
@@ -6,7 +10,7 @@ use std::time::{Duration, SystemTime};
 use x509_parser::pem::Pem;
 
 /// Text that must not be printed. It has no `Display`, and its `Debug` hides it.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Secret(String);
 
 impl Secret {
@@ -44,11 +48,15 @@ pub fn parse_ca(bytes: &[u8]) -> Result<String, &'static str> {
             return Err("it holds something other than certificates, and a key must never be stored there");
         }
         block.parse_x509().map_err(|_| "a certificate in it is damaged")?;
-        let encoded = BASE64_STANDARD.encode(&block.contents);
-        let lines: Vec<_> = encoded.as_bytes().chunks(64).map(String::from_utf8_lossy).collect();
-        bundle += &format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n"));
+        bundle += &encode(&block);
     }
     if bundle.is_empty() { Err("it holds no PEM certificate") } else { Ok(bundle) }
+}
+
+fn encode(Pem { label, contents }: &Pem) -> String {
+    let encoded = BASE64_STANDARD.encode(contents);
+    let lines: Vec<_> = encoded.as_bytes().chunks(64).map(String::from_utf8_lossy).collect();
+    format!("-----BEGIN {label}-----\n{}\n-----END {label}-----\n", lines.join("\n"))
 }
 
 fn blocks(text: &str) -> Result<Vec<Pem>, &'static str> {

@@ -1,0 +1,137 @@
+//! `agent cluster init`. Every write is conditional on absence, so nothing is ever replaced.
+
+use super::{Done, Refusal, encrypted};
+use crate::config::{ClusterConfig, MAIN_ETCD};
+use crate::etcd::{Roster, authority_key};
+use crate::phases::pki::fetch;
+use crate::pki::{self, Authority, Secret, ServiceAccountKey};
+use crate::ports::{Condition, Ports};
+use crate::store::{self, CA, CLUSTER_CONFIG, Store};
+use crate::text;
+use std::collections::{BTreeMap, BTreeSet};
+
+/// Existing keys, in the form in which they are stored, by their keys in the store.
+#[derive(Clone, Debug, Default)]
+pub struct Imported(BTreeMap<String, Secret>);
+
+impl Imported {
+    /// Reads a copy of kubeadm's `/etc/kubernetes/pki`.
+    pub async fn from_kubeadm(ports: &Ports, directory: &str) -> Result<Self, Refusal> {
+        let path = |name: &str| format!("{}/{name}", directory.trim_end_matches('/'));
+        let read = async |name: &str| match ports.files.read(&path(name)).await? {
+            Some(file) => Ok(text::decode(&file.bytes).map_err(|why| format!("{}: {why}", path(name)))?),
+            None => Err(Refusal::from(format!("{} does not exist", path(name)))),
+        };
+        let mut imported = BTreeMap::new();
+        // With an external etcd, kubeadm has no CA for it.
+        let has_etcd = !ports.files.list(&path("etcd")).await?.iter().all(|name| name != "ca.key");
+        let etcd = has_etcd.then(|| (authority_key(MAIN_ETCD), "etcd/ca"));
+        let usual = [(store::CLUSTER_AUTHORITY.into(), "ca"), (store::FRONT_PROXY_AUTHORITY.into(), "front-proxy-ca")];
+        for (key, stem) in usual.into_iter().chain(etcd) {
+            let both = format!("{}\n{}", read(&format!("{stem}.crt")).await?, read(&format!("{stem}.key")).await?);
+            let authority =
+                Authority::parse(both.as_bytes()).map_err(|why| format!("{}.crt with its key: {why}", path(stem)))?;
+            imported.insert(key, authority.pem());
+        }
+        let signer = ServiceAccountKey::parse(read("sa.key").await?.as_bytes());
+        imported.insert(
+            store::SERVICE_ACCOUNT_KEY.into(),
+            signer.map_err(|why| format!("{}: {why}", path("sa.key")))?.private,
+        );
+        Ok(Self(imported))
+    }
+
+    pub fn with(mut self, key: &str, pem: Secret) -> Self {
+        self.0.insert(key.into(), pem);
+        self
+    }
+}
+
+/// `file` is the text of `config`.
+pub async fn init(ports: &Ports, store: &Store, config: &ClusterConfig, file: &[u8], imported: &Imported) -> Done {
+    let store = &encrypted(store, config);
+    let other_config =
+        || format!("{} holds another config; change it with `agent cluster publish`", store.address(CLUSTER_CONFIG));
+    let is_same = |stored: &[u8]| text::decode(stored) == text::decode(file);
+    if store.get(ports, CLUSTER_CONFIG).await?.is_some_and(|stored| !is_same(&stored)) {
+        return Err(other_config().into());
+    }
+    let mut done = match config.is_managed() {
+        Some(false) if !imported.0.is_empty() => {
+            return Err(String::from(
+                "this config runs no control plane, so it has no use for the keys; add [etcd.main]",
+            )
+            .into());
+        }
+        Some(false) => {
+            vec!["made no keys, as this config runs no control plane; next, run `agent cluster token`".into()]
+        }
+        Some(true) | None => keys(ports, store, config, imported).await?,
+    };
+    // Last, so that a node which finds the config finds the rest.
+    let created = store.put_if(ports, CLUSTER_CONFIG, file, Condition::Absent).await?;
+    if !created && !is_same(&store.require(ports, CLUSTER_CONFIG).await?) {
+        return Err(other_config().into());
+    }
+    done.push(line(store, CLUSTER_CONFIG, created));
+    Ok(done)
+}
+
+fn line(store: &Store, key: &str, created: bool) -> String {
+    format!("{} {}", if created { "created" } else { "kept" }, store.address(key))
+}
+
+/// Makes whichever keys the store lacks.
+pub(super) async fn keys(ports: &Ports, store: &Store, config: &ClusterConfig, imported: &Imported) -> Done {
+    let public = store.get(ports, CA).await?;
+    let private = store.get(ports, store::CLUSTER_AUTHORITY).await?;
+    let signer = private.as_deref().or(imported.0.get(store::CLUSTER_AUTHORITY).map(|pem| pem.expose().as_bytes()));
+    let signer = signer.and_then(|pem| Authority::parse(pem).ok());
+    let is_trusted = |bundle: &[u8], signer: &Authority| {
+        let first = signer.certificates.split_inclusive("-----END CERTIFICATE-----\n").next().unwrap_or_default();
+        pki::parse_ca(bundle).is_ok_and(|bundle| bundle.contains(first))
+    };
+    if public.is_some_and(|bundle| signer.is_none_or(|signer| !is_trusted(&bundle, &signer))) {
+        return Err(
+            format!("{} is the CA of an existing cluster; give its keys with --import-pki", store.address(CA)).into()
+        );
+    }
+    let mut wanted: BTreeMap<String, BTreeSet<&str>> = BTreeMap::new();
+    for key in [store::CLUSTER_AUTHORITY, store::FRONT_PROXY_AUTHORITY, store::SERVICE_ACCOUNT_KEY] {
+        wanted.entry(key.into()).or_default().insert(MAIN_ETCD);
+    }
+    config.etcd.keys().for_each(|name| _ = wanted.entry(authority_key(name)).or_default().insert(name));
+    let mut done = Vec::new();
+    for (key, etcd_clusters) in wanted {
+        let (address, given) = (store.address(&key), imported.0.get(&key));
+        let mut created = false;
+        if store.get(ports, &key).await?.is_none() {
+            for name in etcd_clusters.iter().filter(|_| given.is_none()) {
+                // The roster is read first: had it been founded since, the key would be there by now.
+                if Roster::read(ports, store, name).await?.is_some() && store.get(ports, &key).await?.is_none() {
+                    return Err(format!("{address} is gone from a cluster that has run; put it back, as a new one would split the cluster").into());
+                }
+            }
+            let pem = given.cloned().map_or_else(|| generate(ports, &key), Ok)?;
+            created = store.put_if(ports, &key, pem.expose().as_bytes(), Condition::Absent).await?;
+        }
+        if given.is_some() && given.map(|pem| pem.expose().as_bytes()) != store.get(ports, &key).await?.as_deref() {
+            return Err(format!("{address} exists, and is not the key to import; use an empty store").into());
+        }
+        done.push(line(store, &key, created));
+    }
+    // From whichever CA won, which need not be ours.
+    let authority = fetch(ports, store, store::CLUSTER_AUTHORITY, Authority::parse).await?;
+    done.push(line(store, CA, store.put_if(ports, CA, authority.certificates.as_bytes(), Condition::Absent).await?));
+    Ok(done)
+}
+
+fn generate(ports: &Ports, key: &str) -> Result<Secret, String> {
+    let name = match key {
+        store::SERVICE_ACCOUNT_KEY => return Ok(ServiceAccountKey::generate()?.private),
+        store::CLUSTER_AUTHORITY => "kubernetes",
+        store::FRONT_PROXY_AUTHORITY => "front-proxy-ca",
+        _ => "etcd-ca",
+    };
+    Ok(Authority::generate(name, ports.host.now())?.pem())
+}

@@ -1,0 +1,260 @@
+//! `agent member`: changing etcd's membership, one member at a time, from any member.
+//!
+//! Adding and replacing only check and write the roster. The new member's own agent then joins as a learner,
+//! and so carries on after any fault.
+
+use super::{Done, Refusal, raced};
+use crate::config::MAIN_ETCD;
+use crate::engine::{Board, Next, Phase};
+use crate::etcd::client::{Client, Listed, first_with_quorum};
+use crate::etcd::{self, Member, Roster, Rosters, Stored};
+use crate::finding::{Code, Finding};
+use crate::names::{InstanceId, Label};
+use crate::node::Node;
+use crate::phases::founding::{tagged, trace_of_use};
+use crate::phases::{ConfigPhase, IdentityPhase, PkiPhase, marks};
+use crate::ports::{Ports, Volume};
+use crate::render::etcd::peer_url;
+use crate::text;
+use serde::Serialize;
+use std::{collections::BTreeMap, sync::Arc};
+
+/// Every etcd cluster, as the store, EC2 and etcd itself have it now.
+pub struct Membership {
+    node: Arc<Node>,
+    volumes: Vec<Volume>,
+    /// `main` last, since a member of `main` is a slot, which must be whole when it appears.
+    clusters: Vec<Cluster>,
+}
+
+struct Cluster {
+    name: Label,
+    stored: Stored,
+    /// The members that answer for a quorum.
+    healthy: BTreeMap<Label, Client>,
+    listed: Vec<Listed>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Row {
+    pub etcd_cluster: String,
+    pub member: String,
+    /// `healthy`, `joining` or `unreachable`.
+    pub state: &'static str,
+    pub id: Option<String>,
+    pub volume: String,
+    pub holder: Option<String>,
+}
+
+async fn output<P: Phase>(mut phase: P, ports: &Ports, input: &P::In) -> Result<P::Out, Refusal> {
+    match P::decide(input, &phase.observe(ports, input).await?) {
+        Next::Ready(output, _) => Ok(output),
+        Next::Do(_) => Err(format!("the agent on this node has not finished its phase {}", P::ID.name()).into()),
+        Next::Wait(finding) | Next::Refuse(finding) => Err(finding.into()),
+    }
+}
+
+impl Membership {
+    pub async fn read(ports: &Ports, boot_config: &str) -> Result<Self, Refusal> {
+        let board = Board::default();
+        let identity = output(IdentityPhase::new(boot_config, &board), ports, &()).await?;
+        let node = output(ConfigPhase::new(&board), ports, &identity).await?;
+        if !node.is_member() {
+            return Err(String::from("this node runs no etcd; run this on one that does").into());
+        }
+        let (keys, region) = (output(PkiPhase, ports, &node).await?, &node.instance.region);
+        let volumes = ports.ec2.volumes(region, &[marks::cluster_tag(&node.cluster)]).await?;
+        let holder = |member: &Member| {
+            volumes.iter().find(|it| it.id == member.volume)?.holder()?.instance.parse::<InstanceId>().ok()
+        };
+        let mut clusters = Vec::new();
+        for name in node.etcd_clusters().iter().rev().map(|cluster| &cluster.name) {
+            let unfounded = || format!("etcd cluster {name} is not founded yet; until it is, edit `members` instead");
+            let stored = Roster::read(ports, &node.store, name).await?.ok_or_else(unfounded)?;
+            let holders: Vec<_> = stored.roster.members.values().filter_map(holder).collect();
+            let instances = ports.ec2.instances(region, &holders).await?;
+            let ask = stored.roster.members.iter().map(async |(member, entry)| {
+                let address = instances.iter().find(|it| Some(&it.id) == holder(entry).as_ref())?.addresses.first()?;
+                let client = keys.etcd.get(name)?.1.at(*address, stored.roster.port);
+                Some((member.clone(), first_with_quorum(ports, &[client]).await.ok()?))
+            });
+            let answers: Vec<_> = futures_util::future::join_all(ask).await.into_iter().flatten().collect();
+            let listed = answers.first().map(|(_, (_, listed))| listed.clone()).unwrap_or_default();
+            let healthy = answers.into_iter().map(|(member, (client, _))| (member, client)).collect();
+            clusters.push(Cluster { name: name.clone(), stored, healthy, listed });
+        }
+        Ok(Self { node, volumes, clusters })
+    }
+
+    fn listed<'a>(&self, cluster: &'a Cluster, member: &Label) -> Option<&'a Listed> {
+        let url = peer_url(&self.node.cluster, &cluster.name, member, cluster.stored.roster.port);
+        cluster.listed.iter().find(|listed| listed.peer_url == url)
+    }
+
+    pub fn rows(&self) -> Vec<Row> {
+        let rows = self.clusters.iter().rev().flat_map(|cluster| {
+            cluster.stored.roster.members.iter().map(move |(member, entry)| Row {
+                etcd_cluster: cluster.name.to_string(),
+                member: member.to_string(),
+                state: match (entry.started, cluster.healthy.contains_key(member)) {
+                    (false, _) => "joining",
+                    (true, true) => "healthy",
+                    (true, false) => "unreachable",
+                },
+                id: self.listed(cluster, member).and_then(|it| it.id.parse::<u64>().ok()).map(|id| format!("{id:x}")),
+                volume: entry.volume.to_string(),
+                holder: self
+                    .volumes
+                    .iter()
+                    .find(|it| it.id == entry.volume)
+                    .and_then(Volume::holder)
+                    .map(|it| it.instance.clone()),
+            })
+        });
+        rows.collect()
+    }
+
+    /// The volume that is tagged for the member, whether or not it is in the roster yet.
+    fn tagged(&self, cluster: &Cluster, member: &Label) -> Result<&Volume, Finding> {
+        let mut with_member = self.node.etcd_clusters().to_vec();
+        with_member.iter_mut().for_each(|cluster| cluster.founders = vec![member.clone()]);
+        let spec = etcd::slots(&self.node.cluster, &with_member, &Rosters::new());
+        let spec = spec.map_err(|why| Finding::new(Code::ConfigInvalid, why))?;
+        tagged(&self.volumes, &spec, &cluster.name, member)
+    }
+
+    /// The roster with the member as a learner on a new volume.
+    async fn joining(
+        &self,
+        ports: &Ports,
+        cluster: &Cluster,
+        member: &Label,
+        volume: &Volume,
+    ) -> Result<Roster, Refusal> {
+        cluster.has_quorum()?;
+        // etcd takes no learner while a member is down, and only one at a time.
+        let mut others = cluster.stored.roster.members.iter().filter(|(other, _)| *other != member);
+        if let Some((other, entry)) =
+            others.find(|(other, entry)| !entry.started || !cluster.healthy.contains_key(other))
+        {
+            let state = if entry.started { "does not answer" } else { "is still joining" };
+            return Err(
+                format!("{other} of etcd cluster {} {state}; wait for it, or remove it first", cluster.name).into()
+            );
+        }
+        if let Some(trace) = trace_of_use(ports, &self.node.store, volume).await? {
+            return Err(format!("a member joins on a new volume, and {} {trace}", volume.id).into());
+        }
+        let mut roster = cluster.stored.roster.clone();
+        let replaces = self.listed(cluster, member).map(|listed| listed.id.clone());
+        roster
+            .members
+            .insert(member.clone(), Member { volume: volume.id.clone(), started: false, joins: true, replaces });
+        Ok(roster)
+    }
+
+    async fn write(&self, ports: &Ports, cluster: &Cluster, roster: &Roster) -> Result<(), Refusal> {
+        match roster.write(ports, &self.node.store, &cluster.name, Some(&cluster.stored)).await? {
+            true => Ok(()),
+            false => Err(raced(self.node.store.address(&Roster::key(&cluster.name)))),
+        }
+    }
+
+    async fn write_all(&self, ports: &Ports, member: &Label, changes: Vec<(&Cluster, Roster)>) -> Done {
+        let mut done = Vec::new();
+        for (cluster, roster) in changes {
+            self.write(ports, cluster, &roster).await?;
+            let volume = text::list(roster.members.get(member).map(|entry| &entry.volume));
+            done.push(format!("{member} joins etcd cluster {} on {volume}, once an instance holds that", cluster.name));
+        }
+        Ok(done)
+    }
+
+    /// In each etcd cluster for which the member's tags have moved to another volume.
+    pub async fn replace(&self, ports: &Ports, member: &Label) -> Done {
+        let (mut changes, mut is_under_way) = (Vec::new(), false);
+        for (cluster, entry) in self.clusters.iter().filter_map(|it| Some((it, it.stored.roster.members.get(member)?)))
+        {
+            let volume = self.tagged(cluster, member)?;
+            is_under_way |= entry.joins && !entry.started;
+            if volume.id != entry.volume {
+                if cluster.healthy.contains_key(member) {
+                    return Err(format!("{member} is running on {}; terminate its instance first", entry.volume).into());
+                }
+                changes.push((cluster, self.joining(ports, cluster, member, volume).await?));
+            }
+        }
+        match (changes.is_empty(), is_under_way) {
+            (false, _) => self.write_all(ports, member, changes).await,
+            (true, true) => Ok(vec![format!("{member} is joining already")]),
+            (true, false) => Err(self
+                .unknown(member)
+                .unwrap_or(format!(
+                    "{member} still has its recorded volumes, and needs only an instance; \
+                 if one is lost, move its tags to a new volume first"
+                ))
+                .into()),
+        }
+    }
+
+    /// To `main`, and to each other etcd cluster for which it has a tagged volume.
+    pub async fn add(&self, ports: &Ports, member: &Label) -> Done {
+        let mut changes = Vec::new();
+        for cluster in self.clusters.iter().filter(|it| !it.stored.roster.members.contains_key(member)) {
+            let volume = match self.tagged(cluster, member) {
+                Err(absent) if absent.code() == Code::SlotIncomplete && *cluster.name != *MAIN_ETCD => {
+                    continue;
+                }
+                volume => volume?,
+            };
+            changes.push((cluster, self.joining(ports, cluster, member, volume).await?));
+        }
+        match changes.is_empty() {
+            true => Ok(vec![format!("{member} is a member already")]),
+            false => self.write_all(ports, member, changes).await,
+        }
+    }
+
+    /// Its volumes are left as they are.
+    pub async fn remove(&self, ports: &Ports, member: &Label) -> Done {
+        let clusters: Vec<_> =
+            self.clusters.iter().filter(|it| it.stored.roster.members.contains_key(member)).collect();
+        let mut ways = Vec::new();
+        for cluster in &clusters {
+            cluster.has_quorum()?;
+            let votes = |(name, entry): &(&Label, &Member)| *name != member && (entry.started || !entry.joins);
+            let staying = cluster.stored.roster.members.iter().filter(votes).count();
+            let healthy: Vec<_> = cluster.healthy.iter().filter(|(name, _)| *name != member).map(|it| it.1).collect();
+            let too_few = || format!("without {member}, etcd cluster {} would have no quorum", cluster.name);
+            ways.push(*healthy.first().filter(|_| 2 * healthy.len() > staying).ok_or_else(too_few)?);
+        }
+        let mut done = Vec::new();
+        for (cluster, via) in clusters.into_iter().zip(ways) {
+            // etcd first: while the roster has the member, running this again finishes the job.
+            if let Some(listed) = self.listed(cluster, member) {
+                via.remove(ports, &listed.id).await.map_err(|fault| format!("etcd refuses: {}", fault.cause()))?;
+            }
+            let mut roster = cluster.stored.roster.clone();
+            roster.members.remove(member);
+            self.write(ports, cluster, &roster).await?;
+            done.push(format!("removed {member} from etcd cluster {}", cluster.name));
+        }
+        self.unknown(member).map_or(Ok(done), |why| Err(why.into()))
+    }
+
+    fn unknown(&self, member: &Label) -> Option<String> {
+        let members = || self.clusters.iter().flat_map(|cluster| cluster.stored.roster.members.keys());
+        let all = text::list(members().collect::<std::collections::BTreeSet<_>>());
+        members().all(|name| name != member).then(|| format!("there is no member {member}; there are {all}"))
+    }
+}
+
+impl Cluster {
+    fn has_quorum(&self) -> Result<(), String> {
+        (!self.healthy.is_empty()).then_some(()).ok_or(format!(
+            "etcd cluster {} has no quorum, so its membership cannot change; bring members back, \
+             or if their volumes are gone for good, run `agent cluster restore`",
+            self.name
+        ))
+    }
+}

@@ -1,0 +1,56 @@
+//! What an operator does to a whole cluster. Each command can be run again after any failure.
+
+pub mod credentials;
+pub mod init;
+pub mod member;
+pub mod publish;
+pub mod restore;
+
+use crate::config::{self, ClusterConfig};
+use crate::finding::Finding;
+use crate::ports::Ports;
+use crate::store::{CLUSTER_CONFIG, Store};
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    /// With what to do instead.
+    #[error("{0}")]
+    Because(String),
+    #[error("{}", .0.described())]
+    Failed(Finding),
+}
+
+impl From<Finding> for Refusal {
+    fn from(finding: Finding) -> Self {
+        Self::Failed(finding)
+    }
+}
+
+impl From<crate::fault::Fault> for Refusal {
+    fn from(fault: crate::fault::Fault) -> Self {
+        Self::Failed(fault.into())
+    }
+}
+
+impl From<String> for Refusal {
+    fn from(why: String) -> Self {
+        Self::Because(why)
+    }
+}
+
+/// What a command did, a line each.
+pub type Done = Result<Vec<String>, Refusal>;
+
+fn raced(address: String) -> Refusal {
+    format!("{address} changed while this command ran, and was left as it is; run the command again").into()
+}
+
+pub async fn stored_config(ports: &Ports, store: &Store) -> Result<ClusterConfig, Refusal> {
+    let checked = config::load(&store.address(CLUSTER_CONFIG), &store.require(ports, CLUSTER_CONFIG).await?);
+    Ok(checked.map_err(crate::text::list)?.config)
+}
+
+/// The store, writing with the key that the config names unless it has one already.
+pub fn encrypted(store: &Store, config: &ClusterConfig) -> Store {
+    Store { kms_key: store.kms_key.clone().or(config.store.kms_key.as_deref().map(String::from)), ..store.clone() }
+}

@@ -1,0 +1,91 @@
+//! `agent cluster publish`.
+
+use super::init::{self, Imported};
+use super::{Refusal, encrypted, raced};
+use crate::config::{self, ClusterConfig, MAIN_ETCD};
+use crate::etcd::Roster;
+use crate::names::Label;
+use crate::ports::{Condition, Ports};
+use crate::store::{self, CLUSTER_CONFIG, Store};
+use crate::{redact, text};
+use std::collections::BTreeSet;
+
+/// A config that may take the stored one's place.
+pub struct Change {
+    /// A unified difference, safe to show. It has no lines if the two are the same.
+    pub difference: Vec<String>,
+    pub is_needed: bool,
+    replaces: String,
+}
+
+pub async fn examine(ports: &Ports, store: &Store, config: &ClusterConfig, file: &[u8]) -> Result<Change, Refusal> {
+    let address = store.address(CLUSTER_CONFIG);
+    let absent = || format!("{address} does not exist; create the store with `agent cluster init`");
+    let stored = store.object(ports, CLUSTER_CONFIG).await?.ok_or_else(absent)?;
+    // Publishing is also how a broken config is mended.
+    let old = config::load(&address, &stored.bytes).ok().map(|checked| checked.config);
+    suits_the_cluster(ports, store, old.as_ref(), config).await?;
+    let [before, after] = [&stored.bytes[..], file].map(|bytes| text::decode(bytes).unwrap_or_default());
+    let shown = [&before, &after].map(|text| redact::secrets(text));
+    let difference = similar::TextDiff::from_lines(&shown[0], &shown[1]).unified_diff().context_radius(2).to_string();
+    let line =
+        |line: &str| format!("{}{}", line.chars().take_while(|c| *c == ' ').collect::<String>(), text::printable(line));
+    Ok(Change {
+        difference: difference.lines().map(line).collect(),
+        is_needed: before != after,
+        replaces: stored.version,
+    })
+}
+
+async fn suits_the_cluster(
+    ports: &Ports,
+    store: &Store,
+    old: Option<&ClusterConfig>,
+    new: &ClusterConfig,
+) -> Result<(), Refusal> {
+    let names: BTreeSet<&Label> = old.iter().flat_map(|old| old.etcd.keys()).chain(new.etcd.keys()).collect();
+    for name in names {
+        let Some(roster) = Roster::read(ports, store, name).await?.map(|stored| stored.roster) else { continue };
+        let listed = |config: &ClusterConfig| Some(BTreeSet::from_iter(config.etcd.get(name)?.members.clone()));
+        let Some(members) = listed(new).filter(|_| new.is_managed() != Some(false)) else {
+            return Err(format!("etcd cluster {name} is running, and this config would abandon it").into());
+        };
+        if !members.iter().eq(roster.members.keys()) && Some(&members) != old.and_then(listed).as_ref() {
+            return Err(format!(
+                "etcd.{name}.members is {}, and the running cluster has {}; editing it changes nothing, so use \
+                 `agent member add` or `agent member remove` first",
+                text::list(members),
+                text::list(roster.members.keys()),
+            )
+            .into());
+        }
+        if let Some(old) = old.filter(|old| **name == *MAIN_ETCD && old.cluster.name != new.cluster.name) {
+            return Err(format!(
+                "the cluster is running as {}, and its members' names cannot change",
+                old.cluster.name
+            )
+            .into());
+        }
+    }
+    Ok(())
+}
+
+impl Change {
+    pub async fn upload(
+        &self,
+        ports: &Ports,
+        store: &Store,
+        config: &ClusterConfig,
+        file: &[u8],
+    ) -> Result<(), Refusal> {
+        let store = &encrypted(store, config);
+        // A new etcd cluster needs a CA.
+        if config.is_managed() != Some(false) && store.get(ports, store::CLUSTER_AUTHORITY).await?.is_some() {
+            init::keys(ports, store, config, &Imported::default()).await?;
+        }
+        match store.put_if(ports, CLUSTER_CONFIG, file, Condition::Unchanged(&self.replaces)).await? {
+            true => Ok(()),
+            false => Err(raced(store.address(CLUSTER_CONFIG))),
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Deleting what terminated instances and removed members leave behind: Nodes, and addresses under the API's names.
+
+use super::api::{self, Listed};
+use super::dns::{records, zone};
+use crate::config::MAIN_ETCD;
+use crate::engine::{Next, Pace, Phase, PhaseId};
+use crate::etcd::Roster;
+use crate::finding::Finding;
+use crate::names::{InstanceId, ZoneId};
+use crate::node::Node;
+use crate::ports::{ApiAccess, Change, Ports, RecordSet, Request};
+use serde_json::json;
+use std::collections::{BTreeMap, BTreeSet};
+use std::{fmt, sync::Arc, time::Duration};
+use tokio::time::Instant;
+
+/// EC2 knows neither a very new instance nor one that ended long ago. Only the second lasts.
+const UNKNOWN_MEANS_GONE: Duration = Duration::from_secs(600);
+/// Route 53's allowance is the account's.
+const LIST_NAMES_EVERY: Duration = Duration::from_secs(300);
+
+#[derive(Default)]
+pub struct CleanupPhase {
+    unknown_since: BTreeMap<InstanceId, Instant>,
+    /// The API's sets with their owners, and when they were listed.
+    listed: Option<(Vec<(ZoneId, RecordSet, String)>, Instant)>,
+}
+
+#[derive(Clone)]
+pub enum Act {
+    DeleteNode(Listed),
+    DeleteSet(ZoneId, RecordSet),
+}
+
+impl fmt::Display for Act {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::DeleteNode(node) => write!(f, "delete the Node {}, whose instance is terminated", node.name),
+            Self::DeleteSet(_, set) => write!(f, "take {} out of {}", crate::text::list(&set.values), set.name),
+        }
+    }
+}
+
+type Input = (Arc<Node>, ApiAccess);
+
+impl CleanupPhase {
+    async fn api_sets(&mut self, ports: &Ports, node: &Node) -> Result<Vec<(ZoneId, RecordSet, String)>, Finding> {
+        let Some(dns) = node.dns.as_ref().filter(|_| node.has_api_names()) else { return Ok(Vec::new()) };
+        if let Some((sets, _)) = self.listed.as_ref().filter(|(_, at)| at.elapsed() < LIST_NAMES_EVERY) {
+            return Ok(sets.clone());
+        }
+        let (zone, mut sets) = (zone::find(ports, &node.instance.region, &dns.zone).await?, Vec::new());
+        for record in &dns.api_records {
+            for set in ports.route53.records(&node.instance.region, &zone, &record.name).await? {
+                let owner = records::owner_of_set(&node.cluster, &set).map(String::from);
+                sets.extend(owner.map(|owner| (zone.clone(), set, owner)));
+            }
+        }
+        Ok(self.listed.insert((sets, Instant::now())).0.clone())
+    }
+
+    async fn gone(
+        &mut self,
+        ports: &Ports,
+        node: &Node,
+        asked: BTreeSet<InstanceId>,
+    ) -> Result<BTreeSet<InstanceId>, Finding> {
+        let ids = Vec::from_iter(asked);
+        let known = if ids.is_empty() { Vec::new() } else { ports.ec2.instances(&node.instance.region, &ids).await? };
+        let unknown = ids.into_iter().filter(|id| known.iter().all(|it| it.id != *id));
+        let since = |id: InstanceId| (id.clone(), self.unknown_since.get(&id).copied().unwrap_or_else(Instant::now));
+        self.unknown_since = unknown.map(since).collect();
+        let forgotten =
+            self.unknown_since.iter().filter(|(_, since)| since.elapsed() > UNKNOWN_MEANS_GONE).map(|it| it.0);
+        Ok(known.iter().filter(|it| it.is_gone()).map(|it| &it.id).chain(forgotten).cloned().collect())
+    }
+}
+
+impl Phase for CleanupPhase {
+    const ID: PhaseId = PhaseId::Cleanup;
+    const PACE: Pace = Pace::SCARCE;
+    const IS_CHORE: bool = true;
+    type In = Input;
+    type Seen = Vec<Act>;
+    type Act = Act;
+    type Out = ();
+
+    async fn observe(&mut self, ports: &Ports, (node, admin): &Input) -> Result<Vec<Act>, Finding> {
+        let mut silent =
+            if node.tends_nodes() { api::nodes(ports, admin, &node.instance.region).await? } else { Vec::new() };
+        silent.retain(|listed| !listed.is_ready);
+        let sets = self.api_sets(ports, node).await;
+        let instance_of = |owner: &str| owner.strip_prefix("instance/")?.parse::<InstanceId>().ok();
+        let owners = sets.iter().flatten().filter_map(|(_, _, owner)| instance_of(owner));
+        let gone =
+            self.gone(ports, node, silent.iter().filter_map(|it| it.instance.clone()).chain(owners).collect()).await?;
+        silent.retain(|listed| listed.instance.as_ref().is_some_and(|id| gone.contains(id)));
+        if !silent.is_empty() {
+            return Ok(silent.into_iter().map(Act::DeleteNode).collect());
+        }
+        let mut sets = sets?;
+        // Read after the sets, so that a new member's is never taken for a removed one's.
+        let roster = match sets.iter().any(|(_, _, owner)| owner.starts_with("member/")) {
+            true => Roster::read(ports, &node.store, MAIN_ETCD).await?.map(|stored| stored.roster),
+            false => None,
+        };
+        sets.retain(|(_, _, owner)| match (owner.strip_prefix("member/"), &roster) {
+            (Some(member), Some(roster)) => roster.members.keys().all(|name| **name != *member),
+            _ => instance_of(owner).is_some_and(|id| gone.contains(&id)),
+        });
+        Ok(sets.into_iter().map(|(zone, set, _)| Act::DeleteSet(zone, set)).collect())
+    }
+
+    fn decide(_: &Input, owed: &Vec<Act>) -> Next<Act, ()> {
+        if owed.is_empty() { Next::Ready((), "nothing is left over".into()) } else { Next::Do(owed.clone()) }
+    }
+
+    async fn apply(&mut self, ports: &Ports, (node, admin): &Input, act: &Act) -> Result<(), Finding> {
+        match act {
+            Act::DeleteNode(Listed { name, uid, .. }) => {
+                // A new instance may have taken the name since.
+                let only = json!({ "apiVersion": "v1", "kind": "DeleteOptions", "preconditions": { "uid": uid } });
+                api::change(ports, admin, &format!("/api/v1/nodes/{name}"), Request::Delete(&only)).await.map(drop)
+            }
+            Act::DeleteSet(zone, set) => {
+                self.listed = None;
+                Ok(ports.route53.change(&node.instance.region, zone, &[Change::Delete(set.clone())]).await.map(drop)?)
+            }
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! The API server, the controller manager and the scheduler: static pods, as kubeadm makes them.
+
+use super::etcd::Serving;
+use super::files;
+use super::pki::Keys;
+use super::pods::Witness;
+use crate::engine::{Next, Pace, Phase, PhaseId};
+use crate::finding::{Code, Finding};
+use crate::node::{ControlPlaneSpec, Node};
+use crate::ports::{ApiAccess, Ports, Request, SCRATCH_PREFIX};
+use crate::render::{self, File};
+use crate::{kubeconfig, paths, state, text};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
+
+const API_SERVER: &str = "kube-apiserver";
+const COMPONENTS: [&str; 3] = [API_SERVER, "kube-controller-manager", "kube-scheduler"];
+
+#[derive(Default)]
+pub struct ApiPhase {
+    witness: Witness,
+}
+
+#[derive(PartialEq)]
+pub struct ApiInput {
+    pub node: Arc<Node>,
+    pub spec: ControlPlaneSpec,
+    pub keys: Arc<Keys>,
+    pub etcd: Serving,
+}
+
+/// What kubeadm made of a config, so that a pass need not run it.
+#[derive(Serialize, Deserialize)]
+struct Made {
+    config_digest: String,
+    pods: BTreeMap<String, Value>,
+}
+
+impl state::Record for Made {
+    const FILE: &str = "static-pods.json";
+}
+
+pub struct Seen {
+    acts: Vec<Act>,
+    trouble: Option<Finding>,
+}
+
+#[derive(Clone)]
+pub enum Act {
+    Write(File),
+    Make { config_digest: String },
+}
+
+impl fmt::Display for Act {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Write(file) => write!(f, "write {}", file.path),
+            Self::Make { .. } => write!(f, "have kubeadm make the control plane's static pods"),
+        }
+    }
+}
+
+fn scratch() -> String {
+    format!("{}/{SCRATCH_PREFIX}kubeadm", paths::STATE)
+}
+
+/// Runs `kubeadm init phase` with the node's config.
+pub async fn kubeadm(ports: &Ports, phase: &[&str], flags: &[&str]) -> Result<(), Finding> {
+    let words = [&["init", "phase"], phase, &["--config", paths::KUBEADM_CONFIG], flags].concat();
+    ports.host.kubeadm(&words, &scratch()).await.map_err(|fault| match fault.message.ends_with("is not installed") {
+        true => Finding::new(Code::ProgramMissing, &fault.message),
+        false => {
+            Finding::new(Code::KubeadmFails, format!("kubeadm's phase `{}` fails", phase.join(" "))).with_fault(&fault)
+        }
+    })
+}
+
+/// Where the controller manager or the scheduler answers, which is where kubelet asks too.
+fn health_url(pod: &Value) -> Option<String> {
+    let container = &pod["spec"]["containers"][0];
+    let probe = &container["livenessProbe"]["httpGet"];
+    let port = probe["port"].as_u64().or(container["ports"][0]["containerPort"].as_u64())?;
+    Some(format!("https://127.0.0.1:{port}{}", probe["path"].as_str()?))
+}
+
+impl ApiPhase {
+    async fn trouble(&mut self, ports: &Ports, input: &ApiInput, pods: &[(&String, &Value)]) -> Option<Finding> {
+        for (name, pod) in pods {
+            let reply = match (name.as_str(), health_url(pod)) {
+                (API_SERVER, _) => ports.network.api(input.keys.admin.as_ref()?, "/readyz", Request::Get).await,
+                (_, Some(url)) => ports.network.get(&url).await,
+                (_, None) => continue,
+            };
+            let finding = match reply {
+                Ok(reply) if reply.status == 200 => {
+                    self.witness.forget(name);
+                    continue;
+                }
+                Ok(reply) => {
+                    let body = String::from_utf8_lossy(&reply.body);
+                    let failing = text::list(body.lines().filter_map(|line| line.strip_prefix("[-]")));
+                    Finding::new(Code::StaticPodFailing, format!("{name} is not ready"))
+                        .with("status", reply.status)
+                        .with("failing checks", failing)
+                }
+                Err(fault) => {
+                    Finding::new(Code::StaticPodFailing, format!("{name} does not answer")).with_fault(&fault)
+                }
+            };
+            return Some(self.witness.explain(ports, name, &input.node.name, finding).await);
+        }
+        None
+    }
+}
+
+impl Phase for ApiPhase {
+    const ID: PhaseId = PhaseId::Api;
+    const PACE: Pace = Pace::REMOTE;
+    const OUTLASTS_BLIPS: bool = true;
+    type In = ApiInput;
+    type Seen = Seen;
+    type Act = Act;
+    /// The way into this node's own API server.
+    type Out = ApiAccess;
+
+    async fn observe(&mut self, ports: &Ports, input: &ApiInput) -> Result<Seen, Finding> {
+        let ApiInput { node, spec, keys, etcd } = input;
+        let config = render::kubeadm::config(node, spec, &etcd.urls);
+        let config_digest = text::sha256_hex(&config.content.bytes);
+        let made = state::load::<Made>(ports, &node.instance.id).await?.filter(|it| it.config_digest == config_digest);
+        let manifest = |(name, pod): (&String, &Value)| {
+            render::kubeadm::manifest(name, pod, keys.read_at_start.get(name.as_str()).unwrap_or(&etcd.tokens))
+        };
+        let writes = |stale: Vec<File>| Vec::from_iter(stale.into_iter().map(Act::Write));
+        let mut acts = writes(files::stale(ports, &[config]).await?);
+        acts.extend(made.is_none().then_some(Act::Make { config_digest }));
+        let Some(made) = made.filter(|_| acts.is_empty()) else { return Ok(Seen { acts, trouble: None }) };
+        // The API server first. Started without it, the other two would exit, and kubelet would hold them back.
+        let (server, clients): (Vec<_>, Vec<_>) = made.pods.iter().partition(|(name, _)| *name == API_SERVER);
+        for pods in [server, clients] {
+            let acts = writes(files::stale(ports, &Vec::from_iter(pods.iter().copied().map(manifest))).await?);
+            let trouble = if acts.is_empty() { self.trouble(ports, input, &pods).await } else { None };
+            if !acts.is_empty() || trouble.is_some() {
+                return Ok(Seen { acts, trouble });
+            }
+        }
+        Ok(Seen { acts, trouble: None })
+    }
+
+    fn decide(input: &ApiInput, seen: &Seen) -> Next<Act, ApiAccess> {
+        match (&seen.trouble, &input.keys.admin) {
+            (Some(finding), _) => Next::Wait(finding.clone()),
+            (None, Some(admin)) if seen.acts.is_empty() => Next::Ready(
+                admin.clone(),
+                format!("Kubernetes {} serves on port {}", input.spec.version, input.spec.port),
+            ),
+            (None, _) => Next::Do(seen.acts.clone()),
+        }
+    }
+
+    async fn apply(&mut self, ports: &Ports, input: &ApiInput, act: &Act) -> Result<(), Finding> {
+        let config_digest = match act {
+            Act::Write(file) => return files::install(ports, file).await,
+            Act::Make { config_digest } => config_digest.clone(),
+        };
+        // kubeadm writes in place, where kubelet could read half a file. A dry run writes elsewhere.
+        ports.files.remove_scratch(&scratch()).await?;
+        kubeadm(ports, &["control-plane", "all"], &["--dry-run"]).await?;
+        let mut pods = BTreeMap::new();
+        for name in COMPONENTS {
+            let pod = kubeconfig::read_yaml(ports, &format!("{}/{name}.yaml", scratch())).await?;
+            let missing = || Finding::new(Code::KubeadmFails, format!("kubeadm has made no pod for {name}"));
+            pods.insert(name.into(), pod.ok_or_else(missing)?);
+        }
+        ports.files.remove_scratch(&scratch()).await?;
+        state::save(ports, &input.node.instance.id, &Made { config_digest, pods }).await
+    }
+
+    fn rest(&self) -> Duration {
+        Duration::from_secs(15)
+    }
+}

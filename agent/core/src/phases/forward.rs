@@ -1,0 +1,81 @@
+//! Letting pods' packets leave and enter this instance under their own addresses.
+
+use crate::engine::{Next, Pace, Phase, PhaseId};
+use crate::finding::Finding;
+use crate::node::Node;
+use crate::ports::Ports;
+use ipnet::IpNet;
+use std::{fmt, sync::Arc, time::Duration};
+use tokio::time::Instant;
+
+/// Every node asks, and the allowance is the account's.
+const ASK_EC2_EVERY: Duration = Duration::from_secs(3 * 3600);
+
+#[derive(Default)]
+pub struct ForwardPhase {
+    confirmed: Option<Instant>,
+}
+
+#[derive(Clone)]
+pub enum Act {
+    KeepSources(IpNet),
+    StopChecking,
+}
+
+impl fmt::Display for Act {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::KeepSources(range) => write!(f, "exempt traffic within {range} from masquerading"),
+            Self::StopChecking => write!(f, "turn off the instance's source/destination check"),
+        }
+    }
+}
+
+impl Phase for ForwardPhase {
+    const ID: PhaseId = PhaseId::Forward;
+    const PACE: Pace = Pace::REMOTE;
+    const IS_CHORE: bool = true;
+    type In = Arc<Node>;
+    type Seen = Vec<Act>;
+    type Act = Act;
+    type Out = ();
+
+    async fn observe(&mut self, ports: &Ports, node: &Arc<Node>) -> Result<Vec<Act>, Finding> {
+        if self.confirmed.is_none_or(|at| at.elapsed() > ASK_EC2_EVERY) {
+            if ports.ec2.checks_addresses(&node.instance.region, &node.instance.id).await? {
+                return Ok(vec![Act::StopChecking]);
+            }
+            self.confirmed = Some(Instant::now());
+        }
+        // Only now: until EC2 lets them pass, packets get through by being masqueraded.
+        let mut owed = Vec::new();
+        for range in &node.routed_pods {
+            if !ports.host.keeps_sources(*range).await? {
+                owed.push(Act::KeepSources(*range));
+            }
+        }
+        Ok(owed)
+    }
+
+    fn decide(node: &Arc<Node>, owed: &Vec<Act>) -> Next<Act, ()> {
+        match owed.is_empty() {
+            true => {
+                Next::Ready((), format!("pods keep their addresses within {}", crate::text::list(&node.routed_pods)))
+            }
+            false => Next::Do(owed.clone()),
+        }
+    }
+
+    async fn apply(&mut self, ports: &Ports, node: &Arc<Node>, act: &Act) -> Result<(), Finding> {
+        match act {
+            Act::KeepSources(range) => Ok(ports.host.keep_sources(*range).await?),
+            Act::StopChecking => {
+                Ok(ports.ec2.stop_checking_addresses(&node.instance.region, &node.instance.id).await?)
+            }
+        }
+    }
+
+    fn rest(&self) -> Duration {
+        Duration::from_secs(120)
+    }
+}

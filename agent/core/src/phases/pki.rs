@@ -1,0 +1,237 @@
+//! The CAs that this node may sign with, and what it signs, at kubeadm's paths.
+//!
+//! The CAs are fetched once and kept, so that a reboot or a renewal needs no AWS.
+
+use super::certificates::{Holder, Issue, Wanted};
+use super::files;
+use crate::config::MAIN_ETCD;
+use crate::engine::{Next, Pace, Phase, PhaseId};
+use crate::etcd::{authority_key, client::Client};
+use crate::finding::{Code, Finding};
+use crate::names::Label;
+use crate::node::{ControlPlaneSpec, Node};
+use crate::paths::{self, PKI};
+use crate::pki::{Authority, Issued, ServiceAccountKey, Subject, Usage};
+use crate::ports::{ApiAccess, Content, Credential, Ports};
+use crate::render::{File, etcd::pki_directory};
+use crate::store::{self, Store};
+use crate::{state, status, text};
+use serde::{Deserialize, Serialize};
+use std::{collections::BTreeMap, fmt, sync::Arc};
+
+pub const ADMINS: &str = "kubeadm:cluster-admins";
+
+pub struct PkiPhase;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Keys {
+    /// Each etcd cluster's CA, and a client that has yet to be given an address.
+    pub etcd: BTreeMap<Label, (Authority, Client)>,
+    /// These two lead to this node's own API server.
+    pub admin: Option<ApiAccess>,
+    pub kubelet: Option<ApiAccess>,
+    /// By component, the certificate in a kubeconfig that it reads only at start.
+    pub read_at_start: BTreeMap<&'static str, String>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Kept {
+    /// By their keys in the store.
+    authorities: BTreeMap<String, Authority>,
+    service_account: Option<ServiceAccountKey>,
+}
+
+impl state::Record for Kept {
+    const FILE: &str = "pki.json";
+}
+
+pub struct Seen {
+    acts: Vec<Act>,
+    keys: Keys,
+    count: usize,
+}
+
+#[derive(Clone)]
+pub enum Act {
+    Keep(Kept),
+    Write(File),
+    Issue(Issue),
+}
+
+impl fmt::Display for Act {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Keep(kept) => write!(f, "keep {}", text::list(kept.authorities.keys())),
+            Self::Write(file) => write!(f, "write {}", file.path),
+            Self::Issue(issue) => issue.fmt(f),
+        }
+    }
+}
+
+pub async fn fetch<T>(
+    ports: &Ports,
+    store: &Store,
+    key: &str,
+    parse: fn(&[u8]) -> Result<T, String>,
+) -> Result<T, Finding> {
+    let bytes = store.require(ports, key).await.map_err(|finding| match finding.code() {
+        Code::StoreObjectMissing => finding.fixed_by(format!("Run `agent cluster init --store {}`.", store.url)),
+        _ => finding,
+    })?;
+    parse(&bytes).map_err(|why| Finding::new(Code::PkiInvalid, format!("{} cannot be used: {why}", store.address(key))))
+}
+
+/// One pass: it fetches what is not kept yet, and notes each change that is owed.
+struct Pass<'a> {
+    ports: &'a Ports,
+    node: &'a Node,
+    kept: Kept,
+    fetched: bool,
+    files: Vec<File>,
+    issues: Vec<Issue>,
+    count: usize,
+}
+
+impl Pass<'_> {
+    /// Also puts its certificate at `path`.
+    async fn authority(&mut self, key: &str, path: String) -> Result<Authority, Finding> {
+        let authority = match self.kept.authorities.get(key) {
+            Some(kept) => kept.clone(),
+            None => {
+                self.fetched = true;
+                fetch(self.ports, &self.node.store, key, Authority::parse).await?
+            }
+        };
+        if let Some(expired) = authority.certificate().filter(|it| it.not_after < self.ports.host.now()) {
+            let summary = format!("the CA in {key} expired at {}", status::timestamp(expired.not_after));
+            let fix = "Check this node's clock. If that is right, the CA needs a new certificate for the same key.";
+            return Err(Finding::new(Code::CertificateExpired, summary).fixed_by(fix));
+        }
+        self.kept.authorities.insert(key.into(), authority.clone());
+        self.files.push(File::new(path, Content::public(&*authority.certificates)));
+        Ok(authority)
+    }
+
+    async fn certificate(
+        &mut self,
+        by: &Authority,
+        subject: Subject,
+        holder: Holder,
+    ) -> Result<Option<Issued>, Finding> {
+        self.count += 1;
+        let read = Wanted { authority: by.clone(), subject, holder }.read(self.ports).await?;
+        Ok(read.map_err(|issue| self.issues.push(issue)).ok())
+    }
+
+    async fn etcd(&mut self, keys: &mut Keys) -> Result<(), Finding> {
+        for cluster in self.node.etcd_clusters() {
+            let directory = pki_directory(&cluster.name);
+            let authority = self.authority(&authority_key(&cluster.name), format!("{directory}/ca.crt")).await?;
+            let holder = Holder::Pair(format!("{directory}/healthcheck-client"));
+            let issued = self.certificate(&authority, client("kube-etcd-healthcheck-client", None), holder).await?;
+            let client = issued.map(|issued| Client(access("", &authority, &issued)));
+            keys.etcd.extend(client.map(|client| (cluster.name.clone(), (authority.clone(), client))));
+            if self.node.control_plane.is_some() && *cluster.name == *MAIN_ETCD {
+                let subject = self::client("kube-apiserver-etcd-client", None);
+                self.certificate(&authority, subject, pair("apiserver-etcd-client")).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn kubernetes(&mut self, spec: &ControlPlaneSpec, keys: &mut Keys) -> Result<(), Finding> {
+        let ca = self.authority(store::CLUSTER_AUTHORITY, paths::CLUSTER_CA.into()).await?;
+        let proxy_ca = self.authority(store::FRONT_PROXY_AUTHORITY, format!("{PKI}/front-proxy-ca.crt")).await?;
+        let signer = match self.kept.service_account.clone() {
+            Some(kept) => kept,
+            None => fetch(self.ports, &self.node.store, store::SERVICE_ACCOUNT_KEY, ServiceAccountKey::parse).await?,
+        };
+        self.fetched |= self.kept.service_account.replace(signer.clone()).is_none();
+        self.files.extend([
+            File::new(format!("{PKI}/ca.key"), Content::private(ca.key.expose())),
+            File::new(format!("{PKI}/sa.key"), Content::private(signer.private.expose())),
+            File::new(format!("{PKI}/sa.pub"), Content::public(signer.public)),
+        ]);
+
+        let server = Subject::new("kube-apiserver", None, Usage::Server(spec.names.clone()));
+        self.certificate(&ca, server, pair("apiserver")).await?;
+        let to_kubelets = client("kube-apiserver-kubelet-client", Some(ADMINS));
+        self.certificate(&ca, to_kubelets, pair("apiserver-kubelet-client")).await?;
+        self.certificate(&proxy_ca, client("front-proxy-client", None), pair("front-proxy-client")).await?;
+
+        let (endpoint, node) = (spec.own_endpoint(), self.node);
+        let kubeconfig = |path: &str| Holder::Kubeconfig {
+            path: path.into(),
+            cluster: node.cluster.to_string(),
+            server: endpoint.to_string(),
+        };
+        self.certificate(&ca, client("kubernetes-admin", Some(ADMINS)), kubeconfig("/etc/kubernetes/admin.conf"))
+            .await?;
+        for (component, file) in [("kube-controller-manager", "controller-manager"), ("kube-scheduler", "scheduler")] {
+            let holder = kubeconfig(&format!("/etc/kubernetes/{file}.conf"));
+            let issued = self.certificate(&ca, client(&format!("system:{component}"), None), holder).await?;
+            keys.read_at_start.extend(issued.map(|issued| (component, issued.certificate)));
+        }
+        let master = client("kubernetes-super-admin", Some("system:masters"));
+        let admin = self.certificate(&ca, master, kubeconfig(paths::SUPER_ADMIN_KUBECONFIG)).await?;
+        let kubelet = client(&format!("system:node:{}", node.name), Some("system:nodes"));
+        let kubelet = self.certificate(&ca, kubelet, Holder::Pair(paths::KUBELET_OWN_PAIR.into())).await?;
+        [keys.admin, keys.kubelet] = [admin, kubelet].map(|issued| Some(access(&endpoint, &ca, &issued?)));
+        Ok(())
+    }
+}
+
+fn client(name: &str, group: Option<&'static str>) -> Subject {
+    Subject::new(name, group, Usage::Client)
+}
+
+fn pair(name: &str) -> Holder {
+    Holder::Pair(format!("{PKI}/{name}"))
+}
+
+fn access(endpoint: &str, authority: &Authority, issued: &Issued) -> ApiAccess {
+    let credential = Credential::Certificate(issued.identity());
+    ApiAccess { endpoint: endpoint.into(), ca: authority.certificates.clone(), credential }
+}
+
+impl Phase for PkiPhase {
+    const ID: PhaseId = PhaseId::Pki;
+    const PACE: Pace = Pace::REMOTE;
+    type In = Arc<Node>;
+    type Seen = Seen;
+    type Act = Act;
+    type Out = Arc<Keys>;
+
+    async fn observe(&mut self, ports: &Ports, node: &Arc<Node>) -> Result<Seen, Finding> {
+        let kept = state::load::<Kept>(ports, &node.instance.id).await?.unwrap_or_default();
+        let mut pass = Pass { ports, node, kept, fetched: false, files: Vec::new(), issues: Vec::new(), count: 0 };
+        let mut keys = Keys::default();
+        pass.etcd(&mut keys).await?;
+        if let Some(spec) = &node.control_plane {
+            pass.kubernetes(spec, &mut keys).await?;
+        }
+        let acts = (pass.fetched.then_some(Act::Keep(pass.kept)).into_iter())
+            .chain(files::stale(ports, &pass.files).await?.into_iter().map(Act::Write))
+            .chain(pass.issues.into_iter().map(Act::Issue));
+        Ok(Seen { acts: acts.collect(), keys, count: pass.count })
+    }
+
+    fn decide(_: &Arc<Node>, seen: &Seen) -> Next<Act, Arc<Keys>> {
+        match seen.acts.is_empty() {
+            true => Next::Ready(seen.keys.clone().into(), format!("{} certificates are good", seen.count)),
+            false => Next::Do(seen.acts.clone()),
+        }
+    }
+
+    async fn apply(&mut self, ports: &Ports, node: &Arc<Node>, act: &Act) -> Result<(), Finding> {
+        match act {
+            Act::Keep(kept) => state::save(ports, &node.instance.id, kept).await,
+            Act::Write(file) => files::install(ports, file).await,
+            Act::Issue(issue) => issue.apply(ports).await,
+        }
+    }
+
+    fn is_bookkeeping(act: &Act) -> bool {
+        matches!(act, Act::Issue(issue) if issue.is_renewal())
+    }
+}

@@ -1,0 +1,198 @@
+//! The least IAM policy for a group.
+
+use crate::config::{self, CloudProvider, ClusterConfig, Group, Role};
+use crate::etcd::{self, Roster, backups};
+use crate::phases::marks;
+use crate::ports::partition;
+use crate::report;
+use crate::store::{self, StoreUrl};
+use serde_json::{Value, json};
+use std::collections::BTreeSet;
+
+/// `region` only selects the partition. Unless the config says otherwise, the agent runs the control plane.
+pub fn for_group(config: &ClusterConfig, group: &Group, store: &StoreUrl, region: &str) -> Value {
+    let managed = config.is_managed().unwrap_or(true);
+    let mut policy = Policy {
+        config,
+        partition: partition(region),
+        holds_slot: config.runs_etcd(group),
+        uses_etcd: managed && group.role != Role::Worker,
+        serves_api: managed && group.role == Role::ControlPlane,
+        statements: Vec::new(),
+    };
+    if let StoreUrl::S3 { bucket, prefix } = store {
+        policy.store(group, bucket, prefix);
+    }
+    policy.volumes();
+    policy.network(group);
+    policy.records(group);
+    json!({ "Version": "2012-10-17", "Statement": policy.statements })
+}
+
+struct Policy<'a> {
+    config: &'a ClusterConfig,
+    partition: &'static str,
+    holds_slot: bool,
+    uses_etcd: bool,
+    serves_api: bool,
+    statements: Vec<Value>,
+}
+
+/// Text that a policy takes literally.
+fn literal(text: &str) -> String {
+    text.chars().map(|c| if "*?$".contains(c) { format!("${{{c}}}") } else { c.into() }).collect()
+}
+
+fn those<T, const N: usize>(items: [(bool, T); N]) -> Vec<T> {
+    items.into_iter().filter_map(|(wanted, item)| wanted.then_some(item)).collect()
+}
+
+impl Policy<'_> {
+    /// Leaves out a statement that has no action or no resource.
+    fn allow(&mut self, sid: &str, actions: &[&str], resources: impl IntoIterator<Item = String>, condition: Value) {
+        let resources = BTreeSet::from_iter(resources);
+        let mut statement = json!({ "Sid": sid, "Effect": "Allow", "Action": actions, "Resource": resources });
+        if !condition.is_null() {
+            statement["Condition"] = condition;
+        }
+        self.statements.extend((!actions.is_empty() && !resources.is_empty()).then_some(statement));
+    }
+
+    fn ec2(&self, kind: &str) -> String {
+        format!("arn:{}:ec2:*:*:{kind}/*", self.partition)
+    }
+
+    fn only_itself(&self) -> Value {
+        json!({ "ArnLike": { "ec2:SourceInstanceARN": self.ec2("instance").replace("/*", "/${ec2:InstanceID}") } })
+    }
+
+    fn store(&mut self, group: &Group, bucket: &str, prefix: &str) {
+        let (config, bucket) = (self.config, format!("arn:{}:s3:::{bucket}", self.partition));
+        let objects = |keys: Vec<String>| {
+            keys.into_iter().map(|key| format!("{bucket}/{}{key}", literal(prefix))).collect::<Vec<_>>()
+        };
+        let (is_member, joins) = (self.holds_slot && self.uses_etcd, !self.serves_api && group.role != Role::Etcd);
+        let (marks, rosters, snapshots) = (marks::USED_FOLDER, Roster::FOLDER, backups::FOLDER);
+        let mut read = those([
+            (true, store::CLUSTER_CONFIG.into()),
+            (joins, store::CA.into()),
+            (group.role != Role::Etcd, store::JOIN_TOKEN.into()),
+            (self.serves_api, store::CLUSTER_AUTHORITY.into()),
+            (self.serves_api, store::FRONT_PROXY_AUTHORITY.into()),
+            (self.serves_api, store::SERVICE_ACCOUNT_KEY.into()),
+            (self.holds_slot, format!("{marks}*")),
+            (self.uses_etcd, format!("{rosters}*")),
+            (is_member, format!("{snapshots}*")),
+        ]);
+        let signs_for =
+            config.etcd.keys().filter(|name| is_member || (self.uses_etcd && etcd::serves_kubernetes(name)));
+        read.extend(signs_for.map(|name| etcd::authority_key(name)));
+        let takes_backups = is_member && config.backups.enabled;
+        let written = those([
+            (config.status.report_to_store, format!("{}${{ec2:SourceInstanceARN}}.json", report::FOLDER)),
+            (self.serves_api, store::JOIN_TOKEN.into()),
+            (self.holds_slot, format!("{marks}*")),
+            (is_member, format!("{rosters}*")),
+            (takes_backups, format!("{snapshots}*")),
+        ]);
+        let with_key = those([(true, "kms:Decrypt"), (!written.is_empty(), "kms:GenerateDataKey")]);
+        let through_s3 = json!({ "StringLike": { "kms:ViaService": "s3.*" } });
+        self.allow("UseStoreKey", &with_key, config.store.kms_key.as_deref().map(String::from), through_s3);
+        self.allow("ReadStore", &["s3:GetObject"], objects(read), Value::Null);
+        self.allow("WriteStore", &["s3:PutObject"], objects(written), Value::Null);
+        self.allow(
+            "ExpireBackups",
+            &["s3:DeleteObject"],
+            objects(those([(takes_backups, format!("{snapshots}*"))])),
+            Value::Null,
+        );
+        // Without this, S3 does not admit that an object is absent.
+        self.allow(
+            "ListStore",
+            &["s3:ListBucket"],
+            those([(self.holds_slot || self.uses_etcd, bucket.clone())]),
+            Value::Null,
+        );
+    }
+
+    fn volumes(&mut self) {
+        let config = self.config;
+        let looks = those([
+            (self.holds_slot || self.uses_etcd, "ec2:DescribeVolumes"),
+            (self.uses_etcd, "ec2:DescribeInstances"),
+        ]);
+        self.allow("FindMembers", &looks, ["*".into()], Value::Null);
+        if !self.holds_slot {
+            return;
+        }
+        let moves = ["ec2:AttachVolume", "ec2:DetachVolume"];
+        self.allow("AttachToItself", &moves, [self.ec2("instance")], self.only_itself());
+        // The cluster's tag alone would also cover its pods' volumes.
+        for (index, name) in config.etcd.keys().enumerate() {
+            let tags = [marks::cluster_tag(&config.cluster.name), format!("{}{name}", marks::ETCD_TAG_PREFIX)];
+            let tagged: serde_json::Map<_, _> =
+                tags.iter().map(|tag| (format!("ec2:ResourceTag/{tag}"), json!("false"))).collect();
+            let own_tags = json!({ "aws:TagKeys": [marks::PLANNED_TAG, marks::USED_TAG] });
+            self.allow(&format!("MoveVolumes{index}"), &moves, [self.ec2("volume")], json!({ "Null": tagged }));
+            let marking = json!({ "Null": tagged, "ForAllValues:StringEquals": own_tags });
+            self.allow(&format!("MarkVolumes{index}"), &["ec2:CreateTags"], [self.ec2("volume")], marking);
+        }
+        let keys = config.etcd.values().filter_map(|etcd| etcd.kms_key.as_deref().map(String::from));
+        self.allow(
+            "UseVolumeKeys",
+            &["kms:CreateGrant"],
+            keys,
+            json!({ "Bool": { "kms:GrantIsForAWSResource": "true" } }),
+        );
+    }
+
+    fn network(&mut self, group: &Group) {
+        let config = self.config;
+        if !config.routes_pods() || group.role == Role::Etcd {
+            return;
+        }
+        self.allow(
+            "ReadOwnAddressCheck",
+            &["ec2:DescribeInstanceAttribute"],
+            [self.ec2("instance")],
+            self.only_itself(),
+        );
+        // The same action could otherwise rewrite the instance's user data or security groups.
+        let mut only_that = self.only_itself();
+        only_that["StringEquals"] = json!({ "ec2:Attribute/SourceDestCheck": "false" });
+        self.allow("StopOwnAddressCheck", &["ec2:ModifyInstanceAttribute"], [self.ec2("instance")], only_that);
+        if self.serves_api && config.cluster.cloud_provider == CloudProvider::None {
+            let tagged =
+                json!({ "Null": { format!("ec2:ResourceTag/{}", marks::cluster_tag(&config.cluster.name)): "false" } });
+            self.allow("FindRouteTables", &["ec2:DescribeRouteTables"], ["*".into()], Value::Null);
+            self.allow("RoutePods", &["ec2:CreateRoute", "ec2:DeleteRoute"], [self.ec2("route-table")], tagged);
+        }
+    }
+
+    fn records(&mut self, group: &Group) {
+        let (config, cluster) = (self.config, &self.config.cluster.name);
+        let mut names = those([
+            (self.holds_slot, format!("etcd-*.internal.{cluster}")),
+            (group.publish_dns, format!("*.nodes.internal.{cluster}")),
+        ]);
+        let api = config::api_records(config).unwrap_or_default().into_iter().filter(|_| self.serves_api);
+        names.extend(api.map(|record| record.name.to_string()));
+        let Some(dns) = config.dns.as_ref().filter(|_| !names.is_empty()) else { return };
+        let route53 = |path: &str| [format!("arn:{}:route53:::{path}", self.partition)];
+        let (zone, changes) =
+            (route53(&format!("hostedzone/{}", dns.zone_id.as_deref().unwrap_or("*"))), route53("change/*"));
+        let only_ours = json!({
+            "ForAllValues:StringLike": { "route53:ChangeResourceRecordSetsNormalizedRecordNames": names },
+            "ForAllValues:StringEquals": { "route53:ChangeResourceRecordSetsRecordTypes": ["A", "AAAA", "TXT"] },
+        });
+        self.allow(
+            "FindZone",
+            &those([(dns.zone_id.is_none(), "route53:ListHostedZonesByName")]),
+            ["*".into()],
+            Value::Null,
+        );
+        self.allow("ReadZone", &["route53:GetHostedZone", "route53:ListResourceRecordSets"], zone.clone(), Value::Null);
+        self.allow("PublishNames", &["route53:ChangeResourceRecordSets"], zone, only_ours);
+        self.allow("AwaitChanges", &["route53:GetChange"], changes, Value::Null);
+    }
+}

@@ -1,0 +1,43 @@
+//! kubeadm, ctr and iptables.
+
+use crate::command;
+use agent_core::paths;
+use ipnet::IpNet;
+use std::io;
+use std::process::Output;
+
+pub async fn kubeadm(words: &[&str], scratch: &str) -> io::Result<()> {
+    if words.contains(&"--dry-run") {
+        tokio::fs::create_dir_all(scratch).await?;
+    }
+    let mut kubeadm = command::new("kubeadm")?;
+    kubeadm.args(words).env("KUBEADM_INIT_DRYRUN_DIR", scratch);
+    command::stdout(command::output_within(kubeadm, 240).await?).map(drop)
+}
+
+pub async fn run_in_image(image_id: &str, directory: &str, words: &[String]) -> io::Result<()> {
+    let mut ctr = command::new("ctr")?;
+    ctr.args(["--address", paths::CONTAINERD_SOCKET, "--namespace", "k8s.io", "run", "--rm", "--read-only", "--mount"]);
+    ctr.arg(format!("type=bind,src={directory},dst={directory},options=rbind:rw"));
+    ctr.arg(image_id).arg(format!("bootstrap-agent-{:08x}", fastrand::u32(..))).args(words);
+    command::stdout(command::output_within(ctr, 3000).await?).map(drop)
+}
+
+/// The rule goes first in its chain. It passes over what kube-proxy and portmap have marked for masquerading.
+async fn exemption(verb: &str, range: IpNet) -> io::Result<Output> {
+    let mut iptables = command::new(if range.addr().is_ipv4() { "iptables" } else { "ip6tables" })?;
+    let rule = format!("-s {range} -d {range} -m mark --mark 0/0x6000 -m comment --comment bootstrap-agent -j ACCEPT");
+    iptables.args(["--wait", "10", "-t", "nat", verb, "POSTROUTING"]).args(rule.split(' '));
+    command::output_within(iptables, 30).await
+}
+
+pub async fn has_exemption(range: IpNet) -> io::Result<bool> {
+    match exemption("--check", range).await? {
+        output if output.status.code() == Some(1) => Ok(false),
+        output => command::stdout(output).map(|_| true),
+    }
+}
+
+pub async fn add_exemption(range: IpNet) -> io::Result<()> {
+    command::stdout(exemption("--insert", range).await?).map(drop)
+}

@@ -1,0 +1,195 @@
+//! The calls of AWS, as one caller may make them. The simulation and the lab both come through here.
+
+use super::iam::Context;
+use super::{ACCOUNT, Api, ApiError, Cloud, REGION, ROLE};
+use agent_core::names::InstanceId;
+use agent_core::ports::{Change, Condition, Object, OtherInstance, RecordSet, RouteTable, Volume, Zone, arn};
+use agent_core::text::sha256_hex;
+use ipnet::IpNet;
+
+/// The caller who is not an instance, and may do anything.
+pub const OPERATOR: &str = "operator";
+
+pub struct Caller<'a> {
+    cloud: &'a mut Cloud,
+    id: &'a str,
+}
+
+fn ec2_arn(kind: &str, id: &str) -> String {
+    arn::ec2(REGION, kind, id).replace('*', ACCOUNT)
+}
+
+fn zone_arn(id: &str) -> String {
+    arn::route53(REGION, &format!("hostedzone/{id}"))
+}
+
+fn key(name: &str, values: impl IntoIterator<Item = impl ToString>) -> (String, Vec<String>) {
+    (name.into(), values.into_iter().map(|value| value.to_string()).collect())
+}
+
+impl Cloud {
+    pub fn caller<'a>(&'a mut self, id: &'a str) -> Caller<'a> {
+        Caller { cloud: self, id }
+    }
+}
+
+impl Caller<'_> {
+    fn may(&self, action: &str, resource: &str, keys: impl IntoIterator<Item = (String, Vec<String>)>) -> Api<()> {
+        let mut context = Context::from_iter(keys);
+        context.extend([key("ec2:SourceInstanceARN", [ec2_arn("instance", self.id)])]);
+        let role = self.cloud.instances.get(self.id);
+        if self.id == OPERATOR || role.is_some_and(|it| self.cloud.iam.allows(&it.group, action, resource, &context)) {
+            return Ok(());
+        }
+        let code = if action.starts_with("ec2:") { "UnauthorizedOperation" } else { "AccessDenied" };
+        Err(ApiError::new(
+            403,
+            code,
+            format!("User {ROLE} is not authorized to perform: {action} on resource: {resource}"),
+        ))
+    }
+
+    fn may_on_instance(&self, action: &str, id: &str, more: Option<(String, Vec<String>)>) -> Api<()> {
+        self.may(action, &ec2_arn("instance", id), [key("ec2:InstanceID", [id])].into_iter().chain(more))
+    }
+
+    fn may_on_volume(&mut self, action: &str, id: &str, more: Option<(String, Vec<String>)>) -> Api<Volume> {
+        let volume = self.cloud.ec2.find(id)?;
+        let tags = volume.tags.iter().map(|(name, value)| key(&format!("ec2:ResourceTag/{name}"), [value]));
+        self.may(action, &ec2_arn("volume", id), tags.chain(more)).map(|()| volume)
+    }
+
+    fn may_use_key(&self, action: &str, kms_key: Option<&str>) -> Api<()> {
+        kms_key
+            .map_or(Ok(()), |it| self.may(action, it, [key("kms:ViaService", [format!("s3.{REGION}.amazonaws.com")])]))
+    }
+
+    /// `path` is `bucket/key`.
+    pub fn get_object(&self, path: &str) -> Api<Object> {
+        self.may("s3:GetObject", &arn::s3(REGION, path), [])?;
+        if !self.cloud.objects.contains_key(path) {
+            self.may("s3:ListBucket", &arn::s3(REGION, path.split('/').next().unwrap_or_default()), [])?;
+        }
+        self.may_use_key("kms:Decrypt", self.cloud.encrypted.get(path).map(String::as_str))?;
+        self.cloud.object(path).map(|bytes| Object { version: format!("\"{:.32}\"", sha256_hex(&bytes)), bytes })
+    }
+
+    pub fn put_object(&mut self, path: &str, body: &[u8], condition: Condition, kms_key: Option<&str>) -> Api<()> {
+        self.may("s3:PutObject", &arn::s3(REGION, path), [])?;
+        self.may_use_key("kms:GenerateDataKey", kms_key)?;
+        let holds = match condition {
+            Condition::Always => true,
+            Condition::Absent => !self.cloud.objects.contains_key(path),
+            Condition::Unchanged(version) => self.get_object(path)?.version == version,
+        };
+        if !holds {
+            return Err(ApiError::new(412, "PreconditionFailed", "At least one of the pre-conditions did not hold"));
+        }
+        self.cloud.put(path, body.into());
+        self.cloud.encrypted.extend(kms_key.map(|key| (path.into(), key.into())));
+        Ok(())
+    }
+
+    pub fn delete_object(&mut self, path: &str) -> Api<()> {
+        self.may("s3:DeleteObject", &arn::s3(REGION, path), []).map(|()| _ = self.cloud.objects.remove(path))
+    }
+
+    pub fn list_objects(&self, bucket: &str, prefix: &str) -> Api<Vec<String>> {
+        self.may("s3:ListBucket", &arn::s3(REGION, bucket), [])?;
+        let keys = self.cloud.objects.keys().filter_map(|path| path.strip_prefix(bucket)?.strip_prefix('/'));
+        Ok(keys.filter(|key| key.starts_with(prefix)).map(String::from).collect())
+    }
+
+    pub fn volumes(&mut self, tag_keys: &[String]) -> Api<Vec<Volume>> {
+        self.may("ec2:DescribeVolumes", "*", []).map(|()| self.cloud.ec2.describe(tag_keys))
+    }
+
+    pub fn attach(&mut self, volume: &str, instance: &str, device: &str) -> Api<()> {
+        self.may_on_instance("ec2:AttachVolume", instance, None)?;
+        if let Some(kms_key) = self.may_on_volume("ec2:AttachVolume", volume, None)?.kms_key {
+            let granted = self.may("kms:CreateGrant", &kms_key, [key("kms:GrantIsForAWSResource", [true])]);
+            granted.map_err(|_| ApiError::new(400, "CustomerKeyHasBeenRevoked", "The key was revoked"))?;
+        }
+        self.cloud.attach(volume, instance, device)
+    }
+
+    pub fn detach(&mut self, volume: &str, instance: &str) -> Api<()> {
+        self.may_on_instance("ec2:DetachVolume", instance, None)?;
+        self.may_on_volume("ec2:DetachVolume", volume, None)?;
+        self.cloud.ec2.detach(volume, instance)
+    }
+
+    pub fn tag(&mut self, volume: &str, name: &str, value: &str) -> Api<()> {
+        self.may_on_volume("ec2:CreateTags", volume, Some(key("aws:TagKeys", [name])))?;
+        self.cloud.ec2.tag(volume, name, value)
+    }
+
+    pub fn instances(&self, ids: &[InstanceId]) -> Api<Vec<OtherInstance>> {
+        self.may("ec2:DescribeInstances", "*", [])?;
+        Ok(ids.iter().filter_map(|id| self.cloud.describe_instance(id)).collect())
+    }
+
+    pub fn checks_addresses(&self, instance: &str) -> Api<bool> {
+        self.may_on_instance("ec2:DescribeInstanceAttribute", instance, None)?;
+        Ok(self.cloud.instances[instance].checks_addresses)
+    }
+
+    pub fn set_address_check(&mut self, instance: &str, on: bool) -> Api<()> {
+        self.may_on_instance(
+            "ec2:ModifyInstanceAttribute",
+            instance,
+            Some(key("ec2:Attribute/SourceDestCheck", [on])),
+        )?;
+        self.cloud.instances.get_mut(instance).unwrap().checks_addresses = on;
+        Ok(())
+    }
+
+    pub fn route_tables(&self, tag_key: &str) -> Api<Vec<RouteTable>> {
+        self.may("ec2:DescribeRouteTables", "*", [])?;
+        Ok(Vec::from_iter(self.cloud.vpc.tags.iter().any(|tag| tag == tag_key).then(|| self.cloud.route_table())))
+    }
+
+    fn may_on_table(&self, action: &str, table: &str) -> Api<()> {
+        let tags = self.cloud.vpc.tags.iter().map(|name| key(&format!("ec2:ResourceTag/{name}"), ["owned"]));
+        self.may(action, &ec2_arn("route-table", table), tags)
+    }
+
+    pub fn create_route(&mut self, table: &str, destination: IpNet, interface: &str) -> Api<()> {
+        self.may_on_table("ec2:CreateRoute", table)?;
+        self.cloud.add_route(destination, interface)
+    }
+
+    pub fn delete_route(&mut self, table: &str, destination: IpNet) -> Api<()> {
+        self.may_on_table("ec2:DeleteRoute", table)?;
+        let absent = || ApiError::new(400, "InvalidRoute.NotFound", format!("no route for {destination}"));
+        self.cloud.vpc.routes.remove(&destination).map(drop).ok_or_else(absent)
+    }
+
+    pub fn zones_from(&mut self, name: &str) -> Api<Vec<Zone>> {
+        self.may("route53:ListHostedZonesByName", "*", [])?;
+        self.cloud.route53.zones_from(name)
+    }
+
+    pub fn zone(&mut self, id: &str) -> Api<Zone> {
+        self.may("route53:GetHostedZone", &zone_arn(id), [])?;
+        Ok(self.cloud.route53.zone(id)?.zone.clone())
+    }
+
+    pub fn page(&mut self, id: &str, from: [&str; 3], size: usize) -> Api<(Vec<RecordSet>, Option<RecordSet>)> {
+        self.may("route53:ListResourceRecordSets", &zone_arn(id), [])?;
+        self.cloud.route53.page(id, from, size)
+    }
+
+    pub fn change(&mut self, id: &str, changes: &[Change]) -> Api<String> {
+        let sets = || changes.iter().map(|(Change::Create(set) | Change::Delete(set))| set);
+        let names = key("route53:ChangeResourceRecordSetsNormalizedRecordNames", sets().map(|set| &set.name));
+        let kinds = key("route53:ChangeResourceRecordSetsRecordTypes", sets().map(|set| &set.kind));
+        self.may("route53:ChangeResourceRecordSets", &zone_arn(id), [names, kinds])?;
+        self.cloud.route53.change(id, changes)
+    }
+
+    pub fn is_in_sync(&mut self, change: &str) -> Api<bool> {
+        self.may("route53:GetChange", &arn::route53(REGION, &format!("change/{change}")), [])?;
+        self.cloud.route53.is_in_sync(change)
+    }
+}

@@ -1,0 +1,58 @@
+//! Files. Those under a mount point are the volume's, and go where it goes.
+
+use crate::world::State;
+use agent_core::names::VolumeId;
+use agent_core::paths;
+use agent_core::ports::Content;
+use std::collections::{BTreeMap, BTreeSet};
+
+pub type Tree = BTreeMap<String, Content>;
+
+pub(crate) fn names_in(tree: &Tree, directory: &str) -> Vec<String> {
+    let folder = format!("{}/", directory.trim_end_matches('/'));
+    let below = tree.range(folder.clone()..).map_while(|(path, _)| path.strip_prefix(&folder));
+    below.filter_map(|rest| rest.split('/').next()).collect::<BTreeSet<_>>().into_iter().map(String::from).collect()
+}
+
+impl State {
+    pub(crate) fn volume_at(&self, instance: &str, path: &str) -> Result<Option<VolumeId>, String> {
+        let machine = &self.machines[instance];
+        let Some(mount) = machine.mounts.iter().rfind(|mount| path.starts_with(&mount.path)) else { return Ok(None) };
+        let disk = machine.disks.iter().find(|(_, disk)| disk.number == mount.number);
+        Ok(Some(disk.ok_or("Input/output error")?.0.clone()))
+    }
+
+    /// A volume is always mounted at the same place, so its files keep their whole paths.
+    pub(crate) fn tree(&mut self, instance: &str, path: &str) -> Result<&mut Tree, String> {
+        Ok(match self.volume_at(instance, path)? {
+            Some(volume) => &mut self.platter(&volume).files,
+            None => &mut self.machine(instance).files,
+        })
+    }
+
+    pub(crate) fn read_file(&mut self, instance: &str, path: &str) -> Result<Option<Content>, String> {
+        Ok(self.tree(instance, path)?.get(path).cloned())
+    }
+
+    pub(crate) fn write_file(&mut self, instance: &str, path: &str, content: Content) -> Result<(), String> {
+        let old = self.tree(instance, path)?.insert(path.into(), content);
+        if let Some(old) = old.filter(|_| path == paths::ETCD_HOSTS) {
+            self.machine(instance).pods.values_mut().for_each(|pod| _ = pod.old_hosts.get_or_insert(old.text()));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn list_files(&mut self, instance: &str, directory: &str) -> Result<Vec<String>, String> {
+        let mut names = names_in(self.tree(instance, directory)?, directory);
+        if let Some(volume) = self.volume_at(instance, directory)?.filter(|it| directory == paths::mount_point(it)) {
+            names.extend(self.platter(&volume).root.clone());
+        }
+        Ok(names)
+    }
+
+    /// Takes a directory's files out of their tree.
+    pub(crate) fn take_files(&mut self, instance: &str, directory: &str) -> Result<Tree, String> {
+        let folder = format!("{directory}/");
+        Ok(self.tree(instance, directory)?.extract_if(.., |path, _| path.starts_with(&folder)).collect())
+    }
+}

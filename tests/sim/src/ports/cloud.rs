@@ -1,0 +1,170 @@
+//! AWS.
+
+use super::{SimPorts, local_error};
+use crate::cloud::{Api, Caller};
+use agent_core::names::{DnsName, InstanceId, VolumeId, ZoneId};
+use agent_core::ports::*;
+use async_trait::async_trait;
+use ipnet::IpNet;
+use std::time::SystemTime;
+
+impl SimPorts {
+    async fn ask<T>(&self, action: &str, target: &str, work: impl FnOnce(&mut Caller) -> Api<T>) -> Outcome<T> {
+        self.aws(action, target, |state| work(&mut state.cloud.caller(&self.instance))).await
+    }
+}
+
+fn path(bucket: Bucket, key: &str) -> (String, String) {
+    let path = format!("{}/{key}", bucket.name);
+    (arn::s3(bucket.region, &path), path)
+}
+
+#[async_trait]
+impl Metadata for SimPorts {
+    async fn get(&self, path: &str) -> Outcome<Option<Vec<u8>>> {
+        self.call("metadata:Get", path, |state| Ok(state.cloud.instances[&self.instance].metadata(path))).await
+    }
+
+    async fn time(&self) -> Outcome<SystemTime> {
+        self.call("metadata:GetTime", "", |state| Ok(state.now() - state.clock_step)).await
+    }
+}
+
+#[async_trait]
+impl S3 for SimPorts {
+    async fn get(&self, bucket: Bucket<'_>, key: &str) -> Outcome<Option<Object>> {
+        let (arn, path) = path(bucket, key);
+        match self.ask("s3:GetObject", &arn, |it| it.get_object(&path)).await {
+            Err(fault) if fault.code == "NoSuchKey" => Ok(None),
+            other => other.map(Some),
+        }
+    }
+
+    async fn put(&self, bucket: Bucket<'_>, key: &str, body: &[u8], condition: Condition<'_>) -> Outcome<bool> {
+        let (arn, path) = path(bucket, key);
+        match self.ask("s3:PutObject", &arn, |it| it.put_object(&path, body, condition, bucket.kms_key)).await {
+            Err(fault) if ["PreconditionFailed", "NoSuchKey"].contains(&fault.code.as_str()) => Ok(false),
+            other => other.map(|()| true),
+        }
+    }
+
+    async fn list(&self, bucket: Bucket<'_>, prefix: &str) -> Outcome<Vec<String>> {
+        self.ask("s3:ListBucket", &arn::s3(bucket.region, bucket.name), |it| it.list_objects(bucket.name, prefix)).await
+    }
+
+    async fn delete(&self, bucket: Bucket<'_>, key: &str) -> Outcome<()> {
+        let (arn, path) = path(bucket, key);
+        self.ask("s3:DeleteObject", &arn, |it| it.delete_object(&path)).await
+    }
+
+    async fn upload(&self, bucket: Bucket<'_>, key: &str, from: &str) -> Outcome<()> {
+        let file = self
+            .on_host("files:Get", from, |state, id| state.read_file(id, from)?.ok_or("No such file".into()))
+            .await?;
+        self.put(bucket, key, &file.bytes, Condition::Always).await.map(drop)
+    }
+
+    async fn download(&self, bucket: Bucket<'_>, key: &str, to: &str) -> Outcome<()> {
+        let (arn, path) = path(bucket, key);
+        let object = self.ask("s3:GetObject", &arn, |it| it.get_object(&path)).await?;
+        self.call("files:Write", to, |state| {
+            state.write_file(&self.instance, to, Content::private(object.bytes)).map_err(local_error)
+        })
+        .await
+    }
+}
+
+#[async_trait]
+impl Ec2 for SimPorts {
+    async fn volumes(&self, _: &str, tag_keys: &[String]) -> Outcome<Vec<Volume>> {
+        self.ask("ec2:DescribeVolumes", "*", |it| it.volumes(tag_keys)).await
+    }
+
+    async fn attach(&self, region: &str, volume: &VolumeId, instance: &InstanceId, device: &str) -> Outcome<()> {
+        self.ask("ec2:AttachVolume", &arn::ec2(region, "volume", volume), |it| it.attach(volume, instance, device))
+            .await
+    }
+
+    async fn detach(&self, region: &str, volume: &VolumeId, instance: &InstanceId) -> Outcome<()> {
+        self.aws("ec2:DetachVolume", &arn::ec2(region, "volume", volume), |state| {
+            let harms = **instance != self.instance || state.machine(instance).is_in_use(volume);
+            state.harm_if(harms, || format!("{} detached {volume}, which {instance} was using", self.instance));
+            state.cloud.caller(&self.instance).detach(volume, instance)
+        })
+        .await
+    }
+
+    async fn tag(&self, region: &str, volume: &VolumeId, key: &str, value: &str) -> Outcome<()> {
+        self.ask("ec2:CreateTags", &arn::ec2(region, "volume", volume), |it| it.tag(volume, key, value)).await
+    }
+
+    async fn instances(&self, _: &str, ids: &[InstanceId]) -> Outcome<Vec<OtherInstance>> {
+        self.ask("ec2:DescribeInstances", "*", |it| it.instances(ids)).await
+    }
+
+    async fn checks_addresses(&self, region: &str, id: &InstanceId) -> Outcome<bool> {
+        self.ask("ec2:DescribeInstanceAttribute", &arn::ec2(region, "instance", id), |it| it.checks_addresses(id)).await
+    }
+
+    async fn stop_checking_addresses(&self, region: &str, id: &InstanceId) -> Outcome<()> {
+        self.ask("ec2:ModifyInstanceAttribute", &arn::ec2(region, "instance", id), |it| it.set_address_check(id, false))
+            .await
+    }
+
+    async fn route_tables(&self, _: &str, tag_key: &str) -> Outcome<Vec<RouteTable>> {
+        self.ask("ec2:DescribeRouteTables", "*", |it| it.route_tables(tag_key)).await
+    }
+
+    async fn create_route(&self, region: &str, table: &str, destination: IpNet, interface: &str) -> Outcome<()> {
+        self.ask("ec2:CreateRoute", &arn::ec2(region, "route-table", table), |it| {
+            it.create_route(table, destination, interface)
+        })
+        .await
+    }
+
+    async fn delete_route(&self, region: &str, table: &str, destination: IpNet) -> Outcome<()> {
+        self.ask("ec2:DeleteRoute", &arn::ec2(region, "route-table", table), |it| it.delete_route(table, destination))
+            .await
+    }
+}
+
+#[async_trait]
+impl Route53 for SimPorts {
+    async fn zones_named(&self, _: &str, name: &DnsName) -> Outcome<Vec<Zone>> {
+        let zones = self.ask("route53:ListHostedZonesByName", "*", |it| it.zones_from(name)).await?;
+        Ok(zones.into_iter().filter(|zone| zone.name == **name).collect())
+    }
+
+    async fn zone(&self, _: &str, id: &ZoneId) -> Outcome<Zone> {
+        self.ask("route53:GetHostedZone", id, |it| it.zone(id)).await
+    }
+
+    async fn records(&self, _: &str, zone: &ZoneId, name: &DnsName) -> Outcome<Vec<RecordSet>> {
+        let (sets, _) = self.ask("route53:ListResourceRecordSets", zone, |it| it.page(zone, [name, "", ""], 8)).await?;
+        Ok(sets.into_iter().filter(|set| set.name == **name).collect())
+    }
+
+    async fn change(&self, region: &str, zone: &ZoneId, changes: &[Change]) -> Outcome<String> {
+        self.aws("route53:ChangeResourceRecordSets", &arn::route53(region, &format!("hostedzone/{zone}")), |state| {
+            for change @ (Change::Create(set) | Change::Delete(set)) in changes {
+                let by_name = set.name.split('.').next().filter(|label| label.starts_with("etcd-"));
+                let by_set = set
+                    .multivalue
+                    .as_deref()
+                    .filter(|it| it.contains("/member/") && matches!(change, Change::Create(_)));
+                if let Some(member) = by_name.or(by_set).and_then(|owner| owner.chars().last()) {
+                    let harms = !state.holds_lock(&self.instance, member);
+                    state.harm_if(harms, || {
+                        format!("{} changed {} without holding slot {member}", self.instance, set.name)
+                    });
+                }
+            }
+            state.cloud.caller(&self.instance).change(zone, changes)
+        })
+        .await
+    }
+
+    async fn is_in_sync(&self, _: &str, change: &str) -> Outcome<bool> {
+        self.ask("route53:GetChange", change, |it| it.is_in_sync(change)).await
+    }
+}

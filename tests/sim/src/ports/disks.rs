@@ -1,0 +1,120 @@
+//! Block devices and mounts.
+
+use super::{SimPorts, local_error};
+use crate::machine::Platter;
+use crate::world::State;
+use agent_core::names::VolumeId;
+use agent_core::phases::marks;
+use agent_core::ports::*;
+use async_trait::async_trait;
+
+impl SimPorts {
+    async fn on_disk<T>(
+        &self,
+        action: &str,
+        disk: &Disk,
+        work: impl FnOnce(&mut State, &VolumeId) -> Result<T, String>,
+    ) -> Outcome<T> {
+        self.call(action, &disk.name, |state| {
+            let volume = state.machine(&self.instance).open(disk).map_err(local_error)?;
+            match state.machine(&self.instance).is_in_use(&volume) {
+                true => Err(local_error("Device or resource busy".into())),
+                false if state.platter(&volume).unreadable => Err(local_error("Input/output error".into())),
+                false => work(state, &volume).map_err(local_error),
+            }
+        })
+        .await
+    }
+}
+
+#[async_trait]
+impl Disks for SimPorts {
+    async fn list(&self) -> Outcome<Vec<Disk>> {
+        self.local("disks:List", "", |machine| Ok(machine.disks.values().cloned().collect())).await
+    }
+
+    async fn follow(&self, path: &str) -> Outcome<Option<String>> {
+        self.local("disks:GetLink", path, |machine| Ok(machine.follow(path))).await
+    }
+
+    async fn driverless_controllers(&self) -> Outcome<Vec<String>> {
+        self.local("disks:ListControllers", "", |it| {
+            Ok(Vec::from_iter((!it.nvme_driver).then(|| "0000:00:1f.0".into())))
+        })
+        .await
+    }
+
+    async fn mounts(&self) -> Outcome<Vec<Mount>> {
+        self.local("disks:ListMounts", "", |machine| Ok(machine.mounts.clone())).await
+    }
+
+    async fn is_in_use(&self, disk: &Disk) -> Outcome<bool> {
+        self.local("disks:GetUse", &disk.name, |machine| Ok(machine.is_in_use(&machine.open(disk)?))).await
+    }
+
+    async fn probe(&self, disk: &Disk) -> Outcome<Probe> {
+        self.on_disk("disks:GetProbe", disk, |state, volume| Ok(state.platter(volume).probe.clone())).await
+    }
+
+    async fn root_entries(&self, disk: &Disk) -> Outcome<Vec<String>> {
+        self.on_disk("disks:ListRoot", disk, |state, volume| Ok(state.platter(volume).root.clone())).await
+    }
+
+    /// In two steps, like the real mkfs, so that it can be cut short with only its backups written.
+    async fn format(&self, disk: &Disk, seen: &Probe, format: &Format) -> Outcome<()> {
+        let made = Signature {
+            kind: format.filesystem.name().into(),
+            uuid: Some(format.uuid),
+            label: Some(format.label.clone()),
+        };
+        self.on_disk("disks:FormatBegin", disk, |state, volume| {
+            let Platter { probe, precious, formats, .. } = state.platter(volume).clone();
+            (probe == *seen).then_some(()).ok_or("its contents changed")?;
+            state.harm_if(precious, || format!("{volume} was formatted with data on it"));
+            let probe = Probe { remains: vec![Signature { label: None, ..made.clone() }], ..Probe::default() };
+            *state.platter(volume) = Platter { probe, formats: formats + 1, ..Platter::default() };
+            Ok(())
+        })
+        .await?;
+        self.on_disk(
+            "disks:FormatEnd",
+            disk,
+            |state, volume| Ok(_ = state.platter(volume).probe.signature.insert(made)),
+        )
+        .await
+    }
+
+    async fn check(&self, disk: &Disk, _: Filesystem) -> Outcome<Checked> {
+        let damaged = self.on_disk("disks:Check", disk, |state, volume| Ok(state.platter(volume).damaged)).await?;
+        Ok(if damaged {
+            Checked::Damaged("UNEXPECTED INCONSISTENCY; RUN fsck MANUALLY.".into())
+        } else {
+            Checked::Sound
+        })
+    }
+
+    async fn mount(&self, disk: &Disk, _: Filesystem, path: &str) -> Outcome<()> {
+        self.on_disk("disks:Mount", disk, |state, volume| {
+            state.platter(volume).probe.signature.as_ref().ok_or("wrong fs type, bad superblock")?;
+            let by_tag = state.cloud.ec2.volume(volume).tags.contains_key(marks::USED_TAG);
+            let by_store = state.cloud.objects.keys().any(|key| key.ends_with(&marks::used_key(volume)));
+            state.harm_if(!by_tag && !by_store, || format!("{volume} was mounted before it was marked as used"));
+            state.harm_if(!path.ends_with(&**volume), || format!("{volume} was mounted at {path}"));
+            state.platter(volume).precious = true;
+            let mount =
+                Mount { path: path.into(), source: disk.to_string(), number: disk.number.clone(), read_only: false };
+            state.machine(&self.instance).mounts.push(mount);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn unmount(&self, path: &str) -> Outcome<()> {
+        self.local("disks:Unmount", path, |machine| {
+            (!machine.busy_mounts.contains(path)).then_some(()).ok_or("Device or resource busy")?;
+            machine.mounts.retain(|mount| mount.path != path);
+            Ok(())
+        })
+        .await
+    }
+}

@@ -1,0 +1,196 @@
+//! Files, the kernel and systemd.
+
+use super::SimPorts;
+use crate::machine::Machine;
+use agent_core::pki::Secret;
+use agent_core::ports::*;
+use async_trait::async_trait;
+use ipnet::IpNet;
+use std::time::SystemTime;
+
+#[async_trait]
+impl Files for SimPorts {
+    async fn read(&self, path: &str) -> Outcome<Option<Content>> {
+        self.on_host("files:Get", path, |state, id| state.read_file(id, path)).await
+    }
+
+    async fn write(&self, path: &str, content: &Content) -> Outcome<()> {
+        self.on_host("files:Write", path, |state, id| state.write_file(id, path, content.clone())).await
+    }
+
+    async fn write_if(&self, path: &str, content: &Content, expected: Option<&[u8]>) -> Outcome<bool> {
+        self.on_host("files:Write", path, |state, id| {
+            match state.read_file(id, path)?.map(|it| it.bytes).as_deref() == expected {
+                true => state.write_file(id, path, content.clone()).map(|()| true),
+                false => Ok(false),
+            }
+        })
+        .await
+    }
+
+    async fn overwrite(&self, path: &str, content: &Content) -> Outcome<()> {
+        self.on_host("files:Overwrite", path, |state, id| {
+            state.tree(id, path)?.get_mut(path).ok_or("No such file or directory")?.bytes.clone_from(&content.bytes);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn copy(&self, from: &str, to: &str) -> Outcome<()> {
+        self.on_host("files:Write", to, |state, id| {
+            let content = state.read_file(id, from)?.ok_or("No such file or directory")?;
+            state.write_file(id, to, Content::private(content.bytes))
+        })
+        .await
+    }
+
+    async fn move_directory(&self, from: &str, to: &str) -> Outcome<()> {
+        self.on_host("files:Move", to, |state, id| {
+            state.list_files(id, to)?.is_empty().then_some(()).ok_or("Directory not empty")?;
+            let moved = state.take_files(id, from)?;
+            (!moved.is_empty()).then_some(()).ok_or("No such file or directory")?;
+            moved.into_iter().try_for_each(|(path, content)| state.write_file(id, &path.replacen(from, to, 1), content))
+        })
+        .await
+    }
+
+    async fn remove_scratch(&self, path: &str) -> Outcome<()> {
+        self.on_host("files:Remove", path, |state, id| {
+            path.rsplit('/')
+                .next()
+                .filter(|name| name.starts_with(SCRATCH_PREFIX))
+                .ok_or("it is not a scratch directory")?;
+            state.take_files(id, path).map(drop)
+        })
+        .await
+    }
+
+    async fn tail(&self, path: &str) -> Outcome<String> {
+        self.on_host("files:Get", path, |state, id| Ok(state.read_file(id, path)?.ok_or("No such file")?.text())).await
+    }
+
+    async fn remove(&self, path: &str) -> Outcome<()> {
+        self.on_host("files:Remove", path, |state, id| Ok(_ = state.tree(id, path)?.remove(path))).await
+    }
+
+    async fn list(&self, directory: &str) -> Outcome<Vec<String>> {
+        self.on_host("files:List", directory, |state, id| state.list_files(id, directory)).await
+    }
+}
+
+#[async_trait]
+impl Host for SimPorts {
+    fn now(&self) -> SystemTime {
+        self.world.lock().now()
+    }
+
+    async fn random(&self) -> Outcome<[u8; 32]> {
+        self.on_host("host:GetRandom", "", |state, _| Ok(std::array::from_fn(|_| state.random.u8(..)))).await
+    }
+
+    async fn kubeadm(&self, words: &[&str], scratch: &str) -> Outcome<()> {
+        self.on_host("host:Kubeadm", words[2], |state, id| state.kubeadm(id, words, scratch)).await
+    }
+
+    async fn run_in_image(&self, image: &str, _: &str, words: &[String]) -> Outcome<()> {
+        self.on_host("host:RunInImage", image, |state, id| state.etcdutl(id, words)).await
+    }
+
+    async fn keeps_sources(&self, range: IpNet) -> Outcome<bool> {
+        self.local("host:GetNatRule", "", |machine| Ok(machine.nat_exemptions.contains(&range))).await
+    }
+
+    async fn keep_sources(&self, range: IpNet) -> Outcome<()> {
+        self.local("host:AddNatRule", "", |machine| Ok(_ = machine.nat_exemptions.insert(range))).await
+    }
+
+    async fn resources(&self) -> Outcome<Resources> {
+        self.local("host:GetResources", "", |_| Ok(Resources { cpus: 2, memory_mib: 7680 })).await
+    }
+
+    async fn mtu(&self) -> Outcome<u32> {
+        self.local("host:GetMtu", "", |_| Ok(9001)).await
+    }
+
+    async fn has_cgroup_v2(&self) -> Outcome<bool> {
+        self.local("host:GetCgroups", "", |machine| Ok(machine.cgroup_v2)).await
+    }
+
+    async fn has_module(&self, name: &str) -> Outcome<bool> {
+        self.local("host:GetModule", name, |machine| Ok(machine.loaded_modules.contains(name))).await
+    }
+
+    async fn load_module(&self, name: &str) -> Outcome<()> {
+        self.local("host:LoadModule", name, |machine| machine.load_module(name)).await
+    }
+
+    async fn sysctl(&self, key: &str) -> Outcome<Option<String>> {
+        self.local("host:GetSysctl", key, |machine| Ok(machine.sysctls.get(key).cloned())).await
+    }
+
+    async fn set_sysctl(&self, key: &str, value: &str) -> Outcome<()> {
+        self.local("host:SetSysctl", key, |machine| machine.set_sysctl(key, value)).await
+    }
+
+    async fn swaps(&self) -> Outcome<Vec<String>> {
+        self.local("host:ListSwaps", "", |machine| Ok(machine.swaps.clone())).await
+    }
+
+    async fn swap_off(&self, path: &str) -> Outcome<()> {
+        self.local("host:SwapOff", path, |machine| {
+            machine.swaps.retain(|swap| swap != path);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn version_of(&self, program: &str) -> Outcome<Option<String>> {
+        self.local("host:GetVersion", program, |machine| Ok(machine.programs.get(program).cloned())).await
+    }
+
+    async fn cni_versions(&self, plugin: &str) -> Outcome<Option<Vec<String>>> {
+        self.local("host:GetCniVersions", plugin, |machine| Ok(machine.plugins.get(plugin).cloned())).await
+    }
+
+    async fn run_credential_plugin(&self, words: &[String], _: &[(String, String)]) -> Outcome<Secret> {
+        let output = |machine: &mut Machine| {
+            machine.programs.get(&words[0]).map(Secret::new).ok_or("it is not installed".into())
+        };
+        self.local("host:GetCredential", &words[0], output).await
+    }
+}
+
+#[async_trait]
+impl Systemd for SimPorts {
+    async fn unit(&self, name: &str) -> Outcome<Unit> {
+        self.local("systemd:GetUnit", name, |machine| Ok(machine.unit(name))).await
+    }
+
+    async fn jobs(&self) -> Outcome<Vec<Job>> {
+        self.local("systemd:ListJobs", "", |machine| Ok(machine.jobs())).await
+    }
+
+    async fn reload(&self) -> Outcome<()> {
+        self.local("systemd:Reload", "", |machine| {
+            machine.reload();
+            Ok(())
+        })
+        .await
+    }
+
+    async fn enable(&self, name: &str) -> Outcome<()> {
+        self.local("systemd:Enable", name, |machine| machine.enable(name)).await
+    }
+
+    async fn run(&self, verb: Verb, name: &str) -> Outcome<Option<String>> {
+        self.local(&format!("systemd:{verb:?}"), name, |machine| machine.run(verb, name)).await
+    }
+
+    async fn journal(&self, name: &str, lines: usize) -> Outcome<String> {
+        Ok(self.log(name, lines).await?.join("\n"))
+    }
+
+    async fn log(&self, name: &str, _: usize) -> Outcome<Vec<String>> {
+        self.local("systemd:GetLog", name, |machine| Ok(Vec::from_iter(machine.crash(name)))).await
+    }
+}

@@ -1,0 +1,98 @@
+//! DNS, the container runtime, kubelet, the API server and etcd.
+
+use super::SimPorts;
+use crate::etcd::Process;
+use crate::world::State;
+use agent_core::fault::{Fault, Kind, Step};
+use agent_core::ports::{Answer, ApiAccess, Network, Outcome, Reply, Request, RuntimeStatus};
+use async_trait::async_trait;
+use serde_json::json;
+use std::net::IpAddr;
+
+#[async_trait]
+impl Network for SimPorts {
+    async fn query(&self, server: Option<IpAddr>, name: &str, kind: &str) -> Outcome<Answer> {
+        self.call("dns:Get", name, |state| Ok(state.resolver.query(&mut state.cloud.route53, server, name, kind))).await
+    }
+
+    async fn runtime_status(&self, socket: &str) -> Outcome<RuntimeStatus> {
+        self.local("runtime:GetStatus", socket, |machine| {
+            machine.is_up("containerd.service").then_some(()).ok_or("Connection refused")?;
+            let systemd = machine
+                .text(agent_core::paths::CONTAINERD_CONFIG)
+                .is_some_and(|it| it.contains("SystemdCgroup = true"));
+            let config =
+                json!({ "containerd": { "runtimes": { "runc": { "options": { "SystemdCgroup": systemd } } } } });
+            Ok(RuntimeStatus {
+                runtime_ready: true,
+                network_ready: machine.has_cni_config(),
+                message: String::new(),
+                config,
+            })
+        })
+        .await
+    }
+
+    async fn get(&self, url: &str) -> Outcome<Reply> {
+        let port: u16 = url.split([':', '/']).nth(4).unwrap().parse().unwrap();
+        self.on_host("health:Get", url, |state, id| {
+            let machine = state.machine(id);
+            let is_up = match (port, machine.etcd_on(port - 2).cloned()) {
+                (_, Some(etcd)) => return Ok(state.etcd_health(id, &etcd)),
+                (10248, _) => machine.is_up("kubelet.service"),
+                (10257, _) => machine.runs("kube-controller-manager"),
+                (10259, _) => machine.runs("kube-scheduler"),
+                _ => false,
+            };
+            is_up.then(|| Reply { status: 200, body: b"ok".into() }).ok_or("Connection refused".into())
+        })
+        .await
+    }
+
+    async fn api(&self, access: &ApiAccess, path: &str, request: Request<'_>) -> Outcome<Reply> {
+        let verb = if matches!(request, Request::Get | Request::Ask(_)) { "Get" } else { "Change" };
+        let answer = match request {
+            Request::Ask(body) | Request::Post(body) if path.starts_with("/v3/") => {
+                self.call(&format!("etcd:{verb}"), path, |state| {
+                    let (status, body) = match member_at(state, &self.instance, access) {
+                        Some((host, etcd)) => state
+                            .etcd_call(&host, &etcd, path, body)
+                            .map_or_else(|why| (503, json!({ "message": why })), |it| (200, it)),
+                        None => return Ok(Err(Step::Tcp)),
+                    };
+                    Ok(Ok(Reply { status, body: body.to_string().into() }))
+                })
+                .await?
+            }
+            _ => {
+                self.call(&format!("api:{verb}"), path, |state| {
+                    let now = state.now();
+                    Ok(state
+                        .finds_api(&self.instance, &access.endpoint)
+                        .map(|()| state.cluster.answer(&access.credential, path, request, now)))
+                })
+                .await?
+            }
+        };
+        answer.map_err(|step| unreachable(access, step))
+    }
+
+    async fn etcd_snapshot(&self, access: &ApiAccess, path: &str) -> Outcome<()> {
+        self.on_host("etcd:Snapshot", &access.endpoint, |state, id| {
+            member_at(state, id, access).ok_or("Connection refused")?;
+            let snapshot = state.take_snapshot();
+            state.write_file(id, path, snapshot)
+        })
+        .await
+    }
+}
+
+fn member_at(state: &State, instance: &str, access: &ApiAccess) -> Option<(String, Process)> {
+    let (address, port) = access.endpoint.trim_start_matches("https://").rsplit_once(':')?;
+    state.etcd_for(instance, address, port.parse().ok()?)
+}
+
+fn unreachable(access: &ApiAccess, step: Step) -> Fault {
+    let host = access.endpoint.split(['/', ':']).nth(3).unwrap_or_default().into();
+    Fault::new(Kind::Unreachable { host, step }, "GET", &access.endpoint, "no answer")
+}

@@ -1,0 +1,64 @@
+//! What most scenarios need.
+
+pub use agent_core::fault::Step;
+pub use agent_core::finding::Code;
+pub use agent_core::paths;
+pub use agent_sim::faults::Effect;
+pub use agent_sim::{Instance, World, example, secs};
+pub use tokio::time::sleep;
+
+use agent_core::admin::member::Membership;
+use agent_core::config::{self, ClusterConfig};
+use agent_core::names::Label;
+
+/// Ends all injected faults, and asserts that the node then converges with no restart.
+pub async fn heals(world: &World, node: &Instance) {
+    world.cloud(|cloud| cloud.faults.clear());
+    node.converges().await;
+}
+
+pub async fn all_converge(nodes: &[Instance]) {
+    for node in nodes {
+        node.converges().await;
+    }
+}
+
+/// One etcd cluster, on a group of its own.
+pub fn etcd_only() -> String {
+    example::CONFIG.replace("[etcd.events]\nmembers = [\"a\", \"b\", \"c\"]", "[groups.etcd]\nrole = \"etcd\"")
+}
+
+async fn three(world: &World, config: &str, group: &str) -> [Instance; 3] {
+    world.manage(config).await;
+    let nodes = ['a', 'b', 'c'].map(|zone| world.launch(group, zone));
+    all_converge(&nodes).await;
+    nodes
+}
+
+pub async fn three_members(world: &World) -> [Instance; 3] {
+    three(world, &etcd_only(), "etcd").await
+}
+
+pub async fn three_control_planes(world: &World) -> [Instance; 3] {
+    three(world, example::CONFIG, "control-plane").await
+}
+
+pub fn parsed(text: &str) -> ClusterConfig {
+    config::load("cluster.toml", text.as_bytes()).unwrap().config
+}
+
+pub fn name(member: char) -> Label {
+    member.to_string().parse().unwrap()
+}
+
+/// `agent cluster publish`.
+pub async fn publish(world: &World, text: &str) {
+    let ((ports, store), config) = (world.operator(), parsed(text));
+    let change = agent_core::admin::publish::examine(&ports, &store, &config, text.as_bytes()).await.unwrap();
+    change.upload(&ports, &store, &config, text.as_bytes()).await.unwrap();
+}
+
+/// What `agent member` sees on this node.
+pub async fn membership(node: &Instance) -> Membership {
+    Membership::read(&node.ports(), paths::BOOT_CONFIG).await.unwrap()
+}

@@ -1,0 +1,200 @@
+//! Making and changing the store, and who may do what to it.
+
+use crate::prelude::*;
+use agent_core::admin::credentials::refresh_token;
+use agent_core::admin::publish::examine;
+use agent_core::pki::{Authority, Secret};
+use agent_core::ports::{ApiAccess, Change, Condition, Credential, RecordSet};
+use agent_sim::cloud::Quirk;
+use std::collections::BTreeSet;
+
+scenarios!(
+    init_from_two_places_at_once,
+    init_replaces_nothing,
+    init_leaves_a_joined_clusters_store_alone,
+    publish_shows_the_difference_and_loses_no_race,
+    everything_is_written_with_the_kms_key,
+    token_for_someone_elses_cluster,
+    stolen_worker,
+    roles_of_the_first_release_still_join,
+);
+
+const KEY: &str = "arn:aws:kms:us-west-2:123456789012:key/1234";
+
+async fn init_from_two_places_at_once(world: World) {
+    world.empty_store(example::CONFIG);
+    let (first, second) = tokio::join!(world.init(example::CONFIG), world.init(example::CONFIG));
+    let created =
+        [first.unwrap(), second.unwrap()].concat().into_iter().filter(|line| line.starts_with("created")).count();
+    world.cloud(|cloud| {
+        assert_eq!(created, cloud.objects.len());
+        let authority = Authority::parse(cloud.stored("pki/private/ca.pem").unwrap().as_bytes()).unwrap();
+        assert_eq!(cloud.stored("pki/ca.crt"), Some(authority.certificates));
+    });
+}
+
+async fn init_replaces_nothing(world: World) {
+    let _members = three_members(&world).await;
+    let before = world.cloud(|cloud| cloud.objects.clone());
+    assert!(world.init(&etcd_only()).await.unwrap().iter().all(|line| line.starts_with("kept")));
+    assert!(world.init(example::CONFIG).await.unwrap_err().to_string().contains("agent cluster publish"));
+    assert!(world.cloud(|cloud| cloud.objects == before));
+    world.cloud(|cloud| cloud.unstore("pki/private/etcd/ca.pem"));
+    assert!(world.init(&etcd_only()).await.unwrap_err().to_string().contains("would split the cluster"));
+}
+
+async fn init_leaves_a_joined_clusters_store_alone(world: World) {
+    let before = world.cloud(|cloud| cloud.objects.clone());
+    assert!(world.init(example::CONFIG).await.unwrap_err().to_string().contains("--import-pki"));
+    publish(&world, example::CONFIG).await;
+    assert!(world.cloud(|cloud| cloud.objects == before));
+}
+
+async fn publish_shows_the_difference_and_loses_no_race(world: World) {
+    let _members = three_members(&world).await;
+    let (ports, store) = world.operator();
+    let examine = async |text: &str| examine(&ports, &store, &parsed(text), text.as_bytes()).await;
+    let new = etcd_only().replace("58", "99") + "[containerd.config]\npassword = \"hunter2\"\n";
+    let change = examine(&new).await.ok().unwrap();
+    let shown = change.difference.join("\n");
+    assert!(shown.contains("\n-maxPods = 58\n+maxPods = 99") && !shown.contains("hunter2"), "{shown}");
+    publish(&world, &etcd_only().replace("58", "77")).await;
+    let lost = change.upload(&ports, &store, &parsed(&new), new.as_bytes()).await.unwrap_err();
+    assert!(
+        lost.to_string().contains("changed while")
+            && world.cloud(|cloud| cloud.stored("cluster.toml").unwrap().contains("77"))
+    );
+    for (bad, words) in [
+        (new.replace("name = \"demo", "name = \"x.demo"), "names cannot change"),
+        (new + "[control_plane]\nmanaged = false", "abandon"),
+    ] {
+        assert!(examine(&bad).await.err().unwrap().to_string().contains(words));
+    }
+}
+
+/// With every setting that a policy has a statement for.
+fn everything() -> String {
+    let config = example::with_one_member().replace("[etcd.main]", &format!("[etcd.main]\nkms_key = \"{KEY}\""));
+    let config = config.replace("labels =", "publish_dns = true\nlabels =");
+    config
+        + &format!(
+            "[store]\nkms_key = \"{KEY}\"\n[status]\nreport_to_store = true\n[backups]\nevery = \"30s\"\nkeep = 1\n"
+        )
+}
+
+async fn everything_is_written_with_the_kms_key(world: World) {
+    world.manage(&everything()).await;
+    all_converge(&[world.member('a'), world.worker()]).await;
+    world.cloud(|cloud| {
+        assert!(cloud.objects.len() > 12 && cloud.objects.keys().all(|path| cloud.encrypted[path] == KEY))
+    });
+}
+
+async fn token_for_someone_elses_cluster(world: World) {
+    let ca = world.cloud(|cloud| (cloud.unstore("join/token"), cloud.unstore("pki/ca.crt")).1).unwrap();
+    let (worker, (ports, store)) = (world.worker(), world.operator());
+    worker.names(Code::StoreObjectMissing, &["pki/ca.crt"]).await;
+    let credential = Credential::Certificate(Secret::new("admin"));
+    let admin = ApiAccess { endpoint: "https://api.test".into(), ca: String::from_utf8(ca).unwrap(), credential };
+    assert_eq!(refresh_token(&ports, &store, &admin, secs(600)).await.unwrap().len(), 2);
+    assert!(refresh_token(&ports, &store, &admin, secs(600)).await.unwrap()[0].starts_with("kept"));
+    worker.converges().await;
+    let other = ApiAccess { ca: Authority::generate("other", ports.host.now()).unwrap().certificates, ..admin };
+    assert!(
+        refresh_token(&ports, &store, &other, secs(600)).await.unwrap_err().to_string().contains("current context")
+    );
+}
+
+async fn stolen_worker(world: World) {
+    world.manage(&everything()).await;
+    let nodes = [world.member('a'), world.worker()];
+    all_converge(&nodes).await;
+    let [member, worker] = nodes.each_ref().map(|node| node.id.as_str());
+    world.cloud(|cloud| {
+        let (paths, volume) = (Vec::from_iter(cloud.objects.keys().cloned()), cloud.volume_of("main", 'b'));
+        let zone = cloud.route53.first_zone().zone.id.clone();
+        let mut caller = cloud.caller(worker);
+        let readable = paths
+            .iter()
+            .filter(|path| caller.get_object(path).is_ok())
+            .map(|path| &path["example-state/demo/".len()..]);
+        assert_eq!(Vec::from_iter(readable), ["cluster.toml", "join/token", "pki/ca.crt"]);
+        assert!(["pki/private/", "backups/"].iter().all(|folder| paths.iter().any(|path| path.contains(folder))));
+        let report =
+            |id: &str| format!("example-state/demo/status/arn:aws:ec2:us-west-2:123456789012:instance/{id}.json");
+        let mut targets = paths.iter().cloned().chain([report(member), report(worker)]);
+        assert_eq!(
+            targets.find(|path| caller.put_object(path, b"", Condition::Always, None).is_ok()),
+            Some(report(worker))
+        );
+        for (name, status) in [("api", 403), ("etcd-a", 403), ("other.nodes", 400)] {
+            let (name, kind) = (example::record(name), "A".into());
+            let absent =
+                RecordSet { name, kind, ttl: 1, values: vec!["192.0.2.1".into()], multivalue: None, routing: None };
+            assert_eq!(caller.change(&zone, &[Change::Delete(absent)]).unwrap_err().status, status);
+        }
+        let others = [
+            caller.attach(&volume, worker, "/dev/sdf"),
+            caller.set_address_check(member, false),
+            caller.set_address_check(worker, true),
+        ];
+        assert_eq!(others.map(|refused| refused.unwrap_err().status), [403; 3]);
+    });
+}
+
+async fn roles_of_the_first_release_still_join(world: World) {
+    let new_actions = ["ec2:DescribeInstanceAttribute", "ec2:ModifyInstanceAttribute"];
+    world.cloud(|cloud| cloud.iam.withheld = new_actions.map(|action| ("control-plane".into(), action.into())).into());
+    let mut node = world.member('a');
+    node.until(secs(120), "readiness", |status| status.ready).await;
+    sleep(secs(5)).await;
+    let path = "/var/lib/bootstrap-agent/config.json";
+    let kept = node.machine(|machine| machine.text(path)).unwrap();
+    assert!(kept.contains("\"managed\": false,"), "{kept}");
+    node.machine(|machine| machine.write(path, &kept.replace("\"managed\": false,", "")));
+    world.cloud(|cloud| cloud.faults.calls.clear());
+    node.restart_agent();
+    node.names(Code::PermissionDenied, &[new_actions[0]]).await;
+    assert!(node.status().ready && world.cloud(|cloud| cloud.faults.changes().is_empty()));
+}
+
+/// A life in which every action is needed: a bad attach, a zone that is not yet delegated, and a worker that goes.
+async fn some_finding_names(world: &World, group: &str, action: &str) {
+    world.manage(&everything()).await;
+    let servers = world.cloud(|cloud| {
+        let main = cloud.volume_of("main", 'a');
+        cloud.ec2.volume(&main).kms_key = Some(KEY.into());
+        cloud.ec2.quirks.extend((action == "ec2:DetachVolume").then_some(Quirk::NeverPlugged));
+        cloud.iam.withheld.insert((group.into(), action.into()));
+        cloud.route53.first_zone().delegated_to.clone()
+    });
+    let mut nodes = vec![world.member('a'), world.worker()];
+    for second in 0..900 {
+        let status = nodes[usize::from(group == "nodes")].status();
+        if status.findings.iter().any(|finding| format!("{finding:?}").contains(action)) {
+            return;
+        }
+        match second {
+            120 if group != "nodes" => nodes.remove(1).terminate(),
+            240 => world.cloud(|cloud| cloud.route53.first_zone().delegated_to.clear()),
+            600 => world.cloud(|cloud| cloud.route53.first_zone().delegated_to.clone_from(&servers)),
+            _ => {}
+        }
+        sleep(secs(1)).await;
+    }
+    panic!("{group} does without {action}: {:#?}", nodes[0].status().findings);
+}
+
+#[test]
+fn every_action_in_a_policy_is_needed_and_named() {
+    for group in ["control-plane", "nodes"] {
+        let actions: BTreeSet<String> = agent_sim::simulate(1, async |world| {
+            world.empty_store(&everything());
+            world.cloud(|cloud| cloud.iam.actions(group))
+        });
+        assert!(actions.len() > 10, "{actions:?}");
+        for action in actions {
+            agent_sim::simulate(1, async |world| some_finding_names(&world, group, &action).await);
+        }
+    }
+}
