@@ -15,6 +15,11 @@ pub fn with_one_member() -> String {
     CONFIG.replace(r#"["a", "b", "c"]"#, r#"["a"]"#).replace("instances = 3", "instances = 1")
 }
 
+/// One etcd cluster, on a group of its own.
+pub fn with_dedicated_etcd() -> String {
+    CONFIG.replace("[etcd.events]\nmembers = [\"a\", \"b\", \"c\"]", "[groups.etcd]\nrole = \"etcd\"")
+}
+
 pub fn user_data(group: &str) -> String {
     USER_DATA.replace("control-plane", group)
 }

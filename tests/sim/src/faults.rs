@@ -2,8 +2,10 @@
 
 use crate::cloud::ApiError;
 use agent_core::fault::Step;
+use std::time::Duration;
+use tokio::time::Instant;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Effect {
     /// The call fails and has no effect.
     Refuse(ApiError),
@@ -27,7 +29,11 @@ pub struct Rule {
 impl Rule {
     /// Hits the next call only, instead of all.
     pub fn once(&mut self) -> &mut Self {
-        self.times = 1;
+        self.times(1)
+    }
+
+    pub fn times(&mut self, calls: usize) -> &mut Self {
+        self.times = calls;
         self
     }
 
@@ -48,6 +54,9 @@ pub struct Call {
     /// An IAM action such as `ec2:AttachVolume`, or a local one such as `files:Write`.
     pub action: String,
     pub target: String,
+    /// Since the first call.
+    pub at: Duration,
+    pub fault: Option<Effect>,
 }
 
 impl Call {
@@ -68,6 +77,9 @@ pub struct Faults {
     pub calls: Vec<Call>,
     /// How many calls a rule has hit.
     pub hits: usize,
+    /// The chance that any other call goes wrong in some way.
+    pub noise: Option<(fastrand::Rng, f64)>,
+    started: Option<Instant>,
 }
 
 impl Faults {
@@ -83,11 +95,48 @@ impl Faults {
 
     pub fn clear(&mut self) {
         self.rules.clear();
+        self.noise = None;
     }
 
     /// Logs a call, and says what is to happen to it.
     pub fn admit(&mut self, caller: &str, action: &str, target: &str) -> Option<Effect> {
-        self.calls.push(Call { caller: caller.into(), action: action.into(), target: target.into() });
+        let fault = self.by_rule(action, target).or_else(|| self.by_chance());
+        self.hits += usize::from(fault.is_some());
+        self.log(caller, action, target, fault.clone());
+        fault
+    }
+
+    /// Puts something that happens to an instance into the log.
+    pub fn note(&mut self, instance: &str, event: &str) {
+        self.log(instance, "***", event, None);
+    }
+
+    fn log(&mut self, caller: &str, action: &str, target: &str, fault: Option<Effect>) {
+        let at = self.started.get_or_insert_with(Instant::now).elapsed();
+        self.calls.push(Call { caller: caller.into(), action: action.into(), target: target.into(), at, fault });
+    }
+
+    /// The last changes, faults and events, a line each.
+    pub fn trace(&self, lines: usize) -> String {
+        let telling: Vec<_> = self.calls.iter().filter(|call| call.is_change() || call.fault.is_some()).collect();
+        let line = |Call { caller, action, target, at, fault }: &Call| {
+            let fault = fault.as_ref().map(|fault| format!("  <- {fault:?}")).unwrap_or_default();
+            format!("{:9.3}s {caller} {action} {target}{fault}\n", at.as_secs_f64())
+        };
+        telling[telling.len().saturating_sub(lines)..].iter().map(|call| line(call)).collect()
+    }
+
+    fn by_chance(&mut self) -> Option<Effect> {
+        let (random, chance) = self.noise.as_mut()?;
+        (random.f64() < *chance).then(|| match random.u8(..4) {
+            0 => Effect::Refuse(ApiError::new(500, "InternalError", "by chance")),
+            1 => Effect::Refuse(ApiError::new(503, "RequestLimitExceeded", "by chance")),
+            2 => Effect::Drop(Step::Reply),
+            _ => Effect::LoseReply,
+        })
+    }
+
+    fn by_rule(&mut self, action: &str, target: &str) -> Option<Effect> {
         let rule = self
             .rules
             .iter_mut()
@@ -97,7 +146,6 @@ impl Faults {
             return None;
         }
         rule.times -= 1;
-        self.hits += 1;
         Some(rule.effect.clone())
     }
 

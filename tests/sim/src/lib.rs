@@ -10,6 +10,7 @@
 )]
 
 mod certificate;
+pub mod chaos;
 pub mod cloud;
 pub mod cluster;
 pub mod etcd;

@@ -148,10 +148,32 @@ pub fn simulate<T>(seed: u64, scenario: impl AsyncFnOnce(World) -> T) -> T {
             clock_step: Duration::ZERO,
             random: fastrand::Rng::with_seed(seed),
         })));
-        let result = scenario(world.clone()).await;
-        assert_eq!(world.lock().harm, Vec::<String>::new(), "seed {seed}");
-        result
+        let _trace = TraceOnFailure(seed, world.clone());
+        let harm = async {
+            while world.lock().harm.is_empty() {
+                sleep(Duration::from_millis(100)).await;
+            }
+        };
+        let result = tokio::select! {
+            biased;
+            () = harm => None,
+            result = scenario(world.clone()) => Some(result),
+        };
+        let harm = world.lock().harm.join("\n");
+        assert!(harm.is_empty(), "{harm}");
+        result.unwrap()
     })
+}
+
+struct TraceOnFailure(u64, World);
+
+impl Drop for TraceOnFailure {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let state = self.1.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+            eprintln!("seed {} failed. It ended like this:\n{}", self.0, state.cloud.faults.trace(40));
+        }
+    }
 }
 
 impl World {

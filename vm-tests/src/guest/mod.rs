@@ -82,7 +82,7 @@ impl Guest {
         let images = if lab.control_plane.is_none() { "systemd.wants=lab-images.service" } else { "" };
         let arguments = format!(
             "root=UUID={ROOT_UUID} rw console=ttyS0 quiet mitigations=off no_timer_check init_on_alloc=0 \
-             transparent_hugepage=never audit=0 nowatchdog systemd.wants=lab-status.socket systemd.wants=lab-shell.service {enabled} {images}"
+             transparent_hugepage=never audit=0 nowatchdog norandmaps systemd.wants=lab-status.socket systemd.wants=lab-shell.service {enabled} {images}"
         );
         let mut qemu = command("qemu-system-x86_64", &machine);
         qemu.args(["-smbios", &format!("type=1,manufacturer=Amazon EC2,serial={uuid}"), "-append", &arguments]);

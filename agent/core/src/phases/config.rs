@@ -87,12 +87,14 @@ fn describe(identity: &Identity, config: &ClusterConfig, managed: bool) -> Resul
     node.map(Arc::new).map_err(|problem| invalid(vec![problem]))
 }
 
-async fn offer(ports: &Ports, identity: &Identity) -> Result<(Kept, Arc<Node>), Finding> {
+async fn offer(ports: &Ports, identity: &Identity, old: Option<&Kept>) -> Result<(Kept, Arc<Node>), Finding> {
     let (boot, store) = (&identity.boot, Store::new(identity.boot.store.clone(), &identity.instance.region));
     let bytes = store.require(ports, CLUSTER_CONFIG).await?;
     let config = load(boot, &bytes)?;
     let matters = config.groups.get(&boot.group).is_some_and(|group| group.role != Role::Worker);
-    let managed = matters && is_managed(ports, &store, &config).await?;
+    // Keys that go missing do not make a cluster someone else's.
+    let was_managed = config.is_managed().is_none() && old.is_some_and(|old| old.managed);
+    let managed = matters && (was_managed || is_managed(ports, &store, &config).await?);
     let kept = Kept { boot: boot.clone(), text: text::decode(&bytes).unwrap_or_default(), converged: false, managed };
     Ok((kept, describe(identity, &config, managed)?))
 }
@@ -142,7 +144,7 @@ impl Phase for ConfigPhase {
         let urgent = kept.is_some() && (self.copy_is_fresh || (node_is_ready && !converged));
         let offered = match urgent {
             true => None,
-            false => Some(offer(ports, identity).await),
+            false => Some(offer(ports, identity, kept.as_ref().map(|(kept, _)| kept)).await),
         };
         self.copy_is_fresh = kept.is_none() && matches!(offered, Some(Ok(_)));
         self.rest = Duration::from_secs(match &offered {

@@ -218,7 +218,7 @@ impl Phase for PkiPhase {
 
     fn decide(_: &Arc<Node>, seen: &Seen) -> Next<Act, Arc<Keys>> {
         match seen.acts.is_empty() {
-            true => Next::Ready(seen.keys.clone().into(), format!("{} certificates are good", seen.count)),
+            true => Next::Ready(seen.keys.clone().into(), format!("good certificates: {}", seen.count)),
             false => Next::Do(seen.acts.clone()),
         }
     }

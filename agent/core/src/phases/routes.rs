@@ -153,7 +153,7 @@ impl Phase for RoutesPhase {
             (_, Some(finding)) => Next::Refuse(finding),
             (_, None) => {
                 let tables = crate::text::list(seen.tables.iter().map(|table| &table.id));
-                Next::Ready((), format!("{} pod CIDRs in {tables}", seen.owners.len()))
+                Next::Ready((), format!("pod CIDRs in {tables}: {}", seen.owners.len()))
             }
         }
     }

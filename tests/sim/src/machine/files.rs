@@ -36,6 +36,11 @@ impl State {
 
     pub(crate) fn write_file(&mut self, instance: &str, path: &str, content: Content) -> Result<(), String> {
         let old = self.tree(instance, path)?.insert(path.into(), content);
+        let saved = format!("{}/originals-v1{path}", paths::STATE);
+        let is_saved =
+            [saved.clone(), saved + ".absent"].iter().any(|it| self.machines[instance].files.contains_key(it));
+        let needs_no_copy = [paths::STATE, "/mnt/master-"].iter().any(|ours| path.starts_with(ours));
+        self.harm_if(!is_saved && !needs_no_copy, || format!("{instance} wrote {path} without saving what was there"));
         if let Some(old) = old.filter(|_| path == paths::ETCD_HOSTS) {
             self.machine(instance).pods.values_mut().for_each(|pod| _ = pod.old_hosts.get_or_insert(old.text()));
         }

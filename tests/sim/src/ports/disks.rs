@@ -100,6 +100,16 @@ impl Disks for SimPorts {
             let by_store = state.cloud.objects.keys().any(|key| key.ends_with(&marks::used_key(volume)));
             state.harm_if(!by_tag && !by_store, || format!("{volume} was mounted before it was marked as used"));
             state.harm_if(!path.ends_with(&**volume), || format!("{volume} was mounted at {path}"));
+            let members = |state: &mut State, path: &str| {
+                let volume = state.cloud.ec2.all().into_iter().find(|it| path.ends_with(&*it.id));
+                volume.and_then(|it| {
+                    it.tags.iter().find(|(key, _)| key.starts_with(marks::ETCD_TAG_PREFIX))?.1.chars().next()
+                })
+            };
+            let (member, others) = (members(state, path), state.machine(&self.instance).mounts.clone());
+            let holds_two =
+                others.iter().any(|other| members(state, &other.path).zip(member).is_some_and(|(a, b)| a != b));
+            state.harm_if(holds_two, || format!("{} mounted the volumes of two members", self.instance));
             state.platter(volume).precious = true;
             let mount =
                 Mount { path: path.into(), source: disk.to_string(), number: disk.number.clone(), read_only: false };

@@ -2,31 +2,58 @@
 
 use crate::prelude::*;
 use crate::slots::{each_ends_with_one_whole_slot, move_all_volumes_to_zone_a};
+use agent_sim::faults::Call;
 use agent_sim::simulate;
 
-/// The indexes, among all calls of a member's first boot, of those that change something.
-fn changing_calls() -> Vec<usize> {
-    simulate(1, async |world| {
-        world.member('a').converges().await;
+/// Plays `start` once to learn the new node's calls. Then plays it again for each change that the node makes,
+/// and kills its agent just before that change, and just after.
+fn killed_at_every_change(start: impl AsyncFn(&World) -> Vec<Instance>) -> usize {
+    let changes: Vec<usize> = simulate(1, async |world| {
+        let nodes = start(&world).await;
+        let before = world.cloud(|cloud| cloud.faults.calls.len());
+        nodes[0].converges().await;
+        let is_ours = |call: &Call| call.is_change() && call.caller == nodes[0].id;
         world.cloud(|cloud| {
-            cloud.faults.calls.iter().enumerate().filter(|(_, call)| call.is_change()).map(|(index, _)| index).collect()
+            cloud.faults.calls[before..].iter().enumerate().filter(|it| is_ours(it.1)).map(|it| it.0).collect()
         })
-    })
+    });
+    for (index, after_effect) in changes.iter().flat_map(|index| [(*index, false), (*index, true)]) {
+        simulate(1, async |world| {
+            let mut nodes = start(&world).await;
+            world.cloud(|cloud| _ = cloud.faults.inject("", Effect::Freeze { after_effect }).after(index).once());
+            nodes[0].until(secs(120), "the chosen call", |_| world.cloud(|cloud| cloud.faults.hits == 1)).await;
+            nodes[0].restart_agent();
+            nodes[0].converges().await;
+        });
+    }
+    changes.len()
 }
 
 #[test]
-fn killed_just_before_and_just_after_every_change() {
-    let calls = changing_calls();
-    assert!(calls.len() > 50, "{calls:?}");
-    for (index, after_effect) in calls.into_iter().flat_map(|index| [(index, false), (index, true)]) {
-        simulate(1, async |world| {
-            world.cloud(|cloud| _ = cloud.faults.inject("", Effect::Freeze { after_effect }).after(index).once());
-            let mut node = world.member('a');
-            node.until(secs(120), "the chosen call", |_| world.cloud(|cloud| cloud.faults.hits == 1)).await;
-            node.restart_agent();
-            each_ends_with_one_whole_slot(&world, &[node]).await;
-        });
-    }
+fn member_that_joins_is_killed_at_every_change() {
+    assert!(killed_at_every_change(async |world| vec![world.member('a')]) > 50);
+}
+
+#[test]
+fn founder_is_killed_at_every_change() {
+    let found = async |world: &World| {
+        world.manage(&example::with_one_member().replace("[etcd.events]\nmembers = [\"a\"]", "")).await;
+        world.cloud(|cloud| cloud.route53.sync_delay = secs(1));
+        vec![world.member('a')]
+    };
+    assert!(killed_at_every_change(found) > 100);
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    let life = agent_sim::chaos::live(0);
+    assert!(life.faults > 50 && life.boots > 10, "{life:?}");
+    assert_eq!(agent_sim::chaos::live(0), life);
+}
+
+#[test]
+fn clusters_live_through_random_faults() {
+    (1..6).for_each(|seed| _ = agent_sim::chaos::live(seed));
 }
 
 #[test]

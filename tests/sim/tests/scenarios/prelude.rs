@@ -3,6 +3,7 @@
 pub use agent_core::fault::Step;
 pub use agent_core::finding::Code;
 pub use agent_core::paths;
+pub use agent_sim::example::with_dedicated_etcd as etcd_only;
 pub use agent_sim::faults::Effect;
 pub use agent_sim::{Instance, World, example, secs};
 pub use tokio::time::sleep;
@@ -21,11 +22,6 @@ pub async fn all_converge(nodes: &[Instance]) {
     for node in nodes {
         node.converges().await;
     }
-}
-
-/// One etcd cluster, on a group of its own.
-pub fn etcd_only() -> String {
-    example::CONFIG.replace("[etcd.events]\nmembers = [\"a\", \"b\", \"c\"]", "[groups.etcd]\nrole = \"etcd\"")
 }
 
 async fn three(world: &World, config: &str, group: &str) -> [Instance; 3] {
