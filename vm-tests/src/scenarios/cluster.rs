@@ -251,7 +251,10 @@ fn not_delegated(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
 
 fn cached_as_missing(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
     let guest = &guests[0];
-    let late = |cloud: &mut Cloud| Ok(cloud.route53.sync_delay = std::time::Duration::from_secs(3600));
+    let late = |cloud: &mut Cloud| {
+        cloud.route53.sync_delay = std::time::Duration::from_secs(3600);
+        Ok(())
+    };
     republish(lab, guest, late, Code::RecordNotInSync, "change")?;
     lab.dns.flush_cache()?;
     eventually(30, "a look-up", || {
@@ -283,7 +286,10 @@ fn another_clusters(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
 }
 
 fn outside_the_zone(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
-    let wrong_zone = |cloud: &mut Cloud| Ok(cloud.edit_config("zone = \"demo.example.com\"", "zone = \"example.net\""));
+    let wrong_zone = |cloud: &mut Cloud| {
+        cloud.edit_config("zone = \"demo.example.com\"", "zone = \"example.net\"");
+        Ok(())
+    };
     republish(lab, &guests[0], wrong_zone, Code::NameOutsideZone, "api.internal")?;
     let published = lab.agent("cluster publish -").text_from(&config())?;
     ensure!(published.contains("+zone = \"demo.example.com\""), "{published}");

@@ -1,10 +1,12 @@
 //! Guest scenarios. A boot is slow, so the scenarios of a suite share their guests; each can also run alone.
 
+#[expect(clippy::ptr_arg, reason = "a suite's scenarios share one signature, and some add or remove guests")]
 pub mod cluster;
 mod diagnosis;
 mod kubeadm;
 mod member;
 mod network_add_on;
+#[expect(clippy::ptr_arg, reason = "as for `cluster`")]
 mod quorum;
 mod volumes;
 mod worker;

@@ -22,9 +22,11 @@ const LIST_NAMES_EVERY: Duration = Duration::from_secs(300);
 #[derive(Default)]
 pub struct CleanupPhase {
     unknown_since: BTreeMap<InstanceId, Instant>,
-    /// The API's sets with their owners, and when they were listed.
-    listed: Option<(Vec<(ZoneId, RecordSet, String)>, Instant)>,
+    listed: Option<(Vec<OwnedSet>, Instant)>,
 }
+
+/// One of the API's sets, with its owner.
+type OwnedSet = (ZoneId, RecordSet, String);
 
 #[derive(Clone)]
 pub enum Act {
@@ -44,7 +46,7 @@ impl fmt::Display for Act {
 type Input = (Arc<Node>, ApiAccess);
 
 impl CleanupPhase {
-    async fn api_sets(&mut self, ports: &Ports, node: &Node) -> Result<Vec<(ZoneId, RecordSet, String)>, Finding> {
+    async fn api_sets(&mut self, ports: &Ports, node: &Node) -> Result<Vec<OwnedSet>, Finding> {
         let Some(dns) = node.dns.as_ref().filter(|_| node.has_api_names()) else { return Ok(Vec::new()) };
         if let Some((sets, _)) = self.listed.as_ref().filter(|(_, at)| at.elapsed() < LIST_NAMES_EVERY) {
             return Ok(sets.clone());

@@ -25,10 +25,13 @@ pub async fn last_message(ports: &Ports, log: &str) -> Option<String> {
     crate::redact::secrets(&messages.join("\n")).lines().rfind(|message| !message.is_empty()).map(String::from)
 }
 
+/// Who spoke, and what they said.
+type Words = (&'static str, String);
+
 /// Says why static pods do not answer.
 #[derive(Default)]
 pub struct Witness {
-    heard: BTreeMap<String, (Instant, Option<(&'static str, String)>)>,
+    heard: BTreeMap<String, (Instant, Option<Words>)>,
 }
 
 impl Witness {
@@ -59,7 +62,7 @@ async fn own_words(ports: &Ports, pod: &str) -> Option<String> {
     last_message(ports, &format!("{folder}/{run}.log")).await
 }
 
-async fn kubelets_words(ports: &Ports, pod: &str) -> Option<(&'static str, String)> {
+async fn kubelets_words(ports: &Ports, pod: &str) -> Option<Words> {
     let log = ports.systemd.log(kubelet::UNIT, 200).await.ok()?;
     Some(("kubelet says", log.into_iter().rfind(|line| line.contains(pod) && line.contains("err="))?))
 }

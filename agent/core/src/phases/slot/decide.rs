@@ -21,9 +21,8 @@ pub fn next(spec: &EtcdSpec, node: &Node, survey: &Survey) -> Next {
     if let Some((member, lock)) = &survey.unrecognised_lock {
         let summary =
             format!("this instance holds {lock} as member {member}, which its tags, the config or etcd no longer say");
-        let fix = format!(
-            "Put back the volume's tags and the member's name. If the member was removed, terminate this instance."
-        );
+        let fix =
+            "Put back the volume's tags and the member's name. If the member was removed, terminate this instance.";
         return Next::Refuse(Finding::new(Code::SlotIncomplete, summary).fixed_by(fix));
     }
     if let Some(leaving) = survey.candidates.iter().find(|candidate| candidate.standing == Standing::Leaving) {
