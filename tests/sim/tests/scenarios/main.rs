@@ -1,20 +1,26 @@
 //! Scenarios on the simulated world, each named after what goes wrong.
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a panic fails the test")]
 
-/// Makes each scenario a test, and lists them all for the check of the catalogue.
+/// Makes each scenario a test, and lists them all for the check of the catalogue. The two share one run.
 macro_rules! scenarios {
     ($($name:ident),* $(,)?) => {
-        pub const ALL: &[fn() -> std::collections::BTreeSet<agent_core::finding::Code>] = &[$(|| {
-            agent_sim::simulate(1, async |world| {
-                $name(world.clone()).await;
-                world.with(|state| state.cleared.clone())
-            })
-        }),*];
+        pub const ALL: &[fn() -> crate::Codes] = &[$(cleared_by::$name),*];
+
+        mod cleared_by {
+            $(pub fn $name() -> crate::Codes {
+                static CLEARED: std::sync::OnceLock<crate::Codes> = std::sync::OnceLock::new();
+                let play = async |world: agent_sim::World| {
+                    super::$name(world.clone()).await;
+                    world.with(|state| state.cleared.clone())
+                };
+                CLEARED.get_or_init(|| agent_sim::simulate(1, play)).clone()
+            })*
+        }
 
         mod run {
             $(#[test]
             fn $name() {
-                agent_sim::simulate(1, super::$name);
+                super::cleared_by::$name();
             })*
         }
     };
@@ -39,6 +45,8 @@ mod store;
 
 use agent_core::finding::Code;
 
+type Codes = std::collections::BTreeSet<Code>;
+
 #[test]
 fn every_code_in_the_catalogue_is_raised_and_cleared() {
     let modules = [
@@ -57,7 +65,7 @@ fn every_code_in_the_catalogue_is_raised_and_cleared() {
         reporting::ALL,
         slots::ALL,
     ];
-    let cleared: std::collections::BTreeSet<Code> = modules.concat().iter().flat_map(|scenario| scenario()).collect();
+    let cleared: Codes = modules.concat().iter().flat_map(|scenario| scenario()).collect();
     let untested: Vec<_> = Code::ALL.iter().filter(|code| !cleared.contains(code)).collect();
     assert!(untested.is_empty(), "no scenario raises and clears {untested:?}");
 }
