@@ -60,8 +60,22 @@ pub fn play(cache: &Cache, keep: bool) -> Result<()> {
     let lab = Lab::start(cache, "demo", false)?;
     progress("Booting two guests; their kernels take a minute or two");
     println!("\n{STORY}");
-    let (started, mut accounts) = (Instant::now(), [(); 2].map(|()| Progress::default()));
     let guests = cluster::boot(&lab)?;
+    narrate(&lab, &guests)?;
+    if keep {
+        progress(
+            "It stays up until Ctrl-C. In another terminal:\n    cargo lab shell\n    cargo lab kubectl get nodes,pods -o wide",
+        );
+        loop {
+            std::thread::park();
+        }
+    }
+    Ok(())
+}
+
+/// Follows two guests from power-on to a working cluster. It is also a scenario, so that the demo is tested.
+pub fn narrate(lab: &Lab, guests: &[Guest]) -> Result<()> {
+    let (started, mut accounts) = (Instant::now(), [(); 2].map(|()| Progress::default()));
     eventually(2 * guest::PATIENCE, "the cluster", || {
         let statuses = guests.iter().map(Guest::status).collect::<Result<Vec<_>>>()?;
         statuses
@@ -77,16 +91,7 @@ pub fn play(cache: &Cache, keep: bool) -> Result<()> {
     ));
     println!("\n{}\n", guests[0].sh("agent status || true")?);
     progress("Checking the cluster from outside the agent");
-    cluster::verify(&lab, &guests, |fact| println!("    {fact}"))?;
-    if keep {
-        progress(
-            "It stays up until Ctrl-C. In another terminal:\n    cargo lab shell\n    cargo lab kubectl get nodes,pods -o wide",
-        );
-        loop {
-            std::thread::park();
-        }
-    }
-    Ok(())
+    cluster::verify(lab, guests, |fact| println!("    {fact}"))
 }
 
 /// A command in the network namespace of the demo that is running.

@@ -19,7 +19,7 @@ pub const SUITE: Suite<Vec<Guest>> = Suite {
     by_default: false,
     boot,
     scenarios: &[
-        ("from-an-empty-bucket", |lab, guests| verify(lab, guests, drop)),
+        ("from-an-empty-bucket", |lab, guests| crate::demo::narrate(lab, guests)),
         ("worker-cannot-reach-secrets", stolen_worker),
         ("public-address-changes", public_address),
         ("terminated-worker-is-cleaned-up", terminated_worker),
@@ -195,6 +195,8 @@ fn stock_join(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
     let token = lab.cloud.lock().stored("join/token").context("no token")?;
     let mut guest = kubeadm::join(lab, token.trim(), &format!("{}:6443", example::record("api")))?;
     let name = guest.sh("hostname")?;
+    // kubeadm ends when kubelet has its certificate, which is before there is a Node.
+    eventually(PATIENCE, "the Node", || lab.kubectl(&format!("get node/{name}")).text())?;
     lab.kubectl(&format!("wait node/{name} --for condition=Ready --timeout {PATIENCE}s")).text()?;
     guest.sh(&format!(
         "grep {} /etc/kubernetes/kubelet.conf; not test -e /var/lib/bootstrap-agent",
