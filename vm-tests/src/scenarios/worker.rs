@@ -26,7 +26,7 @@ pub const SUITE: Suite = Suite {
 
 /// containerd is ordered after cloud-final, which starts the agent with a blocking call and then lingers.
 fn boot(lab: &Lab) -> Result<Guest> {
-    lab.cloud.lock().edit_config("mode = \"bridge\"", "mode = \"ptp\"");
+    lab.cloud.lock().edit_config("mode = \"bridge\"", "mode = \"ptp\"\nroutes = false");
     let script = "#!/bin/sh\nmkdir -p /etc/systemd/system/containerd.service.d\n\
         printf '[Unit]\\nAfter=cloud-final.service\\n' > /etc/systemd/system/containerd.service.d/late.conf\n\
         systemctl disable --now containerd\nsystemctl daemon-reload\n\
