@@ -26,17 +26,38 @@ pub struct Launch {
     pub user_data: Option<Vec<u8>>,
     /// Whether the image has the agent's unit enabled.
     pub unit_enabled: bool,
+    /// More arguments for the kernel.
+    pub kernel: String,
 }
 
 impl Launch {
     /// As the README has it: cloud-config writes the boot config and starts the unit.
     pub fn by_cloud_config(group: &str) -> Self {
-        Self { zone: 'a', user_data: Some(agent_sim::example::user_data(group).into()), unit_enabled: false }
+        Self {
+            zone: 'a',
+            user_data: Some(agent_sim::example::user_data(group).into()),
+            unit_enabled: false,
+            kernel: String::new(),
+        }
     }
 
     /// The quickest way: the unit is enabled in the image, and the user data is the boot config itself.
     pub fn from_image(group: &str, zone: char) -> Self {
-        Self { zone, user_data: Some(agent_sim::example::boot_config(group).into()), unit_enabled: true }
+        Self {
+            zone,
+            user_data: Some(agent_sim::example::boot_config(group).into()),
+            unit_enabled: true,
+            kernel: String::new(),
+        }
+    }
+
+    /// Makes the guest's clock run `factor` times slower, by overstating how fast its time stamp counter is.
+    /// It then sees a faster CPU: its deadlines are met, and its periodic work costs the host less.
+    pub fn slowed(self, factor: f64) -> Result<Self> {
+        let cpus = std::fs::read_to_string("/proc/cpuinfo")?;
+        let mhz = cpus.lines().find_map(|line| line.strip_prefix("cpu MHz")?.rsplit(' ').next()?.parse::<f64>().ok());
+        let khz = 1000.0 * factor * mhz.context("/proc/cpuinfo gives no clock rate")?;
+        Ok(Self { kernel: format!("tsc_early_khz={khz:.0} tsc=reliable clocksource=tsc"), ..self })
     }
 }
 
@@ -82,7 +103,8 @@ impl Guest {
         let images = if lab.control_plane.is_none() { "systemd.wants=lab-images.service" } else { "" };
         let arguments = format!(
             "root=UUID={ROOT_UUID} rw console=ttyS0 quiet mitigations=off no_timer_check init_on_alloc=0 \
-             transparent_hugepage=never audit=0 nowatchdog norandmaps systemd.wants=lab-status.socket systemd.wants=lab-shell.service {enabled} {images}"
+             transparent_hugepage=never audit=0 nowatchdog norandmaps systemd.wants=lab-status.socket systemd.wants=lab-shell.service {enabled} {images} {}",
+            launch.kernel
         );
         let mut qemu = command("qemu-system-x86_64", &machine);
         qemu.args(["-smbios", &format!("type=1,manufacturer=Amazon EC2,serial={uuid}"), "-append", &arguments]);
@@ -134,7 +156,7 @@ impl Guest {
     }
 
     pub fn until(&self, what: &str, mut test: impl FnMut(&Status) -> bool) -> Result<Status> {
-        eventually(PATIENCE, what, || {
+        eventually(2 * PATIENCE, what, || {
             let status = self.status()?;
             ensure!(test(&status), "\n{}", anstream::adapter::strip_str(&agent_core::view::status(&status)));
             Ok(status)

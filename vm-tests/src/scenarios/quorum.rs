@@ -39,7 +39,9 @@ pub const CONTROL_PLANES: Suite<Vec<Guest>> = Suite {
 const MEMBERS: [char; 3] = ['a', 'b', 'c'];
 
 fn launch(lab: &Lab, group: &str, member: char) -> Result<Guest> {
-    Guest::launch(lab, Launch::from_image(group, member))
+    // At their own pace, three emulated API servers on two cores miss every deadline.
+    let launch = Launch::from_image(group, member);
+    Guest::launch(lab, if group == "etcd" || lab.place.cache.kvm { launch } else { launch.slowed(3.0)? })
 }
 
 /// They are in the order of their names, and were launched in the opposite one.

@@ -42,7 +42,10 @@ fn boot(lab: &Lab) -> Result<Guest> {
     drop(cloud);
     let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
     gzip.write_all(example::boot_config("etcd").as_bytes())?;
-    let guest = Guest::launch(lab, Launch { zone: 'a', user_data: Some(gzip.finish()?), unit_enabled: true })?;
+    let guest = Guest::launch(
+        lab,
+        Launch { zone: 'a', user_data: Some(gzip.finish()?), unit_enabled: true, kernel: String::new() },
+    )?;
     guest.converges()?;
     Ok(guest)
 }

@@ -38,7 +38,10 @@ fn boot(lab: &Lab) -> Result<Guest> {
         agent_core::boot::MIME_TYPE,
         example::boot_config("nodes"),
     );
-    let guest = Guest::launch(lab, Launch { zone: 'a', user_data: Some(user_data.into()), unit_enabled: false })?;
+    let guest = Guest::launch(
+        lab,
+        Launch { zone: 'a', user_data: Some(user_data.into()), unit_enabled: false, kernel: String::new() },
+    )?;
     guest.await_shell()?;
     Ok(guest)
 }
