@@ -57,7 +57,7 @@ impl Etcd {
     }
 
     /// Writes to each running instance in turn while `work` lasts, and returns the keys that were acknowledged.
-    pub fn writing_during(
+    pub fn acknowledged_during(
         &self,
         lab: &Lab,
         prefix: &str,
@@ -70,13 +70,23 @@ impl Etcd {
             let key = format!("{prefix}-{number}");
             self.put(*members.get(number % members.len().max(1))?, &key).ok().map(|_| key)
         };
-        let written: BTreeSet<String> = std::thread::scope(|scope| {
+        std::thread::scope(|scope| {
             let writer =
                 scope.spawn(|| (0..).take_while(|_| !is_over.load(Ordering::Relaxed)).filter_map(write).collect());
             let worked = work();
             is_over.store(true, Ordering::Relaxed);
             worked.and_then(|()| writer.join().map_err(|_| anyhow!("the writer died")))
-        })?;
+        })
+    }
+
+    /// The same, for work during which etcd must be available.
+    pub fn writing_during(
+        &self,
+        lab: &Lab,
+        prefix: &str,
+        work: impl FnOnce() -> Result<()>,
+    ) -> Result<BTreeSet<String>> {
+        let written = self.acknowledged_during(lab, prefix, work)?;
         ensure!(written.len() > 10, "only {} writes were acknowledged", written.len());
         Ok(written)
     }

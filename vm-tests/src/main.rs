@@ -1,6 +1,7 @@
 //! `cargo lab`: real guests, booted in QEMU beside a local cloud, in a network namespace of their own.
 
 mod aws;
+mod contracts;
 mod control_plane;
 mod demo;
 mod dns;
@@ -64,6 +65,9 @@ enum Command {
     /// The part of `shell` that runs in the demo's network namespace
     #[command(hide = true)]
     InGuest { script: String },
+    /// The part of a scenario that runs in its guest
+    #[command(hide = true)]
+    Contracts { instance: String, serial: String },
 }
 
 fn main() -> std::process::ExitCode {
@@ -86,6 +90,7 @@ fn run(cli: Cli) -> Result<()> {
         Command::Shell { ref command } => demo::shell(&cache()?, command),
         Command::Kubectl { ref arguments } => demo::kubectl(&cache()?, arguments),
         Command::InGuest { ref script } => demo::in_guest(script),
+        Command::Contracts { ref instance, ref serial } => contracts::inside_a_guest(instance, serial),
         Command::Inside(ref task) => isolate::inside(&cache()?, task),
     }
 }

@@ -42,7 +42,11 @@ pub fn test(cache: &Cache, selection: &Selection) -> Result<()> {
     if selection.names.is_empty() {
         let moto = setup::moto(cache)?;
         progress("Running the tests that need no guest");
-        setup::cargo("test").env("MOTO_SERVER", moto).show()?;
+        setup::cargo("test --workspace --locked").env("MOTO_SERVER", moto).show()?;
+        progress("Running the simulation's proofs, optimised");
+        for proof in ["seeds", "crashes", "fleet"] {
+            setup::cargo("sim").arg(proof).show()?;
+        }
     }
     setup::prepare(cache)?;
 

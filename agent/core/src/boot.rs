@@ -5,7 +5,7 @@
 use crate::config::{Problem, Source};
 use crate::names::GroupName;
 use crate::store::StoreUrl;
-use crate::{paths, text};
+use crate::{paths, text, yaml};
 use base64::prelude::*;
 use mail_parser::{MessageParser, MimeHeaders};
 use serde::{Deserialize, Serialize};
@@ -13,8 +13,9 @@ use std::io::Read;
 
 pub const MIME_TYPE: &str = "application/vnd.bootstrap-agent+toml";
 const USER_DATA: &str = "user data";
-/// EC2 allows 16 KB of user data. These bound what it may unpack to.
-const LARGEST: u64 = 1 << 20;
+const CLOUD_CONFIG: &str = "the user data's cloud-config";
+/// EC2 allows 16 KB of user data. These bound what it may unpack to, all parts together.
+const LARGEST: usize = 1 << 20;
 const DEEPEST: usize = 4;
 const MOST_PARTS: usize = 100;
 
@@ -32,16 +33,18 @@ impl BootConfig {
 
     /// `None` if the user data is meant for something else.
     pub fn from_user_data(user_data: &[u8]) -> Result<Option<Self>, Problem> {
-        let bytes = unpack(user_data)?;
-        let text = text::decode(&bytes).unwrap_or_else(|_| String::from_utf8_lossy(&bytes).into_owned());
+        let room = &mut Room(LARGEST);
+        let bytes = room.unpack(user_data)?;
+        let decoded = text::decode(&bytes);
+        let text = decoded.clone().unwrap_or_else(|_| String::from_utf8_lossy(&bytes).into_owned());
         let text = text.trim_start();
         let starts = |prefix: &str| text.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix));
         let mut found = if ["content-type:", "mime-version:", "from "].into_iter().any(starts) {
-            // Parts may be binary, so the decoded text serves only if the bytes cannot.
-            let raw = bytes.trim_ascii_start();
-            from_mime(if raw.first().is_some_and(u8::is_ascii_alphabetic) { raw } else { text.as_bytes() })?
+            // With a binary part, it is not text as a whole.
+            let raw = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii_start();
+            from_mime(if decoded.is_ok() { text.as_bytes() } else { raw }, room)?
         } else if starts("#cloud-config") {
-            from_cloud_config(text)?
+            from_cloud_config(text, room)?
         } else if !starts("#") && text.contains("write_files:") || starts("# cloud-config") {
             let problem = Problem::new(USER_DATA, "it looks like cloud-config, which cloud-init would ignore as it is");
             return Err(problem.suggest("make its first line exactly #cloud-config"));
@@ -64,52 +67,70 @@ fn names_our_key(line: &str) -> bool {
     line.split_once(['=', ':']).is_some_and(|(key, _)| matches!(key.trim().trim_matches('"'), "store" | "group"))
 }
 
-/// Removes layers of gzip and base64. Neither TOML nor MIME nor YAML is valid base64.
-fn unpack(packed: &[u8]) -> Result<Vec<u8>, Problem> {
-    let mut bytes = packed.to_vec();
-    for _ in 0..=DEEPEST {
-        let letters = text::decode(&bytes).map(|text| text.split_whitespace().collect::<String>());
-        bytes = match letters.map(|letters| BASE64_STANDARD.decode(letters)) {
-            _ if bytes.starts_with(&[0x1f, 0x8b]) => gunzip(&bytes)?,
-            Ok(Ok(decoded)) if !decoded.is_empty() => decoded,
-            _ => return Ok(bytes),
-        };
+/// How much may still be unpacked.
+struct Room(usize);
+
+impl Room {
+    fn take(&mut self, bytes: usize) -> Result<(), Problem> {
+        self.0 = self.0.saturating_sub(bytes);
+        if self.0 > 0 { Ok(()) } else { Err(Problem::new(USER_DATA, "it unpacks to more than the limit of 1 MiB")) }
     }
-    Err(Problem::new(USER_DATA, format!("it has more than {DEEPEST} layers of gzip and base64")))
+
+    /// Removes layers of gzip and base64. Neither TOML nor MIME nor YAML is valid base64.
+    fn unpack(&mut self, packed: &[u8]) -> Result<Vec<u8>, Problem> {
+        if packed.len() > LARGEST {
+            self.take(packed.len())?;
+        }
+        let mut bytes = packed.to_vec();
+        for _ in 0..=DEEPEST {
+            let letters = text::decode(&bytes).map(|text| text.split_whitespace().collect::<String>());
+            bytes = match letters.map(|letters| BASE64_STANDARD.decode(letters)) {
+                _ if bytes.starts_with(&[0x1f, 0x8b]) => self.gunzip(&bytes)?,
+                Ok(Ok(decoded)) if !decoded.is_empty() => decoded,
+                _ => return Ok(bytes),
+            };
+        }
+        Err(Problem::new(USER_DATA, format!("it is past the limit of {DEEPEST} layers of gzip and base64")))
+    }
+
+    fn gunzip(&mut self, bytes: &[u8]) -> Result<Vec<u8>, Problem> {
+        let mut plain = Vec::new();
+        let read = flate2::read::MultiGzDecoder::new(bytes).take(self.0 as u64).read_to_end(&mut plain);
+        self.take(plain.len())?;
+        read.map(|_| plain).map_err(|error| Problem::new(USER_DATA, format!("its gzip stream is damaged: {error}")))
+    }
 }
 
-fn gunzip(bytes: &[u8]) -> Result<Vec<u8>, Problem> {
-    let mut plain = Vec::new();
-    match flate2::read::MultiGzDecoder::new(bytes).take(LARGEST + 1).read_to_end(&mut plain) {
-        Ok(length) if length as u64 <= LARGEST => Ok(plain),
-        Ok(_) => Err(Problem::new(USER_DATA, "it unpacks to more than the limit of 1 MiB")),
-        Err(error) => Err(Problem::new(USER_DATA, format!("its gzip stream is damaged: {error}"))),
+fn from_mime(bytes: &[u8], room: &mut Room) -> Result<Vec<BootConfig>, Problem> {
+    let too_many = || Problem::new(USER_DATA, format!("it is past the limit of {MOST_PARTS} MIME parts"));
+    // Counted before parsing too, since parts can nest, and the parser follows them to any depth.
+    if bytes.windows(13).filter(|word| word.eq_ignore_ascii_case(b"content-type:")).count() > 10 * MOST_PARTS {
+        return Err(too_many());
     }
-}
-
-fn from_mime(bytes: &[u8]) -> Result<Vec<BootConfig>, Problem> {
     let message =
         MessageParser::default().parse(bytes).ok_or_else(|| Problem::new(USER_DATA, "its MIME is damaged"))?;
     if message.parts.len() > MOST_PARTS {
-        return Err(Problem::new(USER_DATA, format!("it has more than {MOST_PARTS} MIME parts")));
+        return Err(too_many());
     }
     let mut found = Vec::new();
     for part in message.parts.iter().filter(|part| !part.is_multipart()) {
         let kind = part.content_type().map(|kind| format!("{}/{}", kind.ctype(), kind.subtype().unwrap_or_default()));
         let kind = kind.unwrap_or_default().to_ascii_lowercase();
         if kind == MIME_TYPE {
-            found.push(BootConfig::parse("the user data's MIME part", &unpack(part.contents())?)?);
-        } else if let Some(text) = unpack(part.contents()).ok().and_then(|bytes| text::decode(&bytes).ok())
+            found.push(BootConfig::parse("the user data's MIME part", &room.unpack(part.contents())?)?);
+        } else if let Some(text) = room.unpack(part.contents()).ok().and_then(|bytes| text::decode(&bytes).ok())
             && (kind == "text/cloud-config" || text.trim_start().starts_with("#cloud-config"))
         {
-            found.extend(from_cloud_config(&text)?);
+            found.extend(from_cloud_config(&text, room)?);
         }
+        // Another program's part may be damaged, but one that is too large could hide ours.
+        room.take(0)?;
     }
     Ok(found)
 }
 
 /// Reads the file that cloud-init is going to write, so that the agent need not wait for it.
-fn from_cloud_config(text: &str) -> Result<Vec<BootConfig>, Problem> {
+fn from_cloud_config(text: &str, room: &mut Room) -> Result<Vec<BootConfig>, Problem> {
     #[derive(Deserialize)]
     struct CloudConfig {
         #[serde(default)]
@@ -121,7 +142,7 @@ fn from_cloud_config(text: &str) -> Result<Vec<BootConfig>, Problem> {
         path: String,
         content: Option<Content>,
         #[serde(default)]
-        append: bool,
+        append: serde_json::Value,
     }
     /// Only our own file's content has to be text.
     #[derive(Deserialize)]
@@ -134,17 +155,24 @@ fn from_cloud_config(text: &str) -> Result<Vec<BootConfig>, Problem> {
     if !text.contains(paths::BOOT_CONFIG) {
         return Ok(Vec::new());
     }
-    let config: CloudConfig = serde_saphyr::from_str(text).map_err(|error| {
-        let line = error.location().map(|location| location.line() as usize);
-        let problem = Problem::new("the user data's cloud-config", "this is not valid cloud-config YAML");
-        Problem { line, ..problem.suggest("check it with `cloud-init schema --config-file FILE`") }
+    let documents: Vec<CloudConfig> = yaml::documents(CLOUD_CONFIG, text).map_err(|error| match error {
+        yaml::Error::OverLimit(problem) => problem,
+        yaml::Error::Invalid(Problem { line, .. }) => {
+            let problem = Problem::new(CLOUD_CONFIG, "this is not valid cloud-config YAML");
+            Problem { line, ..problem.suggest("check it with `cloud-init schema --config-file FILE`") }
+        }
     })?;
     // cloud-init writes them in order, so the last one stays.
     // A file that is built up in pieces is left for cloud-init to write.
-    let last = config.write_files.into_iter().rfind(|file| file.path == paths::BOOT_CONFIG);
-    match last.filter(|file| !file.append).and_then(|file| file.content) {
+    let last =
+        documents.into_iter().flat_map(|config| config.write_files).rfind(|file| file.path == paths::BOOT_CONFIG);
+    let appends = |file: &WriteFile| {
+        let word = file.append.to_string().trim_matches('"').to_ascii_lowercase();
+        ["true", "yes", "on", "1"].contains(&word.as_str())
+    };
+    match last.filter(|file| !appends(file)).and_then(|file| file.content) {
         Some(Content::Text(content)) => {
-            Ok(vec![BootConfig::parse("agent.toml in the user data", &unpack(content.as_bytes())?)?])
+            Ok(vec![BootConfig::parse("agent.toml in the user data", &room.unpack(content.as_bytes())?)?])
         }
         Some(Content::Other(_)) | None => Ok(Vec::new()),
     }

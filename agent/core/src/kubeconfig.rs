@@ -48,7 +48,8 @@ pub fn embedded(kubeconfig: &[u8]) -> Option<Issued> {
 pub(crate) async fn read_yaml(ports: &Ports, path: &str) -> Outcome<Option<Value>> {
     let Some(file) = ports.files.read(path).await? else { return Ok(None) };
     let text = crate::text::decode(&file.bytes).map_err(|why| Fault::local("read", path, why))?;
-    let value = serde_saphyr::from_str::<Value>(&text).ok().filter(Value::is_object);
+    let value =
+        crate::yaml::documents::<Value>(path, &text).ok().and_then(|all| all.into_iter().find(Value::is_object));
     value.map(Some).ok_or_else(|| Fault::local("read", path, "it is not valid YAML"))
 }
 
@@ -78,7 +79,10 @@ impl Kubeconfig {
         // Each is either inline, in base64, or a path relative to the kubeconfig.
         let material = async |owner: &Value, key: &str| -> Outcome<Option<String>> {
             if let Some(data) = owner[format!("{key}-data")].as_str() {
-                return Ok(BASE64_STANDARD.decode(data).ok().map(|bytes| String::from_utf8_lossy(&bytes).into()));
+                return Ok(BASE64_STANDARD
+                    .decode(data.split_whitespace().collect::<String>())
+                    .ok()
+                    .map(|bytes| String::from_utf8_lossy(&bytes).into()));
             }
             let Some(name) = owner[key].as_str() else { return Ok(None) };
             Ok(ports

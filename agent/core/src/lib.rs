@@ -35,3 +35,4 @@ pub mod store;
 pub mod superblock;
 pub mod text;
 pub mod view;
+pub mod yaml;

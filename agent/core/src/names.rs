@@ -59,9 +59,9 @@ checked_string!(InstanceId, |text| aws_id(text, "i-"));
 checked_string!(VolumeId, |text| aws_id(text, "vol-"));
 
 checked_string!(
-    /// A hosted zone's id, without the `/hostedzone/` that Route 53 puts before it.
+    /// A hosted zone's id, without the `/hostedzone/` that Route 53 and ARNs put before it.
     ZoneId,
-    |text| match text.trim_start_matches("/hostedzone/") {
+    |text| match text.rsplit_once("hostedzone/").map_or(text, |(_, id)| id) {
         id if is_word(id, "", 32) => Ok(id.to_ascii_uppercase()),
         _ => Err(format!("{text:?} is not a hosted zone id; write it like \"Z0123456789ABCDEFGHIJ\"")),
     }

@@ -30,7 +30,8 @@ impl Instance {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+/// The engine starts a phase over whenever its input differs, so this must be `Eq`: a NaN would differ for ever.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Node {
     pub name: String,
     pub cluster: DnsName,
@@ -67,14 +68,14 @@ pub struct VolumeSpec {
 }
 
 /// The etcd clusters that the agent runs, and that this node is a member or a client of.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct QuorumSpec {
     /// `main` first.
     pub clusters: Vec<EtcdCluster>,
     pub backups: Backups,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct EtcdCluster {
     pub name: Label,
     /// They count only until the cluster is founded.
@@ -84,7 +85,7 @@ pub struct EtcdCluster {
     pub settings: serde_json::Value,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ControlPlaneSpec {
     pub version: Version,
     /// Where everyone else finds the API.
@@ -138,12 +139,12 @@ pub struct HostSpec {
     pub resolver_given: bool,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RuntimeSpec {
     pub sandbox_image: String,
     pub systemd_cgroups: bool,
     pub cni_bin_dir: String,
-    pub overrides: toml::Table,
+    pub overrides: serde_json::Value,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

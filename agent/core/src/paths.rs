@@ -17,6 +17,8 @@ pub const BOOTSTRAP_KUBECONFIG: &str = "/etc/kubernetes/bootstrap-kubelet.conf";
 pub const KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
 pub const KUBELET_CONFIG: &str = "/var/lib/kubelet/config.yaml";
 pub const KUBELET_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
+/// The key and certificate with which kubelet serves. It signs them itself if they are not there.
+pub const KUBELET_SERVING_PAIR: [&str; 2] = ["/var/lib/kubelet/pki/kubelet.key", "/var/lib/kubelet/pki/kubelet.crt"];
 pub const STATIC_PODS: &str = "/etc/kubernetes/manifests";
 /// `.crt` and `.key`: the client certificate that a control-plane node signs for its own kubelet.
 pub const KUBELET_OWN_PAIR: &str = "/var/lib/kubelet/pki/kubelet-client-own";

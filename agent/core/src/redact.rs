@@ -4,7 +4,10 @@
 use regex_lite::Regex;
 use std::sync::LazyLock;
 
-const SECRET_NAMES: &[&str] = &["passw", "secret", "token", "signature", "auth", "key"];
+/// A cue that is there if `=` or `:` follows one of [`NAME_ENDINGS`].
+const SECRET_NAMES: &[&str] = &[];
+const NAME_ENDINGS: &[&str] =
+    &["password", "passwd", "secret", "token", "signature", "authorization", "auth", "key", "key-data"];
 
 /// Each pattern keeps its first group and loses the rest. It is tried only on text that has one of its cues,
 /// in any case, since every line of every status passes through here.
@@ -34,7 +37,12 @@ const REMOVED: &str = "[removed]";
 
 pub fn secrets(text: &str) -> String {
     let lower = text.to_ascii_lowercase();
-    let cued = COMPILED.iter().filter(|(cues, _)| cues.iter().any(|cue| lower.contains(cue)));
+    let names = lower.split_inclusive(['=', ':']).filter_map(|piece| piece.strip_suffix(['=', ':']));
+    let mut names = names.map(|name| name.trim_end().trim_end_matches(['"', '\'', '\\']));
+    let assigns = names.any(|name| NAME_ENDINGS.iter().any(|ending| name.ends_with(ending)));
+    let is_cued =
+        |cues: &[&str]| if cues == SECRET_NAMES { assigns } else { cues.iter().any(|cue| lower.contains(cue)) };
+    let cued = COMPILED.iter().filter(|(cues, _)| is_cued(cues));
     cued.fold(bootstrap_tokens(text), |text, (_, pattern)| {
         pattern.replace_all(&text, format!("${{1}}{REMOVED}")).into()
     })

@@ -2,9 +2,15 @@
 
 use sha2::{Digest, Sha256};
 
-/// Decodes a file as editors save it: UTF-8, or UTF-16 with a byte-order mark, with either line ending.
+/// Decodes a file as editors save it: UTF-8 or UTF-16, with any line ending.
 pub fn decode(bytes: &[u8]) -> Result<String, &'static str> {
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
+    // A byte-order mark overrides this guess.
+    let encoding = match bytes {
+        [1..0x80, 0, 1..0x80, 0, ..] => encoding_rs::UTF_16LE,
+        [0, 1..0x80, 0, 1..0x80, ..] => encoding_rs::UTF_16BE,
+        _ => encoding_rs::UTF_8,
+    };
+    let (text, _, malformed) = encoding.decode(bytes);
     if malformed || text.contains('\0') {
         return Err("it is not UTF-8 text");
     }
@@ -47,8 +53,10 @@ pub fn printable(text: &str) -> String {
         match character {
             _ if count == LONGEST => return line + "...",
             '\n' | '\t' => line.push(' '),
-            // The second range reorders text on screen.
-            '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => line.extend(character.escape_unicode()),
+            // These break lines or reorder text on screen.
+            '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
+                line.extend(character.escape_unicode())
+            }
             _ if character.is_control() => line.extend(character.escape_unicode()),
             _ => line.push(character),
         }

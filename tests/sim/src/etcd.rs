@@ -1,7 +1,8 @@
 //! As much of etcd as can go wrong: who is a member, who has data, and who can reach whom.
 
+use crate::State;
 use crate::cluster::Cluster;
-use crate::world::State;
+use crate::rules::Rule;
 use agent_core::ports::{Content, Reply};
 use agent_core::text::sha256_hex;
 use serde_json::{Value, json};
@@ -88,7 +89,7 @@ impl State {
         let text = |key: &str| config[key].as_str().unwrap();
         let (data, own_url) = (text("data-dir").to_owned(), text("initial-advertise-peer-urls"));
         let on_root_disk = self.volume_at(instance, &data)?.is_none();
-        self.harm_if(on_root_disk, || format!("etcd started on the root disk of {instance}"));
+        self.forbid(Rule::NoDiskNoEtcd, on_root_disk, || format!("etcd started on the root disk of {instance}"));
         let (cluster, member) = match self.read_file(instance, &wal(&data))? {
             Some(log) => serde_json::from_slice(&log.bytes).unwrap(),
             None => {
@@ -115,7 +116,9 @@ impl State {
         let has_served = raft.has_served;
         let peer = raft.members.get_mut(member).ok_or("the member has been removed")?;
         let forgets = std::mem::replace(&mut peer.has_had_data, true) && has_served && !peer.name.is_empty();
-        self.harm_if(forgets, || format!("{instance} started member {member} empty, after it had had a vote"));
+        self.forbid(Rule::OneCluster, forgets, || {
+            format!("{instance} started member {member} empty, after it had had a vote")
+        });
         self.write_file(instance, &wal(data), Content::private(json!(ids).to_string()))
     }
 
@@ -157,6 +160,8 @@ impl State {
         if 2 * self.connected(instance, own).iter().filter(|peer| !peer.is_learner).count() <= voters {
             return false;
         }
+        let machine = self.machine(instance);
+        machine.was_verified |= machine.kubelet_server().is_none();
         let has_rival =
             self.etcd.clusters.iter().any(|(id, it)| *id != own.cluster && it.port == own.port && it.has_served);
         let raft = self.etcd.clusters.get_mut(&own.cluster).unwrap();
@@ -165,7 +170,7 @@ impl State {
             match raft.restores {
                 Some(snapshot) if own.port == 2379 => self.cluster = self.etcd.snapshots[snapshot].clone(),
                 Some(_) => {}
-                None => self.harm_if(has_rival && !self.etcd.may_found_again, || {
+                None => self.forbid(Rule::OneCluster, has_rival && !self.etcd.may_found_again, || {
                     format!("{instance} founded a second cluster")
                 }),
             }
@@ -215,7 +220,9 @@ impl State {
                     .ok_or("etcdserver: Peer URLs already exists")?;
                 let votes_at_once = !peer.is_learner;
                 members.insert(self.etcd.added.to_string(), peer);
-                self.harm_if(votes_at_once, || "a member was added with a vote, and not as a learner".into());
+                self.forbid(Rule::OneCluster, votes_at_once, || {
+                    "a member was added with a vote, and not as a learner".into()
+                });
             }
             "cluster/member/promote" => {
                 let caught_up = members.get_mut(id).filter(|peer| connected.contains(peer) && !self.etcd.learners_lag);

@@ -20,6 +20,11 @@ pub fn with_dedicated_etcd() -> String {
     CONFIG.replace("[etcd.events]\nmembers = [\"a\", \"b\", \"c\"]", "[groups.etcd]\nrole = \"etcd\"")
 }
 
+/// Each worker publishes its own name.
+pub fn with_node_records(config: &str) -> String {
+    config.replace("role = \"worker\"", "role = \"worker\"\npublish_dns = true")
+}
+
 pub fn user_data(group: &str) -> String {
     USER_DATA.replace("control-plane", group)
 }

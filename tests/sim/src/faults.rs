@@ -2,8 +2,12 @@
 
 use crate::cloud::ApiError;
 use agent_core::fault::Step;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 use tokio::time::Instant;
+
+/// Longer than the engine waits for a look.
+const LONGEST_STALL: Duration = Duration::from_secs(150);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Effect {
@@ -13,12 +17,17 @@ pub enum Effect {
     Drop(Step),
     /// The call takes effect and its reply is lost.
     LoseReply,
-    /// The call never returns, with or without taking effect. A test then kills the agent.
+    /// The call never returns, with or without taking effect.
     Freeze { after_effect: bool },
+    /// The call is slow. After its effect, that makes the answer stale.
+    Stall { after_effect: bool, time: Duration },
+    /// The agent's process ends here.
+    Crash { after_effect: bool },
 }
 
 #[derive(Clone, Debug)]
 pub struct Rule {
+    caller: Option<String>,
     action: String,
     target: String,
     effect: Effect,
@@ -42,6 +51,11 @@ impl Rule {
         self
     }
 
+    pub fn by(&mut self, caller: &str) -> &mut Self {
+        self.caller = Some(caller.into());
+        self
+    }
+
     pub fn on(&mut self, target: &str) -> &mut Self {
         self.target = target.into();
         self
@@ -61,20 +75,31 @@ pub struct Call {
 
 impl Call {
     pub fn is_aws(&self) -> bool {
-        ["ec2:", "s3:", "route53:"].iter().any(|service| self.action.starts_with(service))
+        is_aws(&self.action)
     }
 
-    /// Anything that is not known to be a read counts as a change.
     pub fn is_change(&self) -> bool {
-        let verb = self.action.split_once(':').map_or("", |(_, verb)| verb);
-        !["Get", "List", "Describe", "Head"].iter().any(|read| verb.starts_with(read))
+        is_change(&self.action)
     }
+}
+
+fn is_aws(action: &str) -> bool {
+    ["ec2:", "s3:", "route53:"].iter().any(|service| action.starts_with(service))
+}
+
+/// Anything that is not known to be a read counts as a change.
+fn is_change(action: &str) -> bool {
+    let verb = action.split_once(':').map_or("", |(_, verb)| verb);
+    !["Get", "List", "Describe", "Head"].iter().any(|read| verb.starts_with(read))
 }
 
 #[derive(Default)]
 pub struct Faults {
     rules: Vec<Rule>,
     pub calls: Vec<Call>,
+    /// Reads that go well are left out of `calls`, unless they are of AWS. Long runs could not hold them.
+    pub is_terse: bool,
+    pub total: usize,
     /// How many calls a rule has hit.
     pub hits: usize,
     /// The chance that any other call goes wrong in some way.
@@ -85,7 +110,14 @@ pub struct Faults {
 impl Faults {
     /// Hits every call whose action begins with `action`.
     pub fn inject(&mut self, action: &str, effect: Effect) -> &mut Rule {
-        self.rules.push(Rule { action: action.into(), target: String::new(), effect, skip: 0, times: usize::MAX });
+        self.rules.push(Rule {
+            caller: None,
+            action: action.into(),
+            target: String::new(),
+            effect,
+            skip: 0,
+            times: usize::MAX,
+        });
         self.rules.last_mut().unwrap()
     }
 
@@ -100,9 +132,12 @@ impl Faults {
 
     /// Logs a call, and says what is to happen to it.
     pub fn admit(&mut self, caller: &str, action: &str, target: &str) -> Option<Effect> {
-        let fault = self.by_rule(action, target).or_else(|| self.by_chance());
+        let fault = self.by_rule(caller, action, target).or_else(|| self.by_chance(action));
         self.hits += usize::from(fault.is_some());
-        self.log(caller, action, target, fault.clone());
+        self.total += 1;
+        if !self.is_terse || fault.is_some() || is_change(action) || is_aws(action) {
+            self.log(caller, action, target, fault.clone());
+        }
         fault
     }
 
@@ -126,20 +161,33 @@ impl Faults {
         telling[telling.len().saturating_sub(lines)..].iter().map(|call| line(call)).collect()
     }
 
-    fn by_chance(&mut self) -> Option<Effect> {
+    /// The same for two runs only if they made the same calls at the same times.
+    pub fn digest(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        self.calls.iter().for_each(|call| (&call.caller, &call.action, &call.target, call.at).hash(&mut hasher));
+        hasher.finish()
+    }
+
+    /// A pass makes dozens of local reads, and few would ever end if those failed as often as the rest.
+    fn by_chance(&mut self, action: &str) -> Option<Effect> {
         let (random, chance) = self.noise.as_mut()?;
-        (random.f64() < *chance).then(|| match random.u8(..4) {
-            0 => Effect::Refuse(ApiError::new(500, "InternalError", "by chance")),
-            1 => Effect::Refuse(ApiError::new(503, "RequestLimitExceeded", "by chance")),
-            2 => Effect::Drop(Step::Reply),
-            _ => Effect::LoseReply,
+        let roll = random.f64();
+        let is_rare = || !is_change(action) && !is_aws(action) && action != "disks:GetProbe";
+        (roll < *chance && (roll < *chance / 16.0 || !is_rare())).then(|| match random.u8(..12) {
+            0..2 => Effect::Refuse(ApiError::new(500, "InternalError", "by chance")),
+            2..4 => Effect::Refuse(ApiError::new(503, "RequestLimitExceeded", "by chance")),
+            4..6 => Effect::Drop(Step::Reply),
+            6..9 => Effect::LoseReply,
+            9..11 => Effect::Stall { after_effect: random.bool(), time: LONGEST_STALL.mul_f64(random.f64().powi(3)) },
+            _ => Effect::Crash { after_effect: random.bool() },
         })
     }
 
-    fn by_rule(&mut self, action: &str, target: &str) -> Option<Effect> {
+    fn by_rule(&mut self, caller: &str, action: &str, target: &str) -> Option<Effect> {
         let rule = self
             .rules
             .iter_mut()
+            .filter(|it| it.caller.as_ref().is_none_or(|only| only == caller))
             .find(|it| it.times > 0 && action.starts_with(&it.action) && target.contains(&it.target))?;
         if rule.skip > 0 {
             rule.skip -= 1;

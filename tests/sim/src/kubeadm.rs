@@ -1,6 +1,6 @@
 //! kubeadm's phases, by their effects.
 
-use crate::world::State;
+use crate::State;
 use agent_core::paths;
 use agent_core::ports::Content;
 use serde_json::{Value, json};

@@ -13,18 +13,28 @@ mod certificate;
 pub mod chaos;
 pub mod cloud;
 pub mod cluster;
+pub mod contracts;
+pub mod crashes;
 pub mod etcd;
 pub mod example;
 pub mod faults;
+pub mod fleet;
+pub mod fuzz;
+pub mod inputs;
+mod instance;
 mod kubeadm;
 pub mod machine;
 mod ports;
 mod resolver;
+mod rules;
+mod state;
 mod world;
 
 pub use certificate::certificate;
+pub use instance::Instance;
 pub use resolver::{NEGATIVE_TTL, Resolver};
-pub use world::{Instance, State, World, simulate};
+pub use state::State;
+pub use world::{World, simulate};
 
 pub const fn secs(seconds: u64) -> std::time::Duration {
     std::time::Duration::from_secs(seconds)

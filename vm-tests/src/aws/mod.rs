@@ -77,8 +77,10 @@ async fn handle(
         Some(Effect::Refuse(error)) => Err(error.clone()),
         Some(Effect::Drop(_) | Effect::Freeze { after_effect: false }) => std::future::pending().await,
         None | Some(Effect::LoseReply | Effect::Freeze { after_effect: true }) => {
-            work(&mut cloud.lock().caller(caller))
+            let mut cloud = cloud.lock();
+            cloud.ec2.spend(&action).and_then(|()| work(&mut cloud.caller(caller)))
         }
+        Some(Effect::Stall { .. } | Effect::Crash { .. }) => Err(unsupported("a fault that only the simulation has")),
     };
     if matches!(effect, Some(Effect::LoseReply | Effect::Freeze { .. })) {
         std::future::pending::<()>().await;

@@ -1,15 +1,14 @@
 //! Makes a guest's disks follow the cloud's attachments, over QEMU's monitor.
 
 use super::disks;
+use super::monitor::Monitor;
 use crate::aws::SharedCloud;
 use crate::lab::Lab;
 use crate::process::eventually;
 use agent_core::names::VolumeId;
-use anyhow::{Context, Result, bail};
-use serde_json::{Value, json};
+use anyhow::{Context, Result};
+use serde_json::json;
 use std::collections::BTreeMap;
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpStream;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
@@ -28,30 +27,30 @@ pub enum Wiring {
     Xen,
 }
 
+#[derive(Default)]
 pub struct Hotplug(Arc<Mutex<BTreeMap<VolumeId, Wiring>>>);
 
 impl Hotplug {
-    pub fn start(lab: &Lab, instance: &str, port: u16) -> Result<Self> {
-        let stream = eventually(60, "QEMU's monitor", || Ok(TcpStream::connect(("127.0.0.1", port))?))?;
+    pub fn start(lab: &Lab, instance: &str, monitor: Monitor) -> Self {
         let wirings = Arc::default();
         let mut worker = Worker {
-            monitor: BufReader::new(stream),
+            monitor,
             cloud: lab.cloud.clone(),
             instance: instance.into(),
             directory: lab.place.directory.clone(),
             wirings: Arc::clone(&wirings),
             ports: Default::default(),
         };
-        worker.execute("qmp_capabilities", json!({}))?;
         std::thread::spawn(move || {
-            while worker.cloud.lock().instances.contains_key(&worker.instance) {
-                if let Err(error) = worker.reconcile() {
-                    return eprintln!("hot-plug stopped: {error:#}");
+            while Arc::strong_count(&worker.wirings) > 1 {
+                match worker.reconcile() {
+                    Ok(()) => std::thread::sleep(Duration::from_millis(200)),
+                    Err(error) if error.is::<std::io::Error>() => return,
+                    Err(error) => return eprintln!("hot-plug stopped: {error:#}"),
                 }
-                std::thread::sleep(Duration::from_millis(200));
             }
         });
-        Ok(Self(wirings))
+        Self(wirings)
     }
 
     /// A disk that is plugged in already is unplugged and plugged in again.
@@ -61,7 +60,7 @@ impl Hotplug {
 }
 
 struct Worker {
-    monitor: BufReader<TcpStream>,
+    monitor: Monitor,
     cloud: SharedCloud,
     instance: String,
     directory: PathBuf,
@@ -79,9 +78,9 @@ impl Worker {
         let wanted: Vec<_> = wanted.collect();
         for port in 0..PORTS {
             if self.ports[port].take_if(|plugged| !wanted.contains(plugged)).is_some() {
-                self.execute("device_del", json!({ "id": format!("device{port}") }))?;
+                self.monitor.execute("device_del", json!({ "id": format!("device{port}") }))?;
                 eventually(120, "an unplug", || {
-                    self.execute("blockdev-del", json!({ "node-name": format!("disk{port}") }))
+                    self.monitor.execute("blockdev-del", json!({ "node-name": format!("disk{port}") }))
                 })?;
             }
         }
@@ -100,25 +99,15 @@ impl Worker {
         if *wiring == Wiring::Failing {
             file = json!({ "driver": "blkdebug", "image": file, "inject-error": [{ "event": "read_aio", "iotype": "read", "errno": 5 }] });
         }
-        self.execute("blockdev-add", json!({ "driver": "raw", "node-name": format!("disk{port}"), "file": file }))?;
+        self.monitor
+            .execute("blockdev-add", json!({ "driver": "raw", "node-name": format!("disk{port}"), "file": file }))?;
         let (driver, serial) = match wiring {
             Wiring::Nvme | Wiring::Failing => ("nvme", volume.serial()),
             Wiring::Xen => ("virtio-blk-pci", device.trim_start_matches("/dev/").into()),
         };
         let (id, bus, drive) = (format!("device{port}"), format!("port{port}"), format!("disk{port}"));
-        self.execute("device_add", json!({ "driver": driver, "id": id, "bus": bus, "drive": drive, "serial": serial }))
-    }
-
-    fn execute(&mut self, command: &str, arguments: Value) -> Result<()> {
-        writeln!(self.monitor.get_mut(), "{}", json!({ "execute": command, "arguments": arguments }))?;
-        for line in (&mut self.monitor).lines() {
-            let reply: Value = serde_json::from_str(&line?)?;
-            if let Some(error) = reply.get("error") {
-                bail!("{command}: {}", error["desc"]);
-            } else if reply.get("return").is_some() {
-                return Ok(());
-            }
-        }
-        bail!("QEMU has ended")
+        self.monitor
+            .execute("device_add", json!({ "driver": driver, "id": id, "bus": bus, "drive": drive, "serial": serial }))
+            .map(drop)
     }
 }

@@ -2,17 +2,19 @@
 
 pub mod disks;
 mod hotplug;
+mod machine;
+mod monitor;
 
 pub use hotplug::Wiring;
 
-use crate::lab::{BRIDGE, Lab, MTU};
-use crate::process::{Daemon, Run, command, eventually};
-use crate::setup::image::ROOT_UUID;
+use crate::lab::Lab;
+use crate::process::{Daemon, eventually};
 use agent_core::finding::Code;
 use agent_core::status::{FindingStatus, Status};
 use agent_sim::cloud::Ec2Instance;
 use anyhow::{Context, Result, ensure};
 use hotplug::Hotplug;
+use machine::Machine;
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpStream};
 use std::sync::atomic::{AtomicU16, Ordering};
@@ -28,17 +30,19 @@ pub struct Launch {
     pub unit_enabled: bool,
     /// More arguments for the kernel.
     pub kernel: String,
+    pub can_be_saved: bool,
+}
+
+impl Default for Launch {
+    fn default() -> Self {
+        Self { zone: 'a', user_data: None, unit_enabled: false, kernel: String::new(), can_be_saved: false }
+    }
 }
 
 impl Launch {
     /// As the README has it: cloud-config writes the boot config and starts the unit.
     pub fn by_cloud_config(group: &str) -> Self {
-        Self {
-            zone: 'a',
-            user_data: Some(agent_sim::example::user_data(group).into()),
-            unit_enabled: false,
-            kernel: String::new(),
-        }
+        Self { user_data: Some(agent_sim::example::user_data(group).into()), ..Self::default() }
     }
 
     /// The quickest way: the unit is enabled in the image, and the user data is the boot config itself.
@@ -47,7 +51,7 @@ impl Launch {
             zone,
             user_data: Some(agent_sim::example::boot_config(group).into()),
             unit_enabled: true,
-            kernel: String::new(),
+            ..Self::default()
         }
     }
 
@@ -66,6 +70,7 @@ pub struct Guest {
     pub address: Ipv4Addr,
     pub hotplug: Hotplug,
     console: std::path::PathBuf,
+    machine: Machine,
     qemu: Daemon,
 }
 
@@ -74,52 +79,44 @@ impl Guest {
         static LAUNCHED: AtomicU16 = AtomicU16::new(0);
         let number = LAUNCHED.fetch_add(1, Ordering::Relaxed);
         let Ec2Instance { id, mac, ipv4, .. } = lab.cloud.lock().launch(number, launch.zone, launch.user_data).clone();
-        let (place, rootfs) = (&lab.place, lab.place.cache.rootfs());
-        command("ip", "-batch -").text_from(&format!(
-            "tuntap add tap{number} mode tap\nlink set tap{number} master {BRIDGE} mtu {MTU} up\n"
-        ))?;
-        let root_disk = format!("disks/{id}.qcow2");
-        command("qemu-img", "create -q -f qcow2 -F raw -b")
-            .arg(place.cache.image())
-            .arg(place.path(&root_disk))
-            .text()?;
-
-        // cloud-init takes a machine for EC2 if its UUID begins with "ec2".
-        let uuid = format!("ec2a1b2c-0000-4000-8000-{number:012x}");
-        // With two emulated CPUs, a kernel that patches its own code now and then panics on a stale breakpoint.
-        // An older model has none of the string and vector instructions that are slow to emulate.
-        let processors = if place.cache.kvm { "kvm -cpu host -smp 2" } else { "tcg -cpu Westmere -smp 1" };
-        let ports: String = (0..hotplug::PORTS)
-            .map(|port| format!(" -device pcie-root-port,id=port{port},chassis={}", port + 1))
-            .collect();
-        let monitor = 4400 + number;
-        let machine = format!(
-            "-nodefaults -display none -M q35 -accel {processors} -m 3072 -uuid {uuid} \
-             -drive if=none,id=root,file={root_disk},cache=unsafe -device nvme,drive=root,serial=vol0root{ports} \
-             -netdev tap,id=net,ifname=tap{number},script=no,downscript=no -device virtio-net-pci,netdev=net,mac={mac},host_mtu={MTU},romfile= \
-             -device virtio-rng-pci -serial file:{id}.console -qmp tcp:127.0.0.1:{monitor},server=on,wait=off"
-        );
         let enabled = if launch.unit_enabled { "systemd.wants=bootstrap-agent.service" } else { "" };
         let images = if lab.control_plane.is_none() { "systemd.wants=lab-images.service" } else { "" };
-        let arguments = format!(
-            "root=UUID={ROOT_UUID} rw console=ttyS0 quiet mitigations=off no_timer_check init_on_alloc=0 \
-             transparent_hugepage=never audit=0 nowatchdog norandmaps systemd.wants=lab-status.socket systemd.wants=lab-shell.service {enabled} {images} {}",
-            launch.kernel
-        );
-        let mut qemu = command("qemu-system-x86_64", &machine);
-        qemu.args(["-smbios", &format!("type=1,manufacturer=Amazon EC2,serial={uuid}"), "-append", &arguments]);
-        qemu.arg("-kernel").arg(rootfs.join("vmlinuz")).arg("-initrd").arg(rootfs.join("initrd.img"));
-        let qemu = qemu.current_dir(&place.directory).daemon(&place.path(&format!("{id}.qemu.log")))?;
-        let hotplug = Hotplug::start(lab, &id, monitor)?;
-        Ok(Self { console: place.path(&format!("{id}.console")), id, address: ipv4, hotplug, qemu })
+        let kernel = format!("{enabled} {images} {}", launch.kernel);
+        let machine = Machine { number, id: id.clone(), mac, kernel, can_be_saved: launch.can_be_saved };
+        machine.build(lab)?;
+        let (qemu, hotplug) = machine.power_on(lab, "")?;
+        Ok(Self { console: lab.place.path(&format!("{id}.console")), id, address: ipv4, hotplug, machine, qemu })
+    }
+
+    /// What the guest had not sent to its disks is lost.
+    pub fn cut_power(&mut self) -> Result<()> {
+        self.hotplug = Hotplug::default();
+        self.qemu.0.kill()?;
+        Ok(self.qemu.0.wait().map(drop)?)
+    }
+
+    /// After a cut, with other arguments for the kernel.
+    pub fn power_on(&mut self, lab: &Lab, kernel: &str) -> Result<()> {
+        self.machine.kernel = kernel.into();
+        (self.qemu, self.hotplug) = self.machine.power_on(lab, "")?;
+        Ok(())
+    }
+
+    /// Takes a snapshot, and leaves the guest off.
+    pub fn save(&mut self, lab: &Lab) -> Result<()> {
+        self.machine.save(lab).and_then(|()| self.cut_power())
+    }
+
+    /// After a cut, goes on from the snapshot, with the clock put right.
+    pub fn restore(&mut self, lab: &Lab) -> Result<()> {
+        (self.qemu, self.hotplug) = self.machine.restore(lab)?;
+        self.await_shell()?;
+        self.sh(&format!("date -s @{}", std::time::UNIX_EPOCH.elapsed()?.as_secs())).map(drop)
     }
 
     /// Pulls the plug, and tells the cloud that the instance is gone.
     pub fn terminate(&mut self, lab: &Lab) -> Result<()> {
-        self.qemu.0.kill()?;
-        self.qemu.0.wait()?;
-        lab.cloud.lock().terminate(&self.id);
-        Ok(())
+        self.cut_power().map(|()| lab.cloud.lock().terminate(&self.id))
     }
 
     pub fn console(&self) -> Result<String> {

@@ -41,7 +41,7 @@ systemctl enable kubelet; systemctl restart containerd
 kubeadm join --discovery-token-unsafe-skip-ca-verification --ignore-preflight-errors=SystemVerification"#;
 
 pub fn join(lab: &Lab, token: &str, endpoint: &str) -> Result<Guest> {
-    let guest = Guest::launch(lab, Launch { zone: 'a', user_data: None, unit_enabled: false, kernel: String::new() })?;
+    let guest = Guest::launch(lab, Launch::default())?;
     eventually(PATIENCE, "cloud-init", || guest.sh("systemctl is-active cloud-final"))?;
     guest.sh(&format!("{JOIN} --token {token} {endpoint}")).map(|_| guest)
 }

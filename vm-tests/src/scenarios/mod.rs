@@ -6,6 +6,7 @@ mod diagnosis;
 mod kubeadm;
 mod member;
 mod network_add_on;
+mod power;
 #[expect(clippy::ptr_arg, reason = "as for `cluster`")]
 mod quorum;
 mod volumes;
@@ -57,8 +58,9 @@ pub trait AnySuite: Sync {
     fn play(&self, cache: &Cache, only: &[String]) -> Result<()>;
 }
 
-/// Those with one guest run two at a time, so the two longest come first.
+/// Those with one guest run two at a time, so the longest come first.
 pub const SUITES: &[&dyn AnySuite] = &[
+    &power::JOINING,
     &diagnosis::SUITE,
     &member::SUITE,
     &kubeadm::SUITE,
@@ -66,6 +68,7 @@ pub const SUITES: &[&dyn AnySuite] = &[
     &volumes::SUITE,
     &worker::SUITE,
     &cluster::SUITE,
+    &power::FOUNDING,
     &quorum::ETCD,
     &quorum::CONTROL_PLANES,
 ];

@@ -26,7 +26,7 @@ pub const SUITE: Suite = Suite {
 
 fn boot(lab: &Lab) -> Result<Guest> {
     lab.cloud.lock().edit_config("\"bridge\"", "\"daemonset\"");
-    let guest = Guest::launch(lab, Launch { zone: 'a', user_data: None, unit_enabled: true, kernel: String::new() })?;
+    let guest = Guest::launch(lab, Launch { unit_enabled: true, ..Launch::default() })?;
     guest.until("the daemon", |_| true)?;
     Ok(guest)
 }

@@ -42,10 +42,8 @@ fn boot(lab: &Lab) -> Result<Guest> {
     drop(cloud);
     let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
     gzip.write_all(example::boot_config("etcd").as_bytes())?;
-    let guest = Guest::launch(
-        lab,
-        Launch { zone: 'a', user_data: Some(gzip.finish()?), unit_enabled: true, kernel: String::new() },
-    )?;
+    let guest =
+        Guest::launch(lab, Launch { user_data: Some(gzip.finish()?), unit_enabled: true, ..Launch::default() })?;
     guest.converges()?;
     Ok(guest)
 }

@@ -21,12 +21,22 @@ pub const SUITE: Suite = Suite {
         ("credentials-deleted", credentials_deleted),
         ("node-deleted", node_deleted),
         ("running-unit-disabled", unit_disabled),
+        ("flag-stays-text", flag_stays_text),
+        ("credentials-left-blank", credentials_blank),
+        ("socket-is-open-and-read-only", socket),
+        ("ports-keep-their-contracts", |lab, guest| {
+            joins(lab, guest).and_then(|()| crate::contracts::check(lab, guest))
+        }),
     ],
 };
+
+const HOSTILE: &str = r#"/tmp/%n $HOME ${HOME} 'a' "b" ; \n é\"#;
 
 /// containerd is ordered after cloud-final, which starts the agent with a blocking call and then lingers.
 fn boot(lab: &Lab) -> Result<Guest> {
     lab.cloud.lock().edit_config("mode = \"bridge\"", "mode = \"ptp\"\nroutes = false");
+    let flags = format!("[groups.nodes.kubelet_flags]\nvolume-plugin-dir = {HOSTILE:?}\n[groups.nodes.kubelet]");
+    lab.cloud.lock().edit_config("[groups.nodes.kubelet]", &flags);
     let script = "#!/bin/sh\nmkdir -p /etc/systemd/system/containerd.service.d\n\
         printf '[Unit]\\nAfter=cloud-final.service\\n' > /etc/systemd/system/containerd.service.d/late.conf\n\
         systemctl disable --now containerd\nsystemctl daemon-reload\n\
@@ -38,10 +48,7 @@ fn boot(lab: &Lab) -> Result<Guest> {
         agent_core::boot::MIME_TYPE,
         example::boot_config("nodes"),
     );
-    let guest = Guest::launch(
-        lab,
-        Launch { zone: 'a', user_data: Some(user_data.into()), unit_enabled: false, kernel: String::new() },
-    )?;
+    let guest = Guest::launch(lab, Launch { user_data: Some(user_data.into()), ..Launch::default() })?;
     guest.await_shell()?;
     Ok(guest)
 }
@@ -126,6 +133,35 @@ fn unit_disabled(lab: &Lab, guest: &mut Guest) -> Result<()> {
     guest.sh("systemctl disable kubelet")?;
     joins(lab, guest)?;
     ensure_eq!(invocation()?, before);
+    Ok(())
+}
+
+fn flag_stays_text(lab: &Lab, guest: &mut Guest) -> Result<()> {
+    joins(lab, guest)?;
+    let words = guest.sh("cat /proc/$(systemctl show --value -p MainPID kubelet)/cmdline")?;
+    ensure!(words.split('\0').any(|word| word == format!("--volume-plugin-dir={HOSTILE}")), "{words}");
+    Ok(())
+}
+
+/// As a power cut leaves them. kubelet is first shown not to cope by itself.
+fn credentials_blank(lab: &Lab, guest: &mut Guest) -> Result<()> {
+    joins(lab, guest)?;
+    guest.sh("systemctl stop bootstrap-agent; truncate -s 0 /var/lib/kubelet/pki/*; systemctl restart kubelet")?;
+    eventually(PATIENCE, "kubelet's exit", || guest.sh("[ $(systemctl show --value -p NRestarts kubelet) -gt 0 ]"))?;
+    guest.sh("systemctl start bootstrap-agent")?;
+    joins(lab, guest)?;
+    guest.sh(&format!("test -s {}; test -s {}", paths::KUBELET_CERTIFICATE, paths::KUBELET_SERVING_PAIR[1])).map(drop)
+}
+
+fn socket(lab: &Lab, guest: &mut Guest) -> Result<()> {
+    joins(lab, guest)?;
+    let ask = |user: &str, request: &str| {
+        let curl = format!("curl -so /dev/null -w '%{{http_code}}' --unix-socket {}", paths::SOCKET);
+        guest.sh(&format!("setpriv --reuid {user} {curl} {request}"))
+    };
+    ensure_eq!(ask("nobody", "localhost/v1/status")?, "200");
+    ensure_eq!(ask("nobody", "-X POST localhost/v1/status")?, "403");
+    ensure_eq!(ask("root", "-X POST localhost/v1/status")?, "405");
     Ok(())
 }
 

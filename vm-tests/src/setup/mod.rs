@@ -72,10 +72,9 @@ impl Cache {
     }
 }
 
-/// Always for the whole workspace: another selection of packages would build the AWS SDK again.
-pub fn cargo(verb: &str) -> Command {
-    let mut cargo =
-        command(std::env::var_os("CARGO").unwrap_or("cargo".into()), &format!("{verb} --workspace --locked"));
+/// Give it `--workspace` where the AWS SDK is involved: another selection of packages would build that again.
+pub fn cargo(words: &str) -> Command {
+    let mut cargo = command(std::env::var_os("CARGO").unwrap_or("cargo".into()), words);
     // `cargo run` set these for us, and build scripts that watch them would run again.
     for (name, _) in
         std::env::vars().filter(|(name, _)| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
@@ -96,7 +95,7 @@ pub fn prepare(cache: &Cache) -> Result<()> {
     )?;
     host::coredns(cache)?;
     progress("Building the agent (the first build compiles the AWS SDK, which takes minutes)");
-    cargo("build").show()?;
+    cargo("build --workspace --locked").show()?;
     let deb = cache.root.join("bootstrap-agent.deb");
     Command::new(project("packaging/build-deb")).arg(cache.agent()).arg(&deb).env("SOURCE_DATE_EPOCH", "0").text()?;
     isolate::command(cache, "image").arg(deb).arg(host::debian_mirror()).show()

@@ -1,6 +1,7 @@
 //! `agent run`.
 
 mod announce;
+mod connections;
 mod server;
 
 use crate::output::Exit;
@@ -36,7 +37,7 @@ pub async fn run(options: &Options) -> anyhow::Result<Exit> {
         () = announce::forever(&ports, &board, &options.socket) => {}
         () = hint_at_disks(&board) => {}
         () = server::serve_metrics(&shared) => {}
-        result = server::serve_socket(listener, &shared) => result.context("the socket failed")?,
+        never = server::serve_socket(listener, &shared) => match never {},
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
@@ -74,7 +75,7 @@ fn listen(socket: &Path) -> anyhow::Result<(File, UnixListener)> {
     lock.try_lock().context("another agent is running on this machine")?;
     fs::remove_file(socket).ok();
     let listener = UnixListener::bind(socket).with_context(|| format!("cannot listen on {}", socket.display()))?;
-    // Every route only reads, and a status holds no secret.
+    // A status holds no secret, and whatever changes anything is refused unless root asks.
     fs::set_permissions(socket, Permissions::from_mode(0o666))?;
     Ok((lock, listener))
 }

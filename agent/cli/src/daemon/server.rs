@@ -1,5 +1,6 @@
 //! HTTP on the socket, and on the metrics port if the config asks for one.
 
+use super::connections::{self, Peer};
 use agent_aws::Aws;
 use agent_core::engine::Board;
 use agent_core::pki::Certificate;
@@ -9,17 +10,11 @@ use agent_core::{metrics, paths};
 use axum::extract::State;
 use axum::response::IntoResponse;
 use axum::routing::get;
-use axum::serve::Listener;
 use axum::{Json, Router};
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::io::{AsyncRead, AsyncWrite, DuplexStream};
-use tokio::net::{TcpListener, UnixListener};
-use tokio::sync::Semaphore;
-use tokio::time::{sleep, timeout};
-
-const MOST_CONNECTIONS: usize = 128;
-const CONNECTION_LIFE: Duration = Duration::from_secs(10);
+use tokio::net::{TcpListener, UnixListener, UnixStream};
+use tokio::time::sleep;
 
 #[derive(Clone)]
 pub struct Shared {
@@ -28,9 +23,10 @@ pub struct Shared {
     pub aws: Arc<Aws>,
 }
 
-pub async fn serve_socket(listener: UnixListener, shared: &Shared) -> std::io::Result<()> {
+pub async fn serve_socket(listener: UnixListener, shared: &Shared) -> std::convert::Infallible {
     let routes = Router::new().route("/v1/status", get(status)).route("/v1/metrics", get(metrics));
-    axum::serve(Bounded::new(listener), routes.with_state(shared.clone())).await
+    let user = |stream: &UnixStream, _: &_| Peer::User(stream.peer_cred().ok().map(|peer| peer.uid()));
+    connections::serve(listener, routes.with_state(shared.clone()), user).await
 }
 
 /// Follows the config's `metrics_listen`. Never returns.
@@ -46,9 +42,9 @@ pub async fn serve_metrics(shared: &Shared) {
         let serve = async {
             let Some(address) = address else { return std::future::pending().await };
             let routes = Router::new().route("/metrics", get(metrics)).with_state(shared.clone());
-            let served = async { axum::serve(Bounded::new(TcpListener::bind(address).await?), routes).await };
-            if let Err(error) = served.await {
-                tracing::warn!("cannot serve metrics on {address}: {error}");
+            match TcpListener::bind(address).await {
+                Ok(listener) => match connections::serve(listener, routes, |_, from| Peer::Host(from.ip())).await {},
+                Err(error) => tracing::warn!("cannot serve metrics on {address}: {error}"),
             }
             sleep(Duration::from_secs(60)).await;
         };
@@ -77,37 +73,4 @@ async fn metrics(State(Shared { board, ports, aws }): State<Shared>) -> impl Int
     }
     let text = metrics::render(&board.status(ports.host.now()), &aws.calls(), &expiries);
     ([("content-type", "text/plain; version=0.0.4")], text)
-}
-
-/// Limits how many connections there are and how long each lives. Any user may connect,
-/// and must not be able to use up the descriptors that the phases need.
-struct Bounded<L> {
-    inner: L,
-    places: Arc<Semaphore>,
-}
-
-impl<L> Bounded<L> {
-    fn new(inner: L) -> Self {
-        Self { inner, places: Arc::new(Semaphore::new(MOST_CONNECTIONS)) }
-    }
-}
-
-impl<L: Listener<Io: AsyncRead + AsyncWrite>> Listener for Bounded<L> {
-    type Io = DuplexStream;
-    type Addr = L::Addr;
-
-    async fn accept(&mut self) -> (DuplexStream, L::Addr) {
-        let place = self.places.clone().acquire_owned().await;
-        let (mut client, address) = self.inner.accept().await;
-        let (mut near, far) = tokio::io::duplex(8192);
-        tokio::spawn(async move {
-            timeout(CONNECTION_LIFE, tokio::io::copy_bidirectional(&mut client, &mut near)).await.ok();
-            drop(place);
-        });
-        (far, address)
-    }
-
-    fn local_addr(&self) -> std::io::Result<L::Addr> {
-        self.inner.local_addr()
-    }
 }

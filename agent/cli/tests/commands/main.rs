@@ -5,12 +5,16 @@ mod check;
 mod cluster;
 mod docs;
 mod import;
+mod limits;
 mod render;
 mod status;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+
+const NO_AWS: [(&str, &str); 2] =
+    [("AWS_ENDPOINT_URL", "http://127.0.0.1:1"), ("AWS_EC2_METADATA_SERVICE_ENDPOINT", "http://127.0.0.1:1")];
 
 struct Ran {
     code: i32,
@@ -32,7 +36,7 @@ fn agent(arguments: &[&str], input: impl AsRef<[u8]>) -> Ran {
 fn agent_with(environment: &[(&str, &str)], arguments: &[&str], input: impl AsRef<[u8]>) -> Ran {
     let mut command = Command::new(env!("CARGO_BIN_EXE_agent"));
     command.args(arguments).current_dir(project("")).env_clear();
-    command.envs(["AWS_ENDPOINT_URL", "AWS_EC2_METADATA_SERVICE_ENDPOINT"].map(|name| (name, "http://127.0.0.1:1")));
+    command.envs(NO_AWS);
     command.envs(environment.iter().copied());
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     child.stdin.take().unwrap().write_all(input.as_ref()).ok();

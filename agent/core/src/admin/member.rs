@@ -62,7 +62,7 @@ impl Membership {
         if !node.is_member() {
             return Err(String::from("this node runs no etcd; run this on one that does").into());
         }
-        let (keys, region) = (output(PkiPhase, ports, &node).await?, &node.instance.region);
+        let (keys, region) = (output(PkiPhase::default(), ports, &node).await?, &node.instance.region);
         let volumes = ports.ec2.volumes(region, &[marks::cluster_tag(&node.cluster)]).await?;
         let holder = |member: &Member| {
             volumes.iter().find(|it| it.id == member.volume)?.holder()?.instance.parse::<InstanceId>().ok()

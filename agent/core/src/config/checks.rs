@@ -104,7 +104,7 @@ struct Checker<'a> {
 }
 
 impl Checker<'_> {
-    /// Each problem costs a walk of the file, and nobody reads past this many.
+    /// Nobody reads past this many.
     const MOST: usize = 50;
 
     fn error(&mut self, path: &[&str], message: impl std::fmt::Display, suggestion: &str) {
@@ -226,6 +226,9 @@ impl Checker<'_> {
         if overrides.contains_key("version") {
             self.error(&["containerd", "config", "version"], "the agent chooses the format", "remove it");
         }
+        if toml::to_string(&serde_json::json!(overrides)).is_err() {
+            self.error(&["containerd", "config"], "it holds nan or inf", "write a number");
+        }
         let plugins = overrides.get("plugins").and_then(toml::Value::as_table).into_iter().flat_map(toml::Table::keys);
         for plugin in plugins.filter(|plugin| plugin.split('.').count() < 4) {
             let advice = "write the whole name in quotes, like plugins.\"io.containerd.grpc.v1.cri\"";
@@ -262,7 +265,8 @@ impl Checker<'_> {
                 }
             }
         }
-        let hosts = || config.groups.iter().filter(|(_, group)| config.runs_etcd(group));
+        let role = config.etcd_role();
+        let hosts = || config.groups.iter().filter(|(_, group)| Some(group.role) == role);
         let instances: u64 = hosts().filter_map(|(_, group)| group.instances).map(u64::from).sum();
         let members = config.members().len();
         let largest = hosts().max_by_key(|(_, group)| group.instances);

@@ -96,8 +96,9 @@ fn names(config: &ClusterConfig, instance: &Instance, node: &str) -> Vec<String>
 
 fn kubeadm(config: &ClusterConfig) -> Value {
     let (cluster, given) = (&config.cluster, &config.control_plane);
+    // In a container's command, kubelet expands $(NAME) and takes $$ for one $.
     let flags = |flags: &BTreeMap<FlagName, Setting>| -> Vec<Value> {
-        flags.iter().map(|(name, value)| json!({ "name": name, "value": value.0 })).collect()
+        flags.iter().map(|(name, value)| json!({ "name": name, "value": value.0.replace('$', "$$") })).collect()
     };
     let ranges = |cidrs: &Cidrs| cidrs.iter().map(|range| range.to_string()).collect::<Vec<_>>().join(",");
     let (host, port) = cluster.api_endpoint.host_and_port();

@@ -57,7 +57,7 @@ pub fn describe(
             },
             systemd_cgroups: kubelet.config["cgroupDriver"] == "systemd",
             cni_bin_dir: config.cni.bin_dir.as_deref().unwrap_or("/opt/cni/bin").into(),
-            overrides: config.containerd.config.clone(),
+            overrides: json!(config.containerd.config),
         },
         cni: if standalone { CniSpec::NotOurs } else { cni(&config.cni) },
         api: (!standalone).then_some(api),

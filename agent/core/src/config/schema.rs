@@ -202,8 +202,12 @@ pub enum Role {
 impl ClusterConfig {
     /// etcd runs on the groups made for it, or else on the control plane.
     pub fn runs_etcd(&self, group: &Group) -> bool {
+        Some(group.role) == self.etcd_role()
+    }
+
+    pub(super) fn etcd_role(&self) -> Option<Role> {
         let dedicated = self.groups.values().any(|group| group.role == Role::Etcd);
-        !self.etcd.is_empty() && group.role == if dedicated { Role::Etcd } else { Role::ControlPlane }
+        (!self.etcd.is_empty()).then_some(if dedicated { Role::Etcd } else { Role::ControlPlane })
     }
 
     /// Whether pods reach each other through VPC routes.

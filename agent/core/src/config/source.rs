@@ -2,11 +2,12 @@
 
 use crate::text;
 use serde::{Serialize, de::DeserializeOwned};
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
 use toml::de::{DeTable, DeValue};
 
 /// Far above any real config, and small enough to refuse at once.
 const LARGEST: usize = 1 << 20;
+const DEEPEST: usize = 32;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Problem {
@@ -46,6 +47,32 @@ impl fmt::Display for Problem {
 pub struct Source {
     file: String,
     text: String,
+    keys: Keys,
+}
+
+/// Where each key of a table is, by its name in lower case.
+#[derive(Default)]
+struct Keys(BTreeMap<String, (usize, Keys)>);
+
+impl Keys {
+    /// `Err` is the offset of a value that is nested too deeply.
+    fn of(value: &DeValue, offset: usize, depth: usize) -> Result<Self, usize> {
+        let mut keys = Self::default();
+        match value {
+            _ if depth > DEEPEST => return Err(offset),
+            DeValue::Table(table) => {
+                for (key, value) in table {
+                    let (name, at) = (key.get_ref().to_ascii_lowercase(), key.span().start);
+                    keys.0.entry(name).or_insert((at, Self::of(value.get_ref(), at, depth + 1)?));
+                }
+            }
+            DeValue::Array(items) => {
+                items.iter().try_for_each(|it| Self::of(it.get_ref(), offset, depth + 1).map(drop))?
+            }
+            _ => {}
+        }
+        Ok(keys)
+    }
 }
 
 impl Source {
@@ -54,7 +81,20 @@ impl Source {
             return Err(Problem::new(file, "it is larger than the limit of 1 MiB"));
         }
         let text = text::decode(bytes).map_err(|why| Problem::new(file, why).suggest("save it as UTF-8"))?;
-        Ok(Self { file: file.into(), text })
+        let (root, errors) = DeTable::parse_recoverable(&text);
+        let parser_gave_up = errors.iter().find(|error| error.message().contains("recurs"));
+        let keys = match parser_gave_up {
+            Some(error) => Err(error.span().unwrap_or_default().start),
+            None => Keys::of(&DeValue::Table(root.into_inner()), 0, 0),
+        };
+        let source = Self { file: file.into(), text, keys: Keys::default() };
+        match keys {
+            Ok(keys) => Ok(Self { keys, ..source }),
+            Err(offset) => {
+                let problem = Problem::new(file, format!("it is nested past the limit of {DEEPEST} levels"));
+                Err(Problem { line: Some(source.line_of(offset)), ..problem })
+            }
+        }
     }
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Problem> {
@@ -63,12 +103,10 @@ impl Source {
 
     /// A problem with the key at `path`. If the key is absent, the line is that of the nearest table.
     pub fn problem(&self, path: &[&str], message: impl fmt::Display) -> Problem {
-        let (root, _) = DeTable::parse_recoverable(&self.text);
-        let (mut table, mut offset) = (Some(root.get_ref()), None);
+        let (mut table, mut offset) = (Some(&self.keys), None);
         for name in path {
-            let found = table.and_then(|table| table.iter().find(|(key, _)| key.get_ref().eq_ignore_ascii_case(name)));
-            offset = found.map(|(key, _)| key.span().start).or(offset);
-            table = found.and_then(|(_, value)| value.get_ref().as_table());
+            let found = table.and_then(|table| table.0.get(&name.to_ascii_lowercase()));
+            (offset, table) = (found.map(|(at, _)| *at).or(offset), found.map(|(_, inner)| inner));
         }
         Problem { line: offset.map(|at| self.line_of(at)), key: dotted(path), ..Problem::new(&self.file, message) }
     }

@@ -128,8 +128,11 @@ impl TryFrom<toml::Value> for Setting {
     type Error = String;
 
     fn try_from(value: toml::Value) -> Result<Self, String> {
+        // systemd drops a line that has one of Unicode's noncharacters.
+        let is_no_text =
+            |c: char| c.is_control() || matches!(c, '\u{fdd0}'..='\u{fdef}') || c as u32 & 0xfffe == 0xfffe;
         match value {
-            toml::Value::String(text) if !text.contains(char::is_control) => Ok(Self(text)),
+            toml::Value::String(text) if !text.contains(is_no_text) => Ok(Self(text)),
             toml::Value::Integer(_) | toml::Value::Boolean(_) => Ok(Self(value.to_string())),
             toml::Value::Table(_) => Err("this is a table, not a value; put a key that has dots in quotes".into()),
             _ => Err("this value cannot be used; write one line of text, a whole number, true or false".into()),

@@ -12,7 +12,8 @@ pub(crate) use phase::{Next, Pace, Phase};
 
 use crate::finding::Finding;
 use crate::ports::Ports;
-use futures_util::future::{join, join_all};
+use futures_util::future::join;
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use runner::{Idle, Output, Runnable, Runner};
 
 pub struct Engine {
@@ -64,8 +65,9 @@ impl Engine {
 
     /// Never returns. Dropping it at any point is as safe as a crash, which is to say safe.
     pub async fn run(mut self) {
-        let phases = join_all(self.runners.iter_mut().map(|runner| runner.run()));
-        join(phases, crate::report::to_store(&self.ports, &self.board)).await;
+        // Polls only the phases that were woken, in the order of their waking.
+        let phases: FuturesUnordered<_> = self.runners.iter_mut().map(|runner| runner.run()).collect();
+        join(phases.count(), crate::report::to_store(&self.ports, &self.board)).await;
     }
 
     /// Observes and decides, and changes nothing.

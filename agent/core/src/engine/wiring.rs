@@ -29,7 +29,7 @@ pub(super) fn wire(it: &mut Engine, boot_config: &str) {
     let node = it.add(ConfigPhase::new(board), move || identity.get());
 
     // etcd's volumes and names. Where the agent runs etcd, the rosters say which volumes are members'.
-    let keys = it.add(PkiPhase, from!(node if node.quorum.is_some() => node));
+    let keys = it.add(PkiPhase::default(), from!(node if node.quorum.is_some() => node));
     let rosters = it.add(MembersPhase::default(), from!(node if node.quorum.is_some(), keys => after(keys.get()?, node)));
     let attached = it.add(SlotPhase::new(board), from!(node if node.etcd.is_some(), rosters => {
         let rosters = node.quorum.as_ref().map(|_| rosters.get()).transpose()?;

@@ -5,7 +5,7 @@ mod group;
 
 use crate::config::{self, Problem};
 use crate::names::{Version, ZoneId};
-use crate::text;
+use crate::{text, yaml};
 use fields::{Fields, scalar};
 use ipnet::IpNet;
 use serde_json::{Map, Value, json};
@@ -71,12 +71,8 @@ pub fn kops(file: &str, bytes: &[u8]) -> Result<Imported, Problem> {
 
 fn manifests(file: &str, bytes: &[u8], ignored: &mut Vec<String>) -> Result<(Fields, Vec<Fields>), Problem> {
     let text = text::decode(bytes).map_err(|why| Problem::new(file, why).suggest("save it as UTF-8"))?;
-    // As in kOps itself, a member or zone called `y` or `no` is text.
-    let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };
-    let documents: Vec<Value> = serde_saphyr::from_str_multiple_with_options(&text, options).map_err(|error| {
-        let line = error.location().map(|location| location.line() as usize);
-        Problem { line, ..Problem::new(file, format!("this is not valid YAML: {error}")) }
-    })?;
+    let documents: Vec<Value> = yaml::documents(file, &text)
+        .map_err(|(yaml::Error::OverLimit(problem) | yaml::Error::Invalid(problem))| problem)?;
     let (mut clusters, mut groups, mut owners) = (Vec::new(), Vec::new(), Vec::new());
     // `kops get -o json` prints a list.
     for document in

@@ -3,10 +3,10 @@
 use super::files;
 use crate::finding::{Code, Finding};
 use crate::kubeconfig;
-use crate::pki::{Authority, Issued, Secret, Standing, Subject};
+use crate::pki::{Authority, Certificate, Issued, Secret, Standing, Subject};
 use crate::ports::{Content, Outcome, Ports};
 use crate::render::File;
-use std::fmt;
+use std::{fmt, time::SystemTime};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Wanted {
@@ -33,6 +33,23 @@ pub struct Issue {
     renews: Option<Secret>,
 }
 
+/// What was last found in each holder, so that a pass checks no signature that an earlier one did.
+#[derive(Default)]
+pub struct Verified(Vec<(Wanted, Issued, Option<Certificate>)>);
+
+impl Verified {
+    fn standing(&mut self, wanted: &Wanted, issued: &Issued, now: SystemTime) -> Standing {
+        if let Some((.., certificate)) = self.0.iter().find(|known| known.0 == *wanted && known.1 == *issued) {
+            return Standing::of(certificate.as_ref(), now);
+        }
+        let certificate = wanted.authority.verify(&wanted.subject, issued);
+        let standing = Standing::of(certificate.as_ref(), now);
+        self.0.retain(|known| known.0.holder != wanted.holder);
+        self.0.push((wanted.clone(), issued.clone(), certificate));
+        standing
+    }
+}
+
 impl Wanted {
     fn files(&self, issued: &Issued) -> Vec<File> {
         match &self.holder {
@@ -49,7 +66,7 @@ impl Wanted {
     }
 
     /// What is on the disk if that is good, and otherwise what to do.
-    pub async fn read(&self, ports: &Ports) -> Outcome<Result<Issued, Issue>> {
+    pub async fn read(&self, ports: &Ports, verified: &mut Verified) -> Outcome<Result<Issued, Issue>> {
         let found = match &self.holder {
             Holder::Pair(stem) => {
                 let (certificate, key) =
@@ -62,7 +79,7 @@ impl Wanted {
             }),
         };
         let issue = |renews| Err(Issue { wanted: self.clone().into(), renews });
-        Ok(match found.map(|issued| (self.authority.judge(&self.subject, &issued, ports.host.now()), issued)) {
+        Ok(match found.map(|issued| (verified.standing(self, &issued, ports.host.now()), issued)) {
             Some((Standing::Good, issued)) => Ok(issued),
             Some((Standing::Due, issued)) => issue(Some(issued.key)),
             Some((Standing::Unusable, _)) | None => issue(None),

@@ -30,10 +30,6 @@ impl Kept {
         (&self.text, self.managed) != (&other.text, other.managed)
     }
 
-    fn node(&self, identity: &Identity) -> Result<Arc<Node>, Finding> {
-        describe(identity, &load(&self.boot, self.text.as_bytes())?, self.managed)
-    }
-
     fn summary(&self) -> String {
         format!("sha256 {:.12}{}", text::sha256_hex(&self.text), if self.managed { ", managed" } else { "" })
     }
@@ -48,6 +44,7 @@ pub struct ConfigPhase {
     /// The agent has just started, or has just fetched its copy.
     copy_is_fresh: bool,
     rest: Duration,
+    parsed: Parsed,
 }
 
 pub struct Seen {
@@ -68,7 +65,7 @@ impl fmt::Display for Keep {
 
 impl ConfigPhase {
     pub fn new(board: &Board) -> Self {
-        Self { board: board.clone(), copy_is_fresh: true, rest: Duration::ZERO }
+        Self { board: board.clone(), copy_is_fresh: true, rest: Duration::ZERO, parsed: Parsed::default() }
     }
 }
 
@@ -78,8 +75,18 @@ fn invalid(problems: Vec<Problem>) -> Finding {
     problems.fold(first, |finding, problem| finding.with("also", problem))
 }
 
-fn load(boot: &BootConfig, bytes: &[u8]) -> Result<ClusterConfig, Finding> {
-    Ok(config::load(&format!("{}/{CLUSTER_CONFIG}", boot.store), bytes).map_err(invalid)?.config)
+/// The last file that was valid. Nearly every pass meets the same one.
+#[derive(Default)]
+struct Parsed(Option<(Vec<u8>, ClusterConfig)>);
+
+impl Parsed {
+    fn load(&mut self, boot: &BootConfig, bytes: &[u8]) -> Result<&ClusterConfig, Finding> {
+        let config = match self.0.take_if(|(known, _)| known == bytes) {
+            Some((_, config)) => config,
+            None => config::load(&format!("{}/{CLUSTER_CONFIG}", boot.store), bytes).map_err(invalid)?.config,
+        };
+        Ok(&self.0.insert((bytes.into(), config)).1)
+    }
 }
 
 fn describe(identity: &Identity, config: &ClusterConfig, managed: bool) -> Result<Arc<Node>, Finding> {
@@ -87,16 +94,21 @@ fn describe(identity: &Identity, config: &ClusterConfig, managed: bool) -> Resul
     node.map(Arc::new).map_err(|problem| invalid(vec![problem]))
 }
 
-async fn offer(ports: &Ports, identity: &Identity, old: Option<&Kept>) -> Result<(Kept, Arc<Node>), Finding> {
+async fn offer(
+    ports: &Ports,
+    identity: &Identity,
+    old: Option<&Kept>,
+    parsed: &mut Parsed,
+) -> Result<(Kept, Arc<Node>), Finding> {
     let (boot, store) = (&identity.boot, Store::new(identity.boot.store.clone(), &identity.instance.region));
     let bytes = store.require(ports, CLUSTER_CONFIG).await?;
-    let config = load(boot, &bytes)?;
+    let config = parsed.load(boot, &bytes)?;
     let matters = config.groups.get(&boot.group).is_some_and(|group| group.role != Role::Worker);
     // Keys that go missing do not make a cluster someone else's.
     let was_managed = config.is_managed().is_none() && old.is_some_and(|old| old.managed);
-    let managed = matters && (was_managed || is_managed(ports, &store, &config).await?);
+    let managed = matters && (was_managed || is_managed(ports, &store, config).await?);
     let kept = Kept { boot: boot.clone(), text: text::decode(&bytes).unwrap_or_default(), converged: false, managed };
-    Ok((kept, describe(identity, &config, managed)?))
+    Ok((kept, describe(identity, config, managed)?))
 }
 
 /// Whether the agent runs the control plane. A store with a CA and none of its keys is for joining someone else's.
@@ -130,7 +142,9 @@ impl Phase for ConfigPhase {
     async fn observe(&mut self, ports: &Ports, identity: &Identity) -> Result<Seen, Finding> {
         let node_is_ready = self.board.is_ready();
         let kept = state::load::<Kept>(ports, &identity.instance.id).await?.filter(|kept| kept.boot == identity.boot);
-        let kept = match kept.map(|kept| (kept.node(identity), kept)) {
+        let mut node =
+            |kept: &Kept| describe(identity, self.parsed.load(&kept.boot, kept.text.as_bytes())?, kept.managed);
+        let kept = match kept.map(|kept| (node(&kept), kept)) {
             Some((Ok(node), kept)) => Some((kept, node)),
             // Falling back to the store would let an upgrade of the agent roll out a pending config.
             Some((Err(finding), Kept { converged: true, .. })) => {
@@ -144,7 +158,7 @@ impl Phase for ConfigPhase {
         let urgent = kept.is_some() && (self.copy_is_fresh || (node_is_ready && !converged));
         let offered = match urgent {
             true => None,
-            false => Some(offer(ports, identity, kept.as_ref().map(|(kept, _)| kept)).await),
+            false => Some(offer(ports, identity, kept.as_ref().map(|(kept, _)| kept), &mut self.parsed).await),
         };
         self.copy_is_fresh = kept.is_none() && matches!(offered, Some(Ok(_)));
         self.rest = Duration::from_secs(match &offered {

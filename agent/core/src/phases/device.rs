@@ -25,9 +25,8 @@ pub async fn find(
     let found = |disk: &Disk, by| Ok(Some(Found { disk: disk.clone(), by }));
 
     // The link may be missing, late, or left over from an earlier disk. Only the serial counts.
-    if let Some(disk) =
-        at(&format!("/dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_{serial}")).await?.filter(has_serial)
-    {
+    let linked = at(&format!("/dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_{serial}")).await?;
+    if let Some(disk) = linked.filter(has_serial) {
         return found(disk, "its by-id link");
     }
     if let Some(disk) = disks.iter().find(has_serial) {

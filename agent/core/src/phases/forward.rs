@@ -5,6 +5,7 @@ use crate::finding::Finding;
 use crate::node::Node;
 use crate::ports::Ports;
 use ipnet::IpNet;
+use sha2::{Digest, Sha256};
 use std::{fmt, sync::Arc, time::Duration};
 use tokio::time::Instant;
 
@@ -13,7 +14,7 @@ const ASK_EC2_EVERY: Duration = Duration::from_secs(3 * 3600);
 
 #[derive(Default)]
 pub struct ForwardPhase {
-    confirmed: Option<Instant>,
+    ask_at: Option<Instant>,
 }
 
 #[derive(Clone)]
@@ -31,6 +32,12 @@ impl fmt::Display for Act {
     }
 }
 
+/// From 0 to 1, spread evenly over all names.
+fn fraction(name: &str) -> f64 {
+    let digest = Sha256::digest(name);
+    f64::from(u16::from_be_bytes([digest[0], digest[1]])) / f64::from(u16::MAX)
+}
+
 impl Phase for ForwardPhase {
     const ID: PhaseId = PhaseId::Forward;
     const PACE: Pace = Pace::REMOTE;
@@ -41,11 +48,13 @@ impl Phase for ForwardPhase {
     type Out = ();
 
     async fn observe(&mut self, ports: &Ports, node: &Arc<Node>) -> Result<Vec<Act>, Finding> {
-        if self.confirmed.is_none_or(|at| at.elapsed() > ASK_EC2_EVERY) {
+        if self.ask_at.is_none_or(|at| at <= Instant::now()) {
             if ports.ec2.checks_addresses(&node.instance.region, &node.instance.id).await? {
                 return Ok(vec![Act::StopChecking]);
             }
-            self.confirmed = Some(Instant::now());
+            // Nodes that start together must not all come back together.
+            let share = if self.ask_at.is_some() { 1.0 } else { fraction(&node.instance.id) };
+            self.ask_at = Some(Instant::now() + ASK_EC2_EVERY.mul_f64(share));
         }
         // Only now: until EC2 lets them pass, packets get through by being masqueraded.
         let mut owed = Vec::new();

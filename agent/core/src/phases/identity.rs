@@ -39,7 +39,8 @@ impl IdentityPhase {
     /// The file comes first, so that an operator can correct the user data without a new instance.
     async fn boot_config(&mut self, ports: &Ports) -> Result<BootConfig, Finding> {
         let invalid = |problem| Finding::new(Code::BootConfigInvalid, problem);
-        if let Some(file) = ports.files.read(&self.boot_config).await? {
+        // cloud-init does not sync the file, so a power cut can leave it empty.
+        if let Some(file) = ports.files.read(&self.boot_config).await?.filter(|file| !file.is_blank()) {
             return BootConfig::parse(&self.boot_config, &file.bytes).map_err(invalid);
         }
         let user_data = match &self.user_data {
@@ -55,7 +56,7 @@ impl IdentityPhase {
                 format!("{} bytes, with no boot config", user_data.len())
             };
             Finding::new(Code::NoBootConfig, "nothing says which cluster this instance belongs to")
-                .with(&self.boot_config, "does not exist")
+                .with(&self.boot_config, "does not exist, or is empty")
                 .with("user data", held)
         })
     }

@@ -1,6 +1,7 @@
 //! kubelet: its files, its unit, and the credentials with which it asks for its own.
 //!
-//! A kubelet that joins by token writes its kubeconfig and its certificate, and the agent only reads them.
+//! A kubelet that joins by token writes its kubeconfig and its certificate, and the agent only reads them,
+//! unless a power cut has left them blank.
 
 use super::runtime::version_of;
 use super::service::{self, Act, UnitSeen};
@@ -50,6 +51,7 @@ pub struct Setup {
     service: service::Seen,
     stale_credentials: Vec<File>,
     token_on_disk: bool,
+    debris: Vec<&'static str>,
     health: Option<Outcome<Reply>>,
 }
 
@@ -122,7 +124,21 @@ async fn own_certificate(ports: &Ports, node: &Node) -> Result<Option<Secret>, F
             .with("this node", expected));
     }
     let kubeconfig = ports.files.read(paths::KUBECONFIG).await?;
-    Ok(kubeconfig.filter(|file| !file.bytes.is_empty()).map(|_| Secret::new(pem)))
+    Ok(kubeconfig.filter(|file| !file.is_blank()).map(|_| Secret::new(pem)))
+}
+
+/// kubelet does not sync its credentials, and never starts again on those that a power cut has left blank.
+async fn debris(ports: &Ports) -> Outcome<Vec<&'static str>> {
+    let is_blank = async |path| Outcome::Ok(ports.files.read(path).await?.map(|file| file.is_blank()));
+    let [key, certificate] = paths::KUBELET_SERVING_PAIR;
+    // The key goes first, so that a crash in between leaves a state that is still recognised.
+    let mut debris = match (is_blank(key).await?, is_blank(certificate).await?) {
+        (None, Some(_)) => vec![certificate],
+        (Some(true), _) | (Some(_), Some(true)) => vec![key],
+        (None | Some(false), None) | (Some(false), Some(false)) => Vec::new(),
+    };
+    debris.extend((is_blank(paths::KUBELET_CERTIFICATE).await? == Some(true)).then_some(paths::KUBELET_CERTIFICATE));
+    Ok(debris)
 }
 
 /// Where a kubelet with this config answers health checks, unless they are off.
@@ -172,9 +188,11 @@ impl Phase for KubeletPhase {
         }
         self.bootstrapping = self.fetched.is_some();
         let wanted = render::kubelet::service(node, resolv_conf);
+        let service = service::observe(ports, &wanted).await?;
         Ok(Seen::Ours(Box::new(Setup {
             kubelet: Kubelet { version, access },
-            service: service::observe(ports, &wanted).await?,
+            debris: if service.unit.state.process.is_none() { debris(ports).await? } else { Vec::new() },
+            service,
             wanted,
             stale_credentials: super::files::stale(ports, &credentials).await?,
             token_on_disk: ports.files.read(paths::BOOTSTRAP_KUBECONFIG).await?.is_some(),
@@ -195,12 +213,15 @@ impl Phase for KubeletPhase {
         let bootstrapping =
             seen.kubelet.access.as_ref().is_some_and(|it| matches!(it.credential, Credential::Token(_)));
         // kubelet reads its token only at start. Stopping it before the write leaves no restart to remember.
-        let stopping = bootstrapping && !seen.stale_credentials.is_empty() && !unit.is_stopped();
+        // And only once it is stopped is a blank file sure not to be one that it is writing.
+        let must_stop = (bootstrapping && !seen.stale_credentials.is_empty()) || !seen.debris.is_empty();
+        let stopping = must_stop && !unit.is_stopped();
         let changes = match service::changes(&seen.wanted, &seen.service, stopping) {
             Ok(changes) => changes,
             Err(finding) => return Next::Refuse(finding),
         };
         let mut acts = Vec::from_iter(stopping.then_some(Act::Run(Verb::Stop, UNIT)));
+        acts.extend(seen.debris.iter().copied().map(Act::Remove));
         acts.extend(seen.stale_credentials.iter().cloned().map(Act::Write).chain(changes));
         acts.extend((seen.token_on_disk && !bootstrapping).then_some(Act::Remove(paths::BOOTSTRAP_KUBECONFIG)));
         if acts.is_empty() && bootstrapping && unit.state.process.as_ref().is_some_and(|it| it.age > BOOTSTRAP_PATIENCE)

@@ -2,7 +2,7 @@
 //!
 //! The CAs are fetched once and kept, so that a reboot or a renewal needs no AWS.
 
-use super::certificates::{Holder, Issue, Wanted};
+use super::certificates::{Holder, Issue, Verified, Wanted};
 use super::files;
 use crate::config::MAIN_ETCD;
 use crate::engine::{Next, Pace, Phase, PhaseId};
@@ -21,7 +21,10 @@ use std::{collections::BTreeMap, fmt, sync::Arc};
 
 pub const ADMINS: &str = "kubeadm:cluster-admins";
 
-pub struct PkiPhase;
+#[derive(Default)]
+pub struct PkiPhase {
+    verified: Verified,
+}
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Keys {
@@ -85,6 +88,7 @@ pub async fn fetch<T>(
 struct Pass<'a> {
     ports: &'a Ports,
     node: &'a Node,
+    verified: &'a mut Verified,
     kept: Kept,
     fetched: bool,
     files: Vec<File>,
@@ -119,7 +123,7 @@ impl Pass<'_> {
         holder: Holder,
     ) -> Result<Option<Issued>, Finding> {
         self.count += 1;
-        let read = Wanted { authority: by.clone(), subject, holder }.read(self.ports).await?;
+        let read = Wanted { authority: by.clone(), subject, holder }.read(self.ports, self.verified).await?;
         Ok(read.map_err(|issue| self.issues.push(issue)).ok())
     }
 
@@ -204,7 +208,9 @@ impl Phase for PkiPhase {
 
     async fn observe(&mut self, ports: &Ports, node: &Arc<Node>) -> Result<Seen, Finding> {
         let kept = state::load::<Kept>(ports, &node.instance.id).await?.unwrap_or_default();
-        let mut pass = Pass { ports, node, kept, fetched: false, files: Vec::new(), issues: Vec::new(), count: 0 };
+        let verified = &mut self.verified;
+        let mut pass =
+            Pass { ports, node, verified, kept, fetched: false, files: Vec::new(), issues: Vec::new(), count: 0 };
         let mut keys = Keys::default();
         pass.etcd(&mut keys).await?;
         if let Some(spec) = &node.control_plane {

@@ -103,6 +103,11 @@ fn failed(error: rcgen::Error) -> String {
     format!("a certificate cannot be made: {error}")
 }
 
+/// P-256, as with kubeadm's ECDSA. A handshake with a larger curve costs several times as much.
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
 fn only_key(blocks: &[Pem]) -> Result<(Secret, KeyPair), String> {
     match blocks.iter().filter(|block| block.label.ends_with("PRIVATE KEY")).collect::<Vec<_>>()[..] {
         [block] => match KeyPair::from_pem(&encode(block)) {
@@ -122,7 +127,7 @@ impl Authority {
     /// It lasts ten years, as kubeadm's do.
     pub fn generate(name: &str, now: SystemTime) -> Result<Self, String> {
         let subject = Subject { lifetime: 10 * YEAR, ..Subject::new(name, None, Usage::Client) };
-        let (mut parameters, key) = (subject.parameters(now).map_err(failed)?, KeyPair::generate().map_err(failed)?);
+        let (mut parameters, key) = (subject.parameters(now).map_err(failed)?, new_key().map_err(failed)?);
         parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         parameters.key_usages.push(KeyUsagePurpose::KeyCertSign);
         let certificates = parameters.self_signed(&key).map_err(failed)?.pem();
@@ -158,7 +163,7 @@ impl Authority {
     pub fn issue(&self, subject: &Subject, key: Option<&Secret>, now: SystemTime) -> Result<Issued, String> {
         use ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
         let issue = || {
-            let key = key.map_or_else(KeyPair::generate, |key| KeyPair::from_pem(key.expose()))?;
+            let key = key.map_or_else(new_key, |key| KeyPair::from_pem(key.expose()))?;
             let mut parameters = subject.parameters(now)?;
             parameters.is_ca = IsCa::ExplicitNoCa;
             parameters.use_authority_key_identifier_extension = true;
@@ -176,19 +181,26 @@ impl Authority {
         issue().map_err(failed)
     }
 
-    /// Whether `issued` is this authority's certificate for exactly `subject`, with its key.
-    pub fn judge(&self, subject: &Subject, issued: &Issued, now: SystemTime) -> Standing {
-        let judge = || {
-            let (ours, theirs) = (blocks(&self.certificates).ok()?, blocks(&issued.certificate).ok()?);
-            let (signer, certificate) = (ours.first()?.parse_x509().ok()?, theirs.first()?.parse_x509().ok()?);
-            let Certificate { not_before, not_after, .. } = Certificate::parse(&issued.certificate)?;
-            let (age, left) = (now.duration_since(not_before).ok()?, not_after.duration_since(now).ok()?);
-            let is_right = subject.is_named_by(&certificate)
-                && is_key_of(&KeyPair::from_pem(issued.key.expose()).ok()?, &certificate)
-                && certificate.verify_signature(Some(signer.public_key())).is_ok();
-            is_right.then_some(if age > 2 * left { Standing::Due } else { Standing::Good })
-        };
-        judge().unwrap_or(Standing::Unusable)
+    /// The certificate, if it is this authority's for exactly `subject`, and has its key.
+    pub fn verify(&self, subject: &Subject, issued: &Issued) -> Option<Certificate> {
+        let (ours, theirs) = (blocks(&self.certificates).ok()?, blocks(&issued.certificate).ok()?);
+        let (signer, certificate) = (ours.first()?.parse_x509().ok()?, theirs.first()?.parse_x509().ok()?);
+        let is_right = subject.is_named_by(&certificate)
+            && is_key_of(&KeyPair::from_pem(issued.key.expose()).ok()?, &certificate)
+            && certificate.verify_signature(Some(signer.public_key())).is_ok();
+        Certificate::parse(&issued.certificate).filter(|_| is_right)
+    }
+}
+
+impl Standing {
+    pub fn of(verified: Option<&Certificate>, now: SystemTime) -> Self {
+        let times =
+            |it: &Certificate| now.duration_since(it.not_before).ok().zip(it.not_after.duration_since(now).ok());
+        match verified.and_then(times) {
+            Some((age, left)) if age > 2 * left => Self::Due,
+            Some(_) => Self::Good,
+            None => Self::Unusable,
+        }
     }
 }
 
@@ -222,6 +234,12 @@ impl ServiceAccountKey {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    impl Authority {
+        fn judge(&self, subject: &Subject, issued: &Issued, now: SystemTime) -> Standing {
+            Standing::of(self.verify(subject, issued).as_ref(), now)
+        }
+    }
 
     #[test]
     fn a_certificate_is_good_only_for_its_subject_key_authority_and_time() {

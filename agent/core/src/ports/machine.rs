@@ -46,6 +46,11 @@ impl Content {
         Self { bytes: bytes.into(), mode: 0o600 }
     }
 
+    /// What a power cut leaves of a file that was not synced: no bytes, or zeros.
+    pub fn is_blank(&self) -> bool {
+        self.bytes.iter().all(|byte| *byte == 0)
+    }
+
     pub fn text(&self) -> String {
         String::from_utf8_lossy(&self.bytes).into_owned()
     }

@@ -52,7 +52,6 @@ pub struct Record {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct RuntimeStatus {
     pub runtime_ready: bool,
-    pub network_ready: bool,
     pub message: String,
     /// The CRI plugin's settings in force, in containerd's own JSON.
     pub config: Value,

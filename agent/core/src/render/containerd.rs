@@ -32,8 +32,7 @@ pub fn service(spec: &RuntimeSpec, version: Version) -> Result<Service, Box<dyn 
         true => json!({ "conf_dir": paths::CNI_DIR, "bin_dirs": [spec.cni_bin_dir] }),
         false => json!({ "conf_dir": paths::CNI_DIR, "bin_dir": spec.cni_bin_dir }),
     };
-    let overrides = serde_json::to_value(&spec.overrides)?;
-    let plugins = &overrides["plugins"];
+    let plugins = &spec.overrides["plugins"];
     if let Some(table) = misplaced(plugins, version) {
         return Err(format!("containerd {version} would ignore the settings in plugins.\"{table}\"").into());
     }
@@ -51,9 +50,9 @@ pub fn service(spec: &RuntimeSpec, version: Version) -> Result<Service, Box<dyn 
             RUNTIME_2: { "containerd": runtimes, "cni": cni },
         } }),
     };
-    merge(&mut config, overrides);
+    merge(&mut config, spec.overrides.clone());
     let text = format!("{NOTICE}{}", toml::to_string(&config)?);
     // A user's additions may hold registry passwords.
-    let content = if spec.overrides.is_empty() { Content::public(text) } else { Content::private(text) };
+    let content = if spec.overrides == json!({}) { Content::public(text) } else { Content::private(text) };
     Ok(Service::new("containerd.service", vec![File::new(paths::CONTAINERD_CONFIG, content)], ""))
 }

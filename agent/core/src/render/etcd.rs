@@ -127,7 +127,7 @@ impl Seat {
         };
         let mut config = self.settings();
         merge(&mut config, json!({ "initial-cluster-state": state, "initial-cluster": initial_cluster(members) }));
-        File::new(self.config_path(), Content::private(format!("{config:#}\n")))
+        File::new(self.config_path(), Content::private(crate::yaml::write(&config)))
     }
 
     pub fn manifest(&self) -> File {
@@ -178,6 +178,6 @@ impl Seat {
                 }),
             },
         });
-        File::new(manifest_path(&self.etcd.name), Content::private(format!("{pod:#}\n")))
+        File::new(manifest_path(&self.etcd.name), Content::private(crate::yaml::write(&pod)))
     }
 }

@@ -35,7 +35,10 @@ pub fn config(node: &Node, spec: &ControlPlaneSpec, etcd: &BTreeMap<String, Vec<
         "kind": "KubeletConfiguration",
         "clusterDNS": node.kubelet.config["clusterDNS"],
     });
-    File::new(paths::KUBEADM_CONFIG, Content::private(format!("{init:#}\n---\n{cluster:#}\n---\n{kubelet:#}\n")))
+    File::new(
+        paths::KUBEADM_CONFIG,
+        Content::private([init, cluster, kubelet].each_ref().map(crate::yaml::write).join("---\n")),
+    )
 }
 
 /// kubelet restarts the pod when `inputs` changes.
@@ -43,5 +46,5 @@ pub fn manifest(name: &str, pod: &Value, inputs: &str) -> File {
     let mut pod = pod.clone();
     let digest = format!("{:.16}", crate::text::sha256_hex(inputs));
     super::merge(&mut pod, json!({ "metadata": { "annotations": { super::INPUTS_ANNOTATION: digest } } }));
-    File::new(format!("{}/{name}.yaml", paths::STATIC_PODS), Content::private(format!("{pod:#}\n")))
+    File::new(format!("{}/{name}.yaml", paths::STATIC_PODS), Content::private(crate::yaml::write(&pod)))
 }

@@ -1,4 +1,4 @@
-//! kubelet's config, unit and bootstrap credentials. JSON is YAML, and needs no escaping rules of ours.
+//! kubelet's config, unit and bootstrap credentials.
 
 use super::unit::quote;
 use super::{File, Service};
@@ -33,7 +33,7 @@ pub fn service(node: &Node, resolv_conf: &str) -> Service {
     super::merge(&mut config, spec.config.clone());
     let flags: String = spec.flags.iter().map(|(k, v)| format!(" \\\n  {}", quote(&format!("--{k}={v}")))).collect();
     let mut files = vec![
-        File::new(paths::KUBELET_CONFIG, Content::public(format!("{config:#}\n"))),
+        File::new(paths::KUBELET_CONFIG, Content::public(crate::yaml::write(&config))),
         File::commented(format!("/etc/systemd/system/{UNIT}"), UNIT_FILE),
         // kubelet logs an error each second while this directory is missing. It skips names with a dot in front.
         File::new(format!("{}/.bootstrap-agent", paths::STATIC_PODS), Content::public("")),

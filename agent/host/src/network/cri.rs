@@ -83,7 +83,6 @@ pub async fn status(socket: &str) -> Outcome<RuntimeStatus> {
     let condition = |kind: &str| conditions.iter().find(|condition| condition.kind == kind);
     Ok(RuntimeStatus {
         runtime_ready: condition("RuntimeReady").is_some_and(|it| it.status),
-        network_ready: condition("NetworkReady").is_some_and(|it| it.status),
         message: conditions.iter().find(|it| !it.status).map(|it| it.message.clone()).unwrap_or_default(),
         config: response.info.get("config").and_then(|config| serde_json::from_str(config).ok()).unwrap_or_default(),
     })

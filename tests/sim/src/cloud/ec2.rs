@@ -1,6 +1,6 @@
 //! EBS: exclusive, asynchronous attachment, and reads that lag.
 
-use super::{Api, ApiError};
+use super::{Allowance, Api, ApiError};
 use agent_core::names::VolumeId;
 use agent_core::ports::{Attachment, Volume};
 use std::collections::{BTreeMap, VecDeque};
@@ -24,6 +24,7 @@ pub struct Ec2 {
     /// Earlier states of all volumes, each with the time until which it was true.
     history: VecDeque<(Instant, Vec<Volume>)>,
     random: fastrand::Rng,
+    allowances: BTreeMap<String, Allowance>,
     pub latency: Duration,
     /// Each read is out of date by a random time up to this.
     pub lag: Duration,
@@ -39,17 +40,32 @@ fn refused<T>(code: &str, message: impl ToString) -> Api<T> {
 
 impl Ec2 {
     pub(super) fn new(seed: u64) -> Self {
-        let (volumes, progress, history, quirks) = Default::default();
+        let (volumes, progress, history, quirks, allowances) = Default::default();
         let random = fastrand::Rng::with_seed(seed);
         Self {
             volumes,
             progress,
             history,
             random,
+            allowances,
             latency: Duration::from_secs(1),
             lag: Duration::ZERO,
             replay: None,
             quirks,
+        }
+    }
+
+    /// Each action has its own allowance in the account.
+    pub fn allowance(action: &str) -> Allowance {
+        if action.starts_with("ec2:Describe") { Allowance::new(100, 20) } else { Allowance::new(50, 5) }
+    }
+
+    /// Counts a call against its allowance, if it is one of EC2's.
+    pub fn spend(&mut self, action: &str) -> Api<()> {
+        let allowance = action.starts_with("ec2:").then(|| self.allowances.entry(action.into()));
+        match allowance.is_none_or(|it| it.or_insert_with(|| Self::allowance(action)).take(1)) {
+            true => Ok(()),
+            false => Err(ApiError::new(503, "RequestLimitExceeded", "Request limit exceeded.")),
         }
     }
 
@@ -143,6 +159,11 @@ impl Ec2 {
         Ok(())
     }
 
+    /// Takes a tag off the volumes in the zone with this last letter.
+    pub fn forget_tag(&mut self, zone: char, key: &str) {
+        self.volumes.values_mut().filter(|it| it.zone.ends_with(zone)).for_each(|it| _ = it.tags.remove(key));
+    }
+
     /// Frees a volume at once, as a forced detach does.
     pub fn release(&mut self, id: &VolumeId) {
         self.set(id, None, None);
@@ -165,7 +186,7 @@ impl Ec2 {
         self.volumes.values().filter_map(plugged).collect()
     }
 
-    pub(super) fn find(&mut self, id: &str) -> Api<Volume> {
+    pub(crate) fn find(&mut self, id: &str) -> Api<Volume> {
         self.advance();
         match self.volumes.values().find(|volume| *volume.id == *id) {
             Some(volume) => Ok(volume.clone()),
@@ -187,6 +208,9 @@ impl Ec2 {
     }
 
     fn advance(&mut self) {
+        if self.volumes.values().flat_map(|volume| &volume.attachments).all(|it| it.state == "attached") {
+            return;
+        }
         let is_due = |(id, (since, _)): &(&VolumeId, &(Instant, _))| {
             self.volumes[*id].attachments.iter().any(|it| it.state != "attached") && since.elapsed() >= self.latency
         };

@@ -1,5 +1,6 @@
 //! One AWS account, with the rules that matter for volumes and DNS. It moves with tokio's clock, real or paused.
 
+mod allowance;
 mod api;
 mod ec2;
 mod iam;
@@ -7,6 +8,7 @@ mod instances;
 mod route53;
 mod vpc;
 
+pub use allowance::Allowance;
 pub use api::{Caller, OPERATOR};
 pub use ec2::{Ec2, Quirk};
 pub use iam::Iam;

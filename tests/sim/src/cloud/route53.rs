@@ -1,6 +1,6 @@
 //! Route 53: all-or-nothing batches, exact deletes, a delay before changes are served, and the account's rate limit.
 
-use super::{Api, ApiError, VPC};
+use super::{Allowance, Api, ApiError, VPC};
 use agent_core::names::{DnsName, ZoneId};
 use agent_core::ports::{Change, RecordSet, Zone};
 use std::collections::{BTreeMap, VecDeque};
@@ -152,8 +152,9 @@ pub struct Route53 {
     pub zones: BTreeMap<ZoneId, HostedZone>,
     /// When each change is in sync.
     changes: Vec<Instant>,
-    /// The account's requests: ten a second, with a burst of fifty.
-    tokens: (f64, Instant),
+    /// Both are the whole account's.
+    pub requests: Allowance,
+    record_changes: Allowance,
     pub sync_delay: Duration,
     pub sets_listed: usize,
     pub throttled: usize,
@@ -165,7 +166,8 @@ impl Default for Route53 {
         Self {
             zones,
             changes,
-            tokens: (50.0, Instant::now()),
+            requests: Allowance::new(50, 10),
+            record_changes: Allowance::new(1500, 100),
             sync_delay: Duration::from_secs(20),
             sets_listed: 0,
             throttled: 0,
@@ -247,6 +249,8 @@ impl Route53 {
 
     pub fn change(&mut self, id: &str, changes: &[Change]) -> Api<String> {
         let due = Instant::now() + self.sync_delay;
+        let allowed = self.record_changes.take(changes.len());
+        self.admit(allowed)?;
         let zone = self.zone(id)?;
         if zone.last_change.is_some_and(|at| at.elapsed() < Duration::from_millis(50)) {
             return Err(ApiError::new(
@@ -270,9 +274,11 @@ impl Route53 {
     }
 
     fn spend(&mut self) -> Api<()> {
-        let tokens = (self.tokens.0 + 10.0 * self.tokens.1.elapsed().as_secs_f64()).min(50.0);
-        let allowed = tokens >= 1.0;
-        self.tokens = (tokens - f64::from(u8::from(allowed)), Instant::now());
+        let allowed = self.requests.take(1);
+        self.admit(allowed)
+    }
+
+    fn admit(&mut self, allowed: bool) -> Api<()> {
         self.throttled += usize::from(!allowed);
         allowed.then_some(()).ok_or_else(|| ApiError::new(400, "Throttling", "Rate exceeded"))
     }

@@ -21,7 +21,9 @@ pub struct Platter {
 
 impl Machine {
     /// Follows EC2's attachments. As in Linux, a new NVMe disk takes the lowest free name.
-    pub(crate) fn plug(&mut self, attached: &BTreeMap<VolumeId, String>) {
+    /// Returns whether anything changed.
+    pub(crate) fn plug(&mut self, attached: &BTreeMap<VolumeId, String>) -> bool {
+        let before = (self.disks.len(), self.devices_seen);
         self.disks.retain(|volume, _| attached.contains_key(volume));
         for (volume, device) in attached {
             if self.disks.contains_key(volume) || !(self.xen || self.nvme_driver) {
@@ -35,6 +37,7 @@ impl Machine {
             self.devices_seen += 1;
             self.disks.insert(volume.clone(), Disk { name, number: format!("259:{}", self.devices_seen), serial });
         }
+        before != (self.disks.len(), self.devices_seen)
     }
 
     pub(crate) fn follow(&self, path: &str) -> Option<String> {

@@ -1,10 +1,12 @@
 //! Files. Those under a mount point are the volume's, and go where it goes.
 
-use crate::world::State;
+use crate::State;
+use crate::rules::Rule;
 use agent_core::names::VolumeId;
 use agent_core::paths;
 use agent_core::ports::Content;
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
 
 pub type Tree = BTreeMap<String, Content>;
 
@@ -31,7 +33,12 @@ impl State {
     }
 
     pub(crate) fn read_file(&mut self, instance: &str, path: &str) -> Result<Option<Content>, String> {
-        Ok(self.tree(instance, path)?.get(path).cloned())
+        let mut from_here = self.tree(instance, path)?.range::<str, _>((Bound::Included(path), Bound::Unbounded));
+        match from_here.next().and_then(|(found, content)| Some((found.strip_prefix(path)?, content))) {
+            Some(("", content)) => Ok(Some(content.clone())),
+            Some((below, _)) if below.starts_with('/') => Err("Is a directory".into()),
+            Some(_) | None => Ok(None),
+        }
     }
 
     pub(crate) fn write_file(&mut self, instance: &str, path: &str, content: Content) -> Result<(), String> {
@@ -40,7 +47,9 @@ impl State {
         let is_saved =
             [saved.clone(), saved + ".absent"].iter().any(|it| self.machines[instance].files.contains_key(it));
         let needs_no_copy = [paths::STATE, "/mnt/master-"].iter().any(|ours| path.starts_with(ours));
-        self.harm_if(!is_saved && !needs_no_copy, || format!("{instance} wrote {path} without saving what was there"));
+        self.forbid(Rule::OnlyOurs, !is_saved && !needs_no_copy, || {
+            format!("{instance} wrote {path} without saving what was there")
+        });
         if let Some(old) = old.filter(|_| path == paths::ETCD_HOSTS) {
             self.machine(instance).pods.values_mut().for_each(|pod| _ = pod.old_hosts.get_or_insert(old.text()));
         }

@@ -14,6 +14,7 @@ pub(super) struct Progress {
     token: Option<String>,
     has_certificate: bool,
     registered: bool,
+    found_empty_file: bool,
 }
 
 impl Machine {
@@ -22,6 +23,9 @@ impl Machine {
             return Some("running with swap on is not supported".into());
         }
         let (unit_text, _) = self.services[KUBELET].running.as_ref()?;
+        if self.kubelet.found_empty_file {
+            return Some("failed to find any PEM data in certificate input".into());
+        }
         let has_credentials = self.kubelet.has_certificate || self.kubelet.token.is_some();
         (unit_text.contains("--kubeconfig") && !has_credentials).then(|| "unable to load bootstrap kubeconfig".into())
     }
@@ -35,30 +39,31 @@ impl Machine {
     }
 
     pub(crate) fn advance_kubelet(&mut self, name: &str, cluster: &mut Cluster, finds_api: bool, now: SystemTime) {
-        let Some((unit_text, since)) = self.services[KUBELET].running.clone() else { return };
+        let Some((unit_text, since)) = &self.services[KUBELET].running else { return };
+        let (since, joins, external) =
+            (*since, unit_text.contains("--kubeconfig"), unit_text.contains("--cloud-provider=external"));
         if self.kubelet.process != Some(since) || self.crash(KUBELET).is_some() {
             let own = || self.text(&format!("{}.crt", paths::KUBELET_OWN_PAIR));
             let certificate =
                 self.text(paths::KUBELET_CERTIFICATE).or_else(own).and_then(|pem| Certificate::parse(&pem));
             let has_certificate =
-                certificate.is_some_and(|it| it.not_after > now) && self.files.contains_key(paths::KUBECONFIG);
+                certificate.is_some_and(|it| it.not_after > now) && self.is_empty(paths::KUBECONFIG) == Some(false);
             let token = self.text(paths::BOOTSTRAP_KUBECONFIG);
-            self.kubelet = Progress { process: Some(since), token, has_certificate, registered: false };
+            let found_empty_file = self.make_serving_pair() || self.is_empty(paths::KUBELET_CERTIFICATE) == Some(true);
+            self.kubelet =
+                Progress { process: Some(since), token, has_certificate, registered: false, found_empty_file };
         }
-        if !finds_api
-            || !self.is_up(KUBELET)
-            || since.elapsed() < Duration::from_secs(3)
-            || !unit_text.contains("--kubeconfig")
-        {
+        if !finds_api || !self.is_up(KUBELET) || since.elapsed() < Duration::from_secs(3) || !joins {
             return;
         }
-        let has_good_token = self
-            .kubelet
-            .token
-            .iter()
-            .filter_map(|file| file.split_once("\"token\": \"")?.1.split('"').next())
-            .any(|token| cluster.accepts_token(token, now));
-        if !self.kubelet.has_certificate && has_good_token && cluster.approves_certificates {
+        let has_good_token = || {
+            self.kubelet
+                .token
+                .iter()
+                .filter_map(|file| file.split_once("\"token\": \"")?.1.split('"').next())
+                .any(|token| cluster.accepts_token(token, now))
+        };
+        if !self.kubelet.has_certificate && has_good_token() && cluster.approves_certificates {
             let server =
                 self.kubelet.token.as_ref().and_then(|file| file.lines().find(|line| line.contains("\"server\"")));
             let kubeconfig = format!(
@@ -67,8 +72,8 @@ impl Machine {
                 paths::CLUSTER_CA,
                 certificate = paths::KUBELET_CERTIFICATE,
             );
-            self.write(paths::KUBECONFIG, &kubeconfig);
-            self.write(
+            self.write_unsynced(paths::KUBECONFIG, &kubeconfig);
+            self.write_unsynced(
                 paths::KUBELET_CERTIFICATE,
                 &crate::certificate(&format!("system:node:{name}"), now + crate::secs(365 * 86_400)),
             );
@@ -78,7 +83,6 @@ impl Machine {
             return;
         }
         if !std::mem::replace(&mut self.kubelet.registered, true) {
-            let external = unit_text.contains("--cloud-provider=external");
             let taints = Vec::from_iter(external.then(|| "node.cloudprovider.kubernetes.io/uninitialized".into()));
             cluster.writes += 1;
             cluster.nodes.entry(name.into()).or_insert(KubeNode {
@@ -100,7 +104,21 @@ impl Machine {
         }
         .into();
         node.ready = node.message.is_empty();
-        node.boot_id = self.sysctls["kernel.random.boot_id"].clone();
+        node.boot_id.clone_from(&self.sysctls["kernel.random.boot_id"]);
+        self.was_verified |= node.ready;
+    }
+
+    fn is_empty(&self, path: &str) -> Option<bool> {
+        Some(self.files.get(path)?.bytes.is_empty())
+    }
+
+    /// kubelet signs one for itself if there is none. Returns whether it finds a broken one instead.
+    fn make_serving_pair(&mut self) -> bool {
+        let pair = paths::KUBELET_SERVING_PAIR;
+        if pair.iter().all(|path| self.is_empty(path).is_none()) {
+            pair.iter().rev().for_each(|path| self.write_unsynced(path, "self-signed"));
+        }
+        pair.iter().any(|path| self.is_empty(path) != Some(false))
     }
 
     pub(crate) fn has_cni_config(&self) -> bool {

@@ -4,16 +4,29 @@ mod disks;
 mod files;
 mod kubelet;
 mod pods;
+mod power;
 mod systemd;
 
 pub use disks::Platter;
 pub use pods::{API_SERVER, Pod};
+pub(crate) use power::Unsynced;
 pub use systemd::Service;
 
+use agent_core::engine::Board;
 use agent_core::names::VolumeId;
 use agent_core::paths;
 use agent_core::ports::{Content, Disk, Mount};
 use std::collections::{BTreeMap, BTreeSet};
+
+/// What the world knows of the agent's present process.
+#[derive(Default)]
+pub(crate) struct Agent {
+    pub board: Board,
+    /// None of its calls returns any more.
+    pub has_crashed: bool,
+    /// The disks whose last probe it got an answer to.
+    pub probed: BTreeSet<String>,
+}
 
 pub struct Machine {
     pub files: BTreeMap<String, Content>,
@@ -47,6 +60,14 @@ pub struct Machine {
     /// No other instance can be reached from it, nor reach it.
     pub is_cut_off: bool,
     pub nat_exemptions: BTreeSet<ipnet::IpNet>,
+    /// How many seconds its clock is ahead.
+    pub clock_error: i64,
+    pub(crate) agent: Agent,
+    /// At some time in this boot its Node was Ready or, if it has no Node, its member had a quorum.
+    pub(crate) was_verified: bool,
+    /// When a disk last went without the agent having asked.
+    pub(crate) robbed_at: Option<tokio::time::Instant>,
+    unsynced: Vec<(tokio::time::Instant, Unsynced)>,
     pub(crate) advanced: Option<tokio::time::Instant>,
     pub(crate) boots: u32,
     pub(crate) devices_seen: u32,
@@ -88,6 +109,11 @@ impl Default for Machine {
             broken_pods: BTreeMap::new(),
             is_cut_off: false,
             nat_exemptions: BTreeSet::new(),
+            clock_error: 0,
+            agent: Agent::default(),
+            was_verified: false,
+            robbed_at: None,
+            unsynced: Vec::new(),
             advanced: None,
             boots: 0,
             devices_seen: 0,
@@ -101,6 +127,8 @@ impl Default for Machine {
 impl Machine {
     pub(crate) fn boot(&mut self) {
         self.boots += 1;
+        self.was_verified = false;
+        self.unsynced.clear();
         self.loaded_modules.clear();
         self.mounts.clear();
         self.disks.clear();
@@ -115,6 +143,11 @@ impl Machine {
                 self.start(name);
             }
         }
+    }
+
+    /// A node that only holds volumes for someone else's etcd has neither a Node nor a member.
+    pub(crate) fn has_something_to_verify(&self) -> bool {
+        self.agent.board.node().is_none_or(|node| node.api.is_some() || node.is_member())
     }
 
     pub fn text(&self, path: &str) -> Option<String> {

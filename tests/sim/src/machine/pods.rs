@@ -2,8 +2,8 @@
 
 use super::Machine;
 use super::systemd::{CONTAINERD, KUBELET};
+use crate::State;
 use crate::etcd::Process;
-use crate::world::State;
 use agent_core::paths;
 use serde_json::Value;
 use std::time::Duration;

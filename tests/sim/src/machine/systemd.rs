@@ -1,6 +1,7 @@
 //! As much of systemd as can go wrong: it knows only what it has loaded, and a process keeps what it started with.
 
 use super::Machine;
+use super::power::Unsynced;
 use agent_core::ports::{INPUTS_VARIABLE, Job, Process, Unit, Verb};
 use tokio::time::Instant;
 
@@ -52,7 +53,9 @@ impl Machine {
 
     pub(crate) fn enable(&mut self, name: &str) -> Result<(), String> {
         self.service(name).loaded.as_ref().ok_or(format!("Could not find the requested service {name}"))?;
-        self.service(name).enabled = true;
+        if !std::mem::replace(&mut self.service(name).enabled, true) {
+            self.note_unsynced(Unsynced::Enabling(name.into()));
+        }
         Ok(())
     }
 
@@ -93,6 +96,11 @@ impl Machine {
     pub(crate) fn is_up(&self, name: &str) -> bool {
         self.services[name].running.as_ref().is_some_and(|(_, since)| since.elapsed().as_secs() >= 1)
             && self.crash(name).is_none()
+    }
+
+    /// Whether it is up, and was started from the unit as it is on the disk now.
+    pub(crate) fn runs_as_written(&self, name: &str) -> bool {
+        self.is_up(name) && self.services[name].running.as_ref().map(|it| &it.0) == self.unit_text(name).as_ref()
     }
 
     pub(crate) fn unit(&mut self, name: &str) -> Unit {

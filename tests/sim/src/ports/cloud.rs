@@ -2,6 +2,7 @@
 
 use super::{SimPorts, local_error};
 use crate::cloud::{Api, Caller};
+use agent_core::fault::{Fault, Kind};
 use agent_core::names::{DnsName, InstanceId, VolumeId, ZoneId};
 use agent_core::ports::*;
 use async_trait::async_trait;
@@ -36,13 +37,20 @@ impl S3 for SimPorts {
         let (arn, path) = path(bucket, key);
         match self.ask("s3:GetObject", &arn, |it| it.get_object(&path)).await {
             Err(fault) if fault.code == "NoSuchKey" => Ok(None),
+            Ok(object) if object.bytes.len() > 4 << 20 => {
+                Err(Fault::new(Kind::Rejected, "s3:GetObject", arn, "the object is larger than the limit of 4 MiB"))
+            }
             other => other.map(Some),
         }
     }
 
     async fn put(&self, bucket: Bucket<'_>, key: &str, body: &[u8], condition: Condition<'_>) -> Outcome<bool> {
         let (arn, path) = path(bucket, key);
-        match self.ask("s3:PutObject", &arn, |it| it.put_object(&path, body, condition, bucket.kms_key)).await {
+        let put = self.aws("s3:PutObject", &arn, |state| {
+            state.check_put(&self.instance, &path, condition);
+            state.cloud.caller(&self.instance).put_object(&path, body, condition, bucket.kms_key)
+        });
+        match put.await {
             Err(fault) if ["PreconditionFailed", "NoSuchKey"].contains(&fault.code.as_str()) => Ok(false),
             other => other.map(|()| true),
         }
@@ -81,14 +89,17 @@ impl Ec2 for SimPorts {
     }
 
     async fn attach(&self, region: &str, volume: &VolumeId, instance: &InstanceId, device: &str) -> Outcome<()> {
-        self.ask("ec2:AttachVolume", &arn::ec2(region, "volume", volume), |it| it.attach(volume, instance, device))
-            .await
+        self.aws("ec2:AttachVolume", &arn::ec2(region, "volume", volume), |state| {
+            state.cloud.caller(&self.instance).attach(volume, instance, device)?;
+            state.check_attach(&self.instance, volume);
+            Ok(())
+        })
+        .await
     }
 
     async fn detach(&self, region: &str, volume: &VolumeId, instance: &InstanceId) -> Outcome<()> {
         self.aws("ec2:DetachVolume", &arn::ec2(region, "volume", volume), |state| {
-            let harms = **instance != self.instance || state.machine(instance).is_in_use(volume);
-            state.harm_if(harms, || format!("{} detached {volume}, which {instance} was using", self.instance));
+            state.check_detach(&self.instance, volume, instance);
             state.cloud.caller(&self.instance).detach(volume, instance)
         })
         .await
@@ -132,7 +143,8 @@ impl Ec2 for SimPorts {
 impl Route53 for SimPorts {
     async fn zones_named(&self, _: &str, name: &DnsName) -> Outcome<Vec<Zone>> {
         let zones = self.ask("route53:ListHostedZonesByName", "*", |it| it.zones_from(name)).await?;
-        Ok(zones.into_iter().filter(|zone| zone.name == **name).collect())
+        let bare = |zone| Zone { name_servers: Vec::new(), vpcs: Vec::new(), ..zone };
+        Ok(zones.into_iter().filter(|zone| zone.name == **name).map(bare).collect())
     }
 
     async fn zone(&self, _: &str, id: &ZoneId) -> Outcome<Zone> {
@@ -146,19 +158,7 @@ impl Route53 for SimPorts {
 
     async fn change(&self, region: &str, zone: &ZoneId, changes: &[Change]) -> Outcome<String> {
         self.aws("route53:ChangeResourceRecordSets", &arn::route53(region, &format!("hostedzone/{zone}")), |state| {
-            for change @ (Change::Create(set) | Change::Delete(set)) in changes {
-                let by_name = set.name.split('.').next().filter(|label| label.starts_with("etcd-"));
-                let by_set = set
-                    .multivalue
-                    .as_deref()
-                    .filter(|it| it.contains("/member/") && matches!(change, Change::Create(_)));
-                if let Some(member) = by_name.or(by_set).and_then(|owner| owner.chars().last()) {
-                    let harms = !state.holds_lock(&self.instance, member);
-                    state.harm_if(harms, || {
-                        format!("{} changed {} without holding slot {member}", self.instance, set.name)
-                    });
-                }
-            }
+            changes.iter().for_each(|change| state.check_record(&self.instance, change));
             state.cloud.caller(&self.instance).change(zone, changes)
         })
         .await

@@ -1,10 +1,9 @@
 //! Block devices and mounts.
 
 use super::{SimPorts, local_error};
+use crate::State;
 use crate::machine::Platter;
-use crate::world::State;
 use agent_core::names::VolumeId;
-use agent_core::phases::marks;
 use agent_core::ports::*;
 use async_trait::async_trait;
 
@@ -53,11 +52,24 @@ impl Disks for SimPorts {
     }
 
     async fn probe(&self, disk: &Disk) -> Outcome<Probe> {
-        self.on_disk("disks:GetProbe", disk, |state, volume| Ok(state.platter(volume).probe.clone())).await
+        let probe = self.on_disk("disks:GetProbe", disk, |state, volume| Ok(state.platter(volume).probe.clone())).await;
+        let mut state = self.world.lock();
+        let probed = &mut state.machine(&self.instance).agent.probed;
+        _ = if probe.is_ok() { probed.insert(disk.number.clone()) } else { probed.remove(&disk.number) };
+        probe
     }
 
     async fn root_entries(&self, disk: &Disk) -> Outcome<Vec<String>> {
-        self.on_disk("disks:ListRoot", disk, |state, volume| Ok(state.platter(volume).root.clone())).await
+        self.on_disk("disks:ListRoot", disk, |state, volume| {
+            let platter = state.platter(volume);
+            platter
+                .probe
+                .signature
+                .as_ref()
+                .map(|_| platter.root.clone())
+                .ok_or("Bad magic number in super-block".into())
+        })
+        .await
     }
 
     /// In two steps, like the real mkfs, so that it can be cut short with only its backups written.
@@ -68,11 +80,12 @@ impl Disks for SimPorts {
             label: Some(format.label.clone()),
         };
         self.on_disk("disks:FormatBegin", disk, |state, volume| {
-            let Platter { probe, precious, formats, .. } = state.platter(volume).clone();
+            let Platter { probe, formats, .. } = state.platter(volume).clone();
             (probe == *seen).then_some(()).ok_or("its contents changed")?;
-            state.harm_if(precious, || format!("{volume} was formatted with data on it"));
+            state.check_format(&self.instance, volume, disk);
             let probe = Probe { remains: vec![Signature { label: None, ..made.clone() }], ..Probe::default() };
-            *state.platter(volume) = Platter { probe, formats: formats + 1, ..Platter::default() };
+            *state.platter(volume) =
+                Platter { probe, root: vec!["lost+found".into()], formats: formats + 1, ..Platter::default() };
             Ok(())
         })
         .await?;
@@ -96,20 +109,7 @@ impl Disks for SimPorts {
     async fn mount(&self, disk: &Disk, _: Filesystem, path: &str) -> Outcome<()> {
         self.on_disk("disks:Mount", disk, |state, volume| {
             state.platter(volume).probe.signature.as_ref().ok_or("wrong fs type, bad superblock")?;
-            let by_tag = state.cloud.ec2.volume(volume).tags.contains_key(marks::USED_TAG);
-            let by_store = state.cloud.objects.keys().any(|key| key.ends_with(&marks::used_key(volume)));
-            state.harm_if(!by_tag && !by_store, || format!("{volume} was mounted before it was marked as used"));
-            state.harm_if(!path.ends_with(&**volume), || format!("{volume} was mounted at {path}"));
-            let members = |state: &mut State, path: &str| {
-                let volume = state.cloud.ec2.all().into_iter().find(|it| path.ends_with(&*it.id));
-                volume.and_then(|it| {
-                    it.tags.iter().find(|(key, _)| key.starts_with(marks::ETCD_TAG_PREFIX))?.1.chars().next()
-                })
-            };
-            let (member, others) = (members(state, path), state.machine(&self.instance).mounts.clone());
-            let holds_two =
-                others.iter().any(|other| members(state, &other.path).zip(member).is_some_and(|(a, b)| a != b));
-            state.harm_if(holds_two, || format!("{} mounted the volumes of two members", self.instance));
+            state.check_mount(&self.instance, volume, path);
             state.platter(volume).precious = true;
             let mount =
                 Mount { path: path.into(), source: disk.to_string(), number: disk.number.clone(), read_only: false };
@@ -122,8 +122,8 @@ impl Disks for SimPorts {
     async fn unmount(&self, path: &str) -> Outcome<()> {
         self.local("disks:Unmount", path, |machine| {
             (!machine.busy_mounts.contains(path)).then_some(()).ok_or("Device or resource busy")?;
-            machine.mounts.retain(|mount| mount.path != path);
-            Ok(())
+            let top = machine.mounts.iter().rposition(|mount| mount.path == path).ok_or("Invalid argument")?;
+            Ok(_ = machine.mounts.remove(top))
         })
         .await
     }

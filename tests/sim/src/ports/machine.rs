@@ -1,7 +1,7 @@
 //! Files, the kernel and systemd.
 
 use super::SimPorts;
-use crate::machine::Machine;
+use crate::machine::{Machine, Unsynced};
 use agent_core::pki::Secret;
 use agent_core::ports::*;
 use async_trait::async_trait;
@@ -31,6 +31,8 @@ impl Files for SimPorts {
     async fn overwrite(&self, path: &str, content: &Content) -> Outcome<()> {
         self.on_host("files:Overwrite", path, |state, id| {
             state.tree(id, path)?.get_mut(path).ok_or("No such file or directory")?.bytes.clone_from(&content.bytes);
+            // A cut in the middle of such a write may leave anything.
+            state.machine(id).note_unsynced(Unsynced::File(path.into()));
             Ok(())
         })
         .await
@@ -70,7 +72,11 @@ impl Files for SimPorts {
     }
 
     async fn remove(&self, path: &str) -> Outcome<()> {
-        self.on_host("files:Remove", path, |state, id| Ok(_ = state.tree(id, path)?.remove(path))).await
+        self.on_host("files:Remove", path, |state, id| {
+            state.check_removal(id, path);
+            Ok(_ = state.tree(id, path)?.remove(path))
+        })
+        .await
     }
 
     async fn list(&self, directory: &str) -> Outcome<Vec<String>> {
@@ -81,7 +87,7 @@ impl Files for SimPorts {
 #[async_trait]
 impl Host for SimPorts {
     fn now(&self) -> SystemTime {
-        self.world.lock().now()
+        self.world.lock().now_at(&self.instance)
     }
 
     async fn random(&self) -> Outcome<[u8; 32]> {
@@ -125,7 +131,8 @@ impl Host for SimPorts {
     }
 
     async fn sysctl(&self, key: &str) -> Outcome<Option<String>> {
-        self.local("host:GetSysctl", key, |machine| Ok(machine.sysctls.get(key).cloned())).await
+        self.local("host:GetSysctl", key, |machine| Ok(machine.sysctls.get(key).map(|value| format!("{value}\n"))))
+            .await
     }
 
     async fn set_sysctl(&self, key: &str, value: &str) -> Outcome<()> {
@@ -138,8 +145,7 @@ impl Host for SimPorts {
 
     async fn swap_off(&self, path: &str) -> Outcome<()> {
         self.local("host:SwapOff", path, |machine| {
-            machine.swaps.retain(|swap| swap != path);
-            Ok(())
+            machine.swaps.extract_if(.., |swap| swap == path).next().map(drop).ok_or("Invalid argument".into())
         })
         .await
     }

@@ -1,4 +1,4 @@
-//! The agent's ports, on the simulated world. Harm that a real system would suffer in silence is recorded here.
+//! The agent's ports, on the simulated world. Each call passes the injected faults and the referee.
 
 mod cloud;
 mod disks;
@@ -8,9 +8,10 @@ mod network;
 use crate::cloud::{Api, ApiError};
 use crate::faults::Effect;
 use crate::machine::Machine;
-use crate::world::{State, World};
+use crate::{State, World};
 use agent_core::fault::{Fault, Kind, Step};
 use agent_core::ports::{Outcome, Ports};
+use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::sleep;
@@ -37,51 +38,63 @@ impl SimPorts {
     }
 
     async fn call<T>(&self, action: &str, target: &str, work: impl FnOnce(&mut State) -> Api<T>) -> Outcome<T> {
-        let host = match action.split(':').next() {
-            Some("route53") => Some("route53.amazonaws.com".to_owned()),
-            Some(service @ ("ec2" | "s3")) => Some(format!("{service}.us-west-2.amazonaws.com")),
-            Some("metadata") => Some("169.254.169.254".into()),
-            Some("etcd") => Some("etcd".into()),
-            Some("api") => Some(crate::example::record("api")),
-            _ => None,
-        };
+        let host = host_of(action);
         let silence = async |step| {
             sleep(Duration::from_secs(if step == Step::Reply { 10 } else { 5 })).await;
             let message = if step == Step::Tls { "invalid peer certificate: UnknownIssuer" } else { "timed out" };
-            let kind = host.clone().map_or(Kind::Local, |host| Kind::Unreachable { host, step });
+            let kind = host.map_or(Kind::Local, |host| Kind::Unreachable { host: host.into(), step });
             Err(Fault::new(kind, action, target, message))
         };
+        // An adapter's own deadline ends a remote call. Nothing ends a read from a hung disk.
+        let stall = |time: Duration| sleep(if host.is_some() { time / 16 } else { time });
         sleep(Duration::from_millis(if host.is_some() { 30 } else { 1 })).await;
-        let effect = self.world.lock().cloud.faults.admit(&self.instance, action, target);
+        let effect = self.admit(action, target);
+        match &effect {
+            Some(Effect::Drop(step)) => return silence(*step).await,
+            Some(Effect::Freeze { after_effect: false } | Effect::Crash { after_effect: false }) => pending().await,
+            Some(Effect::Stall { after_effect: false, time }) => stall(*time).await,
+            _ => {}
+        }
         let result = match &effect {
             Some(Effect::Refuse(error)) => Err(error.clone()),
-            Some(Effect::Drop(step)) => return silence(*step).await,
-            Some(Effect::Freeze { after_effect: false }) => std::future::pending().await,
-            None | Some(Effect::LoseReply | Effect::Freeze { after_effect: true }) => {
-                let mut state = self.world.lock();
+            _ => self.world.with(|state| {
                 state.advance(&self.instance);
-                work(&mut state).map(Some)
-            }
+                work(state)
+            }),
         };
-        let result = result.map(Option::unwrap).map_err(|error| match &host {
+        match effect {
+            Some(Effect::LoseReply) => return silence(Step::Reply).await,
+            Some(Effect::Freeze { .. } | Effect::Crash { .. }) => pending().await,
+            Some(Effect::Stall { after_effect: true, time }) => stall(time).await,
+            _ => {}
+        }
+        result.map_err(|error| match host {
             Some(_) => Fault {
                 request_id: Some("req-0001".into()),
                 ..Fault::from_aws(action, target, error.status, &error.code, &error.message)
             },
             None => Fault::local(action, target, error.message),
-        });
-        match effect {
-            Some(Effect::LoseReply) => silence(Step::Reply).await,
-            Some(Effect::Freeze { .. }) => std::future::pending().await,
-            _ => result,
+        })
+    }
+
+    fn admit(&self, action: &str, target: &str) -> Option<Effect> {
+        let mut state = self.world.lock();
+        if state.machine(&self.instance).agent.has_crashed {
+            return Some(Effect::Crash { after_effect: false });
         }
+        state.check_readiness(&self.instance);
+        let effect = state.cloud.faults.admit(&self.instance, action, target);
+        if matches!(effect, Some(Effect::Crash { .. })) {
+            state.machine(&self.instance).agent.has_crashed = true;
+        }
+        effect
     }
 
     async fn aws<T>(&self, action: &str, target: &str, work: impl FnOnce(&mut State) -> Api<T>) -> Outcome<T> {
         if !self.world.lock().cloud.instances.get(&self.instance).is_none_or(|it| it.has_role) {
             return Err(Fault::new(Kind::NoCredentials, action, target, "no providers in chain provided credentials"));
         }
-        self.call(action, target, work).await
+        self.call(action, target, |state| state.cloud.ec2.spend(action).and_then(|()| work(state))).await
     }
 
     async fn local<T>(
@@ -106,4 +119,17 @@ impl SimPorts {
 
 fn local_error(message: String) -> ApiError {
     ApiError::new(0, "", message)
+}
+
+/// `None` for a call that stays on the machine.
+fn host_of(action: &str) -> Option<&'static str> {
+    Some(match action.split_once(':')?.0 {
+        "route53" => "route53.amazonaws.com",
+        "ec2" => "ec2.us-west-2.amazonaws.com",
+        "s3" => "s3.us-west-2.amazonaws.com",
+        "metadata" => "169.254.169.254",
+        "etcd" => "etcd",
+        "api" => "api.internal.demo.example.com",
+        _ => return None,
+    })
 }

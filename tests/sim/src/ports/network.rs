@@ -1,8 +1,8 @@
 //! DNS, the container runtime, kubelet, the API server and etcd.
 
 use super::SimPorts;
+use crate::State;
 use crate::etcd::Process;
-use crate::world::State;
 use agent_core::fault::{Fault, Kind, Step};
 use agent_core::ports::{Answer, ApiAccess, Network, Outcome, Reply, Request, RuntimeStatus};
 use async_trait::async_trait;
@@ -23,30 +23,25 @@ impl Network for SimPorts {
                 .is_some_and(|it| it.contains("SystemdCgroup = true"));
             let config =
                 json!({ "containerd": { "runtimes": { "runc": { "options": { "SystemdCgroup": systemd } } } } });
-            Ok(RuntimeStatus {
-                runtime_ready: true,
-                network_ready: machine.has_cni_config(),
-                message: String::new(),
-                config,
-            })
+            Ok(RuntimeStatus { runtime_ready: true, message: String::new(), config })
         })
         .await
     }
 
     async fn get(&self, url: &str) -> Outcome<Reply> {
         let port: u16 = url.split([':', '/']).nth(4).unwrap().parse().unwrap();
-        self.on_host("health:Get", url, |state, id| {
+        let reply = self.on_host("health:Get", url, |state, id| {
             let machine = state.machine(id);
             let is_up = match (port, machine.etcd_on(port - 2).cloned()) {
-                (_, Some(etcd)) => return Ok(state.etcd_health(id, &etcd)),
+                (_, Some(etcd)) => return Ok(Some(state.etcd_health(id, &etcd))),
                 (10248, _) => machine.is_up("kubelet.service"),
                 (10257, _) => machine.runs("kube-controller-manager"),
                 (10259, _) => machine.runs("kube-scheduler"),
                 _ => false,
             };
-            is_up.then(|| Reply { status: 200, body: b"ok".into() }).ok_or("Connection refused".into())
-        })
-        .await
+            Ok(is_up.then(|| Reply { status: 200, body: b"ok".into() }))
+        });
+        reply.await?.ok_or_else(|| unreachable(url, Step::Tcp))
     }
 
     async fn api(&self, access: &ApiAccess, path: &str, request: Request<'_>) -> Outcome<Reply> {
@@ -74,7 +69,7 @@ impl Network for SimPorts {
                 .await?
             }
         };
-        answer.map_err(|step| unreachable(access, step))
+        answer.map_err(|step| unreachable(&access.endpoint, step))
     }
 
     async fn etcd_snapshot(&self, access: &ApiAccess, path: &str) -> Outcome<()> {
@@ -92,7 +87,7 @@ fn member_at(state: &State, instance: &str, access: &ApiAccess) -> Option<(Strin
     state.etcd_for(instance, address, port.parse().ok()?)
 }
 
-fn unreachable(access: &ApiAccess, step: Step) -> Fault {
-    let host = access.endpoint.split(['/', ':']).nth(3).unwrap_or_default().into();
-    Fault::new(Kind::Unreachable { host, step }, "GET", &access.endpoint, "no answer")
+fn unreachable(url: &str, step: Step) -> Fault {
+    let host = url.split(['/', ':']).nth(3).unwrap_or_default().into();
+    Fault::new(Kind::Unreachable { host, step }, "GET", url, "no answer")
 }

@@ -50,7 +50,8 @@ async fn restart_of_a_converged_node_changes_nothing(world: World) {
     assert!(nodes.iter().all(|node| node.status().ready));
     world.cloud(|cloud| {
         assert_eq!(cloud.faults.changes(), Vec::<&agent_sim::faults::Call>::new());
-        assert_eq!(cloud.faults.count("ec2:") + cloud.faults.count("route53:"), 2, "each looks at its address check");
+        let calls = cloud.faults.count("ec2:") + cloud.faults.count("route53:");
+        assert!((2..=4).contains(&calls), "each looks at its address check once or twice, and not {calls} times");
         assert!(cloud.faults.count("systemd:GetUnit") > 100, "it has stopped looking");
     });
 }

@@ -173,7 +173,8 @@ async fn certificates_are_renewed(world: World) {
     node.converges().await;
     let soon = world.with(|state| state.now()) + secs(300 * 86_400);
     node.machine(|machine| {
-        let issued = machine.files.iter().filter(|(path, _)| path.ends_with(".crt") && !path.starts_with(paths::STATE));
+        let is_ours = |path: &str| !path.starts_with(paths::STATE) && path != paths::KUBELET_SERVING_PAIR[1];
+        let issued = machine.files.iter().filter(|(path, _)| path.ends_with(".crt") && is_ours(path));
         let ends: Vec<_> = issued.map(|(_, file)| Certificate::parse(&file.text()).unwrap().not_after).collect();
         assert!(ends.len() > 10 && ends.iter().all(|end| *end > soon));
         assert_eq!(["etcd-main", API_SERVER, "kube-scheduler"].map(|pod| machine.pod_starts[pod]), [1, 1, 2]);

@@ -1,59 +1,29 @@
-//! The agent is killed at every step, and calls fail at random. The world itself checks for harm.
+//! A sample of the long proofs that `cargo sim` makes, and races for slots under random faults.
 
 use crate::prelude::*;
 use crate::slots::{each_ends_with_one_whole_slot, move_all_volumes_to_zone_a};
-use agent_sim::faults::Call;
-use agent_sim::simulate;
+use agent_sim::crashes::Boot;
+use agent_sim::{chaos, fleet, simulate};
 
-/// Plays `start` once to learn the new node's calls. Then plays it again for each change that the node makes,
-/// and kills its agent just before that change, and just after.
-fn killed_at_every_change(start: impl AsyncFn(&World) -> Vec<Instance>) -> usize {
-    let changes: Vec<usize> = simulate(1, async |world| {
-        let nodes = start(&world).await;
-        let before = world.cloud(|cloud| cloud.faults.calls.len());
-        nodes[0].converges().await;
-        let is_ours = |call: &Call| call.is_change() && call.caller == nodes[0].id;
-        world.cloud(|cloud| {
-            cloud.faults.calls[before..].iter().enumerate().filter(|it| is_ours(it.1)).map(|it| it.0).collect()
-        })
-    });
-    for (index, after_effect) in changes.iter().flat_map(|index| [(*index, false), (*index, true)]) {
-        simulate(1, async |world| {
-            let mut nodes = start(&world).await;
-            world.cloud(|cloud| _ = cloud.faults.inject("", Effect::Freeze { after_effect }).after(index).once());
-            nodes[0].until(secs(120), "the chosen call", |_| world.cloud(|cloud| cloud.faults.hits == 1)).await;
-            nodes[0].restart_agent();
-            nodes[0].converges().await;
-        });
+#[test]
+fn each_kind_of_boot_survives_a_crash() {
+    for boot in Boot::ALL {
+        let crashes = boot.crashes();
+        assert!(crashes.len() > 100, "{boot:?}");
+        crashes.iter().step_by(crashes.len() / 3).for_each(|crash| crash.survive());
     }
-    changes.len()
-}
-
-#[test]
-fn member_that_joins_is_killed_at_every_change() {
-    assert!(killed_at_every_change(async |world| vec![world.member('a')]) > 50);
-}
-
-#[test]
-fn founder_is_killed_at_every_change() {
-    let found = async |world: &World| {
-        world.manage(&example::with_one_member().replace("[etcd.events]\nmembers = [\"a\"]", "")).await;
-        world.cloud(|cloud| cloud.route53.sync_delay = secs(1));
-        vec![world.member('a')]
-    };
-    assert!(killed_at_every_change(found) > 100);
 }
 
 #[test]
 fn a_seed_replays_exactly() {
-    let life = agent_sim::chaos::live(0);
-    assert!(life.faults > 50 && life.boots > 10, "{life:?}");
-    assert_eq!(agent_sim::chaos::live(0), life);
+    let life = chaos::live(0);
+    assert!(life.faults > 50 && life.boots.values().sum::<usize>() > 10, "{life:?}");
+    assert_eq!(chaos::live(0), life);
 }
 
 #[test]
-fn clusters_live_through_random_faults() {
-    (1..6).for_each(|seed| _ = agent_sim::chaos::live(seed));
+fn workers_at_rest_do_not_call_route_53() {
+    assert_eq!(fleet::at_rest(20, secs(300))["route53"], 0.0);
 }
 
 #[test]

@@ -29,6 +29,7 @@ macro_rules! scenarios {
 mod aws;
 mod backups;
 mod boot;
+mod contracts;
 mod control_plane;
 mod crashes;
 mod disks;
@@ -36,10 +37,12 @@ mod dns;
 mod doctor;
 mod founding;
 mod host;
+mod hostile_text;
 mod joining;
 mod membership;
 mod prelude;
 mod reporting;
+mod saved_files;
 mod slots;
 mod store;
 

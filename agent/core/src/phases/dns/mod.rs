@@ -10,6 +10,7 @@ pub mod zone;
 
 use super::slot::Slot;
 use crate::engine::{Next, Pace, Phase, PhaseId};
+use crate::fault::Kind;
 use crate::finding::{Code, Finding};
 use crate::names::{DnsName, ZoneId};
 use crate::node::{ApiRecord, DnsSpec, Node, ZoneChoice};
@@ -55,8 +56,12 @@ pub const API_NAMES: bool = true;
 pub struct DnsPhase<const API: bool> {
     zone: Option<(ZoneChoice, ZoneId)>,
     details: Option<Zone>,
-    /// The change that we wait for, and what it publishes.
-    pending: Option<(String, Published)>,
+    /// The change that we wait for, what it publishes, and when it was made.
+    pending: Option<(String, Published, Instant)>,
+    /// The name has turned out not to be new, or a change may have been made.
+    must_list: bool,
+    /// Route 53 has throttled us, so no call is spent on a change that is probably not in sync yet.
+    is_sparing: bool,
     /// Since when the zone has had the right records by a change that we know nothing of.
     listed_since: Option<Instant>,
     /// When the records were last found right, and `details` read anew.
@@ -121,7 +126,13 @@ impl Published {
 }
 
 impl<const API: bool> DnsPhase<API> {
-    async fn list(&mut self, ports: &Ports, input: &DnsInput) -> Result<(Published, Vec<Vec<RecordSet>>), Finding> {
+    /// A name that `is_new` is taken to have no sets. Creating one fails if it has, and saves a call if it has not.
+    async fn list(
+        &mut self,
+        ports: &Ports,
+        input: &DnsInput,
+        is_new: bool,
+    ) -> Result<(Published, Vec<Vec<RecordSet>>), Finding> {
         let (region, choice, records) = (&input.node.instance.region, &input.spec.zone, input.wanted(API));
         if let ZoneChoice::Named(zone, _) = choice
             && let Some(record) = records.iter().find(|record| !record.name.is_within(zone))
@@ -132,6 +143,10 @@ impl<const API: bool> DnsPhase<API> {
             Some((_, id)) => id,
             None => zone::find(ports, region, choice).await?,
         };
+        self.zone = Some((choice.clone(), zone.clone()));
+        if is_new {
+            return Ok((Published { zone, records: records.clone() }, vec![Vec::new(); records.len()]));
+        }
         let mut sets = Vec::new();
         for record in &records {
             let listed = ports.route53.records(region, &zone, &record.name).await;
@@ -141,6 +156,57 @@ impl<const API: bool> DnsPhase<API> {
             sets.push(listed.map_err(|fault| zone::explain(fault, &zone))?);
         }
         Ok((Published { zone, records }, sets))
+    }
+
+    async fn look(&mut self, ports: &Ports, input: &DnsInput) -> Result<Seen, Finding> {
+        let (instance, wanted) = (&input.node.instance, input.wanted(API));
+        let is_worker = !API && input.slot.is_none();
+        if let Some((id, publishing, at)) = self.pending.take().filter(|(_, it, _)| it.records == wanted) {
+            let in_sync = match is_worker && self.is_sparing && at.elapsed() < USUAL_SYNC {
+                true => Ok(false),
+                false => ports.route53.is_in_sync(&instance.region, &id).await,
+            };
+            if in_sync.as_ref().err().is_none_or(|fault| fault.code != "NoSuchChange") {
+                self.pending = Some((id.clone(), publishing.clone(), at));
+                let in_sync = in_sync?;
+                // A member need not wait a minute to learn this. Workers are many, and spare Route 53 the call.
+                let undelegated = match !is_worker && !in_sync {
+                    true => self.undelegated(ports, &instance.region, &publishing.zone).await,
+                    false => None,
+                };
+                return Ok(Seen::Changed { publishing, id, in_sync, undelegated });
+            }
+        }
+        let published =
+            state::load::<Kept<API>>(ports, &instance.id).await?.map(|kept| kept.0).filter(|it| it.records == wanted);
+        let mut mismatch = None;
+        if published.is_some() {
+            mismatch = diagnosis::first_mismatch(ports, &wanted).await;
+            match (
+                mismatch.clone(),
+                self.details.clone().filter(|_| self.rechecked.is_some_and(|at| at.elapsed() < RECHECK)),
+            ) {
+                (Some(mismatch), Some(zone)) => return Ok(self.diagnose(ports, mismatch, zone).await),
+                (Some(_), None) => {}
+                (None, _) => {
+                    (self.rechecked, self.cache_ends) = (None, None);
+                    return Ok(Seen::Resolving);
+                }
+            }
+        }
+        let (publishing, sets) = self.list(ports, input, is_worker && published.is_none() && !self.must_list).await?;
+        let is_right = publishing.changes(&input.node, &sets).is_ok_and(|changes| changes.is_empty());
+        if let Some(mismatch) = mismatch.filter(|_| is_right && published.as_ref() == Some(&publishing)) {
+            let zone = ports.route53.zone(&instance.region, &publishing.zone).await?;
+            (self.details, self.rechecked) = (Some(zone.clone()), Some(Instant::now()));
+            return Ok(self.diagnose(ports, mismatch, zone).await);
+        }
+        self.listed_since = is_right.then(|| self.listed_since.unwrap_or_else(Instant::now));
+        Ok(Seen::Listed {
+            publishing,
+            sets,
+            right_for: self.listed_since.map(|since| since.elapsed()).unwrap_or_default(),
+        })
     }
 
     async fn undelegated(&mut self, ports: &Ports, region: &str, id: &ZoneId) -> Option<Finding> {
@@ -172,50 +238,9 @@ impl<const API: bool> Phase for DnsPhase<API> {
     type Out = ();
 
     async fn observe(&mut self, ports: &Ports, input: &DnsInput) -> Result<Seen, Finding> {
-        let (instance, wanted) = (&input.node.instance, input.wanted(API));
-        if let Some((id, publishing)) = self.pending.take().filter(|(_, publishing)| publishing.records == wanted) {
-            let in_sync = ports.route53.is_in_sync(&instance.region, &id).await;
-            if in_sync.as_ref().err().is_none_or(|fault| fault.code != "NoSuchChange") {
-                self.pending = Some((id.clone(), publishing.clone()));
-                let in_sync = in_sync?;
-                // A member need not wait a minute to learn this. Workers are many, and spare Route 53 the call.
-                let undelegated = match (API || input.slot.is_some()) && !in_sync {
-                    true => self.undelegated(ports, &instance.region, &publishing.zone).await,
-                    false => None,
-                };
-                return Ok(Seen::Changed { publishing, id, in_sync, undelegated });
-            }
-        }
-        let published =
-            state::load::<Kept<API>>(ports, &instance.id).await?.map(|kept| kept.0).filter(|it| it.records == wanted);
-        let mut mismatch = None;
-        if published.is_some() {
-            mismatch = diagnosis::first_mismatch(ports, &wanted).await;
-            match (
-                mismatch.clone(),
-                self.details.clone().filter(|_| self.rechecked.is_some_and(|at| at.elapsed() < RECHECK)),
-            ) {
-                (Some(mismatch), Some(zone)) => return Ok(self.diagnose(ports, mismatch, zone).await),
-                (Some(_), None) => {}
-                (None, _) => {
-                    (self.rechecked, self.cache_ends) = (None, None);
-                    return Ok(Seen::Resolving);
-                }
-            }
-        }
-        let (publishing, sets) = self.list(ports, input).await?;
-        let is_right = publishing.changes(&input.node, &sets).is_ok_and(|changes| changes.is_empty());
-        if let Some(mismatch) = mismatch.filter(|_| is_right && published.as_ref() == Some(&publishing)) {
-            let zone = ports.route53.zone(&instance.region, &publishing.zone).await?;
-            (self.details, self.rechecked) = (Some(zone.clone()), Some(Instant::now()));
-            return Ok(self.diagnose(ports, mismatch, zone).await);
-        }
-        self.listed_since = is_right.then(|| self.listed_since.unwrap_or_else(Instant::now));
-        Ok(Seen::Listed {
-            publishing,
-            sets,
-            right_for: self.listed_since.map(|since| since.elapsed()).unwrap_or_default(),
-        })
+        let seen = self.look(ports, input).await;
+        self.is_sparing |= seen.as_ref().is_err_and(|finding| finding.code() == Code::AwsThrottled);
+        seen
     }
 
     fn decide(input: &DnsInput, seen: &Seen) -> Next<Act, ()> {
@@ -257,13 +282,15 @@ impl<const API: bool> Phase for DnsPhase<API> {
                     ));
                 }
                 let changed = ports.route53.change(&instance.region, &publishing.zone, changes).await;
+                let is_throttled = changed.as_ref().is_err_and(|fault| fault.kind == Kind::Throttled);
+                (self.must_list, self.is_sparing) = (self.must_list || !is_throttled, self.is_sparing || is_throttled);
                 let id = changed.map_err(|fault| match publishing.records.first() {
                     Some(first) if fault.message.contains("not permitted in zone") => {
                         zone::outside(&first.name, &publishing.zone).with_fault(&fault)
                     }
                     _ => zone::explain(fault, &publishing.zone),
                 })?;
-                self.pending = Some((id, publishing.clone()));
+                self.pending = Some((id, publishing.clone(), Instant::now()));
             }
             Act::Remember(published) => {
                 state::save(ports, &instance.id, &Kept::<API>(published.clone())).await?;

@@ -1,6 +1,6 @@
 //! What there is to see of a member: its volume, its files, its own word and its peers'.
 
-use super::{EtcdInput, Own};
+use super::{EtcdInput, EtcdPhase, Own};
 use crate::etcd::client::{Client, Listed, first_with_quorum};
 use crate::etcd::{Member, Roster, host_name};
 use crate::finding::{Code, Finding};
@@ -39,7 +39,7 @@ pub fn stamp(seat: &Seat) -> (Value, File) {
     (stamp, file)
 }
 
-pub async fn at_own(ports: &Ports, input: &EtcdInput, own: &Own, witness: &mut Witness) -> Result<Sight, Finding> {
+pub async fn at_own(ports: &Ports, input: &EtcdInput, own: &Own, phase: &mut EtcdPhase) -> Result<Sight, Finding> {
     let (seat, node) = (&own.seat, &input.node);
     let mount_point = paths::mount_point(&seat.volume);
     let logs = ports.files.list(&format!("{}/member/wal", seat.data_directory())).await?;
@@ -68,12 +68,12 @@ pub async fn at_own(ports: &Ports, input: &EtcdInput, own: &Own, witness: &mut W
         },
         entry,
         issue: match wanted {
-            Some(wanted) => wanted.read(ports).await?.err(),
+            Some(wanted) => wanted.read(ports, &mut phase.verified).await?.err(),
             None => None,
         },
         config: ports.files.read(&seat.config(&IfEmpty::Exit).path).await?,
         manifest: ports.files.read(&seat.manifest().path).await?,
-        trouble: health(ports, input, seat, witness).await?,
+        trouble: health(ports, input, seat, &mut phase.witness).await?,
     };
     // Asked last. An empty directory on the root disk says nothing of the volume.
     match ports.disks.mounts().await?.iter().any(|mount| mount.path == mount_point) {

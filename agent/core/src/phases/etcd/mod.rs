@@ -3,7 +3,7 @@
 mod decide;
 mod look;
 
-use super::certificates::Issue;
+use super::certificates::{Issue, Verified};
 use super::pki::Keys;
 use super::pods::Witness;
 use super::{files, slot::Slot};
@@ -27,6 +27,7 @@ const REVISION_BUMP: u64 = 1_000_000_000;
 pub struct EtcdPhase {
     board: Board,
     witness: Witness,
+    verified: Verified,
 }
 
 #[derive(PartialEq)]
@@ -169,7 +170,7 @@ impl EtcdInput {
 
 impl EtcdPhase {
     pub fn new(board: &Board) -> Self {
-        Self { board: board.clone(), witness: Witness::default() }
+        Self { board: board.clone(), witness: Witness::default(), verified: Verified::default() }
     }
 
     async fn record_started(&self, ports: &Ports, node: &Node, seat: &Seat) -> Result<(), Finding> {
@@ -224,7 +225,7 @@ impl Phase for EtcdPhase {
     async fn observe(&mut self, ports: &Ports, input: &EtcdInput) -> Result<Seen, Finding> {
         let mut seen = Seen { own: Vec::new(), remote_trouble: look::remote_trouble(ports, input).await? };
         for own in &input.own {
-            seen.own.push(look::at_own(ports, input, own, &mut self.witness).await?);
+            seen.own.push(look::at_own(ports, input, own, self).await?);
         }
         Ok(seen)
     }

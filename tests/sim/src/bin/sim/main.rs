@@ -1,0 +1,115 @@
+//! `cargo sim`: the proofs that are too long for an unoptimised test.
+
+#![allow(clippy::unwrap_used, clippy::panic, reason = "this is test code, and a panic fails the run")]
+
+mod bugs;
+mod limits;
+mod planted;
+mod sweep;
+
+use agent_sim::chaos::{self, Tally};
+use agent_sim::crashes::Boot;
+use agent_sim::{fleet, fuzz, secs};
+use clap::{Parser, Subcommand};
+use std::process::ExitCode;
+use std::sync::Mutex;
+use std::time::Instant;
+use sweep::sweep;
+
+/// Runs the real engine in a simulated world. A failure prints its seed and a trace; TRACE_LINES sets how long that is.
+#[derive(Parser)]
+#[command(name = "cargo sim", bin_name = "cargo sim")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Live whole clusters through random faults, a seed for each
+    Seeds {
+        #[arg(default_value_t = 0)]
+        first: u64,
+        /// Go on until this many nodes have booted; 1 replays the first seed alone
+        #[arg(long, default_value_t = 20_000)]
+        boots: usize,
+    },
+    /// Kill the agent at every single call of each kind of boot
+    Crashes,
+    /// Launch workers at once, each publishing a record, against AWS's rate limits
+    Fleet {
+        #[arg(default_value_t = 1000)]
+        size: usize,
+    },
+    /// Measure what a converged fleet asks of AWS
+    AtRest {
+        #[arg(default_value_t = 5000)]
+        size: usize,
+        #[arg(long, default_value_t = 20)]
+        minutes: u64,
+    },
+    /// Plant bugs in a copy of the agent, one at a time, and show that each is caught
+    Planted { only: Vec<String> },
+    /// Feed mangled input to every parser
+    Fuzz {
+        #[arg(default_value_t = 100)]
+        thousands: u64,
+    },
+    /// Time the refusal of oversized input under a memory cap, and the cost of a larger config
+    Limits {
+        #[arg(long, hide = true)]
+        capped: bool,
+    },
+}
+
+fn main() -> ExitCode {
+    let started = Instant::now();
+    let passed = match Cli::parse().command {
+        Command::Seeds { first, boots } => seeds(first, boots),
+        Command::Crashes => Boot::ALL.into_iter().all(crashes),
+        Command::Fleet { size } => {
+            let launch = fleet::launch(size);
+            let ratio = launch.published.div_duration_f64(launch.floor);
+            println!("{size} workers: {launch:.1?}; publishing took {ratio:.2} times the floor");
+            launch.meets_its_targets()
+        }
+        Command::AtRest { size, minutes } => {
+            let shares = fleet::at_rest(size, secs(60 * minutes));
+            shares
+                .iter()
+                .for_each(|(allowance, share)| println!("{allowance}: {:.2}% of its allowance", 100.0 * share));
+            shares.values().all(|share| *share < 0.05)
+        }
+        Command::Planted { only } => planted::run(&only),
+        Command::Fuzz { thousands } => {
+            sweep(0..thousands, |seed| _ = fuzz::run(seed, 1000)).report("thousands of inputs")
+        }
+        Command::Limits { capped: false } => limits::under_the_cap(),
+        Command::Limits { capped: true } => return ExitCode::from(u8::from(!limits::measure())),
+    };
+    println!("{} in {:.0?}", if passed { "passed" } else { "FAILED" }, started.elapsed());
+    ExitCode::from(u8::from(!passed))
+}
+
+fn seeds(first: u64, boots: usize) -> bool {
+    let tally = Mutex::new(Tally::default());
+    let so_far = || tally.lock().unwrap().boots.values().sum::<usize>();
+    let seeds = (first..).take(boots).take_while(|_| so_far() < boots);
+    let swept = sweep(seeds, |seed| {
+        let life = chaos::live(seed);
+        tally.lock().unwrap().add(life);
+        if seed % 1000 == 999 {
+            println!("seed {seed}: {} boots so far", so_far());
+        }
+    });
+    let total = so_far();
+    let Tally { boots, calls, faults, strikes, .. } = tally.into_inner().unwrap();
+    println!("{total} boots: {boots:?}\n{calls} calls, {faults} of them faulty, and {strikes} other faults");
+    swept.report("seeds")
+}
+
+fn crashes(boot: Boot) -> bool {
+    let crashes = boot.crashes();
+    let calls = crashes.iter().filter(|crash| !crash.after_effect).count();
+    sweep(crashes.into_iter(), |crash| crash.survive()).report(&format!("crashes at the {calls} calls of {boot:?}"))
+}

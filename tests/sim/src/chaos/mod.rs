@@ -1,0 +1,225 @@
+//! One seeded life of a cluster: faults strike at random, then end, and everything has to come right by itself.
+//!
+//! The referee judges each call. The rules that are about time are checked here.
+
+mod strikes;
+mod truth;
+
+use crate::faults::Effect;
+use crate::rules::Rule;
+use crate::{Instance, World, example, secs, simulate};
+use agent_core::fault::Step;
+use agent_core::status::Status;
+use agent_core::view;
+use std::collections::BTreeMap;
+use std::time::Duration;
+use strikes::Damage;
+use tokio::time::{Instant, sleep};
+
+/// Longer than any grace period, with room for several waits in a row.
+const LONGEST_SILENCE: Duration = secs(300);
+/// A name can be cached as missing for a quarter of an hour.
+const LONGEST_RECOVERY: Duration = secs(1800);
+/// systemd's delay before it starts the agent again.
+const TICK: Duration = secs(2);
+const ZONES: [char; 3] = ['a', 'b', 'c'];
+const AWS: [&str; 3] = ["s3:", "ec2:", "route53:"];
+
+/// What lives came to. The same seed gives the same again.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    /// Launches and reboots while faults were being injected, by the kind of node.
+    pub boots: BTreeMap<&'static str, usize>,
+    pub calls: usize,
+    pub faults: usize,
+    pub strikes: usize,
+    /// Of every change and fault, with its time.
+    pub digest: u64,
+}
+
+impl Tally {
+    pub fn add(&mut self, other: Self) {
+        other.boots.into_iter().for_each(|(kind, boots)| *self.boots.entry(kind).or_default() += boots);
+        (self.calls, self.faults) = (self.calls + other.calls, self.faults + other.faults);
+        (self.strikes, self.digest) = (self.strikes + other.strikes, self.digest ^ other.digest);
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Shape {
+    /// Someone else runs the control plane. The agents hold its volumes and names, and join it.
+    Joined,
+    Stacked,
+    DedicatedEtcd,
+}
+
+struct Node {
+    group: &'static str,
+    zone: char,
+    instance: Instance,
+    /// When it last was ready, said why not, or started.
+    spoke: Instant,
+}
+
+struct Life {
+    world: World,
+    shape: Shape,
+    random: fastrand::Rng,
+    /// The members first, in the order of their zones.
+    nodes: Vec<Node>,
+    damage: Vec<Damage>,
+    tally: Tally,
+}
+
+pub fn live(seed: u64) -> Tally {
+    simulate(seed, async |world| {
+        let mut life = Life::begin(world, seed).await;
+        // Rapid strikes cut boots short, and slow ones hit nodes that are at rest.
+        let longest_pause = [500, 2000, 8000][life.random.usize(..3)];
+        for _ in 0..life.random.usize(40..160) {
+            let pause = Duration::from_millis(life.random.u64(..longest_pause));
+            life.watch(pause).await;
+            life.strike();
+        }
+        life.converges().await;
+        life.is_left_alone().await;
+        life.boots_without_aws().await;
+        life.world.cloud(|cloud| Tally {
+            calls: cloud.faults.total,
+            faults: cloud.faults.hits,
+            digest: cloud.faults.digest(),
+            ..life.tally
+        })
+    })
+}
+
+impl Life {
+    async fn begin(world: World, seed: u64) -> Self {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let shape = match seed % 8 {
+            0 => Shape::Stacked,
+            1 => Shape::DedicatedEtcd,
+            _ => Shape::Joined,
+        };
+        let config =
+            if shape == Shape::DedicatedEtcd { example::with_dedicated_etcd() } else { example::CONFIG.into() };
+        let config = if random.bool() { example::with_node_records(&config) } else { config };
+        match shape {
+            Shape::Joined => world.cloud(|cloud| cloud.store("cluster.toml", config)),
+            Shape::Stacked | Shape::DedicatedEtcd => world.manage(&config).await,
+        }
+        world.with(|state| {
+            let cloud = &mut state.cloud;
+            (cloud.ec2.lag, cloud.ec2.latency) = (secs(random.u64(..20)), secs(random.u64(1..10)));
+            cloud.route53.sync_delay = secs(random.u64(5..60));
+            (cloud.faults.noise, cloud.faults.is_terse) = (Some((random.fork(), random.f64() / 8.0)), true);
+            state.events_arrive = random.f64();
+        });
+        let mut life = Self { world, shape, random, nodes: Vec::new(), damage: Vec::new(), tally: Tally::default() };
+        life.set_traps();
+        let members = ZONES.map(|zone| (if shape == Shape::DedicatedEtcd { "etcd" } else { "control-plane" }, zone));
+        let servers = (shape == Shape::DedicatedEtcd).then_some(("control-plane", 'a'));
+        let workers = std::iter::repeat_n(("nodes", 'b'), life.random.usize(1..6));
+        for (group, zone) in members.into_iter().chain(servers).chain(workers) {
+            let instance = life.launch(group, zone);
+            life.nodes.push(Node { group, zone, instance, spoke: Instant::now() });
+        }
+        life
+    }
+
+    fn count_boot(&mut self, group: &str) {
+        let kind = match group {
+            "nodes" => "worker",
+            "etcd" => "etcd member",
+            _ if self.shape == Shape::Joined => "volume holder",
+            _ => "control plane",
+        };
+        *self.tally.boots.entry(kind).or_default() += 1;
+    }
+
+    fn forbid(&self, rule: Rule, is_broken: bool, what: impl FnOnce() -> String) {
+        let what = is_broken.then(what);
+        self.world.with(|state| state.forbid(rule, is_broken, || what.unwrap_or_default()));
+    }
+
+    fn statuses(&self, which: impl Fn(&Status) -> bool) -> String {
+        self.nodes.iter().map(|node| node.instance.status()).filter(which).map(|it| view::status(&it)).collect()
+    }
+
+    /// Lets time pass, starts the agents that crashed, and checks that none waits in silence.
+    async fn watch(&mut self, time: Duration) {
+        let end = Instant::now() + time;
+        while Instant::now() < end {
+            sleep(TICK.min(end - Instant::now())).await;
+            for node in &mut self.nodes {
+                if node.instance.has_crashed() {
+                    node.restart_agent();
+                }
+                let is_due = node.spoke.elapsed() > secs(20);
+                if node.instance.is_ready() || (is_due && !node.instance.status().findings.is_empty()) {
+                    node.spoke = Instant::now();
+                }
+            }
+            for Node { instance, .. } in self.nodes.iter().filter(|node| node.spoke.elapsed() > LONGEST_SILENCE) {
+                self.forbid(Rule::NoSilentWait, true, || view::status(&instance.status()));
+            }
+        }
+    }
+
+    /// The faults end, and an operator mends what no agent may.
+    async fn converges(&mut self) {
+        self.end_faults();
+        let (started, is_troubled) = (Instant::now(), |status: &Status| !status.ready || !status.findings.is_empty());
+        loop {
+            self.watch(secs(10)).await;
+            self.mend().await;
+            let falsehood = match self.nodes.iter().all(|node| node.instance.is_ready()) && self.damage.is_empty() {
+                true => self.falsehood().or(Some(self.statuses(is_troubled)).filter(|it| !it.is_empty())),
+                false => Some(String::new()),
+            };
+            let Some(falsehood) = falsehood else { return };
+            let is_late = started.elapsed() > LONGEST_RECOVERY;
+            self.forbid(Rule::Converges, is_late, || format!("{falsehood}\n{}", self.statuses(is_troubled)));
+        }
+    }
+
+    /// Not even a new config disturbs it.
+    async fn is_left_alone(&mut self) {
+        // Each phase has to have looked once since the last fault.
+        self.watch(secs(if self.shape == Shape::Joined { 40 } else { 160 })).await;
+        self.converges().await;
+        let since = self.world.cloud(|cloud| {
+            cloud.edit_config("maxPods = 58", "maxPods = 29");
+            cloud.faults.calls.len()
+        });
+        self.nodes.iter_mut().for_each(Node::restart_agent);
+        self.watch(secs(45)).await;
+        let is_scheduled = |target: &str| {
+            ["/secrets", "join/token", "backups/", "snapshot.db", "127.0.0.1:"].iter().any(|it| target.contains(it))
+        };
+        let change = self.world.cloud(|cloud| {
+            cloud.faults.calls[since..].iter().find(|call| call.is_change() && !is_scheduled(&call.target)).cloned()
+        });
+        self.forbid(Rule::LeftAlone, change.is_some(), || format!("{change:?}"));
+    }
+
+    async fn boots_without_aws(&mut self) {
+        self.world.cloud(|cloud| AWS.map(|service| _ = cloud.faults.inject(service, Effect::Drop(Step::Tcp))));
+        for index in 0..self.nodes.len() {
+            self.nodes[index].instance.reboot();
+            self.count_boot(self.nodes[index].group);
+        }
+        let started = Instant::now();
+        while !self.nodes.iter().all(|node| node.instance.is_ready()) {
+            self.forbid(Rule::BootsWithoutAws, started.elapsed() > secs(120), || self.statuses(|it| !it.ready));
+            sleep(TICK).await;
+        }
+    }
+}
+
+impl Node {
+    fn restart_agent(&mut self) {
+        self.instance.restart_agent();
+        self.spoke = Instant::now();
+    }
+}

@@ -1,0 +1,196 @@
+//! What goes wrong in a life, beyond single calls, and how an operator mends the part that needs one.
+
+use super::{AWS, Life, Shape, ZONES};
+use crate::faults::Effect;
+use crate::{Instance, example};
+use agent_core::admin::member::Membership;
+use agent_core::fault::Step;
+use agent_core::names::VolumeId;
+use agent_core::paths;
+use agent_core::phases::marks;
+use agent_core::ports::Probe;
+use std::collections::BTreeMap;
+use tokio::time::Instant;
+
+/// It sorts after ours, and so does no harm.
+const FOREIGN_FILE: &str = "/etc/cni/net.d/99-theirs.conflist";
+
+pub(super) enum Damage {
+    LostDisk(char),
+    /// With what a probe should find.
+    Wiped(VolumeId, Box<Probe>),
+    ForeignRecord(String),
+}
+
+impl Life {
+    pub(super) fn set_traps(&mut self) {
+        let name =
+            (self.random.u8(..4) == 0).then(|| example::record(&format!("etcd-{}", ZONES[self.random.usize(..3)])));
+        self.world.with(|state| {
+            name.iter().for_each(|name| state.cloud.route53.first_zone().set(name, "A", &["192.0.2.7"]));
+            state.referee.foreign.extend(name.iter().cloned().chain([FOREIGN_FILE.into()]));
+        });
+        self.damage.extend(name.map(Damage::ForeignRecord));
+    }
+
+    /// Some members come with another program's raw data on a disk, to which stale links lead.
+    pub(super) fn launch(&mut self, group: &str, zone: char) -> Instance {
+        self.count_boot(group);
+        let (instance, has_decoy) = (self.world.launch(group, zone), group != "nodes" && self.random.u8(..4) == 0);
+        self.world.with(|state| {
+            state.machine(&instance.id).write(FOREIGN_FILE, "{}");
+            if has_decoy {
+                let links = state.cloud.ec2.all().into_iter().map(|it| {
+                    (format!("/dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_{}", it.id.serial()), "nvme1n1".into())
+                });
+                state.machine(&instance.id).links = links.collect();
+                let decoy = state.cloud.ec2.create(&state.cloud.instances[&instance.id].zone, BTreeMap::new());
+                state.platter(&decoy).precious = true;
+                state.cloud.attach(&decoy, &instance.id, "/dev/sdf").unwrap();
+            }
+        });
+        instance
+    }
+
+    pub(super) fn strike(&mut self) {
+        let index = self.random.usize(..self.nodes.len());
+        let (id, is_member) = (self.nodes[index].instance.id.clone(), index < ZONES.len());
+        let event = match self.random.u8(..32) {
+            0..4 => {
+                self.nodes[index].restart_agent();
+                "the agent is killed"
+            }
+            4..22 => self.interrupt(index),
+            22..25 if is_member => self.hit_a_volume(index),
+            22..28 => self.hit_the_machine(index),
+            28 => {
+                let (service, calls) = (AWS[self.random.usize(..3)], self.random.usize(1..40));
+                self.world.cloud(|cloud| _ = cloud.faults.inject(service, Effect::Drop(Step::Tcp)).times(calls));
+                "a service of AWS goes dark"
+            }
+            29 => {
+                self.nodes[index].instance.machine(|machine| machine.is_cut_off = !machine.is_cut_off);
+                "its link to the others goes down or up"
+            }
+            _ => {
+                let error = self.random.i64(-7200..7200);
+                self.nodes[index].instance.machine(|machine| machine.clock_error = error);
+                "its clock steps"
+            }
+        };
+        self.tally.strikes += 1;
+        self.world.cloud(|cloud| cloud.faults.note(&id, event));
+    }
+
+    /// Members are hit less often than workers, so that most clusters have a quorum for a part of their life.
+    fn interrupt(&mut self, index: usize) -> &'static str {
+        let node = &mut self.nodes[index];
+        let (group, zone) = (node.group, node.zone);
+        let event = match self.random.u8(..if group == "nodes" { 3 } else { 5 }) {
+            0 => return self.replace(index),
+            1 => {
+                node.instance.reboot();
+                "the machine reboots"
+            }
+            2 => {
+                node.instance.cut_power();
+                "the power is cut"
+            }
+            _ => {
+                self.world.cloud(|cloud| cloud.ec2.forget_tag(zone, marks::USED_TAG));
+                return "Terraform deletes a tag that it does not know";
+            }
+        };
+        node.spoke = Instant::now();
+        self.count_boot(group);
+        event
+    }
+
+    fn replace(&mut self, index: usize) -> &'static str {
+        let new = self.launch(self.nodes[index].group, self.nodes[index].zone);
+        let old = std::mem::replace(&mut self.nodes[index].instance, new);
+        self.world.cloud(|cloud| {
+            let decoys = cloud.ec2.all().into_iter().filter(|it| it.tags.is_empty());
+            decoys
+                .filter(|it| it.holder().is_some_and(|at| at.instance == old.id))
+                .for_each(|it| cloud.ec2.delete(&it.id));
+        });
+        old.terminate();
+        self.nodes[index].spoke = Instant::now();
+        "the instance is replaced"
+    }
+
+    fn hit_the_machine(&mut self, index: usize) -> &'static str {
+        let roll = self.random.usize(..6);
+        self.nodes[index].instance.machine(|machine| match roll {
+            0..3 => {
+                machine.files.remove([paths::KUBELET_CONFIG, paths::CNI_CONFIG, paths::CONTAINERD_CONFIG][roll]);
+                "one of its files is deleted"
+            }
+            3 | 4 => {
+                machine.stop(["kubelet.service", "containerd.service"][roll - 3]);
+                "one of its units is stopped"
+            }
+            _ => {
+                machine.sysctls.insert("net.ipv4.ip_forward".into(), "0".into());
+                "a sysctl is set back"
+            }
+        })
+    }
+
+    fn hit_a_volume(&mut self, index: usize) -> &'static str {
+        let (world, member) = (self.world.clone(), self.nodes[index].zone);
+        let volume = world.cloud(|cloud| cloud.volume_of("main", member));
+        let all_have_voted = self.shape != Shape::Joined
+            && world.cloud(|cloud| cloud.stored("etcd/main.json")).is_some_and(|it| !it.contains("\"started\": false"));
+        let is_intact = self.damage.iter().all(|damage| matches!(damage, Damage::ForeignRecord(_)));
+        let platter = world.with(|state| state.platter(&volume).clone());
+        match self.random.u8(..3) {
+            0 if all_have_voted && is_intact => {
+                self.replace(index);
+                world.cloud(|cloud| cloud.renew_volume("main", member));
+                self.damage.push(Damage::LostDisk(member));
+                "the instance is replaced, and its disk is lost"
+            }
+            1 if platter.precious && is_intact => {
+                self.replace(index);
+                world.with(|state| state.platter(&volume).probe = Probe::default());
+                self.damage.push(Damage::Wiped(volume, platter.probe.into()));
+                "the instance is replaced, and its disk shows no superblock"
+            }
+            _ => {
+                world.with(|state| {
+                    let holder = state.cloud.ec2.volume(&volume).holder().map(|it| it.instance.clone());
+                    holder.iter().for_each(|holder| state.machine(holder).robbed_at = Some(Instant::now()));
+                    state.cloud.ec2.release(&volume);
+                });
+                "someone detaches its lock by force"
+            }
+        }
+    }
+
+    pub(super) fn end_faults(&mut self) {
+        self.world.cloud(|cloud| cloud.faults.clear());
+        self.nodes
+            .iter()
+            .for_each(|it| it.instance.machine(|machine| (machine.is_cut_off, machine.clock_error) = (false, 0)));
+    }
+
+    pub(super) async fn mend(&mut self) {
+        for damage in std::mem::take(&mut self.damage) {
+            match damage {
+                Damage::Wiped(volume, probe) => self.world.with(|state| state.platter(&volume).probe = *probe),
+                Damage::ForeignRecord(name) => self.world.with(|state| {
+                    state.cloud.route53.first_zone().remove(&name, "A");
+                    state.referee.foreign.remove(&name);
+                }),
+                Damage::LostDisk(member) => {
+                    let (ports, name) = (self.nodes[0].instance.ports(), member.to_string().parse().unwrap());
+                    let replaced =
+                        async { Membership::read(&ports, paths::BOOT_CONFIG).await?.replace(&ports, &name).await };
+                    self.damage.extend(replaced.await.err().map(|_| Damage::LostDisk(member)));
+                }
+            }
+        }
+    }
+}

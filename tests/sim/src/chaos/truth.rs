@@ -1,0 +1,80 @@
+//! Whether a cluster is as it should be, by the world's own account and not by the agents'.
+
+use super::{Life, Node, Shape, ZONES};
+use crate::{State, example};
+use agent_core::paths;
+use std::collections::BTreeSet;
+
+fn require(holds: bool, what: impl FnOnce() -> String) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(what()) }
+}
+
+impl Life {
+    /// The first thing that is not so.
+    pub(super) fn falsehood(&self) -> Option<String> {
+        let state = &mut *self.world.lock();
+        let mut check = || {
+            for (index, node) in self.nodes.iter().enumerate() {
+                machine(state, node)?;
+                if index < ZONES.len() {
+                    self.slot(state, node)?;
+                }
+            }
+            if self.shape == Shape::Joined { Ok(()) } else { self.cluster(state) }
+        };
+        check().err()
+    }
+
+    fn slot(&self, state: &mut State, Node { instance, zone, .. }: &Node) -> Result<(), String> {
+        let (id, clusters) = (&instance.id, [("main", "etcd", 2379), ("events", "etcd-events", 2382)]);
+        let address = state.cloud.instances[id].ipv4.to_string();
+        for (etcd_cluster, prefix, port) in &clusters[..if self.shape == Shape::DedicatedEtcd { 1 } else { 2 }] {
+            let (volume, name) =
+                (state.cloud.volume_of(etcd_cluster, *zone), example::record(&format!("{prefix}-{zone}")));
+            require(state.machine(id).is_mounted(&volume), || format!("{id} has not mounted {volume}"))?;
+            let served = state.cloud.route53.first_zone().served(&name, "A").unwrap_or_default().1;
+            require(served == [address.clone()], || format!("{name} leads to {served:?}"))?;
+            let member = state.machine(id).etcd_on(*port).cloned();
+            let serves = self.shape == Shape::Joined || member.is_some_and(|it| state.has_quorum(id, &it));
+            require(serves, || format!("{id} has no quorum in {etcd_cluster}"))?;
+        }
+        Ok(())
+    }
+
+    /// Nothing of a terminated instance is left in the API's name, the Nodes or the routes.
+    fn cluster(&self, state: &mut State) -> Result<(), String> {
+        let of = |groups: &'static [&str]| {
+            self.nodes.iter().filter(|it| groups.contains(&it.group)).map(|it| &it.instance.id)
+        };
+        let servers = BTreeSet::from_iter(of(&["control-plane"]).map(|id| state.cloud.instances[id].ipv4.to_string()));
+        let listed = BTreeSet::from_iter(state.cloud.route53.first_zone().listed(&example::record("api"), "A"));
+        require(listed == servers, || format!("the API's name leads to {listed:?}"))?;
+        let (nodes, known) = (BTreeSet::from_iter(of(&["control-plane", "nodes"])), state.cluster.nodes.keys());
+        require(known.clone().eq(nodes.iter().copied()), || format!("the Nodes are {known:?}"))?;
+        let routes = &state.cloud.vpc.routes;
+        let mut routed = Vec::from_iter(routes.values().flatten().map(|interface| interface.replace("eni-", "i-")));
+        routed.sort();
+        require(routed.iter().eq(nodes), || format!("the routes are {routes:?}"))
+    }
+}
+
+fn machine(state: &mut State, Node { instance, group, .. }: &Node) -> Result<(), String> {
+    let id = &instance.id;
+    let machine = &state.machines[id];
+    for unit in ["containerd.service", "kubelet.service"] {
+        let is_right = machine.runs_as_written(unit) && machine.services[unit].enabled;
+        require(is_right, || format!("{id} does not run {unit} as it is written"))?;
+    }
+    let files = [paths::KUBELET_CONFIG, paths::CONTAINERD_CONFIG].into_iter();
+    for path in files.chain((*group != "etcd").then_some(paths::CNI_CONFIG)) {
+        require(machine.files.contains_key(path), || format!("{id} lacks {path}"))?;
+    }
+    require(machine.sysctls["net.ipv4.ip_forward"] == "1", || format!("{id} does not forward"))?;
+    require(!machine.files.contains_key(paths::BOOTSTRAP_KUBECONFIG), || format!("{id} keeps the join token"))?;
+    let is_ready = state
+        .cluster
+        .nodes
+        .get(id)
+        .is_some_and(|it| it.ready && it.boot_id == machine.sysctls["kernel.random.boot_id"]);
+    require(is_ready || *group == "etcd", || format!("the Node {id} is not Ready"))
+}

@@ -1,0 +1,118 @@
+//! The agent dies at every single call of a boot, one call in each run.
+
+use crate::faults::Effect;
+use crate::{Instance, World, example, secs, simulate};
+use agent_core::admin::member::Membership;
+use agent_core::paths;
+use std::time::Duration;
+use tokio::time::sleep;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Boot {
+    Worker,
+    /// It holds the volumes and names of a control plane that someone else runs.
+    VolumeHolder,
+    /// It founds the cluster, from an empty bucket.
+    ControlPlane,
+    /// It takes over from a terminated member of three, on the same disk.
+    Replacement,
+    /// The same on a blank disk, as a learner.
+    ReplacementOfLostDisk,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Crash {
+    pub boot: Boot,
+    /// How many of the node's calls come before it.
+    pub call: usize,
+    pub after_effect: bool,
+    /// The machine goes down with the agent.
+    pub cuts_power: bool,
+}
+
+impl Boot {
+    pub const ALL: [Self; 5] =
+        [Self::Worker, Self::VolumeHolder, Self::ControlPlane, Self::Replacement, Self::ReplacementOfLostDisk];
+
+    /// The node that boots is the last.
+    async fn start(self, world: &World) -> Vec<Instance> {
+        world.cloud(|cloud| cloud.route53.sync_delay = secs(1));
+        match self {
+            Self::Worker => {
+                world.cloud(|cloud| cloud.store("cluster.toml", example::with_node_records(example::CONFIG)));
+                vec![world.worker()]
+            }
+            Self::VolumeHolder => vec![world.member('a')],
+            Self::ControlPlane => {
+                world.manage(&example::with_one_member()).await;
+                vec![world.member('a')]
+            }
+            Self::Replacement | Self::ReplacementOfLostDisk => {
+                world.manage(&example::with_dedicated_etcd()).await;
+                let [a, b, c] = ['a', 'b', 'c'].map(|zone| world.launch("etcd", zone));
+                for member in [&a, &b, &c] {
+                    member.converges().await;
+                }
+                c.terminate();
+                if self == Self::ReplacementOfLostDisk {
+                    world.cloud(|cloud| cloud.renew_volume("main", 'c'));
+                    let (ports, lost) = (a.ports(), "c".parse().unwrap());
+                    Membership::read(&ports, paths::BOOT_CONFIG).await.unwrap().replace(&ports, &lost).await.unwrap();
+                }
+                vec![a, b, world.launch("etcd", 'c')]
+            }
+        }
+    }
+
+    /// A kill before each call. A call that changes something also gets a kill and a power cut after it.
+    pub fn crashes(self) -> Vec<Crash> {
+        let changes: Vec<bool> = simulate(1, async |world| {
+            let nodes = self.start(&world).await;
+            let node = nodes.last().unwrap();
+            node.converges().await;
+            world.cloud(|cloud| {
+                cloud.faults.calls.iter().filter(|it| it.caller == node.id).map(|it| it.is_change()).collect()
+            })
+        });
+        let at = |(call, is_change)| {
+            let ways = [(false, false), (true, false), (true, true)].into_iter().take(if is_change { 3 } else { 1 });
+            ways.map(move |(after_effect, cuts_power)| Crash { boot: self, call, after_effect, cuts_power })
+        };
+        changes.into_iter().enumerate().flat_map(at).collect()
+    }
+}
+
+impl Crash {
+    /// Panics unless every node converges with no rule broken, no disk formatted needlessly and one cluster founded.
+    pub fn survive(self) {
+        simulate(1, async |world| {
+            world.cloud(|cloud| cloud.faults.is_terse = true);
+            let mut nodes = self.boot.start(&world).await;
+            let (node, effect) = (nodes.last_mut().unwrap(), Effect::Crash { after_effect: self.after_effect });
+            world.cloud(|cloud| _ = cloud.faults.inject("", effect).by(&node.id).after(self.call).once());
+            for _ in 0..6000 {
+                if node.has_crashed() {
+                    break;
+                }
+                sleep(Duration::from_millis(100)).await;
+            }
+            assert!(node.has_crashed(), "{self:?} was never reached");
+            if self.cuts_power {
+                node.cut_power()
+            } else {
+                node.restart_agent()
+            }
+            for node in nodes.iter().rev() {
+                node.converges().await;
+            }
+            world.with(|state| {
+                let formats = state.platters.values().map(|platter| platter.formats);
+                assert!(
+                    formats.clone().filter(|formats| *formats > 1).count() <= 1 && formats.max() < Some(3),
+                    "{self:?}"
+                );
+                assert!(state.etcd.clusters.len() <= if self.boot == Boot::ControlPlane { 2 } else { 1 }, "{self:?}");
+            });
+        });
+    }
+}

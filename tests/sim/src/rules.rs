@@ -1,0 +1,161 @@
+//! The rules that outrank any feature. A real system would suffer most breaches in silence, so each call is judged
+//! here against the truth, which the agent cannot see.
+
+use crate::cloud::OPERATOR;
+use crate::{State, example, secs};
+use agent_core::names::VolumeId;
+use agent_core::paths;
+use agent_core::phases::marks;
+use agent_core::ports::{Change, Condition, Disk};
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use tokio::sync::Notify;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Rule {
+    UnknownIsNeverBlank,
+    NeverForceADetach,
+    MemberIsASlot,
+    OneCluster,
+    NoDiskNoEtcd,
+    OnlyOurs,
+    LeftAlone,
+    BootsWithoutAws,
+    ReadyMeansVerified,
+    NoSilentWait,
+    Converges,
+    NoEarlyLookup,
+}
+
+#[derive(Default)]
+pub(crate) struct Referee {
+    pub breaches: Vec<String>,
+    is_dismissed: bool,
+    /// Ends the scenario.
+    pub whistle: Arc<Notify>,
+    /// DNS names and paths that are someone else's.
+    pub foreign: BTreeSet<String>,
+}
+
+impl State {
+    /// For a test that calls the ports itself.
+    pub fn dismiss_referee(&mut self) {
+        self.referee.is_dismissed = true;
+    }
+
+    pub(crate) fn forbid(&mut self, rule: Rule, is_broken: bool, what: impl FnOnce() -> String) {
+        if is_broken && !self.referee.is_dismissed {
+            self.referee.breaches.push(format!("{rule:?} is broken: {}", what()));
+            self.referee.whistle.notify_one();
+        }
+    }
+
+    /// The etcd cluster and the member that a volume's tags name.
+    fn place_of(&mut self, volume: &VolumeId) -> Option<(String, char)> {
+        let volume = self.cloud.ec2.find(volume).ok()?;
+        let (key, value) = volume.tags.iter().find(|(key, _)| key.starts_with(marks::ETCD_TAG_PREFIX))?;
+        Some((key[marks::ETCD_TAG_PREFIX.len()..].into(), value.chars().next()?))
+    }
+
+    /// Whether the kernel shows a volume that is or was the member's lock.
+    /// One that was pulled out may have gone between the agent's look and its call, which nothing can prevent.
+    fn holds_lock(&mut self, instance: &str, member: char) -> bool {
+        let label = marks::label(example::CLUSTER, "main", &member.to_string());
+        let machine = &self.machines[instance];
+        let (was_robbed, disks) = (
+            machine.robbed_at.is_some_and(|at| at.elapsed() < secs(300)),
+            Vec::from_iter(machine.disks.keys().cloned()),
+        );
+        let is_lock = |id: &VolumeId| {
+            self.platters.get(id).and_then(|it| it.probe.signature.as_ref()?.label.as_ref()) == Some(&label)
+                || self.place_of(id) == Some(("main".into(), member))
+        };
+        was_robbed || disks.iter().any(is_lock)
+    }
+
+    fn is_marked_used(&mut self, volume: &VolumeId) -> bool {
+        self.cloud.ec2.volume(volume).tags.contains_key(marks::USED_TAG)
+            || self.cloud.stored(&marks::used_key(volume)).is_some()
+    }
+
+    pub(crate) fn check_format(&mut self, instance: &str, volume: &VolumeId, disk: &Disk) {
+        let described = self.cloud.ec2.volume(volume).clone();
+        let is_tagged = self.place_of(volume).is_some();
+        let wrongs = [
+            (self.platter(volume).precious, "with data on it"),
+            (self.is_marked_used(volume), "though it is marked as used"),
+            (described.snapshot.is_some(), "though it came from a snapshot"),
+            (!self.machine(instance).agent.probed.contains(&disk.number), "without having been read"),
+            (is_tagged && !described.tags.contains_key(marks::PLANNED_TAG), "before it was tagged with its UUID"),
+        ];
+        for (is_wrong, how) in wrongs {
+            self.forbid(Rule::UnknownIsNeverBlank, is_wrong, || format!("{instance} formatted {volume} {how}"));
+        }
+    }
+
+    pub(crate) fn check_mount(&mut self, instance: &str, volume: &VolumeId, path: &str) {
+        let is_unmarked = !self.is_marked_used(volume);
+        self.forbid(Rule::UnknownIsNeverBlank, is_unmarked, || format!("{volume} was mounted before it was marked"));
+        self.forbid(Rule::MemberIsASlot, !path.ends_with(&**volume), || format!("{volume} was mounted at {path}"));
+        let machine = &self.machines[instance];
+        let mounted = Vec::from_iter(machine.disks.keys().filter(|it| machine.is_mounted(it)).chain([volume]).cloned());
+        let members: BTreeSet<char> = mounted.iter().filter_map(|it| Some(self.place_of(it)?.1)).collect();
+        self.forbid(Rule::MemberIsASlot, members.len() > 1, || {
+            format!("{instance} mounted the volumes of {members:?}")
+        });
+    }
+
+    pub(crate) fn check_attach(&mut self, instance: &str, volume: &VolumeId) {
+        let is_shared = self.cloud.ec2.volume(volume).multi_attach;
+        self.forbid(Rule::NeverForceADetach, is_shared, || format!("{instance} attached the Multi-Attach {volume}"));
+        if let Some((_, member)) = self.place_of(volume).filter(|(etcd_cluster, _)| etcd_cluster != "main") {
+            let lacks_lock = !self.holds_lock(instance, member);
+            self.forbid(Rule::MemberIsASlot, lacks_lock, || format!("{instance} attached {volume} without its lock"));
+        }
+    }
+
+    pub(crate) fn check_detach(&mut self, caller: &str, volume: &VolumeId, instance: &str) {
+        let takes = instance != caller || self.machine(instance).is_in_use(volume);
+        self.forbid(Rule::NeverForceADetach, takes, || format!("{caller} detached {volume}, which {instance} uses"));
+        if let Some((_, member)) = self.place_of(volume).filter(|(etcd_cluster, _)| etcd_cluster == "main") {
+            let machine = &self.machines[instance];
+            let mounted = Vec::from_iter(machine.disks.keys().filter(|it| machine.is_mounted(it)).cloned());
+            let is_early = self.machines[instance].disks.contains_key(volume)
+                && mounted.iter().any(|it| self.place_of(it).is_some_and(|(_, of)| of == member));
+            self.forbid(Rule::MemberIsASlot, is_early, || format!("{caller} released the lock of {member} first"));
+        }
+    }
+
+    pub(crate) fn check_record(&mut self, instance: &str, change: &Change) {
+        let (Change::Create(set) | Change::Delete(set)) = change;
+        let is_foreign = self.referee.foreign.contains(&set.name) && instance != OPERATOR;
+        self.forbid(Rule::OnlyOurs, is_foreign, || format!("{instance} changed the foreign record {}", set.name));
+        let by_name = set.name.split('.').next().filter(|label| label.starts_with("etcd-"));
+        let by_set = set.multivalue.as_deref().filter(|it| it.contains("/member/"));
+        let Some(member) = by_name.or(by_set).and_then(|owner| owner.chars().last()) else { return };
+        let has_left =
+            || self.cloud.stored("etcd/main.json").is_some_and(|it| !it.contains(&format!("\"{member}\": {{")));
+        let is_clean_up = by_set.is_some() && matches!(change, Change::Delete(_)) && has_left();
+        let is_theirs = !is_clean_up && !self.holds_lock(instance, member);
+        self.forbid(Rule::MemberIsASlot, is_theirs, || {
+            format!("{instance} changed {} without slot {member}", set.name)
+        });
+    }
+
+    pub(crate) fn check_put(&mut self, instance: &str, path: &str, condition: Condition) {
+        let is_blind = path.contains("/demo/etcd/") && condition == Condition::Always;
+        self.forbid(Rule::OneCluster, is_blind, || format!("{instance} wrote {path} with no condition"));
+    }
+
+    pub(crate) fn check_removal(&mut self, instance: &str, path: &str) {
+        let is_foreign =
+            self.referee.foreign.contains(path) || path.starts_with(&format!("{}/originals", paths::STATE));
+        self.forbid(Rule::OnlyOurs, is_foreign, || format!("{instance} removed {path}"));
+    }
+
+    pub(crate) fn check_readiness(&mut self, instance: &str) {
+        let machine = &self.machines[instance];
+        let boasts = !machine.was_verified && machine.agent.board.is_ready() && machine.has_something_to_verify();
+        self.forbid(Rule::ReadyMeansVerified, boasts, || format!("{instance} calls itself ready, and never was"));
+    }
+}

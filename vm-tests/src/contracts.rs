@@ -1,0 +1,48 @@
+//! The real half of the contracts of the ports that need a machine. The lab's own program runs them in a guest.
+
+use crate::guest::Guest;
+use crate::lab::{GATEWAY, Lab};
+use agent_core::paths;
+use agent_core::pki::Secret;
+use agent_core::ports::{ApiAccess, Credential};
+use agent_host::{Imds, LinuxDisks, LinuxFiles, LinuxHost, LinuxNetwork, SystemBus};
+use agent_sim::{contracts, example};
+use anyhow::{Result, anyhow, ensure};
+use std::net::TcpListener;
+
+const USER_DATA: &[u8] = b"\x1f\x8b\x00\xff";
+
+/// The guest has joined. Its agent is stopped and its kubelet is left masked.
+pub fn check(lab: &Lab, guest: &Guest) -> Result<()> {
+    let (listener, mut program) = (TcpListener::bind((GATEWAY, 0))?, std::fs::File::open("/proc/self/exe")?);
+    let port = listener.local_addr()?.port();
+    std::thread::spawn(move || std::io::copy(&mut program, &mut listener.accept()?.0));
+    guest.sh(&format!(
+        "systemctl stop bootstrap-agent; systemctl disable --now kubelet; rm -r /etc/systemd/system/kubelet.service*
+         systemctl daemon-reload; cat < /dev/tcp/{GATEWAY}/{port} > /root/lab; chmod +x /root/lab"
+    ))?;
+    let mut cloud = lab.cloud.lock();
+    let volume = cloud.ec2.create("us-west-2a", Default::default());
+    cloud.attach(&volume, &guest.id, "/dev/sdf").map_err(|error| anyhow!(error.message))?;
+    cloud.instances.values_mut().for_each(|instance| instance.user_data = Some(USER_DATA.into()));
+    drop(cloud);
+    guest.sh(&format!("/root/lab contracts {} {}", guest.id, volume.serial())).map(drop)
+}
+
+pub fn inside_a_guest(instance: &str, serial: &str) -> Result<()> {
+    let is_guest = std::fs::read_to_string("/proc/cmdline")?.contains("systemd.wants=lab-shell.service");
+    ensure!(is_guest, "this formats a disk and rewrites units, so it runs only in a lab guest");
+    let api = ApiAccess {
+        endpoint: format!("https://{}:6443", example::record("api")),
+        ca: std::fs::read_to_string(paths::CLUSTER_CA)?,
+        credential: Credential::Token(Secret::new(example::TOKEN)),
+    };
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        contracts::metadata(&Imds::new(&format!("http://{}", crate::lab::METADATA))?, instance, USER_DATA).await;
+        contracts::host(&LinuxHost::default()).await;
+        contracts::disks(&LinuxDisks, serial).await;
+        contracts::systemd(&SystemBus::default(), &LinuxFiles).await;
+        contracts::network(&LinuxNetwork::default(), &api, GATEWAY).await;
+        Ok(())
+    })
+}

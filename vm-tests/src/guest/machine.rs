@@ -1,0 +1,97 @@
+//! A guest's hardware, and the QEMU process that is its power supply.
+
+use super::hotplug::{self, Hotplug};
+use super::monitor::Monitor;
+use crate::lab::{BRIDGE, Lab, MTU};
+use crate::process::{Daemon, Run, command, eventually};
+use crate::setup::image::ROOT_UUID;
+use anyhow::{Result, ensure};
+use serde_json::json;
+use std::path::{Path, PathBuf};
+
+/// For the hot-plug thread, and for everything else.
+const MONITORS: [u16; 2] = [4400, 4500];
+
+pub struct Machine {
+    pub number: u16,
+    pub id: String,
+    pub mac: String,
+    /// More arguments for the kernel.
+    pub kernel: String,
+    /// Its root disk honours flushes, and is no NVMe disk, since QEMU cannot save the state of one.
+    pub can_be_saved: bool,
+}
+
+impl Machine {
+    fn file(&self, lab: &Lab, ending: &str) -> PathBuf {
+        lab.place.path(&format!("disks/{}.{ending}", self.id))
+    }
+
+    fn new_root_disk(&self, lab: &Lab, format: &str, base: &Path) -> Result<()> {
+        let mut create = command("qemu-img", &format!("create -q -f qcow2 -F {format} -b"));
+        create.arg(base).arg(self.file(lab, "qcow2")).text().map(drop)
+    }
+
+    pub fn build(&self, lab: &Lab) -> Result<()> {
+        let tap = format!("tap{}", self.number);
+        command("ip", "-batch -")
+            .text_from(&format!("tuntap add {tap} mode tap\nlink set {tap} master {BRIDGE} mtu {MTU} up\n"))?;
+        if self.can_be_saved {
+            let kernel = std::fs::read_link(lab.place.cache.rootfs().join("vmlinuz"))?.display().to_string();
+            let release = kernel.split_once("vmlinuz-").unwrap_or_default().1;
+            let options = "--auto-modules=no --microcode=no --include-modules=virtio_blk";
+            lab.place.tool(&format!("mktirfs {options} -o /run/disks/{}.initrd {release}", self.id)).text()?;
+        }
+        self.new_root_disk(lab, "raw", &lab.place.cache.image())
+    }
+
+    pub fn power_on(&self, lab: &Lab, more_options: &str) -> Result<(Daemon, Hotplug)> {
+        let (Self { number, id, mac, kernel, .. }, place) = (self, &lab.place);
+        // cloud-init takes a machine for EC2 if its UUID begins with "ec2".
+        let uuid = format!("ec2a1b2c-0000-4000-8000-{number:012x}");
+        // With two emulated CPUs, a kernel that patches its own code now and then panics on a stale breakpoint.
+        // An older model has none of the string and vector instructions that are slow to emulate.
+        let processors = if place.cache.kvm { "kvm -cpu host -smp 2" } else { "tcg -cpu Westmere -smp 1" };
+        let port = |port| format!(" -device pcie-root-port,id=port{port},chassis={}", port + 1);
+        let ports: String = (0..hotplug::PORTS).map(port).collect();
+        let monitors =
+            MONITORS.map(|first| format!("-qmp tcp:127.0.0.1:{},server=on,wait=off", first + number)).join(" ");
+        let (root, initrd) = match self.can_be_saved {
+            true => ("cache=writeback -device virtio-blk-pci", self.file(lab, "initrd")),
+            false => ("cache=unsafe -device nvme", place.cache.rootfs().join("initrd.img")),
+        };
+        let options = format!(
+            "-nodefaults -display none -M q35 -accel {processors} -m 3072 -uuid {uuid} \
+             -drive if=none,id=root,file=disks/{id}.qcow2,{root},drive=root,serial=vol0root{ports} \
+             -netdev tap,id=net,ifname=tap{number},script=no,downscript=no -device virtio-net-pci,netdev=net,mac={mac},host_mtu={MTU},romfile= \
+             -device virtio-rng-pci -serial file:{id}.console {monitors} {more_options}"
+        );
+        let arguments = format!(
+            "root=UUID={ROOT_UUID} rw console=ttyS0 quiet mitigations=off no_timer_check init_on_alloc=0 transparent_hugepage=never \
+             audit=0 nowatchdog norandmaps systemd.wants=lab-status.socket systemd.wants=lab-shell.service {kernel}"
+        );
+        let mut qemu = command("qemu-system-x86_64", &options);
+        qemu.args(["-smbios", &format!("type=1,manufacturer=Amazon EC2,serial={uuid}"), "-append", &arguments]);
+        qemu.arg("-kernel").arg(place.cache.rootfs().join("vmlinuz")).arg("-initrd").arg(initrd);
+        let qemu = qemu.current_dir(&place.directory).daemon(&place.path(&format!("{id}.qemu.log")))?;
+        Ok((qemu, Hotplug::start(lab, id, Monitor::connect(MONITORS[0] + number)?)))
+    }
+
+    /// Keeps its memory and its root disk. It does not run afterwards.
+    pub fn save(&self, lab: &Lab) -> Result<()> {
+        let mut monitor = Monitor::connect(MONITORS[1] + self.number)?;
+        monitor.execute("migrate-set-parameters", json!({ "max-bandwidth": 1_u64 << 34 }))?;
+        monitor.execute("migrate", json!({ "uri": format!("file:disks/{}.memory", self.id) }))?;
+        eventually(300, "the snapshot", || {
+            let progress = monitor.execute("query-migrate", json!({}))?;
+            ensure!(progress["status"] == "completed", "{progress}");
+            Ok(())
+        })?;
+        Ok(std::fs::rename(self.file(lab, "qcow2"), self.file(lab, "saved.qcow2"))?)
+    }
+
+    pub fn restore(&self, lab: &Lab) -> Result<(Daemon, Hotplug)> {
+        self.new_root_disk(lab, "qcow2", &self.file(lab, "saved.qcow2"))?;
+        self.power_on(lab, &format!("-incoming file:disks/{}.memory", self.id))
+    }
+}

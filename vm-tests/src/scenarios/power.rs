@@ -1,0 +1,189 @@
+//! Power cuts at random moments of a first boot. Each starts from a snapshot taken just before the agent does.
+
+use super::cluster::{SLOW_MACHINES, start};
+use super::member::ready_node;
+use super::{Suite, ensure_eq};
+use crate::etcd::Etcd;
+use crate::guest::{Guest, Launch, PATIENCE, disks};
+use crate::lab::Lab;
+use crate::process::{Run, eventually};
+use agent_core::names::VolumeId;
+use agent_core::superblock;
+use agent_sim::example;
+use anyhow::{Result, ensure};
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::Read;
+use std::time::{Duration, Instant};
+
+pub const JOINING: Suite = Suite {
+    name: "power-cuts-joining",
+    by_default: false,
+    boot: |lab| {
+        lab.cloud.lock().edit_config("[etcd.events]", "[etcd.events]\nfilesystem = \"xfs\"");
+        saved(lab, launch(lab, "control-plane")?, "true")
+    },
+    scenarios: &[("twenty-cuts-while-joining", |lab, guest| Cuts::new(lab, guest, &["main", "events"]).run(20))],
+};
+
+pub const FOUNDING: Suite<Vec<Guest>> = Suite {
+    name: "power-cuts-founding",
+    by_default: false,
+    boot: |lab| {
+        let config = example::with_dedicated_etcd().replace(r#"["a", "b", "c"]"#, r#"["a"]"#) + SLOW_MACHINES;
+        let guests = start(lab, &config, || Ok(vec![launch(lab, "etcd")?]))?;
+        guests
+            .into_iter()
+            .map(|it| saved(lab, it, "ctr -n k8s.io images ls -q | grep etcd; not systemctl is-active lab-images"))
+            .collect()
+    },
+    scenarios: &[("ten-cuts-while-founding", |lab, guests| Cuts::new(lab, &mut guests[0], &["main"]).run(10))],
+};
+
+/// Once a second, a file on each volume. It is named on the console when it is safe on the disk.
+const WRITER: &str = r#"while sleep 1; do for volume in /mnt/master-*; do
+  mountpoint -q $volume && file=$volume/kept-$((n += 1)) && echo $file > $file && sync $file $volume && echo "stored $file;" > /dev/console
+done; done"#;
+
+fn launch(lab: &Lab, group: &str) -> Result<Guest> {
+    let user_data = example::user_data(group).split("runcmd:").next().map(Vec::from);
+    Guest::launch(lab, Launch { user_data, can_be_saved: true, ..Launch::default() })
+}
+
+/// What the boot so far has written is synced, but for the boot config, so that a cut tests the agent and not the image.
+fn saved(lab: &Lab, mut guest: Guest, is_prepared: &str) -> Result<Guest> {
+    eventually(PATIENCE, "the end of cloud-init", || {
+        guest.sh(&format!("test -e /run/cloud-init/result.json; {is_prepared}"))
+    })?;
+    guest.sh("cd /etc/bootstrap-agent; mv agent.toml /run; sync")?;
+    guest.save(lab).map(|()| guest)
+}
+
+struct Cuts<'a> {
+    lab: &'a Lab<'a>,
+    guest: &'a mut Guest,
+    etcd_clusters: &'a [&'a str],
+    store: BTreeMap<String, Vec<u8>>,
+    volumes: Vec<VolumeId>,
+}
+
+enum Moment {
+    Never,
+    After(Duration),
+    /// After the first write to one of the volumes.
+    IntoTheFormat(usize, Duration),
+}
+
+impl<'a> Cuts<'a> {
+    fn new(lab: &'a Lab, guest: &'a mut Guest, etcd_clusters: &'a [&'a str]) -> Self {
+        Self { store: lab.cloud.lock().objects.clone(), lab, guest, etcd_clusters, volumes: Vec::new() }
+    }
+
+    fn run(mut self, count: usize) -> Result<()> {
+        let (mut random, mut cut_short, mut kept) = (fastrand::Rng::with_seed(1), 0, 0);
+        let (whole_boot, _) = self.first_boot(&Moment::Never)?;
+        for number in 0..count {
+            // A format is too short for chance alone to hit. The other cuts are spread over the boot and a little beyond.
+            let moment = match number % 3 {
+                0 => Moment::IntoTheFormat(number % self.etcd_clusters.len(), Duration::from_millis(random.u64(..150))),
+                _ => Moment::After(whole_boot.mul_f64(1.4 * (number as f64 + random.f64()) / count as f64)),
+            };
+            let (lasted, data) = self.first_boot(&moment)?;
+            let half_made = self.half_made()?;
+            self.recovers(&data)?;
+            println!(
+                "       cut at {:4.1}s of {whole_boot:.0?}: {half_made} formats cut short, {} writes kept",
+                lasted.as_secs_f64(),
+                data.len()
+            );
+            (cut_short, kept) = (cut_short + half_made, kept + data.len());
+        }
+        ensure!(cut_short > 0 && kept > 0, "no cut fell into a format, or none came after a write");
+        Ok(())
+    }
+
+    /// The cloud and the cluster forget the last trial.
+    fn reset(&mut self) -> Result<()> {
+        self.guest.cut_power()?;
+        if self.lab.control_plane.is_some() {
+            self.lab.kubectl(&format!("delete node {} --ignore-not-found", self.guest.id)).text()?;
+        }
+        let mut cloud = self.lab.cloud.lock();
+        cloud.objects = self.store.clone();
+        for (prefix, kind) in ["etcd-a", "etcd-events-a"].into_iter().flat_map(|it| [(it, "A"), (it, "TXT")]) {
+            cloud.route53.first_zone().remove(&example::record(prefix), kind);
+        }
+        self.etcd_clusters.iter().for_each(|cluster| cloud.destroy_volume(cluster, 'a'));
+        let new = self.etcd_clusters.iter().map(|cluster| cloud.create_volume(cluster, 'a', 'a')).collect();
+        drop(cloud);
+        for old in std::mem::replace(&mut self.volumes, new) {
+            std::fs::remove_file(disks::file(&self.lab.place.directory, &old)?)?;
+        }
+        self.lab.dns.flush_cache()
+    }
+
+    /// Returns how long it lasted, and the files or keys whose writing was acknowledged.
+    fn first_boot(&mut self, moment: &Moment) -> Result<(Duration, BTreeSet<String>)> {
+        self.reset()?;
+        let (lab, mut lasted) = (self.lab, Duration::ZERO);
+        let files = self.volumes.iter().map(|it| disks::file(&lab.place.directory, it)).collect::<Result<Vec<_>>>()?;
+        self.guest.restore(lab)?;
+        let writer = if lab.control_plane.is_some() { WRITER } else { "true" };
+        self.guest.sh(&format!(
+            "cp /run/agent.toml /etc/bootstrap-agent; (set +e; {writer}) &> /dev/null &
+             systemctl start --no-block bootstrap-agent"
+        ))?;
+        let mut boot = || {
+            let started = Instant::now();
+            match moment {
+                Moment::Never => drop(self.guest.converges()?),
+                Moment::After(time) => std::thread::sleep(*time),
+                Moment::IntoTheFormat(volume, time) => {
+                    while !disks::is_written(&files[*volume])? {
+                        ensure!(started.elapsed().as_secs() < PATIENCE, "no format began");
+                        std::thread::sleep(Duration::from_millis(2));
+                    }
+                    std::thread::sleep(*time);
+                }
+            }
+            lasted = started.elapsed();
+            self.guest.cut_power()
+        };
+        let data = match lab.control_plane {
+            None => Etcd::new(lab)?.acknowledged_during(lab, "cut", boot)?,
+            Some(_) => {
+                boot()?;
+                let console = self.guest.console()?;
+                console.split("stored ").skip(1).filter_map(|rest| Some(rest.split_once(';')?.0.into())).collect()
+            }
+        };
+        Ok((lasted, data))
+    }
+
+    /// How many volumes have been written to, and hold no finished filesystem.
+    fn half_made(&self) -> Result<usize> {
+        let mut count = 0;
+        for volume in &self.volumes {
+            let (file, mut start) = (disks::file(&self.lab.place.directory, volume)?, [0; 512]);
+            std::fs::File::open(&file)?.read_exact(&mut start)?;
+            let kind = self.lab.place.tool(&format!("blkid -p -o value -s TYPE /run/disks/{volume}.img")).text();
+            let is_whole = kind.is_ok_and(|kind| !kind.is_empty()) && !superblock::is_unfinished(&start);
+            count += usize::from(disks::is_written(&file)? && !is_whole);
+        }
+        Ok(count)
+    }
+
+    /// cloud-init has nothing left to do, and would double the time.
+    fn recovers(&mut self, data: &BTreeSet<String>) -> Result<()> {
+        self.guest.power_on(self.lab, "systemd.wants=bootstrap-agent.service cloud-init=disabled")?;
+        self.guest.converges()?;
+        ensure_eq!(self.guest.sh("grep -c /mnt/master- /proc/1/mountinfo")?, self.volumes.len().to_string());
+        if self.lab.control_plane.is_none() {
+            let etcd = Etcd::new(self.lab)?;
+            ensure_eq!(data.difference(&etcd.keys(self.guest.address)?).count(), 0);
+            return etcd.put(self.guest.address, "after").map(drop);
+        }
+        let files = Vec::from_iter(data.iter().map(String::as_str));
+        ensure_eq!(self.guest.sh(&format!("cat /dev/null {}", files.join(" ")))?, files.join("\n"));
+        ready_node(self.lab, self.guest).map(drop)
+    }
+}
