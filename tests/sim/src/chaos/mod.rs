@@ -32,7 +32,8 @@ pub struct Tally {
     pub boots: BTreeMap<&'static str, usize>,
     pub calls: usize,
     pub faults: usize,
-    pub strikes: usize,
+    /// The faults that are not a single call's.
+    pub strikes: BTreeMap<&'static str, usize>,
     /// Of every change and fault, with its time.
     pub digest: u64,
 }
@@ -41,7 +42,8 @@ impl Tally {
     pub fn add(&mut self, other: Self) {
         other.boots.into_iter().for_each(|(kind, boots)| *self.boots.entry(kind).or_default() += boots);
         (self.calls, self.faults) = (self.calls + other.calls, self.faults + other.faults);
-        (self.strikes, self.digest) = (self.strikes + other.strikes, self.digest ^ other.digest);
+        other.strikes.into_iter().for_each(|(kind, strikes)| *self.strikes.entry(kind).or_default() += strikes);
+        self.digest ^= other.digest;
     }
 }
 
@@ -74,9 +76,13 @@ struct Life {
 pub fn live(seed: u64) -> Tally {
     simulate(seed, async |world| {
         let mut life = Life::begin(world, seed).await;
+        // Otherwise few clusters would have anything to lose yet.
+        if life.random.bool() {
+            life.watch(secs(120)).await;
+        }
         // Rapid strikes cut boots short, and slow ones hit nodes that are at rest.
         let longest_pause = [500, 2000, 8000][life.random.usize(..3)];
-        for _ in 0..life.random.usize(40..160) {
+        for _ in 0..life.random.usize(40..240) {
             let pause = Duration::from_millis(life.random.u64(..longest_pause));
             life.watch(pause).await;
             life.strike();

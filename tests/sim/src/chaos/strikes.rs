@@ -78,7 +78,7 @@ impl Life {
                 "its clock steps"
             }
         };
-        self.tally.strikes += 1;
+        *self.tally.strikes.entry(event).or_default() += 1;
         self.world.cloud(|cloud| cloud.faults.note(&id, event));
     }
 

@@ -104,7 +104,8 @@ fn seeds(first: u64, boots: usize) -> bool {
     });
     let total = so_far();
     let Tally { boots, calls, faults, strikes, .. } = tally.into_inner().unwrap();
-    println!("{total} boots: {boots:?}\n{calls} calls, {faults} of them faulty, and {strikes} other faults");
+    strikes.iter().for_each(|(what, times)| println!("{times:>9} times {what}"));
+    println!("{total} boots: {boots:?}\n{calls} calls, {faults} of them faulty");
     swept.report("seeds")
 }
 
