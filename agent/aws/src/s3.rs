@@ -68,6 +68,27 @@ impl Aws {
         self.in_bucket(bucket, call, |s3| s3.get_object().bucket(bucket.name).key(key).send()).await
     }
 
+    async fn read_whole(
+        &self,
+        bucket: Bucket<'_>,
+        key: &str,
+        reply: Outcome<GetObjectOutput>,
+    ) -> Outcome<Option<Object>> {
+        let mut reply = match reply {
+            Err(fault) if ["NoSuchKey", "NoSuchVersion"].contains(&fault.code.as_str()) => return Ok(None),
+            other => other?,
+        };
+        let mut object = Object { bytes: Vec::new(), version: reply.e_tag.unwrap_or_default() };
+        while let Some(chunk) = self.next_chunk(bucket, key, &mut reply.body).await? {
+            object.bytes.extend(chunk);
+            if object.bytes.len() > LARGEST {
+                let why = "the object is larger than the limit of 4 MiB";
+                return Err(Fault::new(Kind::Rejected, "s3:GetObject", object_arn(bucket, key), why));
+            }
+        }
+        Ok(Some(object))
+    }
+
     /// The SDK's deadline ends with the headers.
     async fn next_chunk(&self, bucket: Bucket<'_>, key: &str, body: &mut ByteStream) -> Outcome<Option<Vec<u8>>> {
         let cause = match tokio::time::timeout(CALL_DEADLINE, body.try_next()).await {
@@ -83,19 +104,17 @@ impl Aws {
 #[async_trait]
 impl S3 for Aws {
     async fn get(&self, bucket: Bucket<'_>, key: &str) -> Outcome<Option<Object>> {
-        let mut reply = match self.open(bucket, key).await {
-            Err(fault) if fault.code == "NoSuchKey" => return Ok(None),
-            other => other?,
-        };
-        let mut object = Object { bytes: Vec::new(), version: reply.e_tag.unwrap_or_default() };
-        while let Some(chunk) = self.next_chunk(bucket, key, &mut reply.body).await? {
-            object.bytes.extend(chunk);
-            if object.bytes.len() > LARGEST {
-                let why = "the object is larger than the limit of 4 MiB";
-                return Err(Fault::new(Kind::Rejected, "s3:GetObject", object_arn(bucket, key), why));
-            }
-        }
-        Ok(Some(object))
+        self.read_whole(bucket, key, self.open(bucket, key).await).await
+    }
+
+    async fn get_version(&self, bucket: Bucket<'_>, key: &str, id: &str) -> Outcome<Option<Object>> {
+        let send = |s3: &Client| s3.get_object().bucket(bucket.name).key(key).version_id(id).send();
+        self.read_whole(
+            bucket,
+            key,
+            self.in_bucket(bucket, ("s3:GetObjectVersion", &object_arn(bucket, key)), send).await,
+        )
+        .await
     }
 
     async fn put(&self, bucket: Bucket<'_>, key: &str, body: &[u8], condition: Condition<'_>) -> Outcome<bool> {

@@ -1,21 +1,43 @@
 //! Asking the daemon.
 
 use agent_core::status::Status;
-use anyhow::Context;
+use anyhow::{Context, anyhow};
+use reqwest::{Method, Response};
+use serde_json::Value;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+
+#[derive(Debug, thiserror::Error)]
+#[error("the daemon does not answer on {}", .0.display())]
+pub struct NoDaemon(pub PathBuf);
 
 /// Where the daemon keeps its last status, for when it is dead.
 pub fn saved_status_path(socket: &Path) -> PathBuf {
     socket.with_file_name("status.json")
 }
 
-pub async fn status(socket: &Path) -> anyhow::Result<Status> {
+async fn send(socket: &Path, method: Method, route: &str, seconds: u64) -> anyhow::Result<Response> {
     let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).unix_socket(socket);
-    let request = client.timeout(Duration::from_secs(5)).build()?.get("http://localhost/v1/status");
-    let reply = request.send().await.map_err(|error| anyhow::anyhow!("{}", anyhow::Error::from(error).root_cause()));
-    let reply = reply.with_context(|| format!("the daemon does not answer on {}", socket.display()))?;
-    Ok(reply.error_for_status()?.json().await?)
+    let request =
+        client.timeout(Duration::from_secs(seconds)).build()?.request(method, format!("http://localhost/v1/{route}"));
+    let reply = request.send().await.map_err(|error| anyhow!("{}", anyhow::Error::from(error).root_cause()));
+    reply.with_context(|| NoDaemon(socket.into()))
+}
+
+pub async fn status(socket: &Path) -> anyhow::Result<Status> {
+    Ok(send(socket, Method::GET, "status", 5).await?.error_for_status()?.json().await?)
+}
+
+pub async fn change(socket: &Path, route: &str) -> anyhow::Result<Value> {
+    let reply = send(socket, Method::POST, route, 60).await?;
+    match (reply.status().as_u16(), reply.text().await?) {
+        (200, body) => Ok(serde_json::from_str(&body)?),
+        (404, _) => Err(anyhow!("the running daemon is older than this command; restart it")),
+        (_, body) => Err(anyhow!(
+            "{}",
+            serde_json::from_str::<Value>(&body).unwrap_or_default()["error"].as_str().unwrap_or(&body)
+        )),
+    }
 }
 
 pub fn saved_status(socket: &Path) -> Option<Status> {

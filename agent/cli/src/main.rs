@@ -57,8 +57,31 @@ enum Command {
         #[arg(long, value_name = "DURATION", value_parser = duration)]
         timeout: Option<Duration>,
     },
-    /// Show what the agent would change now, and change nothing
+    /// Show what the agent would change now, and what a pending config would. Change nothing
     Plan,
+    /// Take the store's config, and go back to the last good one if the node is not ready again in time
+    Apply {
+        /// How long the node has to be ready again
+        #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "5m")]
+        timeout: Duration,
+    },
+    /// Stop repairs, until `agent resume` or a reboot
+    Pause {
+        /// Resume after this long, such as 30m or 1h
+        #[arg(long = "for", value_name = "DURATION", value_parser = duration)]
+        length: Option<Duration>,
+    },
+    /// End a pause
+    Resume,
+    /// Leave the cluster, and remove what the agent made. etcd's data stays on its volumes
+    Reset {
+        /// Do not ask
+        #[arg(long)]
+        yes: bool,
+        /// Only list the steps
+        #[arg(long)]
+        dry_run: bool,
+    },
     /// Diagnose this node, reading only. Works on nodes that other tools made
     Doctor,
     /// Write a support archive, with secrets removed
@@ -108,7 +131,12 @@ fn main() -> ExitCode {
     let Cli { options, command } = Cli::parse();
     if matches!(
         command,
-        Command::Plan | Command::Doctor | Command::Bundle { .. } | Command::Cluster(_) | Command::Member(_)
+        Command::Plan
+            | Command::Reset { .. }
+            | Command::Doctor
+            | Command::Bundle { .. }
+            | Command::Cluster(_)
+            | Command::Member(_)
     ) {
         wiring::adopt_daemon_environment();
     }
@@ -130,6 +158,10 @@ async fn dispatch(options: &Options, command: Command) -> anyhow::Result<Exit> {
         Command::Status { watch: true } => status::watch(options).await,
         Command::Wait { timeout } => status::wait(options, timeout).await,
         Command::Plan => plan::run(options).await,
+        Command::Apply { timeout } => control::apply(options, timeout).await,
+        Command::Pause { length } => control::pause(options, length).await,
+        Command::Resume => control::resume(options).await,
+        Command::Reset { yes, dry_run } => reset::run(options, yes, dry_run).await,
         Command::Doctor => doctor::run(options).await,
         Command::Bundle { out } => doctor::bundle(options, out).await,
         Command::Import(Import::Kops { file }) => import::kops(options, &file),

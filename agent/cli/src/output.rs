@@ -63,7 +63,7 @@ pub fn failure(options: &Options, error: &anyhow::Error) -> Exit {
     if options.json {
         println!("{}", serde_json::json!({ "error": message }));
     }
-    Exit::Problems
+    if error.is::<crate::client::NoDaemon>() { Exit::NoDaemon } else { Exit::Problems }
 }
 
 pub fn problems(errors: &[Problem], warnings: &[Problem]) {

@@ -3,7 +3,7 @@
 //! User data often holds secrets, so no error here quotes it.
 
 use crate::config::{Problem, Source};
-use crate::names::GroupName;
+use crate::names::{GroupName, checked_string};
 use crate::store::StoreUrl;
 use crate::{paths, text, yaml};
 use base64::prelude::*;
@@ -24,7 +24,25 @@ const MOST_PARTS: usize = 100;
 pub struct BootConfig {
     pub store: StoreUrl,
     pub group: GroupName,
+    /// The S3 version of `cluster.toml` to use, in place of the latest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub config_version: Option<ObjectVersion>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub config_sha256: Option<Sha256>,
 }
+
+checked_string!(ObjectVersion, |text| {
+    let is_valid = (1..=1024).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_graphic());
+    is_valid
+        .then(|| text.into())
+        .ok_or("this is not an S3 version id; take it from `aws s3api list-object-versions`".into())
+});
+
+checked_string!(Sha256, |text| {
+    let hash = text.to_ascii_lowercase().trim_start_matches("sha256:").to_owned();
+    let is_valid = hash.len() == 64 && hash.bytes().all(|byte| byte.is_ascii_hexdigit());
+    is_valid.then_some(hash).ok_or("this is not a SHA-256 hash; give the 64 digits that `sha256sum` prints".into())
+});
 
 impl BootConfig {
     pub fn parse(file: &str, bytes: &[u8]) -> Result<Self, Problem> {

@@ -4,6 +4,7 @@ pub const BOOT_CONFIG: &str = "/etc/bootstrap-agent/agent.toml";
 pub const ENVIRONMENT: &str = "/etc/default/bootstrap-agent";
 pub const STATE: &str = "/var/lib/bootstrap-agent";
 pub const SOCKET: &str = "/run/bootstrap-agent/agent.sock";
+pub const PAUSE: &str = "/run/bootstrap-agent/pause.json";
 
 pub const CONTAINERD_CONFIG: &str = "/etc/containerd/config.toml";
 pub const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
@@ -16,6 +17,7 @@ pub const PKI: &str = "/etc/kubernetes/pki";
 pub const BOOTSTRAP_KUBECONFIG: &str = "/etc/kubernetes/bootstrap-kubelet.conf";
 pub const KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
 pub const KUBELET_CONFIG: &str = "/var/lib/kubelet/config.yaml";
+pub const KUBELET_PKI: &str = "/var/lib/kubelet/pki";
 pub const KUBELET_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
 /// The key and certificate with which kubelet serves. It signs them itself if they are not there.
 pub const KUBELET_SERVING_PAIR: [&str; 2] = ["/var/lib/kubelet/pki/kubelet.key", "/var/lib/kubelet/pki/kubelet.crt"];

@@ -99,6 +99,8 @@ impl Policy<'_> {
         let through_s3 = json!({ "StringLike": { "kms:ViaService": "s3.*" } });
         self.allow("UseStoreKey", &with_key, config.store.kms_key.as_deref().map(String::from), through_s3);
         self.allow("ReadStore", &["s3:GetObject"], objects(read), Value::Null);
+        let pinned = those([(config.store.versioned, store::CLUSTER_CONFIG.into())]);
+        self.allow("ReadPinnedConfig", &["s3:GetObjectVersion"], objects(pinned), Value::Null);
         self.allow("WriteStore", &["s3:PutObject"], objects(written), Value::Null);
         self.allow(
             "ExpireBackups",

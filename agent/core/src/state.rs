@@ -5,7 +5,7 @@
 use crate::finding::{Code, Finding};
 use crate::names::InstanceId;
 use crate::paths;
-use crate::ports::{Content, Ports};
+use crate::ports::{Content, Outcome, Ports};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 const FORMAT: u32 = 1;
@@ -39,6 +39,12 @@ pub async fn load<R: Record>(ports: &Ports, instance: &InstanceId) -> Result<Opt
         return Err(unreadable::<R>(format!("it has format {}, and this agent reads {FORMAT}", envelope.format)));
     }
     serde_json::from_value(envelope.record).map(Some).map_err(unreadable::<R>)
+}
+
+/// The instance that wrote a record, if there is one that says so.
+pub async fn writer<R: Record>(ports: &Ports) -> Outcome<Option<InstanceId>> {
+    let file = ports.files.read(&path::<R>()).await?;
+    Ok(file.and_then(|file| serde_json::from_slice::<Envelope>(&file.bytes).ok()).map(|envelope| envelope.instance_id))
 }
 
 pub async fn save<R: Record>(ports: &Ports, instance: &InstanceId, record: &R) -> Result<(), Finding> {

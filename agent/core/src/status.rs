@@ -1,6 +1,7 @@
 //! What `agent status --json` and `GET /v1/status` return. Fields are added, never changed or removed.
 
 use crate::finding::{Finding, Severity};
+use crate::pause::Pause;
 use serde::{Deserialize, Serialize};
 use std::time::{Duration, SystemTime};
 
@@ -15,6 +16,10 @@ pub struct Status {
     pub uptime_seconds: u64,
     pub ready: bool,
     pub node: NodeStatus,
+    #[serde(default)]
+    pub config: Option<ConfigStatus>,
+    #[serde(default)]
+    pub paused: Option<Pause>,
     /// Errors first, and among them the furthest upstream.
     pub findings: Vec<FindingStatus>,
     pub phases: Vec<PhaseStatus>,
@@ -30,6 +35,16 @@ pub struct NodeStatus {
     pub group: Option<String>,
     pub name: Option<String>,
     pub member: Option<String>,
+}
+
+/// The `cluster.toml` that the node uses.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ConfigStatus {
+    /// Of its text, as UTF-8 with plain line endings.
+    pub sha256: String,
+    pub on_trial_until: Option<String>,
+    /// What was in the way, if the last trial ended by going back to this config.
+    pub rolled_back: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -126,6 +141,7 @@ impl Status {
         match (self.blocker(), self.phases.iter().find(|phase| !phase.state.is_done())) {
             (Some(finding), _) => format!("not ready: {} [{}]", finding.summary, finding.code),
             (None, Some(phase)) => format!("starting: {}: {}", phase.name, phase.detail),
+            (None, None) if self.paused.is_some() => "ready, with repairs paused".into(),
             (None, None) => "ready".into(),
         }
     }

@@ -127,6 +127,17 @@ impl Store {
         self.get(ports, key).await?.ok_or_else(missing)
     }
 
+    /// One version of an object in a bucket that keeps them.
+    pub async fn version(&self, ports: &Ports, key: &str, version: &str) -> Result<Vec<u8>, Finding> {
+        let missing = || {
+            Finding::new(Code::StoreObjectMissing, format!("{} has no version {version}", self.address(key)))
+                .fixed_by("The user data is stale, or the bucket does not keep versions. Correct `config_version`.")
+        };
+        let Place::S3(bucket, full) = self.place(key) else { return Err(missing()) };
+        let object = ports.s3.get_version(bucket, &full, version).await.map_err(|fault| self.explain(key, fault))?;
+        object.map(|object| object.bytes).ok_or_else(missing)
+    }
+
     pub async fn put(&self, ports: &Ports, key: &str, body: &[u8]) -> Result<(), Finding> {
         self.put_if(ports, key, body, Condition::Always).await.map(drop)
     }

@@ -64,6 +64,14 @@ pub fn printable(text: &str) -> String {
     line
 }
 
+/// The lines of a unified difference, safe to show.
+pub fn difference(before: &str, after: &str) -> Vec<String> {
+    let [before, after] = [before, after].map(crate::redact::secrets);
+    let difference = similar::TextDiff::from_lines(&before, &after).unified_diff().context_radius(2).to_string();
+    let line = |line: &str| line.chars().take_while(|c| *c == ' ').collect::<String>() + &printable(line);
+    difference.lines().map(line).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

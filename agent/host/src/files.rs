@@ -97,6 +97,21 @@ impl Files for LinuxFiles {
         let owned = PathBuf::from(directory);
         blocking("list", directory, move || names_in(owned)).await
     }
+
+    async fn walk(&self, directory: &str) -> Outcome<Vec<String>> {
+        let mut unread = vec![directory.to_owned()];
+        let work = move || {
+            let mut files = Vec::new();
+            while let Some(directory) = unread.pop() {
+                for path in names_in(&directory)?.into_iter().map(|name| format!("{directory}/{name}")) {
+                    if fs::symlink_metadata(&path)?.is_dir() { unread.push(path) } else { files.push(path) }
+                }
+            }
+            files.sort();
+            Ok(files)
+        };
+        blocking("list", directory, work).await
+    }
 }
 
 fn read(path: &Path) -> io::Result<Content> {

@@ -81,6 +81,10 @@ impl Host for LinuxHost {
         programs::add_exemption(range).await.map_err(|error| Fault::local("add a NAT rule for", range, error))
     }
 
+    async fn stop_keeping_sources(&self, range: IpNet) -> Outcome<()> {
+        programs::remove_exemption(range).await.map_err(|error| Fault::local("remove the NAT rule for", range, error))
+    }
+
     async fn resources(&self) -> Outcome<Resources> {
         // Not our own affinity or quota: kubelet's reservations are for the machine.
         let cpus = read("/proc/cpuinfo")?.lines().filter(|line| line.starts_with("processor")).count();

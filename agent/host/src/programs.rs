@@ -41,3 +41,7 @@ pub async fn has_exemption(range: IpNet) -> io::Result<bool> {
 pub async fn add_exemption(range: IpNet) -> io::Result<()> {
     command::stdout(exemption("--insert", range).await?).map(drop)
 }
+
+pub async fn remove_exemption(range: IpNet) -> io::Result<()> {
+    command::stdout(exemption("--delete", range).await?).map(drop)
+}

@@ -134,6 +134,13 @@ impl Systemd for SystemBus {
         .await
     }
 
+    async fn disable(&self, name: &str) -> Outcome<()> {
+        self.call("disable", name, |manager| async move {
+            manager.disable_unit_files(vec![name.into()], false).await.map(drop)
+        })
+        .await
+    }
+
     async fn run(&self, verb: Verb, name: &str) -> Outcome<Option<String>> {
         self.call(if verb == Verb::Stop { "stop" } else { "start" }, name, |manager| async move {
             // The job can end before its path is returned, so listen first.

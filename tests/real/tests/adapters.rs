@@ -2,7 +2,7 @@
 
 use agent_aws::Aws;
 use agent_core::fault::{Kind, Step};
-use agent_core::ports::{Bucket, Ec2, Metadata, S3};
+use agent_core::ports::{Bucket, Condition, Ec2, Metadata, S3};
 use agent_host::{Imds, LinuxFiles};
 use agent_real_tests::{Moto, serve};
 use agent_sim::contracts::{self, Ec2Fixture};
@@ -25,6 +25,15 @@ async fn ports_to_aws_keep_their_contracts() -> Result<()> {
     contracts::s3(&aws, bucket, &LinuxFiles, &directory.path().to_string_lossy()).await;
     let missing_bucket = S3::get(&aws, Bucket { name: "nowhere", ..bucket }, "key").await.err().map(|fault| fault.code);
     assert_eq!(missing_bucket.as_deref(), Some("NoSuchBucket"), "a missing bucket is not a missing key");
+
+    let keep_versions = "<VersioningConfiguration><Status>Enabled</Status></VersioningConfiguration>";
+    moto.send("s3", "PUT", "/state?versioning", keep_versions).await?;
+    aws.put(bucket, "pinned", b"first", Condition::Always).await?;
+    let versions = moto.send("s3", "GET", "/state?versions&prefix=pinned", "").await?;
+    let first = versions.split("<VersionId>").nth(1).and_then(|rest| rest.split('<').next()).unwrap_or_default();
+    aws.put(bucket, "pinned", b"second", Condition::Always).await?;
+    assert_eq!(aws.get_version(bucket, "pinned", first).await?.map(|object| object.bytes), Some(b"first".into()));
+    assert!(aws.get_version(bucket, "pinned", "no-such").await?.is_none());
 
     let create = async |query: &str, element| {
         moto.create("ec2", "/", &format!("Version=2016-11-15&Action={query}"), element).await

@@ -18,6 +18,10 @@ pub enum Boot {
     Replacement,
     /// The same on a blank disk, as a learner.
     ReplacementOfLostDisk,
+    /// A worker starts on another one's disk.
+    Clone,
+    /// A worker has a bad config on trial, and goes back.
+    Rollback,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,8 +35,15 @@ pub struct Crash {
 }
 
 impl Boot {
-    pub const ALL: [Self; 5] =
-        [Self::Worker, Self::VolumeHolder, Self::ControlPlane, Self::Replacement, Self::ReplacementOfLostDisk];
+    pub const ALL: [Self; 7] = [
+        Self::Worker,
+        Self::VolumeHolder,
+        Self::ControlPlane,
+        Self::Replacement,
+        Self::ReplacementOfLostDisk,
+        Self::Clone,
+        Self::Rollback,
+    ];
 
     /// The node that boots is the last.
     async fn start(self, world: &World) -> Vec<Instance> {
@@ -41,6 +52,23 @@ impl Boot {
             Self::Worker => {
                 world.cloud(|cloud| cloud.store("cluster.toml", example::with_node_records(example::CONFIG)));
                 vec![world.worker()]
+            }
+            Self::Clone => {
+                let original = world.worker();
+                original.converges().await;
+                let clone = world.clone_of(&original, 'a');
+                vec![original, clone]
+            }
+            Self::Rollback => {
+                let node = world.worker();
+                node.converges().await;
+                world.cloud(|cloud| {
+                    cloud.edit_config("[groups.nodes]", &format!("[groups.nodes]\n{}", example::BAD_FLAG))
+                });
+                node.apply_within(secs(5)).await.unwrap();
+                world.cloud(|cloud| cloud.store("cluster.toml", example::CONFIG));
+                node.until(secs(10), "the trial", |status| !status.ready).await;
+                vec![node]
             }
             Self::VolumeHolder => vec![world.member('a')],
             Self::ControlPlane => {
@@ -69,6 +97,7 @@ impl Boot {
         let changes: Vec<bool> = simulate(1, async |world| {
             let nodes = self.start(&world).await;
             let node = nodes.last().unwrap();
+            world.cloud(|cloud| cloud.faults.calls.clear());
             node.converges().await;
             world.cloud(|cloud| {
                 cloud.faults.calls.iter().filter(|it| it.caller == node.id).map(|it| it.is_change()).collect()

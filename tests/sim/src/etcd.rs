@@ -7,6 +7,8 @@ use agent_core::ports::{Content, Reply};
 use agent_core::text::sha256_hex;
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
+use std::time::Duration;
+use tokio::time::Instant;
 
 #[derive(Default)]
 pub struct Etcd {
@@ -29,6 +31,8 @@ pub struct Raft {
     /// It has had a quorum, and so may have acknowledged writes.
     pub has_served: bool,
     restores: Option<usize>,
+    /// When the key that says who restarts was written, and its lease.
+    turn: Option<(Instant, Duration)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -76,6 +80,7 @@ impl Etcd {
             members,
             has_served: false,
             restores,
+            turn: None,
         });
         (cluster, id(&format!("{token}{own_url}")))
     }
@@ -193,7 +198,7 @@ impl State {
         self.has_quorum(instance, own).then_some(()).ok_or("etcdserver: no leader")?;
         let connected: Vec<Peer> = self.connected(instance, own).into_iter().cloned().collect();
         self.etcd.added += 1;
-        let members = &mut self.etcd.clusters.get_mut(&own.cluster).unwrap().members;
+        let Raft { members, turn, .. } = self.etcd.clusters.get_mut(&own.cluster).unwrap();
         let id = body["ID"].as_str().unwrap_or_default();
         match path.trim_start_matches("/v3/") {
             "maintenance/status" => {
@@ -203,6 +208,14 @@ impl State {
             }
             _ if members[&own.member].is_learner => return Err("etcdserver: rpc not supported for learner"),
             "cluster/member/list" => {}
+            // A lease's id is its length.
+            "lease/grant" => return Ok(json!({ "ID": body["TTL"] })),
+            "kv/txn" => {
+                let is_free = turn.is_none_or(|(since, lease)| since.elapsed() > lease);
+                let lease = crate::secs(body["success"][0]["request_put"]["lease"].as_u64().unwrap());
+                *turn = if is_free { Some((Instant::now(), lease)) } else { *turn };
+                return Ok(json!({ "succeeded": is_free }));
+            }
             "cluster/member/add" if members.values().any(|peer| peer.is_learner) => {
                 return Err("etcdserver: too many learner members");
             }

@@ -9,6 +9,8 @@ pub const CONFIG: &str = include_str!("../../../examples/cluster.toml");
 const USER_DATA: &str = include_str!("../../../examples/user-data.yaml");
 pub const CLUSTER: &str = "demo.example.com";
 pub const STORE: &str = "s3://example-state/demo";
+/// In a group's table, it keeps kubelet from starting.
+pub const BAD_FLAG: &str = "kubelet_flags = { no-such-flag = true }";
 pub const TOKEN: &str = "lab001.s3cr3ts3cr3ts3cr";
 
 pub fn with_one_member() -> String {

@@ -4,10 +4,12 @@ use crate::machine::{Agent, Machine};
 use crate::ports::SimPorts;
 use crate::world::words_of;
 use crate::{State, World, secs};
+use agent_core::admin::{Refusal, apply, reset::Reset};
 use agent_core::engine::{Board, Engine};
 use agent_core::finding::Code;
 use agent_core::paths;
-use agent_core::ports::Ports;
+use agent_core::pause::{self, Pause};
+use agent_core::ports::{Outcome, Ports};
 use agent_core::status::{FindingStatus, Status};
 use std::time::Duration;
 use tokio::task::JoinHandle;
@@ -66,6 +68,34 @@ impl Instance {
     /// Whether an injected crash has ended the agent.
     pub fn has_crashed(&self) -> bool {
         self.machine(|machine| machine.agent.has_crashed)
+    }
+
+    /// `agent pause`.
+    pub async fn pause(&self, length: Option<Duration>) -> Outcome<Pause> {
+        pause::begin(&self.ports(), &self.board, length).await
+    }
+
+    /// `agent resume`.
+    pub async fn resume(&self) -> Outcome<bool> {
+        pause::end(&self.ports(), &self.board).await
+    }
+
+    /// The start of `agent apply`. Returns whether a config was pending.
+    pub async fn apply(&self) -> Result<bool, Refusal> {
+        self.apply_within(apply::USUAL_TIMEOUT).await
+    }
+
+    pub async fn apply_within(&self, timeout: Duration) -> Result<bool, Refusal> {
+        let Some(pending) = apply::pending(&self.ports(), paths::BOOT_CONFIG).await? else { return Ok(false) };
+        pending.request(&self.ports(), &self.board, timeout).map(|()| true)
+    }
+
+    /// `agent reset --yes`. Returns its steps.
+    pub async fn reset(&mut self) -> Result<Vec<String>, Refusal> {
+        self.kill_agent();
+        self.machine(|machine| machine.agent = Agent::default());
+        let reset = Reset::plan(&self.ports()).await?;
+        reset.run(&self.ports()).await.map(|()| reset.steps())
     }
 
     pub fn is_ready(&self) -> bool {

@@ -4,7 +4,6 @@
 use crate::cloud::OPERATOR;
 use crate::{State, example, secs};
 use agent_core::names::VolumeId;
-use agent_core::paths;
 use agent_core::phases::marks;
 use agent_core::ports::{Change, Condition, Disk};
 use std::collections::BTreeSet;
@@ -148,8 +147,7 @@ impl State {
     }
 
     pub(crate) fn check_removal(&mut self, instance: &str, path: &str) {
-        let is_foreign =
-            self.referee.foreign.contains(path) || path.starts_with(&format!("{}/originals", paths::STATE));
+        let is_foreign = self.referee.foreign.contains(path) || path.contains("/etcd/data/");
         self.forbid(Rule::OnlyOurs, is_foreign, || format!("{instance} removed {path}"));
     }
 

@@ -99,6 +99,17 @@ impl World {
         Instance::start(self, id)
     }
 
+    /// Boots an instance from an image of another one's root disk.
+    pub fn clone_of(&self, original: &Instance, zone: char) -> Instance {
+        let group = self.cloud(|cloud| cloud.instances[&original.id].group.clone());
+        let (clone, files) = (self.launch(&group, zone), original.machine(|machine| machine.files.clone()));
+        clone.machine(|machine| {
+            (machine.files, machine.service("kubelet.service").enabled) = (files, true);
+            machine.boot();
+        });
+        clone
+    }
+
     /// Asserts that a finding has this code, and that each of `evidence` is somewhere in it.
     pub fn expect(&self, finding: &FindingStatus, code: Code, evidence: &[&str]) {
         assert_eq!(finding.code, code.id(), "{finding:#?}");

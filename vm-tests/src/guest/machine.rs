@@ -32,7 +32,7 @@ impl Machine {
         create.arg(base).arg(self.file(lab, "qcow2")).text().map(drop)
     }
 
-    pub fn build(&self, lab: &Lab) -> Result<()> {
+    pub fn build(&self, lab: &Lab, disk_of: Option<&str>) -> Result<()> {
         let tap = format!("tap{}", self.number);
         command("ip", "-batch -")
             .text_from(&format!("tuntap add {tap} mode tap\nlink set {tap} master {BRIDGE} mtu {MTU} up\n"))?;
@@ -42,7 +42,10 @@ impl Machine {
             let options = "--auto-modules=no --microcode=no --include-modules=virtio_blk";
             lab.place.tool(&format!("mktirfs {options} -o /run/disks/{}.initrd {release}", self.id)).text()?;
         }
-        self.new_root_disk(lab, "raw", &lab.place.cache.image())
+        match disk_of {
+            Some(other) => self.new_root_disk(lab, "qcow2", &lab.place.path(&format!("disks/{other}.qcow2"))),
+            None => self.new_root_disk(lab, "raw", &lab.place.cache.image()),
+        }
     }
 
     pub fn power_on(&self, lab: &Lab, more_options: &str) -> Result<(Daemon, Hotplug)> {

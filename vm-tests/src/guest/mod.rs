@@ -31,11 +31,20 @@ pub struct Launch {
     /// More arguments for the kernel.
     pub kernel: String,
     pub can_be_saved: bool,
+    /// A terminated instance, whose root disk is the image.
+    pub disk_of: Option<String>,
 }
 
 impl Default for Launch {
     fn default() -> Self {
-        Self { zone: 'a', user_data: None, unit_enabled: false, kernel: String::new(), can_be_saved: false }
+        Self {
+            zone: 'a',
+            user_data: None,
+            unit_enabled: false,
+            kernel: String::new(),
+            can_be_saved: false,
+            disk_of: None,
+        }
     }
 }
 
@@ -83,7 +92,7 @@ impl Guest {
         let images = if lab.control_plane.is_none() { "systemd.wants=lab-images.service" } else { "" };
         let kernel = format!("{enabled} {images} {}", launch.kernel);
         let machine = Machine { number, id: id.clone(), mac, kernel, can_be_saved: launch.can_be_saved };
-        machine.build(lab)?;
+        machine.build(lab, launch.disk_of.as_deref())?;
         let (qemu, hotplug) = machine.power_on(lab, "")?;
         Ok(Self { console: lab.place.path(&format!("{id}.console")), id, address: ipv4, hotplug, machine, qemu })
     }
@@ -160,10 +169,14 @@ impl Guest {
         })
     }
 
-    /// Waits until the node is ready and has no error or warning.
+    /// Waits until the node is ready and has no finding but that the store has another config.
     pub fn converges(&self) -> Result<Status> {
         self.until("convergence", |status| {
-            status.ready && status.findings.iter().all(|it| it.code == Code::ConfigPending.id())
+            status.ready
+                && status
+                    .findings
+                    .iter()
+                    .all(|it| [Code::ConfigPending, Code::ConfigRolledBack].iter().any(|code| it.code == code.id()))
         })
     }
 

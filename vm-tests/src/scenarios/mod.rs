@@ -4,6 +4,7 @@
 pub mod cluster;
 mod diagnosis;
 mod kubeadm;
+mod life;
 mod member;
 mod network_add_on;
 mod power;
@@ -63,6 +64,7 @@ pub const SUITES: &[&dyn AnySuite] = &[
     &power::JOINING,
     &diagnosis::SUITE,
     &member::SUITE,
+    &life::SUITE,
     &kubeadm::SUITE,
     &network_add_on::SUITE,
     &volumes::SUITE,

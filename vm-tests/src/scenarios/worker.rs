@@ -160,8 +160,9 @@ fn socket(lab: &Lab, guest: &mut Guest) -> Result<()> {
         guest.sh(&format!("setpriv --reuid {user} {curl} {request}"))
     };
     ensure_eq!(ask("nobody", "localhost/v1/status")?, "200");
-    ensure_eq!(ask("nobody", "-X POST localhost/v1/status")?, "403");
-    ensure_eq!(ask("root", "-X POST localhost/v1/status")?, "405");
+    ensure_eq!(ask("nobody", "-X POST localhost/v1/pause")?, "403");
+    ensure_eq!(guest.status()?.paused, None);
+    ensure_eq!(ask("root", "-X POST localhost/v1/resume")?, "200");
     Ok(())
 }
 

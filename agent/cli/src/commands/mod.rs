@@ -2,6 +2,7 @@
 
 pub mod check;
 pub mod cluster;
+pub mod control;
 pub mod doctor;
 pub mod explain;
 pub mod iam_policy;
@@ -9,4 +10,5 @@ pub mod import;
 pub mod member;
 pub mod plan;
 pub mod render;
+pub mod reset;
 pub mod status;

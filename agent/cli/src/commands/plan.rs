@@ -2,19 +2,62 @@
 
 use crate::output::{self, Exit};
 use crate::{Options, wiring};
+use agent_core::admin::apply::{USUAL_TIMEOUT, pending};
 use agent_core::engine::{Engine, Planned, Step};
 use agent_core::finding::Severity;
 use agent_core::status::FindingStatus;
 use agent_core::view::{self, CAUTION, QUIET};
-use anstream::{print, println};
-use serde_json::json;
+use anstream::print;
+use serde_json::{Value, json};
 use std::time::Duration;
 
 pub async fn run(options: &Options) -> anyhow::Result<Exit> {
     wiring::require_root("plan")?;
-    let plan = Engine::new(wiring::ports()?.0, &options.config, 0).plan().await;
-    let (mut phases, mut changes, mut stopped) = (Vec::new(), 0, false);
-    for Planned { phase, step } in &plan {
+    let ports = wiring::ports()?.0;
+    let engine = || Engine::new(ports.clone(), &options.config, 0);
+    let now = show(&engine().plan().await);
+    let mut json = json!({ "changes": now.changes, "phases": now.phases, "pending": null });
+    let mut text = format!("{}\nChanges foreseen: {}. Nothing was changed.\n", now.text, now.changes);
+    match pending(&ports, &options.config).await {
+        Ok(None) => {}
+        Ok(Some(pending)) => {
+            let engine = engine();
+            let request = pending.request(&ports, &engine.board(), USUAL_TIMEOUT);
+            let then = if request.is_ok() { show(&engine.plan().await) } else { Shown::default() };
+            json["pending"] = json!({
+                "sha256": pending.sha256, "difference": pending.difference, "obstacle": pending.obstacle,
+                "changes": then.changes, "phases": then.phases,
+            });
+            text += &format!("\nThe store has another config:\n{}\n\n", pending.difference.join("\n"));
+            text += &match request {
+                Ok(()) => format!("With `agent apply`:\n{}", then.text),
+                Err(why) => format!("`agent apply` would refuse: {why}\n"),
+            };
+        }
+        Err(_) if now.is_stopped => {}
+        Err(why) => {
+            json["pending_unknown"] = why.to_string().into();
+            text += &format!("Whether a config is pending is not known: {why}\n");
+        }
+    }
+    match options.json {
+        true => output::json(&json)?,
+        false => print!("{text}"),
+    }
+    Ok(Exit::unless(now.is_stopped))
+}
+
+#[derive(Default)]
+struct Shown {
+    phases: Vec<Value>,
+    text: String,
+    changes: usize,
+    is_stopped: bool,
+}
+
+fn show(plan: &[Planned]) -> Shown {
+    let mut shown = Shown::default();
+    for Planned { phase, step } in plan {
         let name = phase.name();
         let (value, text) = match step {
             Step::Ready(detail) => (json!({ "state": "ready" }), format!("{QUIET}nothing to do: {detail}{QUIET:#}\n")),
@@ -24,26 +67,20 @@ pub async fn run(options: &Options) -> anyhow::Result<Exit> {
                 format!("known only once {} is ready\n", by.name()),
             ),
             Step::Changes(acts) => {
-                changes += acts.len();
+                shown.changes += acts.len();
                 let lines: Vec<_> = acts.iter().map(|act| format!("{CAUTION}would{CAUTION:#} {act}\n")).collect();
                 (json!({ "state": "changes", "changes": acts }), lines.join(&" ".repeat(10)))
             }
             Step::Stopped(finding) => {
-                stopped = true;
+                shown.is_stopped = true;
                 let finding = FindingStatus::new(finding, Severity::Error, name, Duration::ZERO);
                 (json!({ "state": "stopped", "finding": finding }), view::finding(&finding))
             }
         };
         let mut entry = json!({ "name": name, "changes": [] });
         agent_core::render::merge(&mut entry, value);
-        phases.push(entry);
-        if !options.json {
-            print!("{name:<9} {text}");
-        }
+        shown.phases.push(entry);
+        shown.text += &format!("{name:<9} {text}");
     }
-    match options.json {
-        true => output::json(&json!({ "changes": changes, "phases": phases }))?,
-        false => println!("\nChanges foreseen: {changes}. Nothing was changed."),
-    }
-    Ok(Exit::unless(stopped))
+    shown
 }

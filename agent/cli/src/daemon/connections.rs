@@ -17,7 +17,8 @@ use tokio::time::timeout;
 
 /// The phases need descriptors too.
 const MOST_CONNECTIONS: usize = 128;
-const CONNECTION_LIFE: Duration = Duration::from_secs(10);
+/// `apply` may wait for a few calls to AWS.
+const CONNECTION_LIFE: Duration = Duration::from_secs(60);
 /// For a request's head, and again for its body.
 const LARGEST_REQUEST: usize = 16 << 10;
 

@@ -2,6 +2,7 @@
 
 mod announce;
 mod connections;
+mod control;
 mod server;
 
 use crate::output::Exit;
@@ -21,11 +22,12 @@ use tracing_subscriber::prelude::*;
 pub async fn run(options: &Options) -> anyhow::Result<Exit> {
     wiring::require_root("run")?;
     start_logging();
-    let (_lock, listener) = listen(&options.socket)?;
+    let (_lock, listener) = (lock()?, listen(&options.socket)?);
     let (ports, aws) = wiring::ports()?;
     let engine = Engine::new(ports.clone(), &options.config, fastrand::u64(..));
     let board = engine.board();
-    let shared = server::Shared { board: board.clone(), ports: ports.clone(), aws };
+    let shared =
+        server::Shared { board: board.clone(), ports: ports.clone(), aws, boot_config: options.config.clone() };
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
 
     // Ready means "answers on its socket". Waiting for the node would hold up cloud-init,
@@ -63,21 +65,29 @@ fn start_logging() {
     tracing_subscriber::registry().with(ours).with(journal).with(stderr).init();
 }
 
-/// The lock is held for as long as the file is open, so that two daemons never work on one machine.
-fn listen(socket: &Path) -> anyhow::Result<(File, UnixListener)> {
+/// The lock is held for as long as the file is open, so that neither a second daemon nor a reset works beside one.
+pub fn lock() -> anyhow::Result<File> {
     let lock_path = Path::new(agent_core::paths::SOCKET).with_file_name("lock");
-    for directory in [socket, &lock_path].into_iter().filter_map(Path::parent) {
-        fs::create_dir_all(directory).with_context(|| format!("cannot create {}", directory.display()))?;
-    }
+    create_parent(&lock_path)?;
     let lock = File::create(&lock_path).with_context(|| format!("cannot open {}", lock_path.display()))?;
     // Anyone who can open the file can hold the lock.
     lock.set_permissions(Permissions::from_mode(0o600))?;
     lock.try_lock().context("another agent is running on this machine")?;
+    Ok(lock)
+}
+
+fn create_parent(path: &Path) -> anyhow::Result<()> {
+    let directory = path.parent().unwrap_or(path);
+    fs::create_dir_all(directory).with_context(|| format!("cannot create {}", directory.display()))
+}
+
+fn listen(socket: &Path) -> anyhow::Result<UnixListener> {
+    create_parent(socket)?;
     fs::remove_file(socket).ok();
     let listener = UnixListener::bind(socket).with_context(|| format!("cannot listen on {}", socket.display()))?;
     // A status holds no secret, and whatever changes anything is refused unless root asks.
     fs::set_permissions(socket, Permissions::from_mode(0o666))?;
-    Ok((lock, listener))
+    Ok(listener)
 }
 
 async fn hint_at_disks(board: &Board) {

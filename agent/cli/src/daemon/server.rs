@@ -21,10 +21,11 @@ pub struct Shared {
     pub board: Board,
     pub ports: Ports,
     pub aws: Arc<Aws>,
+    pub boot_config: String,
 }
 
 pub async fn serve_socket(listener: UnixListener, shared: &Shared) -> std::convert::Infallible {
-    let routes = Router::new().route("/v1/status", get(status)).route("/v1/metrics", get(metrics));
+    let routes = super::control::routes().route("/v1/status", get(status)).route("/v1/metrics", get(metrics));
     let user = |stream: &UnixStream, _: &_| Peer::User(stream.peer_cred().ok().map(|peer| peer.uid()));
     connections::serve(listener, routes.with_state(shared.clone()), user).await
 }
@@ -59,7 +60,7 @@ async fn status(State(shared): State<Shared>) -> Json<Status> {
     Json(shared.board.status(shared.ports.host.now()))
 }
 
-async fn metrics(State(Shared { board, ports, aws }): State<Shared>) -> impl IntoResponse {
+async fn metrics(State(Shared { board, ports, aws, .. }): State<Shared>) -> impl IntoResponse {
     let mut expiries = Vec::new();
     let signs_its_own = board.node().is_some_and(|node| node.control_plane.is_some());
     let kubelet =

@@ -55,6 +55,14 @@ fn status_leads_with_the_cause_and_shows_what_it_blocks() {
 }
 
 #[test]
+fn commands_for_the_daemon_exit_with_3_without_one() {
+    for command in ["pause", "resume", "apply"] {
+        let ran = agent(&[command, "--socket", "/nonexistent/agent.sock"], "");
+        assert!(ran.code == 3 && ran.err.contains("does not answer on /nonexistent/agent.sock"), "{}", ran.err);
+    }
+}
+
+#[test]
 fn wait_ends_when_the_node_is_ready_or_time_is_up() {
     let (directory, [blocked, ready]) = (tempfile::tempdir().unwrap(), statuses());
     let socket = daemon(&directory, &[blocked.clone(), blocked, ready]);

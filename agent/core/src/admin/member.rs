@@ -3,9 +3,9 @@
 //! Adding and replacing only check and write the roster. The new member's own agent then joins as a learner,
 //! and so carries on after any fault.
 
-use super::{Done, Refusal, raced};
+use super::{Done, Refusal, output, raced};
 use crate::config::MAIN_ETCD;
-use crate::engine::{Board, Next, Phase};
+use crate::engine::Board;
 use crate::etcd::client::{Client, Listed, first_with_quorum};
 use crate::etcd::{self, Member, Roster, Rosters, Stored};
 use crate::finding::{Code, Finding};
@@ -44,14 +44,6 @@ pub struct Row {
     pub id: Option<String>,
     pub volume: String,
     pub holder: Option<String>,
-}
-
-async fn output<P: Phase>(mut phase: P, ports: &Ports, input: &P::In) -> Result<P::Out, Refusal> {
-    match P::decide(input, &phase.observe(ports, input).await?) {
-        Next::Ready(output, _) => Ok(output),
-        Next::Do(_) => Err(format!("the agent on this node has not finished its phase {}", P::ID.name()).into()),
-        Next::Wait(finding) | Next::Refuse(finding) => Err(finding.into()),
-    }
 }
 
 impl Membership {

@@ -1,12 +1,15 @@
-//! What an operator does to a whole cluster. Each command can be run again after any failure.
+//! What an operator does to a node or to a whole cluster. Each command can be run again after any failure.
 
+pub mod apply;
 pub mod credentials;
 pub mod init;
 pub mod member;
 pub mod publish;
+pub mod reset;
 pub mod restore;
 
 use crate::config::{self, ClusterConfig};
+use crate::engine::{Next, Phase};
 use crate::finding::Finding;
 use crate::ports::Ports;
 use crate::store::{CLUSTER_CONFIG, Store};
@@ -40,6 +43,15 @@ impl From<String> for Refusal {
 
 /// What a command did, a line each.
 pub type Done = Result<Vec<String>, Refusal>;
+
+/// What a phase of this node has come to.
+async fn output<P: Phase>(mut phase: P, ports: &Ports, input: &P::In) -> Result<P::Out, Refusal> {
+    match P::decide(input, &phase.observe(ports, input).await?) {
+        Next::Ready(output, _) => Ok(output),
+        Next::Do(_) => Err(format!("the agent on this node has not finished its phase {}", P::ID.name()).into()),
+        Next::Wait(finding) | Next::Refuse(finding) => Err(finding.into()),
+    }
+}
 
 fn raced(address: String) -> Refusal {
     format!("{address} changed while this command ran, and was left as it is; run the command again").into()

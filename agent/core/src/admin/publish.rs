@@ -7,7 +7,7 @@ use crate::etcd::Roster;
 use crate::names::Label;
 use crate::ports::{Condition, Ports};
 use crate::store::{self, CLUSTER_CONFIG, Store};
-use crate::{redact, text};
+use crate::text;
 use std::collections::BTreeSet;
 
 /// A config that may take the stored one's place.
@@ -26,15 +26,7 @@ pub async fn examine(ports: &Ports, store: &Store, config: &ClusterConfig, file:
     let old = config::load(&address, &stored.bytes).ok().map(|checked| checked.config);
     suits_the_cluster(ports, store, old.as_ref(), config).await?;
     let [before, after] = [&stored.bytes[..], file].map(|bytes| text::decode(bytes).unwrap_or_default());
-    let shown = [&before, &after].map(|text| redact::secrets(text));
-    let difference = similar::TextDiff::from_lines(&shown[0], &shown[1]).unified_diff().context_radius(2).to_string();
-    let line =
-        |line: &str| format!("{}{}", line.chars().take_while(|c| *c == ' ').collect::<String>(), text::printable(line));
-    Ok(Change {
-        difference: difference.lines().map(line).collect(),
-        is_needed: before != after,
-        replaces: stored.version,
-    })
+    Ok(Change { difference: text::difference(&before, &after), is_needed: before != after, replaces: stored.version })
 }
 
 async fn suits_the_cluster(

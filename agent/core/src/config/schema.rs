@@ -28,7 +28,7 @@ pub struct ClusterConfig {
     #[serde(default)]
     pub backups: Backups,
     #[serde(default)]
-    pub store: Encryption,
+    pub store: StoreSettings,
     #[serde(default)]
     pub status: Reporting,
     #[serde(deserialize_with = "distinct_keys")]
@@ -158,8 +158,11 @@ impl Default for Backups {
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Encryption {
+pub struct StoreSettings {
     pub kms_key: Option<KmsKey>,
+    /// Boot configs pin versions of this file. Only the IAM policy needs to know.
+    #[serde(default)]
+    pub versioned: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]

@@ -3,7 +3,9 @@
 use super::phase::PhaseId;
 use crate::finding::{Code, Finding, Severity};
 use crate::node::Node;
-use crate::status::{self, FindingStatus, NodeStatus, PhaseStatus, State, Status};
+use crate::pause::Pause;
+use crate::phases::config::Kept;
+use crate::status::{self, ConfigStatus, FindingStatus, NodeStatus, PhaseStatus, State, Status};
 use crate::text::printable;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -26,6 +28,11 @@ struct Inner {
     description: Option<Arc<Node>>,
     /// Why reports do not reach the store, and since when.
     unreported: Option<(Finding, Instant)>,
+    config: Option<ConfigStatus>,
+    /// A config that an operator has asked to have tried.
+    requested: Option<Kept>,
+    pause: Option<(Pause, Instant)>,
+    ready_since: Option<Instant>,
     rows: [Row; PhaseId::ALL.len()],
 }
 
@@ -70,6 +77,10 @@ impl Default for Board {
             node: NodeStatus::default(),
             description: None,
             unreported: None,
+            config: None,
+            requested: None,
+            pause: None,
+            ready_since: None,
             rows: PhaseId::ALL.map(|_| Row::new(now)),
         };
         Self { inner: Arc::new(Mutex::new(inner)), wakers: Arc::default() }
@@ -104,9 +115,41 @@ impl Board {
         change(&mut self.lock().node);
     }
 
-    pub(crate) fn set_node(&self, node: Arc<Node>) {
+    pub(crate) fn set_node(&self, node: Arc<Node>, config: ConfigStatus) {
         self.describe(|it| (it.cluster, it.name) = (Some(node.cluster.to_string()), Some(node.name.clone())));
-        self.lock().description = Some(node);
+        let mut inner = self.lock();
+        (inner.description, inner.config) = (Some(node), Some(config));
+    }
+
+    pub(crate) fn request(&self, config: Kept) {
+        self.lock().requested = Some(config);
+        self.hint(PhaseId::Config);
+    }
+
+    pub(crate) fn requested(&self) -> Option<Kept> {
+        self.lock().requested.clone()
+    }
+
+    /// A request that came in meanwhile stays.
+    pub(crate) fn fulfil(&self, saved: &Kept) {
+        let mut inner = self.lock();
+        inner.requested.take_if(|requested| !requested.differs_from(saved));
+        inner.config = Some(saved.status());
+    }
+
+    /// When a pause ends, every phase looks again at once.
+    pub(crate) fn set_pause(&self, pause: Option<Pause>) {
+        let old = self.lock().pause.take();
+        let since = old.as_ref().map_or_else(Instant::now, |(_, since)| *since);
+        match (old, &pause) {
+            (None, Some(pause)) => tracing::info!("{}", pause.describe()),
+            (Some(_), None) => {
+                tracing::info!("repairs are resumed");
+                PhaseId::ALL.into_iter().for_each(|phase| self.hint(phase));
+            }
+            (None, None) | (Some(_), Some(_)) => {}
+        }
+        self.lock().pause = pause.map(|pause| (pause, since));
     }
 
     /// The node as the config in force describes it.
@@ -123,13 +166,28 @@ impl Board {
     }
 
     pub fn is_ready(&self) -> bool {
-        self.lock().rows.iter().all(|row| row.state.is_done())
+        self.ready_for().is_some()
+    }
+
+    /// How long the node has been ready without a break.
+    pub(crate) fn ready_for(&self) -> Option<Duration> {
+        self.lock().ready_since.map(|since| since.elapsed())
+    }
+
+    /// What keeps the node from being ready, on one line.
+    pub(crate) fn holdup(&self, time: SystemTime) -> String {
+        let status = self.status(time);
+        let evidence = status.blocker().into_iter().flat_map(|finding| &finding.evidence);
+        evidence.fold(status.headline(), |line, it| format!("{line}; {}: {}", it.name, it.value))
     }
 
     pub(super) fn post(&self, phase: PhaseId, post: Post) {
-        let was_ready = self.is_ready();
-        self.lock().rows[phase as usize].update(phase, post);
-        if !was_ready && self.is_ready() && phase != PhaseId::Config {
+        let mut inner = self.lock();
+        inner.rows[phase as usize].update(phase, post);
+        let (was_ready, is_ready) = (inner.ready_since.is_some(), inner.rows.iter().all(|row| row.state.is_done()));
+        inner.ready_since = is_ready.then(|| inner.ready_since.unwrap_or_else(Instant::now));
+        drop(inner);
+        if !was_ready && is_ready && phase != PhaseId::Config {
             tracing::info!("the node is ready");
             self.hint(PhaseId::Config);
         }
@@ -144,6 +202,10 @@ impl Board {
             unreported
                 .map(|(it, since)| FindingStatus::new(it, Severity::Warning, PhaseId::Config.name(), since.elapsed())),
         );
+        findings.extend(inner.pause.iter().map(|(pause, since)| {
+            let finding = Finding::new(Code::Paused, pause.describe());
+            FindingStatus::new(&finding, Severity::Notice, PhaseId::Identity.name(), since.elapsed())
+        }));
         findings.sort_by_key(|finding| finding.severity);
         Status {
             format: status::FORMAT,
@@ -152,6 +214,8 @@ impl Board {
             uptime_seconds: inner.started.elapsed().as_secs(),
             ready: rows().all(|(_, row)| row.state.is_done()),
             node: inner.node.clone(),
+            config: inner.requested.as_ref().map(Kept::status).or(inner.config.clone()),
+            paused: inner.pause.as_ref().map(|(pause, _)| pause.clone()),
             findings,
             phases: rows().map(|(id, row)| row.status(id, inner.started)).collect(),
         }

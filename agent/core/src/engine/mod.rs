@@ -3,6 +3,7 @@
 mod backoff;
 mod board;
 mod phase;
+mod repairs;
 mod runner;
 mod wiring;
 

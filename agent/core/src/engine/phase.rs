@@ -56,6 +56,10 @@ pub(crate) trait Phase {
     const PACE: Pace;
     /// Work for the cluster, which this node is ready without. What stops it is a warning.
     const IS_CHORE: bool = false;
+    /// The cluster's chores go on during a pause, since they do not touch this machine.
+    const CAN_BE_PAUSED: bool = !Self::IS_CHORE;
+    /// It repairs things that another tool may also manage. What etcd's data depends on is never held back.
+    const YIELDS_IN_A_FIGHT: bool = false;
     /// Its output only says where a service is. One late health check then does not make later phases start over,
     /// which would add to the load that made it late.
     const OUTLASTS_BLIPS: bool = false;

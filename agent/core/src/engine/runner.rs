@@ -3,10 +3,12 @@
 use super::backoff::{Backoff, Mood};
 use super::board::{Board, Post};
 use super::phase::{Next, Phase, PhaseId};
+use super::repairs::Repairs;
 use super::{Planned, Step};
 use crate::finding::{Code, Finding};
+use crate::pause;
 use crate::ports::Ports;
-use crate::text::printable;
+use crate::text::{duration, printable};
 use futures_util::future::{FutureExt, LocalBoxFuture};
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -62,6 +64,9 @@ pub(super) struct Runner<P: Phase> {
     backoff: Backoff,
     /// How often each change was made since the phase last had nothing to do.
     made: BTreeMap<String, u32>,
+    repairs: Repairs,
+    /// It was ready with this input and has made no change since, so its next change is a repair.
+    was_right: bool,
     notes: Vec<Finding>,
     /// What stops a chore.
     setback: Option<Finding>,
@@ -81,6 +86,8 @@ impl<P: Phase> Runner<P> {
             board,
             backoff: Backoff::new(P::PACE, seed),
             made,
+            repairs: Repairs::default(),
+            was_right: false,
             notes,
             setback,
             meanwhile,
@@ -108,7 +115,7 @@ impl<P: Phase> Runner<P> {
         self.output.set(None, &self.board);
         self.backoff.reset();
         self.made.clear();
-        (self.notes, self.setback) = (Vec::new(), None);
+        (self.notes, self.setback, self.was_right) = (Vec::new(), None, false);
         while self.is_current(input) {
             // The other phases get their turn even if every call here is answered at once.
             tokio::task::yield_now().await;
@@ -148,7 +155,7 @@ impl<P: Phase> Runner<P> {
         }
         match next {
             Next::Ready(output, detail) => {
-                self.unready_since = None;
+                (self.unready_since, self.was_right) = (None, true);
                 self.output.set(Some(output), &self.board);
                 self.board.post(P::ID, Post::Ready(detail));
                 self.backoff.reset();
@@ -170,6 +177,25 @@ impl<P: Phase> Runner<P> {
     async fn change(&mut self, input: &P::In, act: &P::Act) -> Duration {
         let (phase, words) = (P::ID.name(), printable(&act.to_string()));
         let is_quiet = P::IS_CHORE || P::is_bookkeeping(act);
+        if P::CAN_BE_PAUSED && !P::is_bookkeeping(act) {
+            let asking = async { Ok(pause::current(&self.ports, &self.board).await?) };
+            match watched::<P, _>(&self.board, "looking", OBSERVE_DEADLINE, asking).await {
+                Ok(None) => {}
+                Ok(Some(pause)) => return self.wait(pause.holds_back(&words), Mood::Patient),
+                Err(finding) => return self.wait(finding, Mood::Eager),
+            }
+        }
+        let is_repair = P::YIELDS_IN_A_FIGHT && self.was_right && !is_quiet;
+        if let Some((times, left)) = self.repairs.held(&words).filter(|_| is_repair) {
+            // Later phases keep their input, since what they need of this one may well still work.
+            let finding = Finding::new(Code::ChangeDoesNotHold, format!("something keeps undoing this: {words}"));
+            let delay = left.min(self.phase.rest());
+            self.board.post(
+                P::ID,
+                Post::Waiting(finding.with("times", times).with("next repair in", duration(left.as_secs())), delay),
+            );
+            return delay;
+        }
         if !is_quiet {
             self.output.set(self.meanwhile.clone(), &self.board);
             self.board.post(P::ID, Post::Acting(words.clone()));
@@ -180,6 +206,10 @@ impl<P: Phase> Runner<P> {
             return self.wait(finding, if needs_a_person { Mood::Patient } else { Mood::Eager });
         }
         tracing::info!(phase, action = words, "{phase}: done: {words}");
+        if is_repair {
+            self.repairs.note(&words);
+            self.was_right = false;
+        }
         if !is_quiet {
             self.board.post(P::ID, Post::Changed(words.clone()));
         }

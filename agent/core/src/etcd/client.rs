@@ -3,8 +3,13 @@
 use crate::fault::{Fault, Kind};
 use crate::phases::api::{items, text};
 use crate::ports::{ApiAccess, Outcome, Ports, Request};
+use base64::prelude::*;
 use serde_json::{Value, json};
 use std::net::{IpAddr, SocketAddr};
+
+const TURN_KEY: &str = "/bootstrap-agent/restarting";
+/// kubelet finds a new manifest within 20 seconds, and gives the old pod 30 to end.
+const TURN_SECONDS: u32 = 120;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Client(pub ApiAccess);
@@ -61,6 +66,18 @@ impl Client {
     /// etcd refuses until the learner has caught up.
     pub async fn promote(&self, ports: &Ports, id: &str) -> Outcome<()> {
         self.call(ports, "/v3/cluster/member/promote", Request::Post(&json!({ "ID": id }))).await.map(drop)
+    }
+
+    /// Takes the right to restart, unless another member has it. It is never given back, and ends with its lease:
+    /// nobody could tell from here when kubelet has ended the old process.
+    pub async fn take_turn(&self, ports: &Ports, member: &str) -> Outcome<bool> {
+        let lease = self.call(ports, "/v3/lease/grant", Request::Post(&json!({ "TTL": TURN_SECONDS }))).await?;
+        let [key, value] = [TURN_KEY, member].map(|text| BASE64_STANDARD.encode(text));
+        let if_free = json!({
+            "compare": [{ "key": key, "target": "CREATE", "result": "EQUAL", "create_revision": 0 }],
+            "success": [{ "request_put": { "key": key, "value": value, "lease": lease["ID"] } }],
+        });
+        Ok(self.call(ports, "/v3/kv/txn", Request::Post(&if_free)).await?["succeeded"] == true)
     }
 
     pub async fn remove(&self, ports: &Ports, id: &str) -> Outcome<()> {

@@ -87,8 +87,11 @@ catalogue! {
         "One step is taking unusually long. Checking a large filesystem can."
         "Look for the process with `systemctl status bootstrap-agent`, and for I/O errors with `dmesg`.";
     ChangeDoesNotHold "change-does-not-hold" 30
-        "The agent made a change, but finds it undone each time that it looks."
+        "The agent made a change, but keeps finding it undone. From the fourth repair on, it waits from one to ten minutes before the next."
         "Find what else manages this, such as configuration management or a DaemonSet, and stop one of the two.";
+    Paused "paused" 0
+        "An operator has paused repairs. As an error, it names a change that the node needs and that is held back."
+        "Run `agent resume` when the work is done.";
     StateUnreadable "state-unreadable" 0
         "A file in the agent's state directory is damaged, or was written by a newer agent."
         "Install the newer agent again, or delete the file. The agent rebuilds it from AWS.";
@@ -107,7 +110,13 @@ catalogue! {
         "Correct the file, and upload it with `agent cluster publish`.";
     ConfigPending "config-pending" 0
         "The store holds a different cluster.toml from the one with which this node converged."
-        "Replace the instance. To take the new config in place, delete /var/lib/bootstrap-agent/config.json and restart the agent.";
+        "See what it would change with `agent plan`, and take it with `agent apply`. Or replace the instance.";
+    ConfigRolledBack "config-rolled-back" 0
+        "`agent apply` tried the store's cluster.toml, and the node was not ready again in time. It uses its last good config."
+        "Act on the cause shown, publish a corrected config, and run `agent apply` again.";
+    ConfigNotPinned "config-not-pinned" 0
+        "The boot config pins a cluster.toml by its hash, and the store holds another."
+        "If the store's file is the intended one, the user data is stale: put the new hash in it. Otherwise publish the pinned file again. A pin by `config_version` outlasts edits.";
 
     PkiInvalid "pki-invalid" 0
         "A CA or a key under pki/private/ in the store is malformed."
@@ -177,6 +186,9 @@ catalogue! {
     EtcdNoQuorum "etcd-no-quorum" 45
         "Too few of an etcd cluster's members run and reach each other."
         "Start an instance for each slot, look at `agent status` there, and let members reach each other's etcd ports. If most volumes are gone for good, run `agent cluster restore`.";
+    EtcdRestartAwaited "etcd-restart-awaited" 300
+        "This member must restart to take a change. It waits until every member is healthy and none has restarted for two minutes."
+        "Bring back the member that is named. If none is, wait: members restart one at a time.";
     EtcdAlarm "etcd-alarm" 0
         "etcd has raised an alarm, and refuses writes."
         "For NOSPACE, compact and defragment, or raise quota-backend-bytes, and run `etcdctl alarm disarm`. For CORRUPT, replace the member.";
@@ -266,7 +278,7 @@ catalogue! {
         "The CA certificate or the join token in the store is malformed."
         "Upload the cluster's CA in PEM form as pki/ca.crt, and the output of `kubeadm token create` as join/token.";
     KubeletIdentityForeign "kubelet-identity-foreign" 0
-        "kubelet's certificate belongs to another node, as happens when an image is made from a joined node. The agent keeps kubelet stopped."
+        "kubelet's certificate belongs to another node, and another tool got it, so it is not the agent's to remove. The agent keeps kubelet stopped."
         "Delete /etc/kubernetes/kubelet.conf and /var/lib/kubelet/pki, here and in the image.";
     CertificateExpired "certificate-expired" 0
         "kubelet's client certificate or the cluster's CA has expired. The daemon joins afresh when it is kubelet's."

@@ -70,6 +70,7 @@ pub fn shadowed(winner: &str, configs: &[String]) -> Finding {
 impl Phase for CniPhase {
     const ID: PhaseId = PhaseId::Cni;
     const PACE: Pace = Pace::LOCAL;
+    const YIELDS_IN_A_FIGHT: bool = true;
     type In = Input;
     type Seen = Seen;
     type Act = Act;

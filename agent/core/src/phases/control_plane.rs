@@ -117,6 +117,7 @@ impl ApiPhase {
 impl Phase for ApiPhase {
     const ID: PhaseId = PhaseId::Api;
     const PACE: Pace = Pace::REMOTE;
+    const YIELDS_IN_A_FIGHT: bool = true;
     const OUTLASTS_BLIPS: bool = true;
     type In = ApiInput;
     type Seen = Seen;

@@ -1,8 +1,7 @@
 //! Keeping rendered files in place.
 
 use crate::finding::Finding;
-use crate::paths;
-use crate::ports::{Content, Outcome, Ports};
+use crate::ports::{Outcome, Ports};
 use crate::render::File;
 
 /// Those of `files` that are missing or differ.
@@ -18,13 +17,6 @@ pub async fn stale(ports: &Ports, files: &[File]) -> Outcome<Vec<File>> {
 
 /// Writes a file. Before the first write to a path, saves what was there, or that nothing was.
 pub async fn install(ports: &Ports, file: &File) -> Result<(), Finding> {
-    let original = format!("{}/originals-v1{}", paths::STATE, file.path);
-    let absent = format!("{original}.absent");
-    if ports.files.read(&original).await?.is_none() && ports.files.read(&absent).await?.is_none() {
-        match ports.files.read(&file.path).await? {
-            Some(content) => ports.files.write(&original, &content).await?,
-            None => ports.files.write(&absent, &Content::private("")).await?,
-        }
-    }
+    crate::originals::save(ports, &file.path).await?;
     Ok(ports.files.write(&file.path, &file.content).await?)
 }

@@ -42,6 +42,7 @@ impl Phase for ForwardPhase {
     const ID: PhaseId = PhaseId::Forward;
     const PACE: Pace = Pace::REMOTE;
     const IS_CHORE: bool = true;
+    const CAN_BE_PAUSED: bool = true;
     type In = Arc<Node>;
     type Seen = Vec<Act>;
     type Act = Act;

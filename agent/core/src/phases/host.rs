@@ -4,6 +4,7 @@ use super::files;
 use crate::engine::{Next, Pace, Phase, PhaseId};
 use crate::finding::{Code, Finding};
 use crate::node::Node;
+use crate::originals::Sysctls;
 use crate::ports::{Outcome, Ports};
 use crate::render::{self, File};
 use crate::{paths, text};
@@ -15,6 +16,8 @@ pub struct Seen {
     stale_files: Vec<File>,
     missing_modules: Vec<String>,
     wrong_sysctls: Vec<(String, String)>,
+    /// Those that the agent once set, and the config no longer has.
+    dropped_sysctls: Vec<String>,
     swaps: Vec<String>,
     cgroup_v2: bool,
     /// A file with name servers that pods can reach.
@@ -25,6 +28,7 @@ pub enum Act {
     Write(File),
     LoadModule(String),
     SetSysctl(String, String),
+    PutBackSysctl(String),
     SwapOff(String),
 }
 
@@ -34,6 +38,7 @@ impl fmt::Display for Act {
             Self::Write(file) => write!(f, "write {}", file.path),
             Self::LoadModule(name) => write!(f, "load the module {name}"),
             Self::SetSysctl(key, value) => write!(f, "set {key} to {value}"),
+            Self::PutBackSysctl(key) => write!(f, "put back the earlier {key}"),
             Self::SwapOff(path) => write!(f, "stop swapping to {path}"),
         }
     }
@@ -64,6 +69,7 @@ async fn choose_resolv_conf(ports: &Ports) -> Outcome<Option<&'static str>> {
 impl Phase for HostPhase {
     const ID: PhaseId = PhaseId::Host;
     const PACE: Pace = Pace::LOCAL;
+    const YIELDS_IN_A_FIGHT: bool = true;
     type In = Arc<Node>;
     type Seen = Seen;
     type Act = Act;
@@ -71,7 +77,9 @@ impl Phase for HostPhase {
     type Out = &'static str;
 
     async fn observe(&mut self, ports: &Ports, node: &Arc<Node>) -> Result<Seen, Finding> {
+        let ever_set = Sysctls::load(ports, &node.instance.id).await?.0;
         let mut seen = Seen {
+            dropped_sysctls: ever_set.into_keys().filter(|key| !node.host.sysctls.contains_key(key)).collect(),
             stale_files: files::stale(ports, &render::host::files(&node.host)).await?,
             missing_modules: Vec::new(),
             wrong_sysctls: Vec::new(),
@@ -98,6 +106,7 @@ impl Phase for HostPhase {
         let acts: Vec<Act> = (seen.stale_files.iter().cloned().map(Act::Write))
             .chain(seen.missing_modules.iter().cloned().map(Act::LoadModule))
             .chain(seen.wrong_sysctls.iter().cloned().map(|(key, value)| Act::SetSysctl(key, value)))
+            .chain(seen.dropped_sysctls.iter().cloned().map(Act::PutBackSysctl))
             .chain(seen.swaps.iter().cloned().map(Act::SwapOff))
             .collect();
         if !acts.is_empty() {
@@ -110,13 +119,14 @@ impl Phase for HostPhase {
         Next::Ready(seen.resolv_conf.unwrap_or(paths::RESOLV_CONF), detail)
     }
 
-    async fn apply(&mut self, ports: &Ports, _: &Arc<Node>, act: &Act) -> Result<(), Finding> {
+    async fn apply(&mut self, ports: &Ports, node: &Arc<Node>, act: &Act) -> Result<(), Finding> {
         match act {
             Act::Write(file) => files::install(ports, file).await,
             Act::LoadModule(name) => ports.host.load_module(name).await.map_err(|fault| {
                 Finding::new(Code::ProgramMissing, format!("the kernel module {name} does not load")).with_fault(&fault)
             }),
-            Act::SetSysctl(key, value) => Ok(ports.host.set_sysctl(key, value).await?),
+            Act::SetSysctl(key, value) => Sysctls::set(ports, &node.instance.id, key, value).await,
+            Act::PutBackSysctl(key) => Sysctls::put_back(ports, &node.instance.id, key).await,
             Act::SwapOff(path) => Ok(ports.host.swap_off(path).await?),
         }
     }

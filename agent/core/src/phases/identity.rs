@@ -1,4 +1,4 @@
-//! Which instance this is, and which store and group it belongs to.
+//! Which instance this is, and which store and group it belongs to. A disk that was another node's is made new first.
 
 use crate::boot::BootConfig;
 use crate::engine::{Board, Next, Pace, Phase, PhaseId};
@@ -7,8 +7,8 @@ use crate::finding::{Code, Finding};
 use crate::names::{InstanceId, Label};
 use crate::node::Instance;
 use crate::ports::{Ports, Resources};
+use crate::undo::{self, Step};
 use serde::Deserialize;
-use std::convert::Infallible;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 use tokio::time::Instant;
@@ -29,11 +29,18 @@ pub struct IdentityPhase {
     // The metadata service is throttled, and little of this changes while the instance runs.
     instance: Option<(Instance, Instant)>,
     user_data: Option<Vec<u8>>,
+    is_own_disk: bool,
 }
 
 impl IdentityPhase {
     pub fn new(boot_config: &str, board: &Board) -> Self {
-        Self { boot_config: boot_config.into(), board: board.clone(), instance: None, user_data: None }
+        Self {
+            boot_config: boot_config.into(),
+            board: board.clone(),
+            instance: None,
+            user_data: None,
+            is_own_disk: false,
+        }
     }
 
     /// The file comes first, so that an operator can correct the user data without a new instance.
@@ -66,11 +73,11 @@ impl Phase for IdentityPhase {
     const ID: PhaseId = PhaseId::Identity;
     const PACE: Pace = Pace::LOCAL;
     type In = ();
-    type Seen = Identity;
-    type Act = Infallible;
+    type Seen = (Identity, Vec<Step>);
+    type Act = Step;
     type Out = Identity;
 
-    async fn observe(&mut self, ports: &Ports, (): &()) -> Result<Identity, Finding> {
+    async fn observe(&mut self, ports: &Ports, (): &()) -> Result<Self::Seen, Finding> {
         let (instance, read_at) = match &mut self.instance {
             Some(known) => known,
             unknown => unknown.insert((read_instance(ports).await?, Instant::now())),
@@ -86,17 +93,29 @@ impl Phase for IdentityPhase {
             node.zone = Some(instance.zone.clone());
             node.iam_role.clone_from(&instance.role);
         });
+        // Only so that status shows it, and sees it end.
+        crate::pause::current(ports, &self.board).await.ok();
         let boot = self.boot_config(ports).await?;
+        let foreign = if self.is_own_disk { Vec::new() } else { undo::of_a_clone(ports, &instance.id).await? };
+        self.is_own_disk = foreign.is_empty();
         self.board.describe(|node| node.group = Some(boot.group.to_string()));
-        Ok(Identity { instance, boot, resources: ports.host.resources().await? })
+        Ok((Identity { instance, boot, resources: ports.host.resources().await? }, foreign))
     }
 
-    fn decide((): &(), seen: &Identity) -> Next<Infallible, Identity> {
+    fn decide((): &(), (seen, foreign): &Self::Seen) -> Next<Step, Identity> {
+        if !foreign.is_empty() {
+            return Next::Do(foreign.clone());
+        }
         Next::Ready(seen.clone(), format!("{} in {}, group {}", seen.instance.id, seen.instance.zone, seen.boot.group))
     }
 
-    async fn apply(&mut self, _: &Ports, (): &(), act: &Infallible) -> Result<(), Finding> {
-        match *act {}
+    async fn apply(&mut self, ports: &Ports, (): &(), step: &Step) -> Result<(), Finding> {
+        let Some((instance, _)) = &self.instance else { return Ok(()) };
+        step.apply(ports, instance).await
+    }
+
+    fn preview((): &(), (identity, _): &Self::Seen) -> Option<Identity> {
+        Some(identity.clone())
     }
 
     fn rest(&self) -> Duration {

@@ -161,6 +161,7 @@ pub fn unhealthy(health: &Outcome<Reply>) -> Option<String> {
 impl Phase for KubeletPhase {
     const ID: PhaseId = PhaseId::Kubelet;
     const PACE: Pace = Pace::LOCAL;
+    const YIELDS_IN_A_FIGHT: bool = true;
     const OUTLASTS_BLIPS: bool = true;
     type In = Input;
     type Seen = Seen;
@@ -239,6 +240,12 @@ impl Phase for KubeletPhase {
 
     async fn apply(&mut self, ports: &Ports, _: &Input, act: &Act) -> Result<(), Finding> {
         service::apply(ports, act).await
+    }
+
+    fn preview(_: &Input, seen: &Seen) -> Option<Kubelet> {
+        // One that has yet to join leads to nothing that can be foreseen.
+        let Seen::Ours(setup) = seen else { return None };
+        Some(setup.kubelet.clone()).filter(|_| setup.service.unit.trouble().is_none())
     }
 
     fn rest(&self) -> Duration {

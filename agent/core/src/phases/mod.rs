@@ -26,7 +26,7 @@ mod register;
 mod routes;
 pub(crate) mod runtime;
 pub(crate) mod service;
-mod slot;
+pub(crate) mod slot;
 mod tokens;
 mod volumes;
 

@@ -58,6 +58,7 @@ pub fn cgroup_mismatch(kubelet_uses_systemd: bool, containerd: Version, status: 
 impl Phase for RuntimePhase {
     const ID: PhaseId = PhaseId::Runtime;
     const PACE: Pace = Pace::LOCAL;
+    const YIELDS_IN_A_FIGHT: bool = true;
     const OUTLASTS_BLIPS: bool = true;
     type In = Arc<Node>;
     type Seen = Seen;

@@ -20,6 +20,8 @@ pub trait Metadata: Send + Sync {
 pub trait S3: Send + Sync {
     /// `None` only if S3 says that the key does not exist.
     async fn get(&self, bucket: Bucket<'_>, key: &str) -> Outcome<Option<Object>>;
+    /// By S3's own version id. `None` only if S3 says that there is no such version.
+    async fn get_version(&self, bucket: Bucket<'_>, key: &str, id: &str) -> Outcome<Option<Object>>;
     /// `false` if the condition did not hold, and nothing was written.
     async fn put(&self, bucket: Bucket<'_>, key: &str, body: &[u8], condition: Condition<'_>) -> Outcome<bool>;
     async fn list(&self, bucket: Bucket<'_>, prefix: &str) -> Outcome<Vec<String>>;

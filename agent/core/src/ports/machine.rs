@@ -27,6 +27,8 @@ pub trait Files: Send + Sync {
     async fn remove(&self, path: &str) -> Outcome<()>;
     /// The names in a directory, sorted bytewise. A missing directory has none.
     async fn list(&self, directory: &str) -> Outcome<Vec<String>>;
+    /// The paths of the files at any depth in a directory, sorted bytewise. It follows no links.
+    async fn walk(&self, directory: &str) -> Outcome<Vec<String>>;
 }
 
 pub const SCRATCH_PREFIX: &str = "scratch-";
@@ -93,6 +95,7 @@ pub trait Host: Send + Sync {
     /// Whether packets that stay within `range` are exempt from the CNI plugins' masquerading.
     async fn keeps_sources(&self, range: IpNet) -> Outcome<bool>;
     async fn keep_sources(&self, range: IpNet) -> Outcome<()>;
+    async fn stop_keeping_sources(&self, range: IpNet) -> Outcome<()>;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -110,6 +113,7 @@ pub trait Systemd: Send + Sync {
     async fn jobs(&self) -> Outcome<Vec<Job>>;
     async fn reload(&self) -> Outcome<()>;
     async fn enable(&self, name: &str) -> Outcome<()>;
+    async fn disable(&self, name: &str) -> Outcome<()>;
     /// Queues a job and awaits it for a short while. Returns its result, or `None` if it is still queued.
     /// Starting also clears the unit's start limit.
     async fn run(&self, verb: Verb, name: &str) -> Outcome<Option<String>>;

@@ -12,6 +12,10 @@ pub trait Network: Send + Sync {
     async fn query(&self, server: Option<IpAddr>, name: &str, kind: &str) -> Outcome<Answer>;
     /// The runtime's own account of itself, over CRI.
     async fn runtime_status(&self, socket: &str) -> Outcome<RuntimeStatus>;
+    /// The ids of the runtime's pods, running or not.
+    async fn pods(&self, socket: &str) -> Outcome<Vec<String>>;
+    /// Stops its containers, takes down its network and removes it.
+    async fn remove_pod(&self, socket: &str, id: &str) -> Outcome<()>;
     /// A GET for health checks on loopback. It sends no credentials, and trusts any certificate.
     async fn get(&self, url: &str) -> Outcome<Reply>;
     /// One request to the API server, or to etcd's JSON gateway.

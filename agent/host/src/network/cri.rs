@@ -51,6 +51,13 @@ struct AboutImage {
     image: Option<Named>,
 }
 
+/// A pod's id is its first field, and that of the requests about one.
+#[derive(Message)]
+struct Pods {
+    #[prost(message, repeated, tag = "1")]
+    items: Vec<Named>,
+}
+
 async fn call<T: Message + Default>(socket: &str, method: &str, request: impl Message, seconds: u64) -> Outcome<T> {
     let failed = |why: &dyn std::fmt::Display| Fault::local("ask the runtime at", socket, why);
     let client = http::local_client(Duration::from_secs(seconds)).unix_socket(socket).http2_prior_knowledge();
@@ -75,6 +82,16 @@ pub async fn image_id(socket: &str, image: &str) -> Outcome<String> {
         Some(present) => Ok(present.name),
         None => Ok(call::<Named>(socket, "ImageService/PullImage", request, 600).await?.name),
     }
+}
+
+pub async fn pods(socket: &str) -> Outcome<Vec<String>> {
+    let pods: Pods = call(socket, "RuntimeService/ListPodSandbox", (), 30).await?;
+    Ok(pods.items.into_iter().map(|pod| pod.name).collect())
+}
+
+pub async fn remove_pod(socket: &str, id: &str) -> Outcome<()> {
+    call::<()>(socket, "RuntimeService/StopPodSandbox", Named { name: id.into() }, 120).await?;
+    call(socket, "RuntimeService/RemovePodSandbox", Named { name: id.into() }, 120).await
 }
 
 pub async fn status(socket: &str) -> Outcome<RuntimeStatus> {

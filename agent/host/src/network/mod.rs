@@ -53,6 +53,14 @@ impl Network for LinuxNetwork {
         cri::status(socket).await
     }
 
+    async fn pods(&self, socket: &str) -> Outcome<Vec<String>> {
+        cri::pods(socket).await
+    }
+
+    async fn remove_pod(&self, socket: &str, id: &str) -> Outcome<()> {
+        cri::remove_pod(socket, id).await
+    }
+
     async fn get(&self, url: &str) -> Outcome<Reply> {
         // The controller manager and the scheduler sign their own certificates, and nothing is sent to them.
         let client = http::local_client(Duration::from_secs(10)).tls_danger_accept_invalid_certs(true);

@@ -85,7 +85,7 @@ pub fn live(seed: u64) -> Tally {
         for _ in 0..life.random.usize(40..240) {
             let pause = Duration::from_millis(life.random.u64(..longest_pause));
             life.watch(pause).await;
-            life.strike();
+            life.strike().await;
         }
         life.converges().await;
         life.is_left_alone().await;
@@ -97,6 +97,10 @@ pub fn live(seed: u64) -> Tally {
             ..life.tally
         })
     })
+}
+
+fn is_settled(status: &Status) -> bool {
+    status.ready && status.findings.is_empty() && status.config.as_ref().is_some_and(|it| it.on_trial_until.is_none())
 }
 
 impl Life {
@@ -175,7 +179,7 @@ impl Life {
     /// The faults end, and an operator mends what no agent may.
     async fn converges(&mut self) {
         self.end_faults();
-        let (started, is_troubled) = (Instant::now(), |status: &Status| !status.ready || !status.findings.is_empty());
+        let (started, is_troubled) = (Instant::now(), |status: &Status| !is_settled(status));
         loop {
             self.watch(secs(10)).await;
             self.mend().await;

@@ -10,7 +10,7 @@ use agent_core::paths;
 use agent_core::phases::marks;
 use agent_core::ports::Probe;
 use std::collections::BTreeMap;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 /// It sorts after ours, and so does no harm.
 const FOREIGN_FILE: &str = "/etc/cni/net.d/99-theirs.conflist";
@@ -52,10 +52,10 @@ impl Life {
         instance
     }
 
-    pub(super) fn strike(&mut self) {
+    pub(super) async fn strike(&mut self) {
         let index = self.random.usize(..self.nodes.len());
         let (id, is_member) = (self.nodes[index].instance.id.clone(), index < ZONES.len());
-        let event = match self.random.u8(..32) {
+        let event = match self.random.u8(..34) {
             0..4 => {
                 self.nodes[index].restart_agent();
                 "the agent is killed"
@@ -72,6 +72,7 @@ impl Life {
                 self.nodes[index].instance.machine(|machine| machine.is_cut_off = !machine.is_cut_off);
                 "its link to the others goes down or up"
             }
+            30 | 31 => self.operate(index).await,
             _ => {
                 let error = self.random.i64(-7200..7200);
                 self.nodes[index].instance.machine(|machine| machine.clock_error = error);
@@ -118,6 +119,30 @@ impl Life {
         old.terminate();
         self.nodes[index].spoke = Instant::now();
         "the instance is replaced"
+    }
+
+    /// A command may fail halfway, as any call may.
+    async fn operate(&mut self, index: usize) -> &'static str {
+        let (node, length) = (&mut self.nodes[index], Some(crate::secs(self.random.u64(..90))));
+        let patience = crate::secs(10);
+        match self.random.u8(..3) {
+            0 => drop(timeout(patience, node.instance.pause(length)).await),
+            1 => {
+                _ = timeout(patience, node.instance.reset()).await;
+                node.restart_agent();
+                return "an operator resets it, and starts the agent again";
+            }
+            _ => {
+                // Not a moment longer in the store, or the nodes that still follow it would take it too.
+                let good = self.world.cloud(|cloud| cloud.stored("cluster.toml")).unwrap();
+                let table = format!("[groups.{}]", node.group);
+                self.world.cloud(|cloud| cloud.edit_config(&table, &format!("{table}\n{}", example::BAD_FLAG)));
+                _ = timeout(patience, node.instance.apply()).await;
+                self.world.cloud(|cloud| cloud.store("cluster.toml", good));
+                return "an operator applies a bad config";
+            }
+        }
+        "an operator pauses it for a while"
     }
 
     fn hit_the_machine(&mut self, index: usize) -> &'static str {

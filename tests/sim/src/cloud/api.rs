@@ -74,6 +74,12 @@ impl Caller<'_> {
         self.cloud.object(path).map(|bytes| Object { version: format!("\"{:.32}\"", sha256_hex(&bytes)), bytes })
     }
 
+    pub fn get_version(&self, path: &str, id: &str) -> Api<Option<Object>> {
+        self.may("s3:GetObjectVersion", &arn::s3(REGION, path), [])?;
+        let bytes = id.parse().ok().and_then(|number: usize| self.cloud.configs.get(number)).cloned();
+        Ok(bytes.filter(|_| path.ends_with("/cluster.toml")).map(|bytes| Object { version: sha256_hex(&bytes), bytes }))
+    }
+
     pub fn put_object(&mut self, path: &str, body: &[u8], condition: Condition, kms_key: Option<&str>) -> Api<()> {
         self.may("s3:PutObject", &arn::s3(REGION, path), [])?;
         self.may_use_key("kms:GenerateDataKey", kms_key)?;

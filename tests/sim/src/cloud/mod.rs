@@ -49,6 +49,8 @@ pub struct Cloud {
     pub route53: Route53,
     /// By `bucket/key`.
     pub objects: BTreeMap<String, Vec<u8>>,
+    /// Every version of `cluster.toml`. A version's id is its index.
+    pub configs: Vec<Vec<u8>>,
     /// The KMS keys of the objects that have one.
     pub encrypted: BTreeMap<String, String>,
     pub faults: Faults,
@@ -56,13 +58,14 @@ pub struct Cloud {
 
 impl Cloud {
     pub fn new(seed: u64) -> Self {
-        let (instances, terminated, iam, vpc, route53, objects, encrypted, faults) = Default::default();
-        Self { instances, terminated, iam, vpc, ec2: Ec2::new(seed), route53, objects, encrypted, faults }
+        let (instances, terminated, iam, vpc, route53, objects, configs, encrypted, faults) = Default::default();
+        Self { instances, terminated, iam, vpc, ec2: Ec2::new(seed), route53, objects, configs, encrypted, faults }
     }
 
     pub fn put(&mut self, path: &str, body: Vec<u8>) {
         if path.ends_with("/cluster.toml") {
             self.iam.follow(&body);
+            self.configs.push(body.clone());
         }
         self.encrypted.remove(path);
         self.objects.insert(path.into(), body);

@@ -25,6 +25,10 @@ pub async fn files(port: &dyn Files, directory: &str) {
     port.write(&at("a/Z"), &one).await.unwrap();
     port.copy(&at("a/Z"), &at("scratch-1/copy")).await.unwrap();
     assert_eq!(port.list(&at("a")).await.unwrap(), ["Z", "b"]);
+    assert_eq!(
+        (port.walk(&at("a")).await, port.walk(&at("none")).await),
+        (Ok(vec![at("a/Z"), path.clone()]), Ok(Vec::new()))
+    );
     assert!(port.move_directory(&at("scratch-1"), &at("a")).await.is_err(), "it replaces no contents");
     port.move_directory(&at("scratch-1"), &at("scratch-2")).await.unwrap();
     assert_eq!(port.read(&at("scratch-2/copy")).await, Ok(Some(Content::private("one"))));
@@ -60,6 +64,8 @@ pub async fn host(port: &dyn Host) {
     assert_eq!(port.keeps_sources(range).await, Ok(false));
     port.keep_sources(range).await.unwrap();
     assert_eq!(port.keeps_sources(range).await, Ok(true));
+    port.stop_keeping_sources(range).await.unwrap();
+    assert!(port.keeps_sources(range).await == Ok(false) && port.stop_keeping_sources(range).await.is_err());
 }
 
 /// The disk with this serial is blank, or about to appear.
@@ -138,6 +144,8 @@ pub async fn systemd(port: &dyn Systemd, files: &dyn Files) {
     assert_eq!(states().await, "loaded enabled active running");
     run(Verb::Stop).await;
     assert_eq!((states().await.as_str(), unit().await.process), ("loaded enabled inactive dead", None));
+    port.disable(NAME).await.unwrap();
+    assert_eq!(states().await, "loaded disabled inactive dead");
     assert!(port.jobs().await.unwrap().iter().all(|job| job.unit != NAME));
 
     write("").await.unwrap();
@@ -162,6 +170,10 @@ pub async fn network(port: &dyn Network, api: &ApiAccess, address: &str) {
         runtime.runtime_ready
             && runtime.config["containerd"]["runtimes"]["runc"]["options"]["SystemdCgroup"].is_boolean()
     );
+    for pod in port.pods(paths::CONTAINERD_SOCKET).await.unwrap() {
+        port.remove_pod(paths::CONTAINERD_SOCKET, &pod).await.unwrap();
+    }
+    assert_eq!(port.pods(paths::CONTAINERD_SOCKET).await, Ok(Vec::new()));
     let refused = port.get("http://127.0.0.1:10248/healthz").await.unwrap_err();
     assert_eq!(refused.kind, Kind::Unreachable { host: "127.0.0.1".into(), step: Step::Tcp });
 

@@ -46,7 +46,7 @@ impl State {
         let saved = format!("{}/originals-v1{path}", paths::STATE);
         let is_saved =
             [saved.clone(), saved + ".absent"].iter().any(|it| self.machines[instance].files.contains_key(it));
-        let needs_no_copy = [paths::STATE, "/mnt/master-"].iter().any(|ours| path.starts_with(ours));
+        let needs_no_copy = [paths::STATE, paths::PAUSE, "/mnt/master-"].iter().any(|ours| path.starts_with(ours));
         self.forbid(Rule::OnlyOurs, !is_saved && !needs_no_copy, || {
             format!("{instance} wrote {path} without saving what was there")
         });

@@ -23,6 +23,9 @@ impl Machine {
             return Some("running with swap on is not supported".into());
         }
         let (unit_text, _) = self.services[KUBELET].running.as_ref()?;
+        if unit_text.contains("--no-such-flag") {
+            return Some("failed to parse kubelet flag: unknown flag: --no-such-flag".into());
+        }
         if self.kubelet.found_empty_file {
             return Some("failed to find any PEM data in certificate input".into());
         }

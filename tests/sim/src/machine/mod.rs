@@ -129,13 +129,15 @@ impl Machine {
         self.boots += 1;
         self.was_verified = false;
         self.unsynced.clear();
+        self.files.remove(paths::PAUSE);
         self.loaded_modules.clear();
         self.mounts.clear();
         self.disks.clear();
         self.pods.clear();
         self.nat_exemptions.clear();
         let boot_id = ("kernel.random.boot_id".into(), format!("boot-{}", self.boots));
-        self.sysctls = [("net.ipv4.ip_forward".into(), "0".into()), boot_id].into();
+        self.sysctls =
+            [("net.ipv4.ip_forward".into(), "0".into()), ("vm.swappiness".into(), "60".into()), boot_id].into();
         self.reload();
         for name in [systemd::CONTAINERD, systemd::KUBELET] {
             self.stop(name);
@@ -174,7 +176,7 @@ impl Machine {
     pub(crate) fn set_sysctl(&mut self, key: &str, value: &str) -> Result<(), String> {
         let setting = self.sysctls.get_mut(key).ok_or("No such file or directory")?;
         if !self.contested_sysctls.contains(key) {
-            *setting = value.into();
+            *setting = value.trim_end().into();
         }
         Ok(())
     }

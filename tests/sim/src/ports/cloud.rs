@@ -44,6 +44,11 @@ impl S3 for SimPorts {
         }
     }
 
+    async fn get_version(&self, bucket: Bucket<'_>, key: &str, id: &str) -> Outcome<Option<Object>> {
+        let (arn, path) = path(bucket, key);
+        self.ask("s3:GetObjectVersion", &arn, |it| it.get_version(&path, id)).await
+    }
+
     async fn put(&self, bucket: Bucket<'_>, key: &str, body: &[u8], condition: Condition<'_>) -> Outcome<bool> {
         let (arn, path) = path(bucket, key);
         let put = self.aws("s3:PutObject", &arn, |state| {

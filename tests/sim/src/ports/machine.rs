@@ -82,6 +82,14 @@ impl Files for SimPorts {
     async fn list(&self, directory: &str) -> Outcome<Vec<String>> {
         self.on_host("files:List", directory, |state, id| state.list_files(id, directory)).await
     }
+
+    async fn walk(&self, directory: &str) -> Outcome<Vec<String>> {
+        let folder = format!("{directory}/");
+        self.on_host("files:List", directory, |state, id| {
+            Ok(state.tree(id, directory)?.keys().filter(|path| path.starts_with(&folder)).cloned().collect())
+        })
+        .await
+    }
 }
 
 #[async_trait]
@@ -108,6 +116,11 @@ impl Host for SimPorts {
 
     async fn keep_sources(&self, range: IpNet) -> Outcome<()> {
         self.local("host:AddNatRule", "", |machine| Ok(_ = machine.nat_exemptions.insert(range))).await
+    }
+
+    async fn stop_keeping_sources(&self, range: IpNet) -> Outcome<()> {
+        let remove = |machine: &mut Machine| machine.nat_exemptions.take(&range).map(drop).ok_or("Bad rule".into());
+        self.local("host:RemoveNatRule", "", remove).await
     }
 
     async fn resources(&self) -> Outcome<Resources> {
@@ -186,6 +199,14 @@ impl Systemd for SimPorts {
 
     async fn enable(&self, name: &str) -> Outcome<()> {
         self.local("systemd:Enable", name, |machine| machine.enable(name)).await
+    }
+
+    async fn disable(&self, name: &str) -> Outcome<()> {
+        self.local("systemd:Disable", name, |machine| {
+            machine.service(name).enabled = false;
+            Ok(())
+        })
+        .await
     }
 
     async fn run(&self, verb: Verb, name: &str) -> Outcome<Option<String>> {

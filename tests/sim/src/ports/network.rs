@@ -28,6 +28,20 @@ impl Network for SimPorts {
         .await
     }
 
+    async fn pods(&self, socket: &str) -> Outcome<Vec<String>> {
+        self.local("runtime:ListPods", socket, |machine| {
+            machine
+                .is_up("containerd.service")
+                .then(|| machine.pods.keys().cloned().collect())
+                .ok_or("Connection refused".into())
+        })
+        .await
+    }
+
+    async fn remove_pod(&self, _: &str, id: &str) -> Outcome<()> {
+        self.local("runtime:RemovePod", id, |machine| Ok(_ = machine.pods.remove(id))).await
+    }
+
     async fn get(&self, url: &str) -> Outcome<Reply> {
         let port: u16 = url.split([':', '/']).nth(4).unwrap().parse().unwrap();
         let reply = self.on_host("health:Get", url, |state, id| {

@@ -15,6 +15,7 @@ scenarios!(
     unknown_group,
     new_config_stays_pending,
     image_made_from_a_joined_node,
+    kubelet_of_another_node_and_another_tool,
     state_from_a_newer_agent,
     newer_agent_rejects_the_kept_config,
     etcd_role_runs_kubelet_standalone,
@@ -138,19 +139,26 @@ async fn new_config_stays_pending(world: World) {
 async fn image_made_from_a_joined_node(world: World) {
     let original = world.member('a');
     original.converges().await;
-    let clone = world.member('b');
-    let files = original.machine(|machine| machine.files.clone());
-    clone.machine(|machine| {
-        machine.files = files;
-        machine.reload();
-        machine.start("kubelet.service");
-    });
-    clone.names(Code::KubeletIdentityForeign, &[&original.id, &clone.id]).await;
-    assert_eq!(clone.ports().systemd.unit("kubelet.service").await.unwrap().active_state, "inactive");
-    clone.machine(|machine| {
-        machine.files.retain(|path, _| path != paths::KUBECONFIG && path != paths::KUBELET_CERTIFICATE)
-    });
+    let clone = world.clone_of(&original, 'b');
     assert_eq!(clone.converges().await.node.member.as_deref(), Some("b"));
+    assert!(clone.machine(|machine| machine.files.values().all(|file| !file.text().contains(&original.id))));
+}
+
+async fn kubelet_of_another_node_and_another_tool(world: World) {
+    let node = world.worker();
+    node.machine(|machine| {
+        machine.write(
+            paths::KUBELET_CERTIFICATE,
+            &agent_sim::certificate("system:node:other", std::time::UNIX_EPOCH + secs(4_000_000_000)),
+        );
+        machine.write(paths::KUBECONFIG, "{}");
+    });
+    node.names(Code::KubeletIdentityForeign, &["system:node:other", &node.id]).await;
+    assert_eq!(node.ports().systemd.unit("kubelet.service").await.unwrap().active_state, "inactive");
+    node.machine(|machine| {
+        [paths::KUBECONFIG, paths::KUBELET_CERTIFICATE].map(|path| machine.files.remove(path).unwrap())
+    });
+    node.converges().await;
 }
 
 async fn state_from_a_newer_agent(world: World) {

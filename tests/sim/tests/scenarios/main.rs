@@ -26,6 +26,7 @@ macro_rules! scenarios {
     };
 }
 
+mod applying;
 mod aws;
 mod backups;
 mod boot;
@@ -35,6 +36,7 @@ mod crashes;
 mod disks;
 mod dns;
 mod doctor;
+mod drift;
 mod founding;
 mod host;
 mod hostile_text;
@@ -42,6 +44,7 @@ mod joining;
 mod membership;
 mod prelude;
 mod reporting;
+mod resetting;
 mod saved_files;
 mod slots;
 mod store;
@@ -53,6 +56,9 @@ type Codes = std::collections::BTreeSet<Code>;
 #[test]
 fn every_code_in_the_catalogue_is_raised_and_cleared() {
     let modules = [
+        applying::ALL,
+        drift::ALL,
+        resetting::ALL,
         backups::ALL,
         control_plane::ALL,
         founding::ALL,

@@ -6,7 +6,10 @@
 
 pub mod diagnosis;
 pub mod records;
+mod withdrawal;
 pub mod zone;
+
+pub use withdrawal::{Withdrawal, withdrawals};
 
 use super::slot::Slot;
 use crate::engine::{Next, Pace, Phase, PhaseId};
@@ -232,6 +235,7 @@ impl<const API: bool> DnsPhase<API> {
 impl<const API: bool> Phase for DnsPhase<API> {
     const ID: PhaseId = if API { PhaseId::ApiDns } else { PhaseId::Dns };
     const PACE: Pace = Pace::SCARCE;
+    const YIELDS_IN_A_FIGHT: bool = true;
     type In = DnsInput;
     type Seen = Seen;
     type Act = Act;

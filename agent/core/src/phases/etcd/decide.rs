@@ -105,6 +105,14 @@ fn start_empty(own: &Own, entry: &Member, sight: &Sight) -> Next {
 /// It has its data, and may never again start without.
 fn run(Own { seat, .. }: &Own, sight: &Sight) -> Next {
     let mut acts = files(seat, sight, &IfEmpty::Exit);
+    // The manifest is the last of them, and writing it restarts etcd.
+    match (&sight.restart, acts.len()) {
+        (Some(Err(finding)), 1) => return Next::Wait(finding.clone()),
+        (Some(Ok(via)), _) => {
+            acts.last_mut().into_iter().for_each(|act| *act = Act::Restart(via.clone(), seat.clone().into()))
+        }
+        (Some(Err(_)) | None, _) => {}
+    }
     acts.extend(leftovers(seat, sight));
     // A founder votes from its first moment, whether or not it has been seen healthy.
     let is_unrecorded = sight.entry.as_ref().is_ok_and(|entry| !entry.started && !entry.joins);

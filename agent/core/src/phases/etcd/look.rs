@@ -30,6 +30,8 @@ pub struct Sight {
     pub config: Option<Content>,
     pub manifest: Option<Content>,
     pub trouble: Option<Finding>,
+    /// If it is healthy and must restart: a way to ask for its turn when all others are healthy too.
+    pub restart: Option<Result<Client, Finding>>,
 }
 
 /// Says which cluster and member the data beside it belongs to. This is a stored format.
@@ -53,7 +55,8 @@ pub async fn at_own(ports: &Ports, input: &EtcdInput, own: &Own, phase: &mut Etc
         subject: Subject::new(&*seat.member, None, Usage::Peer(hosts)),
         holder: Holder::Pair(format!("{}/member", pki_directory(&seat.etcd.name))),
     });
-    let sight = Sight {
+    let mut sight = Sight {
+        restart: None,
         root: ports.files.list(&mount_point).await?,
         directory: ports.files.list(&seat.directory()).await?,
         stamp: ports
@@ -75,6 +78,10 @@ pub async fn at_own(ports: &Ports, input: &EtcdInput, own: &Own, phase: &mut Etc
         manifest: ports.files.read(&seat.manifest().path).await?,
         trouble: health(ports, input, seat, &mut phase.witness).await?,
     };
+    let is_outdated = sight.manifest.as_ref().is_some_and(|found| *found != seat.manifest().content);
+    if is_outdated && sight.trouble.is_none() {
+        sight.restart = all_are_healthy(ports, input, seat).await.transpose();
+    }
     // Asked last. An empty directory on the root disk says nothing of the volume.
     match ports.disks.mounts().await?.iter().any(|mount| mount.path == mount_point) {
         true => Ok(sight),
@@ -130,6 +137,21 @@ async fn ask_others(
             .iter()
             .fold(no_quorum(etcd_cluster, &members), |finding, fault| finding.with(&fault.target, fault.cause()))
     })
+}
+
+/// `None` for a lone member, which has nobody to wait for.
+async fn all_are_healthy(ports: &Ports, input: &EtcdInput, seat: &Seat) -> Result<Option<Client>, Finding> {
+    let (members, name) = (addresses(ports, input, &seat.etcd.name).await?, &seat.etcd.name);
+    let Some((_, client)) = input.keys.etcd.get(name).filter(|_| members.len() > 1) else { return Ok(None) };
+    for (member, address) in members.iter().filter(|(member, _)| *member != seat.member) {
+        let answer = match address {
+            Some(address) => client.at(*address, seat.port).members(ports).await.map_err(|fault| fault.cause()),
+            None => Err("no instance holds its volume".into()),
+        };
+        let summary = format!("etcd cluster {name} must restart here, and member {member} is not healthy");
+        answer.map_err(|why| Finding::new(Code::EtcdRestartAwaited, summary).with("error", why))?;
+    }
+    Ok(Some(client.at(std::net::Ipv4Addr::LOCALHOST.into(), seat.port)))
 }
 
 pub async fn remote_trouble(ports: &Ports, input: &EtcdInput) -> Result<Option<Finding>, Finding> {

@@ -87,6 +87,7 @@ pub enum Act {
         via: Client,
         id: String,
     },
+    Restart(Client, Box<Seat>),
     RecordStarted(Box<Seat>),
     Download {
         key: String,
@@ -105,6 +106,7 @@ impl fmt::Display for Act {
             Self::RemoveLost { id, .. } => write!(f, "remove etcd member {id}, whose disk is lost"),
             Self::AddLearner { peer_url, .. } => write!(f, "add {peer_url} as a learner"),
             Self::Promote { id, .. } => write!(f, "give learner {id} its vote"),
+            Self::Restart(_, seat) => write!(f, "restart {} in its turn", seat.host_name()),
             Self::RecordStarted(seat) => write!(f, "record that {} has started", seat.host_name()),
             Self::Download { key, .. } => write!(f, "download {key}"),
             Self::Restore(seat, _) => write!(f, "restore the snapshot into {}", seat.data_directory()),
@@ -262,6 +264,13 @@ impl Phase for EtcdPhase {
             Act::RemoveLost { via, id } => via.remove(ports, id).await.map_err(refused),
             Act::AddLearner { via, peer_url } => via.add_learner(ports, peer_url).await.map_err(refused),
             Act::Promote { via, id } => via.promote(ports, id).await.map_err(refused),
+            Act::Restart(via, seat) => match via.take_turn(ports, &seat.member).await? {
+                true => files::install(ports, &seat.manifest()).await,
+                false => Err(Finding::new(
+                    Code::EtcdRestartAwaited,
+                    format!("another member of {} is restarting", seat.etcd.name),
+                )),
+            },
             Act::RecordStarted(seat) => self.record_started(ports, node, seat).await,
             Act::Download { key, to } => node.store.download(ports, key, to).await,
             Act::Restore(seat, members) => restore(ports, seat, members).await,

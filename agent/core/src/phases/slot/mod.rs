@@ -10,7 +10,7 @@ use super::device;
 use crate::engine::{Board, Next, Pace, Phase, PhaseId};
 use crate::fault::{Fault, Kind};
 use crate::finding::{Code, Finding, allow};
-use crate::names::{Label, VolumeId};
+use crate::names::{InstanceId, Label, VolumeId};
 use crate::node::{EtcdSpec, Node, VolumeSpec};
 use crate::ports::{Disk, Outcome, Ports};
 use crate::{state, text};
@@ -66,6 +66,20 @@ impl Slot {
         }
         Ok(true)
     }
+}
+
+/// The volumes of this instance's slot that the kernel shows, the lock first. None without the lock.
+pub async fn held(ports: &Ports, instance: &InstanceId) -> Result<Vec<(VolumeId, Disk)>, Finding> {
+    let (claim, disks) = (state::load::<Claim>(ports, instance).await?, ports.disks.list().await?);
+    let mut held = Vec::new();
+    for Claimed { id, device, .. } in claim.into_iter().flat_map(|claim| claim.volumes) {
+        match device::find(ports, &disks, &id, device.as_deref()).await? {
+            Some(found) => held.push((id, found.disk)),
+            None if held.is_empty() => break,
+            None => {}
+        }
+    }
+    Ok(held)
 }
 
 pub struct SlotPhase {

@@ -1,0 +1,76 @@
+//! `agent pause`, `agent resume` and `agent apply`, which the daemon carries out.
+
+use crate::output::{self, Exit};
+use crate::{Options, client};
+use agent_core::pause::Pause;
+use agent_core::status::ConfigStatus;
+use agent_core::text::printable;
+use agent_core::view::Progress;
+use anstream::{print, println};
+use anyhow::bail;
+use serde_json::json;
+use std::time::Duration;
+use tokio::time::{Instant, sleep};
+
+/// Long enough for a reboot during a trial.
+const LONGEST_SILENCE: Duration = Duration::from_secs(300);
+
+pub async fn pause(options: &Options, length: Option<Duration>) -> anyhow::Result<Exit> {
+    let query = length.map(|length| format!("?seconds={}", length.as_secs())).unwrap_or_default();
+    let reply = client::change(&options.socket, &format!("pause{query}")).await?;
+    output::done(options, &[serde_json::from_value::<Pause>(reply)?.describe()])
+}
+
+pub async fn resume(options: &Options) -> anyhow::Result<Exit> {
+    let was_paused = client::change(&options.socket, "resume").await?["was_paused"] == true;
+    output::done(options, &[if was_paused { "repairs are resumed" } else { "repairs were not paused" }.into()])
+}
+
+/// The trial is the daemon's, and goes on if this command is interrupted.
+pub async fn apply(options: &Options, timeout: Duration) -> anyhow::Result<Exit> {
+    let reply = client::change(&options.socket, &format!("apply?seconds={}", timeout.as_secs())).await?;
+    if !options.json {
+        let difference = reply["difference"].as_array().into_iter().flatten();
+        difference.filter_map(|line| line.as_str()).for_each(|line| println!("{line}"));
+    }
+    let config = end_of_trial(options).await?;
+    let (outcome, words) = match (reply["sha256"].as_str(), &config) {
+        (None, _) => ("unchanged", "No config is pending.".into()),
+        (Some(asked), Some(config)) if config.sha256 == asked => {
+            ("applied", "The node is ready with the new config.".into())
+        }
+        (Some(_), Some(ConfigStatus { rolled_back: Some(why), .. })) => {
+            ("rolled-back", format!("The node is going back to its last good config. With the new one it was {why}"))
+        }
+        (Some(_), _) => {
+            bail!("the daemon restarted before the trial began, or another took its place; see `agent status`")
+        }
+    };
+    match options.json {
+        true => output::json(&json!({ "outcome": outcome, "difference": reply["difference"], "config": config }))?,
+        false => println!("{}", printable(&words)),
+    }
+    Ok(Exit::unless(outcome == "rolled-back"))
+}
+
+async fn end_of_trial(options: &Options) -> anyhow::Result<Option<ConfigStatus>> {
+    let (mut progress, mut heard) = (None::<Progress>, Instant::now());
+    loop {
+        match client::status(&options.socket).await {
+            // One that has just started has not read its config yet.
+            Ok(status) if status.config.is_none() && progress.is_some() => {}
+            Ok(status) if status.config.as_ref().is_some_and(|config| config.on_trial_until.is_some()) => {
+                let is_first = progress.is_none();
+                let news = progress.get_or_insert_default().update(&status);
+                print!("{}", if is_first || options.json { "" } else { &news });
+                heard = Instant::now();
+            }
+            Ok(status) => return Ok(status.config),
+            Err(_) => {}
+        }
+        if heard.elapsed() > LONGEST_SILENCE {
+            return Err(client::NoDaemon(options.socket.clone()).into());
+        }
+        sleep(Duration::from_millis(500)).await;
+    }
+}

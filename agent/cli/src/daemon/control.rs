@@ -1,0 +1,48 @@
+//! The routes that change something. Only root's requests get here.
+
+use super::server::Shared;
+use agent_core::admin::Refusal;
+use agent_core::admin::apply::{USUAL_TIMEOUT, pending};
+use agent_core::{pause, text};
+use axum::extract::{Query, State};
+use axum::http::StatusCode;
+use axum::routing::post;
+use axum::{Json, Router};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use std::time::Duration;
+
+pub fn routes() -> Router<Shared> {
+    Router::new()
+        .route("/v1/pause", post(begin_pause))
+        .route("/v1/resume", post(resume))
+        .route("/v1/apply", post(apply))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Length {
+    seconds: Option<u64>,
+}
+
+type Reply = Result<Json<Value>, (StatusCode, Json<Value>)>;
+
+fn refused(why: impl Into<Refusal>) -> (StatusCode, Json<Value>) {
+    (StatusCode::CONFLICT, Json(json!({ "error": text::printable(&why.into().to_string()) })))
+}
+
+async fn begin_pause(State(it): State<Shared>, Query(Length { seconds }): Query<Length>) -> Reply {
+    Ok(Json(json!(pause::begin(&it.ports, &it.board, seconds.map(Duration::from_secs)).await.map_err(refused)?)))
+}
+
+async fn resume(State(it): State<Shared>) -> Reply {
+    Ok(Json(json!({ "was_paused": pause::end(&it.ports, &it.board).await.map_err(refused)? })))
+}
+
+async fn apply(State(it): State<Shared>, Query(Length { seconds }): Query<Length>) -> Reply {
+    let Some(pending) = pending(&it.ports, &it.boot_config).await.map_err(refused)? else {
+        return Ok(Json(json!({ "sha256": null, "difference": [] })));
+    };
+    pending.request(&it.ports, &it.board, seconds.map_or(USUAL_TIMEOUT, Duration::from_secs)).map_err(refused)?;
+    Ok(Json(json!({ "sha256": pending.sha256, "difference": pending.difference })))
+}

@@ -1,0 +1,84 @@
+//! `agent apply`: checking that a running node can take the store's config. The daemon then puts it on trial.
+
+use super::{Refusal, output};
+use crate::engine::Board;
+use crate::node::Node;
+use crate::phases::IdentityPhase;
+use crate::phases::config::{Kept, Reader};
+use crate::ports::Ports;
+use crate::text;
+use std::time::Duration;
+
+pub const USUAL_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// A config in the store that this node has not taken.
+pub struct Pending {
+    /// A unified difference, safe to show.
+    pub difference: Vec<String>,
+    /// Why only a new instance can take it, if that is so.
+    pub obstacle: Option<String>,
+    pub sha256: String,
+    in_use: Kept,
+    text: String,
+}
+
+/// `None` if the node has that config, or still follows the store by itself.
+pub async fn pending(ports: &Ports, boot_config: &str) -> Result<Option<Pending>, Refusal> {
+    let (identity, mut reader) =
+        (output(IdentityPhase::new(boot_config, &Board::default()), ports, &()).await?, Reader::default());
+    let Some(in_use) = Kept::load(ports, &identity).await?.filter(Kept::is_held) else { return Ok(None) };
+    let (old, (offered, new)) =
+        (reader.node(&identity, &in_use)?, reader.offer(ports, &identity, Some(&in_use)).await?);
+    Ok(offered.differs_from(&in_use).then(|| Pending {
+        difference: text::difference(&in_use.text, &offered.text),
+        obstacle: obstacle(&old, &new).map(|what| format!("it changes {what}, which a running node cannot take")),
+        sha256: offered.status().sha256,
+        text: offered.text,
+        in_use,
+    }))
+}
+
+/// These could not be undone by going back, or would leave the node two things at once.
+fn obstacle(old: &Node, new: &Node) -> Option<&'static str> {
+    let role = |it: &Node| (it.api.is_some(), it.etcd.is_some(), it.quorum.is_some(), it.control_plane.is_some());
+    let etcd = |it: &Node| {
+        Vec::from_iter(it.etcd.iter().flat_map(|it| it.slots.values().flatten().map(|it| it.etcd_cluster.clone())))
+    };
+    let loses_etcd = etcd(old).iter().any(|name| !etcd(new).contains(name));
+    let minor = |it: &Node| it.control_plane.as_ref().map(|spec| (spec.version.major, spec.version.minor));
+    // Its patch version may change. A newer minor version writes data that the older one cannot read.
+    let etcd_minors =
+        |it: &Node| Vec::from_iter(it.etcd_clusters().iter().map(|it| (it.name.clone(), minor_of(&it.image))));
+    let moves_etcd =
+        etcd_minors(old).iter().any(|(name, was)| etcd_minors(new).iter().any(|(it, is)| it == name && is != was));
+    let obstacles = [
+        (old.cluster != new.cluster, "the cluster's name"),
+        (old.name != new.name, "the Node's name"),
+        (role(old) != role(new), "the node's role, or who runs the control plane"),
+        (loses_etcd, "the etcd clusters that the node has volumes of"),
+        (minor(old) != minor(new), "the API server's minor version"),
+        (moves_etcd && old.is_member(), "etcd's minor version"),
+    ];
+    obstacles.into_iter().find_map(|(changes, what)| changes.then_some(what))
+}
+
+/// `3.5` of `registry.k8s.io/etcd:3.5.24-0`, or the whole of an image that has no such tag.
+fn minor_of(image: &str) -> String {
+    let tag = image.split('@').next().and_then(|name| name.rsplit_once(':')).map(|(_, tag)| tag);
+    let version = tag.and_then(|tag| tag.parse::<crate::names::Version>().ok());
+    version.map_or(image.into(), |version| format!("{}.{}", version.major, version.minor))
+}
+
+impl Pending {
+    /// Hands it to the engine behind `board`, which goes back if the node is not ready again within `timeout`.
+    pub fn request(&self, ports: &Ports, board: &Board, timeout: Duration) -> Result<(), Refusal> {
+        if let Some(obstacle) = &self.obstacle {
+            return Err(format!("{obstacle}; replace the instance").into());
+        } else if let Some(pause) = board.status(ports.host.now()).paused {
+            return Err(format!("{}; run `agent resume` first", pause.describe()).into());
+        }
+        let ends = ports.host.now().checked_add(timeout).ok_or(String::from("the timeout is too long"))?;
+        board.request(self.in_use.trying(&self.text, ends));
+        Ok(())
+    }
+}

@@ -1,0 +1,88 @@
+//! `agent reset`: leaving the cluster. The daemon must not be running.
+
+use super::Refusal;
+use crate::engine::Board;
+use crate::node::{Instance, Node};
+use crate::originals::{self, Sysctls};
+use crate::phases::config::{Kept, Reader};
+use crate::phases::identity::{self, Identity};
+use crate::phases::service::UnitSeen;
+use crate::phases::{dns, slot};
+use crate::ports::Ports;
+use crate::render::kubelet::UNIT as KUBELET;
+use crate::undo::{self, Step};
+use crate::{paths, state, text};
+use std::sync::Arc;
+
+const CONTAINERD: &str = "containerd.service";
+
+pub struct Reset {
+    instance: Instance,
+    steps: Vec<Step>,
+}
+
+/// As its last good config describes it, whatever the boot config says by now.
+async fn node(ports: &Ports, instance: &Instance) -> Result<Option<Arc<Node>>, Refusal> {
+    let Some(kept) = state::load::<Kept>(ports, &instance.id).await? else { return Ok(None) };
+    let identity =
+        Identity { instance: instance.clone(), boot: kept.boot.clone(), resources: ports.host.resources().await? };
+    Ok(Reader::default().node(&identity, &kept).ok())
+}
+
+impl Reset {
+    /// Reads only. Whatever is undone already is left out.
+    pub async fn plan(ports: &Ports) -> Result<Self, Refusal> {
+        let (instance, written) = (identity::read_instance(ports).await?, originals::list(ports).await?);
+        let held = slot::held(ports, &instance.id).await?;
+        // Clients leave before the server does. A member's name may be changed only while its lock is held.
+        let withdrawals = dns::withdrawals(ports, &instance.id).await?.into_iter();
+        let mut steps: Vec<_> =
+            withdrawals.filter(|it| !it.needs_slot() || !held.is_empty()).map(Step::Withdraw).collect();
+
+        let wrote = |unit: &str| written.keys().any(|path| path.starts_with(&format!("/etc/systemd/system/{unit}")));
+        if wrote(KUBELET) {
+            let kubelet = UnitSeen::read(ports, KUBELET).await?;
+            steps.extend((!kubelet.is_stopped()).then_some(Step::Stop(KUBELET)));
+            steps.extend((kubelet.state.file_state == "enabled").then_some(Step::Disable(KUBELET)));
+            // While the CNI config is still there, so that their addresses are given back.
+            steps.extend(ports.network.pods(paths::CONTAINERD_SOCKET).await.is_ok().then_some(Step::RemovePods));
+        }
+        let mounts = ports.disks.mounts().await?;
+        // The lock is the first, and goes last.
+        for (volume, disk) in held.into_iter().rev() {
+            let path = paths::mount_point(&volume);
+            steps.extend(mounts.iter().any(|mount| mount.path == path).then_some(Step::Unmount(path)));
+            steps.push(Step::Detach(volume, disk));
+        }
+        for range in node(ports, &instance).await?.iter().flat_map(|node| &node.routed_pods) {
+            steps.extend(ports.host.keeps_sources(*range).await?.then_some(Step::RemoveNatRule(*range)));
+        }
+        steps.extend(Sysctls::load(ports, &instance.id).await?.0.into_keys().map(Step::PutBackSysctl));
+        steps.extend(undo::kubelets_credentials(ports, &written).await?);
+        steps.extend(written.iter().map(|(path, existed)| Step::PutBack(path.clone(), *existed)));
+
+        let records = undo::records(ports).await?;
+        if !written.is_empty() || !records.is_empty() {
+            // Its process says whether it runs with our config, even if an earlier reset has put the files back.
+            let has_our_config = ports.systemd.unit(CONTAINERD).await?.process.is_some_and(|it| it.inputs.is_some());
+            steps.extend([Step::Reload].into_iter().chain(has_our_config.then_some(Step::Restart(CONTAINERD))));
+        }
+        steps.extend(records);
+        Ok(Self { instance, steps })
+    }
+
+    pub fn steps(&self) -> Vec<String> {
+        self.steps.iter().map(|step| text::printable(&step.to_string())).collect()
+    }
+
+    /// Stops at the first step that fails, so that what the later ones need to know is still there for another run.
+    pub async fn run(&self, ports: &Ports) -> Result<(), Refusal> {
+        for step in &self.steps {
+            let failed = |why: crate::finding::Finding| {
+                format!("cannot {step}: {}; run `agent reset` again to go on", why.described())
+            };
+            step.apply(ports, &self.instance).await.map_err(failed)?;
+        }
+        Ok(crate::pause::end(ports, &Board::default()).await.map(drop)?)
+    }
+}

@@ -1,0 +1,53 @@
+//! Letting an operator work in peace. The pause is a file in `/run`, so it outlasts the agent and ends with the boot.
+
+use crate::engine::Board;
+use crate::finding::{Code, Finding};
+use crate::paths;
+use crate::ports::{Content, Outcome, Ports};
+use crate::status::timestamp;
+use serde::{Deserialize, Serialize};
+use std::time::Duration;
+
+/// The times are in RFC 3339.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pause {
+    pub since: String,
+    pub until: Option<String>,
+}
+
+impl Pause {
+    pub fn describe(&self) -> String {
+        format!("repairs are paused until {}", self.until.as_deref().unwrap_or("`agent resume` or a reboot"))
+    }
+
+    pub(crate) fn holds_back(&self, change: &str) -> Finding {
+        Finding::new(Code::Paused, format!("{}, so this waits: {change}", self.describe()))
+    }
+}
+
+/// Asked before each change, so that none begins after `begin` has returned.
+pub(crate) async fn current(ports: &Ports, board: &Board) -> Outcome<Option<Pause>> {
+    // A file that says nothing sensible is still somebody's wish for a pause.
+    let pause =
+        ports.files.read(paths::PAUSE).await?.map(|file| serde_json::from_slice(&file.bytes).unwrap_or_default());
+    let end = |pause: &Pause| humantime::parse_rfc3339(pause.until.as_ref()?).ok();
+    let pause = pause.filter(|pause| end(pause).is_none_or(|end| end > ports.host.now()));
+    board.set_pause(pause.clone());
+    Ok(pause)
+}
+
+pub async fn begin(ports: &Ports, board: &Board, length: Option<Duration>) -> Outcome<Pause> {
+    let now = ports.host.now();
+    let pause = Pause { since: timestamp(now), until: length.and_then(|it| now.checked_add(it)).map(timestamp) };
+    ports.files.write(paths::PAUSE, &Content::public(serde_json::json!(pause).to_string())).await?;
+    board.set_pause(Some(pause.clone()));
+    Ok(pause)
+}
+
+/// Returns whether there was a pause.
+pub async fn end(ports: &Ports, board: &Board) -> Outcome<bool> {
+    let was_paused = current(ports, board).await?.is_some();
+    ports.files.remove(paths::PAUSE).await?;
+    board.set_pause(None);
+    Ok(was_paused)
+}

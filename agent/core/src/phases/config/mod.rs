@@ -1,0 +1,261 @@
+//! `cluster.toml`, and its last good copy.
+//!
+//! Until the node has been ready once, it follows the store, so that a corrected config heals it. From then on
+//! it keeps its copy, so that an edit never restarts a fleet and a reboot needs no AWS. A config that `agent apply`
+//! asks for is on trial, with the old one beside it in the same file, so no crash can lose the way back.
+
+mod offer;
+
+pub use offer::{Reader, is_managed};
+
+use super::identity::Identity;
+use crate::boot::BootConfig;
+use crate::engine::{Board, Next, Pace, Phase, PhaseId};
+use crate::finding::{Code, Finding};
+use crate::node::Node;
+use crate::ports::Ports;
+use crate::status::{ConfigStatus, timestamp};
+use crate::store::CLUSTER_CONFIG;
+use crate::{state, text};
+use serde::{Deserialize, Serialize};
+use std::time::{Duration, SystemTime};
+use std::{fmt, sync::Arc};
+use tokio::time::Instant;
+
+/// The API server goes on calling a Node Ready for most of this after its kubelet has fallen silent.
+pub const SETTLES: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Kept {
+    pub boot: BootConfig,
+    pub text: String,
+    converged: bool,
+    /// The agent runs the control plane. A copy from before it could has no such field.
+    #[serde(default)]
+    managed: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    trial: Option<Trial>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    rolled_back: Option<RolledBack>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Trial {
+    last_good: String,
+    ends: SystemTime,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct RolledBack {
+    sha256: String,
+    why: String,
+}
+
+impl state::Record for Kept {
+    const FILE: &str = "config.json";
+}
+
+impl Kept {
+    fn new(boot: &BootConfig, text: String, managed: bool) -> Self {
+        Self { boot: boot.clone(), text, converged: false, managed, trial: None, rolled_back: None }
+    }
+
+    /// A new pin does not make it another cluster's copy.
+    pub async fn load(ports: &Ports, Identity { instance, boot, .. }: &Identity) -> Result<Option<Self>, Finding> {
+        let kept = state::load::<Self>(ports, &instance.id).await?;
+        Ok(kept.filter(|kept| (&kept.boot.store, &kept.boot.group) == (&boot.store, &boot.group)))
+    }
+
+    pub fn differs_from(&self, other: &Self) -> bool {
+        (&self.text, self.managed) != (&other.text, other.managed)
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.converged
+    }
+
+    pub fn status(&self) -> ConfigStatus {
+        ConfigStatus {
+            sha256: text::sha256_hex(&self.text),
+            on_trial_until: self.trial.as_ref().map(|trial| timestamp(trial.ends)),
+            rolled_back: self.rolled_back.as_ref().map(|it| it.why.clone()),
+        }
+    }
+
+    /// With `text` on trial. A trial that is under way is abandoned, and its config is never the one to go back to.
+    pub fn trying(&self, text: &str, ends: SystemTime) -> Self {
+        let last_good = self.trial.as_ref().map_or(&self.text, |trial| &trial.last_good).clone();
+        Self { text: text.into(), trial: Some(Trial { last_good, ends }), rolled_back: None, ..self.clone() }
+    }
+
+    fn summary(&self) -> String {
+        let [managed, trial] = [(self.managed, ", managed"), (self.trial.is_some(), ", on trial")];
+        let notes: String = [managed, trial].iter().filter_map(|(holds, note)| holds.then_some(*note)).collect();
+        format!("sha256 {:.12}{notes}", text::sha256_hex(&self.text))
+    }
+}
+
+pub struct ConfigPhase {
+    board: Board,
+    /// The agent has just started, or has just fetched its copy.
+    copy_is_fresh: bool,
+    rest: Duration,
+    reader: Reader,
+    /// Readiness from before this may be the old config's.
+    changed: Instant,
+}
+
+pub struct Seen {
+    kept: Option<(Kept, Arc<Node>)>,
+    /// What the store holds, if it was asked.
+    offered: Option<Result<(Kept, Arc<Node>), Finding>>,
+    requested: Option<(Kept, Arc<Node>)>,
+    node_is_ready: bool,
+    /// How a trial has ended: well, or with this in the way.
+    verdict: Option<Result<(), String>>,
+}
+
+pub enum Act {
+    Take(Kept),
+    Hold(Kept),
+    Try(Kept),
+    RollBack(Kept),
+}
+
+impl fmt::Display for Act {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (verb, kept) = match self {
+            Self::Take(kept) => ("take", kept),
+            Self::Hold(kept) => ("hold on to", kept),
+            Self::Try(kept) => ("try", kept),
+            Self::RollBack(kept) => ("go back to the last good", kept),
+        };
+        write!(f, "{verb} {}/{CLUSTER_CONFIG} ({})", kept.boot.store, kept.summary())
+    }
+}
+
+impl ConfigPhase {
+    pub fn new(board: &Board) -> Self {
+        let (board, reader) = (board.clone(), Reader::default());
+        Self { board, copy_is_fresh: true, rest: Duration::ZERO, reader, changed: Instant::now() }
+    }
+
+    /// A node that is ready when time is up gets to finish settling.
+    fn verdict(&self, trial: &Trial, now: SystemTime) -> Option<Result<(), String>> {
+        match self.board.ready_for() {
+            Some(ready) => (ready.min(self.changed.elapsed()) >= SETTLES).then_some(Ok(())),
+            None => (now > trial.ends).then(|| Err(self.board.holdup(now))),
+        }
+    }
+}
+
+impl Phase for ConfigPhase {
+    const ID: PhaseId = PhaseId::Config;
+    const PACE: Pace = Pace::REMOTE;
+    type In = Identity;
+    type Seen = Seen;
+    type Act = Act;
+    type Out = Arc<Node>;
+
+    async fn observe(&mut self, ports: &Ports, identity: &Identity) -> Result<Seen, Finding> {
+        let node_is_ready = self.board.is_ready();
+        let kept = match Kept::load(ports, identity).await?.map(|kept| (self.reader.node(identity, &kept), kept)) {
+            Some((Ok(node), kept)) => Some((kept, node)),
+            // Falling back to the store would let an upgrade of the agent roll out a pending config.
+            Some((Err(finding), Kept { converged: true, .. })) => {
+                let summary = format!("this agent cannot use the config in {}/config.json", crate::paths::STATE);
+                return Err(Finding::new(Code::StateUnreadable, summary).with("error", finding));
+            }
+            Some((Err(_), _)) | None => None,
+        };
+        let copy = kept.as_ref().map(|(kept, _)| kept);
+        let (converged, trial) = (copy.is_some_and(|it| it.converged), copy.and_then(|it| it.trial.as_ref()));
+        let requested = self.board.requested().and_then(|it| Some((it.clone(), self.reader.node(identity, &it).ok()?)));
+        // With a copy in hand, neither starting on it, holding on to it nor going back to it waits for S3.
+        let is_busy = requested.is_some() || trial.is_some();
+        let offered = match copy.is_some() && (self.copy_is_fresh || is_busy || (node_is_ready && !converged)) {
+            true => None,
+            false => Some(self.reader.offer(ports, identity, copy).await),
+        };
+        self.copy_is_fresh = kept.is_none() && matches!(offered, Some(Ok(_)));
+        self.rest = Duration::from_secs(match &offered {
+            Some(Ok(_)) if converged => 300,
+            Some(Err(_)) if converged => 60,
+            _ if is_busy => 2,
+            _ => 10,
+        });
+        if let Some((kept, node)) = &kept {
+            self.board.set_node(node.clone(), kept.status());
+        }
+        let verdict = trial.and_then(|trial| self.verdict(trial, ports.host.now()));
+        Ok(Seen { kept, offered, requested, node_is_ready, verdict })
+    }
+
+    fn decide(_: &Identity, seen: &Seen) -> Next<Act, Arc<Node>> {
+        let (kept, node) = match (&seen.requested, &seen.kept, &seen.offered) {
+            (Some((requested, _)), ..) => return Next::act(Act::Try(requested.clone())),
+            (None, Some(kept), _) => kept,
+            (None, None, Some(Ok((new, _)))) => return Next::act(Act::Take(new.clone())),
+            (None, None, Some(Err(finding))) => return Next::Wait(finding.clone()),
+            (None, None, None) => return Next::Do(Vec::new()),
+        };
+        let held = || Kept { converged: true, trial: None, ..kept.clone() };
+        match (kept.trial.as_ref().zip(seen.verdict.as_ref()), &seen.offered) {
+            (Some((_, Ok(()))), _) => Next::act(Act::Hold(held())),
+            (Some((trial, Err(why))), _) => {
+                let rolled_back = Some(RolledBack { sha256: text::sha256_hex(&kept.text), why: why.clone() });
+                Next::act(Act::RollBack(Kept { text: trial.last_good.clone(), rolled_back, ..held() }))
+            }
+            (None, _) if !kept.converged && seen.node_is_ready => Next::act(Act::Hold(held())),
+            (None, Some(Ok((new, _)))) if !kept.converged && new.differs_from(kept) => {
+                Next::act(Act::Take(new.clone()))
+            }
+            (None, _) => Next::Ready(node.clone(), format!("{} ({})", kept.boot.store, kept.summary())),
+        }
+    }
+
+    async fn apply(&mut self, ports: &Ports, identity: &Identity, act: &Act) -> Result<(), Finding> {
+        let (Act::Take(kept) | Act::Hold(kept) | Act::Try(kept) | Act::RollBack(kept)) = act;
+        self.changed = Instant::now();
+        state::save(ports, &identity.instance.id, kept).await?;
+        if matches!(act, Act::Try(_)) {
+            self.board.fulfil(kept);
+        }
+        self.copy_is_fresh |= matches!(act, Act::RollBack(_));
+        Ok(())
+    }
+
+    fn notes(_: &Identity, seen: &Seen) -> Vec<Finding> {
+        let Some((kept, _)) = &seen.kept else { return Vec::new() };
+        Vec::from_iter(match &seen.offered {
+            Some(Err(finding)) => Some(finding.clone().with("meanwhile", "the node uses its last good config")),
+            Some(Ok((new, _))) if kept.converged && new.differs_from(kept) => {
+                let finding = match kept.rolled_back.as_ref().filter(|it| it.sha256 == text::sha256_hex(&new.text)) {
+                    Some(it) => {
+                        Finding::new(Code::ConfigRolledBack, "this node tried the store's cluster.toml, and went back")
+                            .with("because", &it.why)
+                    }
+                    None => Finding::new(
+                        Code::ConfigPending,
+                        "the store has a new cluster.toml, which this node has not taken",
+                    ),
+                };
+                Some(finding.with("in use", kept.summary()).with("in the store", new.summary()))
+            }
+            Some(Ok(_)) | None => None,
+        })
+    }
+
+    fn preview(_: &Identity, seen: &Seen) -> Option<Arc<Node>> {
+        let offered = seen.offered.as_ref().and_then(|offered| offered.as_ref().ok());
+        Some(seen.requested.as_ref().or(offered).or(seen.kept.as_ref())?.1.clone())
+    }
+
+    fn is_bookkeeping(act: &Act) -> bool {
+        matches!(act, Act::Hold(_))
+    }
+
+    fn rest(&self) -> Duration {
+        self.rest
+    }
+}

@@ -1,0 +1,48 @@
+//! Taking this instance's address out of the names that it published. A member's own names stay with its slot.
+
+use super::records::Wanted;
+use super::{API_NAMES, Kept, OWN_NAMES, Published};
+use crate::finding::Finding;
+use crate::names::{InstanceId, ZoneId};
+use crate::ports::{Change, Outcome, Ports, RecordSet};
+use crate::state;
+use std::fmt;
+
+#[derive(Clone)]
+pub struct Withdrawal(ZoneId, Wanted);
+
+impl fmt::Display for Withdrawal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "take this node's address out of {}", self.1.name)
+    }
+}
+
+pub async fn withdrawals(ports: &Ports, instance: &InstanceId) -> Result<Vec<Withdrawal>, Finding> {
+    let api = state::load::<Kept<API_NAMES>>(ports, instance).await?.map(|kept| kept.0);
+    let own = state::load::<Kept<OWN_NAMES>>(ports, instance).await?.map(|kept| kept.0);
+    let each = |Published { zone, records }| records.into_iter().map(move |record| Withdrawal(zone.clone(), record));
+    Ok(api.into_iter().chain(own).flat_map(each).filter(|it| it.1.shared || !it.needs_slot()).collect())
+}
+
+impl Withdrawal {
+    pub fn needs_slot(&self) -> bool {
+        self.1.mark.contains("member/")
+    }
+
+    /// Only sets that are still exactly ours are deleted.
+    pub async fn apply(&self, ports: &Ports, region: &str) -> Outcome<()> {
+        let Self(zone, wanted) = self;
+        let is_ours = |set: &RecordSet| {
+            let addresses = wanted.addresses_of(&set.kind).into_iter().map(|address| address.to_string());
+            let values = if set.kind == "TXT" { vec![wanted.mark.clone()] } else { addresses.collect() };
+            set.values == values
+                && set.routing.is_none()
+                && set.multivalue == wanted.shared.then(|| wanted.mark.clone())
+        };
+        let sets = ports.route53.records(region, zone, &wanted.name).await?;
+        match Vec::from_iter(sets.into_iter().filter(is_ours).map(Change::Delete)) {
+            none if none.is_empty() => Ok(()),
+            changes => ports.route53.change(region, zone, &changes).await.map(drop),
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! Taking away what the agent made: all of it for `agent reset`, or another node's identity on a cloned disk.
+//!
+//! No step reads, writes or deletes anything on etcd's volumes. Each can be repeated.
+
+use crate::finding::{Code, Finding};
+use crate::names::{InstanceId, VolumeId};
+use crate::node::Instance;
+use crate::originals::{self, Sysctls};
+use crate::phases::dns::Withdrawal;
+use crate::phases::service::{self, UnitSeen};
+use crate::ports::{Disk, Outcome, Ports, Verb};
+use crate::render::kubelet::UNIT as KUBELET;
+use crate::{paths, state};
+use ipnet::IpNet;
+use std::collections::BTreeMap;
+use std::fmt;
+
+#[derive(Clone)]
+pub enum Step {
+    Withdraw(Withdrawal),
+    Stop(&'static str),
+    Disable(&'static str),
+    RemovePods,
+    Unmount(String),
+    Detach(VolumeId, Disk),
+    Remove(String),
+    /// With whether a file was there before.
+    PutBack(String, bool),
+    PutBackSysctl(String),
+    RemoveNatRule(IpNet),
+    Reload,
+    Restart(&'static str),
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Withdraw(withdrawal) => withdrawal.fmt(f),
+            Self::Stop(unit) => write!(f, "stop {unit}"),
+            Self::Disable(unit) => write!(f, "disable {unit}"),
+            Self::RemovePods => write!(f, "stop and remove every pod"),
+            Self::Unmount(path) => write!(f, "unmount {path}"),
+            Self::Detach(volume, _) => write!(f, "detach {volume}, with its data"),
+            Self::Remove(path) | Self::PutBack(path, false) => write!(f, "remove {path}"),
+            Self::PutBack(path, true) => write!(f, "put back the earlier {path}"),
+            Self::PutBackSysctl(key) => write!(f, "put back the earlier {key}"),
+            Self::RemoveNatRule(range) => write!(f, "remove the NAT rule for {range}"),
+            Self::Reload => write!(f, "reload systemd"),
+            Self::Restart(unit) => write!(f, "restart {unit}"),
+        }
+    }
+}
+
+impl Step {
+    pub async fn apply(&self, ports: &Ports, Instance { id, region, .. }: &Instance) -> Result<(), Finding> {
+        match self {
+            Self::Withdraw(withdrawal) => withdrawal.apply(ports, region).await?,
+            Self::Stop(unit) => {
+                service::apply(ports, &service::Act::Run(Verb::Stop, unit)).await?;
+                let seen = UnitSeen::read(ports, unit).await?;
+                seen.is_stopped().then_some(()).ok_or_else(|| seen.failing("has not stopped yet"))?;
+            }
+            Self::Disable(unit) => ports.systemd.disable(unit).await?,
+            Self::RemovePods => {
+                for pod in ports.network.pods(paths::CONTAINERD_SOCKET).await? {
+                    ports.network.remove_pod(paths::CONTAINERD_SOCKET, &pod).await?;
+                }
+            }
+            Self::Unmount(path) => ports.disks.unmount(path).await?,
+            Self::Detach(volume, disk) if ports.disks.is_in_use(disk).await? => {
+                return Err(Finding::new(Code::MountInTheWay, format!("something still uses {volume} ({disk})")));
+            }
+            Self::Detach(volume, _) => ports.ec2.detach(region, volume, id).await?,
+            Self::Remove(path) => ports.files.remove(path).await?,
+            Self::PutBack(path, _) => originals::put_back(ports, path).await?,
+            Self::PutBackSysctl(key) => Sysctls::put_back(ports, id, key).await?,
+            Self::RemoveNatRule(range) => ports.host.stop_keeping_sources(*range).await?,
+            Self::Reload => ports.systemd.reload().await?,
+            Self::Restart(unit) => service::apply(ports, &service::Act::Run(Verb::Restart, unit)).await?,
+        }
+        Ok(())
+    }
+}
+
+/// The credentials that kubelet made for itself, if it did so for a cluster that the agent joined it to.
+pub async fn kubelets_credentials(ports: &Ports, written: &BTreeMap<String, bool>) -> Outcome<Vec<Step>> {
+    if written.get(paths::CLUSTER_CA) != Some(&false) {
+        return Ok(Vec::new());
+    }
+    let names = ports.files.list(paths::KUBELET_PKI).await?.into_iter().filter(|name| name.starts_with("kubelet"));
+    let mut paths: Vec<_> = names.map(|name| format!("{}/{name}", paths::KUBELET_PKI)).collect();
+    paths.extend(ports.files.read(paths::KUBECONFIG).await?.map(|_| paths::KUBECONFIG.into()));
+    Ok(paths.into_iter().filter(|path| !written.contains_key(path)).map(Step::Remove).collect())
+}
+
+/// The agent's records. The config goes last, since it says whose disk this is.
+pub async fn records(ports: &Ports) -> Outcome<Vec<Step>> {
+    let mut names = ports.files.list(paths::STATE).await?;
+    names.retain(|name| name.ends_with(".json") || name == "snapshot.db");
+    names.sort_by_key(|name| name == "config.json");
+    Ok(names.iter().map(|name| Step::Remove(format!("{}/{name}", paths::STATE))).collect())
+}
+
+/// What it takes for a disk that was another node's to start as a new one, with none of that node's keys.
+pub async fn of_a_clone(ports: &Ports, instance: &InstanceId) -> Outcome<Vec<Step>> {
+    if state::writer::<crate::phases::config::Kept>(ports).await?.is_none_or(|writer| writer == *instance) {
+        return Ok(Vec::new());
+    }
+    let written = originals::list(ports).await?;
+    let is_personal =
+        |path: &str| ["/etc/kubernetes/", paths::KUBELET_PKI, paths::CNI_DIR].iter().any(|it| path.starts_with(it));
+    let mut files: Vec<_> = written.iter().filter(|(path, _)| is_personal(path)).collect();
+    // The CA's absence is how kubelet's credentials are known to be ours.
+    files.sort_by_key(|(path, _)| *path == paths::CLUSTER_CA);
+    let files = files.into_iter().map(|(path, existed)| Step::PutBack(path.clone(), *existed));
+    let mut steps: Vec<_> = kubelets_credentials(ports, &written).await?.into_iter().chain(files).collect();
+    if !steps.is_empty() && !UnitSeen::read(ports, KUBELET).await?.is_stopped() {
+        steps.insert(0, Step::Stop(KUBELET));
+    }
+    steps.extend(records(ports).await?);
+    Ok(steps)
+}

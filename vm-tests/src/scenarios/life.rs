@@ -1,0 +1,153 @@
+//! A running node: drift, a pause, new configs, leaving and coming back. It holds a slot, so that volumes are part of each.
+
+use super::member::{ready_node, run_pod};
+use super::{Suite, ensure_eq};
+use crate::guest::{Guest, Launch, PATIENCE};
+use crate::lab::Lab;
+use crate::process::{Run, eventually};
+use agent_core::finding::Code;
+use agent_core::paths;
+use agent_sim::example;
+use anyhow::{Result, ensure};
+
+pub const SUITE: Suite = Suite {
+    name: "life",
+    by_default: false,
+    boot,
+    scenarios: &[
+        ("drift-waits-for-a-pause", drift),
+        ("bad-config-is-rolled-back", bad_config),
+        ("good-config-is-applied", good_config),
+        ("reset-and-rejoin-three-times", reset),
+        ("disk-is-cloned", cloned),
+    ],
+};
+
+/// Every file that the agent could have touched, and the settings that it changes.
+const MACHINE: &str = "(find /etc /var/lib/kubelet/config.yaml /var/lib/kubelet/pki /var/lib/bootstrap-agent -xdev \\( -type f -o -type l \\) \
+    -printf '%p %m %s\\n' 2> /dev/null || true) | sort; cat /proc/sys/net/ipv4/ip_forward; iptables -t nat -S POSTROUTING | grep -c bootstrap-agent || true";
+
+fn boot(lab: &Lab) -> Result<Guest> {
+    let user_data = example::user_data("control-plane").split("runcmd:").next().map(Vec::from);
+    let guest = Guest::launch(lab, Launch { user_data, ..Launch::default() })?;
+    eventually(PATIENCE, "the end of cloud-init", || guest.sh("test -e /run/cloud-init/result.json"))?;
+    guest.sh(&format!("({MACHINE}) > /root/untouched; systemctl start bootstrap-agent"))?;
+    guest.converges().map(|_| guest)
+}
+
+fn marker(lab: &Lab) -> String {
+    format!("{}/marker", paths::mount_point(&lab.cloud.lock().volume_of("main", 'a')))
+}
+
+fn drift(lab: &Lab, guest: &mut Guest) -> Result<()> {
+    let (name, events) = (example::record("etcd-a"), paths::mount_point(&lab.cloud.lock().volume_of("events", 'a')));
+    let bystanders =
+        || guest.sh("systemctl show -p InvocationID containerd; stat -c '%i %z' /etc/containerd/config.toml");
+    let (before, machine) = (bystanders()?, guest.sh(MACHINE)?);
+    guest.sh(&format!(
+        "agent pause --for 1h; rm {}; echo '# theirs' >> {}; systemctl disable --now kubelet
+         echo 0 > /proc/sys/net/ipv4/ip_forward; umount {events}; systemctl restart bootstrap-agent",
+        paths::CNI_CONFIG,
+        paths::KUBELET_CONFIG,
+    ))?;
+    lab.cloud.lock().route53.first_zone().remove(&name, "A");
+    lab.dns.flush_cache()?;
+    guest.names(Code::Paused, &["repairs are paused until 20", "mount it at"])?;
+    guest.sh(&format!(
+        "not systemctl is-active kubelet; not mountpoint {events}; grep 0 /proc/sys/net/ipv4/ip_forward"
+    ))?;
+    let since = guest.sh("date +%s; agent resume > /dev/null")?;
+    eventually(PATIENCE, "the repairs", || {
+        // The name was missing, and is now cached as that.
+        lab.dns.flush_cache()?;
+        guest.sh(&format!("resolvectl flush-caches; agent wait --timeout 20s; mountpoint {events}"))?;
+        ensure_eq!(lab.cloud.lock().route53.first_zone().listed(&name, "A"), [guest.address.to_string()]);
+        ensure_eq!(guest.sh(MACHINE)?, machine);
+        Ok(())
+    })?;
+    ensure_eq!(bystanders()?, before);
+    let log = guest.sh(&format!("journalctl -u bootstrap-agent --since @{since} -o cat"))?;
+    for repair in [
+        "write /etc/cni",
+        "write /var/lib/kubelet",
+        "enable kubelet",
+        "start kubelet",
+        "set net.ipv4",
+        "mount it",
+        "publish",
+    ] {
+        ensure!(log.contains(repair), "the journal has no {repair:?}:\n{log}");
+    }
+    ready_node(lab, guest).map(drop)
+}
+
+fn publish(lab: &Lab, lines: &str) {
+    let table = "[groups.control-plane]";
+    lab.cloud.lock().store("cluster.toml", example::CONFIG.replace(table, &format!("{table}\n{lines}")));
+}
+
+fn bad_config(lab: &Lab, guest: &mut Guest) -> Result<()> {
+    let state = || {
+        guest.sh("systemctl show -p InvocationID kubelet; cat /proc/sys/vm/swappiness /etc/systemd/system/kubelet.service.d/*")
+    };
+    let before = state()?;
+    publish(lab, &format!("{}\nsysctls = {{ \"vm.swappiness\" = 1 }}", example::BAD_FLAG));
+    guest.sh("systemctl restart bootstrap-agent")?;
+    guest.names(Code::ConfigPending, &["agent apply"])?;
+    let plan = guest.sh("agent plan")?;
+    for words in
+        ["Changes foreseen: 0.", "+kubelet_flags", "would set vm.swappiness to 1", "would restart kubelet.service"]
+    {
+        ensure!(plan.contains(words), "no {words:?} in:\n{plan}");
+    }
+    ensure_eq!(state()?, before);
+    let said = guest.sh("not agent apply --timeout 45s")?;
+    ensure!(said.contains("going back to its last good config") && said.contains("no-such-flag"), "{said}");
+    guest.converges()?;
+    guest.names(Code::ConfigRolledBack, &["no-such-flag"])?;
+    ensure_eq!(state()?.split_once('\n').map(|it| it.1), before.split_once('\n').map(|it| it.1));
+    ready_node(lab, guest).map(drop)
+}
+
+fn good_config(lab: &Lab, guest: &mut Guest) -> Result<()> {
+    publish(lab, "kubelet = { maxPods = 33 }");
+    guest.sh("agent apply; agent apply | grep 'No config is pending'")?;
+    ensure_eq!(ready_node(lab, guest)?["status"]["capacity"]["pods"], "33");
+    Ok(())
+}
+
+fn reset(lab: &Lab, guest: &mut Guest) -> Result<()> {
+    run_pod(lab, guest)?;
+    guest.sh(&format!(
+        "echo precious > {}; not agent reset; systemctl is-active kubelet bootstrap-agent",
+        marker(lab)
+    ))?;
+    for _ in 0..3 {
+        guest.sh(&format!(
+            "agent reset --yes; diff /root/untouched <({MACHINE}); not pgrep 'kubelet|containerd-shim'"
+        ))?;
+        eventually(PATIENCE, "the unplug", || guest.sh("[ $(lsblk -dn | wc -l) = 1 ]"))?;
+        lab.kubectl(&format!("delete node {}", guest.id)).text()?;
+        guest.sh("systemctl start bootstrap-agent")?;
+        guest.converges()?;
+        ready_node(lab, guest)?;
+        ensure_eq!(guest.sh(&format!("cat {}", marker(lab)))?, "precious");
+    }
+    Ok(())
+}
+
+fn cloned(lab: &Lab, guest: &mut Guest) -> Result<()> {
+    let keys = |guest: &Guest| {
+        guest.sh(&format!("sha256sum {} {}; sync", paths::KUBELET_CERTIFICATE, paths::KUBELET_SERVING_PAIR[0]))
+    };
+    guest.converges()?;
+    let (old_keys, old_id) = (keys(guest)?, guest.id.clone());
+    guest.terminate(lab)?;
+    *guest = Guest::launch(lab, Launch { disk_of: Some(old_id.clone()), ..Launch::from_image("control-plane", 'a') })?;
+    guest.converges()?;
+    ensure!(keys(guest)?.lines().all(|key| !old_keys.contains(key)), "a key is used again");
+    guest.sh(&format!(
+        "test -e /root/untouched; not grep -r {old_id} /etc/kubernetes /etc/systemd /var/lib/bootstrap-agent"
+    ))?;
+    ready_node(lab, guest).map(drop)
+}
