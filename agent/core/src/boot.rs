@@ -60,7 +60,9 @@ impl BootConfig {
         let mut found = if ["content-type:", "mime-version:", "from "].into_iter().any(starts) {
             // With a binary part, it is not text as a whole.
             let raw = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii_start();
-            from_mime(if decoded.is_ok() { text.as_bytes() } else { raw }, room)?
+            // To MIME, a line of blanks does not end the headers.
+            let trimmed: String = text.lines().flat_map(|line| [line.trim_end(), "\n"]).collect();
+            from_mime(if decoded.is_ok() { trimmed.as_bytes() } else { raw }, room)?
         } else if starts("#cloud-config") {
             from_cloud_config(text, room)?
         } else if !starts("#") && text.contains("write_files:") || starts("# cloud-config") {

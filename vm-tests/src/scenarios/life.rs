@@ -105,7 +105,7 @@ fn bad_config(lab: &Lab, guest: &mut Guest) -> Result<()> {
     ensure!(said.contains("going back to its last good config") && said.contains("no-such-flag"), "{said}");
     guest.converges()?;
     guest.names(Code::ConfigRolledBack, &["no-such-flag"])?;
-    ensure_eq!(state()?.split_once('\n').map(|it| it.1), before.split_once('\n').map(|it| it.1));
+    ensure!(state()?.lines().skip(1).eq(before.lines().skip(1)), "the old settings are not back");
     ready_node(lab, guest).map(drop)
 }
 

@@ -106,7 +106,7 @@ fn is_settled(status: &Status) -> bool {
 impl Life {
     async fn begin(world: World, seed: u64) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
-        let shape = match seed % 8 {
+        let shape = match seed % 12 {
             0 => Shape::Stacked,
             1 => Shape::DedicatedEtcd,
             _ => Shape::Joined,

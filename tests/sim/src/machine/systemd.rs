@@ -48,6 +48,10 @@ impl Machine {
     pub fn reload(&mut self) {
         for name in [CONTAINERD, KUBELET] {
             self.service(name).loaded = self.unit_text(name);
+            // One that keeps exiting is started again from what is loaded now.
+            if self.crash(name).is_some() && self.service(name).running.take().is_some() {
+                self.start(name);
+            }
         }
     }
 
