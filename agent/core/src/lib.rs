@@ -9,6 +9,7 @@ pub mod admin;
 pub mod boot;
 pub mod bundle;
 pub mod config;
+mod deadline;
 pub mod doctor;
 pub mod engine;
 pub mod etcd;

@@ -2,9 +2,9 @@
 
 use crate::engine::Board;
 use crate::finding::{Code, Finding};
-use crate::paths;
 use crate::ports::{Content, Outcome, Ports};
 use crate::status::timestamp;
+use crate::{deadline, paths};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
@@ -30,8 +30,10 @@ pub(crate) async fn current(ports: &Ports, board: &Board) -> Outcome<Option<Paus
     // A file that says nothing sensible is still somebody's wish for a pause.
     let pause =
         ports.files.read(paths::PAUSE).await?.map(|file| serde_json::from_slice(&file.bytes).unwrap_or_default());
-    let end = |pause: &Pause| humantime::parse_rfc3339(pause.until.as_ref()?).ok();
-    let pause = pause.filter(|pause| end(pause).is_none_or(|end| end > ports.host.now()));
+    let time = |text: &str| humantime::parse_rfc3339(text).ok();
+    let has_ended =
+        |it: &Pause| Some(deadline::has_passed(time(&it.since)?, time(it.until.as_ref()?)?, ports.host.now()));
+    let pause = pause.filter(|pause| has_ended(pause) != Some(true));
     board.set_pause(pause.clone());
     Ok(pause)
 }

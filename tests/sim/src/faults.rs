@@ -99,6 +99,8 @@ pub struct Faults {
     pub calls: Vec<Call>,
     /// Reads that go well are left out of `calls`, unless they are of AWS. Long runs could not hold them.
     pub is_terse: bool,
+    /// Most local reads take no time, which makes a run much cheaper.
+    pub is_long: bool,
     pub total: usize,
     /// How many calls a rule has hit.
     pub hits: usize,
@@ -139,6 +141,11 @@ impl Faults {
             self.log(caller, action, target, fault.clone());
         }
         fault
+    }
+
+    /// Whether other work gets its turn before a local call. In a long run, that is before every change and some reads.
+    pub fn takes_time(&self, action: &str) -> bool {
+        !self.is_long || self.total.is_multiple_of(5) || is_change(action)
     }
 
     /// Puts something that happens to an instance into the log.

@@ -29,7 +29,7 @@ impl Launch {
 async fn converge(world: &World, size: usize) -> Vec<Instance> {
     world.cloud(|cloud| {
         cloud.store("cluster.toml", example::with_node_records(example::CONFIG));
-        (cloud.route53.sync_delay, cloud.faults.is_terse) = (SYNC, true);
+        (cloud.route53.sync_delay, cloud.faults.is_terse, cloud.faults.is_long) = (SYNC, true, true);
     });
     let nodes: Vec<_> = (0..size).map(|_| world.worker()).collect();
     for node in &nodes {

@@ -77,8 +77,9 @@ impl Pending {
         } else if let Some(pause) = board.status(ports.host.now()).paused {
             return Err(format!("{}; run `agent resume` first", pause.describe()).into());
         }
-        let ends = ports.host.now().checked_add(timeout).ok_or(String::from("the timeout is too long"))?;
-        board.request(self.in_use.trying(&self.text, ends));
+        let now = ports.host.now();
+        let ends = now.checked_add(timeout).ok_or(String::from("the timeout is too long"))?;
+        board.request(self.in_use.trying(&self.text, now, ends));
         Ok(())
     }
 }

@@ -81,8 +81,8 @@ pub fn live(seed: u64) -> Tally {
             life.watch(secs(120)).await;
         }
         // Rapid strikes cut boots short, and slow ones hit nodes that are at rest.
-        let longest_pause = [500, 2000, 8000][life.random.usize(..3)];
-        for _ in 0..life.random.usize(40..240) {
+        let longest_pause = [300, 1200, 5000][life.random.usize(..3)];
+        for _ in 0..life.random.usize(100..300) {
             let pause = Duration::from_millis(life.random.u64(..longest_pause));
             life.watch(pause).await;
             life.strike().await;
@@ -106,7 +106,7 @@ fn is_settled(status: &Status) -> bool {
 impl Life {
     async fn begin(world: World, seed: u64) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
-        let shape = match seed % 12 {
+        let shape = match seed % 16 {
             0 => Shape::Stacked,
             1 => Shape::DedicatedEtcd,
             _ => Shape::Joined,
@@ -123,13 +123,14 @@ impl Life {
             (cloud.ec2.lag, cloud.ec2.latency) = (secs(random.u64(..20)), secs(random.u64(1..10)));
             cloud.route53.sync_delay = secs(random.u64(5..60));
             (cloud.faults.noise, cloud.faults.is_terse) = (Some((random.fork(), random.f64() / 8.0)), true);
+            cloud.faults.is_long = true;
             state.events_arrive = random.f64();
         });
         let mut life = Self { world, shape, random, nodes: Vec::new(), damage: Vec::new(), tally: Tally::default() };
         life.set_traps();
         let members = ZONES.map(|zone| (if shape == Shape::DedicatedEtcd { "etcd" } else { "control-plane" }, zone));
         let servers = (shape == Shape::DedicatedEtcd).then_some(("control-plane", 'a'));
-        let workers = std::iter::repeat_n(("nodes", 'b'), life.random.usize(1..6));
+        let workers = std::iter::repeat_n(("nodes", 'b'), life.random.usize(2..7));
         for (group, zone) in members.into_iter().chain(servers).chain(workers) {
             let instance = life.launch(group, zone);
             life.nodes.push(Node { group, zone, instance, spoke: Instant::now() });

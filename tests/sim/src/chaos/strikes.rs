@@ -55,7 +55,7 @@ impl Life {
     pub(super) async fn strike(&mut self) {
         let index = self.random.usize(..self.nodes.len());
         let (id, is_member) = (self.nodes[index].instance.id.clone(), index < ZONES.len());
-        let event = match self.random.u8(..34) {
+        let event = match self.random.u8(..33) {
             0..4 => {
                 self.nodes[index].restart_agent();
                 "the agent is killed"
@@ -72,7 +72,7 @@ impl Life {
                 self.nodes[index].instance.machine(|machine| machine.is_cut_off = !machine.is_cut_off);
                 "its link to the others goes down or up"
             }
-            30 | 31 => self.operate(index).await,
+            30 => self.operate(index).await,
             _ => {
                 let error = self.random.i64(-7200..7200);
                 self.nodes[index].instance.machine(|machine| machine.clock_error = error);
@@ -123,10 +123,10 @@ impl Life {
 
     /// A command may fail halfway, as any call may.
     async fn operate(&mut self, index: usize) -> &'static str {
-        let (node, length) = (&mut self.nodes[index], Some(crate::secs(self.random.u64(..90))));
+        let (node, length) = (&mut self.nodes[index], crate::secs(self.random.u64(..60)));
         let patience = crate::secs(10);
         match self.random.u8(..3) {
-            0 => drop(timeout(patience, node.instance.pause(length)).await),
+            0 => drop(timeout(patience, node.instance.pause(Some(length))).await),
             1 => {
                 _ = timeout(patience, node.instance.reset()).await;
                 node.restart_agent();
@@ -137,7 +137,7 @@ impl Life {
                 let good = self.world.cloud(|cloud| cloud.stored("cluster.toml")).unwrap();
                 let table = format!("[groups.{}]", node.group);
                 self.world.cloud(|cloud| cloud.edit_config(&table, &format!("{table}\n{}", example::BAD_FLAG)));
-                _ = timeout(patience, node.instance.apply()).await;
+                _ = timeout(patience, node.instance.apply_within(length)).await;
                 self.world.cloud(|cloud| cloud.store("cluster.toml", good));
                 return "an operator applies a bad config";
             }

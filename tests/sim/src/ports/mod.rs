@@ -47,7 +47,9 @@ impl SimPorts {
         };
         // An adapter's own deadline ends a remote call. Nothing ends a read from a hung disk.
         let stall = |time: Duration| sleep(if host.is_some() { time / 16 } else { time });
-        sleep(Duration::from_millis(if host.is_some() { 30 } else { 1 })).await;
+        if host.is_some() || self.world.cloud(|cloud| cloud.faults.takes_time(action)) {
+            sleep(Duration::from_millis(if host.is_some() { 30 } else { 1 })).await;
+        }
         let effect = self.admit(action, target);
         match &effect {
             Some(Effect::Drop(step)) => return silence(*step).await,

@@ -16,7 +16,7 @@ use crate::node::Node;
 use crate::ports::Ports;
 use crate::status::{ConfigStatus, timestamp};
 use crate::store::CLUSTER_CONFIG;
-use crate::{state, text};
+use crate::{deadline, state, text};
 use serde::{Deserialize, Serialize};
 use std::time::{Duration, SystemTime};
 use std::{fmt, sync::Arc};
@@ -42,6 +42,7 @@ pub struct Kept {
 #[derive(Clone, Serialize, Deserialize)]
 struct Trial {
     last_good: String,
+    began: SystemTime,
     ends: SystemTime,
 }
 
@@ -83,9 +84,9 @@ impl Kept {
     }
 
     /// With `text` on trial. A trial that is under way is abandoned, and its config is never the one to go back to.
-    pub fn trying(&self, text: &str, ends: SystemTime) -> Self {
+    pub fn trying(&self, text: &str, began: SystemTime, ends: SystemTime) -> Self {
         let last_good = self.trial.as_ref().map_or(&self.text, |trial| &trial.last_good).clone();
-        Self { text: text.into(), trial: Some(Trial { last_good, ends }), rolled_back: None, ..self.clone() }
+        Self { text: text.into(), trial: Some(Trial { last_good, began, ends }), rolled_back: None, ..self.clone() }
     }
 
     fn summary(&self) -> String {
@@ -144,7 +145,7 @@ impl ConfigPhase {
     fn verdict(&self, trial: &Trial, now: SystemTime) -> Option<Result<(), String>> {
         match self.board.ready_for() {
             Some(ready) => (ready.min(self.changed.elapsed()) >= SETTLES).then_some(Ok(())),
-            None => (now > trial.ends).then(|| Err(self.board.holdup(now))),
+            None => deadline::has_passed(trial.began, trial.ends, now).then(|| Err(self.board.holdup(now))),
         }
     }
 }
