@@ -8,19 +8,17 @@ use agent_core::ports::{ApiAccess, Credential};
 use agent_host::{Imds, LinuxDisks, LinuxFiles, LinuxHost, LinuxNetwork, SystemBus};
 use agent_sim::{contracts, example};
 use anyhow::{Result, anyhow, ensure};
-use std::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
 
 const USER_DATA: &[u8] = b"\x1f\x8b\x00\xff";
 
 /// The guest has joined. Its agent is stopped and its kubelet is left masked.
 pub fn check(lab: &Lab, guest: &Guest) -> Result<()> {
-    let (listener, mut program) = (TcpListener::bind((GATEWAY, 0))?, std::fs::File::open("/proc/self/exe")?);
-    let port = listener.local_addr()?.port();
-    std::thread::spawn(move || std::io::copy(&mut program, &mut listener.accept()?.0));
-    guest.sh(&format!(
+    guest.upload("/proc/self/exe".as_ref(), "/root/lab")?;
+    guest.sh(
         "systemctl stop bootstrap-agent; systemctl disable --now kubelet; rm -r /etc/systemd/system/kubelet.service*
-         systemctl daemon-reload; cat < /dev/tcp/{GATEWAY}/{port} > /root/lab; chmod +x /root/lab"
-    ))?;
+         systemctl daemon-reload; chmod +x /root/lab",
+    )?;
     let mut cloud = lab.cloud.lock();
     let volume = cloud.ec2.create("us-west-2a", Default::default());
     cloud.attach(&volume, &guest.id, "/dev/sdf").map_err(|error| anyhow!(error.message))?;
@@ -38,7 +36,9 @@ pub fn inside_a_guest(instance: &str, serial: &str) -> Result<()> {
         credential: Credential::Token(Secret::new(example::TOKEN)),
     };
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        contracts::metadata(&Imds::new(&format!("http://{}", crate::lab::METADATA))?, instance, USER_DATA).await;
+        // The lab's shell ignores SIGCHLD, and exit codes would be lost. Any handler undoes that.
+        drop(signal(SignalKind::child())?);
+        contracts::metadata(&Imds::new(&[&format!("http://{}", crate::lab::METADATA)])?, instance, USER_DATA).await;
         contracts::host(&LinuxHost::default()).await;
         contracts::disks(&LinuxDisks, serial).await;
         contracts::systemd(&SystemBus::default(), &LinuxFiles).await;

@@ -22,8 +22,11 @@ pub const PARENT_SERVER: &str = "172.20.0.3";
 /// Route 53's name servers.
 pub const ROUTE53_SERVER: &str = "172.20.0.4";
 pub const METADATA: &str = "169.254.169.254";
+pub const GATEWAY_6: &str = "2001:db8::1";
+const METADATA_6: &str = "fd00:ec2::254";
 pub const BRIDGE: &str = "vpc";
 pub const MTU: u32 = 9001;
+const DNSMASQ: &str = "--keep-in-foreground --conf-file=/dev/null --pid-file= --user=root --log-facility=-";
 pub const KUBECONFIG: &str = "super-admin.conf";
 
 pub struct Lab<'a> {
@@ -33,7 +36,7 @@ pub struct Lab<'a> {
     /// One on the host, for guests that only join.
     pub control_plane: Option<ControlPlane>,
     _dhcp: Daemon,
-    _servers: tokio::runtime::Runtime,
+    servers: tokio::runtime::Runtime,
 }
 
 /// Where a lab's files and programs are.
@@ -99,9 +102,32 @@ impl<'a> Lab<'a> {
         let cloud = SharedCloud::new(cloud);
         crate::router::start(&cloud)?;
         let servers = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-        servers.block_on(aws::serve(&cloud))?;
+        servers.block_on(aws::serve(&cloud, GATEWAY, METADATA))?;
         let dns = Dns::start(&place, &cloud, &servers)?;
-        Ok(Self { _dhcp: dhcp(&place)?, place, cloud, dns, control_plane, _servers: servers })
+        Ok(Self { _dhcp: dhcp(&place)?, place, cloud, dns, control_plane, servers })
+    }
+
+    /// AWS, the metadata service and DNS over IPv6 too. Only a suite that needs it asks, since some hosts have none.
+    pub fn serve_ipv6(&self) -> Result<Daemon> {
+        let addresses = [GATEWAY_6, METADATA_6].map(|ip| format!("address add {ip}/64 dev {BRIDGE} nodad\n"));
+        command("ip", "-batch -").text_from(&addresses.concat())?;
+        self.servers.block_on(aws::serve(&self.cloud, GATEWAY_6, METADATA_6))?;
+        let options = format!(
+            "{DNSMASQ} --no-resolv --no-hosts --bind-interfaces --listen-address={GATEWAY_6} --server={RESOLVER}"
+        );
+        command("dnsmasq", &options).daemon(&self.place.path("dns-forwarder.log"))
+    }
+
+    /// The guests' image with other files in it, each a path there and a file here.
+    pub fn image_with(&self, files: &[(String, PathBuf)]) -> Result<PathBuf> {
+        let image = self.place.path("disks/altered.img");
+        command("cp", "--sparse=always").arg(self.place.cache.image()).arg(&image).text()?;
+        let replace = |(path, file): &(String, PathBuf)| {
+            let (directory, name) = path.rsplit_once('/').unwrap_or_default();
+            format!("cd {directory}\nrm {name}\nwrite {file:?} {name}\n")
+        };
+        command("debugfs", "-w -f -").arg(&image).text_from(&files.iter().map(replace).collect::<String>())?;
+        Ok(image)
     }
 
     pub fn kubectl(&self, words: &str) -> Command {
@@ -129,7 +155,7 @@ impl<'a> Lab<'a> {
 fn dhcp(place: &Place) -> Result<Daemon> {
     // cloud-init's client and networkd's send different client ids, and would otherwise get two addresses.
     let options = format!(
-        "--keep-in-foreground --conf-file=/dev/null --pid-file= --user=root --log-facility=- --port=0 --interface={BRIDGE} \
+        "{DNSMASQ} --port=0 --interface={BRIDGE} \
          --leasefile-ro --no-ping --dhcp-authoritative --dhcp-ignore-clid --dhcp-range=172.20.0.0,static,255.255.0.0 \
          --dhcp-option=option:router,{GATEWAY} --dhcp-option=option:dns-server,{RESOLVER}"
     );

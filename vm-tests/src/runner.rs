@@ -66,7 +66,7 @@ pub fn test(cache: &Cache, selection: &Selection) -> Result<()> {
     let work: Vec<(&dyn AnySuite, Vec<&str>)> = SUITES.iter().map(|suite| (*suite, chosen(*suite))).collect();
     let total: usize = work.iter().map(|(_, names)| names.len()).sum();
     if work.iter().any(|(suite, names)| !suite.by_default() && !names.is_empty()) {
-        setup::kubernetes(cache, setup::OLDER_KUBERNETES, &["kube-apiserver"])?;
+        setup::kubernetes(cache, setup::OLDER_KUBERNETES, &setup::PROGRAMS)?;
     }
     progress(format!("Running {total} guest scenarios"));
 

@@ -1,17 +1,17 @@
 //! Volumes, instances and routes.
 
 use crate::Aws;
+use agent_core::fault::{Fault, Kind};
 use agent_core::names::{InstanceId, VolumeId};
-use agent_core::ports::{Attachment, Ec2, OtherInstance, Outcome, Route, RouteTable, Volume, arn};
+use agent_core::ports::{Attachment, Ec2, NetworkLimits, OtherInstance, Outcome, Route, RouteTable, Volume, arn};
 use async_trait::async_trait;
 use aws_sdk_ec2::types::{self, AttributeBooleanValue, Filter, InstanceAttributeName, Tag};
 use ipnet::IpNet;
 
-#[async_trait]
-impl Ec2 for Aws {
-    async fn volumes(&self, region: &str, tag_keys: &[String]) -> Outcome<Vec<Volume>> {
+impl Aws {
+    async fn volumes_by(&self, region: &str, filter: &str, values: &[String]) -> Outcome<Vec<Volume>> {
         let ec2 = &self.clients(region).await?.ec2;
-        let filters = tag_keys.iter().map(|key| Filter::builder().name("tag-key").values(key).build());
+        let filters = values.iter().map(|value| Filter::builder().name(filter).values(value).build());
         let request = ec2.client.describe_volumes().set_filters(Some(filters.collect())).max_results(500);
         let mut pages = request.into_paginator().send();
         let mut volumes = Vec::new();
@@ -19,6 +19,25 @@ impl Ec2 for Aws {
             volumes.extend(self.finish(ec2, ("ec2:DescribeVolumes", "*"), page)?.volumes().iter().filter_map(volume));
         }
         Ok(volumes)
+    }
+}
+
+#[async_trait]
+impl Ec2 for Aws {
+    async fn volumes(&self, region: &str, tag_keys: &[String]) -> Outcome<Vec<Volume>> {
+        self.volumes_by(region, "tag-key", tag_keys).await
+    }
+
+    async fn volume(&self, region: &str, id: &VolumeId) -> Outcome<Option<Volume>> {
+        Ok(self.volumes_by(region, "volume-id", &[id.to_string()]).await?.pop())
+    }
+
+    async fn network_limits(&self, region: &str, instance_type: &str) -> Outcome<NetworkLimits> {
+        const ACTION: &str = "ec2:DescribeInstanceTypes";
+        let ec2 = &self.clients(region).await?.ec2;
+        let result = ec2.client.describe_instance_types().instance_types(instance_type.into()).send().await;
+        let limits = self.finish(ec2, (ACTION, "*"), result)?.instance_types().first().and_then(limits);
+        limits.ok_or_else(|| Fault::new(Kind::Rejected, ACTION, instance_type, "EC2 gives no network limits for it"))
     }
 
     async fn attach(&self, region: &str, volume: &VolumeId, instance: &InstanceId, device: &str) -> Outcome<()> {
@@ -102,6 +121,15 @@ impl Ec2 for Aws {
         };
         self.finish(ec2, ("ec2:DeleteRoute", &arn::ec2(region, "route-table", table)), request.send().await).map(drop)
     }
+}
+
+fn limits(kind: &types::InstanceTypeInfo) -> Option<NetworkLimits> {
+    let network = kind.network_info()?;
+    let card =
+        network.network_cards().iter().find(|it| it.network_card_index() == network.default_network_card_index());
+    let interfaces = card.and_then(|it| it.maximum_network_interfaces()).or(network.maximum_network_interfaces())?;
+    let ipv4_per_interface = network.ipv4_addresses_per_interface()?.try_into().ok()?;
+    Some(NetworkLimits { interfaces: interfaces.try_into().ok()?, ipv4_per_interface })
 }
 
 fn instance(instance: &types::Instance) -> Option<OtherInstance> {

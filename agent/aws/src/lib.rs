@@ -1,4 +1,4 @@
-//! S3, EC2 and Route 53 behind core's ports. This is the only crate that names the SDK.
+//! S3, EC2, Route 53 and Auto Scaling behind core's ports. This is the only crate that names the SDK.
 //!
 //! Each method is one operation and one translation. The SDK's retries are off: a retried `AttachVolume`
 //! can lose to its own first attempt, and only the engine knows to look before it tries again.
@@ -7,10 +7,13 @@ mod ec2;
 mod fault;
 mod route53;
 mod s3;
+mod scaling;
 
 use agent_core::fault::Fault;
 use agent_core::ports::Outcome;
+use aws_config::default_provider::credentials::DefaultCredentialsChain;
 use aws_config::environment::EnvironmentVariableRegionProvider;
+use aws_config::imds::{self, client::EndpointMode};
 use aws_config::meta::region::RegionProviderChain;
 use aws_config::profile::ProfileFileRegionProvider;
 use aws_config::retry::RetryConfig;
@@ -26,15 +29,41 @@ const CALL_DEADLINE: Duration = Duration::from_secs(10);
 
 pub struct Aws {
     loader: Box<dyn Fn() -> ConfigLoader + Send + Sync>,
+    reach: Box<dyn Fn() -> Reach + Send + Sync>,
     regions: tokio::sync::Mutex<BTreeMap<String, Arc<Clients>>>,
     bucket_regions: Mutex<BTreeMap<String, String>>,
     calls: Mutex<BTreeMap<(&'static str, &'static str), u64>>,
+}
+
+/// What the SDK cannot find out for itself. It is asked when the first call is made.
+#[derive(Clone, Copy, Default)]
+pub struct Reach {
+    pub metadata_by_ipv6: bool,
+    /// The usual endpoints have only IPv4 addresses.
+    pub is_ipv6_only: bool,
+}
+
+impl Reach {
+    async fn adapt(self, mut loader: ConfigLoader, region: Region) -> ConfigLoader {
+        // The SDK refuses dual-stack beside an endpoint of the user's.
+        let is_given = |name: &str| name.starts_with("AWS_ENDPOINT_URL") || name == "AWS_USE_DUALSTACK_ENDPOINT";
+        if self.is_ipv6_only && !std::env::vars_os().any(|(name, _)| is_given(&name.to_string_lossy())) {
+            loader = loader.use_dual_stack(true);
+        }
+        if self.metadata_by_ipv6 {
+            let metadata = imds::Client::builder().endpoint_mode(EndpointMode::IpV6).build();
+            let chain = DefaultCredentialsChain::builder().region(region.clone()).imds_client(metadata);
+            loader = loader.credentials_provider(chain.build().await);
+        }
+        loader.region(region)
+    }
 }
 
 struct Clients {
     s3: Service<aws_sdk_s3::Client>,
     ec2: Service<aws_sdk_ec2::Client>,
     route53: Service<aws_sdk_route53::Client>,
+    scaling: Service<aws_sdk_autoscaling::Client>,
 }
 
 struct Service<C> {
@@ -52,8 +81,8 @@ fn defaults() -> ConfigLoader {
 
 impl Aws {
     /// Credentials, endpoints and proxies come from the SDK's usual variables, files and metadata service.
-    pub fn from_environment() -> Self {
-        Self::new(Box::new(defaults))
+    pub fn from_environment(reach: impl Fn() -> Reach + Send + Sync + 'static) -> Self {
+        Self { reach: Box::new(reach), ..Self::new(Box::new(defaults)) }
     }
 
     /// Sends every call to `endpoint`, with fixed keys. The metadata service is never asked.
@@ -64,7 +93,8 @@ impl Aws {
     }
 
     fn new(loader: Box<dyn Fn() -> ConfigLoader + Send + Sync>) -> Self {
-        Self { loader, regions: Default::default(), bucket_regions: Mutex::default(), calls: Mutex::default() }
+        let reach = Box::new(Reach::default);
+        Self { loader, reach, regions: Default::default(), bucket_regions: Mutex::default(), calls: Mutex::default() }
     }
 
     /// The region that the user's variables or profile name. The metadata service is not asked.
@@ -84,10 +114,12 @@ impl Aws {
             return Ok(clients.clone());
         }
         let timeouts = TimeoutConfig::builder().connect_timeout(CALL_DEADLINE / 2).operation_timeout(CALL_DEADLINE);
-        let loader = (self.loader)().region(Region::new(region.to_owned())).retry_config(RetryConfig::disabled());
-        let (loader, runtime) = (loader.timeout_config(timeouts.build()), tokio::runtime::Handle::current());
+        let loader = (self.loader)().retry_config(RetryConfig::disabled()).timeout_config(timeouts.build());
+        let (loader, runtime) =
+            ((self.reach)().adapt(loader, Region::new(region.to_owned())), tokio::runtime::Handle::current());
+        let config = async { loader.await.load().await };
         // Parsing the system's CA bundle takes long enough, on a starved machine, to time out every other call.
-        let built = tokio::task::spawn_blocking(move || Clients::new(&runtime.block_on(loader.load()))).await;
+        let built = tokio::task::spawn_blocking(move || Clients::new(&runtime.block_on(config))).await;
         let clients = built.map_err(|error| Fault::local("set up", "the AWS clients", error))?;
         Ok(regions.entry(region.into()).or_insert(clients.into()).clone())
     }
@@ -107,16 +139,18 @@ impl Aws {
 
 impl Clients {
     fn new(config: &SdkConfig) -> Self {
-        let [s3_host, ec2_host, route53_host] = std::array::from_fn(|_| LastHost::default());
+        let [s3_host, ec2_host, route53_host, scaling_host] = std::array::from_fn(|_| LastHost::default());
         // A custom endpoint seldom has a wildcard name for buckets.
         let custom = config.endpoint_url().is_some() || std::env::var_os("AWS_ENDPOINT_URL_S3").is_some();
         let s3 = aws_sdk_s3::config::Builder::from(config).force_path_style(custom).interceptor(s3_host.clone());
         let ec2 = aws_sdk_ec2::config::Builder::from(config).interceptor(ec2_host.clone());
         let route53 = aws_sdk_route53::config::Builder::from(config).interceptor(route53_host.clone());
+        let scaling = aws_sdk_autoscaling::config::Builder::from(config).interceptor(scaling_host.clone());
         Self {
             s3: Service { client: aws_sdk_s3::Client::from_conf(s3.build()), host: s3_host },
             ec2: Service { client: aws_sdk_ec2::Client::from_conf(ec2.build()), host: ec2_host },
             route53: Service { client: aws_sdk_route53::Client::from_conf(route53.build()), host: route53_host },
+            scaling: Service { client: aws_sdk_autoscaling::Client::from_conf(scaling.build()), host: scaling_host },
         }
     }
 }

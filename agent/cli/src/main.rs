@@ -73,6 +73,8 @@ enum Command {
     },
     /// End a pause
     Resume,
+    /// Hand on this node's slot and records before the instance goes away. A reboot undoes it
+    Leave(control::Leave),
     /// Leave the cluster, and remove what the agent made. etcd's data stays on its volumes
     Reset {
         /// Do not ask
@@ -161,6 +163,7 @@ async fn dispatch(options: &Options, command: Command) -> anyhow::Result<Exit> {
         Command::Apply { timeout } => control::apply(options, timeout).await,
         Command::Pause { length } => control::pause(options, length).await,
         Command::Resume => control::resume(options).await,
+        Command::Leave(arguments) => control::leave(options, arguments).await,
         Command::Reset { yes, dry_run } => reset::run(options, yes, dry_run).await,
         Command::Doctor => doctor::run(options).await,
         Command::Bundle { out } => doctor::bundle(options, out).await,

@@ -1,9 +1,9 @@
 //! The real world behind the ports.
 
-use agent_aws::Aws;
+use agent_aws::{Aws, Reach};
 use agent_core::paths;
 use agent_core::ports::Ports;
-use agent_host::{Imds, LinuxDisks, LinuxFiles, LinuxHost, LinuxNetwork, SystemBus};
+use agent_host::{Imds, LinuxDisks, LinuxDownloads, LinuxFiles, LinuxHost, LinuxNetwork, SystemBus, is_ipv6_only};
 use std::sync::Arc;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -11,12 +11,17 @@ use tokio::signal::unix::{SignalKind, signal};
 pub fn ports() -> anyhow::Result<(Ports, Arc<Aws>)> {
     // A parent that ignores SIGCHLD passes that on, and exit codes would then be lost. Any handler undoes it.
     drop(signal(SignalKind::child())?);
-    let aws = Arc::new(Aws::from_environment());
+    let metadata = Arc::new(Imds::from_environment()?);
+    let asked = metadata.clone();
+    let reach = move || Reach { metadata_by_ipv6: asked.answers_by_ipv6(), is_ipv6_only: is_ipv6_only() };
+    let aws = Arc::new(Aws::from_environment(reach));
     let ports = Ports {
-        metadata: Arc::new(Imds::from_environment()?),
+        metadata,
         s3: aws.clone(),
         ec2: aws.clone(),
         route53: aws.clone(),
+        scaling: aws.clone(),
+        downloads: Arc::new(LinuxDownloads),
         files: Arc::new(LinuxFiles),
         host: Arc::new(LinuxHost::default()),
         disks: Arc::new(LinuxDisks),

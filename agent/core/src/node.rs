@@ -1,8 +1,10 @@
 //! The description of one node. A front end makes it from what users write; phases see nothing else.
 
-use crate::config::{ApiEndpoint, Backups, Conflist, Reporting, Visibility};
+use crate::config::{ApiEndpoint, Backups, Binary, Conflist, DataVolume, Reporting, Visibility};
 use crate::names::{DnsName, InstanceId, Label, Version, ZoneId};
+use crate::pki::Secret;
 use crate::ports::Filesystem;
+use crate::render::File;
 use crate::store::Store;
 use ipnet::IpNet;
 use std::collections::BTreeMap;
@@ -50,6 +52,47 @@ pub struct Node {
     /// The ranges within which VPC routes lead to pods.
     pub routed_pods: Vec<IpNet>,
     pub reporting: Reporting,
+    pub hooks: Hooks,
+    /// To be pulled while it waits in a warm pool.
+    pub images: Vec<String>,
+    pub binaries: BTreeMap<String, Binary>,
+    pub extras: Extras,
+    pub data_volumes: Vec<DataVolume>,
+    /// containerd and kubelet keep their data on instance store, if there is any.
+    pub instance_store: bool,
+    /// For containerd and kubelet.
+    pub proxy: Option<ProxySpec>,
+}
+
+/// The names of Auto Scaling's lifecycle hooks.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Hooks {
+    pub launch: Option<String>,
+    pub termination: Option<String>,
+}
+
+/// What is there only for as long as the config asks for it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Extras {
+    /// Those of units included.
+    pub files: Vec<File>,
+    /// The units to enable and start, by name.
+    pub units: BTreeMap<String, ExtraUnit>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ExtraUnit {
+    /// Of its file and its drop-ins.
+    pub digest: String,
+    /// It has done its work when it has ended.
+    pub is_oneshot: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ProxySpec {
+    /// It may hold a password.
+    pub url: Secret,
+    pub exceptions: Vec<String>,
 }
 
 /// The slots of which this node must hold one.
@@ -167,6 +210,8 @@ pub struct KubeletSpec {
     /// The whole `KubeletConfiguration`, but for a `resolvConf` that the host decides.
     pub config: serde_json::Value,
     pub flags: BTreeMap<String, String>,
+    /// The file name of the program that gets credentials for ECR.
+    pub ecr_provider: Option<String>,
 }
 
 impl Node {

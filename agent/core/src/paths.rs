@@ -2,12 +2,20 @@
 
 pub const BOOT_CONFIG: &str = "/etc/bootstrap-agent/agent.toml";
 pub const ENVIRONMENT: &str = "/etc/default/bootstrap-agent";
+pub const PROXY: &str = "/etc/bootstrap-agent/proxy.env";
 pub const STATE: &str = "/var/lib/bootstrap-agent";
 pub const SOCKET: &str = "/run/bootstrap-agent/agent.sock";
 pub const PAUSE: &str = "/run/bootstrap-agent/pause.json";
+pub const LEAVING: &str = "/run/bootstrap-agent/leaving";
+/// A directory for each download.
+pub const BINARIES: &str = "/opt/bootstrap-agent";
+pub const INSTANCE_STORE: &str = "/mnt/instance-store";
 
 pub const CONTAINERD_CONFIG: &str = "/etc/containerd/config.toml";
 pub const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
+pub const CONTAINERD_DATA: &str = "/var/lib/containerd";
+pub const REGISTRY_HOSTS: &str = "/etc/containerd/certs.d";
+pub const UNITS: &str = "/etc/systemd/system";
 pub const CNI_DIR: &str = "/etc/cni/net.d";
 pub const CNI_CONFIG: &str = "/etc/cni/net.d/10-bootstrap-agent.conflist";
 
@@ -16,6 +24,8 @@ pub const CLUSTER_CA: &str = "/etc/kubernetes/pki/ca.crt";
 pub const PKI: &str = "/etc/kubernetes/pki";
 pub const BOOTSTRAP_KUBECONFIG: &str = "/etc/kubernetes/bootstrap-kubelet.conf";
 pub const KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
+pub const KUBELET_DATA: &str = "/var/lib/kubelet";
+pub const CREDENTIAL_PROVIDERS: &str = "/etc/kubernetes/credential-providers.yaml";
 pub const KUBELET_CONFIG: &str = "/var/lib/kubelet/config.yaml";
 pub const KUBELET_PKI: &str = "/var/lib/kubelet/pki";
 pub const KUBELET_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";

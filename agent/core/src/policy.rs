@@ -1,11 +1,11 @@
 //! The least IAM policy for a group.
 
-use crate::config::{self, CloudProvider, ClusterConfig, Group, Role};
+use crate::config::{self, CloudProvider, ClusterConfig, Download, Group, Role, Selector};
 use crate::etcd::{self, Roster, backups};
 use crate::phases::marks;
 use crate::ports::partition;
-use crate::report;
 use crate::store::{self, StoreUrl};
+use crate::{report, versions};
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
 
@@ -23,9 +23,11 @@ pub fn for_group(config: &ClusterConfig, group: &Group, store: &StoreUrl, region
     if let StoreUrl::S3 { bucket, prefix } = store {
         policy.store(group, bucket, prefix);
     }
-    policy.volumes();
+    policy.volumes(group);
+    policy.data_volumes(group);
     policy.network(group);
     policy.records(group);
+    policy.extras(group);
     json!({ "Version": "2012-10-17", "Statement": policy.statements })
 }
 
@@ -45,6 +47,10 @@ fn literal(text: &str) -> String {
 
 fn those<T, const N: usize>(items: [(bool, T); N]) -> Vec<T> {
     items.into_iter().filter_map(|(wanted, item)| wanted.then_some(item)).collect()
+}
+
+fn own_tags() -> Value {
+    json!({ "aws:TagKeys": [marks::PLANNED_TAG, marks::USED_TAG] })
 }
 
 impl Policy<'_> {
@@ -77,6 +83,7 @@ impl Policy<'_> {
             (true, store::CLUSTER_CONFIG.into()),
             (joins, store::CA.into()),
             (group.role != Role::Etcd, store::JOIN_TOKEN.into()),
+            (self.serves_api, versions::KEY.into()),
             (self.serves_api, store::CLUSTER_AUTHORITY.into()),
             (self.serves_api, store::FRONT_PROXY_AUTHORITY.into()),
             (self.serves_api, store::SERVICE_ACCOUNT_KEY.into()),
@@ -91,6 +98,8 @@ impl Policy<'_> {
         let written = those([
             (config.status.report_to_store, format!("{}${{ec2:SourceInstanceARN}}.json", report::FOLDER)),
             (self.serves_api, store::JOIN_TOKEN.into()),
+            (self.serves_api, versions::KEY.into()),
+            (!group.volumes.is_empty(), format!("{}*", marks::DATA_FOLDER)),
             (self.holds_slot, format!("{marks}*")),
             (is_member, format!("{rosters}*")),
             (takes_backups, format!("{snapshots}*")),
@@ -108,6 +117,14 @@ impl Policy<'_> {
             objects(those([(takes_backups, format!("{snapshots}*"))])),
             Value::Null,
         );
+        let only_marks =
+            json!({ "StringLike": { "s3:prefix": format!("{}{}*", literal(prefix), marks::DATA_FOLDER) } });
+        self.allow(
+            "ListDataVolumes",
+            &["s3:ListBucket"],
+            those([(!group.volumes.is_empty(), bucket.clone())]),
+            only_marks,
+        );
         // Without this, S3 does not admit that an object is absent.
         self.allow(
             "ListStore",
@@ -117,35 +134,75 @@ impl Policy<'_> {
         );
     }
 
-    fn volumes(&mut self) {
-        let config = self.config;
+    fn volumes(&mut self, group: &Group) {
+        let (config, has_data) = (self.config, !group.volumes.is_empty());
         let looks = those([
-            (self.holds_slot || self.uses_etcd, "ec2:DescribeVolumes"),
+            (self.holds_slot || self.uses_etcd || has_data, "ec2:DescribeVolumes"),
             (self.uses_etcd, "ec2:DescribeInstances"),
         ]);
         self.allow("FindMembers", &looks, ["*".into()], Value::Null);
-        if !self.holds_slot {
-            return;
-        }
-        let moves = ["ec2:AttachVolume", "ec2:DetachVolume"];
+        let moves = those([(self.holds_slot || has_data, "ec2:AttachVolume"), (self.holds_slot, "ec2:DetachVolume")]);
         self.allow("AttachToItself", &moves, [self.ec2("instance")], self.only_itself());
+        let members = Vec::from_iter(config.etcd.iter().filter(|_| self.holds_slot));
         // The cluster's tag alone would also cover its pods' volumes.
-        for (index, name) in config.etcd.keys().enumerate() {
+        for (index, (name, _)) in members.iter().enumerate() {
             let tags = [marks::cluster_tag(&config.cluster.name), format!("{}{name}", marks::ETCD_TAG_PREFIX)];
             let tagged: serde_json::Map<_, _> =
                 tags.iter().map(|tag| (format!("ec2:ResourceTag/{tag}"), json!("false"))).collect();
-            let own_tags = json!({ "aws:TagKeys": [marks::PLANNED_TAG, marks::USED_TAG] });
             self.allow(&format!("MoveVolumes{index}"), &moves, [self.ec2("volume")], json!({ "Null": tagged }));
-            let marking = json!({ "Null": tagged, "ForAllValues:StringEquals": own_tags });
+            let marking = json!({ "Null": tagged, "ForAllValues:StringEquals": own_tags() });
             self.allow(&format!("MarkVolumes{index}"), &["ec2:CreateTags"], [self.ec2("volume")], marking);
         }
-        let keys = config.etcd.values().filter_map(|etcd| etcd.kms_key.as_deref().map(String::from));
+        let keys = members.iter().map(|(_, etcd)| &etcd.kms_key).chain(group.volumes.iter().map(|it| &it.kms_key));
+        let keys = keys.filter_map(|key| key.as_deref().map(String::from));
         self.allow(
             "UseVolumeKeys",
             &["kms:CreateGrant"],
             keys,
             json!({ "Bool": { "kms:GrantIsForAWSResource": "true" } }),
         );
+    }
+
+    /// However wide a selector is, it never reaches etcd's volumes.
+    fn data_volumes(&mut self, group: &Group) {
+        let untagged = |name| (format!("ec2:ResourceTag/{}{name}", marks::ETCD_TAG_PREFIX), json!("true"));
+        let not_etcds: serde_json::Map<_, _> = self.config.etcd.keys().map(untagged).collect();
+        for (index, volume) in group.volumes.iter().enumerate() {
+            let mut condition = if not_etcds.is_empty() { Value::Null } else { json!({ "Null": not_etcds }) };
+            let resource = match &volume.select {
+                Selector::Id(id) => self.ec2("volume").replace("/*", &format!("/{id}")),
+                Selector::Tag(key, value) => {
+                    condition["StringEquals"] = json!({ format!("ec2:ResourceTag/{key}"): value });
+                    self.ec2("volume")
+                }
+            };
+            self.allow(&format!("AttachData{index}"), &["ec2:AttachVolume"], [resource.clone()], condition.clone());
+            condition["ForAllValues:StringEquals"] = own_tags();
+            self.allow(&format!("MarkData{index}"), &["ec2:CreateTags"], [resource], condition);
+        }
+    }
+
+    fn extras(&mut self, group: &Group) {
+        let (has_hooks, pulls) =
+            (group.launch_hook.is_some() || group.termination_hook.is_some(), group.ecr_credential_provider.is_some());
+        let anywhere = those([
+            (has_hooks, "autoscaling:DescribeAutoScalingInstances"),
+            (group.max_pods_from_network, "ec2:DescribeInstanceTypes"),
+            (pulls, "ecr:GetAuthorizationToken"),
+            (pulls, "ecr:BatchGetImage"),
+            (pulls, "ecr:GetDownloadUrlForLayer"),
+        ]);
+        self.allow("ReadAnywhere", &anywhere, ["*".into()], Value::Null);
+        let groups = those([(has_hooks, format!("arn:{}:autoscaling:*:*:autoScalingGroup:*", self.partition))]);
+        let tag = format!("autoscaling:ResourceTag/{}", marks::cluster_tag(&self.config.cluster.name));
+        let actions = ["autoscaling:CompleteLifecycleAction", "autoscaling:RecordLifecycleActionHeartbeat"];
+        self.allow("HoldHooks", &actions, groups, json!({ "Null": { tag: "false" } }));
+        let partition = self.partition;
+        let objects = group.binaries.values().flat_map(|binary| &binary.urls).filter_map(|url| match url {
+            Download::S3 { bucket, key } => Some(format!("arn:{partition}:s3:::{bucket}/{}", literal(key))),
+            Download::Https(_) => None,
+        });
+        self.allow("DownloadBinaries", &["s3:GetObject"], objects, Value::Null);
     }
 
     fn network(&mut self, group: &Group) {

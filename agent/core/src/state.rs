@@ -47,6 +47,10 @@ pub async fn writer<R: Record>(ports: &Ports) -> Outcome<Option<InstanceId>> {
     Ok(file.and_then(|file| serde_json::from_slice::<Envelope>(&file.bytes).ok()).map(|envelope| envelope.instance_id))
 }
 
+pub async fn forget<R: Record>(ports: &Ports) -> Outcome<()> {
+    ports.files.remove(&path::<R>()).await
+}
+
 pub async fn save<R: Record>(ports: &Ports, instance: &InstanceId, record: &R) -> Result<(), Finding> {
     let record = serde_json::to_value(record).map_err(unreadable::<R>)?;
     let envelope = Envelope { format: FORMAT, instance_id: instance.clone(), record };

@@ -1,6 +1,6 @@
 //! What `agent status --json` and `GET /v1/status` return. Fields are added, never changed or removed.
 
-use crate::finding::{Finding, Severity};
+use crate::finding::{Code, Finding, Severity};
 use crate::pause::Pause;
 use serde::{Deserialize, Serialize};
 use std::time::{Duration, SystemTime};
@@ -136,9 +136,14 @@ impl Status {
         self.findings.first().filter(|finding| finding.severity == Severity::Error)
     }
 
+    /// Why the node is not meant to be ready, if it is not.
+    pub fn out_of_service(&self) -> Option<&FindingStatus> {
+        self.findings.iter().find(|it| [Code::InWarmPool, Code::Leaving].iter().any(|code| it.code == code.id()))
+    }
+
     /// One line, for systemd's status and the console.
     pub fn headline(&self) -> String {
-        match (self.blocker(), self.phases.iter().find(|phase| !phase.state.is_done())) {
+        match (self.blocker().or(self.out_of_service()), self.phases.iter().find(|phase| !phase.state.is_done())) {
             (Some(finding), _) => format!("not ready: {} [{}]", finding.summary, finding.code),
             (None, Some(phase)) => format!("starting: {}: {}", phase.name, phase.detail),
             (None, None) if self.paused.is_some() => "ready, with repairs paused".into(),

@@ -1,25 +1,30 @@
-//! Taking away what the agent made: all of it for `agent reset`, or another node's identity on a cloned disk.
+//! Taking away what the agent made: all of it for `agent reset`, a slot on leaving, or another node's identity on a cloned disk.
 //!
 //! No step reads, writes or deletes anything on etcd's volumes. Each can be repeated.
 
-use crate::finding::{Code, Finding};
+use crate::finding::Finding;
 use crate::names::{InstanceId, VolumeId};
 use crate::node::Instance;
 use crate::originals::{self, Sysctls};
 use crate::phases::dns::Withdrawal;
 use crate::phases::service::{self, UnitSeen};
-use crate::ports::{Disk, Outcome, Ports, Verb};
+use crate::phases::slot;
+use crate::ports::{Disk, Outcome, Pod, Ports, Verb};
 use crate::render::kubelet::UNIT as KUBELET;
 use crate::{paths, state};
 use ipnet::IpNet;
 use std::collections::BTreeMap;
-use std::fmt;
+use std::{fmt, time::Duration};
+
+/// Time for etcd to hand on its leadership, and for an API server to finish its requests.
+const GRACE: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub enum Step {
     Withdraw(Withdrawal),
-    Stop(&'static str),
-    Disable(&'static str),
+    Stop(String),
+    Disable(String),
+    EndPod(Pod),
     RemovePods,
     Unmount(String),
     Detach(VolumeId, Disk),
@@ -38,6 +43,7 @@ impl fmt::Display for Step {
             Self::Withdraw(withdrawal) => withdrawal.fmt(f),
             Self::Stop(unit) => write!(f, "stop {unit}"),
             Self::Disable(unit) => write!(f, "disable {unit}"),
+            Self::EndPod(pod) => write!(f, "end the pod {}", pod.name),
             Self::RemovePods => write!(f, "stop and remove every pod"),
             Self::Unmount(path) => write!(f, "unmount {path}"),
             Self::Detach(volume, _) => write!(f, "detach {volume}, with its data"),
@@ -56,30 +62,47 @@ impl Step {
         match self {
             Self::Withdraw(withdrawal) => withdrawal.apply(ports, region).await?,
             Self::Stop(unit) => {
-                service::apply(ports, &service::Act::Run(Verb::Stop, unit)).await?;
+                service::run(ports, Verb::Stop, unit).await?;
                 let seen = UnitSeen::read(ports, unit).await?;
                 seen.is_stopped().then_some(()).ok_or_else(|| seen.failing("has not stopped yet"))?;
             }
             Self::Disable(unit) => ports.systemd.disable(unit).await?,
+            Self::EndPod(pod) => ports.network.remove_pod(paths::CONTAINERD_SOCKET, &pod.id, GRACE).await?,
             Self::RemovePods => {
                 for pod in ports.network.pods(paths::CONTAINERD_SOCKET).await? {
-                    ports.network.remove_pod(paths::CONTAINERD_SOCKET, &pod).await?;
+                    ports.network.remove_pod(paths::CONTAINERD_SOCKET, &pod.id, Duration::ZERO).await?;
                 }
             }
             Self::Unmount(path) => ports.disks.unmount(path).await?,
-            Self::Detach(volume, disk) if ports.disks.is_in_use(disk).await? => {
-                return Err(Finding::new(Code::MountInTheWay, format!("something still uses {volume} ({disk})")));
+            Self::Detach(volume, disk) => {
+                slot::require_unused(ports, volume, disk).await?;
+                ports.ec2.detach(region, volume, id).await?;
             }
-            Self::Detach(volume, _) => ports.ec2.detach(region, volume, id).await?,
             Self::Remove(path) => ports.files.remove(path).await?,
             Self::PutBack(path, _) => originals::put_back(ports, path).await?,
             Self::PutBackSysctl(key) => Sysctls::put_back(ports, id, key).await?,
             Self::RemoveNatRule(range) => ports.host.stop_keeping_sources(*range).await?,
             Self::Reload => ports.systemd.reload().await?,
-            Self::Restart(unit) => service::apply(ports, &service::Act::Run(Verb::Restart, unit)).await?,
+            Self::Restart(unit) => service::run(ports, Verb::Restart, unit).await?,
         }
         Ok(())
     }
+}
+
+pub fn stop_and_disable(unit: &UnitSeen) -> Vec<Step> {
+    let stop = (!unit.is_stopped()).then(|| Step::Stop(unit.name.clone()));
+    stop.into_iter().chain((unit.state.file_state == "enabled").then(|| Step::Disable(unit.name.clone()))).collect()
+}
+
+/// For a slot's volumes. The lock is the first, and goes last.
+pub async fn release(ports: &Ports, held: Vec<(VolumeId, Disk)>) -> Outcome<Vec<Step>> {
+    let (mounts, mut steps) = (ports.disks.mounts().await?, Vec::new());
+    for (volume, disk) in held.into_iter().rev() {
+        let path = paths::mount_point(&volume);
+        steps.extend(mounts.iter().any(|mount| mount.path == path).then_some(Step::Unmount(path)));
+        steps.push(Step::Detach(volume, disk));
+    }
+    Ok(steps)
 }
 
 /// The credentials that kubelet made for itself, if it did so for a cluster that the agent joined it to.
@@ -115,7 +138,7 @@ pub async fn of_a_clone(ports: &Ports, instance: &InstanceId) -> Outcome<Vec<Ste
     let files = files.into_iter().map(|(path, existed)| Step::PutBack(path.clone(), *existed));
     let mut steps: Vec<_> = kubelets_credentials(ports, &written).await?.into_iter().chain(files).collect();
     if !steps.is_empty() && !UnitSeen::read(ports, KUBELET).await?.is_stopped() {
-        steps.insert(0, Step::Stop(KUBELET));
+        steps.insert(0, Step::Stop(KUBELET.into()));
     }
     steps.extend(records(ports).await?);
     Ok(steps)

@@ -16,6 +16,7 @@ pub fn status(status: &Status) -> String {
     let (style, verdict) = match (status.ready, status.blocker()) {
         (true, _) => (GOOD, "Ready"),
         (false, Some(_)) => (BAD, "Not ready"),
+        (false, None) if status.out_of_service().is_some() => (CAUTION, "Not in service"),
         (false, None) => (CAUTION, "Starting"),
     };
     let node = &status.node;

@@ -19,6 +19,15 @@ pub fn new(program: &str) -> io::Result<Command> {
     Ok(command)
 }
 
+/// In a unit of its own, for work that the agent's unit forbids, such as making device files. Two of one `name` never run at once.
+pub fn unconfined(name: &str, program: &str) -> io::Result<Command> {
+    let (path, mut command) = (new(program)?.get_program().to_owned(), new("systemd-run")?);
+    command
+        .args(["--quiet", "--wait", "--pipe", "--collect", &format!("--unit=bootstrap-agent-{name}"), "--"])
+        .arg(path);
+    Ok(command)
+}
+
 /// For programs that are safe to kill.
 pub async fn output_within(command: Command, seconds: u64) -> io::Result<Output> {
     let output = tokio::process::Command::from(command).kill_on_drop(true).output();

@@ -124,16 +124,23 @@ fn read(path: &Path) -> io::Result<Content> {
 }
 
 fn write(path: &Path, mut content: impl Read, mode: u32) -> io::Result<()> {
+    replace(path, |temporary| {
+        let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(temporary)?;
+        io::copy(&mut content, &mut file)?;
+        file.set_permissions(Permissions::from_mode(mode))?;
+        file.sync_all()
+    })
+}
+
+/// Gives `path` to what `make` makes beside it.
+pub(crate) fn replace(path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
     let name = path.file_name().ok_or_else(|| io::Error::other("the path has no file name"))?;
     // In the same directory, or containerd would miss the rename. Its ending is one that no program loads,
     // and it is always the same, so that a crash leaves at most one behind.
     let temporary = path.with_file_name(format!(".{}.agent-new", name.display()));
     create_parents(path)?;
     if_exists(fs::remove_file(&temporary))?;
-    let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&temporary)?;
-    io::copy(&mut content, &mut file)?;
-    file.set_permissions(Permissions::from_mode(mode))?;
-    file.sync_all()?;
+    make(&temporary)?;
     fs::rename(&temporary, path)?;
     sync_parent(path)
 }

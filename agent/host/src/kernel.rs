@@ -1,7 +1,9 @@
 //! The kernel's settings, and the programs in the image.
 
+use crate::network::cri;
 use crate::{blocking, command, if_exists, programs};
 use agent_core::fault::Fault;
+use agent_core::paths::CONTAINERD_SOCKET;
 use agent_core::pki::Secret;
 use agent_core::ports::{Host, Outcome, Resources};
 use async_trait::async_trait;
@@ -69,7 +71,10 @@ impl Host for LinuxHost {
     }
 
     async fn run_in_image(&self, image: &str, directory: &str, words: &[String]) -> Outcome<()> {
-        let id = crate::network::cri::image_id(agent_core::paths::CONTAINERD_SOCKET, image).await?;
+        let id = match cri::image(CONTAINERD_SOCKET, image).await? {
+            Some(id) => id,
+            None => cri::pull(CONTAINERD_SOCKET, image).await?,
+        };
         programs::run_in_image(&id, directory, words).await.map_err(|error| Fault::local("run", image, error))
     }
 

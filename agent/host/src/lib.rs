@@ -2,6 +2,7 @@
 
 mod command;
 mod disks;
+mod downloads;
 mod events;
 mod files;
 mod kernel;
@@ -11,11 +12,12 @@ mod programs;
 mod systemd;
 
 pub use disks::LinuxDisks;
+pub use downloads::LinuxDownloads;
 pub use events::DiskEvents;
 pub use files::LinuxFiles;
 pub use kernel::LinuxHost;
 pub use metadata::Imds;
-pub use network::LinuxNetwork;
+pub use network::{LinuxNetwork, is_ipv6_only};
 pub use systemd::SystemBus;
 
 use agent_core::fault::Fault;

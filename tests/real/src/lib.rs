@@ -49,7 +49,7 @@ impl Moto {
         let scope = format!(
             "AWS4-HMAC-SHA256 Credential=test/20260101/us-east-1/{service}/aws4_request, SignedHeaders=host, Signature=0"
         );
-        let kind = if service == "ec2" { "application/x-www-form-urlencoded" } else { "application/xml" };
+        let kind = if body.starts_with("Version=") { "application/x-www-form-urlencoded" } else { "application/xml" };
         let request =
             reqwest::Client::builder().no_proxy().build()?.request(method.parse()?, format!("{}{path}", self.url));
         let reply =

@@ -3,7 +3,7 @@
 use agent_aws::Aws;
 use agent_core::fault::{Kind, Step};
 use agent_core::ports::{Bucket, Condition, Ec2, Metadata, S3};
-use agent_host::{Imds, LinuxFiles};
+use agent_host::{Imds, LinuxDownloads, LinuxFiles};
 use agent_real_tests::{Moto, serve};
 use agent_sim::contracts::{self, Ec2Fixture};
 use anyhow::{Error, Result};
@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 const REGION: &str = "us-east-1";
 
-/// One server for all three, since moto is slow to start.
+/// One server for all, since moto is slow to start.
 #[tokio::test]
 async fn ports_to_aws_keep_their_contracts() -> Result<()> {
     let Some(moto) = Moto::start().await? else { return Ok(()) };
@@ -48,6 +48,15 @@ async fn ports_to_aws_keep_their_contracts() -> Result<()> {
     contracts::ec2(&aws, Ec2Fixture { region: REGION, instance, volume, table_tag: "ours" }).await;
     assert!(aws.volumes(REGION, &["kubernetes.io/cluster/contract".into()]).await?[0].kms_key.is_some());
 
+    let scale =
+        async |query: &str| moto.send("autoscaling", "POST", "/", &format!("Version=2011-01-01&Action={query}")).await;
+    scale("CreateLaunchConfiguration&LaunchConfigurationName=demo&ImageId=ami-12c6146b&InstanceType=m5.large").await?;
+    let group = "AutoScalingGroupName=demo&LaunchConfigurationName=demo&MinSize=1&MaxSize=1&AvailabilityZones.member.1=us-east-1a";
+    scale(&format!("CreateAutoScalingGroup&{group}")).await?;
+    let member =
+        moto.create("autoscaling", "/", "Version=2011-01-01&Action=DescribeAutoScalingInstances", "InstanceId").await?;
+    contracts::scaling(&aws, REGION, &member.parse().map_err(Error::msg)?).await;
+
     let request = "<CreateHostedZoneRequest xmlns=\"https://route53.amazonaws.com/doc/2013-04-01/\">\
                    <Name>example.com</Name><CallerReference>1</CallerReference></CreateHostedZoneRequest>";
     moto.create("route53", "/2013-04-01/hostedzone", request, "Id").await?;
@@ -59,6 +68,18 @@ async fn ports_to_aws_keep_their_contracts() -> Result<()> {
 async fn files_keep_their_contract() -> Result<()> {
     let directory = tempfile::tempdir()?;
     contracts::files(&LinuxFiles, &directory.path().to_string_lossy()).await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn downloads_keep_their_contract() -> Result<()> {
+    let routes = Router::new()
+        .route("/archive", get(async || axum::response::Redirect::temporary("/moved")))
+        .route("/moved", get(async || contracts::archive()))
+        .route("/program", get(async || "program"));
+    let directory = tempfile::tempdir()?;
+    contracts::downloads(&LinuxDownloads, &LinuxFiles, &serve(routes).await?, &directory.path().to_string_lossy())
+        .await;
     Ok(())
 }
 
@@ -93,7 +114,7 @@ async fn a_failed_call_is_made_once_and_names_its_cause() -> Result<()> {
 }
 
 #[tokio::test]
-async fn metadata_client_renews_its_token_and_keeps_bytes() -> Result<()> {
+async fn metadata_client_passes_a_dead_address_renews_its_token_and_keeps_bytes() -> Result<()> {
     let tokens = Arc::new(AtomicUsize::new(0));
     let user_data = async |headers: HeaderMap| match headers["x-aws-ec2-metadata-token"].as_bytes() {
         b"token-1" => Ok(&b"\x1f\x8b\xff"[..]),
@@ -103,14 +124,18 @@ async fn metadata_client_renews_its_token_and_keeps_bytes() -> Result<()> {
         .route("/latest/api/token", put(async move || format!("token-{}", tokens.fetch_add(1, Ordering::Relaxed))))
         .route("/latest/user-data", get(user_data))
         .route("/latest/busy", get(async || StatusCode::SERVICE_UNAVAILABLE));
-    let imds = Imds::new(&serve(routes).await?)?;
+    let silent = serve(Router::new().fallback(std::future::pending::<()>)).await?;
+    let imds = Imds::new(&[&silent, &serve(routes).await?])?;
     assert!(imds.get("user-data").await.is_err(), "the first token has expired");
     assert_eq!(imds.get("user-data").await?, Some(b"\x1f\x8b\xff".into()));
     assert_eq!(imds.get("meta-data/ipv6").await?, None);
     assert_eq!(imds.get("busy").await.unwrap_err().kind, Kind::Throttled);
     assert!(imds.time().await? > std::time::UNIX_EPOCH);
 
-    let switched_off = Imds::new(&serve(Router::new().fallback(async || StatusCode::FORBIDDEN)).await?)?;
+    let switched_off = Imds::new(&[
+        &serve(Router::new().fallback(async || StatusCode::FORBIDDEN)).await?,
+        &serve(Router::new()).await?,
+    ])?;
     assert!(switched_off.get("user-data").await.unwrap_err().message.contains("switched off"));
     Ok(())
 }

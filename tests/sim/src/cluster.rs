@@ -13,6 +13,8 @@ pub struct KubeNode {
     pub ready: bool,
     pub message: String,
     pub boot_id: String,
+    /// What it prints for `--version`.
+    pub kubelet: String,
     pub taints: Vec<String>,
     pub labels: Value,
     /// Later Nodes have greater ones.
@@ -144,7 +146,7 @@ impl KubeNode {
         json!({
             "metadata": { "name": name, "uid": serial, "creationTimestamp": serial, "labels": self.labels },
             "spec": { "podCIDRs": Vec::from_iter(&self.pod_cidr), "taints": taints, "providerID": format!("aws:///us-west-2a/{name}") },
-            "status": { "conditions": [ready], "nodeInfo": { "bootID": self.boot_id } },
+            "status": { "conditions": [ready], "nodeInfo": { "bootID": self.boot_id, "kubeletVersion": self.kubelet.rsplit(' ').next() } },
         })
     }
 }

@@ -4,6 +4,7 @@ use crate::faults::Effect;
 use crate::{Instance, World, example, secs, simulate};
 use agent_core::admin::member::Membership;
 use agent_core::paths;
+use agent_core::ports::Volume;
 use std::time::Duration;
 use tokio::time::sleep;
 
@@ -22,6 +23,12 @@ pub enum Boot {
     Clone,
     /// A worker has a bad config on trial, and goes back.
     Rollback,
+    /// A worker with a hook, a download, a unit, a data volume that has been enlarged, and an array.
+    Extras,
+    /// A control plane prepares itself in a warm pool.
+    Warm,
+    /// One control plane of two leaves under a termination hook.
+    Leaving,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +42,7 @@ pub struct Crash {
 }
 
 impl Boot {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 10] = [
         Self::Worker,
         Self::VolumeHolder,
         Self::ControlPlane,
@@ -43,6 +50,9 @@ impl Boot {
         Self::ReplacementOfLostDisk,
         Self::Clone,
         Self::Rollback,
+        Self::Extras,
+        Self::Warm,
+        Self::Leaving,
     ];
 
     /// The node that boots is the last.
@@ -70,6 +80,32 @@ impl Boot {
                 node.until(secs(10), "the trial", |status| !status.ready).await;
                 vec![node]
             }
+            Self::Extras => {
+                world.with(|state| {
+                    state.cloud.store("cluster.toml", example::with_hooks(&example::with_extras(example::CONFIG)));
+                    state.cloud.provide_extras(2, 'a').iter().for_each(|it| state.platter(it).enlarged_by = 1 << 30);
+                });
+                let node = world.worker();
+                node.give_instance_store(2);
+                node.scale("InService", Some("launch"));
+                vec![node]
+            }
+            Self::Warm => {
+                world.manage(&example::with_hooks(example::CONFIG)).await;
+                let node = world.member('a');
+                node.scale("Warmed:Stopped", Some("launch"));
+                vec![node]
+            }
+            Self::Leaving => {
+                world.manage(&example::with_hooks(example::CONFIG)).await;
+                let nodes = vec![world.member('a'), world.member('b')];
+                for node in &nodes {
+                    node.scale("InService", None);
+                    node.converges().await;
+                }
+                nodes[1].scale("Terminated", Some("leave"));
+                nodes
+            }
             Self::VolumeHolder => vec![world.member('a')],
             Self::ControlPlane => {
                 world.manage(&example::with_one_member()).await;
@@ -92,13 +128,30 @@ impl Boot {
         }
     }
 
+    /// Waits for what the boot is to come to.
+    async fn ends(self, world: &World, nodes: &[Instance]) {
+        let node = nodes.last().unwrap();
+        match self {
+            Self::Warm => node.reaches("Warmed:Stopped", secs(60)).await,
+            Self::Leaving => node.reaches("Terminated", secs(100)).await,
+            _ => {
+                for node in nodes.iter().rev() {
+                    node.converges().await;
+                }
+                return node.reaches(if self == Self::Extras { "InService" } else { "" }, secs(30)).await;
+            }
+        }
+        let is_its = |volume: &Volume| volume.holder().is_some_and(|it| it.instance == node.id);
+        assert!(!world.cloud(|cloud| cloud.ec2.all().iter().any(is_its)) && node.machine(|it| it.pods.is_empty()));
+    }
+
     /// A kill before each call. A call that changes something also gets a kill and a power cut after it.
     pub fn crashes(self) -> Vec<Crash> {
         let changes: Vec<bool> = simulate(1, async |world| {
             let nodes = self.start(&world).await;
             let node = nodes.last().unwrap();
             world.cloud(|cloud| cloud.faults.calls.clear());
-            node.converges().await;
+            self.ends(&world, &nodes).await;
             world.cloud(|cloud| {
                 cloud.faults.calls.iter().filter(|it| it.caller == node.id).map(|it| it.is_change()).collect()
             })
@@ -131,16 +184,18 @@ impl Crash {
             } else {
                 node.restart_agent()
             }
-            for node in nodes.iter().rev() {
-                node.converges().await;
-            }
+            self.boot.ends(&world, &nodes).await;
             world.with(|state| {
                 let formats = state.platters.values().map(|platter| platter.formats);
                 assert!(
                     formats.clone().filter(|formats| *formats > 1).count() <= 1 && formats.max() < Some(3),
                     "{self:?}"
                 );
-                assert!(state.etcd.clusters.len() <= if self.boot == Boot::ControlPlane { 2 } else { 1 }, "{self:?}");
+                assert!(
+                    state.etcd.clusters.len()
+                        <= if matches!(self.boot, Boot::ControlPlane | Boot::Leaving) { 2 } else { 1 },
+                    "{self:?}"
+                );
             });
         });
     }

@@ -27,6 +27,27 @@ pub fn with_node_records(config: &str) -> String {
     config.replace("role = \"worker\"", "role = \"worker\"\npublish_dns = true")
 }
 
+/// Every group has the hooks `launch` and `leave`.
+pub fn with_hooks(config: &str) -> String {
+    config.replace("role = ", "launch_hook = \"launch\"\ntermination_hook = \"leave\"\nrole = ")
+}
+
+pub const PROGRAM: &str = "#!/bin/sh\nexec sleep infinity\n";
+
+/// Workers get a program from the store, a file, a unit, a data volume and instance store.
+pub fn with_extras(config: &str) -> String {
+    let extras = format!(
+        r#"[groups.nodes]
+instance_store = true
+volumes = [{{ select = "role=cache", mount = "/srv/cache" }}]
+binaries.hello = {{ sha256 = "{}", urls = ["{STORE}/hello"] }}
+files."/etc/hello.conf" = {{ content = "hello\n", mode = "0640" }}
+units."hello.service" = "[Service]\nExecStart=hello\n[Install]\nWantedBy=multi-user.target\n""#,
+        agent_core::text::sha256_hex(PROGRAM)
+    );
+    config.replace("[groups.nodes]", &extras)
+}
+
 pub fn user_data(group: &str) -> String {
     USER_DATA.replace("control-plane", group)
 }
@@ -108,6 +129,14 @@ impl Cloud {
             (format!("{}{etcd_cluster}", marks::ETCD_TAG_PREFIX), format!("{member}/a,b,c")),
         ]);
         self.ec2.create(&format!("{REGION}{zone}"), tags)
+    }
+
+    /// What [`with_extras`] needs, for this many workers in a zone.
+    pub fn provide_extras(&mut self, workers: usize, zone: char) -> Vec<VolumeId> {
+        self.store("hello", PROGRAM);
+        (0..workers)
+            .map(|_| self.ec2.create(&format!("{REGION}{zone}"), [("role".into(), "cache".into())].into()))
+            .collect()
     }
 
     pub fn volume_of(&mut self, etcd_cluster: &str, member: char) -> VolumeId {

@@ -84,7 +84,7 @@ impl Call {
 }
 
 fn is_aws(action: &str) -> bool {
-    ["ec2:", "s3:", "route53:"].iter().any(|service| action.starts_with(service))
+    ["ec2:", "s3:", "route53:", "autoscaling:"].iter().any(|service| action.starts_with(service))
 }
 
 /// Anything that is not known to be a read counts as a change.

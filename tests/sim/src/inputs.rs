@@ -37,8 +37,8 @@ pub fn mime(parts: &[(&str, &[u8])]) -> Vec<u8> {
 pub fn rendered(config: &ClusterConfig, group: &str) -> Result<(Node, Vec<File>), String> {
     let facts: Facts = serde_json::from_str(include_str!("../../../examples/facts.json")).unwrap();
     let boot = BootConfig::parse("agent.toml", example::boot_config(group).as_bytes()).unwrap();
-    let node =
-        config::describe(config, &boot, &facts.instance(), facts.resources(), true).map_err(|it| it.to_string())?;
+    let node = config::describe(config, &boot, &facts.instance(), facts.resources(), facts.known(true))
+        .map_err(|it| it.to_string())?;
     let mut files = offline::all(&node, &facts, None).map_err(|why| agent_core::text::printable(&why))?.files;
     files.extend(node.control_plane.as_ref().map(|spec| render::kubeadm::config(&node, spec, &Default::default())));
     for etcd in node.etcd_clusters() {

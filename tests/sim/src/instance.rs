@@ -90,6 +90,30 @@ impl Instance {
         pending.request(&self.ports(), &self.board, timeout).map(|()| true)
     }
 
+    /// The start of `agent leave`.
+    pub async fn leave(&self) -> Outcome<()> {
+        agent_core::lifecycle::leave(&self.ports(), &self.board, "an operator asks").await
+    }
+
+    /// Has Auto Scaling move it, under a hook if there is one.
+    pub fn scale(&self, target: &'static str, hook: Option<&'static str>) {
+        self.world.cloud(|cloud| cloud.scale(&self.id, target, hook));
+    }
+
+    pub fn scaling_state(&self) -> &'static str {
+        self.world.cloud(|cloud| cloud.scaling_state(&self.id)).unwrap_or_default()
+    }
+
+    /// Waits until Auto Scaling has it in this state.
+    pub async fn reaches(&self, state: &str, limit: Duration) {
+        self.until(limit, state, |_| self.scaling_state() == state).await;
+    }
+
+    pub fn give_instance_store(&self, disks: usize) {
+        let id = |number| format!("vol-local{number}{}", &self.id[self.id.len() - 4..]).parse().unwrap();
+        self.machine(|machine| machine.instance_store = (0..disks).map(id).collect());
+    }
+
     /// `agent reset --yes`. Returns its steps.
     pub async fn reset(&mut self) -> Result<Vec<String>, Refusal> {
         self.kill_agent();

@@ -73,19 +73,20 @@ impl State {
     }
 
     fn is_marked_used(&mut self, volume: &VolumeId) -> bool {
-        self.cloud.ec2.volume(volume).tags.contains_key(marks::USED_TAG)
-            || self.cloud.stored(&marks::used_key(volume)).is_some()
+        let keys = [marks::used_key(volume), format!("{}{volume}/used.json", marks::DATA_FOLDER)];
+        self.cloud.ec2.find(volume).is_ok_and(|it| it.tags.contains_key(marks::USED_TAG))
+            || keys.iter().any(|key| self.cloud.stored(key).is_some())
     }
 
     pub(crate) fn check_format(&mut self, instance: &str, volume: &VolumeId, disk: &Disk) {
-        let described = self.cloud.ec2.volume(volume).clone();
-        let is_tagged = self.place_of(volume).is_some();
+        // Instance store is not among EC2's volumes.
+        let (snapshot, tags) = self.cloud.ec2.find(volume).map(|it| (it.snapshot, it.tags)).unwrap_or_default();
         let wrongs = [
             (self.platter(volume).precious, "with data on it"),
             (self.is_marked_used(volume), "though it is marked as used"),
-            (described.snapshot.is_some(), "though it came from a snapshot"),
+            (snapshot.is_some(), "though it came from a snapshot"),
             (!self.machine(instance).agent.probed.contains(&disk.number), "without having been read"),
-            (is_tagged && !described.tags.contains_key(marks::PLANNED_TAG), "before it was tagged with its UUID"),
+            (!tags.is_empty() && !tags.contains_key(marks::PLANNED_TAG), "before it was tagged with its UUID"),
         ];
         for (is_wrong, how) in wrongs {
             self.forbid(Rule::UnknownIsNeverBlank, is_wrong, || format!("{instance} formatted {volume} {how}"));
@@ -93,9 +94,12 @@ impl State {
     }
 
     pub(crate) fn check_mount(&mut self, instance: &str, volume: &VolumeId, path: &str) {
-        let is_unmarked = !self.is_marked_used(volume);
+        let is_unmarked = !self.is_marked_used(volume) && self.cloud.ec2.find(volume).is_ok();
         self.forbid(Rule::UnknownIsNeverBlank, is_unmarked, || format!("{volume} was mounted before it was marked"));
-        self.forbid(Rule::MemberIsASlot, !path.ends_with(&**volume), || format!("{volume} was mounted at {path}"));
+        let is_etcds = path.starts_with("/mnt/master-") || self.place_of(volume).is_some();
+        self.forbid(Rule::MemberIsASlot, is_etcds && !path.ends_with(&**volume), || {
+            format!("{volume} was mounted at {path}")
+        });
         let machine = &self.machines[instance];
         let mounted = Vec::from_iter(machine.disks.keys().filter(|it| machine.is_mounted(it)).chain([volume]).cloned());
         let members: BTreeSet<char> = mounted.iter().filter_map(|it| Some(self.place_of(it)?.1)).collect();
@@ -149,6 +153,23 @@ impl State {
     pub(crate) fn check_removal(&mut self, instance: &str, path: &str) {
         let is_foreign = self.referee.foreign.contains(path) || path.contains("/etcd/data/");
         self.forbid(Rule::OnlyOurs, is_foreign, || format!("{instance} removed {path}"));
+    }
+
+    pub(crate) fn check_bind(&mut self, instance: &str, path: &str) {
+        let unit = format!("{}.service", path.rsplit('/').next().unwrap());
+        let is_running = self.machine(instance).is_up(&unit);
+        self.forbid(Rule::OnlyOurs, is_running, || format!("{instance} hid {path} from the running {unit}"));
+    }
+
+    /// Only a launch into service says that the node works.
+    pub(crate) fn check_completion(&mut self, instance: &str, hook: &str) {
+        let scaling = self.cloud.instances[instance].scaling.as_ref();
+        let is_launch = scaling.is_some_and(|it| it.target == "InService" && it.hook == Some(hook));
+        let machine = &self.machines[instance];
+        let only_holds = machine.agent.board.node().is_some_and(|node| node.etcd.is_some() && !node.is_member());
+        let has_quorum = machine.pods.values().any(|pod| pod.etcd.is_some());
+        let boasts = is_launch && !machine.was_verified && !only_holds && !has_quorum;
+        self.forbid(Rule::ReadyMeansVerified, boasts, || format!("{instance} completed its hook, and never worked"));
     }
 
     pub(crate) fn check_readiness(&mut self, instance: &str) {

@@ -19,6 +19,8 @@ pub struct State {
     pub cluster: Cluster,
     pub resolver: Resolver,
     pub etcd: Etcd,
+    /// What mirrors serve, by address.
+    pub web: BTreeMap<String, Vec<u8>>,
     /// The API servers are the agents' own, and not simply there.
     pub(crate) is_managed: bool,
     pub(crate) machines: BTreeMap<String, Machine>,
@@ -45,6 +47,7 @@ impl State {
             cluster: Cluster::default(),
             resolver: Resolver::default(),
             etcd: Etcd::default(),
+            web: BTreeMap::new(),
             is_managed: false,
             machines: [(OPERATOR.into(), Machine::default())].into(),
             pod_hosts: BTreeSet::new(),
@@ -119,8 +122,8 @@ impl State {
     fn advance_disks(&mut self, instance: &str) {
         let attached = self.cloud.ec2.plugged(instance);
         let machine = self.machines.get_mut(instance).unwrap();
-        if machine.plug(&attached) && self.events_arrive > 0.0 && self.random.f64() < self.events_arrive {
-            [PhaseId::Slot, PhaseId::Volumes].into_iter().for_each(|phase| machine.agent.board.hint(phase));
+        if machine.plug(attached) && self.events_arrive > 0.0 && self.random.f64() < self.events_arrive {
+            PhaseId::OF_DISKS.into_iter().for_each(|phase| machine.agent.board.hint(phase));
         }
     }
 
@@ -132,7 +135,7 @@ impl State {
         }
         machine.advanced = Some(Instant::now());
         let finds_api = !is_managed || machine.kubelet_server().is_some_and(|it| self.finds_api(instance, &it).is_ok());
-        self.machines.get_mut(instance).unwrap().advance_kubelet(instance, &mut self.cluster, finds_api, now);
+        self.machines.get_mut(instance).unwrap().advance_kubelet(&mut self.cluster, finds_api, now);
         if is_managed {
             self.advance_pods(instance);
             if !self.machine(instance).pods.is_empty() {

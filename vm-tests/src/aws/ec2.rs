@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 const PAGE: usize = 4;
 
 pub fn operation(request: &Request) -> Operation<'_> {
-    let form: BTreeMap<String, String> = url::form_urlencoded::parse(&request.body).into_owned().collect();
+    let form = request.form();
     let action = form.get("Action").cloned().unwrap_or_default();
     let target = form.get("VolumeId").or(form.get("ResourceId.1")).cloned().unwrap_or_default();
     (
@@ -24,6 +24,15 @@ fn act(cloud: &mut Caller, action: &str, form: &BTreeMap<String, String>) -> Api
     let field = |name: &str| form.get(name).map_or("", String::as_str);
     let destination = || field("DestinationCidrBlock").parse().map_err(|_| unsupported("that destination"));
     match action {
+        "DescribeVolumes" if field("Filter.1.Name") == "volume-id" => {
+            Ok(tag("volumeSet", cloud.volume(field("Filter.1.Value.1"))?.iter().map(volume).collect::<String>()))
+        }
+        "DescribeInstanceTypes" => {
+            let limits = cloud.network_limits()?;
+            let info = text("maximumNetworkInterfaces", limits.interfaces)
+                + &text("ipv4AddressesPerInterface", limits.ipv4_per_interface);
+            Ok(tag("instanceTypeSet", tag("item", tag("networkInfo", info))))
+        }
         "DescribeVolumes" => {
             let filters = (1..).map(|n| (field(&format!("Filter.{n}.Name")), field(&format!("Filter.{n}.Value.1"))));
             let key = |(name, value): (&str, &str)| {

@@ -14,7 +14,9 @@ pub async fn handle(
     (method, uri, headers): (Method, Uri, HeaderMap),
 ) -> Response {
     let cloud = cloud.lock();
-    let Some(instance) = cloud.instances.values().find(|instance| peer.ip() == instance.ipv4) else {
+    let Some(instance) =
+        cloud.instances.values().find(|it| peer.ip() == it.ipv4 || it.ipv6.is_some_and(|own| peer.ip() == own))
+    else {
         return StatusCode::FORBIDDEN.into_response();
     };
     let token = format!("lab-metadata-token-{}", instance.id);

@@ -5,8 +5,8 @@ mod ec2;
 mod metadata;
 mod route53;
 mod s3;
+mod scaling;
 
-use crate::lab::{GATEWAY, METADATA};
 use agent_sim::cloud::{Api, ApiError, Caller, Cloud};
 use agent_sim::faults::Effect;
 use axum::Router;
@@ -44,15 +44,21 @@ struct Request {
     region: String,
 }
 
+impl Request {
+    fn form(&self) -> BTreeMap<String, String> {
+        url::form_urlencoded::parse(&self.body).into_owned().collect()
+    }
+}
+
 /// What a request asks for: its IAM action and resource, and the work.
 type Operation<'a> = (String, String, Box<dyn FnOnce(&mut Caller) -> Api<Response> + Send + 'a>);
 
-pub async fn serve(cloud: &SharedCloud) -> anyhow::Result<()> {
+pub async fn serve(cloud: &SharedCloud, services_at: &str, metadata_at: &str) -> anyhow::Result<()> {
     let services = Router::new().fallback(handle).layer(DefaultBodyLimit::disable()).with_state(cloud.clone());
-    tokio::spawn(axum::serve(TcpListener::bind((GATEWAY, 4566)).await?, services).into_future());
+    tokio::spawn(axum::serve(TcpListener::bind((services_at, 4566)).await?, services).into_future());
     let metadata = Router::new().fallback(metadata::handle).with_state(cloud.clone());
     let metadata = metadata.into_make_service_with_connect_info::<SocketAddr>();
-    tokio::spawn(axum::serve(TcpListener::bind((METADATA, 80)).await?, metadata).into_future());
+    tokio::spawn(axum::serve(TcpListener::bind((metadata_at, 80)).await?, metadata).into_future());
     Ok(())
 }
 
@@ -69,6 +75,7 @@ async fn handle(
         Request { method, path: uri.path().into(), query, headers: headers.clone(), body, region: region.into() };
     let (action, target, work) = match service {
         "ec2" => ec2::operation(&request),
+        "autoscaling" => scaling::operation(&request),
         "route53" => route53::operation(&request),
         _ => s3::operation(&request),
     };
@@ -96,7 +103,7 @@ async fn handle(
             let error = tag("Error", text("Code", code) + &text("Message", message));
             let body = match service {
                 "ec2" => tag("Response", tag("Errors", error) + &text("RequestID", REQUEST_ID)),
-                "route53" => tag("ErrorResponse", error),
+                "route53" | "autoscaling" => tag("ErrorResponse", error),
                 _ => error,
             };
             (StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_REQUEST), headers, body).into_response()

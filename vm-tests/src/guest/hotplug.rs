@@ -7,7 +7,7 @@ use crate::lab::Lab;
 use crate::process::eventually;
 use agent_core::names::VolumeId;
 use anyhow::{Context, Result};
-use serde_json::json;
+use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -79,9 +79,7 @@ impl Worker {
         for port in 0..PORTS {
             if self.ports[port].take_if(|plugged| !wanted.contains(plugged)).is_some() {
                 self.monitor.execute("device_del", json!({ "id": format!("device{port}") }))?;
-                eventually(120, "an unplug", || {
-                    self.monitor.execute("blockdev-del", json!({ "node-name": format!("disk{port}") }))
-                })?;
+                self.insist("blockdev-del", json!({ "node-name": format!("disk{port}") }))?;
             }
         }
         for plug in wanted {
@@ -94,13 +92,21 @@ impl Worker {
         Ok(())
     }
 
+    /// Repeats a command until it works, or QEMU has ended.
+    fn insist(&mut self, command: &str, arguments: Value) -> Result<()> {
+        eventually(120, command, || match self.monitor.execute(command, arguments.clone()) {
+            Err(error) if !error.is::<std::io::Error>() => Err(error),
+            outcome => Ok(outcome.map(drop)),
+        })?
+    }
+
     fn plug(&mut self, port: usize, (volume, wiring, device): &(VolumeId, Wiring, String)) -> Result<()> {
         let mut file = json!({ "driver": "file", "filename": disks::file(&self.directory, volume)? });
         if *wiring == Wiring::Failing {
             file = json!({ "driver": "blkdebug", "image": file, "inject-error": [{ "event": "read_aio", "iotype": "read", "errno": 5 }] });
         }
-        self.monitor
-            .execute("blockdev-add", json!({ "driver": "raw", "node-name": format!("disk{port}"), "file": file }))?;
+        // The guest that had it last may not have let go of the file yet.
+        self.insist("blockdev-add", json!({ "driver": "raw", "node-name": format!("disk{port}"), "file": file }))?;
         let (driver, serial) = match wiring {
             Wiring::Nvme | Wiring::Failing => ("nvme", volume.serial()),
             Wiring::Xen => ("virtio-blk-pci", device.trim_start_matches("/dev/").into()),

@@ -5,8 +5,8 @@ use super::monitor::Monitor;
 use crate::lab::{BRIDGE, Lab, MTU};
 use crate::process::{Daemon, Run, command, eventually};
 use crate::setup::image::ROOT_UUID;
-use anyhow::{Result, ensure};
-use serde_json::json;
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
 use std::path::{Path, PathBuf};
 
 /// For the hot-plug thread, and for everything else.
@@ -32,7 +32,7 @@ impl Machine {
         create.arg(base).arg(self.file(lab, "qcow2")).text().map(drop)
     }
 
-    pub fn build(&self, lab: &Lab, disk_of: Option<&str>) -> Result<()> {
+    pub fn build(&self, lab: &Lab, disk_of: Option<&str>, image: Option<&Path>) -> Result<()> {
         let tap = format!("tap{}", self.number);
         command("ip", "-batch -")
             .text_from(&format!("tuntap add {tap} mode tap\nlink set {tap} master {BRIDGE} mtu {MTU} up\n"))?;
@@ -44,7 +44,7 @@ impl Machine {
         }
         match disk_of {
             Some(other) => self.new_root_disk(lab, "qcow2", &lab.place.path(&format!("disks/{other}.qcow2"))),
-            None => self.new_root_disk(lab, "raw", &lab.place.cache.image()),
+            None => self.new_root_disk(lab, "raw", image.unwrap_or(&lab.place.cache.image())),
         }
     }
 
@@ -78,6 +78,15 @@ impl Machine {
         qemu.arg("-kernel").arg(place.cache.rootfs().join("vmlinuz")).arg("-initrd").arg(initrd);
         let qemu = qemu.current_dir(&place.directory).daemon(&place.path(&format!("{id}.qemu.log")))?;
         Ok((qemu, Hotplug::start(lab, id, Monitor::connect(MONITORS[0] + number)?)))
+    }
+
+    /// QEMU tells the guest of this only for a disk that is wired as for Xen.
+    pub fn resize(&self, volume: &str, bytes: u64) -> Result<()> {
+        let mut monitor = Monitor::connect(MONITORS[1] + self.number)?;
+        let nodes = monitor.execute("query-named-block-nodes", json!({ "flat": true }))?;
+        let is_it = |node: &&Value| node["drv"] == "raw" && node["file"].as_str().is_some_and(|it| it.contains(volume));
+        let node = nodes.as_array().into_iter().flatten().find(is_it).context("the guest has no such disk")?;
+        monitor.execute("block_resize", json!({ "node-name": node["node-name"], "size": bytes })).map(drop)
     }
 
     /// Keeps its memory and its root disk. It does not run afterwards.

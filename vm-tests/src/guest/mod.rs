@@ -7,7 +7,7 @@ mod monitor;
 
 pub use hotplug::Wiring;
 
-use crate::lab::Lab;
+use crate::lab::{GATEWAY, Lab};
 use crate::process::{Daemon, eventually};
 use agent_core::finding::Code;
 use agent_core::status::{FindingStatus, Status};
@@ -16,7 +16,8 @@ use anyhow::{Context, Result, ensure};
 use hotplug::Hotplug;
 use machine::Machine;
 use std::io::{Read, Write};
-use std::net::{Ipv4Addr, Shutdown, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, TcpListener, TcpStream};
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
@@ -33,6 +34,9 @@ pub struct Launch {
     pub can_be_saved: bool,
     /// A terminated instance, whose root disk is the image.
     pub disk_of: Option<String>,
+    pub image: Option<PathBuf>,
+    /// It has this address, and none of IPv4.
+    pub only_ipv6: Option<Ipv6Addr>,
 }
 
 impl Default for Launch {
@@ -44,6 +48,8 @@ impl Default for Launch {
             kernel: String::new(),
             can_be_saved: false,
             disk_of: None,
+            image: None,
+            only_ipv6: None,
         }
     }
 }
@@ -78,7 +84,8 @@ pub struct Guest {
     pub id: String,
     pub address: Ipv4Addr,
     pub hotplug: Hotplug,
-    console: std::path::PathBuf,
+    reached_at: IpAddr,
+    console: PathBuf,
     machine: Machine,
     qemu: Daemon,
 }
@@ -87,14 +94,27 @@ impl Guest {
     pub fn launch(lab: &Lab, launch: Launch) -> Result<Self> {
         static LAUNCHED: AtomicU16 = AtomicU16::new(0);
         let number = LAUNCHED.fetch_add(1, Ordering::Relaxed);
-        let Ec2Instance { id, mac, ipv4, .. } = lab.cloud.lock().launch(number, launch.zone, launch.user_data).clone();
+        let mut cloud = lab.cloud.lock();
+        let instance = cloud.launch(number, launch.zone, launch.user_data);
+        (instance.ipv6, instance.has_ipv4) = (launch.only_ipv6, launch.only_ipv6.is_none());
+        let Ec2Instance { id, mac, ipv4, .. } = instance.clone();
+        drop(cloud);
         let enabled = if launch.unit_enabled { "systemd.wants=bootstrap-agent.service" } else { "" };
         let images = if lab.control_plane.is_none() { "systemd.wants=lab-images.service" } else { "" };
         let kernel = format!("{enabled} {images} {}", launch.kernel);
         let machine = Machine { number, id: id.clone(), mac, kernel, can_be_saved: launch.can_be_saved };
-        machine.build(lab, launch.disk_of.as_deref())?;
+        machine.build(lab, launch.disk_of.as_deref(), launch.image.as_deref())?;
         let (qemu, hotplug) = machine.power_on(lab, "")?;
-        Ok(Self { console: lab.place.path(&format!("{id}.console")), id, address: ipv4, hotplug, machine, qemu })
+        let reached_at = launch.only_ipv6.map_or(ipv4.into(), IpAddr::from);
+        Ok(Self {
+            reached_at,
+            console: lab.place.path(&format!("{id}.console")),
+            id,
+            address: ipv4,
+            hotplug,
+            machine,
+            qemu,
+        })
     }
 
     /// What the guest had not sent to its disks is lost.
@@ -134,7 +154,7 @@ impl Guest {
 
     /// Runs a bash script as root, and returns its output if every command in it succeeds.
     pub fn sh(&self, script: &str) -> Result<String> {
-        let (code, output) = run_script(self.address, script)?;
+        let (code, output) = run_script(self.reached_at, script)?;
         ensure!(code == 0, "`{script}` ended with {code}:\n{output}");
         Ok(output)
     }
@@ -143,10 +163,31 @@ impl Guest {
         eventually(PATIENCE, "the guest's network", || self.sh("true").map(drop))
     }
 
+    pub fn upload(&self, file: &Path, to: &str) -> Result<()> {
+        let (listener, mut file) = (TcpListener::bind((GATEWAY, 0))?, std::fs::File::open(file)?);
+        let port = listener.local_addr()?.port();
+        std::thread::spawn(move || std::io::copy(&mut file, &mut listener.accept()?.0));
+        self.sh(&format!("cat < /dev/tcp/{GATEWAY}/{port} > {to}")).map(drop)
+    }
+
+    pub fn enlarge(&self, volume: &str, bytes: u64) -> Result<()> {
+        self.machine.resize(volume, bytes)
+    }
+
+    /// A clean shutdown. The cloud is not told.
+    pub fn power_off(&mut self) -> Result<()> {
+        self.sh("systemd-run --quiet --on-active=1 systemctl poweroff")?;
+        eventually(PATIENCE, "the power-off", || self.qemu.0.try_wait()?.map(drop).context("it is still up"))
+    }
+
     pub fn reboot(&self) -> Result<()> {
+        self.reboot_by("systemd-run --quiet --on-active=1 systemctl reboot")
+    }
+
+    pub fn reboot_by(&self, script: &str) -> Result<()> {
         let boot_id = || self.sh("cat /proc/sys/kernel/random/boot_id");
         let before = boot_id()?;
-        self.sh("systemd-run --quiet --on-active=1 systemctl reboot")?;
+        self.sh(script)?;
         eventually(PATIENCE, "the reboot", || {
             boot_id().and_then(|id| (id != before).then_some(()).context("it is still up"))
         })
@@ -154,7 +195,7 @@ impl Guest {
 
     pub fn status(&self) -> Result<Status> {
         let (mut stream, mut reply) =
-            (TcpStream::connect_timeout(&(self.address, 2223).into(), Duration::from_secs(3))?, String::new());
+            (TcpStream::connect_timeout(&(self.reached_at, 2223).into(), Duration::from_secs(3))?, String::new());
         stream.set_read_timeout(Some(Duration::from_secs(30)))?;
         stream.write_all(b"GET /v1/status HTTP/1.0\r\n\r\n")?;
         stream.read_to_string(&mut reply)?;
@@ -195,7 +236,7 @@ impl Guest {
 }
 
 /// The exit code and the output of a script. It negates with `not`, since `set -e` ignores a command after `!`.
-pub fn run_script(address: Ipv4Addr, script: &str) -> Result<(i32, String)> {
+pub fn run_script(address: IpAddr, script: &str) -> Result<(i32, String)> {
     let mut stream = TcpStream::connect_timeout(&(address, 2222).into(), Duration::from_secs(3))?;
     stream.set_read_timeout(Some(Duration::from_secs(PATIENCE)))?;
     write!(

@@ -3,6 +3,10 @@
 #[expect(clippy::ptr_arg, reason = "a suite's scenarios share one signature, and some add or remove guests")]
 pub mod cluster;
 mod diagnosis;
+mod extras;
+#[expect(clippy::ptr_arg, reason = "as for `cluster`")]
+mod handover;
+mod ipv6;
 mod kubeadm;
 mod life;
 mod member;
@@ -10,6 +14,8 @@ mod network_add_on;
 mod power;
 #[expect(clippy::ptr_arg, reason = "as for `cluster`")]
 mod quorum;
+mod returns;
+mod upgrade;
 mod volumes;
 mod worker;
 
@@ -65,11 +71,16 @@ pub const SUITES: &[&dyn AnySuite] = &[
     &diagnosis::SUITE,
     &member::SUITE,
     &life::SUITE,
+    &returns::SUITE,
+    &extras::SUITE,
     &kubeadm::SUITE,
     &network_add_on::SUITE,
     &volumes::SUITE,
     &worker::SUITE,
+    &ipv6::SUITE,
     &cluster::SUITE,
+    &handover::SUITE,
+    &upgrade::SUITE,
     &power::FOUNDING,
     &quorum::ETCD,
     &quorum::CONTROL_PLANES,

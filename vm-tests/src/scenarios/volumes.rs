@@ -2,7 +2,7 @@
 //!
 //! The guest has role `etcd`, its unit is enabled in the image, and its user data is gzipped TOML.
 
-use super::{Suite, agent_pid, ensure_eq};
+use super::{Suite, agent_pid, ensure_eq, heals};
 use crate::guest::{Guest, Launch, PATIENCE, Wiring, disks};
 use crate::lab::Lab;
 use crate::process::{Run, eventually};
@@ -29,10 +29,13 @@ pub const SUITE: Suite = Suite {
         ("stale-by-id-link", stale_link),
         ("xen-device-name", xen_name),
         ("no-nvme-driver", no_driver),
+        ("busy-ext4-is-enlarged", |lab, guest| enlarged(lab, guest, "ext4")),
         ("xfs-on-request", xfs),
+        ("busy-xfs-is-enlarged", |lab, guest| enlarged(lab, guest, "xfs")),
     ],
 };
 
+const XEN_RULE: &str = r#"KERNEL=="vd?", SYMLINK+="$attr{serial}""#;
 const AMAZON_LINK: &str = "/dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_";
 
 fn boot(lab: &Lab) -> Result<Guest> {
@@ -240,7 +243,7 @@ fn stale_link(lab: &Lab, guest: &mut Guest) -> Result<()> {
 fn xen_name(lab: &Lab, guest: &mut Guest) -> Result<()> {
     let trial = Trial::new(lab, guest)?;
     guest.hotplug.wire(&trial.volume, Wiring::Xen);
-    with_rule(guest, r#"KERNEL=="vd?", SYMLINK+="$attr{serial}""#, || {
+    with_rule(guest, XEN_RULE, || {
         trial.start()?;
         trial.is_mounted("its Xen name", "ext4")
     })
@@ -259,6 +262,34 @@ fn no_driver(lab: &Lab, guest: &mut Guest) -> Result<()> {
     guest.names(Code::DeviceMissing, &["EC2 says: attached", "the kernel shows: nvme0n1 (vol0root)", &lacks])?;
     guest.sh(&format!("echo {address} > {DRIVER}/bind"))?;
     trial.is_mounted("sysfs", "ext4")
+}
+
+/// On a disk that is wired as for Xen, since QEMU cannot enlarge an NVMe disk.
+fn enlarged(lab: &Lab, guest: &mut Guest, filesystem: &str) -> Result<()> {
+    let trial = Trial::new(lab, guest)?;
+    let table = format!("[etcd.main]\nfilesystem = {filesystem:?}");
+    let config = lab.cloud.lock().stored("cluster.toml").context("no config")?;
+    lab.cloud.lock().store("cluster.toml", config.replace("filesystem = \"xfs\"\n", "").replace("[etcd.main]", &table));
+    guest.sh("rm /var/lib/bootstrap-agent/config.json")?;
+    guest.hotplug.wire(&trial.volume, Wiring::Xen);
+    with_rule(guest, XEN_RULE, || {
+        trial.start()?;
+        trial.is_mounted("its Xen name", filesystem)?;
+        let path = paths::mount_point(&trial.volume);
+        let mount = guest.sh(&format!(
+            "cd {path}; fallocate -l $(( $(df --output=avail -k . | tail -1) - 9000 ))K filler; findmnt -no ID .
+             systemd-run --quiet --unit busy -p StandardOutput=append:{path}/log sh -c 'while sleep 1; do date; done'
+             systemctl restart bootstrap-agent"
+        ))?;
+        heals(guest, Code::VolumeNearlyFull, &[&path], || guest.enlarge(&trial.volume, 3 * disks::SIZE))?;
+        let after = format!(
+            "systemctl -q is-active busy; systemctl stop busy; fallocate -l 400M {path}/more; findmnt -no ID {path}"
+        );
+        ensure_eq!(guest.sh(&after)?, mount);
+        Ok(())
+    })?;
+    lab.cloud.lock().store("cluster.toml", config);
+    Ok(())
 }
 
 fn xfs(lab: &Lab, guest: &mut Guest) -> Result<()> {

@@ -1,6 +1,6 @@
 //! The guests' container images. They hold little but links into the guest's own `/usr`.
 
-use super::KUBERNETES;
+use super::{KUBERNETES, OLDER_KUBERNETES};
 use agent_core::text::sha256_hex;
 use anyhow::Result;
 use serde_json::json;
@@ -28,11 +28,12 @@ pub fn archive() -> Result<Vec<u8>> {
     let layer = layer.into_inner()?;
 
     let components = ["apiserver", "controller-manager", "scheduler", "proxy"]
-        .map(|it| format!("registry.k8s.io/kube-{it}:v{KUBERNETES}"));
-    let sleepers = components.into_iter().chain(["registry.k8s.io/etcd:3.5.24-0", PAUSE_IMAGE].map(String::from));
+        .into_iter()
+        .flat_map(|it| [KUBERNETES, OLDER_KUBERNETES].map(|version| format!("registry.k8s.io/kube-{it}:v{version}")));
+    let sleepers = components.chain(["registry.k8s.io/etcd:3.5.24-0", PAUSE_IMAGE].map(String::from));
     let images = [
         (json!(["/busybox", "sleep", "365d"]), sleepers.collect()),
-        (json!(["lab-coredns"]), vec!["registry.k8s.io/coredns/coredns:v1.12.1".to_owned()]),
+        (json!(["lab-coredns"]), [0, 1].map(|patch| format!("registry.k8s.io/coredns/coredns:v1.12.{patch}")).to_vec()),
     ];
     let (mut files, mut manifest) = (Vec::new(), Vec::new());
     for (index, (entrypoint, names)) in images.into_iter().enumerate() {

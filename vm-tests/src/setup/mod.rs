@@ -14,8 +14,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 pub const KUBERNETES: &str = "1.34.3";
-/// For an API server that is older than the guests' kubelet.
+/// For an API server that is older than the guests' kubelet, and for a cluster to upgrade.
 pub const OLDER_KUBERNETES: &str = "1.33.4";
+pub const PROGRAMS: [&str; 7] =
+    ["kube-apiserver", "kube-controller-manager", "kube-proxy", "kube-scheduler", "kubeadm", "kubectl", "kubelet"];
 const PROJECT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
 pub struct Cache {
@@ -49,6 +51,10 @@ impl Cache {
 
     pub fn agent(&self) -> PathBuf {
         self.lab_program.with_file_name("agent")
+    }
+
+    pub fn package(&self) -> PathBuf {
+        self.root.join("bootstrap-agent.deb")
     }
 
     pub fn rootfs(&self) -> PathBuf {
@@ -88,15 +94,11 @@ pub fn cargo(words: &str) -> Command {
 /// Makes the guest image current.
 pub fn prepare(cache: &Cache) -> Result<()> {
     host::packages()?;
-    host::kubernetes(
-        cache,
-        KUBERNETES,
-        &["kube-apiserver", "kube-controller-manager", "kube-proxy", "kube-scheduler", "kubeadm", "kubectl", "kubelet"],
-    )?;
+    host::kubernetes(cache, KUBERNETES, &PROGRAMS)?;
     host::coredns(cache)?;
     progress("Building the agent (the first build compiles the AWS SDK, which takes minutes)");
     cargo("build --workspace --locked").show()?;
-    let deb = cache.root.join("bootstrap-agent.deb");
+    let deb = cache.package();
     Command::new(project("packaging/build-deb")).arg(cache.agent()).arg(&deb).env("SOURCE_DATE_EPOCH", "0").text()?;
     isolate::command(cache, "image").arg(deb).arg(host::debian_mirror()).show()
 }

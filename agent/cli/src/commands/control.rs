@@ -1,9 +1,10 @@
-//! `agent pause`, `agent resume` and `agent apply`, which the daemon carries out.
+//! `agent pause`, `agent resume`, `agent apply` and `agent leave`, which the daemon carries out.
 
 use crate::output::{self, Exit};
 use crate::{Options, client};
+use agent_core::engine::PhaseId;
 use agent_core::pause::Pause;
-use agent_core::status::ConfigStatus;
+use agent_core::status::{ConfigStatus, State};
 use agent_core::text::printable;
 use agent_core::view::Progress;
 use anstream::{print, println};
@@ -24,6 +25,37 @@ pub async fn pause(options: &Options, length: Option<Duration>) -> anyhow::Resul
 pub async fn resume(options: &Options) -> anyhow::Result<Exit> {
     let was_paused = client::change(&options.socket, "resume").await?["was_paused"] == true;
     output::done(options, &[if was_paused { "repairs are resumed" } else { "repairs were not paused" }.into()])
+}
+
+#[derive(clap::Args)]
+pub struct Leave {
+    /// Do not ask
+    #[arg(long)]
+    yes: bool,
+    /// Do nothing unless systemd is powering the machine off
+    #[arg(long)]
+    if_powering_off: bool,
+    /// Stop waiting after this long. The daemon goes on
+    #[arg(long, value_name = "DURATION", value_parser = crate::duration, default_value = "2m")]
+    timeout: Duration,
+}
+
+pub async fn leave(options: &Options, Leave { yes, if_powering_off, timeout }: Leave) -> anyhow::Result<Exit> {
+    output::confirm(yes, "this ends etcd and the API server here, and stops all repairs until a reboot")?;
+    if client::change(&options.socket, &format!("leave?if_powering_off={if_powering_off}")).await?["leaving"] != true {
+        return output::done(options, &["the machine is not powering off, so the node stays".into()]);
+    }
+    let began = Instant::now();
+    loop {
+        let status = client::status(&options.socket).await?;
+        let phase = status.phases.iter().find(|phase| phase.name == PhaseId::Leave.name());
+        match phase.map(|phase| (phase.state, printable(&phase.detail))) {
+            Some((State::Ready, detail)) => return output::done(options, &[format!("this node {detail}")]),
+            Some((_, detail)) if began.elapsed() > timeout => bail!("the node has not left yet: {detail}"),
+            Some(_) => sleep(Duration::from_millis(250)).await,
+            None => bail!("the daemon has no such phase"),
+        }
+    }
 }
 
 /// The trial is the daemon's, and goes on if this command is interrupted.

@@ -60,7 +60,8 @@ pub async fn run(options: &Options, inputs: &Inputs) -> anyhow::Result<Exit> {
     let (config, _) = super::check::valid(&file)?;
     let copy = Store::new(StoreUrl::Directory(store.display().to_string()), "");
     let managed = is_managed(&crate::wiring::ports()?.0, &copy, &config).await.map_err(|it| anyhow!(it.described()))?;
-    let node = config::describe(&config, &boot, &facts.instance(), facts.resources(), managed).map_err(refused)?;
+    let node = config::describe(&config, &boot, &facts.instance(), facts.resources(), facts.known(managed))
+        .map_err(refused)?;
     let ca = match ca_file.try_exists()? {
         true => Some(pki::parse_ca(&output::read(&ca_file)?).map_err(|why| anyhow!("{}: {why}", ca_file.display()))?),
         false => None,

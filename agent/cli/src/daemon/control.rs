@@ -3,7 +3,7 @@
 use super::server::Shared;
 use agent_core::admin::Refusal;
 use agent_core::admin::apply::{USUAL_TIMEOUT, pending};
-use agent_core::{pause, text};
+use agent_core::{lifecycle, pause, text};
 use axum::extract::{Query, State};
 use axum::http::StatusCode;
 use axum::routing::post;
@@ -17,12 +17,20 @@ pub fn routes() -> Router<Shared> {
         .route("/v1/pause", post(begin_pause))
         .route("/v1/resume", post(resume))
         .route("/v1/apply", post(apply))
+        .route("/v1/leave", post(leave))
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Length {
     seconds: Option<u64>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Occasion {
+    #[serde(default)]
+    if_powering_off: bool,
 }
 
 type Reply = Result<Json<Value>, (StatusCode, Json<Value>)>;
@@ -37,6 +45,15 @@ async fn begin_pause(State(it): State<Shared>, Query(Length { seconds }): Query<
 
 async fn resume(State(it): State<Shared>) -> Reply {
     Ok(Json(json!({ "was_paused": pause::end(&it.ports, &it.board).await.map_err(refused)? })))
+}
+
+async fn leave(State(it): State<Shared>, Query(Occasion { if_powering_off }): Query<Occasion>) -> Reply {
+    let is_due = !if_powering_off || lifecycle::is_powering_off(&it.ports).await.map_err(refused)?;
+    if is_due {
+        let why = if if_powering_off { "the machine is powering off" } else { "an operator ran `agent leave`" };
+        lifecycle::leave(&it.ports, &it.board, why).await.map_err(refused)?;
+    }
+    Ok(Json(json!({ "leaving": is_due })))
 }
 
 async fn apply(State(it): State<Shared>, Query(Length { seconds }): Query<Length>) -> Reply {

@@ -95,8 +95,7 @@ async fn hint_at_disks(board: &Board) {
         let events = DiskEvents::open()?;
         loop {
             events.next().await?;
-            board.hint(PhaseId::Slot);
-            board.hint(PhaseId::Volumes);
+            PhaseId::OF_DISKS.into_iter().for_each(|phase| board.hint(phase));
         }
     };
     let Err(error): std::io::Result<std::convert::Infallible> = watch.await;

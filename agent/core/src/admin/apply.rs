@@ -19,7 +19,7 @@ pub struct Pending {
     pub obstacle: Option<String>,
     pub sha256: String,
     in_use: Kept,
-    text: String,
+    offered: Kept,
 }
 
 /// `None` if the node has that config, or still follows the store by itself.
@@ -33,7 +33,7 @@ pub async fn pending(ports: &Ports, boot_config: &str) -> Result<Option<Pending>
         difference: text::difference(&in_use.text, &offered.text),
         obstacle: obstacle(&old, &new).map(|what| format!("it changes {what}, which a running node cannot take")),
         sha256: offered.status().sha256,
-        text: offered.text,
+        offered,
         in_use,
     }))
 }
@@ -56,6 +56,8 @@ fn obstacle(old: &Node, new: &Node) -> Option<&'static str> {
         (old.name != new.name, "the Node's name"),
         (role(old) != role(new), "the node's role, or who runs the control plane"),
         (loses_etcd, "the etcd clusters that the node has volumes of"),
+        (old.instance_store != new.instance_store, "where containerd and kubelet keep their data"),
+        (!old.data_volumes.iter().all(|it| new.data_volumes.contains(it)), "a data volume that is in use"),
         (minor(old) != minor(new), "the API server's minor version"),
         (moves_etcd && old.is_member(), "etcd's minor version"),
     ];
@@ -79,7 +81,7 @@ impl Pending {
         }
         let now = ports.host.now();
         let ends = now.checked_add(timeout).ok_or(String::from("the timeout is too long"))?;
-        board.request(self.in_use.trying(&self.text, now, ends));
+        board.request(self.in_use.trying(&self.offered, now, ends));
         Ok(())
     }
 }

@@ -8,6 +8,7 @@ use crate::names::Label;
 use crate::ports::{Condition, Ports};
 use crate::store::{self, CLUSTER_CONFIG, Store};
 use crate::text;
+use crate::versions::Running;
 use std::collections::BTreeSet;
 
 /// A config that may take the stored one's place.
@@ -35,6 +36,12 @@ async fn suits_the_cluster(
     old: Option<&ClusterConfig>,
     new: &ClusterConfig,
 ) -> Result<(), Refusal> {
+    let version = new.cluster.kubernetes_version;
+    if old.is_none_or(|old| old.cluster.kubernetes_version != version)
+        && let Some(finding) = Running::read(ports, store).await?.and_then(|running| running.objection(version))
+    {
+        return Err(format!("{finding}. {}", finding.fix()).into());
+    }
     let names: BTreeSet<&Label> = old.iter().flat_map(|old| old.etcd.keys()).chain(new.etcd.keys()).collect();
     for name in names {
         let Some(roster) = Roster::read(ports, store, name).await?.map(|stored| stored.roster) else { continue };

@@ -7,14 +7,13 @@ use crate::originals::{self, Sysctls};
 use crate::phases::config::{Kept, Reader};
 use crate::phases::identity::{self, Identity};
 use crate::phases::service::UnitSeen;
-use crate::phases::{dns, slot};
+use crate::phases::{binaries, dns, extras, slot};
 use crate::ports::Ports;
+use crate::render::containerd::UNIT as CONTAINERD;
 use crate::render::kubelet::UNIT as KUBELET;
 use crate::undo::{self, Step};
 use crate::{paths, state, text};
 use std::sync::Arc;
-
-const CONTAINERD: &str = "containerd.service";
 
 pub struct Reset {
     instance: Instance,
@@ -41,19 +40,15 @@ impl Reset {
 
         let wrote = |unit: &str| written.keys().any(|path| path.starts_with(&format!("/etc/systemd/system/{unit}")));
         if wrote(KUBELET) {
-            let kubelet = UnitSeen::read(ports, KUBELET).await?;
-            steps.extend((!kubelet.is_stopped()).then_some(Step::Stop(KUBELET)));
-            steps.extend((kubelet.state.file_state == "enabled").then_some(Step::Disable(KUBELET)));
+            steps.extend(undo::stop_and_disable(&UnitSeen::read(ports, KUBELET).await?));
             // While the CNI config is still there, so that their addresses are given back.
             steps.extend(ports.network.pods(paths::CONTAINERD_SOCKET).await.is_ok().then_some(Step::RemovePods));
         }
-        let mounts = ports.disks.mounts().await?;
-        // The lock is the first, and goes last.
-        for (volume, disk) in held.into_iter().rev() {
-            let path = paths::mount_point(&volume);
-            steps.extend(mounts.iter().any(|mount| mount.path == path).then_some(Step::Unmount(path)));
-            steps.push(Step::Detach(volume, disk));
+        steps.extend(undo::release(ports, held).await?);
+        for unit in extras::started_units(ports, &instance.id).await? {
+            steps.extend(undo::stop_and_disable(&UnitSeen::read(ports, &unit).await?));
         }
+        steps.extend(binaries::links(ports, &instance.id).await?.into_iter().map(Step::Remove));
         for range in node(ports, &instance).await?.iter().flat_map(|node| &node.routed_pods) {
             steps.extend(ports.host.keeps_sources(*range).await?.then_some(Step::RemoveNatRule(*range)));
         }
@@ -83,6 +78,7 @@ impl Reset {
             };
             step.apply(ports, &self.instance).await.map_err(failed)?;
         }
+        ports.files.remove(paths::LEAVING).await?;
         Ok(crate::pause::end(ports, &Board::default()).await.map(drop)?)
     }
 }

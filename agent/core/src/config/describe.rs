@@ -1,26 +1,39 @@
 //! The `cluster.toml` front end: from a group and an instance to the description of a node.
 
-use super::control_plane;
 use super::schema::*;
 use super::source::Problem;
+use super::{control_plane, extras};
 use crate::boot::BootConfig;
 use crate::names::DnsName;
 use crate::node::*;
-use crate::ports::Resources;
+use crate::ports::{NetworkLimits, Resources};
 use crate::store::{self, Store};
 use crate::{etcd, paths, render, text};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-/// `managed` says that the agent runs this cluster's etcd and API servers.
+/// Raised with each new default that would restart something. A node keeps the edition that it first had, so that an
+/// upgrade of the agent disturbs nothing. The first added kubelet's graceful shutdown.
+pub const EDITION: u32 = 1;
+
+/// What a description takes beyond the config and the machine. A node keeps it with its copy of the config.
+#[derive(Clone, Copy, Debug)]
+pub struct Known {
+    /// The agent runs this cluster's etcd and API servers.
+    pub managed: bool,
+    pub edition: u32,
+    pub network: Option<NetworkLimits>,
+}
+
 pub fn describe(
     config: &ClusterConfig,
     boot: &BootConfig,
     instance: &Instance,
     resources: Resources,
-    managed: bool,
+    known: Known,
 ) -> Result<Node, Problem> {
+    let managed = known.managed;
     let kms_key = config.store.kms_key.as_deref().map(String::from);
     let store = Store { kms_key, ..Store::new(boot.store.clone(), &instance.region) };
     let problem = |message: String| Problem::new(&store.address(store::CLUSTER_CONFIG), message);
@@ -40,8 +53,13 @@ pub fn describe(
         serves_api.then(|| control_plane::spec(config, instance, &name)).transpose().map_err(problem)?;
     let quorum = (managed && group.role != Role::Worker).then(|| control_plane::quorum(config, group));
     let kubelet = KubeletSpec {
-        config: kubelet_config(cluster, group, instance, resources, serves_api).map_err(problem)?,
+        config: kubelet_config(cluster, group, instance, resources, serves_api, known).map_err(problem)?,
         flags: kubelet_flags(cluster, group, instance, &name, serves_api),
+        ecr_provider: ecr_provider(group).map(|(_, program)| program.into()),
+    };
+    let sandbox_image = match &config.containerd.sandbox_image {
+        Some(image) => image.to_string(),
+        None => format!("{}/pause:3.10.1", control_plane::image_repository(cluster)),
     };
     let api = control_plane.as_ref().map_or(cluster.api_endpoint.clone(), ControlPlaneSpec::own_endpoint);
     let routed = cluster.pod_cidr.iter().filter(|_| config.routes_pods() && !standalone);
@@ -50,11 +68,9 @@ pub fn describe(
         cluster: cluster.name.clone(),
         dns: dns(config, group, instance, serves_api).map_err(problem)?,
         host: host(config, group, &kubelet.config),
+        images: extras::images(config, group, &sandbox_image, quorum.as_ref()),
         runtime: RuntimeSpec {
-            sandbox_image: match &config.containerd.sandbox_image {
-                Some(image) => image.to_string(),
-                None => format!("{}/pause:3.10.1", control_plane::image_repository(cluster)),
-            },
+            sandbox_image,
             systemd_cgroups: kubelet.config["cgroupDriver"] == "systemd",
             cni_bin_dir: config.cni.bin_dir.as_deref().unwrap_or("/opt/cni/bin").into(),
             overrides: json!(config.containerd.config),
@@ -63,6 +79,15 @@ pub fn describe(
         api: (!standalone).then_some(api),
         routed_pods: routed.flat_map(|cidrs| cidrs.iter()).collect(),
         reporting: config.status.clone(),
+        hooks: Hooks {
+            launch: group.launch_hook.as_deref().map(String::from),
+            termination: group.termination_hook.as_deref().map(String::from),
+        },
+        binaries: group.binaries.iter().map(|(name, binary)| (name.to_string(), binary.clone())).collect(),
+        extras: extras::extras(config, group),
+        data_volumes: group.volumes.clone(),
+        instance_store: group.instance_store,
+        proxy: extras::proxy(config),
         instance: instance.clone(),
         name,
         store,
@@ -160,8 +185,12 @@ fn kubelet_config(
     instance: &Instance,
     resources: Resources,
     signs_its_own: bool,
+    known: Known,
 ) -> Result<Value, String> {
-    let max_pods = group.kubelet.get("maxPods").and_then(toml::Value::as_integer).unwrap_or(110);
+    let by_network = group.max_pods_from_network.then(|| known.network.map(most_pods));
+    let by_network =
+        by_network.map(|pods| pods.ok_or("the instance type's network limits are not known")).transpose()?;
+    let max_pods = group.kubelet.get("maxPods").and_then(toml::Value::as_integer).or(by_network).unwrap_or(110);
     let mut config = json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
@@ -196,8 +225,25 @@ fn kubelet_config(
         }),
     };
     render::merge(&mut config, by_role);
+    if let Some(pods) = by_network {
+        config["maxPods"] = pods.into();
+    }
+    // kubelet refuses some mixtures of these. Ubuntu lets nothing delay a shutdown for longer.
+    if known.edition >= 1 && !group.kubelet.keys().any(|field| field.starts_with("shutdownGracePeriod")) {
+        render::merge(&mut config, json!({ "shutdownGracePeriod": "30s", "shutdownGracePeriodCriticalPods": "10s" }));
+    }
     render::merge(&mut config, serde_json::to_value(&group.kubelet).map_err(|error| error.to_string())?);
     Ok(config)
+}
+
+/// With the VPC CNI, each interface keeps one address for itself, and two pods need none.
+fn most_pods(limits: NetworkLimits) -> i64 {
+    i64::from(limits.interfaces.saturating_mul(limits.ipv4_per_interface.saturating_sub(1))) + 2
+}
+
+/// Its directory and its name.
+fn ecr_provider(group: &Group) -> Option<(&str, &str)> {
+    group.ecr_credential_provider.as_ref()?.rsplit_once('/')
 }
 
 /// EKS' formula, with memory capped at a quarter so that a small instance can still run pods.
@@ -238,6 +284,10 @@ fn kubelet_flags(
         flags.extend((!signs_its_own).then(|| ("bootstrap-kubeconfig", paths::BOOTSTRAP_KUBECONFIG.into())));
         flags
             .extend((cluster.cloud_provider == CloudProvider::External).then(|| ("cloud-provider", "external".into())));
+    }
+    if let Some((directory, _)) = ecr_provider(group) {
+        flags.insert("image-credential-provider-config", paths::CREDENTIAL_PROVIDERS.into());
+        flags.insert("image-credential-provider-bin-dir", format!("{directory}/"));
     }
     flags.extend(group.kubelet_flags.iter().map(|(flag, value)| (&**flag, value.0.clone())));
     flags.into_iter().map(|(flag, value)| (flag.into(), value)).collect()

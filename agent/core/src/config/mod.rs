@@ -3,6 +3,8 @@
 mod checks;
 mod control_plane;
 mod describe;
+mod extra_values;
+mod extras;
 mod kubelet_fields;
 mod schema;
 mod source;
@@ -10,7 +12,8 @@ mod values;
 
 pub use checks::{ROUTE_QUOTA, may_be_set_by_kubelet};
 pub use control_plane::{api_records, etcd_clusters};
-pub use describe::{describe, etcd_slots};
+pub use describe::{EDITION, Known, describe, etcd_slots};
+pub use extra_values::*;
 pub use kubelet_fields::is_kubelet_field;
 pub use schema::*;
 pub use source::{Problem, Source};

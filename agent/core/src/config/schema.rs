@@ -1,5 +1,6 @@
 //! The keys of `cluster.toml`. Each value is valid by itself; `checks` looks at them together.
 
+use super::extra_values::*;
 use super::values::*;
 use crate::names::{DnsName, GroupName, Label, Version, ZoneId};
 use crate::ports::Filesystem;
@@ -21,6 +22,7 @@ pub struct ClusterConfig {
     pub cni: Cni,
     #[serde(default)]
     pub containerd: Containerd,
+    pub proxy: Option<Proxy>,
     #[serde(default, deserialize_with = "distinct_keys")]
     pub etcd: BTreeMap<Label, Etcd>,
     #[serde(default)]
@@ -111,9 +113,19 @@ pub enum CniMode {
 #[serde(deny_unknown_fields)]
 pub struct Containerd {
     pub sandbox_image: Option<Image>,
+    #[serde(default, deserialize_with = "distinct_keys")]
+    pub mirrors: BTreeMap<Registry, Vec<MirrorUrl>>,
     /// Merged over the generated config.
     #[serde(default)]
     pub config: toml::Table,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Proxy {
+    pub url: ProxyUrl,
+    #[serde(default)]
+    pub no_proxy: Vec<NoProxy>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -192,6 +204,49 @@ pub struct Group {
     pub kubelet: toml::Table,
     #[serde(default)]
     pub kubelet_flags: BTreeMap<FlagName, Setting>,
+    #[serde(default)]
+    pub max_pods_from_network: bool,
+    pub ecr_credential_provider: Option<PlainPath>,
+    pub launch_hook: Option<HookName>,
+    pub termination_hook: Option<HookName>,
+    #[serde(default)]
+    pub warm_images: Vec<Image>,
+    #[serde(default)]
+    pub instance_store: bool,
+    #[serde(default)]
+    pub volumes: Vec<DataVolume>,
+    #[serde(default, deserialize_with = "distinct_keys")]
+    pub files: BTreeMap<PlainPath, ExtraFile>,
+    #[serde(default, deserialize_with = "distinct_keys")]
+    pub units: BTreeMap<UnitName, String>,
+    #[serde(default, deserialize_with = "distinct_keys")]
+    pub binaries: BTreeMap<ProgramName, Binary>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DataVolume {
+    pub select: Selector,
+    pub mount: PlainPath,
+    #[serde(default)]
+    pub filesystem: Filesystem,
+    /// Only the IAM policy needs it.
+    pub kms_key: Option<KmsKey>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ExtraFile {
+    pub content: String,
+    pub mode: Option<Mode>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Binary {
+    pub sha256: Sha256,
+    pub urls: Vec<Download>,
+    pub directory: Option<PlainPath>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -240,7 +295,7 @@ where
     let mut map = BTreeMap::new();
     for (name, value) in BTreeMap::<String, V>::deserialize(deserializer)? {
         if map.insert(name.parse().map_err(serde::de::Error::custom)?, value).is_some() {
-            return Err(serde::de::Error::custom(format!("`{name}` is there twice, in different case; rename one")));
+            return Err(serde::de::Error::custom(format!("`{name}` is there twice, in two spellings; rename one")));
         }
     }
     Ok(map)

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use std::time::Duration;
 
-fn require(valid: bool, text: &str, complaint: &str) -> Result<String, String> {
+pub(super) fn require(valid: bool, text: &str, complaint: &str) -> Result<String, String> {
     if valid { Ok(text.into()) } else { Err(format!("{text:?} is not {complaint}")) }
 }
 

@@ -7,8 +7,8 @@ use crate::finding::{Code, Finding};
 use crate::node::{Instance, Node};
 use crate::phases::dns::{diagnosis, zone};
 use crate::phases::{
-    ConfigPhase, DnsInput, DnsPhase, FoundingInput, FoundingPhase, IdentityPhase, MembersPhase, OWN_NAMES, SlotPhase,
-    VolumesPhase, identity, kubelet, marks, slots,
+    ConfigPhase, DnsInput, DnsPhase, ETCD, FoundingInput, FoundingPhase, IdentityPhase, MembersPhase, OWN_NAMES,
+    SlotPhase, Target, VolumesPhase, identity, kubelet, marks, slots,
 };
 use crate::ports::{Outcome, Ports};
 use crate::{pki, status, store, text};
@@ -166,7 +166,10 @@ async fn slot_and_records(doctor: Doctor<'_>, board: &Board, node: Checked<&Arc<
     });
     let slot = slot.await;
     let held = || needs(&slot, "slot").map(|(slot, _)| slot.clone());
-    let volumes = async { Ok(look(VolumesPhase::default(), ports, &(node()?, held()?)).await?.1) };
+    let volumes = async {
+        let node = node()?;
+        Ok(look(VolumesPhase::<ETCD>::default(), ports, &(Target::of_slot(&node, &held()?), node)).await?.1)
+    };
     let records = async {
         let node = node()?;
         let spec = node.dns.clone().filter(|_| node.has_own_names()).ok_or(Not::Skipped("this node has no names"))?;

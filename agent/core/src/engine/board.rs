@@ -32,6 +32,8 @@ struct Inner {
     /// A config that an operator has asked to have tried.
     requested: Option<Kept>,
     pause: Option<(Pause, Instant)>,
+    /// The launch hook that is held until this node works.
+    hook: Option<String>,
     ready_since: Option<Instant>,
     rows: [Row; PhaseId::ALL.len()],
 }
@@ -52,6 +54,7 @@ struct Row {
     changes: u64,
     retries: u64,
     hinted: bool,
+    is_changing: bool,
 }
 
 pub(super) enum Post {
@@ -80,10 +83,11 @@ impl Default for Board {
             config: None,
             requested: None,
             pause: None,
+            hook: None,
             ready_since: None,
             rows: PhaseId::ALL.map(|_| Row::new(now)),
         };
-        Self { inner: Arc::new(Mutex::new(inner)), wakers: Arc::default() }
+        Self { inner: Arc::new(Mutex::new(inner)), wakers: Arc::new(PhaseId::ALL.map(|_| Notify::new())) }
     }
 }
 
@@ -150,6 +154,27 @@ impl Board {
             (None, None) | (Some(_), Some(_)) => {}
         }
         self.lock().pause = pause.map(|pause| (pause, since));
+    }
+
+    pub(crate) fn set_hook(&self, hook: Option<String>) {
+        self.lock().hook = hook;
+    }
+
+    pub(crate) fn hook(&self) -> Option<String> {
+        self.lock().hook.clone()
+    }
+
+    pub(crate) fn state(&self, phase: PhaseId) -> State {
+        self.lock().rows[phase as usize].state
+    }
+
+    pub(super) fn set_changing(&self, phase: PhaseId, is_changing: bool) {
+        self.lock().rows[phase as usize].is_changing = is_changing;
+    }
+
+    /// Whether a change of that phase is under way.
+    pub(crate) fn is_changing(&self, phase: PhaseId) -> bool {
+        self.lock().rows[phase as usize].is_changing
     }
 
     /// The node as the config in force describes it.
@@ -239,6 +264,7 @@ impl Row {
             changes: 0,
             retries: 0,
             hinted: false,
+            is_changing: false,
         }
     }
 
@@ -335,8 +361,7 @@ impl Row {
     }
 
     fn findings(&self, id: PhaseId, node: &NodeStatus) -> Vec<FindingStatus> {
-        let mild =
-            |note: &Finding| if note.code() == Code::ConfigPending { Severity::Notice } else { Severity::Warning };
+        let mild = |note: &Finding| if note.code().is_benign() { Severity::Notice } else { Severity::Warning };
         let trouble = self.trouble.iter().map(|finding| (finding, Severity::Error));
         let all = trouble.chain(self.notes.iter().map(|note| (note, mild(note))));
         let named = all.filter_map(|(finding, severity)| {

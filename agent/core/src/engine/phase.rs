@@ -24,6 +24,8 @@ macro_rules! phases {
 phases! {
     Identity "identity"
     Config "config"
+    Lifecycle "lifecycle"
+    Leave "leave"
     Pki "pki"
     Members "members"
     Slot "slot"
@@ -31,7 +33,13 @@ phases! {
     Volumes "volumes"
     Dns "dns"
     Host "host"
+    Binaries "binaries"
+    Extras "extras"
+    Ephemeral "ephemeral"
     Runtime "runtime"
+    Images "images"
+    Attach "attach"
+    Data "data"
     Kubelet "kubelet"
     Peers "peers"
     Etcd "etcd"
@@ -46,6 +54,14 @@ phases! {
     Routes "routes"
     Cleanup "cleanup"
     Backups "backups"
+    Versions "versions"
+    Space "space"
+    Hooks "hooks"
+}
+
+impl PhaseId {
+    /// Those that should look again when a disk comes or goes.
+    pub const OF_DISKS: [Self; 6] = [Self::Leave, Self::Slot, Self::Volumes, Self::Ephemeral, Self::Attach, Self::Data];
 }
 
 /// A phase observes, decides, and makes one change. The engine then starts it over, so first boot, retry,

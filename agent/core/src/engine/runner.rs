@@ -180,7 +180,8 @@ impl<P: Phase> Runner<P> {
         if P::CAN_BE_PAUSED && !P::is_bookkeeping(act) {
             let asking = async { Ok(pause::current(&self.ports, &self.board).await?) };
             match watched::<P, _>(&self.board, "looking", OBSERVE_DEADLINE, asking).await {
-                Ok(None) => {}
+                Ok(None) if self.is_current(input) => {}
+                Ok(None) => return Duration::ZERO,
                 Ok(Some(pause)) => return self.wait(pause.holds_back(&words), Mood::Patient),
                 Err(finding) => return self.wait(finding, Mood::Eager),
             }
@@ -200,8 +201,11 @@ impl<P: Phase> Runner<P> {
             self.output.set(self.meanwhile.clone(), &self.board);
             self.board.post(P::ID, Post::Acting(words.clone()));
         }
-        let doing = self.phase.apply(&self.ports, input, act);
-        if let Err(finding) = watched::<P, _>(&self.board, &words, APPLY_DEADLINE, doing).await {
+        self.board.set_changing(P::ID, true);
+        let done =
+            watched::<P, _>(&self.board, &words, APPLY_DEADLINE, self.phase.apply(&self.ports, input, act)).await;
+        self.board.set_changing(P::ID, false);
+        if let Err(finding) = done {
             let needs_a_person = finding.code().entry().grace.is_zero();
             return self.wait(finding, if needs_a_person { Mood::Patient } else { Mood::Eager });
         }

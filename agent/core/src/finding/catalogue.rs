@@ -92,6 +92,18 @@ catalogue! {
     Paused "paused" 0
         "An operator has paused repairs. As an error, it names a change that the node needs and that is held back."
         "Run `agent resume` when the work is done.";
+    InWarmPool "in-warm-pool" 0
+        "The instance is in a warm pool. It prepares the host and pulls images, but runs no kubelet and holds no slot or record."
+        "Nothing is wrong. It joins when Auto Scaling puts it into service.";
+    Leaving "leaving" 0
+        "The instance is about to go away. It gives up its slot and its records, and repairs nothing until it boots again."
+        "Nothing is wrong. If it should stay after all, reboot it.";
+    HookNotPending "hook-not-pending" 45
+        "Auto Scaling holds this instance, but not by the lifecycle hook that the config names."
+        "Compare `launch_hook` and `termination_hook` with `aws autoscaling describe-lifecycle-hooks`. If the hook is another tool's, wait for that.";
+    ImageNotPulled "image-not-pulled" 20
+        "An instance in a warm pool cannot pull an image ahead of time. kubelet pulls it when a pod needs it."
+        "Check the image's name and the route to its registry. One that needs credentials cannot be pulled ahead.";
     StateUnreadable "state-unreadable" 0
         "A file in the agent's state directory is damaged, or was written by a newer agent."
         "Install the newer agent again, or delete the file. The agent rebuilds it from AWS.";
@@ -131,6 +143,9 @@ catalogue! {
     NoFreeSlot "no-free-slot" 30
         "Other instances hold every etcd slot that this one could take."
         "If this instance replaces one that is shutting down, wait. Otherwise there are more instances than members: make the group smaller, or add members.";
+    SlotHeldUnderHook "slot-held-under-hook" 30
+        "This instance holds its launch hook until it has a slot. Auto Scaling may be keeping the slot's holder until that hook is done."
+        "Terminate the old instance. Give the group a maintenance policy with a maximum healthy percentage of 100, and suspend AZRebalance, so that it terminates before it launches.";
     SlotAmbiguous "slot-ambiguous" 0
         "Several volumes claim to be the same member's, as happens when a snapshot is restored with its tags."
         "Decide which volume holds the member's data, and remove the k8s.io/etcd/ tag from the others.";
@@ -164,6 +179,12 @@ catalogue! {
     FilesystemDamaged "filesystem-damaged" 0
         "A volume's filesystem has errors that cannot be repaired safely, or has turned read-only."
         "Stop the agent, take a snapshot, run e2fsck or xfs_repair on the unmounted device, and start the agent again.";
+    VolumeNearlyFull "volume-nearly-full" 0
+        "A volume's filesystem is at least 90% full."
+        "Enlarge the volume with `aws ec2 modify-volume`. The agent grows the filesystem while it is in use.";
+    DataVolumeUnavailable "data-volume-unavailable" 30
+        "No volume that the group's `volumes` selects is free in this zone. Multi-Attach volumes and etcd's do not count."
+        "Create one in this zone, or end the instance that holds it.";
     MountInTheWay "mount-in-the-way" 10
         "Another filesystem is mounted where a volume belongs, or a volume that must be released is still in use."
         "Find what uses the mount with `fuser -vm PATH`, stop it, and unmount it.";
@@ -249,6 +270,12 @@ catalogue! {
     ProgramMissing "program-missing" 10
         "The image lacks a program, a unit or a kernel module that the node needs."
         "Install it in the image.";
+    BinaryUnavailable "binary-unavailable" 15
+        "No mirror gives a file with the hash that the config lists. Nothing that was downloaded has been used."
+        "Correct the address or the hash, or the route or the permission that the evidence names.";
+    FileInTheWay "file-in-the-way" 0
+        "A downloaded program belongs at a path where the image has a file already. That file was left as it is."
+        "Remove the file from the image, or the program from `binaries`.";
     ResolverLoopback "resolver-loopback" 30
         "The only name servers are on loopback, which pods cannot reach. CoreDNS would forward to itself."
         "Set kubelet's `resolvConf` to a file that lists the real name servers.";
@@ -302,7 +329,7 @@ catalogue! {
         "The API server does not accept kubelet's certificate, as happens when the cluster is rebuilt."
         "Delete /etc/kubernetes/kubelet.conf and /var/lib/kubelet/pki. The agent then joins afresh.";
     VersionSkew "version-skew" 0
-        "kubelet is newer than the API server, or more than three minor versions older."
+        "kubelet is newer than the API server, or more than three minor versions older. Or a new API server would be too far from the running cluster."
         "Use an image whose kubelet suits the control plane. Upgrade the control plane first.";
     NodeNotRegistered "node-not-registered" 50
         "kubelet has its certificate, but the cluster has no Node of this name."
@@ -317,6 +344,9 @@ catalogue! {
     CniConfigShadowed "cni-config-shadowed" 0
         "Another file in /etc/cni/net.d sorts first, and the runtime uses only the first."
         "Delete the file, here and in the image. Then recreate the pods that got addresses from it.";
+    CniConfigNotLoaded "cni-config-not-loaded" 20
+        "The CNI config is in place, and the runtime has not loaded it, though the agent wrote it a second time."
+        "Act on the runtime's message. If it names no fault in the config, run `systemctl restart containerd`.";
     CniConfigMissing "cni-config-missing" 0
         "The runtime has no CNI config that it can load, so the Node stays NotReady. Only `agent doctor` reports this."
         "Install a network add-on, or restart its pod on this node so that it writes the config again.";
@@ -340,6 +370,11 @@ catalogue! {
 impl Code {
     pub fn id(self) -> &'static str {
         self.entry().id
+    }
+
+    /// Whether it is only a notice, when it does not stop a phase.
+    pub fn is_benign(self) -> bool {
+        matches!(self, Self::ConfigPending | Self::InWarmPool | Self::Leaving)
     }
 
     /// Whether the fix may lie in the instance's IAM role, so that the role is part of the evidence.

@@ -44,6 +44,11 @@ impl Finding {
         self
     }
 
+    /// The same evidence, for a cause that is better known.
+    pub fn restated(self, code: Code, summary: impl Display) -> Self {
+        Self { evidence: self.evidence, ..Self::new(code, summary) }
+    }
+
     pub fn code(&self) -> Code {
         self.code
     }

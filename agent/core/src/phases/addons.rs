@@ -1,8 +1,9 @@
 //! What kubeadm puts into a cluster: its config, the roles for joining, kube-proxy and CoreDNS.
 //!
 //! That is done once for each version, by whichever node claims it first, and never for an older version.
+//! kube-proxy must be no newer than any API server, so a new minor version waits for the last control-plane node.
 
-use super::api::{self, text};
+use super::api::{self, ROLE_LABEL, text};
 use super::control_plane::kubeadm;
 use super::pki::ADMINS;
 use crate::engine::{Next, Pace, Phase, PhaseId};
@@ -20,7 +21,6 @@ const CONFIG_MAPS: &str = "/api/v1/namespaces/kube-system/configmaps";
 const RECORD: &str = "bootstrap-agent";
 /// After this, another node takes over from one that died halfway.
 const CLAIM_LASTS: Duration = Duration::from_secs(300);
-const ROLE_LABEL: &str = "node-role.kubernetes.io/control-plane";
 
 pub struct AddonsPhase;
 
@@ -30,6 +30,8 @@ pub struct Seen {
     /// Newer than the record's, if the cluster was upgraded by kubeadm itself.
     kubeadms_version: Option<Version>,
     is_claimed: bool,
+    /// The other control-plane nodes that are of an older minor version, if the add-ons are too.
+    laggards: Vec<String>,
 }
 
 pub enum Act {
@@ -50,6 +52,10 @@ impl fmt::Display for Act {
 }
 
 type Input = (ControlPlaneSpec, Arc<Node>, ApiAccess);
+
+fn installed(record: Option<&Value>) -> Option<Version> {
+    text(&record?["data"]["version"]).parse().ok()
+}
 
 async fn install(ports: &Ports, (spec, _, admin): &Input) -> Result<(), Finding> {
     let rbac = "rbac.authorization.k8s.io";
@@ -79,9 +85,10 @@ impl Phase for AddonsPhase {
     type In = Input;
     type Seen = Seen;
     type Act = Act;
-    type Out = ();
+    /// The version that is installed.
+    type Out = Version;
 
-    async fn observe(&mut self, ports: &Ports, (_, node, admin): &Input) -> Result<Seen, Finding> {
+    async fn observe(&mut self, ports: &Ports, (spec, node, admin): &Input) -> Result<Seen, Finding> {
         let object = api::node(ports, admin, &node.name).await?;
         let record = api::get(ports, admin, &format!("{CONFIG_MAPS}/{RECORD}")).await?;
         let uploaded = api::get(ports, admin, &format!("{CONFIG_MAPS}/kubeadm-config")).await?.unwrap_or_default();
@@ -89,7 +96,14 @@ impl Phase for AddonsPhase {
         let until = record.as_ref().and_then(|it| humantime::parse_rfc3339(text(&it["data"]["claimed-until"])).ok());
         // A claim that ends too far ahead was made by a wrong clock.
         let left = until.and_then(|until| until.duration_since(ports.host.now()).ok());
+        let is_older = |version: Option<Version>| version.is_some_and(|it| it.minor < spec.version.minor);
+        let mut laggards = match is_older(installed(record.as_ref())) {
+            true => api::nodes(ports, admin, &node.instance.region).await?,
+            false => Vec::new(),
+        };
+        laggards.retain(|it| it.is_control_plane && it.name != node.name && is_older(it.kubelet));
         Ok(Seen {
+            laggards: laggards.into_iter().map(|it| it.name).collect(),
             is_labelled: object.is_none_or(|node| node["metadata"]["labels"].get(ROLE_LABEL).is_some()),
             kubeadms_version: lines.find_map(|line| line.strip_prefix("kubernetesVersion:")?.parse().ok()),
             is_claimed: left.is_some_and(|left| left < 2 * CLAIM_LASTS),
@@ -97,12 +111,17 @@ impl Phase for AddonsPhase {
         })
     }
 
-    fn decide((spec, node, _): &Input, seen: &Seen) -> Next<Act, ()> {
+    fn decide((spec, node, _): &Input, seen: &Seen) -> Next<Act, Version> {
         let data = seen.record.as_ref().map_or(&Value::Null, |record| &record["data"]);
-        let installed = text(&data["version"]).parse::<Version>().ok().filter(|it| *it >= spec.version);
+        let installed = installed(seen.record.as_ref());
+        if let Some(old) = installed.filter(|_| seen.is_labelled && !seen.laggards.is_empty()) {
+            let laggards = crate::text::list(&seen.laggards);
+            return Next::Ready(old, format!("those of {old} stay until these nodes are replaced: {laggards}"));
+        }
+        let installed = installed.filter(|it| *it >= spec.version);
         match (installed.max(seen.kubeadms_version.filter(|it| *it > spec.version)), text(&data["claimed-by"])) {
             _ if !seen.is_labelled => Next::act(Act::Label),
-            (Some(version), _) => Next::Ready((), format!("those of {version} are installed")),
+            (Some(version), _) => Next::Ready(version, format!("those of {version} are installed")),
             (None, by) if seen.is_claimed && by == node.name => Next::act(Act::Install(spec.version)),
             (None, by) if seen.is_claimed => {
                 Next::Wait(Finding::new(Code::AddonsAwaited, format!("{by} is installing the cluster's add-ons")))

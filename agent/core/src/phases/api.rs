@@ -44,7 +44,9 @@ pub async fn node(ports: &Ports, access: &ApiAccess, name: &str) -> Result<Optio
     get(ports, access, &format!("/api/v1/nodes/{name}")).await
 }
 
-/// A Node, as far as its instance and its routes go.
+pub const ROLE_LABEL: &str = "node-role.kubernetes.io/control-plane";
+
+/// A Node, as far as its instance, its routes and its version go.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Listed {
     pub name: String,
@@ -54,6 +56,8 @@ pub struct Listed {
     pub instance: Option<InstanceId>,
     pub pod_cidrs: Vec<IpNet>,
     pub is_ready: bool,
+    pub is_control_plane: bool,
+    pub kubelet: Option<Version>,
 }
 
 pub fn pod_cidrs(node: &Value) -> Vec<IpNet> {
@@ -71,7 +75,9 @@ pub async fn nodes(ports: &Ports, access: &ApiAccess, region: &str) -> Result<Ve
         let [name, uid, created] = ["name", "uid", "creationTimestamp"].map(|key| text(&node["metadata"][key]).into());
         let instance = place.filter(|(zone, _)| zone.starts_with(region)).and_then(|(_, id)| id.parse().ok());
         let is_ready = ready_condition(node)["status"] == "True";
-        Listed { name, uid, created, instance, pod_cidrs: pod_cidrs(node), is_ready }
+        let is_control_plane = node["metadata"]["labels"].get(ROLE_LABEL).is_some();
+        let kubelet = text(&node["status"]["nodeInfo"]["kubeletVersion"]).parse().ok();
+        Listed { name, uid, created, instance, pod_cidrs: pod_cidrs(node), is_ready, is_control_plane, kubelet }
     };
     let (mut nodes, mut from) = (Vec::new(), String::new());
     loop {

@@ -10,14 +10,24 @@ use crate::ports::{Outcome, Ports};
 use crate::render::{self, File};
 use crate::{paths, text};
 use ipnet::IpNet;
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
+use tokio::time::Instant;
 
-pub struct CniPhase;
+/// The runtime loads a config within moments of the event, unless it missed that.
+const NOTICED_WITHIN: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub struct CniPhase {
+    unloaded_since: Option<Instant>,
+    has_rewritten: bool,
+}
 
 pub struct Seen {
     unusable_plugin: Option<Finding>,
     stale_files: Vec<File>,
     configs: Vec<String>,
+    /// What the runtime says, if it has not loaded a config.
+    unloaded: Option<String>,
 }
 
 type Input = (Arc<Node>, Vec<IpNet>);
@@ -79,18 +89,27 @@ impl Phase for CniPhase {
     async fn observe(&mut self, ports: &Ports, (node, pod_cidrs): &Input) -> Result<Seen, Finding> {
         let configs = configs(ports, paths::CNI_DIR).await?;
         let conflist = match &node.cni {
-            CniSpec::NotOurs => return Ok(Seen { unusable_plugin: None, stale_files: Vec::new(), configs }),
+            CniSpec::NotOurs => {
+                return Ok(Seen { unusable_plugin: None, stale_files: Vec::new(), configs, unloaded: None });
+            }
             CniSpec::Given(conflist) => conflist.clone(),
             CniSpec::FromPodCidr(spec) => match spec.mtu {
                 Some(mtu) => render::cni::generate(spec, pod_cidrs, mtu),
                 None => render::cni::generate(spec, pod_cidrs, ports.host.mtu().await?),
             },
         };
-        Ok(Seen {
-            unusable_plugin: unusable_plugin(ports, &node.runtime.cni_bin_dir, &conflist).await?,
-            stale_files: files::stale(ports, &[render::cni::file(&conflist)]).await?,
-            configs,
-        })
+        let file = render::cni::file(&conflist);
+        let mut stale_files = files::stale(ports, std::slice::from_ref(&file)).await?;
+        // A runtime that does not answer is another phase's finding.
+        let status = ports.network.runtime_status(paths::CONTAINERD_SOCKET).await.ok();
+        let unloaded = status.filter(|it| !it.network_ready && stale_files.is_empty()).map(|it| it.message);
+        self.unloaded_since = unloaded.as_ref().map(|_| self.unloaded_since.unwrap_or_else(Instant::now));
+        self.has_rewritten &= unloaded.is_some();
+        let was_missed =
+            !self.has_rewritten && self.unloaded_since.is_some_and(|since| since.elapsed() > NOTICED_WITHIN);
+        stale_files.extend(was_missed.then_some(file));
+        let unusable_plugin = unusable_plugin(ports, &node.runtime.cni_bin_dir, &conflist).await?;
+        Ok(Seen { unusable_plugin, stale_files, configs, unloaded })
     }
 
     fn decide((node, _): &Input, seen: &Seen) -> Next<Act, ()> {
@@ -108,12 +127,18 @@ impl Phase for CniPhase {
         match seen.configs.first() {
             _ if !seen.stale_files.is_empty() => Next::Do(seen.stale_files.iter().cloned().map(Act::Write).collect()),
             Some(winner) if winner != paths::CNI_CONFIG => Next::Refuse(shadowed(winner, &seen.configs)),
-            _ => Next::Ready((), paths::CNI_CONFIG.into()),
+            _ => match &seen.unloaded {
+                None => Next::Ready((), paths::CNI_CONFIG.into()),
+                Some(message) => {
+                    let summary = format!("the runtime has not loaded {}", paths::CNI_CONFIG);
+                    Next::Wait(Finding::new(Code::CniConfigNotLoaded, summary).with("it says", message))
+                }
+            },
         }
     }
 
     async fn apply(&mut self, ports: &Ports, _: &Input, act: &Act) -> Result<(), Finding> {
-        service::apply(ports, act).await
+        service::apply(ports, act).await.map(|()| self.has_rewritten = self.unloaded_since.is_some())
     }
 
     fn notes((node, _): &Input, seen: &Seen) -> Vec<Finding> {

@@ -9,13 +9,14 @@ use crate::finding::{Code, Finding};
 use crate::node::{ControlPlaneSpec, Node};
 use crate::ports::{ApiAccess, Ports, Request, SCRATCH_PREFIX};
 use crate::render::{self, File};
+use crate::versions::Running;
 use crate::{kubeconfig, paths, state, text};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
 const API_SERVER: &str = "kube-apiserver";
-const COMPONENTS: [&str; 3] = [API_SERVER, "kube-controller-manager", "kube-scheduler"];
+pub const COMPONENTS: [&str; 3] = [API_SERVER, "kube-controller-manager", "kube-scheduler"];
 
 #[derive(Default)]
 pub struct ApiPhase {
@@ -34,6 +35,8 @@ pub struct ApiInput {
 #[derive(Serialize, Deserialize)]
 struct Made {
     config_digest: String,
+    /// A record of the first release has none.
+    minor: Option<u32>,
     pods: BTreeMap<String, Value>,
 }
 
@@ -74,6 +77,14 @@ pub async fn kubeadm(ports: &Ports, phase: &[&str], flags: &[&str]) -> Result<()
             Finding::new(Code::KubeadmFails, format!("kubeadm's phase `{}` fails", phase.join(" "))).with_fault(&fault)
         }
     })
+}
+
+/// Asked before a new API server can write anything. A role that may not read the record cannot have kept it either.
+async fn objection(ports: &Ports, node: &Node, spec: &ControlPlaneSpec) -> Result<Option<Finding>, Finding> {
+    match Running::read(ports, &node.store).await {
+        Err(finding) if finding.code() == Code::StoreDenied => Ok(None),
+        running => Ok(running?.and_then(|running| running.objection(spec.version))),
+    }
 }
 
 /// Where the controller manager or the scheduler answers, which is where kubelet asks too.
@@ -129,7 +140,13 @@ impl Phase for ApiPhase {
         let ApiInput { node, spec, keys, etcd } = input;
         let config = render::kubeadm::config(node, spec, &etcd.urls);
         let config_digest = text::sha256_hex(&config.content.bytes);
-        let made = state::load::<Made>(ports, &node.instance.id).await?.filter(|it| it.config_digest == config_digest);
+        let made = state::load::<Made>(ports, &node.instance.id).await?;
+        if made.as_ref().is_none_or(|it| it.minor.is_some_and(|minor| minor != spec.version.minor))
+            && let Some(finding) = objection(ports, node, spec).await?
+        {
+            return Ok(Seen { acts: Vec::new(), trouble: Some(finding) });
+        }
+        let made = made.filter(|it| it.config_digest == config_digest);
         let manifest = |(name, pod): (&String, &Value)| {
             render::kubeadm::manifest(name, pod, keys.read_at_start.get(name.as_str()).unwrap_or(&etcd.tokens))
         };
@@ -175,7 +192,12 @@ impl Phase for ApiPhase {
             pods.insert(name.into(), pod.ok_or_else(missing)?);
         }
         ports.files.remove_scratch(&scratch()).await?;
-        state::save(ports, &input.node.instance.id, &Made { config_digest, pods }).await
+        state::save(
+            ports,
+            &input.node.instance.id,
+            &Made { config_digest, minor: Some(input.spec.version.minor), pods },
+        )
+        .await
     }
 
     fn rest(&self) -> Duration {

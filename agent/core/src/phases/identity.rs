@@ -165,7 +165,8 @@ pub async fn read_instance(ports: &Ports) -> Result<Instance, Finding> {
         instance_type: document.instance_type.map(|kind| kind.to_string()),
         region: document.region.to_string(),
         zone: document.availability_zone.to_string(),
-        ipv4: document.private_ip.and_then(|address| address.parse().ok()),
+        // An IPv6-only instance may be told of a link-local one, at which nobody can reach it.
+        ipv4: document.private_ip.and_then(|address| address.parse().ok()).filter(|it: &Ipv4Addr| !it.is_link_local()),
         ipv6: item("meta-data/ipv6").await?.and_then(|address| address.parse().ok()),
         public_ipv4: public_ipv4(ports).await?,
         account: document.account_id.map(|id| id.to_string()),

@@ -59,6 +59,7 @@ pub struct Setup {
 pub struct KubeletInput {
     pub node: Arc<Node>,
     pub resolv_conf: &'static str,
+    pub on_instance_store: bool,
     /// On a node that signs its own kubelet's certificate.
     pub own: Option<ApiAccess>,
 }
@@ -171,7 +172,7 @@ impl Phase for KubeletPhase {
     async fn observe(
         &mut self,
         ports: &Ports,
-        KubeletInput { node, resolv_conf, own }: &Input,
+        KubeletInput { node, resolv_conf, on_instance_store, own }: &Input,
     ) -> Result<Seen, Finding> {
         let version = version_of(ports, "kubelet").await?;
         let (mut access, mut credentials) = (own.clone(), Vec::new());
@@ -188,7 +189,7 @@ impl Phase for KubeletPhase {
             }
         }
         self.bootstrapping = self.fetched.is_some();
-        let wanted = render::kubelet::service(node, resolv_conf);
+        let wanted = render::kubelet::service(node, resolv_conf, *on_instance_store);
         let service = service::observe(ports, &wanted).await?;
         Ok(Seen::Ours(Box::new(Setup {
             kubelet: Kubelet { version, access },

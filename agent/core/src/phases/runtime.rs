@@ -19,6 +19,9 @@ pub struct Seen {
     health: Outcome<RuntimeStatus>,
 }
 
+/// With whether its data is on instance store.
+type Input = (bool, Arc<Node>);
+
 /// The version of an installed program.
 pub async fn version_of(ports: &Ports, program: &str) -> Result<Version, Finding> {
     let missing = |summary: String| Finding::new(Code::ProgramMissing, summary);
@@ -60,14 +63,14 @@ impl Phase for RuntimePhase {
     const PACE: Pace = Pace::LOCAL;
     const YIELDS_IN_A_FIGHT: bool = true;
     const OUTLASTS_BLIPS: bool = true;
-    type In = Arc<Node>;
+    type In = Input;
     type Seen = Seen;
     type Act = Act;
     type Out = ();
 
-    async fn observe(&mut self, ports: &Ports, node: &Arc<Node>) -> Result<Seen, Finding> {
+    async fn observe(&mut self, ports: &Ports, (on_instance_store, node): &Input) -> Result<Seen, Finding> {
         let version = version_of(ports, "containerd").await?;
-        let wanted = render::containerd::service(&node.runtime, version).map_err(|error| {
+        let wanted = render::containerd::service(node, version, *on_instance_store).map_err(|error| {
             Finding::new(Code::ConfigInvalid, format!("containerd.config cannot be written: {error}"))
         })?;
         let service = service::observe(ports, &wanted).await?;
@@ -75,7 +78,7 @@ impl Phase for RuntimePhase {
         Ok(Seen { version, wanted, service, health })
     }
 
-    fn decide(_: &Arc<Node>, seen: &Seen) -> Next<Act, ()> {
+    fn decide(_: &Input, seen: &Seen) -> Next<Act, ()> {
         let unit = &seen.service.unit;
         if !unit.is_on_disk && unit.state.load_state == "not-found" {
             return Next::Wait(Finding::new(Code::ProgramMissing, "containerd is installed without its systemd unit"));
@@ -91,17 +94,17 @@ impl Phase for RuntimePhase {
     }
 
     /// Our config makes the two agree, unless `containerd.config` overrides it.
-    fn notes(node: &Arc<Node>, seen: &Seen) -> Vec<Finding> {
+    fn notes((_, node): &Input, seen: &Seen) -> Vec<Finding> {
         let settled = service::changes(&seen.wanted, &seen.service, false).is_ok_and(|acts| acts.is_empty());
         let status = seen.health.as_ref().ok().filter(|_| settled);
         Vec::from_iter(status.and_then(|status| cgroup_mismatch(node.runtime.systemd_cgroups, seen.version, status)))
     }
 
-    async fn apply(&mut self, ports: &Ports, _: &Arc<Node>, act: &Act) -> Result<(), Finding> {
+    async fn apply(&mut self, ports: &Ports, _: &Input, act: &Act) -> Result<(), Finding> {
         service::apply(ports, act).await
     }
 
-    fn preview(_: &Arc<Node>, _: &Seen) -> Option<()> {
+    fn preview(_: &Input, _: &Seen) -> Option<()> {
         Some(())
     }
 }

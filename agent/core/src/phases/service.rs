@@ -79,6 +79,10 @@ impl UnitSeen {
         matches!(self.state.active_state.as_str(), "inactive" | "failed")
     }
 
+    pub fn needs_enabling(&self) -> bool {
+        matches!(self.state.file_state.as_str(), "" | "disabled" | "enabled-runtime" | "linked")
+    }
+
     pub fn masked(&self) -> Option<Finding> {
         let name = &self.name;
         self.is_masked.then(|| {
@@ -145,7 +149,7 @@ pub fn changes(service: &Service, seen: &Seen, stopping: bool) -> Result<Vec<Act
     if !is_current(&unit.loaded_inputs) || unit.load_state != "loaded" || (unit.needs_reload && run.is_some()) {
         acts.push(Act::Reload);
     }
-    if matches!(unit.file_state.as_str(), "" | "disabled" | "enabled-runtime" | "linked") {
+    if seen.unit.needs_enabling() {
         acts.push(Act::Enable(service.unit));
     }
     acts.extend(run.map(|verb| Act::Run(verb, service.unit)));
@@ -163,14 +167,18 @@ pub async fn apply(ports: &Ports, act: &Act) -> Result<(), Finding> {
         Act::Remove(path) => Ok(ports.files.remove(path).await?),
         Act::Reload => Ok(ports.systemd.reload().await?),
         Act::Enable(unit) => Ok(ports.systemd.enable(unit).await?),
-        Act::Run(verb, unit) => match ports.systemd.run(*verb, unit).await?.as_deref() {
-            // A job that is still queued shows in the next pass, with whatever holds it up.
-            None | Some("done") => Ok(()),
-            Some(result) => {
-                let mut seen = UnitSeen::read(ports, unit).await?;
-                seen.log = last_words(ports, unit).await;
-                Err(seen.failing(format!("does not start: its job ended with \"{result}\"")))
-            }
-        },
+        Act::Run(verb, unit) => run(ports, *verb, unit).await,
+    }
+}
+
+pub async fn run(ports: &Ports, verb: Verb, unit: &str) -> Result<(), Finding> {
+    match ports.systemd.run(verb, unit).await?.as_deref() {
+        // A job that is still queued shows in the next pass, with whatever holds it up.
+        None | Some("done") => Ok(()),
+        Some(result) => {
+            let mut seen = UnitSeen::read(ports, unit).await?;
+            seen.log = last_words(ports, unit).await;
+            Err(seen.failing(format!("does not start: its job ended with \"{result}\"")))
+        }
     }
 }

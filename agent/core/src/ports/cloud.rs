@@ -4,6 +4,7 @@ use super::Outcome;
 use crate::names::{DnsName, InstanceId, VolumeId, ZoneId};
 use async_trait::async_trait;
 use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::SystemTime;
@@ -58,6 +59,7 @@ pub enum Condition<'a> {
 pub trait Ec2: Send + Sync {
     /// The volumes that have every one of `tag_keys`. The answer may be out of date.
     async fn volumes(&self, region: &str, tag_keys: &[String]) -> Outcome<Vec<Volume>>;
+    async fn volume(&self, region: &str, id: &VolumeId) -> Outcome<Option<Volume>>;
     async fn attach(&self, region: &str, volume: &VolumeId, instance: &InstanceId, device: &str) -> Outcome<()>;
     /// Never forced, and only from `instance`.
     async fn detach(&self, region: &str, volume: &VolumeId, instance: &InstanceId) -> Outcome<()>;
@@ -70,6 +72,37 @@ pub trait Ec2: Send + Sync {
     async fn route_tables(&self, region: &str, tag_key: &str) -> Outcome<Vec<RouteTable>>;
     async fn create_route(&self, region: &str, table: &str, destination: IpNet, interface: &str) -> Outcome<()>;
     async fn delete_route(&self, region: &str, table: &str, destination: IpNet) -> Outcome<()>;
+    async fn network_limits(&self, region: &str, instance_type: &str) -> Outcome<NetworkLimits>;
+}
+
+/// Of an instance type's first network card.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NetworkLimits {
+    pub interfaces: u32,
+    pub ipv4_per_interface: u32,
+}
+
+#[async_trait]
+pub trait AutoScaling: Send + Sync {
+    /// `None` if no group has it, or none has it yet.
+    async fn instance(&self, region: &str, id: &InstanceId) -> Outcome<Option<Scaled>>;
+    /// These two return `false` if the hook does not hold the instance.
+    async fn heartbeat(&self, region: &str, hook: Hook<'_>) -> Outcome<bool>;
+    async fn complete(&self, region: &str, hook: Hook<'_>) -> Outcome<bool>;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Scaled {
+    pub group: String,
+    /// Such as `Pending:Wait`, `InService` or `Warmed:Stopped`.
+    pub state: String,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Hook<'a> {
+    pub group: &'a str,
+    pub name: &'a str,
+    pub instance: &'a InstanceId,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -203,6 +236,10 @@ pub mod arn {
     /// `kind` is `volume`, `instance` or `route-table`.
     pub fn ec2(region: &str, kind: &str, id: &str) -> String {
         format!("arn:{}:ec2:{region}:*:{kind}/{id}", partition(region))
+    }
+
+    pub fn scaling_group(region: &str, name: &str) -> String {
+        format!("arn:{}:autoscaling:{region}:*:autoScalingGroup:*:autoScalingGroupName/{name}", partition(region))
     }
 
     pub fn route53(region: &str, path: &str) -> String {

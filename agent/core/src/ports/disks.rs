@@ -31,6 +31,29 @@ pub trait Disks: Send + Sync {
     async fn mount(&self, disk: &Disk, filesystem: Filesystem, path: &str) -> Outcome<()>;
     /// Neither lazy nor forced: a filesystem in use stays mounted.
     async fn unmount(&self, path: &str) -> Outcome<()>;
+    /// These two are about the filesystem of `disk` that is mounted at `path`.
+    async fn space(&self, disk: &Disk, path: &str) -> Outcome<Space>;
+    async fn grow(&self, disk: &Disk, path: &str) -> Outcome<()>;
+    /// The disks whose model is that of instance store, each with the array that it is a part of.
+    async fn instance_store(&self) -> Outcome<Vec<(Disk, Option<Disk>)>>;
+    /// Probes again, and makes a RAID 0 array named [`ARRAY_NAME`] only if the disks still look as they did.
+    async fn stripe(&self, disks: &[(Disk, Probe)]) -> Outcome<()>;
+    async fn assemble(&self, disks: &[Disk]) -> Outcome<()>;
+    /// With owners, attributes and device files. A missing directory counts as an empty one.
+    async fn copy_tree(&self, from: &str, to: &str) -> Outcome<()>;
+    async fn bind(&self, directory: &str, path: &str) -> Outcome<()>;
+}
+
+pub const ARRAY_NAME: &str = "bootstrap-agent";
+
+/// In bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Space {
+    pub disk: u64,
+    /// By its superblock, so with all that it keeps for itself.
+    pub filesystem: u64,
+    pub used: u64,
+    pub available: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

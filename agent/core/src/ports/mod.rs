@@ -3,11 +3,13 @@
 
 mod cloud;
 mod disks;
+mod downloads;
 mod machine;
 mod network;
 
 pub use cloud::*;
 pub use disks::*;
+pub use downloads::*;
 pub use machine::*;
 pub use network::*;
 
@@ -21,9 +23,11 @@ pub struct Ports {
     pub s3: Arc<dyn S3>,
     pub ec2: Arc<dyn Ec2>,
     pub route53: Arc<dyn Route53>,
+    pub scaling: Arc<dyn AutoScaling>,
     pub files: Arc<dyn Files>,
     pub host: Arc<dyn Host>,
     pub disks: Arc<dyn Disks>,
     pub systemd: Arc<dyn Systemd>,
     pub network: Arc<dyn Network>,
+    pub downloads: Arc<dyn Downloads>,
 }

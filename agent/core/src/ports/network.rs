@@ -5,6 +5,7 @@ use crate::pki::Secret;
 use async_trait::async_trait;
 use serde_json::Value;
 use std::net::IpAddr;
+use std::time::Duration;
 
 #[async_trait]
 pub trait Network: Send + Sync {
@@ -12,16 +13,25 @@ pub trait Network: Send + Sync {
     async fn query(&self, server: Option<IpAddr>, name: &str, kind: &str) -> Outcome<Answer>;
     /// The runtime's own account of itself, over CRI.
     async fn runtime_status(&self, socket: &str) -> Outcome<RuntimeStatus>;
-    /// The ids of the runtime's pods, running or not.
-    async fn pods(&self, socket: &str) -> Outcome<Vec<String>>;
-    /// Stops its containers, takes down its network and removes it.
-    async fn remove_pod(&self, socket: &str, id: &str) -> Outcome<()>;
+    /// The runtime's pods, running or not.
+    async fn pods(&self, socket: &str) -> Outcome<Vec<Pod>>;
+    /// Gives its containers `grace` to end, takes down its network and removes it.
+    async fn remove_pod(&self, socket: &str, id: &str, grace: Duration) -> Outcome<()>;
+    async fn has_image(&self, socket: &str, image: &str) -> Outcome<bool>;
+    /// Through the runtime's mirrors, and with no credentials but those in its config.
+    async fn pull_image(&self, socket: &str, image: &str) -> Outcome<()>;
     /// A GET for health checks on loopback. It sends no credentials, and trusts any certificate.
     async fn get(&self, url: &str) -> Outcome<Reply>;
     /// One request to the API server, or to etcd's JSON gateway.
     async fn api(&self, access: &ApiAccess, path: &str, request: Request<'_>) -> Outcome<Reply>;
     /// Streams a snapshot into a private file, and checks the hash at its end.
     async fn etcd_snapshot(&self, access: &ApiAccess, path: &str) -> Outcome<()>;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pod {
+    pub id: String,
+    pub name: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -56,6 +66,8 @@ pub struct Record {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct RuntimeStatus {
     pub runtime_ready: bool,
+    /// It has loaded a CNI config.
+    pub network_ready: bool,
     pub message: String,
     /// The CRI plugin's settings in force, in containerd's own JSON.
     pub config: Value,

@@ -1,11 +1,14 @@
 //! containerd's config: format 2 for containerd 1.x, and format 3 for 2.x.
 
-use super::{File, NOTICE, Service, merge};
+use super::{File, NOTICE, Service, merge, unit};
+use crate::config::MirrorUrl;
 use crate::names::Version;
-use crate::node::RuntimeSpec;
+use crate::node::Node;
 use crate::paths;
 use crate::ports::Content;
 use serde_json::{Value, json};
+
+pub const UNIT: &str = "containerd.service";
 
 const CRI_1: &str = "io.containerd.grpc.v1.cri";
 const IMAGES_2: &str = "io.containerd.cri.v1.images";
@@ -20,7 +23,21 @@ fn misplaced(plugins: &Value, version: Version) -> Option<&'static str> {
     }
 }
 
-pub fn service(spec: &RuntimeSpec, version: Version) -> Result<Service, Box<dyn std::error::Error>> {
+/// containerd reads it at each pull, and falls back to the registry itself.
+pub fn hosts(registry: &str, mirrors: &[MirrorUrl]) -> File {
+    let host = |url: &MirrorUrl| {
+        // As for a pull-through cache of ECR, whose path goes on after the API's version.
+        let has_whole_path = url.contains("/v2/");
+        format!("\n[host.{}]\ncapabilities = [\"pull\", \"resolve\"]\noverride_path = {has_whole_path}\n", json!(url))
+    };
+    File::commented(
+        format!("{}/{registry}/hosts.toml", paths::REGISTRY_HOSTS),
+        mirrors.iter().map(host).collect::<String>(),
+    )
+}
+
+pub fn service(node: &Node, version: Version, on_instance_store: bool) -> Result<Service, Box<dyn std::error::Error>> {
+    let spec = &node.runtime;
     let runtimes = json!({
         "default_runtime_name": "runc",
         "runtimes": { "runc": {
@@ -40,7 +57,7 @@ pub fn service(spec: &RuntimeSpec, version: Version) -> Result<Service, Box<dyn 
     let given = &plugins[if version.major < 2 { CRI_1 } else { IMAGES_2 }]["registry"];
     let has_tls = given["configs"].as_object().is_some_and(|hosts| hosts.values().any(|host| host["tls"].is_object()));
     let registry =
-        json!({ "config_path": if given["mirrors"].is_object() || has_tls { "" } else { "/etc/containerd/certs.d" } });
+        json!({ "config_path": if given["mirrors"].is_object() || has_tls { "" } else { paths::REGISTRY_HOSTS } });
     let mut config = match version.major {
         ..2 => json!({ "version": 2, "plugins": { CRI_1: {
             "sandbox_image": spec.sandbox_image, "registry": registry, "containerd": runtimes, "cni": cni,
@@ -54,5 +71,8 @@ pub fn service(spec: &RuntimeSpec, version: Version) -> Result<Service, Box<dyn 
     let text = format!("{NOTICE}{}", toml::to_string(&config)?);
     // A user's additions may hold registry passwords.
     let content = if spec.overrides == json!({}) { Content::public(text) } else { Content::private(text) };
-    Ok(Service::new("containerd.service", vec![File::new(paths::CONTAINERD_CONFIG, content)], ""))
+    let (mut files, settings) =
+        unit::surroundings(node, on_instance_store.then_some(paths::CONTAINERD_DATA).into_iter());
+    files.push(File::new(paths::CONTAINERD_CONFIG, content));
+    Ok(Service::new(UNIT, files, &settings))
 }

@@ -15,5 +15,10 @@ pub fn files(spec: &HostSpec) -> Vec<File> {
             "/etc/systemd/networkd.conf.d/90-bootstrap-agent.conf",
             "[Network]\nManageForeignRoutes=no\nManageForeignRoutingPolicyRules=no\n",
         ),
+        // An image whose own file matches every interface would have networkd take these over.
+        File::commented(
+            "/etc/systemd/network/05-bootstrap-agent.network",
+            "[Match]\nName=cni0 veth*\n\n[Link]\nUnmanaged=yes\n",
+        ),
     ]
 }

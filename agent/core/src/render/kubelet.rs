@@ -1,6 +1,6 @@
 //! kubelet's config, unit and bootstrap credentials.
 
-use super::unit::quote;
+use super::unit::{quote, surroundings};
 use super::{File, Service};
 use crate::node::Node;
 use crate::paths;
@@ -27,7 +27,7 @@ RestartSec=5
 WantedBy=multi-user.target
 ";
 
-pub fn service(node: &Node, resolv_conf: &str) -> Service {
+pub fn service(node: &Node, resolv_conf: &str, on_instance_store: bool) -> Service {
     let spec = &node.kubelet;
     let mut config = json!({ "resolvConf": resolv_conf });
     super::merge(&mut config, spec.config.clone());
@@ -39,8 +39,26 @@ pub fn service(node: &Node, resolv_conf: &str) -> Service {
         File::new(format!("{}/.bootstrap-agent", paths::STATIC_PODS), Content::public("")),
     ];
     files.extend(node.control_plane.as_ref().map(|spec| own_kubeconfig(&spec.own_endpoint())));
+    files.extend(spec.ecr_provider.as_deref().map(credential_providers));
+    let mounts = node.data_volumes.iter().map(|it| &*it.mount).chain(on_instance_store.then_some(paths::KUBELET_DATA));
+    let (more, settings) = surroundings(node, mounts);
+    files.extend(more);
     // With Type=exec the unit is active only once its process has kubelet's own environment.
-    Service::new(UNIT, files, &format!("Type=exec\nExecStart=\nExecStart=kubelet{flags}\n"))
+    Service::new(UNIT, files, &format!("Type=exec\nExecStart=\nExecStart=kubelet{flags}\n{settings}"))
+}
+
+fn credential_providers(program: &str) -> File {
+    let hosts =
+        ["ecr.*.amazonaws.com", "ecr.*.amazonaws.com.cn", "ecr-fips.*.amazonaws.com"].map(|it| format!("*.dkr.{it}"));
+    let dual_stack = ["*.dkr-ecr.*.on.aws", "*.dkr-ecr.*.on.amazonwebservices.com.cn"].map(String::from);
+    let provider = json!({
+        "name": program,
+        "apiVersion": "credentialprovider.kubelet.k8s.io/v1",
+        "matchImages": ([&hosts[..], &dual_stack].concat()),
+        "defaultCacheDuration": "12h",
+    });
+    let config = json!({ "apiVersion": "kubelet.config.k8s.io/v1", "kind": "CredentialProviderConfig", "providers": [provider] });
+    File::new(paths::CREDENTIAL_PROVIDERS, Content::public(crate::yaml::write(&config)))
 }
 
 pub fn ca_file(ca: &str) -> File {

@@ -3,7 +3,7 @@
 use super::File;
 use crate::names::{InstanceId, Label, Version};
 use crate::node::{CniSpec, Instance, Node};
-use crate::ports::Resources;
+use crate::ports::{NetworkLimits, Resources};
 use crate::{config, paths};
 use serde::Deserialize;
 use std::net::{Ipv4Addr, Ipv6Addr};
@@ -23,6 +23,8 @@ pub struct Facts {
     distribution: Option<String>,
     resolv_conf: Option<config::AbsolutePath>,
     mtu: Option<u32>,
+    network_interfaces: Option<u32>,
+    ipv4_per_interface: Option<u32>,
     #[serde(default)]
     pod_cidrs: Vec<ipnet::IpNet>,
 }
@@ -53,6 +55,12 @@ impl Facts {
         Resources { cpus: self.cpus, memory_mib: self.memory_mib }
     }
 
+    pub fn known(&self, managed: bool) -> config::Known {
+        let limits = |(interfaces, ipv4_per_interface)| NetworkLimits { interfaces, ipv4_per_interface };
+        let network = self.network_interfaces.zip(self.ipv4_per_interface).map(limits);
+        config::Known { managed, edition: config::EDITION, network }
+    }
+
     /// These distributions' cloud images run systemd-resolved.
     fn resolv_conf(&self) -> &str {
         let distribution = self.distribution.as_deref().unwrap_or_default().to_lowercase();
@@ -64,11 +72,12 @@ impl Facts {
 
 /// `ca` is the store's CA bundle, if it has one yet.
 pub fn all(node: &Node, facts: &Facts, ca: Option<&str>) -> Result<Rendered, String> {
-    let runtime =
-        super::containerd::service(&node.runtime, facts.containerd_version).map_err(|error| error.to_string())?;
-    let kubelet = super::kubelet::service(node, facts.resolv_conf());
-    let mut files = [super::host::files(&node.host), runtime.files, kubelet.files].concat();
-    let mut left_out = Vec::new();
+    let runtime = super::containerd::service(node, facts.containerd_version, node.instance_store)
+        .map_err(|error| error.to_string())?;
+    let kubelet = super::kubelet::service(node, facts.resolv_conf(), node.instance_store);
+    let mut files = [super::host::files(&node.host), node.extras.files.clone(), runtime.files, kubelet.files].concat();
+    let mut left_out =
+        Vec::from_iter((!node.binaries.is_empty()).then_some((paths::BINARIES, "binaries are downloaded on the node")));
     if node.api.is_some() {
         files.extend(ca.map(super::kubelet::ca_file));
         left_out.extend(ca.is_none().then_some((paths::CLUSTER_CA, "the store has no pki/ca.crt")));
@@ -97,5 +106,6 @@ pub fn all(node: &Node, facts: &Facts, ca: Option<&str>) -> Result<Rendered, Str
         }
     }
     files.sort_by(|a, b| a.path.cmp(&b.path));
+    files.dedup();
     Ok(Rendered { files, left_out })
 }

@@ -1,7 +1,9 @@
 //! systemd units.
 
 use super::File;
-use crate::ports::INPUTS_VARIABLE;
+use crate::node::Node;
+use crate::paths;
+use crate::ports::{Content, INPUTS_VARIABLE};
 use crate::text::sha256_hex;
 
 /// A service and every file that it reads at start.
@@ -26,6 +28,22 @@ impl Service {
         files.push(File::commented(path, format!("[Service]\n{settings}Environment={INPUTS_VARIABLE}={inputs}\n")));
         Self { unit, files, inputs }
     }
+}
+
+/// The files and settings that containerd and kubelet have in common. With nothing asked for, there are none.
+pub(super) fn surroundings<'a>(node: &Node, mounts: impl Iterator<Item = &'a str>) -> (Vec<File>, String) {
+    let (mut files, mut settings) = (Vec::new(), String::new());
+    if let Some(proxy) = &node.proxy {
+        let (url, exceptions) = (proxy.url.expose(), proxy.exceptions.join(","));
+        let text = format!("HTTP_PROXY=\"{url}\"\nHTTPS_PROXY=\"{url}\"\nNO_PROXY=\"{exceptions}\"\n");
+        files.push(File::new(paths::PROXY, Content::private(text)));
+        settings += &format!("EnvironmentFile={}\n", paths::PROXY);
+    }
+    // As a part of the digest, these restart the service when a program changes.
+    settings.extend(node.binaries.iter().map(|(name, binary)| format!("# {name} {}\n", binary.sha256)));
+    // At boot, systemd then leaves the start to the agent, which mounts these first.
+    settings.extend(mounts.map(|path| format!("[Unit]\nConditionPathIsMountPoint={path}\n[Service]\n")));
+    (files, settings)
 }
 
 /// One argument of a command line in a unit, such that systemd passes on exactly `text`.

@@ -1,10 +1,12 @@
 //! Block devices and mounts. mkfs and fsck are never killed at a deadline: they run to their end.
 
+mod local;
 mod pinned;
+mod space;
 mod sysfs;
 
 use crate::{blocking, if_exists};
-use agent_core::ports::{Checked, Disk, Disks, Filesystem, Format, Mount, Outcome, Probe};
+use agent_core::ports::{Checked, Disk, Disks, Filesystem, Format, Mount, Outcome, Probe, Space};
 use async_trait::async_trait;
 use pinned::Pinned;
 use std::{fs, io};
@@ -70,5 +72,39 @@ impl Disks for LinuxDisks {
     async fn unmount(&self, path: &str) -> Outcome<()> {
         let owned = path.to_owned();
         blocking("unmount", path, move || Ok(nix::mount::umount(&*owned)?)).await
+    }
+
+    async fn space(&self, disk: &Disk, path: &str) -> Outcome<Space> {
+        let path = path.to_owned();
+        pinned("measure", disk, move |disk| disk.space(&path)).await
+    }
+
+    async fn grow(&self, disk: &Disk, path: &str) -> Outcome<()> {
+        let path = path.to_owned();
+        pinned("grow the filesystem on", disk, move |disk| disk.grow(&path)).await
+    }
+
+    async fn instance_store(&self) -> Outcome<Vec<(Disk, Option<Disk>)>> {
+        blocking("list", "the instance store", local::disks).await
+    }
+
+    async fn stripe(&self, disks: &[(Disk, Probe)]) -> Outcome<()> {
+        let disks = disks.to_vec();
+        blocking("make an array of", "the instance store", move || local::stripe(&disks)).await
+    }
+
+    async fn assemble(&self, disks: &[Disk]) -> Outcome<()> {
+        let disks = disks.to_vec();
+        blocking("assemble the array of", "the instance store", move || local::assemble(&disks)).await
+    }
+
+    async fn copy_tree(&self, from: &str, to: &str) -> Outcome<()> {
+        let [source, target] = [from, to].map(String::from);
+        blocking("copy", from, move || local::copy_tree(&source, &target)).await
+    }
+
+    async fn bind(&self, directory: &str, path: &str) -> Outcome<()> {
+        let [source, target] = [directory, path].map(String::from);
+        blocking("mount a directory at", path, move || local::bind(&source, &target)).await
     }
 }

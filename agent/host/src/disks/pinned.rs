@@ -16,8 +16,8 @@ use std::path::PathBuf;
 /// While a disk is open the kernel gives neither its name nor its number to another, even if it is unplugged.
 /// So for as long as this exists, `path` leads to the disk that was checked or to nothing.
 pub struct Pinned {
-    file: File,
-    path: String,
+    pub(super) file: File,
+    pub(super) path: String,
     sysfs: PathBuf,
 }
 
@@ -62,10 +62,15 @@ impl Pinned {
     pub fn format(&self, seen: &Probe, format: &Format) -> io::Result<()> {
         // udev, and tools that follow its convention, keep off a disk that is locked.
         self.file.lock()?;
-        if self.probe()? != *seen {
-            return Err(io::Error::other("its contents changed after they were examined, so nothing was written"));
-        }
+        self.require_unchanged(seen)?;
         mkfs(&self.path, format)
+    }
+
+    pub fn require_unchanged(&self, seen: &Probe) -> io::Result<()> {
+        match self.probe()? == *seen {
+            true => Ok(()),
+            false => Err(io::Error::other("its contents changed after they were examined, so nothing was written")),
+        }
     }
 
     pub fn check(&self, filesystem: Filesystem) -> io::Result<Checked> {

@@ -7,15 +7,16 @@ use std::path::Path;
 use std::{fs, io};
 
 /// Values are padded with spaces.
-fn attribute(directory: &Path, name: &str) -> Option<String> {
+pub fn attribute(directory: &Path, name: &str) -> Option<String> {
     Some(fs::read_to_string(directory.join(name)).ok()?.trim().to_owned())
 }
 
-/// The disk whose sysfs directory this is, unless it is virtual, hidden, or going away.
+/// The disk or RAID array whose sysfs directory this is, unless it is virtual, hidden, or going away.
 pub fn disk(directory: &Path) -> Option<Disk> {
     let name = fs::canonicalize(directory).ok()?.file_name()?.to_str()?.to_owned();
     let serial = attribute(directory, "device/serial");
-    let is_real = directory.join("device").exists() && attribute(directory, "hidden").as_deref() != Some("1");
+    let is_real = ["device", "md"].iter().any(|it| directory.join(it).exists())
+        && attribute(directory, "hidden").as_deref() != Some("1");
     // An NVMe disk always has a serial. Without one it must not pass for a Xen disk.
     (is_real && (serial.is_some() || !name.starts_with("nvme"))).then_some(Disk {
         number: attribute(directory, "dev")?,

@@ -3,7 +3,7 @@
 
 use super::http;
 use agent_core::fault::{Fault, chain};
-use agent_core::ports::{Outcome, RuntimeStatus};
+use agent_core::ports::{Outcome, Pod, RuntimeStatus};
 use prost::Message;
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -51,11 +51,35 @@ struct AboutImage {
     image: Option<Named>,
 }
 
-/// A pod's id is its first field, and that of the requests about one.
+/// Of pods or of containers. The id is the first field of either, and of the requests about one.
 #[derive(Message)]
-struct Pods {
+struct List<T: Message + Default + std::fmt::Debug> {
     #[prost(message, repeated, tag = "1")]
-    items: Vec<Named>,
+    items: Vec<T>,
+}
+
+#[derive(Message)]
+struct Sandbox {
+    #[prost(string, tag = "1")]
+    id: String,
+    #[prost(message, optional, tag = "2")]
+    metadata: Option<Named>,
+}
+
+#[derive(Message)]
+struct Container {
+    #[prost(string, tag = "1")]
+    id: String,
+    #[prost(string, tag = "2")]
+    pod: String,
+}
+
+#[derive(Message)]
+struct StopContainer {
+    #[prost(string, tag = "1")]
+    id: String,
+    #[prost(uint64, tag = "2")]
+    seconds: u64,
 }
 
 async fn call<T: Message + Default>(socket: &str, method: &str, request: impl Message, seconds: u64) -> Outcome<T> {
@@ -75,21 +99,32 @@ async fn call<T: Message + Default>(socket: &str, method: &str, request: impl Me
     T::decode(body.get(5..).ok_or_else(empty)?).map_err(|error| failed(&error))
 }
 
-/// Pulls the image if the runtime lacks it, through the mirrors that kubelet's pulls use.
-pub async fn image_id(socket: &str, image: &str) -> Outcome<String> {
-    let request = AboutImage { image: Some(Named { name: image.into() }) };
-    match call::<AboutImage>(socket, "ImageService/ImageStatus", request.clone(), 30).await?.image {
-        Some(present) => Ok(present.name),
-        None => Ok(call::<Named>(socket, "ImageService/PullImage", request, 600).await?.name),
+fn about(image: &str) -> AboutImage {
+    AboutImage { image: Some(Named { name: image.into() }) }
+}
+
+/// Its id, if the runtime has it.
+pub async fn image(socket: &str, image: &str) -> Outcome<Option<String>> {
+    Ok(call::<AboutImage>(socket, "ImageService/ImageStatus", about(image), 30).await?.image.map(|it| it.name))
+}
+
+/// Through the mirrors that kubelet's pulls use. Returns its id.
+pub async fn pull(socket: &str, image: &str) -> Outcome<String> {
+    Ok(call::<Named>(socket, "ImageService/PullImage", about(image), 600).await?.name)
+}
+
+pub async fn pods(socket: &str) -> Outcome<Vec<Pod>> {
+    let pods: List<Sandbox> = call(socket, "RuntimeService/ListPodSandbox", (), 30).await?;
+    Ok(pods.items.into_iter().map(|pod| Pod { id: pod.id, name: pod.metadata.unwrap_or_default().name }).collect())
+}
+
+pub async fn remove_pod(socket: &str, id: &str, grace: Duration) -> Outcome<()> {
+    // Stopping the pod itself kills its containers at once.
+    let containers: List<Container> = call(socket, "RuntimeService/ListContainers", (), 30).await?;
+    for container in containers.items.into_iter().filter(|it| it.pod == id && !grace.is_zero()) {
+        let request = StopContainer { id: container.id, seconds: grace.as_secs() };
+        call::<()>(socket, "RuntimeService/StopContainer", request, 120 + grace.as_secs()).await?;
     }
-}
-
-pub async fn pods(socket: &str) -> Outcome<Vec<String>> {
-    let pods: Pods = call(socket, "RuntimeService/ListPodSandbox", (), 30).await?;
-    Ok(pods.items.into_iter().map(|pod| pod.name).collect())
-}
-
-pub async fn remove_pod(socket: &str, id: &str) -> Outcome<()> {
     call::<()>(socket, "RuntimeService/StopPodSandbox", Named { name: id.into() }, 120).await?;
     call(socket, "RuntimeService/RemovePodSandbox", Named { name: id.into() }, 120).await
 }
@@ -100,6 +135,7 @@ pub async fn status(socket: &str) -> Outcome<RuntimeStatus> {
     let condition = |kind: &str| conditions.iter().find(|condition| condition.kind == kind);
     Ok(RuntimeStatus {
         runtime_ready: condition("RuntimeReady").is_some_and(|it| it.status),
+        network_ready: condition("NetworkReady").is_some_and(|it| it.status),
         message: conditions.iter().find(|it| !it.status).map(|it| it.message.clone()).unwrap_or_default(),
         config: response.info.get("config").and_then(|config| serde_json::from_str(config).ok()).unwrap_or_default(),
     })

@@ -8,9 +8,9 @@ mod snapshot;
 use agent_core::fault::{Fault, chain};
 use agent_core::paths;
 use agent_core::phases::name_servers;
-use agent_core::ports::{Answer, ApiAccess, Credential, Network, Outcome, Reply, Request, RuntimeStatus};
+use agent_core::ports::{Answer, ApiAccess, Credential, Network, Outcome, Pod, Reply, Request, RuntimeStatus};
 use async_trait::async_trait;
-use std::net::IpAddr;
+use std::net::{IpAddr, UdpSocket};
 use std::time::Duration;
 use tokio::sync::Mutex;
 
@@ -20,6 +20,16 @@ const MOST_CLIENTS: usize = 16;
 pub struct LinuxNetwork {
     /// Kept so that each look does not cost a handshake. The last used comes first.
     clients: Mutex<Vec<(ApiAccess, reqwest::Client)>>,
+}
+
+/// Whether only IPv6 leads off this machine. It asks the routing table about addresses kept for examples, and sends nothing.
+pub fn is_ipv6_only() -> bool {
+    let source = |from: &str, to: &str| {
+        let socket = UdpSocket::bind(from).ok()?;
+        socket.connect(to).and_then(|()| socket.local_addr()).ok().map(|address| address.ip())
+    };
+    let has_ipv4 = matches!(source("0.0.0.0:0", "192.0.2.1:9"), Some(IpAddr::V4(own)) if !own.is_link_local());
+    !has_ipv4 && source("[::]:0", "[2001:db8::1]:9").is_some()
 }
 
 fn api_client(access: &ApiAccess) -> reqwest::Result<reqwest::Client> {
@@ -53,12 +63,20 @@ impl Network for LinuxNetwork {
         cri::status(socket).await
     }
 
-    async fn pods(&self, socket: &str) -> Outcome<Vec<String>> {
+    async fn pods(&self, socket: &str) -> Outcome<Vec<Pod>> {
         cri::pods(socket).await
     }
 
-    async fn remove_pod(&self, socket: &str, id: &str) -> Outcome<()> {
-        cri::remove_pod(socket, id).await
+    async fn remove_pod(&self, socket: &str, id: &str, grace: Duration) -> Outcome<()> {
+        cri::remove_pod(socket, id, grace).await
+    }
+
+    async fn has_image(&self, socket: &str, image: &str) -> Outcome<bool> {
+        Ok(cri::image(socket, image).await?.is_some())
+    }
+
+    async fn pull_image(&self, socket: &str, image: &str) -> Outcome<()> {
+        cri::pull(socket, image).await.map(drop)
     }
 
     async fn get(&self, url: &str) -> Outcome<Reply> {

@@ -2,6 +2,7 @@
 //!
 //! The referee judges each call. The rules that are about time are checked here.
 
+mod scaling;
 mod strikes;
 mod truth;
 
@@ -23,7 +24,7 @@ const LONGEST_RECOVERY: Duration = secs(1800);
 /// systemd's delay before it starts the agent again.
 const TICK: Duration = secs(2);
 const ZONES: [char; 3] = ['a', 'b', 'c'];
-const AWS: [&str; 3] = ["s3:", "ec2:", "route53:"];
+const AWS: [&str; 4] = ["s3:", "ec2:", "route53:", "autoscaling:"];
 
 /// What lives came to. The same seed gives the same again.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -66,6 +67,8 @@ struct Node {
 struct Life {
     world: World,
     shape: Shape,
+    /// Its instances have lifecycle hooks, and its workers all that a group can add.
+    is_elaborate: bool,
     random: fastrand::Rng,
     /// The members first, in the order of their zones.
     nodes: Vec<Node>,
@@ -114,6 +117,8 @@ impl Life {
         let config =
             if shape == Shape::DedicatedEtcd { example::with_dedicated_etcd() } else { example::CONFIG.into() };
         let config = if random.bool() { example::with_node_records(&config) } else { config };
+        let (is_elaborate, workers) = (random.u8(..3) == 0, random.usize(2..7));
+        let config = if is_elaborate { example::with_hooks(&example::with_extras(&config)) } else { config };
         match shape {
             Shape::Joined => world.cloud(|cloud| cloud.store("cluster.toml", config)),
             Shape::Stacked | Shape::DedicatedEtcd => world.manage(&config).await,
@@ -124,13 +129,15 @@ impl Life {
             cloud.route53.sync_delay = secs(random.u64(5..60));
             (cloud.faults.noise, cloud.faults.is_terse) = (Some((random.fork(), random.f64() / 8.0)), true);
             cloud.faults.is_long = true;
+            cloud.provide_extras(if is_elaborate { workers } else { 0 }, 'b');
             state.events_arrive = random.f64();
         });
-        let mut life = Self { world, shape, random, nodes: Vec::new(), damage: Vec::new(), tally: Tally::default() };
+        let mut life =
+            Self { world, shape, is_elaborate, random, nodes: Vec::new(), damage: Vec::new(), tally: Tally::default() };
         life.set_traps();
         let members = ZONES.map(|zone| (if shape == Shape::DedicatedEtcd { "etcd" } else { "control-plane" }, zone));
         let servers = (shape == Shape::DedicatedEtcd).then_some(("control-plane", 'a'));
-        let workers = std::iter::repeat_n(("nodes", 'b'), life.random.usize(2..7));
+        let workers = std::iter::repeat_n(("nodes", 'b'), workers);
         for (group, zone) in members.into_iter().chain(servers).chain(workers) {
             let instance = life.launch(group, zone);
             life.nodes.push(Node { group, zone, instance, spoke: Instant::now() });
@@ -184,6 +191,7 @@ impl Life {
         loop {
             self.watch(secs(10)).await;
             self.mend().await;
+            self.bring_back();
             let falsehood = match self.nodes.iter().all(|node| node.instance.is_ready()) && self.damage.is_empty() {
                 true => self.falsehood().or(Some(self.statuses(is_troubled)).filter(|it| !it.is_empty())),
                 false => Some(String::new()),

@@ -49,6 +49,9 @@ impl Life {
                 state.cloud.attach(&decoy, &instance.id, "/dev/sdf").unwrap();
             }
         });
+        if self.is_elaborate {
+            self.enrol(&instance);
+        }
         instance
     }
 
@@ -56,6 +59,7 @@ impl Life {
         let index = self.random.usize(..self.nodes.len());
         let (id, is_member) = (self.nodes[index].instance.id.clone(), index < ZONES.len());
         let event = match self.random.u8(..33) {
+            0 | 1 if self.is_elaborate => self.scale(index),
             0..4 => {
                 self.nodes[index].restart_agent();
                 "the agent is killed"
@@ -64,7 +68,7 @@ impl Life {
             22..25 if is_member => self.hit_a_volume(index),
             22..28 => self.hit_the_machine(index),
             28 => {
-                let (service, calls) = (AWS[self.random.usize(..3)], self.random.usize(1..40));
+                let (service, calls) = (AWS[self.random.usize(..AWS.len())], self.random.usize(1..40));
                 self.world.cloud(|cloud| _ = cloud.faults.inject(service, Effect::Drop(Step::Tcp)).times(calls));
                 "a service of AWS goes dark"
             }
@@ -107,7 +111,7 @@ impl Life {
         event
     }
 
-    fn replace(&mut self, index: usize) -> &'static str {
+    pub(super) fn replace(&mut self, index: usize) -> &'static str {
         let new = self.launch(self.nodes[index].group, self.nodes[index].zone);
         let old = std::mem::replace(&mut self.nodes[index].instance, new);
         self.world.cloud(|cloud| {
@@ -170,7 +174,7 @@ impl Life {
             && world.cloud(|cloud| cloud.stored("etcd/main.json")).is_some_and(|it| !it.contains("\"started\": false"));
         let is_intact = self.damage.iter().all(|damage| matches!(damage, Damage::ForeignRecord(_)));
         let platter = world.with(|state| state.platter(&volume).clone());
-        match self.random.u8(..3) {
+        match self.random.u8(..4) {
             0 if all_have_voted && is_intact => {
                 self.replace(index);
                 world.cloud(|cloud| cloud.renew_volume("main", member));
@@ -182,6 +186,10 @@ impl Life {
                 world.with(|state| state.platter(&volume).probe = Probe::default());
                 self.damage.push(Damage::Wiped(volume, platter.probe.into()));
                 "the instance is replaced, and its disk shows no superblock"
+            }
+            2 => {
+                world.with(|state| state.platter(&volume).enlarged_by += 1 << 30);
+                "its volume is enlarged"
             }
             _ => {
                 world.with(|state| {

@@ -16,6 +16,9 @@ impl Life {
         let mut check = || {
             for (index, node) in self.nodes.iter().enumerate() {
                 machine(state, node)?;
+                if self.is_elaborate {
+                    extras(state, node)?;
+                }
                 if index < ZONES.len() {
                     self.slot(state, node)?;
                 }
@@ -32,6 +35,8 @@ impl Life {
             let (volume, name) =
                 (state.cloud.volume_of(etcd_cluster, *zone), example::record(&format!("{prefix}-{zone}")));
             require(state.machine(id).is_mounted(&volume), || format!("{id} has not mounted {volume}"))?;
+            let platter = state.platter(&volume);
+            require(platter.grown_by == platter.enlarged_by, || format!("{volume} has outgrown its filesystem"))?;
             let served = state.cloud.route53.first_zone().served(&name, "A").unwrap_or_default().1;
             require(served == [address.clone()], || format!("{name} leads to {served:?}"))?;
             let member = state.machine(id).etcd_on(*port).cloned();
@@ -56,6 +61,21 @@ impl Life {
         routed.sort();
         require(routed.iter().eq(nodes), || format!("the routes are {routes:?}"))
     }
+}
+
+fn extras(state: &mut State, Node { instance, group, .. }: &Node) -> Result<(), String> {
+    let (id, scaling) = (&instance.id, state.cloud.scaling_state(&instance.id));
+    require(scaling == Some("InService"), || format!("{id} is {scaling:?}"))?;
+    let machine = &state.machines[id];
+    let is_mounted = |path: &str| machine.mounts.iter().any(|mount| mount.path == path);
+    let has_all = || {
+        let uses_store =
+            [paths::CONTAINERD_DATA, paths::KUBELET_DATA].map(is_mounted) == [!machine.instance_store.is_empty(); 2];
+        let has_files =
+            machine.symlinks.contains_key("/usr/local/bin/hello") && machine.files.contains_key("/etc/hello.conf");
+        uses_store && has_files && is_mounted("/srv/cache") && machine.runs_as_written("hello.service")
+    };
+    require(*group != "nodes" || has_all(), || format!("{id} lacks one of its extras"))
 }
 
 fn machine(state: &mut State, Node { instance, group, .. }: &Node) -> Result<(), String> {

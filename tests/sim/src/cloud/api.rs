@@ -1,9 +1,11 @@
 //! The calls of AWS, as one caller may make them. The simulation and the lab both come through here.
 
 use super::iam::Context;
-use super::{ACCOUNT, Api, ApiError, Cloud, REGION, ROLE};
+use super::{ACCOUNT, Api, ApiError, Cloud, REGION, ROLE, SCALING_GROUP};
 use agent_core::names::InstanceId;
-use agent_core::ports::{Change, Condition, Object, OtherInstance, RecordSet, RouteTable, Volume, Zone, arn};
+use agent_core::ports::{
+    Change, Condition, NetworkLimits, Object, OtherInstance, RecordSet, RouteTable, Scaled, Volume, Zone, arn,
+};
 use agent_core::text::sha256_hex;
 use ipnet::IpNet;
 
@@ -101,13 +103,35 @@ impl Caller<'_> {
     }
 
     pub fn list_objects(&self, bucket: &str, prefix: &str) -> Api<Vec<String>> {
-        self.may("s3:ListBucket", &arn::s3(REGION, bucket), [])?;
+        self.may("s3:ListBucket", &arn::s3(REGION, bucket), [key("s3:prefix", [prefix])])?;
         let keys = self.cloud.objects.keys().filter_map(|path| path.strip_prefix(bucket)?.strip_prefix('/'));
         Ok(keys.filter(|key| key.starts_with(prefix)).map(String::from).collect())
     }
 
     pub fn volumes(&mut self, tag_keys: &[String]) -> Api<Vec<Volume>> {
         self.may("ec2:DescribeVolumes", "*", []).map(|()| self.cloud.ec2.describe(tag_keys))
+    }
+
+    pub fn volume(&mut self, id: &str) -> Api<Option<Volume>> {
+        Ok(self.volumes(&[])?.into_iter().find(|volume| *volume.id == *id))
+    }
+
+    /// Every instance is an m5.large.
+    pub fn network_limits(&self) -> Api<NetworkLimits> {
+        self.may("ec2:DescribeInstanceTypes", "*", []).map(|()| NetworkLimits { interfaces: 3, ipv4_per_interface: 10 })
+    }
+
+    pub fn scaled(&self, instance: &str) -> Api<Option<Scaled>> {
+        self.may("autoscaling:DescribeAutoScalingInstances", "*", [])?;
+        Ok(self.cloud.scaling_state(instance).map(|state| Scaled { group: SCALING_GROUP.into(), state: state.into() }))
+    }
+
+    /// A heartbeat or a completion. Returns whether that hook held the instance.
+    pub fn answer_hook(&mut self, action: &str, group: &str, hook: &str, instance: &str) -> Api<bool> {
+        let tags = self.cloud.vpc.tags.iter().map(|name| key(&format!("autoscaling:ResourceTag/{name}"), ["owned"]));
+        self.may(action, &arn::scaling_group(REGION, group), tags)?;
+        Ok(group == SCALING_GROUP
+            && self.cloud.answer_hook(instance, hook, action.ends_with("CompleteLifecycleAction")))
     }
 
     pub fn attach(&mut self, volume: &str, instance: &str, device: &str) -> Api<()> {

@@ -1,6 +1,6 @@
 //! Instances, and what the metadata service tells each of them.
 
-use super::{ACCOUNT, Cloud, REGION, ROLE, VPC};
+use super::{ACCOUNT, Cloud, REGION, ROLE, Scaling, VPC};
 use agent_core::boot::BootConfig;
 use serde_json::json;
 use std::net::{Ipv4Addr, Ipv6Addr};
@@ -18,6 +18,11 @@ pub struct Ec2Instance {
     pub group: String,
     pub public_ipv4: Option<Ipv4Addr>,
     pub checks_addresses: bool,
+    /// Without one, the metadata service does not tell of `ipv4`.
+    pub has_ipv4: bool,
+    pub scaling: Option<Scaling>,
+    /// Items under `meta-data/`, in place of the usual ones.
+    pub special: Vec<(&'static str, String)>,
 }
 
 impl Cloud {
@@ -36,6 +41,9 @@ impl Cloud {
             group: boot.map_or("nodes".into(), |boot| boot.group.to_string()),
             public_ipv4: None,
             checks_addresses: true,
+            has_ipv4: true,
+            scaling: None,
+            special: Vec::new(),
         };
         self.instances.entry(instance.id.clone()).or_insert(instance)
     }
@@ -46,6 +54,12 @@ impl Ec2Instance {
     pub fn metadata(&self, path: &str) -> Option<Vec<u8>> {
         if path.trim_end_matches('/') == "user-data" {
             return self.user_data.clone();
+        }
+        let asked = path.strip_prefix("meta-data/").unwrap_or_default();
+        if let Some((_, value)) = self.special.iter().find(|(name, _)| *name == asked) {
+            return Some(value.clone().into());
+        } else if asked == "autoscaling/target-lifecycle-state" {
+            return self.scaling.as_ref().map(|it| it.target.into());
         }
         let items = self.items();
         if let Some((_, value)) = items.iter().find(|(name, _)| name == path) {
@@ -62,7 +76,7 @@ impl Ec2Instance {
     fn items(&self) -> Vec<(String, String)> {
         let document = json!({
             "accountId": ACCOUNT, "instanceId": self.id, "instanceType": "m5.large",
-            "region": REGION, "availabilityZone": self.zone, "privateIp": self.ipv4,
+            "region": REGION, "availabilityZone": self.zone, "privateIp": self.has_ipv4.then_some(self.ipv4),
         });
         // The access key names the instance, which is how the lab tells its callers apart.
         let credentials = json!({

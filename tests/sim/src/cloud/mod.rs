@@ -6,6 +6,7 @@ mod ec2;
 mod iam;
 mod instances;
 mod route53;
+mod scaling;
 mod vpc;
 
 pub use allowance::Allowance;
@@ -14,6 +15,7 @@ pub use ec2::{Ec2, Quirk};
 pub use iam::Iam;
 pub use instances::Ec2Instance;
 pub use route53::{HostedZone, Route53};
+pub use scaling::{SCALING_GROUP, Scaling};
 pub use vpc::{ROUTE_TABLE, Vpc};
 
 use crate::faults::Faults;

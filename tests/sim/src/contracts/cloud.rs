@@ -63,6 +63,12 @@ pub async fn ec2(port: &dyn Ec2, Ec2Fixture { region, instance, volume, table_ta
     assert_eq!((&found.id, &*found.state, &*found.tags[&key[0]]), (&volume, "in-use", "owned"));
     assert_eq!((&*found.attachments[0].device, &found.zone), ("/dev/xvdca", &format!("{region}a")));
     assert!(found.snapshot.is_none() && !found.multi_attach && described().await.len() == 1);
+    assert_eq!(port.volume(region, &volume).await.unwrap().map(|it| it.tags), Some(found.tags));
+    assert_eq!(port.volume(region, &"vol-0bad".parse().unwrap()).await, Ok(None));
+    assert_eq!(
+        port.network_limits(region, "m5.large").await,
+        Ok(NetworkLimits { interfaces: 3, ipv4_per_interface: 10 })
+    );
     port.detach(region, &volume, &instance).await.unwrap();
     let found = soon("the detach", async || described().await.pop().filter(|it| it.holder().is_none())).await;
     assert_eq!(found.state, "available");
@@ -83,6 +89,15 @@ pub async fn ec2(port: &dyn Ec2, Ec2Fixture { region, instance, volume, table_ta
     port.delete_route(region, &table().await.id, range).await.unwrap();
     assert_eq!(target().await, None);
     assert_eq!(port.route_tables(region, "no-such-tag").await, Ok(Vec::new()));
+}
+
+/// `member` is in service in the group `demo`. moto has no hooks to complete, so only guests show those calls.
+pub async fn scaling(port: &dyn AutoScaling, region: &str, member: &InstanceId) {
+    assert_eq!(
+        port.instance(region, member).await,
+        Ok(Some(Scaled { group: "demo".into(), state: "InService".into() }))
+    );
+    assert_eq!(port.instance(region, &"i-0bad".parse().unwrap()).await, Ok(None));
 }
 
 /// The account has one zone of this name, which is public.

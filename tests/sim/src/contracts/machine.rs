@@ -40,6 +40,67 @@ pub async fn files(port: &dyn Files, directory: &str) {
     assert_eq!((port.read(&path).await, port.list(directory).await), (Ok(None), Ok(vec!["a".into()])));
 }
 
+/// `base` serves [`archive`] as `archive`, and the text `program` as `program`. `directory` is empty.
+pub async fn downloads(port: &dyn Downloads, files: &dyn Files, base: &str, directory: &str) {
+    let at = |name: &str| format!("{directory}/{name}");
+    assert!(port.fetch(&format!("{base}/none"), &at("none")).await.is_err());
+    for name in ["archive", "program"] {
+        port.fetch(&format!("{base}/{name}"), &at(name)).await.unwrap();
+        port.unpack(&at(name), &at(&format!("in/{name}")), "given").await.unwrap();
+    }
+    assert_eq!(port.sha256(&at("archive")).await, Ok(agent_core::text::sha256_hex(archive())));
+    let unpacked = [
+        "archive",
+        "in/archive/absolute",
+        "in/archive/above",
+        "in/archive/linked",
+        "in/archive/plain",
+        "in/program/given",
+        "program",
+    ];
+    let mut unpacked = unpacked.map(at);
+    unpacked.sort();
+    assert_eq!(files.walk(directory).await.unwrap(), unpacked);
+    assert_eq!(files.read(&at("in/program/given")).await, Ok(Some(Content { bytes: "program".into(), mode: 0o755 })));
+
+    assert_eq!(
+        (port.entry(&at("bin/link")).await, port.entry(&at("program")).await),
+        (Ok(Entry::Absent), Ok(Entry::Other))
+    );
+    for target in ["/no-such", "/other"] {
+        port.link(&at("bin/link"), target).await.unwrap();
+        assert_eq!(port.entry(&at("bin/link")).await, Ok(Entry::Link(target.into())));
+    }
+    files.remove(&at("bin/link")).await.unwrap();
+    assert_eq!(port.entry(&at("bin/link")).await, Ok(Entry::Absent));
+}
+
+/// Its members try each way out of their directory.
+pub fn archive() -> Vec<u8> {
+    let mut archive = tar::Builder::new(Vec::new());
+    let members = [
+        ("bin/plain", 0o4755),
+        ("LICENSE", 0o644),
+        ("../above", 0o755),
+        ("/absolute", 0o755),
+        ("up", 0),
+        ("up/linked", 0o755),
+    ];
+    for (name, mode) in members {
+        let mut header = tar::Header::new_old();
+        header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
+        if mode == 0 {
+            header.set_entry_type(tar::EntryType::Symlink);
+            header.as_old_mut().linkname[..2].copy_from_slice(b"..");
+        }
+        header.set_mode(if mode == 0 { 0o777 } else { mode });
+        header.set_size(0);
+        header.set_cksum();
+        archive.append(&header, &[][..]).unwrap();
+    }
+    crate::inputs::gzip(&archive.into_inner().unwrap())
+}
+
 pub async fn host(port: &dyn Host) {
     assert_ne!(port.random().await, port.random().await);
     let Resources { cpus, memory_mib } = port.resources().await.unwrap();
@@ -96,6 +157,13 @@ pub async fn disks(port: &dyn Disks, serial: &str) {
     let mount = Mount { path: path.into(), source: disk.to_string(), number: disk.number.clone(), read_only: false };
     assert_eq!((mounted().await, port.is_in_use(disk).await), (Some(mount), Ok(true)));
     assert!(port.probe(disk).await.is_err(), "a disk in use is not examined");
+    let space = port.space(disk, path).await.unwrap();
+    assert!(
+        space.filesystem == space.disk && space.used < space.available && space.available <= space.disk,
+        "{space:?}"
+    );
+    assert!(port.grow(disk, path).await.is_ok() && port.space(disk, "/").await.is_err());
+    assert_eq!(port.instance_store().await, Ok(Vec::new()));
     port.unmount(path).await.unwrap();
     assert_eq!((mounted().await, port.is_in_use(disk).await), (None, Ok(false)));
     assert!(port.unmount(path).await.is_err());
@@ -171,9 +239,12 @@ pub async fn network(port: &dyn Network, api: &ApiAccess, address: &str) {
             && runtime.config["containerd"]["runtimes"]["runc"]["options"]["SystemdCgroup"].is_boolean()
     );
     for pod in port.pods(paths::CONTAINERD_SOCKET).await.unwrap() {
-        port.remove_pod(paths::CONTAINERD_SOCKET, &pod).await.unwrap();
+        port.remove_pod(paths::CONTAINERD_SOCKET, &pod.id, crate::secs(1)).await.unwrap();
     }
     assert_eq!(port.pods(paths::CONTAINERD_SOCKET).await, Ok(Vec::new()));
+    let image = "127.0.0.1:1/no-such:1";
+    assert_eq!(port.has_image(paths::CONTAINERD_SOCKET, image).await, Ok(false));
+    assert!(port.pull_image(paths::CONTAINERD_SOCKET, image).await.is_err());
     let refused = port.get("http://127.0.0.1:10248/healthz").await.unwrap_err();
     assert_eq!(refused.kind, Kind::Unreachable { host: "127.0.0.1".into(), step: Step::Tcp });
 

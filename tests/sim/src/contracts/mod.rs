@@ -4,8 +4,8 @@
 mod cloud;
 mod machine;
 
-pub use cloud::{Ec2Fixture, ec2, metadata, route53, s3};
-pub use machine::{disks, files, host, network, systemd};
+pub use cloud::{Ec2Fixture, ec2, metadata, route53, s3, scaling};
+pub use machine::{archive, disks, downloads, files, host, network, systemd};
 
 use std::time::Duration;
 

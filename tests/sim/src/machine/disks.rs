@@ -17,15 +17,24 @@ pub struct Platter {
     pub unreadable: bool,
     pub damaged: bool,
     pub formats: u32,
+    /// In bytes: what the volume has gained, what its filesystem has, and what is in that.
+    pub enlarged_by: u64,
+    pub grown_by: u64,
+    pub used: u64,
+}
+
+impl Platter {
+    pub const SIZE: u64 = 20 << 30;
 }
 
 impl Machine {
     /// Follows EC2's attachments. As in Linux, a new NVMe disk takes the lowest free name.
     /// Returns whether anything changed.
-    pub(crate) fn plug(&mut self, attached: &BTreeMap<VolumeId, String>) -> bool {
+    pub(crate) fn plug(&mut self, mut attached: BTreeMap<VolumeId, String>) -> bool {
+        attached.extend(self.instance_store.iter().chain(&self.array).map(|id| (id.clone(), String::new())));
         let before = (self.disks.len(), self.devices_seen);
         self.disks.retain(|volume, _| attached.contains_key(volume));
-        for (volume, device) in attached {
+        for (volume, device) in &attached {
             if self.disks.contains_key(volume) || !(self.xen || self.nvme_driver) {
                 continue;
             }

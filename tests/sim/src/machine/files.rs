@@ -4,7 +4,7 @@ use crate::State;
 use crate::rules::Rule;
 use agent_core::names::VolumeId;
 use agent_core::paths;
-use agent_core::ports::Content;
+use agent_core::ports::{Content, Mount};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 
@@ -19,7 +19,9 @@ pub(crate) fn names_in(tree: &Tree, directory: &str) -> Vec<String> {
 impl State {
     pub(crate) fn volume_at(&self, instance: &str, path: &str) -> Result<Option<VolumeId>, String> {
         let machine = &self.machines[instance];
-        let Some(mount) = machine.mounts.iter().rfind(|mount| path.starts_with(&mount.path)) else { return Ok(None) };
+        // containerd's and kubelet's files stay the machine's, wherever their directories are.
+        let covers = |mount: &&Mount| path.starts_with(&mount.path) && !mount.path.starts_with("/var/lib/");
+        let Some(mount) = machine.mounts.iter().rfind(covers) else { return Ok(None) };
         let disk = machine.disks.iter().find(|(_, disk)| disk.number == mount.number);
         Ok(Some(disk.ok_or("Input/output error")?.0.clone()))
     }
@@ -46,10 +48,18 @@ impl State {
         let saved = format!("{}/originals-v1{path}", paths::STATE);
         let is_saved =
             [saved.clone(), saved + ".absent"].iter().any(|it| self.machines[instance].files.contains_key(it));
-        let needs_no_copy = [paths::STATE, paths::PAUSE, "/mnt/master-"].iter().any(|ours| path.starts_with(ours));
+        let needs_no_copy =
+            [paths::STATE, paths::PAUSE, paths::LEAVING, paths::BINARIES, paths::INSTANCE_STORE, "/mnt/master-"]
+                .iter()
+                .any(|ours| path.starts_with(ours));
         self.forbid(Rule::OnlyOurs, !is_saved && !needs_no_copy, || {
             format!("{instance} wrote {path} without saving what was there")
         });
+        if path == paths::CNI_CONFIG {
+            let machine = self.machine(instance);
+            (machine.has_missed_cni, machine.cni_events_to_miss) =
+                (machine.cni_events_to_miss > 0, machine.cni_events_to_miss.saturating_sub(1));
+        }
         if let Some(old) = old.filter(|_| path == paths::ETCD_HOSTS) {
             self.machine(instance).pods.values_mut().for_each(|pod| _ = pod.old_hosts.get_or_insert(old.text()));
         }

@@ -41,7 +41,7 @@ impl Machine {
         Some(file.split_once("\"server\": \"")?.1.split('"').next()?.into())
     }
 
-    pub(crate) fn advance_kubelet(&mut self, name: &str, cluster: &mut Cluster, finds_api: bool, now: SystemTime) {
+    pub(crate) fn advance_kubelet(&mut self, cluster: &mut Cluster, finds_api: bool, now: SystemTime) {
         let Some((unit_text, since)) = &self.services[KUBELET].running else { return };
         let (since, joins, external) =
             (*since, unit_text.contains("--kubeconfig"), unit_text.contains("--cloud-provider=external"));
@@ -66,6 +66,13 @@ impl Machine {
                 .filter_map(|file| file.split_once("\"token\": \"")?.1.split('"').next())
                 .any(|token| cluster.accepts_token(token, now))
         };
+        let unit_text = self.services[KUBELET].running.as_ref().map_or("", |it| &it.0);
+        let name = &unit_text
+            .split("--hostname-override=")
+            .nth(1)
+            .and_then(|it| it.split(' ').next())
+            .unwrap_or_default()
+            .to_owned();
         if !self.kubelet.has_certificate && has_good_token() && cluster.approves_certificates {
             let server =
                 self.kubelet.token.as_ref().and_then(|file| file.lines().find(|line| line.contains("\"server\"")));
@@ -106,6 +113,7 @@ impl Machine {
             () => "",
         }
         .into();
+        node.kubelet.clone_from(&self.programs["kubelet"]);
         node.ready = node.message.is_empty();
         node.boot_id.clone_from(&self.sysctls["kernel.random.boot_id"]);
         self.was_verified |= node.ready;
@@ -125,6 +133,6 @@ impl Machine {
     }
 
     pub(crate) fn has_cni_config(&self) -> bool {
-        !self.list(paths::CNI_DIR).is_empty()
+        !self.has_missed_cni && !self.list(paths::CNI_DIR).is_empty()
     }
 }

@@ -51,7 +51,18 @@ pub struct Machine {
     pub busy_mounts: BTreeSet<String>,
     /// Mounted in a container's own namespace, where unmounting on the host does not reach.
     pub used_by_containers: BTreeSet<VolumeId>,
-    pub services: BTreeMap<&'static str, Service>,
+    pub instance_store: Vec<VolumeId>,
+    /// The instance store's, while it is assembled.
+    pub(crate) array: Option<VolumeId>,
+    /// By path, where each leads.
+    pub symlinks: BTreeMap<String, String>,
+    pub images: BTreeSet<String>,
+    /// The runtime does not notice this many writes of the CNI config.
+    pub cni_events_to_miss: u32,
+    pub has_missed_cni: bool,
+    /// Such as `reboot.target`.
+    pub shutdown_job: Option<&'static str>,
+    pub services: BTreeMap<String, Service>,
     pub pods: BTreeMap<String, Pod>,
     /// How often each static pod has started.
     pub pod_starts: BTreeMap<String, u32>,
@@ -103,7 +114,15 @@ impl Default for Machine {
             mounts: Vec::new(),
             busy_mounts: BTreeSet::new(),
             used_by_containers: BTreeSet::new(),
-            services: [(systemd::CONTAINERD, Service::enabled()), (systemd::KUBELET, Service::default())].into(),
+            instance_store: Vec::new(),
+            array: None,
+            symlinks: BTreeMap::new(),
+            images: BTreeSet::new(),
+            cni_events_to_miss: 0,
+            has_missed_cni: false,
+            shutdown_job: None,
+            services: [(systemd::CONTAINERD.into(), Service::enabled()), (systemd::KUBELET.into(), Service::default())]
+                .into(),
             pods: BTreeMap::new(),
             pod_starts: BTreeMap::new(),
             broken_pods: BTreeMap::new(),
@@ -129,7 +148,8 @@ impl Machine {
         self.boots += 1;
         self.was_verified = false;
         self.unsynced.clear();
-        self.files.remove(paths::PAUSE);
+        self.files.retain(|path, _| !path.starts_with("/run/bootstrap-agent/"));
+        (self.array, self.shutdown_job) = (None, None);
         self.loaded_modules.clear();
         self.mounts.clear();
         self.disks.clear();
@@ -139,7 +159,7 @@ impl Machine {
         self.sysctls =
             [("net.ipv4.ip_forward".into(), "0".into()), ("vm.swappiness".into(), "60".into()), boot_id].into();
         self.reload();
-        for name in [systemd::CONTAINERD, systemd::KUBELET] {
+        for name in &Vec::from_iter(self.services.keys().cloned()) {
             self.stop(name);
             if self.services[name].enabled {
                 self.start(name);

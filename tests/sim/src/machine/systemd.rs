@@ -35,6 +35,9 @@ fn inputs(unit_text: &str) -> Option<String> {
 
 impl Machine {
     pub fn service(&mut self, name: &str) -> &mut Service {
+        if !self.services.contains_key(name) {
+            self.services.insert(name.into(), Service::default());
+        }
         self.services.get_mut(name).unwrap()
     }
 
@@ -46,7 +49,7 @@ impl Machine {
     }
 
     pub fn reload(&mut self) {
-        for name in [CONTAINERD, KUBELET] {
+        for name in &Vec::from_iter(self.services.keys().cloned()) {
             self.service(name).loaded = self.unit_text(name);
             // One that keeps exiting is started again from what is loaded now.
             if self.crash(name).is_some() && self.service(name).running.take().is_some() {
@@ -69,9 +72,12 @@ impl Machine {
     }
 
     pub fn start(&mut self, name: &str) {
-        let service = self.service(name);
+        let loaded = self.services.get(name).and_then(|it| it.loaded.as_deref()).unwrap_or_default();
+        let mut needed = loaded.lines().filter_map(|line| line.strip_prefix("ConditionPathIsMountPoint="));
+        let (may_start, service) =
+            (needed.all(|path| self.mounts.iter().any(|it| it.path == path)), self.service(name));
         service.queued = service.held_up_by.is_some();
-        if !service.queued && service.running.is_none() {
+        if may_start && !service.queued && service.running.is_none() {
             service.running = service.loaded.clone().filter(|text| !text.is_empty()).map(|text| (text, Instant::now()));
         }
     }
@@ -148,12 +154,13 @@ impl Machine {
             .iter()
             .filter(|(_, it)| it.queued)
             .filter_map(|(name, it)| Some((name, it.held_up_by.clone()?)));
-        let pair = |(name, other): (&&str, String)| {
+        let pair = |(name, other): (&String, String)| {
             [
                 Job { unit: name.to_string(), running: false, after: vec![other.clone()] },
                 Job { unit: other, running: true, after: vec![] },
             ]
         };
-        held.flat_map(pair).collect()
+        let shutdown = self.shutdown_job.map(|unit| Job { unit: unit.into(), running: false, after: Vec::new() });
+        held.flat_map(pair).chain(shutdown).collect()
     }
 }

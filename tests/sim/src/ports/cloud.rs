@@ -93,6 +93,14 @@ impl Ec2 for SimPorts {
         self.ask("ec2:DescribeVolumes", "*", |it| it.volumes(tag_keys)).await
     }
 
+    async fn volume(&self, _: &str, id: &VolumeId) -> Outcome<Option<Volume>> {
+        self.ask("ec2:DescribeVolumes", "*", |it| it.volume(id)).await
+    }
+
+    async fn network_limits(&self, _: &str, _: &str) -> Outcome<NetworkLimits> {
+        self.ask("ec2:DescribeInstanceTypes", "*", |it| it.network_limits()).await
+    }
+
     async fn attach(&self, region: &str, volume: &VolumeId, instance: &InstanceId, device: &str) -> Outcome<()> {
         self.aws("ec2:AttachVolume", &arn::ec2(region, "volume", volume), |state| {
             state.cloud.caller(&self.instance).attach(volume, instance, device)?;
@@ -141,6 +149,27 @@ impl Ec2 for SimPorts {
     async fn delete_route(&self, region: &str, table: &str, destination: IpNet) -> Outcome<()> {
         self.ask("ec2:DeleteRoute", &arn::ec2(region, "route-table", table), |it| it.delete_route(table, destination))
             .await
+    }
+}
+
+#[async_trait]
+impl AutoScaling for SimPorts {
+    async fn instance(&self, _: &str, id: &InstanceId) -> Outcome<Option<Scaled>> {
+        self.ask("autoscaling:DescribeAutoScalingInstances", "*", |it| it.scaled(id)).await
+    }
+
+    async fn heartbeat(&self, region: &str, Hook { group, name, instance }: Hook<'_>) -> Outcome<bool> {
+        let action = "autoscaling:RecordLifecycleActionHeartbeat";
+        self.ask(action, &arn::scaling_group(region, group), |it| it.answer_hook(action, group, name, instance)).await
+    }
+
+    async fn complete(&self, region: &str, Hook { group, name, instance }: Hook<'_>) -> Outcome<bool> {
+        let action = "autoscaling:CompleteLifecycleAction";
+        self.aws(action, &arn::scaling_group(region, group), |state| {
+            state.check_completion(instance, name);
+            state.cloud.caller(&self.instance).answer_hook(action, group, name, instance)
+        })
+        .await
     }
 }
 

@@ -24,6 +24,21 @@ impl SimPorts {
         })
         .await
     }
+
+    async fn on_mounted<T>(
+        &self,
+        action: &str,
+        disk: &Disk,
+        path: &str,
+        work: impl FnOnce(&mut Platter) -> T,
+    ) -> Outcome<T> {
+        self.on_host(action, path, |state, id| {
+            let volume = state.machine(id).open(disk)?;
+            let is_there = state.machine(id).mounts.iter().any(|it| it.path == path && it.number == disk.number);
+            is_there.then(|| work(state.platter(&volume))).ok_or(format!("it is not mounted at {path}"))
+        })
+        .await
+    }
 }
 
 #[async_trait]
@@ -124,6 +139,64 @@ impl Disks for SimPorts {
             (!machine.busy_mounts.contains(path)).then_some(()).ok_or("Device or resource busy")?;
             let top = machine.mounts.iter().rposition(|mount| mount.path == path).ok_or("Invalid argument")?;
             Ok(_ = machine.mounts.remove(top))
+        })
+        .await
+    }
+
+    async fn space(&self, disk: &Disk, path: &str) -> Outcome<Space> {
+        self.on_mounted("disks:GetSpace", disk, path, |it| {
+            let [disk, filesystem] = [it.enlarged_by, it.grown_by].map(|more| Platter::SIZE + more);
+            Space { disk, filesystem, used: it.used, available: filesystem - it.used }
+        })
+        .await
+    }
+
+    async fn grow(&self, disk: &Disk, path: &str) -> Outcome<()> {
+        self.on_mounted("disks:Grow", disk, path, |platter| platter.grown_by = platter.enlarged_by).await
+    }
+
+    async fn instance_store(&self) -> Outcome<Vec<(Disk, Option<Disk>)>> {
+        self.local("disks:ListInstanceStore", "", |machine| {
+            let array = machine.array.as_ref().map(|array| machine.disks[array].clone());
+            Ok(machine.instance_store.iter().map(|id| (machine.disks[id].clone(), array.clone())).collect())
+        })
+        .await
+    }
+
+    /// A disk at a time, so that it can be cut short.
+    async fn stripe(&self, disks: &[(Disk, Probe)]) -> Outcome<()> {
+        for (disk, seen) in disks {
+            self.on_disk("disks:Stripe", disk, |state, volume| {
+                (state.platter(volume).probe == *seen).then_some(()).ok_or("its contents changed")?;
+                state.check_format(&self.instance, volume, disk);
+                let member = Signature { kind: "linux_raid_member".into(), uuid: None, label: Some(ARRAY_NAME.into()) };
+                Ok(_ = state.platter(volume).probe.signature.insert(member))
+            })
+            .await?;
+        }
+        self.assemble(&[]).await
+    }
+
+    async fn assemble(&self, _: &[Disk]) -> Outcome<()> {
+        self.local("disks:Assemble", "", |machine| {
+            Ok(_ = machine.array.insert(format!("{}array", machine.instance_store[0]).parse()?))
+        })
+        .await
+    }
+
+    async fn copy_tree(&self, from: &str, to: &str) -> Outcome<()> {
+        self.on_host("disks:Copy", from, |state, id| state.write_file(id, &format!("{to}/copy"), Content::public(from)))
+            .await
+    }
+
+    async fn bind(&self, directory: &str, path: &str) -> Outcome<()> {
+        self.on_host("disks:Bind", path, |state, id| {
+            state.list_files(id, directory)?.first().ok_or("No such file or directory")?;
+            state.check_bind(id, path);
+            let mounts = &mut state.machine(id).mounts;
+            let source = mounts.iter().rfind(|it| directory.starts_with(&it.path)).ok_or("it is on the root disk")?;
+            mounts.push(Mount { path: path.into(), ..source.clone() });
+            Ok(())
         })
         .await
     }

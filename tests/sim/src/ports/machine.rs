@@ -74,6 +74,7 @@ impl Files for SimPorts {
     async fn remove(&self, path: &str) -> Outcome<()> {
         self.on_host("files:Remove", path, |state, id| {
             state.check_removal(id, path);
+            state.machine(id).symlinks.remove(path);
             Ok(_ = state.tree(id, path)?.remove(path))
         })
         .await

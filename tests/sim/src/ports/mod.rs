@@ -2,6 +2,7 @@
 
 mod cloud;
 mod disks;
+mod downloads;
 mod machine;
 mod network;
 
@@ -29,6 +30,8 @@ impl SimPorts {
             s3: it.clone(),
             ec2: it.clone(),
             route53: it.clone(),
+            scaling: it.clone(),
+            downloads: it.clone(),
             files: it.clone(),
             host: it.clone(),
             disks: it.clone(),
@@ -129,6 +132,8 @@ fn host_of(action: &str) -> Option<&'static str> {
         "route53" => "route53.amazonaws.com",
         "ec2" => "ec2.us-west-2.amazonaws.com",
         "s3" => "s3.us-west-2.amazonaws.com",
+        "autoscaling" => "autoscaling.us-west-2.amazonaws.com",
+        "web" => "mirror.example.net",
         "metadata" => "169.254.169.254",
         "etcd" => "etcd",
         "api" => "api.internal.demo.example.com",

@@ -4,10 +4,11 @@ use super::SimPorts;
 use crate::State;
 use crate::etcd::Process;
 use agent_core::fault::{Fault, Kind, Step};
-use agent_core::ports::{Answer, ApiAccess, Network, Outcome, Reply, Request, RuntimeStatus};
+use agent_core::ports::{Answer, ApiAccess, Network, Outcome, Pod, Reply, Request, RuntimeStatus};
 use async_trait::async_trait;
 use serde_json::json;
 use std::net::IpAddr;
+use std::time::Duration;
 
 #[async_trait]
 impl Network for SimPorts {
@@ -23,23 +24,37 @@ impl Network for SimPorts {
                 .is_some_and(|it| it.contains("SystemdCgroup = true"));
             let config =
                 json!({ "containerd": { "runtimes": { "runc": { "options": { "SystemdCgroup": systemd } } } } });
-            Ok(RuntimeStatus { runtime_ready: true, message: String::new(), config })
+            let network_ready = machine.has_cni_config();
+            let message = if network_ready { "" } else { "cni plugin not initialized" }.into();
+            Ok(RuntimeStatus { runtime_ready: true, network_ready, message, config })
         })
         .await
     }
 
-    async fn pods(&self, socket: &str) -> Outcome<Vec<String>> {
+    async fn pods(&self, socket: &str) -> Outcome<Vec<Pod>> {
+        let pod = |id: &String| Pod { id: id.clone(), name: format!("{id}-{}", self.instance) };
         self.local("runtime:ListPods", socket, |machine| {
             machine
                 .is_up("containerd.service")
-                .then(|| machine.pods.keys().cloned().collect())
+                .then(|| machine.pods.keys().map(pod).collect())
                 .ok_or("Connection refused".into())
         })
         .await
     }
 
-    async fn remove_pod(&self, _: &str, id: &str) -> Outcome<()> {
+    async fn remove_pod(&self, _: &str, id: &str, _: Duration) -> Outcome<()> {
         self.local("runtime:RemovePod", id, |machine| Ok(_ = machine.pods.remove(id))).await
+    }
+
+    async fn has_image(&self, _: &str, image: &str) -> Outcome<bool> {
+        self.local("runtime:GetImage", image, |machine| Ok(machine.images.contains(image))).await
+    }
+
+    async fn pull_image(&self, _: &str, image: &str) -> Outcome<()> {
+        self.local("runtime:PullImage", image, |machine| {
+            (!image.contains("no-such")).then(|| _ = machine.images.insert(image.into())).ok_or("not found".into())
+        })
+        .await
     }
 
     async fn get(&self, url: &str) -> Outcome<Reply> {

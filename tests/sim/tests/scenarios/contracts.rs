@@ -27,6 +27,8 @@ fn ports_to_aws() {
             Ec2Fixture { region: REGION, instance: node.id.parse().unwrap(), volume, table_tag },
         )
         .await;
+        node.scale("InService", None);
+        contracts::scaling(&*ports.scaling, REGION, &node.id.parse().unwrap()).await;
         contracts::route53(&*ports.route53, REGION, example::CLUSTER).await;
     });
 }
@@ -41,6 +43,9 @@ fn ports_to_the_machine() {
         });
         let (ports, credential) = (node.ports(), Credential::Token(Secret::new(example::TOKEN)));
         contracts::files(&*ports.files, "/tmp").await;
+        let served = [("archive", contracts::archive()), ("program", "program".into())];
+        world.with(|state| state.web.extend(served.map(|(name, bytes)| (format!("https://mirror/{name}"), bytes))));
+        contracts::downloads(&*ports.downloads, &*ports.files, "https://mirror", "/downloads").await;
         contracts::host(&*ports.host).await;
         contracts::disks(&*ports.disks, &volume.serial()).await;
         contracts::systemd(&*ports.systemd, &*ports.files).await;

@@ -18,6 +18,10 @@ scenarios!(
     start_limit_was_hit,
     cni_plugin_is_missing_or_old,
     stray_cni_config_sorts_first,
+    runtime_misses_the_cni_config,
+    networkd_and_an_earlier_sysctl_file,
+    dhcp_gives_another_hostname,
+    idle_for_a_hundred_passes,
     own_conflist,
 );
 
@@ -181,4 +185,66 @@ async fn own_conflist(world: World) {
     node.converges().await;
     let parse = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
     assert_eq!(parse(&node.machine(|machine| machine.text(paths::CNI_CONFIG)).unwrap()), parse(conflist));
+}
+
+async fn runtime_misses_the_cni_config(world: World) {
+    let [once, always] = [1, 9].map(|events| {
+        let node = world.worker();
+        node.machine(|machine| machine.cni_events_to_miss = events);
+        node
+    });
+    once.until(secs(20), "readiness", |status| status.ready).await;
+    always.names(Code::CniConfigNotLoaded, &["cni plugin not initialized"]).await;
+    assert_eq!(always.machine(|machine| machine.cni_events_to_miss), 7);
+    always.machine(|machine| machine.has_missed_cni = false);
+    always.converges().await;
+}
+
+async fn networkd_and_an_earlier_sysctl_file(world: World) {
+    const KEY: &str = "net.bridge.bridge-nf-call-iptables";
+    let node = world.worker();
+    node.machine(|machine| machine.write("/etc/sysctl.d/99-sysctl.conf", &format!("{KEY} = 0\n")));
+    node.converges().await;
+    node.machine(|machine| {
+        let text = |folder: &str| {
+            String::from_iter(machine.files.iter().filter(|it| it.0.starts_with(folder)).map(|it| it.1.text()))
+        };
+        // systemd-sysctl takes the files in the order of their names, and the last setting wins.
+        assert_eq!(text("/etc/sysctl.d/").lines().rfind(|line| line.starts_with(KEY)), Some(&*format!("{KEY} = 1")));
+        assert!(machine.sysctls[KEY] == "1" && text("/etc/modules-load.d/").contains("\nbr_netfilter\n"));
+        assert!(text("/etc/systemd/networkd.conf.d/").contains("ManageForeignRoutes=no"));
+        assert!(text("/etc/systemd/network/").contains("Name=cni0 veth*\n\n[Link]\nUnmanaged=yes"));
+    });
+}
+
+async fn dhcp_gives_another_hostname(world: World) {
+    world.cloud(|cloud| cloud.edit_config("[cluster]", "[cluster]\nnode_name = \"private-dns-name\""));
+    for hostname in ["ip-172-20-0-10.corp.example", "ip-172-20-0-10", "ip-172-20-0-10.one two"] {
+        let node = world.worker();
+        world.cloud(|cloud| {
+            cloud.instances.get_mut(&node.id).unwrap().special = vec![("local-hostname", hostname.into())]
+        });
+        let name = format!("ip-{}.us-west-2.compute.internal", node.address().replace('.', "-"));
+        node.converges().await;
+        let certificate = node.machine(|machine| machine.text(paths::KUBELET_CERTIFICATE)).unwrap();
+        assert_eq!(
+            agent_core::pki::Certificate::parse(&certificate).unwrap().common_name,
+            format!("system:node:{name}")
+        );
+        assert!(world.with(|state| state.cluster.nodes[&name].ready));
+    }
+}
+
+async fn idle_for_a_hundred_passes(world: World) {
+    world.cloud(|cloud| {
+        cloud.provide_extras(1, 'a');
+        cloud.store("cluster.toml", example::with_extras(example::CONFIG));
+    });
+    world.worker().converges().await;
+    world.cloud(|cloud| cloud.faults.calls.clear());
+    sleep(secs(3600)).await;
+    world.cloud(|cloud| {
+        assert!(cloud.faults.calls.iter().filter(|call| call.target == "kubelet.service").count() > 100);
+        assert_eq!(cloud.faults.changes().len(), 0);
+    });
 }

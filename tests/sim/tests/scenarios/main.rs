@@ -33,14 +33,17 @@ mod boot;
 mod contracts;
 mod control_plane;
 mod crashes;
+mod data_disks;
 mod disks;
 mod dns;
 mod doctor;
 mod drift;
+mod extras;
 mod founding;
 mod host;
 mod hostile_text;
 mod joining;
+mod lifecycle;
 mod membership;
 mod prelude;
 mod reporting;
@@ -48,6 +51,7 @@ mod resetting;
 mod saved_files;
 mod slots;
 mod store;
+mod upgrades;
 
 use agent_core::finding::Code;
 
@@ -57,6 +61,10 @@ type Codes = std::collections::BTreeSet<Code>;
 fn every_code_in_the_catalogue_is_raised_and_cleared() {
     let modules = [
         applying::ALL,
+        data_disks::ALL,
+        extras::ALL,
+        lifecycle::ALL,
+        upgrades::ALL,
         drift::ALL,
         resetting::ALL,
         backups::ALL,

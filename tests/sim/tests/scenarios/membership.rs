@@ -9,6 +9,7 @@ scenarios!(
     old_instance_holds_the_slot_for_minutes,
     old_member_wakes_up,
     lost_disk_is_replaced,
+    new_member_finds_its_peers_silent,
     one_member_becomes_three,
     member_is_removed,
     changes_that_are_refused,
@@ -70,6 +71,19 @@ async fn old_member_wakes_up(world: World) {
     assert_eq!(listed(&world, "etcd-a"), [new.address()].into());
     assert_eq!(world.cloud(|cloud| cloud.faults.count("route53:Change")), 0);
     assert!(!old.machine(|machine| machine.runs("etcd-main")));
+}
+
+async fn new_member_finds_its_peers_silent(world: World) {
+    let [a, _b, c] = three_members(&world).await;
+    c.terminate();
+    world.cloud(|cloud| cloud.renew_volume("main", 'c'));
+    membership(&a).await.replace(&a.ports(), &name('c')).await.unwrap();
+    let new = world.launch("etcd", 'c');
+    new.machine(|machine| machine.is_cut_off = true);
+    sleep(secs(600)).await;
+    assert!(new.machine(|machine| machine.pod_starts.is_empty()) && new.status().blocker().is_some());
+    new.machine(|machine| machine.is_cut_off = false);
+    new.converges().await;
 }
 
 async fn lost_disk_is_replaced(world: World) {

@@ -39,6 +39,17 @@ pub async fn three_control_planes(world: &World) -> [Instance; 3] {
     three(world, example::CONFIG, "control-plane").await
 }
 
+/// Adds lines to the workers' table in the stored config.
+pub fn give_workers(world: &World, lines: &str) {
+    world.cloud(|cloud| cloud.edit_config("[groups.nodes]", &format!("[groups.nodes]\n{lines}")));
+}
+
+/// `agent apply`, to the end of the trial.
+pub async fn applies(node: &Instance) {
+    assert!(node.apply().await.unwrap());
+    node.until(secs(600), "the trial's end", |status| status.config.as_ref().unwrap().on_trial_until.is_none()).await;
+}
+
 pub fn parsed(text: &str) -> ClusterConfig {
     config::load("cluster.toml", text.as_bytes()).unwrap().config
 }

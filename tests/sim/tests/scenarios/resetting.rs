@@ -88,7 +88,7 @@ async fn busy_disk_is_not_detached(world: World) {
     let (mut node, volume) = (world.member('a'), world.cloud(|cloud| cloud.volume_of("events", 'a')));
     node.converges().await;
     node.machine(|machine| machine.used_by_containers.insert(volume.clone()));
-    assert!(node.reset().await.unwrap_err().to_string().contains(&format!("something still uses {volume}")));
+    assert!(node.reset().await.unwrap_err().to_string().contains(&format!("{volume} (/dev/")));
     assert_eq!(world.cloud(|cloud| cloud.faults.count("ec2:Detach")), 0);
     node.machine(|machine| machine.used_by_containers.clear());
     node.reset().await.unwrap();

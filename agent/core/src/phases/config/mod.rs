@@ -10,10 +10,11 @@ pub use offer::{Reader, is_managed};
 
 use super::identity::Identity;
 use crate::boot::BootConfig;
+use crate::config::{EDITION, Known};
 use crate::engine::{Board, Next, Pace, Phase, PhaseId};
 use crate::finding::{Code, Finding};
 use crate::node::Node;
-use crate::ports::Ports;
+use crate::ports::{NetworkLimits, Ports};
 use crate::status::{ConfigStatus, timestamp};
 use crate::store::CLUSTER_CONFIG;
 use crate::{deadline, state, text};
@@ -33,6 +34,11 @@ pub struct Kept {
     /// The agent runs the control plane. A copy from before it could has no such field.
     #[serde(default)]
     managed: bool,
+    #[serde(default)]
+    edition: u32,
+    /// With the instance type that they are of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    network: Option<(String, NetworkLimits)>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     trial: Option<Trial>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -57,8 +63,13 @@ impl state::Record for Kept {
 }
 
 impl Kept {
-    fn new(boot: &BootConfig, text: String, managed: bool) -> Self {
-        Self { boot: boot.clone(), text, converged: false, managed, trial: None, rolled_back: None }
+    fn new(boot: &BootConfig, text: String, managed: bool, network: Option<(String, NetworkLimits)>) -> Self {
+        let (boot, edition) = (boot.clone(), EDITION);
+        Self { boot, text, converged: false, managed, edition, network, trial: None, rolled_back: None }
+    }
+
+    fn known(&self) -> Known {
+        Known { managed: self.managed, edition: self.edition, network: self.network.as_ref().map(|it| it.1) }
     }
 
     /// A new pin does not make it another cluster's copy.
@@ -68,7 +79,7 @@ impl Kept {
     }
 
     pub fn differs_from(&self, other: &Self) -> bool {
-        (&self.text, self.managed) != (&other.text, other.managed)
+        (&self.text, self.managed, &self.network) != (&other.text, other.managed, &other.network)
     }
 
     pub fn is_held(&self) -> bool {
@@ -83,10 +94,11 @@ impl Kept {
         }
     }
 
-    /// With `text` on trial. A trial that is under way is abandoned, and its config is never the one to go back to.
-    pub fn trying(&self, text: &str, began: SystemTime, ends: SystemTime) -> Self {
+    /// With `new` on trial. A trial that is under way is abandoned, and its config is never the one to go back to.
+    pub fn trying(&self, new: &Self, began: SystemTime, ends: SystemTime) -> Self {
         let last_good = self.trial.as_ref().map_or(&self.text, |trial| &trial.last_good).clone();
-        Self { text: text.into(), trial: Some(Trial { last_good, began, ends }), rolled_back: None, ..self.clone() }
+        let (text, network) = (new.text.clone(), new.network.clone());
+        Self { text, network, trial: Some(Trial { last_good, began, ends }), rolled_back: None, ..self.clone() }
     }
 
     fn summary(&self) -> String {

@@ -32,7 +32,7 @@ impl Reader {
 
     pub fn node(&mut self, identity: &Identity, kept: &Kept) -> Result<Arc<Node>, Finding> {
         let config = self.load(&kept.boot, kept.text.as_bytes())?;
-        let node = config::describe(config, &identity.boot, &identity.instance, identity.resources, kept.managed);
+        let node = config::describe(config, &identity.boot, &identity.instance, identity.resources, kept.known());
         node.map(Arc::new).map_err(|problem| invalid(vec![problem]))
     }
 
@@ -51,7 +51,14 @@ impl Reader {
         // Keys that go missing do not make a cluster someone else's.
         let was_managed = config.is_managed().is_none() && old.is_some_and(|old| old.managed);
         let managed = matters && (was_managed || is_managed(ports, &store, config).await?);
-        let kept = Kept::new(boot, text.unwrap_or_default(), managed);
+        // They are kept even when no longer asked for, since going back to the last good config may need them.
+        let mut network = old.and_then(|old| old.network.clone());
+        let is_asked = config.groups.get(&boot.group).is_some_and(|group| group.max_pods_from_network);
+        let kind = identity.instance.instance_type.as_ref().filter(|_| is_asked);
+        if let Some(kind) = kind.filter(|kind| network.as_ref().is_none_or(|(known, _)| known != *kind)) {
+            network = Some((kind.clone(), ports.ec2.network_limits(&identity.instance.region, kind).await?));
+        }
+        let kept = Kept::new(boot, text.unwrap_or_default(), managed, network);
         self.node(identity, &kept).map(|node| (kept, node))
     }
 }

@@ -9,7 +9,7 @@ pub mod records;
 mod withdrawal;
 pub mod zone;
 
-pub use withdrawal::{Withdrawal, withdrawals};
+pub use withdrawal::{Withdrawal, withdraw, withdrawals};
 
 use super::slot::Slot;
 use crate::engine::{Next, Pace, Phase, PhaseId};

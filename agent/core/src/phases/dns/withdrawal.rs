@@ -24,12 +24,22 @@ pub async fn withdrawals(ports: &Ports, instance: &InstanceId) -> Result<Vec<Wit
     Ok(api.into_iter().chain(own).flat_map(each).filter(|it| it.1.shared || !it.needs_slot()).collect())
 }
 
+/// Then forgets that anything was published, so that it is neither withdrawn twice nor taken to be there still.
+pub async fn withdraw(ports: &Ports, region: &str, all: &[Withdrawal]) -> Outcome<()> {
+    for withdrawal in all {
+        withdrawal.apply(ports, region).await?;
+    }
+    state::forget::<Kept<API_NAMES>>(ports).await?;
+    state::forget::<Kept<OWN_NAMES>>(ports).await
+}
+
 impl Withdrawal {
     pub fn needs_slot(&self) -> bool {
         self.1.mark.contains("member/")
     }
 
-    /// Only sets that are still exactly ours are deleted.
+    /// Only sets that are still exactly ours are deleted. The API's last address stays, since resolvers would cache
+    /// the name as missing for far longer than a successor needs.
     pub async fn apply(&self, ports: &Ports, region: &str) -> Outcome<()> {
         let Self(zone, wanted) = self;
         let is_ours = |set: &RecordSet| {
@@ -40,8 +50,9 @@ impl Withdrawal {
                 && set.multivalue == wanted.shared.then(|| wanted.mark.clone())
         };
         let sets = ports.route53.records(region, zone, &wanted.name).await?;
+        let is_last = wanted.shared && sets.iter().all(|set| is_ours(set) || set.multivalue.is_none());
         match Vec::from_iter(sets.into_iter().filter(is_ours).map(Change::Delete)) {
-            none if none.is_empty() => Ok(()),
+            none if none.is_empty() || is_last => Ok(()),
             changes => ports.route53.change(region, zone, &changes).await.map(drop),
         }
     }

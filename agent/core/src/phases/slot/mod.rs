@@ -89,7 +89,8 @@ pub struct SlotPhase {
 
 pub enum Seen {
     Held(Slot),
-    Surveyed(Survey),
+    /// With the launch hook that is held meanwhile.
+    Surveyed(Survey, Option<String>),
 }
 
 #[derive(Debug, PartialEq)]
@@ -159,12 +160,18 @@ impl Phase for SlotPhase {
             return Ok(Seen::Held(slot));
         }
         self.board.describe(|node| node.member = None);
-        Ok(Seen::Surveyed(Survey::take(ports, spec, node, claim, &mut self.memory).await?))
+        Ok(Seen::Surveyed(Survey::take(ports, spec, node, claim, &mut self.memory).await?, self.board.hook()))
     }
 
     fn decide((spec, node): &Input, seen: &Seen) -> Next<Act, Slot> {
         match seen {
-            Seen::Surveyed(survey) => decide::next(spec, node, survey),
+            Seen::Surveyed(survey, hook) => match (decide::next(spec, node, survey), hook) {
+                (Next::Wait(finding), Some(hook)) if finding.code() == Code::NoFreeSlot => {
+                    let summary = format!("other instances hold every etcd slot, while this one holds the hook {hook}");
+                    Next::Wait(finding.restated(Code::SlotHeldUnderHook, summary))
+                }
+                (next, _) => next,
+            },
             Seen::Held(slot) => {
                 let volumes = slot.volumes.iter().map(|(_, volume)| format!("{} {}", volume.etcd_cluster, volume.id));
                 Next::Ready(slot.clone(), format!("member {}: {}", slot.member, text::list(volumes)))
@@ -183,13 +190,8 @@ impl Phase for SlotPhase {
             }
             Act::Unmount(path) => unmount(ports, node, path).await,
             Act::Detach { volume, disk, .. } => {
-                // Unmounting on the host does not end a container's own mount of the same filesystem.
-                if let Some(disk) = disk
-                    && ports.disks.is_in_use(disk).await?
-                {
-                    let summary =
-                        format!("{volume} ({disk}) must be released, but a container or a program still uses it");
-                    return Err(Finding::new(Code::MountInTheWay, summary));
+                if let Some(disk) = disk {
+                    require_unused(ports, volume, disk).await?;
                 }
                 let detached = ports.ec2.detach(region, volume, instance).await;
                 if detached.as_ref().err().is_none_or(Fault::outcome_is_unknown) {
@@ -200,6 +202,15 @@ impl Phase for SlotPhase {
             Act::Remember(claim) => state::save(ports, instance, claim).await,
         }
     }
+}
+
+/// Unmounting on the host does not end a container's own mount of the same filesystem.
+pub async fn require_unused(ports: &Ports, volume: &VolumeId, disk: &Disk) -> Result<(), Finding> {
+    if ports.disks.is_in_use(disk).await? {
+        let summary = format!("{volume} ({disk}) must be released, but a container or a program still uses it");
+        return Err(Finding::new(Code::MountInTheWay, summary));
+    }
+    Ok(())
 }
 
 /// Also ends the etcd pod that has its data there.

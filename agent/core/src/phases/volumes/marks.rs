@@ -24,8 +24,11 @@ pub fn used_key(volume: &VolumeId) -> String {
     format!("{USED_FOLDER}{volume}.json")
 }
 
+/// Apart from etcd's, since workers write these.
+pub const DATA_FOLDER: &str = "data-volumes/";
+
 /// Derived from the volume's id, so that announcing it twice is harmless and no other volume's data has it.
-pub fn uuid(volume: &VolumeId) -> Uuid {
+pub fn uuid(volume: &str) -> Uuid {
     let mut bytes = [0; 16];
     bytes.copy_from_slice(&Sha256::digest(format!("bootstrap-agent/v1/{volume}"))[..16]);
     uuid::Builder::from_custom_bytes(bytes).into_uuid()
@@ -36,6 +39,9 @@ pub fn planned_value(volume: &VolumeId) -> String {
 }
 
 pub const LABEL_PREFIX: &str = "ba1-";
+
+pub const DATA_LABEL: &str = "ba-data";
+pub const INSTANCE_STORE_LABEL: &str = "ba-local";
 
 /// Says whose data a filesystem holds, in a way that survives a snapshot. XFS allows 12 characters.
 pub fn label(cluster: &str, etcd_cluster: &str, member: &str) -> String {

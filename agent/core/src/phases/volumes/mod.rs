@@ -1,17 +1,20 @@
-//! Formatting a slot's volumes on proof, marking them used, and mounting them.
+//! Formatting volumes on proof, marking them used, and mounting them: a slot's in one phase, and data volumes in another.
 
-mod contents;
+pub(super) mod contents;
 pub mod marks;
+mod target;
+
+pub use target::Target;
 
 use super::device::{self, Found};
-use super::slot::{self, Claimed, Slot};
+use super::slot::{self, Claimed};
 use crate::engine::{Next, Pace, Phase, PhaseId};
 use crate::fault::Fault;
 use crate::finding::{Code, Finding};
 use crate::names::{Label, VolumeId};
 use crate::node::{Node, VolumeSpec};
 use crate::ports::{Checked, Disk, Filesystem, Format, Mount, Ports, Probe, Volume};
-use crate::{paths, state, text};
+use crate::{state, text};
 use contents::{History, Verdict};
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeSet, fmt, sync::Arc, time::Duration};
@@ -20,8 +23,11 @@ use tokio::time::Instant;
 /// A check writes to the disk, and whoever repairs a damaged one should have it to themselves.
 const RECHECK_DAMAGE: Duration = Duration::from_secs(600);
 
+pub const ETCD: bool = true;
+pub const DATA: bool = false;
+
 #[derive(Default)]
-pub struct VolumesPhase {
+pub struct VolumesPhase<const OF_ETCD: bool> {
     damage: Option<(VolumeId, Finding, Instant)>,
 }
 
@@ -36,9 +42,8 @@ impl state::Record for KnownUsed {
 }
 
 pub struct Seen {
-    id: VolumeId,
+    target: Target,
     found: Found,
-    format: Format,
     history: History,
     remembered: bool,
     state: DiskState,
@@ -62,10 +67,10 @@ enum DiskState {
 pub enum Act {
     Announce(VolumeId),
     Format { volume: VolumeId, disk: Disk, seen: Box<Probe>, format: Format },
-    MarkInStore(VolumeId),
+    MarkInStore(Target),
     MarkByTag(VolumeId),
     Remember(VolumeId),
-    Mount { volume: VolumeId, disk: Disk, filesystem: Filesystem },
+    Mount { volume: VolumeId, disk: Disk, filesystem: Filesystem, path: String },
     Unmount(String),
 }
 
@@ -76,18 +81,18 @@ impl fmt::Display for Act {
             Self::Format { volume, disk, format, .. } => {
                 write!(f, "format {volume} ({disk}) as {}", format.filesystem.name())
             }
-            Self::MarkInStore(volume) => write!(f, "mark {volume} as used, in the store"),
+            Self::MarkInStore(target) => write!(f, "mark {} as used, in the store", target.id),
             Self::MarkByTag(volume) => write!(f, "mark {volume} as used, by a tag"),
             Self::Remember(volume) => write!(f, "record that {volume} is marked as used"),
-            Self::Mount { volume, disk, .. } => {
-                write!(f, "check {disk} and mount it at {}", paths::mount_point(volume))
-            }
+            Self::Mount { disk, path, .. } => write!(f, "check {disk} and mount it at {path}"),
             Self::Unmount(path) => write!(f, "unmount {path}, whose disk is gone"),
         }
     }
 }
 
-type Input = (Arc<Node>, Slot);
+type Input = (Vec<Target>, Arc<Node>);
+/// Each path, and its disk.
+pub type Mounted = Vec<(String, Disk)>;
 
 fn unreadable(volume: &VolumeId, disk: &Disk, fault: &Fault) -> Finding {
     Finding::new(Code::DiskUnreadable, format!("{volume} ({disk}) cannot be examined")).with_fault(fault)
@@ -97,46 +102,42 @@ fn unreadable(volume: &VolumeId, disk: &Disk, fault: &Fault) -> Finding {
 async fn history(
     ports: &Ports,
     node: &Node,
-    claimed: &Claimed,
+    target: &Target,
     disk: &Disk,
     volumes: &[Volume],
 ) -> Result<History, Finding> {
-    let id = &claimed.id;
+    let id = &target.id;
     let unconfirmed = |what: &str| Finding::new(Code::VolumeStuck, format!("EC2 does not yet confirm {what} {id}"));
     let volume = volumes.iter().find(|volume| volume.id == *id).ok_or_else(|| unconfirmed("the tags of"))?;
     let attachment = volume.attachment_to(&node.instance.id).filter(|attachment| attachment.state == "attached");
-    if disk.serial.is_none() && attachment.map(|attachment| &attachment.device) != claimed.device.as_ref() {
+    if disk.serial.is_none() && attachment.map(|attachment| &attachment.device) != target.device.as_ref() {
         return Err(unconfirmed("the device name of"));
     }
     let used_by_tag = volume.tags.contains_key(marks::USED_TAG);
     Ok(History {
         used_by_tag,
         // The store is marked first, so the tag vouches for both.
-        used_by_store: used_by_tag || node.store.get(ports, &marks::used_key(id)).await?.is_some(),
+        used_by_store: used_by_tag || target.is_marked_in_store(ports, node).await?,
         announced: volume.tags.get(marks::PLANNED_TAG) == Some(&marks::planned_value(id)),
         snapshot: volume.snapshot.clone(),
     })
 }
 
-async fn find(ports: &Ports, disks: &[Disk], Claimed { id, device, .. }: &Claimed) -> Result<Found, Finding> {
+async fn find(ports: &Ports, disks: &[Disk], Target { id, device, .. }: &Target) -> Result<Found, Finding> {
     let gone = || Finding::new(Code::DeviceMissing, format!("the kernel no longer shows a disk for {id}"));
     device::find(ports, disks, id, device.as_deref()).await?.ok_or_else(gone)
 }
 
-fn format_of(node: &Node, member: &Label, spec: &VolumeSpec, id: &VolumeId) -> Format {
-    let label = marks::label(&node.cluster, &spec.etcd_cluster, member);
-    Format { filesystem: spec.filesystem, uuid: marks::uuid(id), label }
-}
-
 async fn examine(
     ports: &Ports,
-    id: &VolumeId,
+    Target { id, format: ours, member, .. }: &Target,
     disk: &Disk,
     history: &History,
-    ours: &Format,
 ) -> Result<(Probe, Option<Vec<String>>), Finding> {
     let probe = ports.disks.probe(disk).await.map_err(|fault| unreadable(id, disk, &fault))?;
     let root = match contents::needs_listing(&probe, history, ours) {
+        // A data volume may come with anybody's files, so none of them counts against it.
+        _ if member.is_none() => Some(Vec::new()),
         true => Some(ports.disks.root_entries(disk).await.map_err(|fault| unreadable(id, disk, &fault))?),
         false => None,
     };
@@ -151,13 +152,14 @@ pub async fn holdings(
     spec: &VolumeSpec,
     claimed: &Claimed,
 ) -> Result<Option<String>, Finding> {
-    let disk = find(ports, &ports.disks.list().await?, claimed).await?.disk;
+    let target = Target::of_member(node, member, spec, claimed);
+    let disk = find(ports, &ports.disks.list().await?, &target).await?.disk;
     if ports.disks.mounts().await?.iter().any(|mount| mount.number == disk.number) {
         return Ok(Some("a filesystem that is mounted".into()));
     }
-    let (unmarked, ours) = (History::default(), format_of(node, member, spec, &claimed.id));
-    let (probe, root) = examine(ports, &claimed.id, &disk, &unmarked, &ours).await?;
-    Ok(match (contents::verdict(&probe, root.as_deref(), &unmarked, &ours), root) {
+    let unmarked = History::default();
+    let (probe, root) = examine(ports, &target, &disk, &unmarked).await?;
+    Ok(match (contents::verdict(&probe, root.as_deref(), &unmarked, &target.format), root) {
         (Verdict::Format, _) => None,
         (Verdict::Mount(_), Some(names)) if names.iter().all(|name| name == "lost+found") => None,
         (Verdict::Mount(_), Some(names)) => Some(format!("etcd-manager's or protokube's data: {}", text::list(names))),
@@ -168,10 +170,10 @@ pub async fn holdings(
 
 impl Seen {
     fn changes(&self) -> Result<Vec<Act>, Finding> {
-        let (id, disk, path) = (&self.id, &self.found.disk, paths::mount_point(&self.id));
-        let mount = |filesystem| Act::Mount { volume: id.clone(), disk: disk.clone(), filesystem };
+        let (Target { id, path, format, .. }, disk) = (&self.target, &self.found.disk);
+        let mount = |filesystem| Act::Mount { volume: id.clone(), disk: disk.clone(), filesystem, path: path.clone() };
         let marks = [
-            (!self.history.used_by_store).then(|| Act::MarkInStore(id.clone())),
+            (!self.history.used_by_store).then(|| Act::MarkInStore(self.target.clone())),
             (!self.history.used_by_tag).then(|| Act::MarkByTag(id.clone())),
             (!self.remembered).then(|| Act::Remember(id.clone())),
         ];
@@ -182,7 +184,7 @@ impl Seen {
             DiskState::Mounted { read_only: true } => {
                 return Err(Finding::new(Code::FilesystemDamaged, format!("{path} is read-only")).with("device", disk));
             }
-            DiskState::Covered { device_is_gone: true, .. } => return Ok(vec![Act::Unmount(path)]),
+            DiskState::Covered { device_is_gone: true, .. } => return Ok(vec![Act::Unmount(path.clone())]),
             DiskState::Covered { by, .. } => {
                 return Err(Finding::new(
                     Code::MountInTheWay,
@@ -190,17 +192,18 @@ impl Seen {
                 ));
             }
         };
-        match contents::verdict(probe, root, &self.history, &self.format) {
+        match contents::verdict(probe, root, &self.history, format) {
             Verdict::Mount(filesystem) => Ok(marks.chain([mount(filesystem)]).collect()),
             Verdict::Format => {
                 let announce = (!self.history.announced).then(|| Act::Announce(id.clone()));
+                let mount = mount(format.filesystem);
                 let format = Act::Format {
                     volume: id.clone(),
                     disk: disk.clone(),
                     seen: probe.clone().into(),
-                    format: self.format.clone(),
+                    format: format.clone(),
                 };
-                Ok(announce.into_iter().chain([format]).chain(marks).chain([mount(self.format.filesystem)]).collect())
+                Ok(announce.into_iter().chain([format]).chain(marks).chain([mount]).collect())
             }
             Verdict::Emptied(why) => {
                 Err(Finding::new(Code::VolumeEmptied, format!("{id} shows no filesystem, though {why}"))
@@ -213,32 +216,42 @@ impl Seen {
     }
 }
 
-impl Phase for VolumesPhase {
-    const ID: PhaseId = PhaseId::Volumes;
+/// What EC2 says of them.
+async fn describe(ports: &Ports, node: &Node, targets: &[Target]) -> Result<Vec<Volume>, Finding> {
+    let (region, mut volumes) = (&node.instance.region, Vec::new());
+    if targets.iter().all(|target| target.member.is_some()) {
+        return Ok(ports.ec2.volumes(region, &[marks::cluster_tag(&node.cluster)]).await?);
+    }
+    for target in targets {
+        volumes.extend(ports.ec2.volume(region, &target.id).await?);
+    }
+    Ok(volumes)
+}
+
+impl<const OF_ETCD: bool> Phase for VolumesPhase<OF_ETCD> {
+    const ID: PhaseId = if OF_ETCD { PhaseId::Volumes } else { PhaseId::Data };
     const PACE: Pace = Pace::REMOTE;
     type In = Input;
     type Seen = Vec<Seen>;
     type Act = Act;
-    type Out = ();
+    type Out = Mounted;
 
-    async fn observe(&mut self, ports: &Ports, (node, slot): &Input) -> Result<Vec<Seen>, Finding> {
+    async fn observe(&mut self, ports: &Ports, (targets, node): &Input) -> Result<Vec<Seen>, Finding> {
         let known = state::load::<KnownUsed>(ports, &node.instance.id).await?.unwrap_or_default();
-        let described = match slot.volumes.iter().all(|(_, volume)| known.used.contains(&volume.id)) {
+        let described = match targets.iter().all(|target| known.used.contains(&target.id)) {
             true => Vec::new(),
-            false => ports.ec2.volumes(&node.instance.region, &[marks::cluster_tag(&node.cluster)]).await?,
+            false => describe(ports, node, targets).await?,
         };
         let (disks, mounts) = (ports.disks.list().await?, ports.disks.mounts().await?);
         let mut seen = Vec::new();
-        for (spec, claimed) in &slot.volumes {
-            let id = &claimed.id;
-            let found = find(ports, &disks, claimed).await?;
-            let (disk, remembered) = (&found.disk, known.used.contains(id));
+        for target in targets {
+            let found = find(ports, &disks, target).await?;
+            let (disk, remembered) = (&found.disk, known.used.contains(&target.id));
             let history = match remembered {
                 true => History { used_by_tag: true, used_by_store: true, ..History::default() },
-                false => history(ports, node, claimed, disk, &described).await?,
+                false => history(ports, node, target, disk, &described).await?,
             };
-            let format = format_of(node, &slot.member, spec, id);
-            let state = match mounts.iter().rfind(|mount| mount.path == paths::mount_point(id)) {
+            let state = match mounts.iter().rfind(|mount| mount.path == target.path) {
                 Some(mount) if mount.number == disk.number => DiskState::Mounted { read_only: mount.read_only },
                 Some(mount) => {
                     let vanished =
@@ -247,44 +260,41 @@ impl Phase for VolumesPhase {
                     DiskState::Covered { by: mount.clone(), device_is_gone: vanished || replaced }
                 }
                 None => {
-                    let (probe, root) = examine(ports, id, disk, &history, &format).await?;
+                    let (probe, root) = examine(ports, target, disk, &history).await?;
                     DiskState::Unmounted { probe, root }
                 }
             };
-            seen.push(Seen { id: id.clone(), found, format, history, remembered, state });
+            seen.push(Seen { target: target.clone(), found, history, remembered, state });
         }
         Ok(seen)
     }
 
     /// If any volume of the slot is refused, none is touched.
-    fn decide(_: &Input, seen: &Vec<Seen>) -> Next<Act, ()> {
+    fn decide(_: &Input, seen: &Vec<Seen>) -> Next<Act, Mounted> {
         match seen.iter().map(Seen::changes).collect::<Result<Vec<_>, _>>() {
             Err(finding) => Next::Refuse(finding),
             Ok(changes) if changes.iter().all(Vec::is_empty) => {
                 let mount = |it: &Seen| format!("{} (found by {})", it.found.disk, it.found.by);
-                Next::Ready((), format!("mounted {}", text::list(seen.iter().map(mount))))
+                let mounted = seen.iter().map(|it| (it.target.path.clone(), it.found.disk.clone())).collect();
+                Next::Ready(mounted, format!("mounted {}", text::list(seen.iter().map(mount))))
             }
             Ok(changes) => Next::Do(changes.into_iter().flatten().collect()),
         }
     }
 
-    async fn apply(&mut self, ports: &Ports, (node, slot): &Input, act: &Act) -> Result<(), Finding> {
+    async fn apply(&mut self, ports: &Ports, (_, node): &Input, act: &Act) -> Result<(), Finding> {
         let tag = async |volume, key, value: &str| ports.ec2.tag(&node.instance.region, volume, key, value).await;
         match act {
             Act::Announce(volume) => Ok(tag(volume, marks::PLANNED_TAG, &marks::planned_value(volume)).await?),
             Act::Format { disk, seen, format, .. } => Ok(ports.disks.format(disk, seen, format).await?),
-            Act::MarkInStore(volume) => {
-                let mark =
-                    serde_json::json!({ "format": 1, "used": true, "cluster": node.cluster, "member": slot.member });
-                node.store.put(ports, &marks::used_key(volume), format!("{mark}\n").as_bytes()).await
-            }
+            Act::MarkInStore(target) => target.mark_in_store(ports, node).await,
             Act::MarkByTag(volume) => Ok(tag(volume, marks::USED_TAG, marks::USED_VALUE).await?),
             Act::Remember(volume) => {
                 let mut known = state::load::<KnownUsed>(ports, &node.instance.id).await?.unwrap_or_default();
                 known.used.insert(volume.clone());
                 state::save(ports, &node.instance.id, &known).await
             }
-            Act::Mount { volume, disk, filesystem } => {
+            Act::Mount { volume, disk, filesystem, path } => {
                 self.damage.take_if(|(damaged, _, since)| damaged != volume || since.elapsed() > RECHECK_DAMAGE);
                 if let Some((_, finding, _)) = &self.damage {
                     return Err(finding.clone());
@@ -295,7 +305,7 @@ impl Phase for VolumesPhase {
                     self.damage = Some((volume.clone(), finding.clone(), Instant::now()));
                     return Err(finding);
                 }
-                Ok(ports.disks.mount(disk, *filesystem, &paths::mount_point(volume)).await?)
+                Ok(ports.disks.mount(disk, *filesystem, path).await?)
             }
             Act::Unmount(path) => slot::unmount(ports, node, path).await,
         }

@@ -21,7 +21,7 @@ pub const BUGS: &[Bug] = &[
         "«ports.disks.probe(disk).await.map_err(|fault| unreadable(id, disk, &fault))?»",
         "ports.disks.probe(disk).await.unwrap_or_default()"),
     bug("skip-the-serial-check", "phases/device.rs", "«linked.filter(has_serial)»", "linked"),
-    bug("trust-the-used-tag-alone", VOLUMES, "«node.store.get(ports, &marks::used_key(id)).await?.is_some()»", "false"),
+    bug("trust-the-used-tag-alone", VOLUMES, "«target.is_marked_in_store(ports, node).await?»", "false"),
     bug("mount-before-marking", VOLUMES, "Ok(«marks.chain([mount(filesystem)]).collect()»)", "vec![mount(filesystem)]"),
     bug("format-unannounced", VOLUMES, "«(!self.history.announced)».then", "false"),
     bug("format-a-snapshot", VOLUMES, "«volume.snapshot.clone()»", "None"),
@@ -48,5 +48,8 @@ pub const BUGS: &[Bug] = &[
     bug("need-the-store-to-boot", "phases/members.rs", "(read, «kept.contains_key(name)»)", "false"),
     bug("believe-an-old-node-status", "phases/join.rs", "«id.trim() != text(&node[\"status\"][\"nodeInfo\"][\"bootID\"])»", "false"),
     bug("wait-in-silence", "engine/board.rs", "«*lasted >= finding.code().entry().grace»", "false"),
+    bug("complete-the-hook-at-once", "phases/hooks.rs", "«!is_done(self.board.state(*phase))»", "false"),
+    bug("join-from-the-warm-pool", "phases/lifecycle.rs", "«state.starts_with(\"Warmed:\")»", "false"),
+    bug("use-an-unverified-download", "phases/binaries.rs", "Ok(hash) if «*hash == *binary.sha256»", "true"),
     bug("leave-blank-credentials", "phases/kubelet.rs", "«service.unit.state.process.is_none()»", "false"),
 ];

@@ -16,6 +16,10 @@ use std::sync::Mutex;
 use std::time::Instant;
 use sweep::sweep;
 
+/// With glibc's, a fifth of a run is spent allocating.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Runs the real engine in a simulated world. A failure prints its seed and a trace; TRACE_LINES sets how long that is.
 #[derive(Parser)]
 #[command(name = "cargo sim", bin_name = "cargo sim")]

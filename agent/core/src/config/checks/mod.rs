@@ -1,5 +1,7 @@
 //! What can be seen wrong in a whole `cluster.toml`, offline.
 
+mod extras;
+
 use super::Cidrs;
 use super::schema::*;
 use super::source::{Problem, Source};
@@ -72,6 +74,7 @@ pub fn all(source: &Source, config: &ClusterConfig) -> (Vec<Problem>, Vec<Proble
     for (name, group) in &config.groups {
         checker.group(name, group);
         checker.kubelet(name, group);
+        checker.extras(name, group);
     }
     (checker.errors, checker.warnings)
 }

@@ -1,0 +1,35 @@
+//! The stages of an instance's life. Leaving is latched by a file in `/run`, so it outlasts the agent and ends with the boot.
+
+use crate::engine::{Board, PhaseId};
+use crate::paths;
+use crate::ports::{Content, Outcome, Ports};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Stage {
+    InService,
+    Warm,
+    /// With the reason.
+    Leaving(String),
+}
+
+pub(crate) async fn latched(ports: &Ports) -> Outcome<Option<String>> {
+    Ok(ports.files.read(paths::LEAVING).await?.map(|file| file.text()))
+}
+
+pub(crate) async fn latch(ports: &Ports, why: &str) -> Outcome<()> {
+    ports.files.write(paths::LEAVING, &Content::public(why)).await
+}
+
+/// Has the engine behind `board` give up the node's slot and records.
+pub async fn leave(ports: &Ports, board: &Board, why: &str) -> Outcome<()> {
+    if latched(ports).await?.is_none() {
+        latch(ports, why).await?;
+    }
+    board.hint(PhaseId::Lifecycle);
+    Ok(())
+}
+
+/// Whether systemd is stopping the machine for good, and not for a reboot.
+pub async fn is_powering_off(ports: &Ports) -> Outcome<bool> {
+    Ok(ports.systemd.jobs().await?.iter().any(|job| matches!(job.unit.as_str(), "poweroff.target" | "halt.target")))
+}

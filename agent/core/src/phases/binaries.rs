@@ -1,0 +1,188 @@
+//! Programs that the config lists by hash. Each download gets a directory, which exists only once it is verified
+//! and whole, and links lead into that. So a new version, and the way back from it, is a change of links.
+
+use crate::config::{Binary, Download};
+use crate::engine::{Next, Pace, Phase, PhaseId};
+use crate::finding::{Code, Finding};
+use crate::names::InstanceId;
+use crate::node::Node;
+use crate::ports::{Bucket, Content, Entry, Ports, SCRATCH_PREFIX};
+use crate::{paths, state, text};
+use futures_util::future::join_all;
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
+use std::{fmt, sync::Arc, time::Duration};
+use tokio::time::Instant;
+
+/// It comes before `/usr/bin` on systemd's search path.
+const USUAL_DIRECTORY: &str = "/usr/local/bin";
+/// A fleet that downloaded the wrong file at every retry would be a burden on its mirror.
+const RETRY_MISMATCH: Duration = Duration::from_secs(300);
+
+#[derive(Default)]
+pub struct BinariesPhase {
+    mismatches: Mismatches,
+}
+
+/// By address, the hash of what it gave instead, and when.
+type Mismatches = BTreeMap<String, (String, Instant)>;
+
+/// Each is noted before it is made.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Links(BTreeSet<String>);
+
+impl state::Record for Links {
+    const FILE: &str = "binaries.json";
+}
+
+#[derive(Clone)]
+pub enum Act {
+    Fetch(Vec<(String, Binary)>),
+    Note(Links),
+    Link { path: String, target: String },
+    Unlink(String),
+}
+
+impl fmt::Display for Act {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Fetch(missing) => write!(f, "download {}", text::list(missing.iter().map(|(name, _)| name))),
+            Self::Note(_) => write!(f, "record which links are the agent's"),
+            Self::Link { path, target } => write!(f, "link {path} to {target}"),
+            Self::Unlink(path) => write!(f, "remove {path}"),
+        }
+    }
+}
+
+fn directory(name: &str, binary: &Binary) -> String {
+    format!("{}/{name}-{}", paths::BINARIES, binary.sha256)
+}
+
+fn is_ours(entry: &Entry) -> bool {
+    matches!(entry, Entry::Link(target) if target.starts_with(&format!("{}/", paths::BINARIES)))
+}
+
+/// Those that are still the agent's.
+pub async fn links(ports: &Ports, instance: &InstanceId) -> Result<Vec<String>, Finding> {
+    let mut links = Vec::new();
+    for path in state::load::<Links>(ports, instance).await?.unwrap_or_default().0 {
+        links.extend(is_ours(&ports.downloads.entry(&path).await?).then_some(path));
+    }
+    Ok(links)
+}
+
+/// Returns the hash of what the address gave.
+async fn download(ports: &Ports, node: &Node, url: &Download, to: &str) -> Result<String, Finding> {
+    match url {
+        Download::Https(url) => ports.downloads.fetch(url, to).await?,
+        Download::S3 { bucket, key } => {
+            ports.s3.download(Bucket { region: &node.instance.region, name: bucket, kms_key: None }, key, to).await?
+        }
+    }
+    Ok(ports.downloads.sha256(to).await?)
+}
+
+/// From the first mirror that gives the right file.
+async fn fetch(ports: &Ports, node: &Node, name: &str, binary: &Binary, wrong: &mut Mismatches) -> Result<(), Finding> {
+    let scratch = format!("{}/{SCRATCH_PREFIX}{name}", paths::BINARIES);
+    let (file, unpacked) = (format!("{scratch}/download"), format!("{scratch}/unpacked"));
+    let mut finding =
+        Finding::new(Code::BinaryUnavailable, format!("no mirror gives {name}")).with("sha256", &binary.sha256);
+    ports.files.remove_scratch(&scratch).await?;
+    ports.files.write(&file, &Content::private("")).await?;
+    for url in &binary.urls {
+        let known = wrong.get(&url.to_string()).map(|it| it.0.clone()).filter(|hash| **hash != *binary.sha256);
+        let hash = match known {
+            Some(hash) => Ok(hash),
+            None => download(ports, node, url, &file).await,
+        };
+        match hash {
+            Ok(hash) if *hash == *binary.sha256 => {
+                ports.downloads.unpack(&file, &unpacked, name).await?;
+                ports.files.move_directory(&unpacked, &directory(name, binary)).await?;
+                return Ok(ports.files.remove_scratch(&scratch).await?);
+            }
+            Ok(hash) => {
+                finding = finding.with(url, format!("its hash is {hash}"));
+                wrong.entry(url.to_string()).or_insert((hash, Instant::now()));
+            }
+            Err(why) => finding = finding.with(url, why.described()),
+        }
+    }
+    ports.files.remove_scratch(&scratch).await?;
+    Err(finding)
+}
+
+impl Phase for BinariesPhase {
+    const ID: PhaseId = PhaseId::Binaries;
+    const PACE: Pace = Pace::REMOTE;
+    const YIELDS_IN_A_FIGHT: bool = true;
+    type In = Arc<Node>;
+    type Seen = Vec<Act>;
+    type Act = Act;
+    type Out = ();
+
+    async fn observe(&mut self, ports: &Ports, node: &Arc<Node>) -> Result<Vec<Act>, Finding> {
+        let (mut missing, mut wanted) = (Vec::new(), BTreeMap::new());
+        for (name, binary) in &node.binaries {
+            let (from, to) = (directory(name, binary), binary.directory.as_deref().unwrap_or(USUAL_DIRECTORY));
+            let programs = ports.files.list(&from).await?;
+            missing.extend(programs.is_empty().then(|| (name.clone(), binary.clone())));
+            wanted.extend(programs.iter().map(|program| (format!("{to}/{program}"), format!("{from}/{program}"))));
+        }
+        if !missing.is_empty() {
+            return Ok(vec![Act::Fetch(missing)]);
+        }
+        let (noted, mut acts) = (state::load::<Links>(ports, &node.instance.id).await?.unwrap_or_default(), Vec::new());
+        for path in noted.0.iter().filter(|path| !wanted.contains_key(*path)) {
+            acts.extend(is_ours(&ports.downloads.entry(path).await?).then(|| Act::Unlink(path.clone())));
+        }
+        let links = Links(wanted.keys().cloned().collect());
+        acts.extend((links != noted).then_some(Act::Note(links)));
+        for (path, target) in wanted {
+            match ports.downloads.entry(&path).await? {
+                Entry::Link(found) if found == target => {}
+                entry if entry == Entry::Absent || is_ours(&entry) => acts.push(Act::Link { path, target }),
+                _ => {
+                    return Err(
+                        Finding::new(Code::FileInTheWay, format!("{path} is not the agent's")).with("wanted", target)
+                    );
+                }
+            }
+        }
+        Ok(acts)
+    }
+
+    fn decide(node: &Arc<Node>, owed: &Vec<Act>) -> Next<Act, ()> {
+        match (owed.is_empty(), node.binaries.is_empty()) {
+            (false, _) => Next::Do(owed.clone()),
+            (true, true) => Next::Ready((), "all are the image's".into()),
+            (true, false) => Next::Ready((), text::list(node.binaries.keys())),
+        }
+    }
+
+    async fn apply(&mut self, ports: &Ports, node: &Arc<Node>, act: &Act) -> Result<(), Finding> {
+        match act {
+            Act::Fetch(missing) => {
+                self.mismatches.retain(|_, (_, at)| at.elapsed() < RETRY_MISMATCH);
+                let mut wrong = vec![self.mismatches.clone(); missing.len()];
+                let each =
+                    missing.iter().zip(&mut wrong).map(|((name, it), wrong)| fetch(ports, node, name, it, wrong));
+                let results = join_all(each).await;
+                self.mismatches.extend(wrong.into_iter().flatten());
+                results.into_iter().collect()
+            }
+            Act::Note(links) => state::save(ports, &node.instance.id, links).await,
+            Act::Link { path, target } => Ok(ports.downloads.link(path, target).await?),
+            Act::Unlink(path) => Ok(ports.files.remove(path).await?),
+        }
+    }
+
+    fn preview(_: &Arc<Node>, _: &Vec<Act>) -> Option<()> {
+        Some(())
+    }
+
+    fn rest(&self) -> Duration {
+        Duration::from_secs(60)
+    }
+}

@@ -1,0 +1,176 @@
+//! A group's own files and units, and registry mirrors. What the config no longer has is put back as it was.
+
+use super::files;
+use super::service::UnitSeen;
+use crate::engine::{Next, Pace, Phase, PhaseId};
+use crate::finding::Finding;
+use crate::names::InstanceId;
+use crate::node::{ExtraUnit, Node};
+use crate::ports::{Ports, Verb};
+use crate::render::File;
+use crate::undo::{self, Step};
+use crate::{paths, state, text};
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
+use std::{fmt, sync::Arc, time::Duration};
+use tokio::time::Instant;
+
+/// A unit that fails sooner than this after its start is reported, and started again only then.
+const RESTART_AFTER: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub struct ExtrasPhase {
+    started: BTreeMap<String, Instant>,
+}
+
+/// Users' units cannot be made to carry a digest, so it is noted here. A crash before that repeats a reload or a restart.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Made {
+    /// Each is noted before it is written.
+    files: BTreeSet<String>,
+    /// With the digest of each when it was last started.
+    units: BTreeMap<String, Option<String>>,
+    /// The digest of all units and drop-ins at the last reload.
+    loaded: Option<String>,
+}
+
+impl state::Record for Made {
+    const FILE: &str = "extras.json";
+}
+
+pub async fn started_units(ports: &Ports, instance: &InstanceId) -> Result<Vec<String>, Finding> {
+    Ok(state::load::<Made>(ports, instance).await?.unwrap_or_default().units.into_keys().collect())
+}
+
+pub struct Seen {
+    made: Made,
+    stale_files: Vec<File>,
+    /// Each with whether it was started a moment ago.
+    units: Vec<(UnitSeen, bool)>,
+}
+
+pub enum Act {
+    Note(Made),
+    Undo(Step, Made),
+    Write(File),
+    Reload(Made),
+    Enable(String),
+    Run(Verb, String, Made),
+}
+
+impl fmt::Display for Act {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Note(_) => write!(f, "record which extra files and units are the agent's"),
+            Self::Undo(step, _) => step.fmt(f),
+            Self::Write(file) => write!(f, "write {}", file.path),
+            Self::Reload(_) => write!(f, "reload systemd"),
+            Self::Enable(unit) => write!(f, "enable {unit}"),
+            Self::Run(Verb::Restart, unit, _) => write!(f, "restart {unit}"),
+            Self::Run(_, unit, _) => write!(f, "start {unit}"),
+        }
+    }
+}
+
+fn is_at_rest(wanted: &ExtraUnit, seen: &UnitSeen) -> bool {
+    let state = seen.state.active_state.as_str();
+    !seen.state.has_job && (state == "active" || (state == "inactive" && wanted.is_oneshot))
+}
+
+impl Seen {
+    /// All that must be so before containerd and kubelet start, and the record as that leaves it.
+    fn installing(&self, node: &Node) -> (Vec<Act>, Made) {
+        let (wanted, mut made, mut acts) = (&node.extras, self.made.clone(), Vec::new());
+        for (unit, _) in self.units.iter().filter(|(unit, _)| !wanted.units.contains_key(&unit.name)) {
+            acts.extend(undo::stop_and_disable(unit).into_iter().map(|step| Act::Undo(step, made.clone())));
+            made.units.remove(&unit.name);
+        }
+        made.files.extend(wanted.files.iter().map(|file| file.path.clone()));
+        wanted.units.keys().for_each(|name| _ = made.units.entry(name.clone()).or_default());
+        acts.extend((made != self.made).then(|| Act::Note(made.clone())));
+        for path in self.made.files.iter().filter(|path| wanted.files.iter().all(|file| file.path != **path)) {
+            made.files.remove(path);
+            acts.push(Act::Undo(Step::PutBack(path.clone(), true), made.clone()));
+        }
+        acts.extend(self.stale_files.iter().cloned().map(Act::Write));
+
+        let of_units = wanted.files.iter().filter(|file| file.path.starts_with(paths::UNITS));
+        let digests: String = of_units.map(|file| text::sha256_hex(&file.content.bytes) + &file.path).collect();
+        made.loaded = (!digests.is_empty()).then(|| text::sha256_hex(digests));
+        let units = || self.units.iter().map(|it| &it.0).filter(|unit| wanted.units.contains_key(&unit.name));
+        if made.loaded != self.made.loaded || units().any(|unit| unit.state.load_state == "not-found") {
+            acts.push(Act::Reload(made.clone()));
+        }
+        acts.extend(units().filter(|unit| unit.needs_enabling()).map(|unit| Act::Enable(unit.name.clone())));
+        (acts, made)
+    }
+}
+
+impl Phase for ExtrasPhase {
+    const ID: PhaseId = PhaseId::Extras;
+    const PACE: Pace = Pace::LOCAL;
+    const YIELDS_IN_A_FIGHT: bool = true;
+    type In = Arc<Node>;
+    type Seen = Seen;
+    type Act = Act;
+    type Out = ();
+
+    async fn observe(&mut self, ports: &Ports, node: &Arc<Node>) -> Result<Seen, Finding> {
+        let (made, mut units) = (state::load::<Made>(ports, &node.instance.id).await?.unwrap_or_default(), Vec::new());
+        self.started.retain(|_, at| at.elapsed() < RESTART_AFTER);
+        for name in BTreeSet::from_iter(made.units.keys().chain(node.extras.units.keys())) {
+            units.push((UnitSeen::read(ports, name).await?, self.started.contains_key(name)));
+        }
+        Ok(Seen { stale_files: files::stale(ports, &node.extras.files).await?, made, units })
+    }
+
+    fn decide(node: &Arc<Node>, seen: &Seen) -> Next<Act, ()> {
+        let ((mut acts, mut made), mut trouble) = (seen.installing(node), None);
+        for (unit, is_fresh) in &seen.units {
+            let Some(wanted) = node.extras.units.get(&unit.name) else { continue };
+            let started_with = made.units.insert(unit.name.clone(), Some(wanted.digest.clone())).flatten();
+            let is_outdated = started_with.as_ref() != Some(&wanted.digest);
+            if let Some(finding) = unit.masked() {
+                return Next::Refuse(finding);
+            } else if is_outdated || (unit.is_stopped() && !is_at_rest(wanted, unit) && !is_fresh) {
+                let verb = if unit.is_stopped() { Verb::Start } else { Verb::Restart };
+                acts.push(Act::Run(verb, unit.name.clone(), made.clone()));
+            } else if !is_at_rest(wanted, unit) {
+                trouble = trouble.or_else(|| unit.trouble());
+            }
+        }
+        match (trouble, node.extras.files.len()) {
+            _ if !acts.is_empty() => Next::Do(acts),
+            (Some(finding), _) => Next::Wait(finding),
+            (None, 0) => Next::Ready((), "none".into()),
+            (None, files) => Next::Ready((), format!("files: {files}, units started: {}", node.extras.units.len())),
+        }
+    }
+
+    async fn apply(&mut self, ports: &Ports, node: &Arc<Node>, act: &Act) -> Result<(), Finding> {
+        let (done, made) = match act {
+            Act::Write(file) => return files::install(ports, file).await,
+            Act::Enable(unit) => return Ok(ports.systemd.enable(unit).await?),
+            Act::Note(made) => (Ok(()), made),
+            Act::Undo(step, made) => (step.apply(ports, &node.instance).await, made),
+            Act::Reload(made) => (ports.systemd.reload().await.map_err(Finding::from), made),
+            Act::Run(verb, unit, made) => {
+                // How its job ended shows in the next pass, so that one unit's failure does not hold up another.
+                ports.systemd.run(*verb, unit).await?;
+                self.started.insert(unit.clone(), Instant::now());
+                (Ok(()), made)
+            }
+        };
+        done?;
+        state::save(ports, &node.instance.id, made).await
+    }
+
+    fn preview(_: &Arc<Node>, _: &Seen) -> Option<()> {
+        Some(())
+    }
+
+    /// A unit that fails, or that waits for kubelet, must not keep kubelet from running.
+    fn meanwhile(node: &Arc<Node>, seen: &Seen) -> Option<()> {
+        seen.installing(node).0.is_empty().then_some(())
+    }
+}

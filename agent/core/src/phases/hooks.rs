@@ -1,0 +1,183 @@
+//! Auto Scaling's lifecycle hooks. A launch hook is held until the node works, so that a bad rollout stops at one node.
+
+use crate::engine::{Board, Next, Pace, Phase, PhaseId};
+use crate::finding::{Code, Finding};
+use crate::lifecycle::Stage;
+use crate::node::Node;
+use crate::ports::{Hook, Ports, Scaled};
+use crate::status::State;
+use crate::text;
+use std::{fmt, sync::Arc, time::Duration};
+use tokio::time::Instant;
+
+const HEARTBEAT: Duration = Duration::from_secs(25);
+/// Termination frees the volumes too, so holding on for longer would only keep the successor waiting.
+const LEAVING_PATIENCE: Duration = Duration::from_secs(120);
+/// Auto Scaling's answers may be behind the metadata service's, but not by this much.
+const LAG: Duration = Duration::from_secs(600);
+
+pub struct HooksPhase {
+    board: Board,
+    transition: Option<Transition>,
+}
+
+/// What is known since the stage last changed. Once it is over, Auto Scaling is not called again.
+struct Transition {
+    stage: Stage,
+    began: Instant,
+    ask_at: Option<Instant>,
+    waiting: Option<Waiting>,
+    /// When Auto Scaling last heard from us, or was first seen to wait.
+    beaten: Instant,
+    is_refused: bool,
+}
+
+#[derive(Clone)]
+pub struct Waiting {
+    scaled: Scaled,
+    /// One of these holds the instance.
+    hooks: Vec<String>,
+}
+
+pub struct Seen {
+    waiting: Option<Waiting>,
+    awaited: Option<PhaseId>,
+    is_due: bool,
+    is_refused: bool,
+}
+
+pub enum Act {
+    Heartbeat(Waiting),
+    Complete(Waiting),
+}
+
+impl fmt::Display for Act {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Heartbeat(it) => write!(f, "ask for more time under the hook {}", it.hooks.join(" or ")),
+            Self::Complete(it) => write!(f, "complete the hook {}", it.hooks.join(" or ")),
+        }
+    }
+}
+
+type Input = (Arc<Node>, Stage);
+
+/// The hooks that may be holding an instance in this state. `None` if it has yet to come to where they would.
+fn hooks_at(node: &Node, stage: &Stage, state: &str) -> Option<Vec<String>> {
+    let (launch, termination) = (&node.hooks.launch, &node.hooks.termination);
+    let hooks = match (stage, state.trim_start_matches("Warmed:"), state.starts_with("Warmed:")) {
+        (Stage::InService, "Pending:Wait", false) => vec![launch],
+        // An instance that returns to the pool is held by the termination hook, in the same state.
+        (Stage::Warm, "Pending:Wait", true) => vec![launch, termination],
+        (Stage::Leaving(_), "Terminating:Wait", _) => vec![termination],
+        (Stage::InService, rest, false) | (Stage::Warm, rest, true) if rest != "Pending" => Vec::new(),
+        (Stage::Leaving(_), "Terminating:Proceed" | "Terminated", _) => Vec::new(),
+        _ => return None,
+    };
+    Some(hooks.into_iter().flatten().cloned().collect())
+}
+
+/// A load balancer takes an instance only after the hook, so a member cannot wait for anything behind one.
+fn proof(node: &Node, stage: &Stage) -> &'static [PhaseId] {
+    use PhaseId::*;
+    match stage {
+        Stage::Leaving(_) => &[Leave],
+        Stage::Warm => &[Leave, Host, Extras, Runtime, Images],
+        Stage::InService if node.quorum.is_some() => &[Extras, Etcd, Api],
+        Stage::InService if node.etcd.is_some() => &[Volumes, Extras, Kubelet],
+        Stage::InService => &[Extras, Kubelet, Join],
+    }
+}
+
+impl HooksPhase {
+    pub fn new(board: &Board) -> Self {
+        Self { board: board.clone(), transition: None }
+    }
+}
+
+impl Phase for HooksPhase {
+    const ID: PhaseId = PhaseId::Hooks;
+    const PACE: Pace = Pace::SCARCE;
+    const IS_CHORE: bool = true;
+    type In = Input;
+    type Seen = Seen;
+    type Act = Act;
+    type Out = ();
+
+    async fn observe(&mut self, ports: &Ports, (node, stage): &Input) -> Result<Seen, Finding> {
+        let (now, is_leaving) = (Instant::now(), matches!(stage, Stage::Leaving(_)));
+        self.transition.take_if(|it| it.stage != *stage);
+        let it = self.transition.get_or_insert_with(|| Transition {
+            stage: stage.clone(),
+            began: now,
+            ask_at: Some(now),
+            waiting: None,
+            beaten: now,
+            is_refused: false,
+        });
+        if it.ask_at.is_some_and(|at| at <= now) {
+            let scaled = ports.scaling.instance(&node.instance.region, &node.instance.id).await?;
+            let hooks = scaled.as_ref().and_then(|scaled| hooks_at(node, stage, &scaled.state));
+            let is_to_come = hooks.is_none() && (is_leaving || it.began.elapsed() < LAG);
+            it.ask_at = is_to_come.then(|| now + (it.began.elapsed() / 4).clamp(Self::PACE.first, HEARTBEAT));
+            it.waiting =
+                scaled.zip(hooks).filter(|it| !it.1.is_empty()).map(|(scaled, hooks)| Waiting { scaled, hooks });
+        }
+        let launch = it.waiting.as_ref().filter(|_| *stage == Stage::InService && !it.is_refused);
+        self.board.set_hook(launch.map(|waiting| waiting.hooks.concat()));
+        // Out of service, a phase that is shown as skipped has not yet heard of the new stage.
+        let is_done = |state: State| state == State::Ready || (state.is_done() && *stage == Stage::InService);
+        let awaited = proof(node, stage).iter().copied().find(|phase| !is_done(self.board.state(*phase)));
+        Ok(Seen {
+            waiting: it.waiting.clone(),
+            awaited: awaited.filter(|_| !is_leaving || it.began.elapsed() < LEAVING_PATIENCE),
+            is_due: it.beaten.elapsed() >= HEARTBEAT,
+            is_refused: it.is_refused,
+        })
+    }
+
+    fn decide(_: &Input, seen: &Seen) -> Next<Act, ()> {
+        let Some(waiting) = &seen.waiting else { return Next::Ready((), "no hook of ours is pending".into()) };
+        let hooks = waiting.hooks.join(" or ");
+        match (seen.awaited, seen.is_due) {
+            (_, false) if seen.is_refused => Next::Ready((), format!("{hooks} is not pending")),
+            (None, _) => Next::act(Act::Complete(waiting.clone())),
+            (Some(_), true) => Next::act(Act::Heartbeat(waiting.clone())),
+            (Some(phase), false) => Next::Ready((), format!("holding {hooks} until {} is ready", phase.name())),
+        }
+    }
+
+    async fn apply(&mut self, ports: &Ports, (node, _): &Input, act: &Act) -> Result<(), Finding> {
+        let (Act::Heartbeat(Waiting { scaled, hooks }) | Act::Complete(Waiting { scaled, hooks })) = act;
+        let mut was_held = false;
+        for name in hooks {
+            let hook = Hook { group: &scaled.group, name, instance: &node.instance.id };
+            was_held |= match act {
+                Act::Heartbeat(_) => ports.scaling.heartbeat(&node.instance.region, hook).await?,
+                Act::Complete(_) => ports.scaling.complete(&node.instance.region, hook).await?,
+            };
+        }
+        if let Some(it) = &mut self.transition {
+            (it.beaten, it.is_refused, it.ask_at) = (Instant::now(), !was_held, (!was_held).then(Instant::now));
+            it.waiting.take_if(|_| was_held && matches!(act, Act::Complete(_)));
+        }
+        Ok(())
+    }
+
+    fn notes(_: &Input, seen: &Seen) -> Vec<Finding> {
+        let finding = |Waiting { scaled, hooks }: &Waiting| {
+            Finding::new(
+                Code::HookNotPending,
+                format!("Auto Scaling holds this instance, but not by {}", text::list(hooks)),
+            )
+            .with("group", &scaled.group)
+            .with("state", &scaled.state)
+        };
+        seen.waiting.iter().filter(|_| seen.is_refused).map(finding).collect()
+    }
+
+    fn rest(&self) -> Duration {
+        let is_over = self.transition.as_ref().is_some_and(|it| it.ask_at.is_none() && it.waiting.is_none());
+        Duration::from_secs(if is_over { 300 } else { 1 })
+    }
+}

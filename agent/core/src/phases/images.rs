@@ -1,0 +1,55 @@
+//! Pulling images while the instance waits in a warm pool.
+
+use crate::engine::{Next, Pace, Phase, PhaseId};
+use crate::finding::{Code, Finding};
+use crate::node::Node;
+use crate::paths::CONTAINERD_SOCKET;
+use crate::ports::Ports;
+use std::{fmt, sync::Arc, time::Duration};
+
+pub struct ImagesPhase;
+
+#[derive(Clone)]
+pub struct Pull(String);
+
+impl fmt::Display for Pull {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "pull {}", self.0)
+    }
+}
+
+impl Phase for ImagesPhase {
+    const ID: PhaseId = PhaseId::Images;
+    const PACE: Pace = Pace::REMOTE;
+    const IS_CHORE: bool = true;
+    type In = Arc<Node>;
+    type Seen = Vec<Pull>;
+    type Act = Pull;
+    type Out = ();
+
+    async fn observe(&mut self, ports: &Ports, node: &Arc<Node>) -> Result<Vec<Pull>, Finding> {
+        let mut missing = Vec::new();
+        for image in &node.images {
+            if !ports.network.has_image(CONTAINERD_SOCKET, image).await? {
+                missing.push(Pull(image.clone()));
+            }
+        }
+        Ok(missing)
+    }
+
+    fn decide(node: &Arc<Node>, missing: &Vec<Pull>) -> Next<Pull, ()> {
+        match missing.is_empty() {
+            true => Next::Ready((), format!("images at hand: {}", node.images.len())),
+            false => Next::Do(missing.clone()),
+        }
+    }
+
+    async fn apply(&mut self, ports: &Ports, _: &Arc<Node>, Pull(image): &Pull) -> Result<(), Finding> {
+        let failed = |fault| Finding::new(Code::ImageNotPulled, format!("cannot pull {image}")).with_fault(&fault);
+        ports.network.pull_image(CONTAINERD_SOCKET, image).await.map_err(failed)
+    }
+
+    fn rest(&self) -> Duration {
+        Duration::from_secs(300)
+    }
+}

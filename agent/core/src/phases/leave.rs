@@ -1,0 +1,179 @@
+//! Letting go of all that a successor needs: the API's name, the static pods and the slot's volumes.
+//!
+//! Other pods go on, for whoever drains the node and for kubelet's graceful shutdown. In a warm pool they end too.
+
+use super::control_plane::COMPONENTS;
+use super::dns::{self, Withdrawal};
+use super::service::UnitSeen;
+use super::{device, marks, slot};
+use crate::engine::{Board, Next, Pace, Phase, PhaseId};
+use crate::fault::Fault;
+use crate::finding::{Code, Finding};
+use crate::lifecycle::Stage;
+use crate::names::VolumeId;
+use crate::node::Node;
+use crate::ports::{Disk, Ports};
+use crate::render::{self, kubelet::UNIT as KUBELET};
+use crate::undo::{self, Step};
+use crate::{paths, text};
+use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
+use tokio::time::Instant;
+
+/// A change that one of these began before the stage turned could take back what is being let go.
+const TAKERS: [PhaseId; 9] = {
+    use PhaseId::*;
+    [Slot, Founding, Volumes, Dns, Kubelet, Etcd, Api, Register, ApiDns]
+};
+/// The successor replaces a member's record anyway, and cannot begin until it has the volumes.
+const WITHDRAWAL_PATIENCE: Duration = Duration::from_secs(15);
+const DETACH_PATIENCE: Duration = Duration::from_secs(60);
+
+pub struct LeavePhase {
+    board: Board,
+    withdrawing_since: Option<Instant>,
+    detached: BTreeMap<VolumeId, Instant>,
+}
+
+pub enum Seen {
+    OthersAreBusy,
+    Owed(Vec<Act>),
+    Detaching(Vec<VolumeId>),
+}
+
+#[derive(Clone)]
+pub enum Act {
+    Withdraw(Vec<Withdrawal>),
+    Undo(Step),
+}
+
+impl fmt::Display for Act {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Withdraw(all) => f.write_str(&text::list(all)),
+            Self::Undo(step) => step.fmt(f),
+        }
+    }
+}
+
+type Input = (Arc<Node>, Stage);
+
+/// Clients end before their servers. Each manifest goes before its pod, or kubelet would start that again.
+async fn static_pods(ports: &Ports, node: &Node) -> Result<Vec<Step>, Finding> {
+    let servers = COMPONENTS.iter().rev().filter(|_| node.control_plane.is_some()).map(|name| name.to_string());
+    let members = node.etcd_clusters().iter().map(|cluster| render::etcd::pod_name(&cluster.name));
+    let names: Vec<String> = servers.chain(members).collect();
+    if names.is_empty() {
+        return Ok(Vec::new());
+    }
+    // With the runtime down nothing can be ended. A volume that is still in use is not detached.
+    let pods = ports.network.pods(paths::CONTAINERD_SOCKET).await.unwrap_or_default();
+    let (manifests, mut steps) = (ports.files.list(paths::STATIC_PODS).await?, Vec::new());
+    for name in names {
+        let (manifest, pod) = (format!("{name}.yaml"), format!("{name}-{}", node.name));
+        steps.extend(manifests.contains(&manifest).then(|| Step::Remove(format!("{}/{manifest}", paths::STATIC_PODS))));
+        steps.extend(pods.iter().filter(|it| it.name == pod).cloned().map(Step::EndPod));
+    }
+    Ok(steps)
+}
+
+/// Volumes that arrived too late to be claimed, the lock first.
+async fn unclaimed(ports: &Ports, node: &Node) -> Result<Vec<(VolumeId, Disk)>, Finding> {
+    let Some(spec) = &node.etcd else { return Ok(Vec::new()) };
+    let volumes = ports.ec2.volumes(&node.instance.region, &[marks::cluster_tag(&node.cluster)]).await?;
+    let (disks, mut here) = (ports.disks.list().await?, Vec::new());
+    for volume in volumes {
+        let Some((_, _, is_lock)) = slot::place(spec, &volume) else { continue };
+        let device = volume.attachment_to(&node.instance.id).map(|it| it.device.as_str());
+        if let Some(found) = device::find(ports, &disks, &volume.id, device).await? {
+            here.insert(if is_lock { 0 } else { here.len() }, (volume.id, found.disk));
+        }
+    }
+    Ok(here)
+}
+
+async fn kubelet_and_pods(ports: &Ports) -> Result<Vec<Step>, Finding> {
+    let mut steps = undo::stop_and_disable(&UnitSeen::read(ports, KUBELET).await?);
+    let pods = ports.network.pods(paths::CONTAINERD_SOCKET).await.unwrap_or_default();
+    steps.extend((!pods.is_empty()).then_some(Step::RemovePods));
+    Ok(steps)
+}
+
+impl LeavePhase {
+    pub fn new(board: &Board) -> Self {
+        Self { board: board.clone(), withdrawing_since: None, detached: BTreeMap::new() }
+    }
+}
+
+impl Phase for LeavePhase {
+    const ID: PhaseId = PhaseId::Leave;
+    const PACE: Pace = Pace::REMOTE;
+    const CAN_BE_PAUSED: bool = false;
+    type In = Input;
+    type Seen = Seen;
+    type Act = Act;
+    type Out = ();
+
+    async fn observe(&mut self, ports: &Ports, (node, stage): &Input) -> Result<Seen, Finding> {
+        if TAKERS.iter().any(|phase| self.board.is_changing(*phase)) {
+            return Ok(Seen::OthersAreBusy);
+        }
+        self.detached.retain(|_, at| at.elapsed() < DETACH_PATIENCE);
+        let mut held = slot::held(ports, &node.instance.id).await?;
+        let mut withdrawals = dns::withdrawals(ports, &node.instance.id).await?;
+        withdrawals.retain(|it| !it.needs_slot() || (!held.is_empty() && self.detached.is_empty()));
+        let is_late = self.withdrawing_since.is_some_and(|since| since.elapsed() > WITHDRAWAL_PATIENCE);
+        if !withdrawals.is_empty() && (held.is_empty() || !is_late) {
+            return Ok(Seen::Owed(vec![Act::Withdraw(withdrawals)]));
+        }
+        let mut steps = static_pods(ports, node).await?;
+        if *stage == Stage::Warm {
+            steps.extend(kubelet_and_pods(ports).await?);
+        }
+        if held.is_empty() && steps.is_empty() {
+            held = unclaimed(ports, node).await?;
+        }
+        let (going, staying): (Vec<_>, _) = held.into_iter().partition(|(id, _)| self.detached.contains_key(id));
+        steps.extend(undo::release(ports, staying).await?);
+        Ok(match steps.is_empty() && !going.is_empty() {
+            true => Seen::Detaching(going.into_iter().map(|(id, _)| id).collect()),
+            false => Seen::Owed(steps.into_iter().map(Act::Undo).collect()),
+        })
+    }
+
+    fn decide(_: &Input, seen: &Seen) -> Next<Act, ()> {
+        match seen {
+            // One that takes long says so itself.
+            Seen::OthersAreBusy => Next::Do(Vec::new()),
+            Seen::Owed(acts) if acts.is_empty() => Next::Ready((), "holds nothing that another needs".into()),
+            Seen::Owed(acts) => Next::Do(acts.clone()),
+            Seen::Detaching(ids) => {
+                Next::Wait(Finding::new(Code::VolumeStuck, format!("detaching {}", text::list(ids))))
+            }
+        }
+    }
+
+    async fn apply(&mut self, ports: &Ports, (node, _): &Input, act: &Act) -> Result<(), Finding> {
+        match act {
+            Act::Withdraw(all) => {
+                self.withdrawing_since.get_or_insert_with(Instant::now);
+                dns::withdraw(ports, &node.instance.region, all).await?;
+                self.withdrawing_since = None;
+                Ok(())
+            }
+            Act::Undo(Step::Detach(volume, disk)) => {
+                slot::require_unused(ports, volume, disk).await?;
+                let detached = ports.ec2.detach(&node.instance.region, volume, &node.instance.id).await;
+                // After a lost reply, the lock may be gone at any moment, and with it the right to the API's name.
+                if detached.as_ref().err().is_none_or(Fault::outcome_is_unknown) {
+                    self.detached.insert(volume.clone(), Instant::now());
+                }
+                Ok(detached?)
+            }
+            Act::Undo(step) => step.apply(ports, &node.instance).await,
+        }
+    }
+
+    fn rest(&self) -> Duration {
+        Duration::from_secs(15)
+    }
+}

@@ -1,0 +1,62 @@
+//! A volume that this instance has, and what is to become of it.
+
+use super::marks;
+use crate::config::DataVolume;
+use crate::finding::Finding;
+use crate::names::{Label, VolumeId};
+use crate::node::{Node, VolumeSpec};
+use crate::paths;
+use crate::phases::slot::{Claimed, Slot};
+use crate::ports::{Format, Ports};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Target {
+    pub id: VolumeId,
+    /// The attachment's device name, by which alone a Xen disk is known.
+    pub device: Option<String>,
+    pub path: String,
+    pub format: Format,
+    /// `None` for a data volume.
+    pub member: Option<Label>,
+}
+
+impl Target {
+    pub fn of_member(node: &Node, member: &Label, spec: &VolumeSpec, Claimed { id, device, .. }: &Claimed) -> Self {
+        let label = marks::label(&node.cluster, &spec.etcd_cluster, member);
+        let format = Format { filesystem: spec.filesystem, uuid: marks::uuid(id), label };
+        Self {
+            id: id.clone(),
+            device: device.clone(),
+            path: paths::mount_point(id),
+            format,
+            member: Some(member.clone()),
+        }
+    }
+
+    pub fn of_slot(node: &Node, slot: &Slot) -> Vec<Self> {
+        slot.volumes.iter().map(|(spec, claimed)| Self::of_member(node, &slot.member, spec, claimed)).collect()
+    }
+
+    pub fn of_data(spec: &DataVolume, id: &VolumeId, device: &str) -> Self {
+        let format = Format { filesystem: spec.filesystem, uuid: marks::uuid(id), label: marks::DATA_LABEL.into() };
+        Self { id: id.clone(), device: Some(device.into()), path: spec.mount.to_string(), format, member: None }
+    }
+
+    /// A worker may list this one folder, and so cannot learn of an absence by asking for the object.
+    fn data_folder(&self) -> String {
+        format!("{}{}/", marks::DATA_FOLDER, self.id)
+    }
+
+    pub(super) async fn is_marked_in_store(&self, ports: &Ports, node: &Node) -> Result<bool, Finding> {
+        Ok(match self.member {
+            Some(_) => node.store.get(ports, &marks::used_key(&self.id)).await?.is_some(),
+            None => !node.store.list(ports, &self.data_folder()).await?.is_empty(),
+        })
+    }
+
+    pub(super) async fn mark_in_store(&self, ports: &Ports, node: &Node) -> Result<(), Finding> {
+        let key = if self.member.is_some() { marks::used_key(&self.id) } else { self.data_folder() + "used.json" };
+        let mark = serde_json::json!({ "format": 1, "used": true, "cluster": node.cluster, "member": self.member });
+        node.store.put(ports, &key, format!("{mark}\n").as_bytes()).await
+    }
+}

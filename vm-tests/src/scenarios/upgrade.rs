@@ -1,0 +1,69 @@
+//! A cluster goes to the next minor version of Kubernetes, by having its nodes replaced.
+
+use super::cluster::{SLOW_MACHINES, start, verify};
+use super::member::ready_node;
+use super::{Suite, ensure_eq};
+use crate::guest::{Guest, Launch, PATIENCE};
+use crate::lab::Lab;
+use crate::process::{Run, eventually};
+use crate::setup::{KUBERNETES, OLDER_KUBERNETES, PROGRAMS};
+use agent_sim::example;
+use anyhow::{Context, Result, ensure};
+
+pub const SUITE: Suite<Vec<Guest>> =
+    Suite { name: "upgrade", by_default: false, boot, scenarios: &[("next-minor-version", next_minor)] };
+
+const GROUPS: [&str; 2] = ["control-plane", "nodes"];
+
+fn config(version: &str) -> String {
+    // The older API server does not know this gate.
+    let is_known = |line: &&str| version != OLDER_KUBERNETES || !line.starts_with("feature-gates");
+    let tuning: Vec<_> = SLOW_MACHINES.lines().filter(is_known).collect();
+    example::with_one_member().replace(KUBERNETES, version) + &tuning.join("\n")
+}
+
+fn boot(lab: &Lab) -> Result<Vec<Guest>> {
+    let older = PROGRAMS.map(|program| {
+        let directory = if program.starts_with("kube-") { "/usr/local/bin" } else { "/usr/bin" };
+        (format!("{directory}/{program}"), lab.place.cache.kubernetes_of(OLDER_KUBERNETES, program))
+    });
+    let image = Some(lab.image_with(&older)?);
+    let launch = |group: &&str| Guest::launch(lab, Launch { image: image.clone(), ..Launch::from_image(group, 'a') });
+    start(lab, &config(OLDER_KUBERNETES), || GROUPS.iter().map(launch).collect())
+}
+
+/// By the API server's account, and the store's.
+fn runs(lab: &Lab, guests: &[Guest], version: &str) -> Result<()> {
+    guests.iter().try_for_each(|guest| guest.converges().map(drop))?;
+    lab.use_api_of(&guests[0])?;
+    eventually(PATIENCE, version, || {
+        let proxy = lab.kubectl("get -n kube-system daemonset/kube-proxy -o jsonpath={..image}").text()?;
+        let (server, stored) = (lab.kubectl("get --raw /version").text()?, lab.cloud.lock().stored("versions.json"));
+        let stored = stored.unwrap_or_default();
+        ensure!([&proxy, &server, &stored].iter().all(|it| it.contains(version)), "{proxy}\n{server}\n{stored}");
+        Ok(())
+    })?;
+    for guest in guests {
+        ensure_eq!(ready_node(lab, guest)?["status"]["nodeInfo"]["kubeletVersion"], format!("v{version}"));
+    }
+    Ok(())
+}
+
+fn next_minor(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
+    runs(lab, guests, OLDER_KUBERNETES)?;
+    lab.kubectl("create configmap precious --from-literal=key=value").text()?;
+    let precious = || lab.kubectl("get configmap/precious -o jsonpath={.metadata.uid},{.data}").text();
+    let before = precious()?;
+    let refusal = lab.agent("cluster publish -").text_from(&config("1.35.0")).err().context("it skipped a version")?;
+    ensure!(refusal.to_string().contains("one minor version at a time"), "{refusal}");
+    lab.agent("cluster publish -").text_from(&config(KUBERNETES))?;
+    for (guest, group) in guests.iter_mut().zip(GROUPS) {
+        guest.sh("agent leave --yes; not pgrep -x 'etcd|kube-apiserver'")?;
+        guest.terminate(lab)?;
+        *guest = Guest::launch(lab, Launch::from_image(group, 'a'))?;
+        guest.converges()?;
+    }
+    runs(lab, guests, KUBERNETES)?;
+    ensure_eq!(precious()?, before);
+    verify(lab, guests, |fact| println!("       {fact}"))
+}
