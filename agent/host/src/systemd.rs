@@ -89,9 +89,7 @@ impl Systemd for SystemBus {
         self.call("inspect", name, |manager| async move {
             let (connection, path) = (manager.inner().connection(), manager.load_unit(name.into()).await?);
             let unit = unit_at(connection, path.clone()).await?;
-            let service =
-                ServiceProxy::builder(connection).path(path).cache_properties(CacheProperties::No).build().await?;
-            Ok(Unit {
+            let common = Unit {
                 load_state: unit.load_state().await?,
                 // The unit's own property is cached until the next reload. This call reads the disk.
                 file_state: match manager.get_unit_file_state(name.into()).await {
@@ -99,13 +97,22 @@ impl Systemd for SystemBus {
                     state => state?,
                 },
                 needs_reload: unit.need_daemon_reload().await?,
-                loaded_inputs: inputs(service.environment().await?.iter().map(String::as_str)),
                 has_job: unit.job().await?.0 != 0,
                 active_state: unit.active_state().await?,
                 sub_state: unit.sub_state().await?,
+                ..Unit::default()
+            };
+            if !name.ends_with(".service") {
+                return Ok(common);
+            }
+            let service =
+                ServiceProxy::builder(connection).path(path).cache_properties(CacheProperties::No).build().await?;
+            Ok(Unit {
+                loaded_inputs: inputs(service.environment().await?.iter().map(String::as_str)),
                 result: service.result().await?,
                 restarts: service.n_restarts().await?,
                 process: process(service.main_pid().await?, service.exec_main_start_timestamp_monotonic().await?).await,
+                ..common
             })
         })
         .await

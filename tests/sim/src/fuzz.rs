@@ -32,7 +32,7 @@ fn mutate(random: &mut fastrand::Rng, bytes: &mut Vec<u8>) {
             drop(bytes.splice(at..at, copy));
         }
         3 => drop(bytes.splice(start..start, piece)),
-        4 if start % 8 == 0 => bytes.truncate(start),
+        4 if start.is_multiple_of(8) => bytes.truncate(start),
         _ => drop(bytes.splice(start..word, piece)),
     }
 }

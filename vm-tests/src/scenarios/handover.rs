@@ -63,7 +63,8 @@ fn package(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
     guest.converges()?;
     let (before, agent) = (processes(guest)?, agent_pid(guest)?);
     guest.upload(&lab.place.cache.package(), "/root/agent.deb")?;
-    guest.sh("PATH=$PATH:/usr/sbin dpkg --force-confold -i /root/agent.deb")?;
+    // The lab's shell ignores SIGCHLD, which dpkg cannot work with.
+    guest.sh("systemd-run --wait --pipe dpkg --force-confold -i /root/agent.deb")?;
     guest.until("a quiet minute", |status| status.ready && status.uptime_seconds > 45)?;
     ensure!(agent_pid(guest)? != agent && before.lines().count() == 3, "the agent was not restarted");
     ensure_eq!(processes(guest)?, before);
@@ -100,7 +101,9 @@ fn shutdown(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
     old.converges()?;
     let ids = etcd.ids(old.address)?;
     reaches(lab, &new, "Warmed:Running")?;
-    new.sh("systemctl is-active containerd; not systemctl is-active kubelet; agent status | grep 'Not in service' || [ ${PIPESTATUS[1]} = 0 ]")?;
+    new.sh(
+        "systemctl is-active containerd; not systemctl is-active kubelet; not agent status | grep 'Not in service'",
+    )?;
     lab.cloud.lock().scale(&new.id, "InService", Some("launch"));
     guests.push(new);
     let new = &guests[0];

@@ -15,6 +15,7 @@ mod power;
 #[expect(clippy::ptr_arg, reason = "as for `cluster`")]
 mod quorum;
 mod returns;
+#[expect(clippy::ptr_arg, reason = "as for `cluster`")]
 mod upgrade;
 mod volumes;
 mod worker;

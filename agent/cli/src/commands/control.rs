@@ -16,6 +16,9 @@ use tokio::time::{Instant, sleep};
 /// Long enough for a reboot during a trial.
 const LONGEST_SILENCE: Duration = Duration::from_secs(300);
 
+/// A daemon that has no config by then must not hold up a power-off.
+const STARTS_WITHIN: Duration = Duration::from_secs(10);
+
 pub async fn pause(options: &Options, length: Option<Duration>) -> anyhow::Result<Exit> {
     let query = length.map(|length| format!("?seconds={}", length.as_secs())).unwrap_or_default();
     let reply = client::change(&options.socket, &format!("pause{query}")).await?;
@@ -51,7 +54,11 @@ pub async fn leave(options: &Options, Leave { yes, if_powering_off, timeout }: L
         let phase = status.phases.iter().find(|phase| phase.name == PhaseId::Leave.name());
         match phase.map(|phase| (phase.state, printable(&phase.detail))) {
             Some((State::Ready, detail)) => return output::done(options, &[format!("this node {detail}")]),
-            Some((_, detail)) if began.elapsed() > timeout => bail!("the node has not left yet: {detail}"),
+            Some((state, detail))
+                if began.elapsed() > if state == State::Blocked { STARTS_WITHIN } else { timeout } =>
+            {
+                bail!("the node has not left yet: {detail}")
+            }
             Some(_) => sleep(Duration::from_millis(250)).await,
             None => bail!("the daemon has no such phase"),
         }

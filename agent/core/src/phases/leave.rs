@@ -121,6 +121,7 @@ impl Phase for LeavePhase {
         let mut held = slot::held(ports, &node.instance.id).await?;
         let mut withdrawals = dns::withdrawals(ports, &node.instance.id).await?;
         withdrawals.retain(|it| !it.needs_slot() || (!held.is_empty() && self.detached.is_empty()));
+        self.withdrawing_since.take_if(|_| withdrawals.is_empty());
         let is_late = self.withdrawing_since.is_some_and(|since| since.elapsed() > WITHDRAWAL_PATIENCE);
         if !withdrawals.is_empty() && (held.is_empty() || !is_late) {
             return Ok(Seen::Owed(vec![Act::Withdraw(withdrawals)]));
@@ -156,9 +157,7 @@ impl Phase for LeavePhase {
         match act {
             Act::Withdraw(all) => {
                 self.withdrawing_since.get_or_insert_with(Instant::now);
-                dns::withdraw(ports, &node.instance.region, all).await?;
-                self.withdrawing_since = None;
-                Ok(())
+                Ok(dns::withdraw(ports, &node.instance.region, all).await?)
             }
             Act::Undo(Step::Detach(volume, disk)) => {
                 slot::require_unused(ports, volume, disk).await?;

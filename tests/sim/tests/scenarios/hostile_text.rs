@@ -47,18 +47,29 @@ fn check_files(config: &config::ClusterConfig, node: &Node, files: &[File]) {
     let lines =
         |ending| Vec::from_iter(text(ending).replace("\\\n", " ").split(['\n', '\r']).skip(1).map(String::from));
     let raw_lines = |ending| Vec::from_iter(text(ending).split_terminator(['\n', '\r']).skip(1).map(String::from));
-    assert!(
-        files
-            .iter()
-            .all(|file| !file.path.contains("..") && is_printable(&file.path) && !file.content.bytes.contains(&0))
-    );
+    for file in files {
+        assert!(file.path.split('/').all(|part| part != "..") && is_printable(&file.path), "{file:?}");
+        assert!(node.extras.files.contains(file) || !file.content.bytes.contains(&0), "{file:?}");
+    }
 
     let unit = lines("kubelet.service.d/90-bootstrap-agent.conf");
     let flags = node.kubelet.flags.iter().map(|(flag, value)| format!("--{flag}={value}"));
     assert_eq!(systemd_words(&unit[3]), Vec::from_iter(["ExecStart=kubelet".into()].into_iter().chain(flags)));
     // systemd drops a line that is not what it calls valid UTF-8.
-    assert!(unit.len() == 6 && !unit[3].contains('\u{ffff}'), "{unit:?}");
+    assert!(unit.len() == 11 && !unit[3].contains('\u{ffff}'), "{unit:?}");
     let group = config.groups.values().next().unwrap();
+    assert_eq!(systemd_words(&unit[7]), [format!("ConditionPathIsMountPoint={}", group.volumes[0].mount)]);
+    let proxy = text("proxy.env");
+    assert!(proxy.lines().count() == 3 && proxy.matches(['"', '\\', '`']).count() == 6, "{proxy}");
+    let (hosts, mirror) =
+        (text("hosts.toml").parse::<toml::Table>().unwrap(), config.containerd.mirrors.values().next());
+    assert!(hosts["host"].as_table().unwrap().keys().map(String::as_str).eq([&*mirror.unwrap()[0]]));
+    assert!(
+        group
+            .files
+            .iter()
+            .all(|(path, file)| files.iter().any(|it| it.path == **path && it.content.text() == file.content))
+    );
     assert_eq!(node.kubelet.flags["node-labels"].split([',', '=']).count(), 2 * (3 + group.labels.len()));
     assert_eq!(raw_lines("modules-load.d/bootstrap-agent.conf"), node.host.modules);
     let sysctls = raw_lines("99-zz-bootstrap-agent.conf");
