@@ -10,8 +10,6 @@ use agent_core::finding::Code;
 use agent_core::paths;
 use agent_sim::example;
 use anyhow::{Result, ensure};
-use base64::prelude::*;
-use serde_json::json;
 
 pub const SUITE: Suite<Vec<Guest>> = Suite {
     name: "handover",
@@ -20,7 +18,6 @@ pub const SUITE: Suite<Vec<Guest>> = Suite {
     scenarios: &[
         ("launch-hook-waits-for-etcd", launch_hook),
         ("package-is-upgraded", package),
-        ("member-restarts-in-its-turn", turn),
         ("reboot-keeps-the-slot", reboot),
         ("clean-shutdown-hands-over", shutdown),
         ("certificates-run-out", certificates),
@@ -69,22 +66,6 @@ fn package(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
     ensure!(agent_pid(guest)? != agent && before.lines().count() == 3, "the agent was not restarted");
     ensure_eq!(processes(guest)?, before);
     Ok(())
-}
-
-fn turn(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
-    let (guest, key) = (&guests[0], json!({ "key": BASE64_STANDARD.encode("/bootstrap-agent/restarting") }));
-    guest.converges()?;
-    let before = guest.sh("pgrep -x etcd")?;
-    lab.agent("cluster publish -")
-        .text_from(&config().replace("election-timeout = 5000", "election-timeout = 6000"))?;
-    guest.sh("agent apply &> /run/applied &")?;
-    let etcd = Etcd::new(lab)?;
-    eventually(PATIENCE, "the restart, under a leased key", || {
-        let found = etcd.call(guest.address, "kv/range", key.clone())?;
-        ensure!(found["kvs"][0]["lease"].is_string() && guest.sh("pgrep -x etcd")? != before, "{found}");
-        Ok(())
-    })?;
-    eventually(PATIENCE, "the trial's end", || guest.sh("grep 'ready with the new config' /run/applied")).map(drop)
 }
 
 fn reboot(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {

@@ -21,6 +21,7 @@ pub const ETCD: Suite<Vec<Guest>> = Suite {
     boot: |lab| boot(lab, "etcd"),
     scenarios: &[
         ("quorum-in-any-order", quorum),
+        ("members-restart-in-turn", in_turn),
         ("each-member-is-replaced", |lab, members| replace_each(lab, members, "etcd")),
         ("no-disk-no-etcd", no_disk),
         ("member-loses-its-disk", lost_disk),
@@ -75,6 +76,22 @@ fn quorum(lab: &Lab, members: &mut Vec<Guest>) -> Result<()> {
     members[0]
         .sh("agent member list; not curl -sSk https://127.0.0.1:2379/version; not test -e /etc/kubernetes/pki/ca.key")
         .map(drop)
+}
+
+/// Two take a new setting at the same moment.
+fn in_turn(lab: &Lab, members: &mut Vec<Guest>) -> Result<()> {
+    let config = lab.cloud.lock().stored("cluster.toml").context("no config")?;
+    lab.agent("cluster publish -").text_from(&config.replace("election-timeout = 5000", "election-timeout = 6000"))?;
+    let (pair, mut restarts) = (&members[..2], Vec::new());
+    for member in pair {
+        member.sh("agent apply --timeout 15m &> /run/applied &")?;
+    }
+    for member in pair {
+        eventually(2 * PATIENCE, "the trial's end", || member.sh("grep 'ready with the new config' /run/applied"))?;
+        restarts.push(member.sh(&format!("stat -c %Y {}/etcd-main.yaml", paths::STATIC_PODS))?.parse::<u64>()?);
+    }
+    ensure!(restarts[0].abs_diff(restarts[1]) > 100, "they restarted at {restarts:?}");
+    Ok(())
 }
 
 /// The processes that must not restart.
