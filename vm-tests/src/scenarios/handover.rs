@@ -5,7 +5,7 @@ use super::{Suite, agent_pid, ensure_eq};
 use crate::etcd::Etcd;
 use crate::guest::{Guest, Launch, PATIENCE};
 use crate::lab::Lab;
-use crate::process::{Run, eventually};
+use crate::process::eventually;
 use agent_core::finding::Code;
 use agent_core::paths;
 use agent_sim::example;
