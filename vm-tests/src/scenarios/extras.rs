@@ -74,7 +74,7 @@ fn start(lab: &Lab, guest: &Guest) -> Result<()> {
     for serial in volumes.iter().filter(|volume| volume.tags.is_empty()).map(|volume| volume.id.serial()) {
         guest.sh(&format!(
             "echo 'Amazon EC2 NVMe Instance Storage' > /run/model
-             mount --bind /run/model $(dirname $(grep -l {serial} /sys/block/*/device/serial))/model"
+             mount --bind /run/model $(dirname $(grep -l {serial} /sys/block/nvme?n1/device/serial))/model"
         ))?;
     }
     guest.sh("echo baked > /var/lib/containerd/from-the-image; systemctl start bootstrap-agent")?;

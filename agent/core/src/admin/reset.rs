@@ -48,7 +48,11 @@ impl Reset {
         for unit in extras::started_units(ports, &instance.id).await? {
             steps.extend(undo::stop_and_disable(&UnitSeen::read(ports, &unit).await?));
         }
-        steps.extend(binaries::links(ports, &instance.id).await?.into_iter().map(Step::Remove));
+        let (links, runtime) = (binaries::links(ports, &instance.id).await?, UnitSeen::read(ports, CONTAINERD).await?);
+        let brought_runtime = links.iter().any(|path| path.ends_with("/containerd"))
+            || written.get(&format!("{}/{CONTAINERD}", paths::UNITS)) == Some(&false);
+        steps.extend(undo::stop_and_disable(&runtime).into_iter().filter(|_| brought_runtime));
+        steps.extend(links.into_iter().map(Step::Remove));
         for range in node(ports, &instance).await?.iter().flat_map(|node| &node.routed_pods) {
             steps.extend(ports.host.keeps_sources(*range).await?.then_some(Step::RemoveNatRule(*range)));
         }
@@ -59,7 +63,7 @@ impl Reset {
         let records = undo::records(ports).await?;
         if !written.is_empty() || !records.is_empty() {
             // Its process says whether it runs with our config, even if an earlier reset has put the files back.
-            let has_our_config = ports.systemd.unit(CONTAINERD).await?.process.is_some_and(|it| it.inputs.is_some());
+            let has_our_config = !brought_runtime && runtime.state.process.is_some_and(|it| it.inputs.is_some());
             steps.extend([Step::Reload].into_iter().chain(has_our_config.then_some(Step::Restart(CONTAINERD))));
         }
         steps.extend(records);

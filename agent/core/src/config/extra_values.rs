@@ -72,7 +72,7 @@ checked_string!(NoProxy, |text| {
     require(valid, &text.to_ascii_lowercase(), "a host, a domain or a CIDR; write each as an element of its own")
 });
 
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(try_from = "String")]
 pub enum Download {
     Https(String),

@@ -18,8 +18,9 @@ pub(super) fn extras(config: &ClusterConfig, group: &Group) -> Extras {
     let files: Vec<File> = given.chain(units).chain(mirrors).collect();
 
     let has_line = |text: &str, wanted: &str| text.lines().any(|line| line.replace([' ', '\t'], "") == wanted);
-    // containerd's unit may be given here too, and the runtime's phase starts that.
-    let started = group.units.iter().filter(|(name, text)| has_line(text, "[Install]") && &***name != CONTAINERD);
+    // The runtime's phase starts containerd's unit, which may be given here too. A template cannot be started.
+    let is_ours_to_start = |name: &str| name != CONTAINERD && !name.contains("@.");
+    let started = group.units.iter().filter(|(name, text)| has_line(text, "[Install]") && is_ours_to_start(name));
     let units = started.map(|(name, text)| {
         let own = files.iter().filter(|file| file.path.starts_with(&format!("{}/{name}", paths::UNITS)));
         let digest = text::sha256_hex(own.map(|file| text::sha256_hex(&file.content.bytes)).collect::<String>());

@@ -274,8 +274,8 @@ catalogue! {
         "No mirror gives a file with the hash that the config lists. Nothing that was downloaded has been used."
         "Correct the address or the hash, or the route or the permission that the evidence names.";
     FileInTheWay "file-in-the-way" 0
-        "A downloaded program belongs at a path where the image has a file already. That file was left as it is."
-        "Remove the file from the image, or the program from `binaries`.";
+        "The image has a file where a downloaded program belongs, or a link where a file or unit does. It was left as it is."
+        "Remove it from the image, or take the entry out of `binaries`, `files` or `units`.";
     ResolverLoopback "resolver-loopback" 30
         "The only name servers are on loopback, which pods cannot reach. CoreDNS would forward to itself."
         "Set kubelet's `resolvConf` to a file that lists the real name servers.";

@@ -16,6 +16,7 @@ use tokio::time::Instant;
 
 /// After `/dev/sd`. They are apart from etcd's, and from the range that AWS recommends to people.
 pub const DEVICES: [&str; 10] = ["q", "r", "s", "t", "u", "v", "w", "x", "y", "z"];
+const ROOT_DEVICES: [&str; 3] = ["/dev/xvda", "/dev/sda", "/dev/sda1"];
 /// How long EC2's answers may take to show an attach.
 const LAG: Duration = Duration::from_secs(30);
 
@@ -91,7 +92,8 @@ impl AttachPhase {
                 tagged.into_iter().filter(|volume| volume.tags.get(key) == Some(value)).collect()
             }
         };
-        volumes.retain(|volume| chosen.0.values().all(|other| other.id != volume.id));
+        let others: Vec<_> = node.data_volumes.iter().filter_map(|other| chosen.0.get(&key(other))).collect();
+        volumes.retain(|volume| others.iter().all(|other| other.id != volume.id));
         // Instances that start together prefer different volumes.
         volumes.sort_by_cached_key(|volume| text::sha256_hex(format!("{}{}", node.instance.id, volume.id)));
         let is_free = |name: &String| {
@@ -115,7 +117,9 @@ impl Lack {
     fn next(&self, node: &Node) -> Next<Act, Vec<Target>> {
         let is_usable = |it: &&Volume| {
             let is_etcds = it.tags.keys().any(|key| key.starts_with(marks::ETCD_TAG_PREFIX));
-            it.zone == node.instance.zone && !it.multi_attach && !is_etcds
+            // A launch template's tags are on the root volume too.
+            let is_root = it.attachment_to(&node.instance.id).is_some_and(|at| ROOT_DEVICES.contains(&&*at.device));
+            it.zone == node.instance.zone && !it.multi_attach && !is_etcds && !is_root
         };
         let is_chosen = |it: &Volume| self.choice.as_ref().is_some_and(|choice| choice.id == it.id);
         let mut usable: Vec<_> = self.volumes.iter().filter(is_usable).collect();

@@ -25,7 +25,7 @@ pub struct BinariesPhase {
 }
 
 /// By address, the hash of what it gave instead, and when.
-type Mismatches = BTreeMap<String, (String, Instant)>;
+type Mismatches = BTreeMap<Download, (String, Instant)>;
 
 /// Each is noted before it is made.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -91,7 +91,7 @@ async fn fetch(ports: &Ports, node: &Node, name: &str, binary: &Binary, wrong: &
     ports.files.remove_scratch(&scratch).await?;
     ports.files.write(&file, &Content::private("")).await?;
     for url in &binary.urls {
-        let known = wrong.get(&url.to_string()).map(|it| it.0.clone()).filter(|hash| **hash != *binary.sha256);
+        let known = wrong.get(url).map(|it| it.0.clone()).filter(|hash| **hash != *binary.sha256);
         let hash = match known {
             Some(hash) => Ok(hash),
             None => download(ports, node, url, &file).await,
@@ -104,7 +104,7 @@ async fn fetch(ports: &Ports, node: &Node, name: &str, binary: &Binary, wrong: &
             }
             Ok(hash) => {
                 finding = finding.with(url, format!("its hash is {hash}"));
-                wrong.entry(url.to_string()).or_insert((hash, Instant::now()));
+                wrong.entry(url.clone()).or_insert((hash, Instant::now()));
             }
             Err(why) => finding = finding.with(url, why.described()),
         }

@@ -3,10 +3,10 @@
 use super::files;
 use super::service::UnitSeen;
 use crate::engine::{Next, Pace, Phase, PhaseId};
-use crate::finding::Finding;
+use crate::finding::{Code, Finding};
 use crate::names::InstanceId;
 use crate::node::{ExtraUnit, Node};
-use crate::ports::{Ports, Verb};
+use crate::ports::{Entry, Ports, Verb};
 use crate::render::File;
 use crate::undo::{self, Step};
 use crate::{paths, state, text};
@@ -121,7 +121,14 @@ impl Phase for ExtrasPhase {
         for name in BTreeSet::from_iter(made.units.keys().chain(node.extras.units.keys())) {
             units.push((UnitSeen::read(ports, name).await?, self.started.contains_key(name)));
         }
-        Ok(Seen { stale_files: files::stale(ports, &node.extras.files).await?, made, units })
+        let stale_files = files::stale(ports, &node.extras.files).await?;
+        // A link, such as a unit's mask, could not be put back as it was.
+        for File { path, .. } in &stale_files {
+            if let Entry::Link(target) = ports.downloads.entry(path).await? {
+                return Err(Finding::new(Code::FileInTheWay, format!("{path} is a link")).with("to", target));
+            }
+        }
+        Ok(Seen { stale_files, made, units })
     }
 
     fn decide(node: &Arc<Node>, seen: &Seen) -> Next<Act, ()> {

@@ -128,15 +128,15 @@ async fn own_certificate(ports: &Ports, node: &Node) -> Result<Option<Secret>, F
     Ok(kubeconfig.filter(|file| !file.is_blank()).map(|_| Secret::new(pem)))
 }
 
-/// kubelet does not sync its credentials, and never starts again on those that a power cut has left blank.
+/// kubelet does not sync its credentials, and never starts again on those that a power cut has left blank, or on half a pair.
 async fn debris(ports: &Ports) -> Outcome<Vec<&'static str>> {
     let is_blank = async |path| Outcome::Ok(ports.files.read(path).await?.map(|file| file.is_blank()));
     let [key, certificate] = paths::KUBELET_SERVING_PAIR;
     // The key goes first, so that a crash in between leaves a state that is still recognised.
     let mut debris = match (is_blank(key).await?, is_blank(certificate).await?) {
         (None, Some(_)) => vec![certificate],
-        (Some(true), _) | (Some(_), Some(true)) => vec![key],
-        (None | Some(false), None) | (Some(false), Some(false)) => Vec::new(),
+        (None, None) | (Some(false), Some(false)) => Vec::new(),
+        (Some(_), _) => vec![key],
     };
     debris.extend((is_blank(paths::KUBELET_CERTIFICATE).await? == Some(true)).then_some(paths::KUBELET_CERTIFICATE));
     Ok(debris)

@@ -7,7 +7,6 @@ use super::dns::{self, Withdrawal};
 use super::service::UnitSeen;
 use super::{device, marks, slot};
 use crate::engine::{Board, Next, Pace, Phase, PhaseId};
-use crate::fault::Fault;
 use crate::finding::{Code, Finding};
 use crate::lifecycle::Stage;
 use crate::names::VolumeId;
@@ -32,6 +31,8 @@ pub struct LeavePhase {
     board: Board,
     withdrawing_since: Option<Instant>,
     detached: BTreeMap<VolumeId, Instant>,
+    /// Since a lost reply, the lock may be gone at any moment, and with it the right to the API's name.
+    in_doubt_since: Option<Instant>,
 }
 
 pub enum Seen {
@@ -100,7 +101,7 @@ async fn kubelet_and_pods(ports: &Ports) -> Result<Vec<Step>, Finding> {
 
 impl LeavePhase {
     pub fn new(board: &Board) -> Self {
-        Self { board: board.clone(), withdrawing_since: None, detached: BTreeMap::new() }
+        Self { board: board.clone(), withdrawing_since: None, detached: BTreeMap::new(), in_doubt_since: None }
     }
 }
 
@@ -118,9 +119,11 @@ impl Phase for LeavePhase {
             return Ok(Seen::OthersAreBusy);
         }
         self.detached.retain(|_, at| at.elapsed() < DETACH_PATIENCE);
+        self.in_doubt_since.take_if(|at| at.elapsed() > DETACH_PATIENCE);
         let mut held = slot::held(ports, &node.instance.id).await?;
         let mut withdrawals = dns::withdrawals(ports, &node.instance.id).await?;
-        withdrawals.retain(|it| !it.needs_slot() || (!held.is_empty() && self.detached.is_empty()));
+        let has_slot = !held.is_empty() && self.detached.is_empty() && self.in_doubt_since.is_none();
+        withdrawals.retain(|it| !it.needs_slot() || has_slot);
         self.withdrawing_since.take_if(|_| withdrawals.is_empty());
         let is_late = self.withdrawing_since.is_some_and(|since| since.elapsed() > WITHDRAWAL_PATIENCE);
         if !withdrawals.is_empty() && (held.is_empty() || !is_late) {
@@ -162,9 +165,10 @@ impl Phase for LeavePhase {
             Act::Undo(Step::Detach(volume, disk)) => {
                 slot::require_unused(ports, volume, disk).await?;
                 let detached = ports.ec2.detach(&node.instance.region, volume, &node.instance.id).await;
-                // After a lost reply, the lock may be gone at any moment, and with it the right to the API's name.
-                if detached.as_ref().err().is_none_or(Fault::outcome_is_unknown) {
-                    self.detached.insert(volume.clone(), Instant::now());
+                match &detached {
+                    Ok(()) => _ = self.detached.insert(volume.clone(), Instant::now()),
+                    Err(fault) if fault.outcome_is_unknown() => self.in_doubt_since = Some(Instant::now()),
+                    Err(_) => {}
                 }
                 Ok(detached?)
             }

@@ -9,6 +9,8 @@ scenarios!(
     full_volume_is_enlarged,
     more_workers_than_data_volumes,
     data_volume_keeps_its_files,
+    selector_is_rewritten,
+    selector_matches_the_root_volume,
     selector_matches_etcds_volumes,
     used_data_volume_looks_blank,
     instance_store_of_each_size,
@@ -69,6 +71,24 @@ async fn data_volume_keeps_its_files(world: World) {
     assert!(node.ports().systemd.unit("kubelet.service").await.unwrap().process.is_none(), "it ran with no volume");
     node.until(secs(60), "readiness", |status| status.ready).await;
     assert_eq!(mounts(&node), ["/srv/cache"]);
+}
+
+async fn selector_is_rewritten(world: World) {
+    give_workers(&world, CACHE);
+    let (volume, node) = (world.cloud(|cloud| cloud.provide_extras(1, 'a').remove(0)), world.worker());
+    node.converges().await;
+    world.cloud(|cloud| cloud.edit_config("role=cache", &volume));
+    applies(&node).await;
+    assert!(mounts(&node) == ["/srv/cache"] && world.cloud(|cloud| cloud.faults.count("ec2:AttachVolume")) == 1);
+}
+
+async fn selector_matches_the_root_volume(world: World) {
+    give_workers(&world, CACHE);
+    let (root, node) = (world.cloud(|cloud| cloud.provide_extras(1, 'a').remove(0)), world.worker());
+    world.cloud(|cloud| cloud.attach(&root, &node.id, "/dev/xvda")).unwrap();
+    node.names(Code::DataVolumeUnavailable, &[&root]).await;
+    world.cloud(|cloud| cloud.provide_extras(1, 'a'));
+    node.converges().await;
 }
 
 async fn selector_matches_etcds_volumes(world: World) {

@@ -7,7 +7,10 @@ use agent_sim::contracts::archive;
 scenarios!(
     extras_come_change_and_go,
     unit_keeps_failing,
+    unit_is_a_template,
+    link_is_in_the_way,
     reset_takes_the_extras_away,
+    reset_stops_a_downloaded_runtime,
     mirrors_fail_in_turn,
     image_has_the_program_already,
     new_binary_is_rolled_back_offline,
@@ -58,6 +61,34 @@ async fn unit_keeps_failing(world: World) {
     node.names(Code::UnitFailing, &["hello.service", "no such option"]).await;
     assert!(world.with(|state| state.cluster.nodes[&node.id].ready), "kubelet waited for it");
     node.machine(|machine| machine.service("hello.service").crashes_with = None);
+    node.converges().await;
+}
+
+async fn unit_is_a_template(world: World) {
+    configure(&world, &UNIT.replace("hello.service", "hello@.service"));
+    let node = world.worker();
+    node.converges().await;
+    assert!(node.machine(|machine| machine.text("/etc/systemd/system/hello@.service")).is_some());
+    assert!(starts(&world).iter().all(|call| !call.contains("hello")));
+}
+
+async fn link_is_in_the_way(world: World) {
+    configure(&world, UNIT);
+    let (node, path) = (world.worker(), "/etc/systemd/system/hello.service");
+    node.machine(|machine| machine.symlinks.insert(path.into(), "/dev/null".into()));
+    node.names(Code::FileInTheWay, &[path, "/dev/null"]).await;
+    node.machine(|machine| machine.symlinks.remove(path)).unwrap();
+    node.converges().await;
+}
+
+async fn reset_stops_a_downloaded_runtime(world: World) {
+    configure(&world, &binary("containerd", b"ours", ""));
+    serve(&world, "a", "containerd", b"ours");
+    let mut node = world.worker();
+    node.converges().await;
+    let steps = node.reset().await.unwrap();
+    assert!(steps.contains(&"stop containerd.service".into()) && !steps.iter().any(|it| it.starts_with("restart")));
+    node.restart_agent();
     node.converges().await;
 }
 

@@ -15,6 +15,7 @@ scenarios!(
     route_53_is_down_while_leaving,
     last_api_address_stays,
     volume_cannot_be_released,
+    detach_is_lost_while_leaving,
     volume_arrives_while_leaving,
     spot_notice,
     only_a_power_off_is_leaving,
@@ -206,6 +207,17 @@ async fn volume_cannot_be_released(world: World) {
     assert_eq!(node.scaling_state(), "Terminating:Wait");
     node.reaches("Terminated", secs(130)).await;
     assert_eq!(held_by(&world, &node), 2);
+}
+
+async fn detach_is_lost_while_leaving(world: World) {
+    let (node, events) = (world.member('a'), world.cloud(|cloud| cloud.volume_of("events", 'a')));
+    node.converges().await;
+    world.cloud(|cloud| _ = cloud.faults.inject("ec2:DetachVolume", Effect::Drop(Step::Reply)).once());
+    node.leave().await.unwrap();
+    node.until(secs(45), "the release", |_| held_by(&world, &node) == 0).await;
+    let calls = world.cloud(|cloud| std::mem::take(&mut cloud.faults.calls));
+    let detaches = calls.iter().filter(|call| call.action == "ec2:DetachVolume");
+    assert_eq!(Vec::from_iter(detaches.map(|call| call.target.contains(&*events))), [true, true, false]);
 }
 
 async fn volume_arrives_while_leaving(world: World) {

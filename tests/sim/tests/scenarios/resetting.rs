@@ -7,6 +7,7 @@ scenarios!(
     worker_is_left_as_it_was,
     member_keeps_its_data,
     any_step_may_fail,
+    half_of_kubelets_pair_is_left,
     busy_disk_is_not_detached,
     clone_reuses_no_key
 );
@@ -62,6 +63,17 @@ async fn member_keeps_its_data(world: World) {
     nodes[0] = world.member('a');
     all_converge(&nodes).await;
     assert_eq!(world.with(|state| format!("{:?}", state.etcd.clusters)), members);
+}
+
+/// The agent is started again after a reset that was cut short.
+async fn half_of_kubelets_pair_is_left(world: World) {
+    for path in paths::KUBELET_SERVING_PAIR {
+        let mut node = world.worker();
+        node.converges().await;
+        node.machine(|machine| machine.files.remove(path)).unwrap();
+        node.reboot();
+        node.converges().await;
+    }
 }
 
 /// A second run finishes what a failed one began.
