@@ -176,7 +176,10 @@ impl Guest {
 
     /// A clean shutdown. The cloud is not told.
     pub fn power_off(&mut self) -> Result<()> {
-        self.sh("systemd-run --quiet --on-active=1 systemctl poweroff")?;
+        // No one can ask for its journal afterwards.
+        self.sh("systemd-run --quiet -p DefaultDependencies=no -p StandardOutput=file:/dev/ttyS0 \
+                 journalctl -f -n 0 -o short-monotonic -u 'bootstrap-agent*'
+                 systemd-run --quiet --on-active=1 systemctl poweroff")?;
         eventually(PATIENCE, "the power-off", || self.qemu.0.try_wait()?.map(drop).context("it is still up"))
     }
 

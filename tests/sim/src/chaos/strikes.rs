@@ -5,6 +5,7 @@ use crate::faults::Effect;
 use crate::{Instance, example};
 use agent_core::admin::member::Membership;
 use agent_core::fault::Step;
+use agent_core::finding::Code;
 use agent_core::names::VolumeId;
 use agent_core::paths;
 use agent_core::phases::marks;
@@ -210,6 +211,12 @@ impl Life {
     }
 
     pub(super) async fn mend(&mut self) {
+        // A new node may have first come ready on a config that was bad only for another group.
+        for instance in self.nodes.iter().map(|node| &node.instance).filter(|it| it.is_ready()) {
+            if instance.status().findings.iter().any(|it| it.code == Code::ConfigPending.id()) {
+                _ = instance.apply().await;
+            }
+        }
         for damage in std::mem::take(&mut self.damage) {
             match damage {
                 Damage::Wiped(volume, probe) => self.world.with(|state| state.platter(&volume).probe = *probe),
