@@ -121,8 +121,12 @@ impl Systemd for SystemBus {
     async fn jobs(&self) -> Outcome<Vec<Job>> {
         self.call("list", "systemd's jobs", |manager| async move {
             let mut jobs = Vec::new();
-            for (_, unit, _, state, _, path) in manager.list_jobs().await? {
-                let after = unit_at(manager.inner().connection(), path).await?.after().await?;
+            for (_, unit, kind, state, _, path) in manager.list_jobs().await? {
+                // A stop does not wait for what its unit is after, and a shutdown has too many to ask about each.
+                let after = match &*kind {
+                    "stop" => Vec::new(),
+                    _ => unit_at(manager.inner().connection(), path).await?.after().await?,
+                };
                 jobs.push(Job { unit, running: state == "running", after });
             }
             Ok(jobs)

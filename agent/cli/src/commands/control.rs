@@ -45,18 +45,25 @@ pub struct Leave {
 
 pub async fn leave(options: &Options, Leave { yes, if_powering_off, timeout }: Leave) -> anyhow::Result<Exit> {
     output::confirm(yes, "this ends etcd and the API server here, and stops all repairs until a reboot")?;
-    if client::change(&options.socket, &format!("leave?if_powering_off={if_powering_off}")).await?["leaving"] != true {
+    let (began, route) = (Instant::now(), format!("leave?if_powering_off={if_powering_off}"));
+    let reply = loop {
+        match client::change(&options.socket, &route).await {
+            // systemd is at its busiest during a shutdown, and no one is there to ask again.
+            Err(error) if if_powering_off && !error.is::<client::NoDaemon>() && began.elapsed() < timeout / 2 => {
+                sleep(Duration::from_secs(1)).await;
+            }
+            reply => break reply?,
+        }
+    };
+    if reply["leaving"] != true {
         return output::done(options, &["the machine is not powering off, so the node stays".into()]);
     }
-    let began = Instant::now();
     loop {
         let status = client::status(&options.socket).await?;
         let phase = status.phases.iter().find(|phase| phase.name == PhaseId::Leave.name());
         match phase.map(|phase| (phase.state, printable(&phase.detail))) {
             Some((State::Ready, detail)) => return output::done(options, &[format!("this node {detail}")]),
-            Some((state, detail))
-                if began.elapsed() > if state == State::Blocked { STARTS_WITHIN } else { timeout } =>
-            {
+            Some((_, detail)) if began.elapsed() > if status.config.is_some() { timeout } else { STARTS_WITHIN } => {
                 bail!("the node has not left yet: {detail}")
             }
             Some(_) => sleep(Duration::from_millis(250)).await,
