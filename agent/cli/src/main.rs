@@ -50,6 +50,9 @@ enum Command {
         /// Keep showing it until interrupted
         #[arg(long)]
         watch: bool,
+        /// Show the boot as a waterfall, with its critical path
+        #[arg(long, conflicts_with = "watch")]
+        timings: bool,
     },
     /// Block until the node is ready, showing progress
     Wait {
@@ -85,7 +88,11 @@ enum Command {
         dry_run: bool,
     },
     /// Diagnose this node, reading only. Works on nodes that other tools made
-    Doctor,
+    Doctor {
+        /// Check instead that this disk is fit to become an AMI, for the groups of FILE if it is given
+        #[arg(long, value_name = "FILE")]
+        image: Option<Option<PathBuf>>,
+    },
     /// Write a support archive, with secrets removed
     Bundle {
         /// The file to create [default: bootstrap-agent-TIME.tar.gz]
@@ -114,6 +121,10 @@ enum Command {
     Member(member::Command),
     /// Print the least IAM policy for a group, offline
     IamPolicy(iam_policy::Arguments),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a directory
+    Man { directory: PathBuf },
 }
 
 #[derive(Subcommand)]
@@ -135,7 +146,7 @@ fn main() -> ExitCode {
         command,
         Command::Plan
             | Command::Reset { .. }
-            | Command::Doctor
+            | Command::Doctor { .. }
             | Command::Bundle { .. }
             | Command::Cluster(_)
             | Command::Member(_)
@@ -156,8 +167,9 @@ fn main() -> ExitCode {
 async fn dispatch(options: &Options, command: Command) -> anyhow::Result<Exit> {
     match command {
         Command::Run => daemon::run(options).await,
-        Command::Status { watch: false } => status::once(options).await,
-        Command::Status { watch: true } => status::watch(options).await,
+        Command::Status { timings: true, .. } => status::timings(options).await,
+        Command::Status { watch: true, .. } => status::watch(options).await,
+        Command::Status { .. } => status::once(options).await,
         Command::Wait { timeout } => status::wait(options, timeout).await,
         Command::Plan => plan::run(options).await,
         Command::Apply { timeout } => control::apply(options, timeout).await,
@@ -165,7 +177,8 @@ async fn dispatch(options: &Options, command: Command) -> anyhow::Result<Exit> {
         Command::Resume => control::resume(options).await,
         Command::Leave(arguments) => control::leave(options, arguments).await,
         Command::Reset { yes, dry_run } => reset::run(options, yes, dry_run).await,
-        Command::Doctor => doctor::run(options).await,
+        Command::Doctor { image: None } => doctor::run(options).await,
+        Command::Doctor { image: Some(file) } => doctor::image(options, file.as_deref()).await,
         Command::Bundle { out } => doctor::bundle(options, out).await,
         Command::Import(Import::Kops { file }) => import::kops(options, &file),
         Command::Cluster(arguments) => cluster::run(options, arguments).await,
@@ -173,6 +186,8 @@ async fn dispatch(options: &Options, command: Command) -> anyhow::Result<Exit> {
         Command::IamPolicy(arguments) => iam_policy::run(&arguments),
         Command::Check { file, strict } => check::run(options, &file, strict),
         Command::Render(inputs) => render::run(options, &inputs).await,
+        Command::Completions { shell } => manual::completions(shell),
+        Command::Man { directory } => manual::pages(&directory),
         Command::Explain { code } => explain::run(options, code.as_deref()),
     }
 }

@@ -38,6 +38,7 @@ pub mod status;
 pub mod store;
 pub mod superblock;
 pub mod text;
+pub mod timings;
 mod undo;
 pub mod versions;
 pub mod view;

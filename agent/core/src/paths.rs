@@ -16,6 +16,9 @@ pub const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
 pub const CONTAINERD_DATA: &str = "/var/lib/containerd";
 pub const REGISTRY_HOSTS: &str = "/etc/containerd/certs.d";
 pub const UNITS: &str = "/etc/systemd/system";
+/// systemd's own search path, so that the agent finds the program that a unit would.
+pub const PROGRAMS: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub const CNI_PLUGINS: &str = "/opt/cni/bin";
 pub const CNI_DIR: &str = "/etc/cni/net.d";
 pub const CNI_CONFIG: &str = "/etc/cni/net.d/10-bootstrap-agent.conflist";
 

@@ -75,6 +75,12 @@ pub struct PhaseStatus {
     /// Passes since it was last ready, or those that it took to get ready.
     pub attempts: u64,
     pub next_retry_seconds: Option<u64>,
+    /// Seconds from the agent's start until the input came with which it first got ready.
+    #[serde(default)]
+    pub started_after_seconds: Option<f64>,
+    /// The phase that was the last to give it that input.
+    #[serde(default)]
+    pub waited_for: Option<String>,
     /// Seconds from the agent's start until it was first ready.
     pub ready_after_seconds: Option<f64>,
     /// Changes made, and passes that ended in a wait or an error, since the agent started.

@@ -1,12 +1,10 @@
 //! Running the host's programs: never through a shell, and never with the agent's environment.
 
+use agent_core::paths::PROGRAMS as PATH;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 use std::time::Duration;
-
-/// systemd's own search path, so that we find the program that a unit would.
-const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 pub fn find(program: &str) -> Option<PathBuf> {
     PATH.split(':').map(|directory| Path::new(directory).join(program)).find(|path| path.is_file())

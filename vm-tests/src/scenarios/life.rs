@@ -19,6 +19,7 @@ pub const SUITE: Suite = Suite {
         ("bad-config-is-rolled-back", bad_config),
         ("good-config-is-applied", good_config),
         ("reset-and-rejoin-three-times", reset),
+        ("package-is-purged-and-installed", package),
     ],
 };
 
@@ -133,5 +134,25 @@ fn reset(lab: &Lab, guest: &mut Guest) -> Result<()> {
         ready_node(lab, guest)?;
         ensure_eq!(guest.sh(&format!("cat {}", marker(lab)))?, "precious");
     }
+    Ok(())
+}
+
+/// It ends as a bake would. The lab's shell ignores SIGCHLD, which dpkg cannot work with.
+fn package(lab: &Lab, guest: &mut Guest) -> Result<()> {
+    guest.converges()?;
+    let timings = guest.sh("agent status --timings")?;
+    ensure!(timings.contains("Critical path (#): identity > "), "{timings}");
+    std::fs::write(lab.place.path("timings.txt"), timings)?;
+    let report = guest.sh("not agent doctor --image")?;
+    ensure!(report.starts_with("error[image-not-clean]") && report.contains(paths::KUBECONFIG), "{report}");
+    let left = guest.sh("agent reset --yes > /dev/null; rm -r /etc/bootstrap-agent
+        systemd-run --quiet --wait --pipe dpkg --purge bootstrap-agent > /dev/null
+        find /etc /usr /var /opt /run -xdev -path /run/systemd -prune -o -name '*bootstrap-agent*' -print")?;
+    ensure_eq!(left, "");
+    guest.upload(&lab.place.cache.package(), "/root/agent.deb")?;
+    let report = guest.sh("systemd-run --quiet --wait --pipe dpkg -i /root/agent.deb > /dev/null
+        not systemctl is-enabled bootstrap-agent; not systemctl is-active bootstrap-agent
+        truncate -s 0 /etc/machine-id; agent doctor --image")?;
+    ensure!(report.ends_with("Findings: 0. Checks that could not run: 0."), "{report}");
     Ok(())
 }

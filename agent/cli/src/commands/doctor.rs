@@ -11,7 +11,7 @@ use anstream::{eprintln, print, println};
 use anyhow::Context;
 use std::fs::OpenOptions;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 async fn examine(options: &Options, ports: &Ports) -> (Report, anyhow::Result<Status>) {
@@ -20,7 +20,7 @@ async fn examine(options: &Options, ports: &Ports) -> (Report, anyhow::Result<St
     (report, status)
 }
 
-fn describe(report: &Report, status: &anyhow::Result<Status>) -> String {
+fn checks(report: &Report) -> String {
     let mut text: String = report.findings.iter().map(|finding| view::finding(finding) + "\n").collect();
     for check in &report.checks {
         let style = match check.result {
@@ -36,13 +36,13 @@ fn describe(report: &Report, status: &anyhow::Result<Status>) -> String {
             check.detail
         );
     }
-    let count = |verdict| report.checks.iter().filter(|check| check.result == verdict).count();
+    let (findings, unknown) = (report.findings.len(), report.count(Verdict::Unknown));
+    format!("{text}\nFindings: {findings}. Checks that could not run: {unknown}.")
+}
+
+fn describe(report: &Report, status: &anyhow::Result<Status>) -> String {
     let daemon = status.as_ref().map_or("is not running".into(), |status| format!("says: {}", status.headline()));
-    format!(
-        "{text}\nFindings: {}. Checks that could not run: {}. The daemon {daemon}.\n",
-        report.findings.len(),
-        count(Verdict::Unknown)
-    )
+    format!("{} The daemon {daemon}.\n", checks(report))
 }
 
 pub async fn run(options: &Options) -> anyhow::Result<Exit> {
@@ -53,6 +53,18 @@ pub async fn run(options: &Options) -> anyhow::Result<Exit> {
         false => print!("{}", describe(&report, &status)),
     }
     Ok(Exit::unless(report.has_errors()))
+}
+
+/// A check that could not run fails the bake too.
+pub async fn image(options: &Options, file: Option<&Path>) -> anyhow::Result<Exit> {
+    let config = file.map(super::check::valid).transpose()?.map(|(config, _)| config);
+    wiring::require_root("doctor")?;
+    let report = doctor::image::examine(&wiring::ports()?.0, config.as_ref()).await;
+    match options.json {
+        true => output::json(&report)?,
+        false => println!("{}", checks(&report)),
+    }
+    Ok(Exit::unless(report.has_errors() || report.count(Verdict::Unknown) > 0))
 }
 
 pub async fn bundle(options: &Options, out: Option<PathBuf>) -> anyhow::Result<Exit> {

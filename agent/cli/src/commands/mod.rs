@@ -7,6 +7,7 @@ pub mod doctor;
 pub mod explain;
 pub mod iam_policy;
 pub mod import;
+pub mod manual;
 pub mod member;
 pub mod plan;
 pub mod render;

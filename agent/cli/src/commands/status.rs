@@ -4,6 +4,7 @@ use crate::output::{self, Exit};
 use crate::{Options, client};
 use agent_core::status::Status;
 use agent_core::text::{duration, printable};
+use agent_core::timings;
 use agent_core::view::{self, BAD, Progress};
 use anstream::{eprintln, print, println};
 use serde_json::{Value, json};
@@ -44,6 +45,18 @@ fn show(options: &Options, answer: &anyhow::Result<Status>) -> anyhow::Result<Ex
 
 pub async fn once(options: &Options) -> anyhow::Result<Exit> {
     show(options, &client::status(&options.socket).await)
+}
+
+pub async fn timings(options: &Options) -> anyhow::Result<Exit> {
+    let answer = client::status(&options.socket).await;
+    let Ok(status) = &answer else { return show(options, &answer) };
+    let (mut value, _, exit) = describe(options, &answer);
+    value["critical_path"] = json!(timings::critical_path(status));
+    match options.json {
+        true => output::json(&value)?,
+        false => print!("{}", timings::waterfall(status)),
+    }
+    Ok(exit)
 }
 
 /// Redraws on a terminal. Elsewhere it prints one line for each change, or one JSON document a second.

@@ -40,3 +40,14 @@ fn the_configuration_pages_example_is_valid() {
     let ran = agent(&["check", "--strict", "-"], example);
     assert_eq!(ran.code, 0, "{}", ran.err);
 }
+
+#[test]
+fn every_command_has_a_man_page_and_completions() {
+    let directory = tempfile::tempdir().unwrap();
+    assert_eq!(agent(&["man", directory.path().to_str().unwrap()], "").code, 0);
+    let page = |name: &str| std::fs::read_to_string(directory.path().join(name)).unwrap();
+    assert!(page("agent.1").contains("Exit codes") && page("agent-cluster-restore.1").contains("snapshot"));
+    for shell in ["bash", "zsh", "fish"] {
+        assert!(agent(&["completions", shell], "").out.contains("timings"), "{shell}");
+    }
+}

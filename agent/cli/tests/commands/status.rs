@@ -122,3 +122,23 @@ fn aws_is_reached_through_the_configured_proxy() {
     let ran = crate::agent_with(&environment, &["cluster", "status", "--store", "s3://state/prod"], "");
     assert!(ran.code == 1 && ran.err.contains("GET http://127.0.0.1:1/state/prod/cluster.toml"), "{}", ran.err);
 }
+
+#[test]
+fn timings_lead_through_the_phase_that_held_the_boot_up() {
+    let (directory, [blocked, ready]) = (tempfile::tempdir().unwrap(), statuses());
+    let socket = daemon(&directory, &[blocked, ready]);
+    let timings = |words: &[&str]| agent(&[&["status", "--timings", "--socket", &socket], words].concat(), "");
+    let ran = timings(&[]);
+    let row = |phase: &str| ran.out.lines().find(|line| line.starts_with(phase)).unwrap_or_default();
+    assert!(ran.code == 1 && row("kubelet").ends_with("#>") && ran.out.contains("Not yet ready"), "{}", ran.out);
+    assert_eq!(row("register"), "");
+
+    let ran = timings(&[]);
+    assert!(ran.code == 0 && ran.out.contains(" > kubelet > register > cni > join\n"), "{}", ran.out);
+    let status = timings(&["--json"]).json();
+    let phase = |name: &serde_json::Value| status["phases"].as_array().unwrap().iter().find(|it| it["name"] == *name);
+    let path: Vec<_> = status["critical_path"].as_array().unwrap().iter().map(|name| phase(name).unwrap()).collect();
+    assert_eq!((&path[0]["name"], &path[0]["started_after_seconds"]), (&"identity".into(), &0.0.into()));
+    assert!(path.windows(2).all(|pair| pair[1]["waited_for"] == pair[0]["name"]));
+    assert!(path.is_sorted_by_key(|phase| phase["started_after_seconds"].as_f64()));
+}

@@ -72,7 +72,7 @@ pub fn describe(
         runtime: RuntimeSpec {
             sandbox_image,
             systemd_cgroups: kubelet.config["cgroupDriver"] == "systemd",
-            cni_bin_dir: config.cni.bin_dir.as_deref().unwrap_or("/opt/cni/bin").into(),
+            cni_bin_dir: config.cni.bin_dir.as_deref().unwrap_or(crate::paths::CNI_PLUGINS).into(),
             overrides: json!(config.containerd.config),
         },
         cni: if standalone { CniSpec::NotOurs } else { cni(&config.cni) },

@@ -6,6 +6,8 @@ mod describe;
 mod extra_values;
 mod extras;
 mod kubelet_fields;
+#[cfg(test)]
+mod reference;
 mod schema;
 mod source;
 mod values;

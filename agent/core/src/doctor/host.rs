@@ -138,7 +138,7 @@ async fn cni(ports: &Ports, runtime: Option<&RuntimeStatus>) -> Checked {
     });
     let conflist = conflist
         .map_err(|why| Finding::new(Code::CniConfigMissing, format!("{path} cannot be loaded")).with("error", why))?;
-    let bin_dir = setting(&settings["binDirs"][0], &setting(&settings["binDir"], "/opt/cni/bin"));
+    let bin_dir = setting(&settings["binDirs"][0], &setting(&settings["binDir"], paths::CNI_PLUGINS));
     unless(cni::unusable_plugin(ports, &bin_dir, &conflist).await?)?;
     let ours_lost = path != paths::CNI_CONFIG && configs.iter().any(|it| it == paths::CNI_CONFIG);
     unless(cni::bundled_winner(&configs).or_else(|| ours_lost.then(|| cni::shadowed(path, &configs))))?;

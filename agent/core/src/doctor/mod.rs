@@ -6,6 +6,7 @@
 mod cloud;
 mod cluster;
 mod host;
+pub mod image;
 mod kubelet;
 
 use crate::finding::{Code, Finding, Severity};
@@ -119,23 +120,25 @@ pub async fn examine(ports: &Ports, boot_config: &str) -> Report {
         [host, cluster].concat()
     };
     let (cloud, machine) = tokio::join!(cloud::checks(doctor, boot_config), machine);
-    let checks = [cloud, machine].concat();
-
-    let mut found: Vec<_> = checks.iter().filter_map(|check| Some((check, check.finding.as_ref()?))).collect();
-    // These two follow from nearly every other fault, the network pod's included.
-    found.sort_by_key(|(_, finding)| {
-        [Code::CniConfigMissing, Code::NodeNotReady].iter().position(|code| *code == finding.code())
-    });
-    let status = |(check, finding): (&Check, &Finding)| {
-        let severity = if check.result == Verdict::Error { Severity::Error } else { Severity::Warning };
-        FindingStatus::new(finding, severity, check.name, Duration::ZERO)
-    };
-    let mut report = Report { findings: found.into_iter().map(status).collect(), checks };
-    report.lead_with(&[]);
-    report
+    Report::of([cloud, machine].concat())
 }
 
 impl Report {
+    fn of(checks: Vec<Check>) -> Self {
+        let mut found: Vec<_> = checks.iter().filter_map(|check| Some((check, check.finding.as_ref()?))).collect();
+        // These two follow from nearly every other fault, the network pod's included.
+        found.sort_by_key(|(_, finding)| {
+            [Code::CniConfigMissing, Code::NodeNotReady].iter().position(|code| *code == finding.code())
+        });
+        let status = |(check, finding): (&Check, &Finding)| {
+            let severity = if check.result == Verdict::Error { Severity::Error } else { Severity::Warning };
+            FindingStatus::new(finding, severity, check.name, Duration::ZERO)
+        };
+        let mut report = Self { findings: found.into_iter().map(status).collect(), checks };
+        report.lead_with(&[]);
+        report
+    }
+
     /// Puts the daemon's findings first. It has watched for longer, and knows what failed when it tried.
     pub fn lead_with(&mut self, daemons: &[FindingStatus]) {
         for finding in [daemons, &std::mem::take(&mut self.findings)].concat() {
@@ -144,6 +147,10 @@ impl Report {
             }
         }
         self.findings.sort_by_key(|finding| finding.severity);
+    }
+
+    pub fn count(&self, verdict: Verdict) -> usize {
+        self.checks.iter().filter(|check| check.result == verdict).count()
     }
 
     pub fn has_errors(&self) -> bool {

@@ -49,6 +49,8 @@ struct Row {
     /// When each condition was first and last seen.
     episodes: BTreeMap<Code, (Instant, Instant)>,
     next_retry: Option<Instant>,
+    /// When it was let go on its way to being first ready, and by which phase.
+    first_start: Option<(Instant, Option<PhaseId>)>,
     first_ready: Option<Instant>,
     attempts: u64,
     changes: u64,
@@ -259,6 +261,7 @@ impl Row {
             notes: Vec::new(),
             episodes: BTreeMap::new(),
             next_retry: None,
+            first_start: None,
             first_ready: None,
             attempts: 0,
             changes: 0,
@@ -276,7 +279,12 @@ impl Row {
                 self.blocked_by = Some(by);
             }
             Post::Skipped => self.start_over(State::Skipped, "not needed on this node".into()),
-            Post::Starting => self.start_over(State::Working, "looking".into()),
+            Post::Starting => {
+                if self.first_ready.is_none() && (self.first_start.is_none() || self.blocked_by.is_some()) {
+                    self.first_start = Some((now, self.blocked_by));
+                }
+                self.start_over(State::Working, "looking".into());
+            }
             // While it retries a change that failed, the failure stays on show.
             Post::Acting(_) if self.trouble.is_some() => self.next_retry = None,
             Post::Acting(act) => self.enter(State::Working, act),
@@ -382,6 +390,7 @@ impl Row {
 
     fn status(&self, id: PhaseId, started: Instant) -> PhaseStatus {
         let failing = self.trouble.as_ref().and_then(|finding| self.overdue(finding)).is_some();
+        let seconds = |at: Instant| (at - started).as_millis() as f64 / 1000.0;
         PhaseStatus {
             name: id.name().into(),
             state: if failing { State::Failing } else { self.state },
@@ -390,7 +399,9 @@ impl Row {
             age_seconds: self.since.elapsed().as_secs(),
             attempts: self.attempts,
             next_retry_seconds: self.next_retry.map(|due| (due - Instant::now()).as_secs_f64().ceil() as u64),
-            ready_after_seconds: self.first_ready.map(|at| (at - started).as_millis() as f64 / 1000.0),
+            started_after_seconds: self.first_start.map(|(at, _)| seconds(at)),
+            waited_for: self.first_start.and_then(|(_, by)| Some(by?.name().into())),
+            ready_after_seconds: self.first_ready.map(seconds),
             changes: self.changes,
             retries: self.retries,
         }

@@ -270,6 +270,9 @@ catalogue! {
     ProgramMissing "program-missing" 10
         "The image lacks a program, a unit or a kernel module that the node needs."
         "Install it in the image.";
+    ImageNotClean "image-not-clean" 0
+        "The disk that is to become an image holds an earlier boot's state, which every instance would inherit. It may hold keys."
+        "Bake from a fresh instance on which the agent never ran, or run `agent reset` and delete what is still listed.";
     BinaryUnavailable "binary-unavailable" 15
         "No mirror gives a file with the hash that the config lists. Nothing that was downloaded has been used."
         "Correct the address or the hash, or the route or the permission that the evidence names.";

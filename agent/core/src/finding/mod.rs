@@ -82,6 +82,9 @@ pub fn allow(action: &str, resource: &str) -> String {
     format!(r#"{{"Effect": "Allow", "Action": "{action}", "Resource": "{resource}"}}"#)
 }
 
+const SLOW_METADATA_FIX: &str = "The metadata service did not answer in time when asked for credentials. \
+    Look for a starved CPU, or a program that floods or blocks the service.";
+
 /// What a fault means when its phase has nothing more specific to say.
 impl From<Fault> for Finding {
     fn from(fault: Fault) -> Self {
@@ -94,7 +97,14 @@ impl From<Fault> for Finding {
                     .with("call", call)
                     .fixed_by(unreachable_fix(host, *step))
             }
-            Kind::NoCredentials => Self::new(Code::NoCredentials, format!("no usable AWS credentials for {call}")),
+            Kind::NoCredentials => {
+                let finding = Self::new(Code::NoCredentials, format!("no usable AWS credentials for {call}"));
+                // The SDK gives up on a slow metadata service sooner than the agent does, and says so only in words.
+                match fault.message.contains("could not communicate with IMDS") {
+                    true => finding.fixed_by(SLOW_METADATA_FIX),
+                    false => finding,
+                }
+            }
             Kind::Denied => Self::new(Code::PermissionDenied, format!("the instance's role may not call {call}"))
                 .with("action", call)
                 .with("resource", target)
@@ -122,4 +132,11 @@ fn unreachable_fix(host: &str, step: Step) -> String {
         ),
         Step::Tls => "Check the node's clock and CA bundle, and whether a proxy intercepts TLS.".into(),
     }
+}
+
+#[test]
+fn a_silent_metadata_service_is_not_blamed_on_the_role() {
+    let fix = |message| Finding::from(Fault::new(Kind::NoCredentials, "s3:GetObject", "x", message)).fix().to_owned();
+    assert_eq!(fix("no credentials found in chain: could not communicate with IMDS: timeout"), SLOW_METADATA_FIX);
+    assert!(fix("no credentials found in chain: received 404 from IMDS").contains("associate-iam-instance-profile"));
 }

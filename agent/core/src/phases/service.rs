@@ -60,19 +60,25 @@ async fn last_words(ports: &Ports, unit: &str) -> Vec<String> {
 }
 
 impl UnitSeen {
-    pub async fn read(ports: &Ports, name: &str) -> Outcome<Self> {
-        let state = ports.systemd.unit(name).await?;
+    /// Only what the disk says, for where systemd may not run.
+    pub async fn on_disk(ports: &Ports, name: &str) -> Outcome<Self> {
         let mut files = Vec::new();
         for root in ["/etc", "/run", "/usr/local/lib", "/usr/lib", "/lib"] {
             files.extend(ports.files.read(&format!("{root}/systemd/system/{name}")).await?);
         }
         // A link to /dev/null reads as an empty file, and systemd takes either for a mask.
         let is_masked = files.iter().any(|file| file.bytes.is_empty());
+        let (state, jobs, log) = Default::default();
+        Ok(Self { name: name.into(), state, is_on_disk: !files.is_empty(), is_masked, jobs, log })
+    }
+
+    pub async fn read(ports: &Ports, name: &str) -> Outcome<Self> {
+        let (state, on_disk) = (ports.systemd.unit(name).await?, Self::on_disk(ports, name).await?);
         let jobs = if state.has_job { ports.systemd.jobs().await? } else { Vec::new() };
         let young = state.process.as_ref().is_none_or(|process| process.age.as_secs() < 60);
         let troubled = young && (state.restarts > 0 || state.active_state == "failed");
         let log = if troubled { last_words(ports, name).await } else { Vec::new() };
-        Ok(Self { name: name.into(), state, is_on_disk: !files.is_empty(), is_masked, jobs, log })
+        Ok(Self { state, jobs, log, ..on_disk })
     }
 
     pub fn is_stopped(&self) -> bool {

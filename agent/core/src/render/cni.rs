@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use serde_json::json;
 
 /// The newest version that both containerd 1.7 and 2.x speak.
-const VERSION: &str = "1.0.0";
+pub const VERSION: &str = "1.0.0";
 
 pub fn generate(spec: &Generated, pod_cidrs: &[IpNet], mtu: u32) -> Conflist {
     let ranges: Vec<_> = pod_cidrs.iter().map(|cidr| json!([{ "subnet": cidr }])).collect();

@@ -73,19 +73,27 @@ async fn data_volume_keeps_its_files(world: World) {
     assert_eq!(mounts(&node), ["/srv/cache"]);
 }
 
+/// Before the node is first ready, while it still follows the store.
 async fn selector_is_rewritten(world: World) {
     give_workers(&world, CACHE);
+    world.cloud(|cloud| cloud.unstore("join/token"));
     let (volume, node) = (world.cloud(|cloud| cloud.provide_extras(1, 'a').remove(0)), world.worker());
-    node.converges().await;
+    node.until(secs(60), "the mount", |_| !mounts(&node).is_empty()).await;
     world.cloud(|cloud| cloud.edit_config("role=cache", &volume));
-    applies(&node).await;
+    sleep(secs(60)).await;
+    world.cloud(|cloud| cloud.store("join/token", example::TOKEN));
+    node.converges().await;
     assert!(mounts(&node) == ["/srv/cache"] && world.cloud(|cloud| cloud.faults.count("ec2:AttachVolume")) == 1);
 }
 
 async fn selector_matches_the_root_volume(world: World) {
     give_workers(&world, CACHE);
     let (root, node) = (world.cloud(|cloud| cloud.provide_extras(1, 'a').remove(0)), world.worker());
-    world.cloud(|cloud| cloud.attach(&root, &node.id, "/dev/xvda")).unwrap();
+    world.cloud(|cloud| {
+        cloud.attach(&root, &node.id, "/dev/sdb").unwrap();
+        // Only a launch can give it this name.
+        cloud.ec2.volume(&root).attachments[0].device = "/dev/xvda".into();
+    });
     node.names(Code::DataVolumeUnavailable, &[&root]).await;
     world.cloud(|cloud| cloud.provide_extras(1, 'a'));
     node.converges().await;

@@ -29,6 +29,7 @@ macro_rules! scenarios {
 mod applying;
 mod aws;
 mod backups;
+mod baking;
 mod boot;
 mod contracts;
 mod control_plane;
@@ -68,6 +69,7 @@ fn every_code_in_the_catalogue_is_raised_and_cleared() {
         drift::ALL,
         resetting::ALL,
         backups::ALL,
+        baking::ALL,
         control_plane::ALL,
         founding::ALL,
         membership::ALL,
