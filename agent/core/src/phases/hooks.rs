@@ -115,7 +115,16 @@ impl Phase for HooksPhase {
             beaten: now,
             is_refused: false,
         });
-        if it.ask_at.is_some_and(|at| at <= now) {
+        // Out of service, a phase that is shown as skipped has not yet heard of the new stage.
+        let is_done = |state: State| state == State::Ready || (state.is_done() && *stage == Stage::InService);
+        let awaited = |began: Instant| {
+            let awaited = proof(node, stage).iter().copied().find(|phase| !is_done(self.board.state(*phase)));
+            awaited.filter(|_| !is_leaving || began.elapsed() < LEAVING_PATIENCE)
+        };
+        // The hook's name is the same at the next launch, which an old answer would complete with nothing proven.
+        let may_act = it.waiting.is_some() && (!it.is_refused || it.beaten.elapsed() >= HEARTBEAT);
+        let will_complete = may_act && awaited(it.began).is_none();
+        if will_complete || it.ask_at.is_some_and(|at| at <= now) {
             let scaled = ports.scaling.instance(&node.instance.region, &node.instance.id).await?;
             let hooks = scaled.as_ref().and_then(|scaled| hooks_at(node, stage, &scaled.state));
             let is_to_come = hooks.is_none() && (is_leaving || it.began.elapsed() < LAG);
@@ -125,12 +134,9 @@ impl Phase for HooksPhase {
         }
         let launch = it.waiting.as_ref().filter(|_| *stage == Stage::InService && !it.is_refused);
         self.board.set_hook(launch.map(|waiting| waiting.hooks.concat()));
-        // Out of service, a phase that is shown as skipped has not yet heard of the new stage.
-        let is_done = |state: State| state == State::Ready || (state.is_done() && *stage == Stage::InService);
-        let awaited = proof(node, stage).iter().copied().find(|phase| !is_done(self.board.state(*phase)));
         Ok(Seen {
             waiting: it.waiting.clone(),
-            awaited: awaited.filter(|_| !is_leaving || it.began.elapsed() < LEAVING_PATIENCE),
+            awaited: awaited(it.began),
             is_due: it.beaten.elapsed() >= HEARTBEAT,
             is_refused: it.is_refused,
         })

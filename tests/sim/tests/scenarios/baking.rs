@@ -55,7 +55,8 @@ async fn image_lacks_something(world: World) {
         assert!(report.has_errors(), "{words}");
         world.expect(&report.findings[0], code, &[words]);
     }
-    let outside = ["imds:", "s3:", "ec2:", "systemd:"].map(|service| world.cloud(|cloud| cloud.faults.count(service)));
+    let outside =
+        ["metadata:", "s3:", "ec2:", "systemd:"].map(|service| world.cloud(|cloud| cloud.faults.count(service)));
     assert_eq!(outside, [0; 4]);
 }
 

@@ -7,6 +7,7 @@ scenarios!(
     warm_member_waits,
     image_cannot_be_pulled_ahead,
     worker_returns_to_the_pool,
+    taken_from_the_pool_while_a_reply_is_lost,
     bad_rollout_stops_at_one_node,
     attaches_are_throttled_during_a_rollout,
     member_does_not_wait_for_its_load_balancer,
@@ -70,6 +71,25 @@ async fn warm_member_waits(world: World) {
         node.converges().await;
         node.terminate();
     }
+}
+
+/// The hook of the second launch has the name of the first.
+async fn taken_from_the_pool_while_a_reply_is_lost(world: World) {
+    hooked(&world);
+    world.cloud(|cloud| {
+        cloud.unstore("join/token");
+        cloud.faults.inject("autoscaling:Complete", Effect::LoseReply).once();
+    });
+    let node = launch(&world, "nodes", 'a', "Warmed:Running");
+    node.reaches("Warmed:Running", secs(30)).await;
+    world.cloud(|cloud| {
+        _ = cloud.faults.inject("metadata:", Effect::Drop(Step::Tcp)).on("target-lifecycle-state").times(6)
+    });
+    node.scale("InService", Some("launch"));
+    sleep(secs(120)).await;
+    assert_eq!(node.scaling_state(), "Pending:Wait");
+    world.cloud(|cloud| cloud.store("join/token", example::TOKEN));
+    node.reaches("InService", secs(60)).await;
 }
 
 async fn image_cannot_be_pulled_ahead(world: World) {
