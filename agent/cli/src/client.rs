@@ -11,6 +11,15 @@ use std::time::Duration;
 #[error("the daemon does not answer on {}", .0.display())]
 pub struct NoDaemon(pub PathBuf);
 
+#[derive(Debug, thiserror::Error)]
+#[error("it is running, but too slow")]
+struct Slow;
+
+/// Whether asking again makes sense: the daemon is there, and was late or refused.
+pub fn is_passing(error: &anyhow::Error) -> bool {
+    error.is::<Slow>() || !error.is::<NoDaemon>()
+}
+
 /// Where the daemon keeps its last status, for when it is dead.
 pub fn saved_status_path(socket: &Path) -> PathBuf {
     socket.with_file_name("status.json")
@@ -20,7 +29,10 @@ async fn send(socket: &Path, method: Method, route: &str, seconds: u64) -> anyho
     let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).unix_socket(socket);
     let request =
         client.timeout(Duration::from_secs(seconds)).build()?.request(method, format!("http://localhost/v1/{route}"));
-    let reply = request.send().await.map_err(|error| anyhow!("{}", anyhow::Error::from(error).root_cause()));
+    let reply = request.send().await.map_err(|error| match error.is_timeout() {
+        true => Slow.into(),
+        false => anyhow!("{}", anyhow::Error::from(error).root_cause()),
+    });
     reply.with_context(|| NoDaemon(socket.into()))
 }
 

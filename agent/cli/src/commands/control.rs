@@ -49,7 +49,7 @@ pub async fn leave(options: &Options, Leave { yes, if_powering_off, timeout }: L
     let reply = loop {
         match client::change(&options.socket, &route).await {
             // systemd is at its busiest during a shutdown, and no one is there to ask again.
-            Err(error) if if_powering_off && !error.is::<client::NoDaemon>() && began.elapsed() < timeout / 2 => {
+            Err(error) if if_powering_off && client::is_passing(&error) && began.elapsed() < timeout / 2 => {
                 sleep(Duration::from_secs(1)).await;
             }
             reply => break reply?,
@@ -59,7 +59,14 @@ pub async fn leave(options: &Options, Leave { yes, if_powering_off, timeout }: L
         return output::done(options, &["the machine is not powering off, so the node stays".into()]);
     }
     loop {
-        let status = client::status(&options.socket).await?;
+        let status = match client::status(&options.socket).await {
+            // Giving up would let the shutdown go on, and end the daemon halfway.
+            Err(error) if client::is_passing(&error) && began.elapsed() < timeout => {
+                sleep(Duration::from_secs(1)).await;
+                continue;
+            }
+            status => status?,
+        };
         let phase = status.phases.iter().find(|phase| phase.name == PhaseId::Leave.name());
         match phase.map(|phase| (phase.state, printable(&phase.detail))) {
             Some((State::Ready, detail)) => return output::done(options, &[format!("this node {detail}")]),

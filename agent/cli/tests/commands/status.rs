@@ -18,14 +18,21 @@ fn statuses() -> [Status; 2] {
 
 /// Answers with each status in turn, and then with the last one for ever.
 fn daemon(directory: &tempfile::TempDir, statuses: &[Status]) -> String {
+    serve(directory, statuses.iter().map(|status| serde_json::to_string(status).unwrap()).collect())
+}
+
+/// In place of an empty body it says nothing, until the client hangs up.
+fn serve(directory: &tempfile::TempDir, bodies: Vec<String>) -> String {
     let socket = format!("{}/agent.sock", directory.path().display());
     let listener = UnixListener::bind(&socket).unwrap();
-    let bodies: Vec<String> = statuses.iter().map(|status| serde_json::to_string(status).unwrap()).collect();
     std::thread::spawn(move || {
         for (count, stream) in listener.incoming().flatten().enumerate() {
             BufReader::new(&stream).lines().map_while(Result::ok).find(String::is_empty);
             let body = &bodies[count.min(bodies.len() - 1)];
-            write!(&stream, "HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{body}", body.len()).ok();
+            match body.is_empty() {
+                true => _ = std::io::copy(&mut &stream, &mut std::io::sink()),
+                false => _ = write!(&stream, "HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{body}", body.len()),
+            }
         }
     });
     socket
@@ -141,4 +148,21 @@ fn timings_lead_through_the_phase_that_held_the_boot_up() {
     assert_eq!((&path[0]["name"], &path[0]["started_after_seconds"]), (&"identity".into(), &0.0.into()));
     assert!(path.windows(2).all(|pair| pair[1]["waited_for"] == pair[0]["name"]));
     assert!(path.is_sorted_by_key(|phase| phase["started_after_seconds"].as_f64()));
+}
+
+#[test]
+fn leaving_outlasts_an_answer_that_never_comes() {
+    let left = agent_sim::simulate(1, async |world| {
+        let node = world.worker();
+        node.scale("Terminated", None);
+        node.until(agent_sim::secs(60), "the end of leaving", |status| {
+            status.phases.iter().any(|it| it.name == "leave" && it.state == agent_core::status::State::Ready)
+        })
+        .await
+    });
+    let directory = tempfile::tempdir().unwrap();
+    let socket =
+        serve(&directory, vec![r#"{"leaving": true}"#.into(), String::new(), serde_json::to_string(&left).unwrap()]);
+    let ran = agent(&["leave", "--yes", "--if-powering-off", "--socket", &socket], "");
+    assert_eq!((ran.code, &*ran.err), (0, ""));
 }
