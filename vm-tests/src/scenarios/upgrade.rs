@@ -44,7 +44,8 @@ fn runs(lab: &Lab, guests: &[Guest], version: &str) -> Result<()> {
         Ok(())
     })?;
     for guest in guests {
-        ensure_eq!(ready_node(lab, guest)?["status"]["nodeInfo"]["kubeletVersion"], format!("v{version}"));
+        let node = eventually(PATIENCE, "a Ready Node", || ready_node(lab, guest))?;
+        ensure_eq!(node["status"]["nodeInfo"]["kubeletVersion"], format!("v{version}"));
     }
     Ok(())
 }
@@ -58,7 +59,7 @@ fn next_minor(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
     ensure!(refusal.to_string().contains("one minor version at a time"), "{refusal}");
     lab.agent("cluster publish -").text_from(&config(KUBERNETES))?;
     for (guest, group) in guests.iter_mut().zip(GROUPS) {
-        guest.sh("agent leave --yes; not pgrep -x 'etcd|kube-apiserver'")?;
+        guest.sh("agent leave --yes --timeout 10m; not pgrep -x 'etcd|kube-apiserver'")?;
         guest.terminate(lab)?;
         *guest = Guest::launch(lab, Launch::from_image(group, 'a'))?;
         guest.converges()?;
