@@ -11,6 +11,7 @@ use std::{fmt, sync::Arc, time::Duration};
 use tokio::time::Instant;
 
 const HEARTBEAT: Duration = Duration::from_secs(25);
+const REST: Duration = Duration::from_secs(300);
 /// Termination frees the volumes too, so holding on for longer would only keep the successor waiting.
 const LEAVING_PATIENCE: Duration = Duration::from_secs(120);
 /// Auto Scaling's answers may be behind the metadata service's, but not by this much.
@@ -21,7 +22,7 @@ pub struct HooksPhase {
     transition: Option<Transition>,
 }
 
-/// What is known since the stage last changed. Once it is over, Auto Scaling is not called again.
+/// What is known since the stage last changed. Once it is over, only a warm instance calls Auto Scaling again.
 struct Transition {
     stage: Stage,
     began: Instant,
@@ -124,7 +125,9 @@ impl Phase for HooksPhase {
         // The hook's name is the same at the next launch, which an old answer would complete with nothing proven.
         let may_act = it.waiting.is_some() && (!it.is_refused || it.beaten.elapsed() >= HEARTBEAT);
         let will_complete = may_act && awaited(it.began).is_none();
-        if will_complete || it.ask_at.is_some_and(|at| at <= now) {
+        // An instance can be taken from the pool and sent back between two looks at the metadata service.
+        let may_have_missed = *stage == Stage::Warm && it.beaten.elapsed() >= REST;
+        if will_complete || may_have_missed || it.ask_at.is_some_and(|at| at <= now) {
             let scaled = ports.scaling.instance(&node.instance.region, &node.instance.id).await?;
             let hooks = scaled.as_ref().and_then(|scaled| hooks_at(node, stage, &scaled.state));
             let is_to_come = hooks.is_none() && (is_leaving || it.began.elapsed() < LAG);
@@ -184,6 +187,6 @@ impl Phase for HooksPhase {
 
     fn rest(&self) -> Duration {
         let is_over = self.transition.as_ref().is_some_and(|it| it.ask_at.is_none() && it.waiting.is_none());
-        Duration::from_secs(if is_over { 300 } else { 1 })
+        if is_over { REST } else { Duration::from_secs(1) }
     }
 }

@@ -8,6 +8,7 @@ scenarios!(
     image_cannot_be_pulled_ahead,
     worker_returns_to_the_pool,
     taken_from_the_pool_while_a_reply_is_lost,
+    trip_out_of_the_pool_goes_unseen,
     bad_rollout_stops_at_one_node,
     attaches_are_throttled_during_a_rollout,
     member_does_not_wait_for_its_load_balancer,
@@ -90,6 +91,15 @@ async fn taken_from_the_pool_while_a_reply_is_lost(world: World) {
     assert_eq!(node.scaling_state(), "Pending:Wait");
     world.cloud(|cloud| cloud.store("join/token", example::TOKEN));
     node.reaches("InService", secs(60)).await;
+}
+
+async fn trip_out_of_the_pool_goes_unseen(world: World) {
+    hooked(&world);
+    let node = launch(&world, "nodes", 'a', "Warmed:Running");
+    node.reaches("Warmed:Running", secs(30)).await;
+    sleep(secs(60)).await;
+    node.scale("Warmed:Running", Some("leave"));
+    node.reaches("Warmed:Running", secs(900)).await;
 }
 
 async fn image_cannot_be_pulled_ahead(world: World) {
