@@ -9,6 +9,7 @@ use crate::process::{Run, eventually};
 use crate::setup::{KUBERNETES, OLDER_KUBERNETES, PROGRAMS};
 use agent_sim::example;
 use anyhow::{Context, Result, ensure};
+use std::path::PathBuf;
 
 pub const SUITE: Suite<Vec<Guest>> =
     Suite { name: "upgrade", by_default: false, boot, scenarios: &[("next-minor-version", next_minor)] };
@@ -22,14 +23,19 @@ fn config(version: &str) -> String {
     example::with_one_member().replace(KUBERNETES, version) + &tuning.join("\n")
 }
 
+/// At its own pace, an emulated API server cannot take on a running cluster and answer kubeadm in time.
+fn launch(lab: &Lab, group: &str, image: Option<PathBuf>) -> Result<Guest> {
+    let launch = Launch { image, ..Launch::from_image(group, 'a') };
+    Guest::launch(lab, if lab.place.cache.kvm { launch } else { launch.slowed(2.0)? })
+}
+
 fn boot(lab: &Lab) -> Result<Vec<Guest>> {
     let older = PROGRAMS.map(|program| {
         let directory = if program.starts_with("kube-") { "/usr/local/bin" } else { "/usr/bin" };
         (format!("{directory}/{program}"), lab.place.cache.kubernetes_of(OLDER_KUBERNETES, program))
     });
     let image = Some(lab.image_with(&older)?);
-    let launch = |group: &&str| Guest::launch(lab, Launch { image: image.clone(), ..Launch::from_image(group, 'a') });
-    start(lab, &config(OLDER_KUBERNETES), || GROUPS.iter().map(launch).collect())
+    start(lab, &config(OLDER_KUBERNETES), || GROUPS.iter().map(|group| launch(lab, group, image.clone())).collect())
 }
 
 /// By the API server's account, and the store's.
@@ -59,9 +65,9 @@ fn next_minor(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
     ensure!(refusal.to_string().contains("one minor version at a time"), "{refusal}");
     lab.agent("cluster publish -").text_from(&config(KUBERNETES))?;
     for (guest, group) in guests.iter_mut().zip(GROUPS) {
-        guest.sh("agent leave --yes --timeout 10m; not pgrep -x 'etcd|kube-apiserver'")?;
+        guest.sh("agent leave --yes --timeout 5m; not pgrep -x 'etcd|kube-apiserver'")?;
         guest.terminate(lab)?;
-        *guest = Guest::launch(lab, Launch::from_image(group, 'a'))?;
+        *guest = launch(lab, group, None)?;
         guest.converges()?;
     }
     runs(lab, guests, KUBERNETES)?;
