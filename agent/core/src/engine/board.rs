@@ -204,6 +204,11 @@ impl Board {
     /// What keeps the node from being ready, on one line.
     pub(crate) fn holdup(&self, time: SystemTime) -> String {
         let status = self.status(time);
+        // A short trial can end before its cause has lasted long enough to be a finding.
+        let early = self.lock().rows.iter().find_map(|row| row.trouble.clone()).filter(|_| status.blocker().is_none());
+        if let Some(trouble) = early {
+            return format!("not ready: {}", trouble.described());
+        }
         let evidence = status.blocker().into_iter().flat_map(|finding| &finding.evidence);
         evidence.fold(status.headline(), |line, it| format!("{line}; {}: {}", it.name, it.value))
     }

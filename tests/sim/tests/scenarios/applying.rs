@@ -7,6 +7,7 @@ use agent_core::text::sha256_hex;
 scenarios!(
     good_config_is_applied,
     bad_config_is_rolled_back,
+    short_trial_still_names_the_cause,
     second_trial_keeps_the_last_good_config,
     some_changes_need_a_new_instance,
     members_restart_one_at_a_time,
@@ -27,6 +28,15 @@ async fn end_of_trial(node: &Instance) -> ConfigStatus {
         .await
         .config
         .unwrap()
+}
+
+async fn short_trial_still_names_the_cause(world: World) {
+    let node = world.worker();
+    node.converges().await;
+    add_to_workers(&world, example::BAD_FLAG);
+    node.apply_within(secs(30)).await.unwrap();
+    let why = end_of_trial(&node).await.rolled_back.unwrap();
+    assert!(why.contains("no-such-flag"), "{why}");
 }
 
 async fn good_config_is_applied(world: World) {
