@@ -252,7 +252,7 @@ pub async fn network(port: &dyn Network, api: &ApiAccess, address: &str) {
     let anonymous = ApiAccess { credential: Credential::Anonymous, ..api.clone() };
     let asked = [
         (api, "/version", 200),
-        (api, "/api/v1/nodes/any", 403),
+        (api, "/api/v1/namespaces/kube-system/secrets", 403),
         (&wrong, "/version", 401),
         (&anonymous, "/version", 200),
     ];
