@@ -33,6 +33,7 @@ pub fn command(cache: &Cache, task: &str) -> Command {
         .arg("--cache")
         .arg(&cache.root)
         .args(cache.kvm.then_some("--kvm"))
+        .args(cache.release.then_some("--release"))
         .args(["inside", task]);
     command
 }

@@ -27,6 +27,9 @@ struct Cli {
     /// Use KVM instead of software emulation. Untested
     #[arg(long, global = true)]
     kvm: bool,
+    /// Give guests the release build, which takes long to make and then shortens every scenario
+    #[arg(long, global = true)]
+    release: bool,
     /// Where images and downloads are kept [default: ~/.cache/bootstrap-agent]
     #[arg(long, global = true, value_name = "DIR")]
     cache: Option<PathBuf>,
@@ -81,7 +84,7 @@ fn main() -> std::process::ExitCode {
 }
 
 fn run(cli: Cli) -> Result<()> {
-    let cache = || Cache::open(cli.cache.clone(), cli.kvm);
+    let cache = || Cache::open(cli.cache.clone(), cli.kvm, cli.release);
     match cli.command {
         Command::Demo { simulated: true, .. } => demo::simulated(),
         Command::Demo { keep, .. } => demo::real(&cache()?, keep),

@@ -11,6 +11,9 @@ use std::path::{Path, PathBuf};
 
 /// For the hot-plug thread, and for everything else.
 const MONITORS: [u16; 2] = [4400, 4500];
+const CHEAP_TO_EMULATE: &str = "init=/usr/local/sbin/lab-init mitigations=off no_timer_check init_on_alloc=0 \
+    transparent_hugepage=never audit=0 nowatchdog norandmaps preempt=none psi=0 lsm=capability cryptomgr.notests \
+    randomize_kstack_offset=off hardened_usercopy=off cgroup.memory=nokmem,nosocket";
 
 pub struct Machine {
     pub number: u16,
@@ -70,11 +73,13 @@ impl Machine {
              -device virtio-rng-pci -serial file:{id}.console {monitors} {more_options}"
         );
         let arguments = format!(
-            "root=UUID={ROOT_UUID} rw console=ttyS0 quiet mitigations=off no_timer_check init_on_alloc=0 transparent_hugepage=never \
-             audit=0 nowatchdog norandmaps systemd.wants=lab-status.socket systemd.wants=lab-shell.service {kernel}"
+            "root=UUID={ROOT_UUID} rw console=ttyS0 quiet {CHEAP_TO_EMULATE} \
+             systemd.wants=lab-status.socket systemd.wants=lab-shell.service {kernel}"
         );
         let mut qemu = command("qemu-system-x86_64", &options);
         qemu.args(["-smbios", &format!("type=1,manufacturer=Amazon EC2,serial={uuid}"), "-append", &arguments]);
+        // The emulator looks up translated code all the time, in tables that are on its heap.
+        qemu.env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1");
         qemu.arg("-kernel").arg(place.cache.rootfs().join("vmlinuz")).arg("-initrd").arg(initrd);
         let qemu = qemu.current_dir(&place.directory).daemon(&place.path(&format!("{id}.qemu.log")))?;
         Ok((qemu, Hotplug::start(lab, id, Monitor::connect(MONITORS[0] + number)?)))

@@ -72,11 +72,19 @@ impl Launch {
 
     /// Makes the guest's clock run `factor` times slower, by overstating how fast its time stamp counter is.
     /// It then sees a faster CPU: its deadlines are met, and its periodic work costs the host less.
-    pub fn slowed(self, factor: f64) -> Result<Self> {
+    pub fn slowed(self, lab: &Lab, factor: f64) -> Result<Self> {
+        if lab.place.cache.kvm {
+            return Ok(self);
+        }
         let cpus = std::fs::read_to_string("/proc/cpuinfo")?;
         let mhz = cpus.lines().find_map(|line| line.strip_prefix("cpu MHz")?.rsplit(' ').next()?.parse::<f64>().ok());
         let khz = 1000.0 * factor * mhz.context("/proc/cpuinfo gives no clock rate")?;
-        Ok(Self { kernel: format!("tsc_early_khz={khz:.0} tsc=reliable clocksource=tsc"), ..self })
+        Ok(Self { kernel: format!("{} tsc_early_khz={khz:.0} tsc=reliable clocksource=tsc", self.kernel), ..self })
+    }
+
+    /// For suites of many boots, where cloud-init has nothing to do and would take half of each.
+    pub fn without_cloud_init(self) -> Self {
+        Self { kernel: format!("{} cloud-init=disabled", self.kernel), ..self }
     }
 }
 

@@ -30,7 +30,7 @@ fn config() -> String {
 }
 
 fn launch(lab: &Lab, target: &'static str) -> Result<Guest> {
-    Guest::launch(lab, Launch::from_image("etcd", 'a'))
+    Guest::launch(lab, Launch::from_image("etcd", 'a').without_cloud_init())
         .inspect(|it| lab.cloud.lock().scale(&it.id, target, Some("launch")))
 }
 

@@ -39,8 +39,8 @@ fn boot(lab: &Lab) -> Result<Guest> {
         std::fs::write(&file, text)?;
         files.push((path.into(), file));
     }
-    let (image, kernel) = (Some(lab.image_with(&files)?), "cloud-init=disabled".into());
-    Guest::launch(lab, Launch { image, kernel, only_ipv6: Some(OWN.parse()?), ..Launch::from_image("nodes", 'a') })
+    let (image, only_ipv6) = (Some(lab.image_with(&files)?), Some(OWN.parse()?));
+    Guest::launch(lab, Launch { image, only_ipv6, ..Launch::from_image("nodes", 'a') }.without_cloud_init())
 }
 
 fn only_ipv6(lab: &Lab, guest: &mut Guest) -> Result<()> {

@@ -41,8 +41,8 @@ const MEMBERS: [char; 3] = ['a', 'b', 'c'];
 
 fn launch(lab: &Lab, group: &str, member: char) -> Result<Guest> {
     // At their own pace, three emulated API servers on two cores miss every deadline.
-    let launch = Launch::from_image(group, member);
-    Guest::launch(lab, if group == "etcd" || lab.place.cache.kvm { launch } else { launch.slowed(3.0)? })
+    let launch = Launch::from_image(group, member).without_cloud_init();
+    Guest::launch(lab, if group == "etcd" { launch } else { launch.slowed(lab, 3.0)? })
 }
 
 /// They are in the order of their names, and were launched in the opposite one.

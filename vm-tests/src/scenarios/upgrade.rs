@@ -25,8 +25,8 @@ fn config(version: &str) -> String {
 
 /// At its own pace, an emulated API server cannot take on a running cluster and answer kubeadm in time.
 fn launch(lab: &Lab, group: &str, image: Option<PathBuf>) -> Result<Guest> {
-    let launch = Launch { image, ..Launch::from_image(group, 'a') };
-    Guest::launch(lab, if lab.place.cache.kvm { launch } else { launch.slowed(2.0)? })
+    let launch = Launch { image, ..Launch::from_image(group, 'a') }.without_cloud_init();
+    Guest::launch(lab, launch.slowed(lab, 2.0)?)
 }
 
 fn boot(lab: &Lab) -> Result<Vec<Guest>> {

@@ -10,7 +10,7 @@ pub const ARCHIVE: &str = "/opt/images.tar";
 
 /// Go is tuned as for the guest's own services.
 const ENVIRONMENT: [&str; 3] =
-    ["PATH=/usr/local/bin:/usr/sbin:/usr/bin", "GOGC=400", "GODEBUG=asyncpreemptoff=1,tlsmlkem=0"];
+    ["PATH=/usr/local/bin:/usr/sbin:/usr/bin", "GOGC=400", "GODEBUG=asyncpreemptoff=1,tlsmlkem=0,cpu.aes=off"];
 
 /// Under the names that the agent and kubeadm ask for, whatever the programs' own versions.
 pub fn archive() -> Result<Vec<u8>> {

@@ -27,7 +27,9 @@ pub fn build(cache: &Cache, deb: &Path, mirror: &str) -> Result<()> {
         command(&recipe, "").arg(&root).arg(mirror).text().map(drop)
     })?;
     let programs = ["kubelet", "kubeadm"].map(|program| cache.kubernetes(program));
+    let trim = project("vm-tests/image/trim-rootfs");
     let inputs = digest(&[
+        &trim,
         &cache.root.join("rootfs.stamp"),
         &overlay,
         deb,
@@ -45,9 +47,10 @@ pub fn build(cache: &Cache, deb: &Path, mirror: &str) -> Result<()> {
             .map(|it| cache.kubernetes(it));
         command("install", "-Ct").arg(root.join("usr/local/bin")).args(in_pods).arg(cache.coredns()).text()?;
         command("cp", "-rT").arg(&overlay).arg(&root).text()?;
+        command(&trim, "").arg(&root).text()?;
         fs::write(root.join(&containers::ARCHIVE[1..]), containers::archive()?)?;
         fs::remove_file(cache.image()).ok();
-        command("mke2fs", &format!("-q -t ext4 -U {ROOT_UUID} -d"))
+        command("mke2fs", &format!("-q -t ext4 -O ^metadata_csum -U {ROOT_UUID} -d"))
             .arg(&root)
             .arg(cache.image())
             .arg("12G")

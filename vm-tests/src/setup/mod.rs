@@ -23,18 +23,20 @@ const PROJECT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 pub struct Cache {
     pub root: PathBuf,
     pub kvm: bool,
+    /// Guests get the release build of the agent.
+    pub release: bool,
     /// Noted at the start, because building the workspace replaces the file.
     pub lab_program: PathBuf,
 }
 
 impl Cache {
-    pub fn open(root: Option<PathBuf>, kvm: bool) -> Result<Self> {
+    pub fn open(root: Option<PathBuf>, kvm: bool, release: bool) -> Result<Self> {
         let home = || std::env::home_dir().map(|home| home.join(".cache"));
         let usual =
             || Some(std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(home)?.join("bootstrap-agent"));
         let root = root.or_else(usual).context("there is no home directory; give --cache DIR")?;
         fs::create_dir_all(&root)?;
-        Ok(Self { root: root.canonicalize()?, kvm, lab_program: std::env::current_exe()? })
+        Ok(Self { root: root.canonicalize()?, kvm, release, lab_program: std::env::current_exe()? })
     }
 
     pub fn kubernetes(&self, program: &str) -> PathBuf {
@@ -50,7 +52,7 @@ impl Cache {
     }
 
     pub fn agent(&self) -> PathBuf {
-        self.lab_program.with_file_name("agent")
+        self.lab_program.with_file_name(if self.release { "../release/agent" } else { "agent" })
     }
 
     pub fn package(&self) -> PathBuf {
@@ -97,7 +99,8 @@ pub fn prepare(cache: &Cache) -> Result<()> {
     host::kubernetes(cache, KUBERNETES, &PROGRAMS)?;
     host::coredns(cache)?;
     progress("Building the agent (the first build compiles the AWS SDK, which takes minutes)");
-    cargo("build --workspace --locked").show()?;
+    let what = if cache.release { "--release --package bootstrap-agent" } else { "--workspace" };
+    cargo(&format!("build --locked {what}")).show()?;
     let deb = cache.package();
     Command::new(project("packaging/build-deb")).arg(cache.agent()).arg(&deb).env("SOURCE_DATE_EPOCH", "0").text()?;
     isolate::command(cache, "image").arg(deb).arg(host::debian_mirror()).show()
