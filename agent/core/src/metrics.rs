@@ -45,6 +45,7 @@ pub fn render(status: &Status, calls: &BTreeMap<(&str, &str), u64>, expiries: &[
         "From the agent's start until a phase was first ready.",
         by_phase(|it| it.ready_after_seconds),
     );
+    family("phase_passes_total", "Passes that have ended.", by_phase(|it| Some(it.passes as f64)));
     family("phase_retries_total", "Passes that ended in a wait or an error.", by_phase(|it| Some(it.retries as f64)));
     family("phase_changes_total", "Changes made.", by_phase(|it| Some(it.changes as f64)));
     family(

@@ -86,6 +86,9 @@ pub struct PhaseStatus {
     /// Changes made, and passes that ended in a wait or an error, since the agent started.
     pub changes: u64,
     pub retries: u64,
+    /// All its passes since then. A count that stands still shows a phase that hangs.
+    #[serde(default)]
+    pub passes: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use crate::command;
 use agent_core::fault::Fault;
 use agent_core::ports::{INPUTS_VARIABLE, Job, Outcome, Process, Systemd, Unit, Verb};
 use async_trait::async_trait;
-use futures_util::StreamExt;
+use futures_util::{StreamExt, try_join};
 use nix::time::{ClockId, clock_gettime};
 use std::time::Duration;
 use tokio::sync::Mutex;
@@ -89,31 +89,39 @@ impl Systemd for SystemBus {
         self.call("inspect", name, |manager| async move {
             let (connection, path) = (manager.inner().connection(), manager.load_unit(name.into()).await?);
             let unit = unit_at(connection, path.clone()).await?;
-            let common = Unit {
-                load_state: unit.load_state().await?,
-                // The unit's own property is cached until the next reload. This call reads the disk.
-                file_state: match manager.get_unit_file_state(name.into()).await {
-                    Err(error) if is_refusal(&error) => String::new(),
-                    state => state?,
-                },
-                needs_reload: unit.need_daemon_reload().await?,
-                has_job: unit.job().await?.0 != 0,
-                active_state: unit.active_state().await?,
-                sub_state: unit.sub_state().await?,
-                ..Unit::default()
+            // The unit's own property is cached until the next reload. This call reads the disk.
+            let file_state = async {
+                match manager.get_unit_file_state(name.into()).await {
+                    Err(error) if is_refusal(&error) => Ok(String::new()),
+                    state => state,
+                }
             };
+            // Sent together, the questions wake the bus and systemd once and not once each.
+            let (load_state, file_state, needs_reload, (job, _), active_state, sub_state) = try_join!(
+                unit.load_state(),
+                file_state,
+                unit.need_daemon_reload(),
+                unit.job(),
+                unit.active_state(),
+                unit.sub_state()
+            )?;
+            let has_job = job != 0;
+            let common =
+                Unit { load_state, file_state, needs_reload, has_job, active_state, sub_state, ..Unit::default() };
             if !name.ends_with(".service") {
                 return Ok(common);
             }
             let service =
                 ServiceProxy::builder(connection).path(path).cache_properties(CacheProperties::No).build().await?;
-            Ok(Unit {
-                loaded_inputs: inputs(service.environment().await?.iter().map(String::as_str)),
-                result: service.result().await?,
-                restarts: service.n_restarts().await?,
-                process: process(service.main_pid().await?, service.exec_main_start_timestamp_monotonic().await?).await,
-                ..common
-            })
+            let (environment, result, restarts, pid, started) = try_join!(
+                service.environment(),
+                service.result(),
+                service.n_restarts(),
+                service.main_pid(),
+                service.exec_main_start_timestamp_monotonic()
+            )?;
+            let loaded_inputs = inputs(environment.iter().map(String::as_str));
+            Ok(Unit { loaded_inputs, result, restarts, process: process(pid, started).await, ..common })
         })
         .await
     }

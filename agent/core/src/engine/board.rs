@@ -55,6 +55,7 @@ struct Row {
     attempts: u64,
     changes: u64,
     retries: u64,
+    passes: u64,
     hinted: bool,
     is_changing: bool,
 }
@@ -170,6 +171,10 @@ impl Board {
         self.lock().rows[phase as usize].state
     }
 
+    pub(super) fn count_pass(&self, phase: PhaseId) {
+        self.lock().rows[phase as usize].passes += 1;
+    }
+
     pub(super) fn set_changing(&self, phase: PhaseId, is_changing: bool) {
         self.lock().rows[phase as usize].is_changing = is_changing;
     }
@@ -271,6 +276,7 @@ impl Row {
             attempts: 0,
             changes: 0,
             retries: 0,
+            passes: 0,
             hinted: false,
             is_changing: false,
         }
@@ -409,6 +415,7 @@ impl Row {
             ready_after_seconds: self.first_ready.map(seconds),
             changes: self.changes,
             retries: self.retries,
+            passes: self.passes,
         }
     }
 }

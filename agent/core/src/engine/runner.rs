@@ -121,6 +121,7 @@ impl<P: Phase> Runner<P> {
             tokio::task::yield_now().await;
             self.board.take_hint(P::ID);
             let due = Instant::now() + self.pass(input).await;
+            self.board.count_pass(P::ID);
             while self.is_current(input) && !self.board.take_hint(P::ID) {
                 tokio::select! {
                     biased;

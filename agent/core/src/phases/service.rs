@@ -1,4 +1,4 @@
-//! Bringing a systemd service to run with its rendered files: write, reload, enable, start, check.
+//! Bringing a systemd service to run with its rendered files: write, enable, reload, start, check.
 
 use super::files;
 use crate::finding::{Code, Finding};
@@ -156,7 +156,9 @@ pub fn changes(service: &Service, seen: &Seen, stopping: bool) -> Result<Vec<Act
         acts.push(Act::Reload);
     }
     if seen.unit.needs_enabling() {
-        acts.push(Act::Enable(service.unit));
+        // Where systemd knows the unit, enabling comes first, and one reload then serves for both.
+        let place = if unit.load_state == "loaded" { seen.stale_files.len() } else { acts.len() };
+        acts.insert(place, Act::Enable(service.unit));
     }
     acts.extend(run.map(|verb| Act::Run(verb, service.unit)));
     // With our files in place and loaded, another reload would change nothing.

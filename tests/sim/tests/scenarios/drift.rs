@@ -5,6 +5,7 @@ use agent_sim::machine::Machine;
 
 scenarios!(
     only_what_drifted_is_touched,
+    one_reload_serves_for_enabling_too,
     another_writer_keeps_editing,
     operator_pauses,
     pause_ends_by_itself,
@@ -39,6 +40,26 @@ async fn only_what_drifted_is_touched(world: World) {
         );
         assert!(node.is_ready());
     }
+}
+
+async fn one_reload_serves_for_enabling_too(world: World) {
+    const DROP_IN: &str = "/etc/systemd/system/containerd.service.d/90-bootstrap-agent.conf";
+    let node = world.worker();
+    node.converges().await;
+    changes(&world);
+    node.machine(|machine| {
+        machine.files.remove(DROP_IN);
+        machine.service("containerd.service").enabled = false;
+        machine.reload();
+    });
+    let passes = || node.status().phases.iter().find(|it| it.name == "runtime").unwrap().passes;
+    let before = passes();
+    sleep(secs(60)).await;
+    assert_eq!(
+        changes(&world),
+        [&format!("files:Write {DROP_IN}"), "systemd:Enable containerd.service", "systemd:Reload "]
+    );
+    assert!((4..=6).contains(&(passes() - before)), "each change takes a pass, and so does each look");
 }
 
 async fn another_writer_keeps_editing(world: World) {
