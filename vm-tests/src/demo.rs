@@ -50,7 +50,7 @@ pub fn simulated() -> Result<()> {
 
 pub fn real(cache: &Cache, keep: bool) -> Result<()> {
     let _lock = cache.lock()?;
-    setup::prepare(cache)?;
+    setup::prepare(cache, false)?;
     let logs = || format!("the demo's logs are in {}", cache.run_directory("demo").display());
     isolate::command(cache, "demo").args(keep.then_some("--keep")).show().with_context(logs)
 }
@@ -112,7 +112,11 @@ fn beside_demo(cache: &Cache) -> Result<Command> {
 pub fn shell(cache: &Cache, words: &[String]) -> Result<()> {
     let mut command = beside_demo(cache)?;
     match words {
-        [] => command.arg(cache.rootfs().join("usr/bin/busybox")).args(["telnet", FIRST_GUEST]).status().map(drop)?,
+        [] => command
+            .arg(cache.rootfs(setup::Debian::Trixie).join("usr/bin/busybox"))
+            .args(["telnet", FIRST_GUEST])
+            .status()
+            .map(drop)?,
         _ => command.arg(&cache.lab_program).args(["in-guest", &words.join(" ")]).show()?,
     }
     Ok(())

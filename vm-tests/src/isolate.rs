@@ -2,7 +2,7 @@
 //! and removes their network and mounts, so nothing outlives a run, however that run ends.
 
 use crate::process::as_root;
-use crate::setup::{self, Cache};
+use crate::setup::{self, Cache, Debian};
 use crate::{demo, scenarios};
 use anyhow::{Result, ensure};
 use std::process::Command;
@@ -12,6 +12,8 @@ pub enum Task {
     Image {
         deb: std::path::PathBuf,
         mirror: String,
+        #[arg(long)]
+        other_platforms: bool,
     },
     Demo {
         #[arg(long)]
@@ -20,6 +22,10 @@ pub enum Task {
     Suite {
         name: String,
         only: Vec<String>,
+    },
+    Bench {
+        part: crate::bench::Part,
+        rounds: u8,
     },
 }
 
@@ -46,6 +52,7 @@ pub fn inside(cache: &Cache, task: &Task) -> Result<()> {
         Task::Image { .. } => None,
         Task::Demo { .. } => Some(cache.run_directory("demo")),
         Task::Suite { name, .. } => Some(cache.run_directory(name)),
+        Task::Bench { part, .. } => Some(cache.run_directory(&part.run_name())),
     };
     std::thread::spawn(move || {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
@@ -55,8 +62,12 @@ pub fn inside(cache: &Cache, task: &Task) -> Result<()> {
         }
     });
     match task {
-        Task::Image { deb, mirror } => setup::image::build(cache, deb, mirror),
+        Task::Image { deb, mirror, other_platforms } => {
+            setup::image::build(cache, Debian::Trixie, deb, mirror)?;
+            if *other_platforms { setup::image::build_other_platforms(cache, deb, mirror) } else { Ok(()) }
+        }
         Task::Demo { keep } => demo::play(cache, *keep),
         Task::Suite { name, only } => scenarios::play(cache, name, only),
+        Task::Bench { part, rounds } => part.measure(cache, *rounds),
     }
 }

@@ -5,7 +5,7 @@ use crate::control_plane::ControlPlane;
 use crate::dns::Dns;
 use crate::guest::Guest;
 use crate::process::{Daemon, Run, command};
-use crate::setup::Cache;
+use crate::setup::{Cache, Debian};
 use agent_sim::cloud::{Cloud, OPERATOR, REGION};
 use agent_sim::example;
 use anyhow::Result;
@@ -62,7 +62,7 @@ impl Place<'_> {
     /// A program of the guests' Debian tree, run on the host. It sees the lab's directory as `/run`.
     pub fn tool(&self, words: &str) -> Command {
         let mut tool = Command::new("chroot");
-        tool.arg(self.cache.rootfs()).args(words.split_whitespace());
+        tool.arg(self.cache.rootfs(Debian::Trixie)).args(words.split_whitespace());
         tool
     }
 }
@@ -85,8 +85,8 @@ impl<'a> Lab<'a> {
         let place = Place { cache, directory: cache.run_directory(name) };
         fs::remove_dir_all(&place.directory).ok();
         fs::create_dir_all(place.path("disks"))?;
-        command("mount", "--bind").arg(&place.directory).arg(cache.rootfs().join("run")).text()?;
-        command("mount", "--bind /dev").arg(cache.rootfs().join("dev")).text()?;
+        command("mount", "--bind").arg(&place.directory).arg(cache.rootfs(Debian::Trixie).join("run")).text()?;
+        command("mount", "--bind /dev").arg(cache.rootfs(Debian::Trixie).join("dev")).text()?;
         let addresses = [GATEWAY, RESOLVER, PARENT_SERVER, ROUTE53_SERVER, METADATA]
             .map(|ip| format!("address add {ip}/16 dev {BRIDGE}\n"));
         // With a fixed MAC address, the bridge does not change its own as guests come and go.
@@ -121,7 +121,7 @@ impl<'a> Lab<'a> {
     /// The guests' image with other files in it, each a path there and a file here.
     pub fn image_with(&self, files: &[(String, PathBuf)]) -> Result<PathBuf> {
         let image = self.place.path("disks/altered.img");
-        command("cp", "--sparse=always").arg(self.place.cache.image()).arg(&image).text()?;
+        command("cp", "--sparse=always").arg(self.place.cache.image(Debian::Trixie)).arg(&image).text()?;
         let replace = |(path, file): &(String, PathBuf)| {
             let (directory, name) = path.rsplit_once('/').unwrap_or_default();
             format!("cd {directory}\nrm {name}\nwrite {file:?} {name}\n")

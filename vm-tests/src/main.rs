@@ -1,6 +1,7 @@
 //! `cargo lab`: real guests, booted in QEMU beside a local cloud, in a network namespace of their own.
 
 mod aws;
+mod bench;
 mod contracts;
 mod control_plane;
 mod demo;
@@ -50,6 +51,8 @@ enum Command {
     },
     /// Run the tests that need no guest, then the main guest scenarios
     Test(runner::Selection),
+    /// Measure the release build beside `kubeadm join` and the floors. Nothing else should run meanwhile
+    Bench(bench::Selection),
     /// List the guest scenarios
     List,
     /// Open a root shell on the control-plane node of `demo --keep`, or run one command there
@@ -89,6 +92,7 @@ fn run(cli: Cli) -> Result<()> {
         Command::Demo { simulated: true, .. } => demo::simulated(),
         Command::Demo { keep, .. } => demo::real(&cache()?, keep),
         Command::Test(ref selection) => runner::test(&cache()?, selection),
+        Command::Bench(ref selection) => bench::run(&Cache { release: true, ..cache()? }, selection),
         Command::List => runner::list(),
         Command::Shell { ref command } => demo::shell(&cache()?, command),
         Command::Kubectl { ref arguments } => demo::kubectl(&cache()?, arguments),

@@ -3,7 +3,7 @@
 use crate::isolate;
 use crate::process::{Run, progress};
 use crate::scenarios::{AnySuite, SUITES};
-use crate::setup::{self, Cache};
+use crate::setup::{self, Cache, Debian};
 use anyhow::{Context, Result, ensure};
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -48,9 +48,10 @@ pub fn test(cache: &Cache, selection: &Selection) -> Result<()> {
             setup::cargo("sim").arg(proof).show()?;
         }
     }
-    setup::prepare(cache)?;
+    let is_for_another_platform = |name: &String| ["debian-12", "containerd-2"].iter().any(|it| name.starts_with(it));
+    setup::prepare(cache, selection.all || selection.names.iter().any(is_for_another_platform))?;
 
-    let build = setup::digest(&[&cache.root.join("guest.stamp"), &cache.lab_program])?;
+    let build = setup::digest(&[&setup::image::stamp(cache, Debian::Trixie), &cache.lab_program])?;
     let record = cache.root.join("passed");
     let earlier = fs::read_to_string(&record)
         .ok()

@@ -4,6 +4,7 @@ use super::hotplug::{self, Hotplug};
 use super::monitor::Monitor;
 use crate::lab::{BRIDGE, Lab, MTU};
 use crate::process::{Daemon, Run, command, eventually};
+use crate::setup::Debian;
 use crate::setup::image::ROOT_UUID;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
@@ -17,6 +18,7 @@ const CHEAP_TO_EMULATE: &str = "init=/usr/local/sbin/lab-init mitigations=off no
 
 pub struct Machine {
     pub number: u16,
+    pub debian: Debian,
     pub id: String,
     pub mac: String,
     /// More arguments for the kernel.
@@ -40,14 +42,14 @@ impl Machine {
         command("ip", "-batch -")
             .text_from(&format!("tuntap add {tap} mode tap\nlink set {tap} master {BRIDGE} mtu {MTU} up\n"))?;
         if self.can_be_saved {
-            let kernel = std::fs::read_link(lab.place.cache.rootfs().join("vmlinuz"))?.display().to_string();
+            let kernel = std::fs::read_link(lab.place.cache.rootfs(self.debian).join("vmlinuz"))?.display().to_string();
             let release = kernel.split_once("vmlinuz-").unwrap_or_default().1;
             let options = "--auto-modules=no --microcode=no --include-modules=virtio_blk";
             lab.place.tool(&format!("mktirfs {options} -o /run/disks/{}.initrd {release}", self.id)).text()?;
         }
         match disk_of {
             Some(other) => self.new_root_disk(lab, "qcow2", &lab.place.path(&format!("disks/{other}.qcow2"))),
-            None => self.new_root_disk(lab, "raw", image.unwrap_or(&lab.place.cache.image())),
+            None => self.new_root_disk(lab, "raw", image.unwrap_or(&lab.place.cache.image(self.debian))),
         }
     }
 
@@ -64,7 +66,7 @@ impl Machine {
             MONITORS.map(|first| format!("-qmp tcp:127.0.0.1:{},server=on,wait=off", first + number)).join(" ");
         let (root, initrd) = match self.can_be_saved {
             true => ("cache=writeback -device virtio-blk-pci", self.file(lab, "initrd")),
-            false => ("cache=unsafe -device nvme", place.cache.rootfs().join("initrd.img")),
+            false => ("cache=unsafe -device nvme", place.cache.rootfs(self.debian).join("initrd.img")),
         };
         let options = format!(
             "-nodefaults -display none -M q35 -accel {processors} -m 3072 -uuid {uuid} \
@@ -80,7 +82,7 @@ impl Machine {
         qemu.args(["-smbios", &format!("type=1,manufacturer=Amazon EC2,serial={uuid}"), "-append", &arguments]);
         // The emulator looks up translated code all the time, in tables that are on its heap.
         qemu.env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1");
-        qemu.arg("-kernel").arg(place.cache.rootfs().join("vmlinuz")).arg("-initrd").arg(initrd);
+        qemu.arg("-kernel").arg(place.cache.rootfs(self.debian).join("vmlinuz")).arg("-initrd").arg(initrd);
         let qemu = qemu.current_dir(&place.directory).daemon(&place.path(&format!("{id}.qemu.log")))?;
         Ok((qemu, Hotplug::start(lab, id, Monitor::connect(MONITORS[0] + number)?)))
     }

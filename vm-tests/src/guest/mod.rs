@@ -9,6 +9,7 @@ pub use hotplug::Wiring;
 
 use crate::lab::{GATEWAY, Lab};
 use crate::process::{Daemon, eventually};
+use crate::setup::Debian;
 use agent_core::finding::Code;
 use agent_core::status::{FindingStatus, Status};
 use agent_sim::cloud::Ec2Instance;
@@ -26,6 +27,7 @@ pub const PATIENCE: u64 = 720;
 
 pub struct Launch {
     pub zone: char,
+    pub debian: Debian,
     pub user_data: Option<Vec<u8>>,
     /// Whether the image has the agent's unit enabled.
     pub unit_enabled: bool,
@@ -43,6 +45,7 @@ impl Default for Launch {
     fn default() -> Self {
         Self {
             zone: 'a',
+            debian: Debian::default(),
             user_data: None,
             unit_enabled: false,
             kernel: String::new(),
@@ -110,7 +113,8 @@ impl Guest {
         let enabled = if launch.unit_enabled { "systemd.wants=bootstrap-agent.service" } else { "" };
         let images = if lab.control_plane.is_none() { "systemd.wants=lab-images.service" } else { "" };
         let kernel = format!("{enabled} {images} {}", launch.kernel);
-        let machine = Machine { number, id: id.clone(), mac, kernel, can_be_saved: launch.can_be_saved };
+        let machine =
+            Machine { number, debian: launch.debian, id: id.clone(), mac, kernel, can_be_saved: launch.can_be_saved };
         machine.build(lab, launch.disk_of.as_deref(), launch.image.as_deref())?;
         let (qemu, hotplug) = machine.power_on(lab, "")?;
         let reached_at = launch.only_ipv6.map_or(ipv4.into(), IpAddr::from);
@@ -205,12 +209,17 @@ impl Guest {
     }
 
     pub fn status(&self) -> Result<Status> {
+        Ok(serde_json::from_str(&self.ask_agent("GET /v1/status")?)?)
+    }
+
+    /// The body of the answer to a method and a path, which reach the agent's socket as root's.
+    pub fn ask_agent(&self, request: &str) -> Result<String> {
         let (mut stream, mut reply) =
             (TcpStream::connect_timeout(&(self.reached_at, 2223).into(), Duration::from_secs(3))?, String::new());
         stream.set_read_timeout(Some(Duration::from_secs(30)))?;
-        stream.write_all(b"GET /v1/status HTTP/1.0\r\n\r\n")?;
+        stream.write_all(format!("{request} HTTP/1.0\r\n\r\n").as_bytes())?;
         stream.read_to_string(&mut reply)?;
-        Ok(serde_json::from_str(reply.split_once("\r\n\r\n").context("the agent does not answer")?.1)?)
+        Ok(reply.split_once("\r\n\r\n").context("the agent does not answer")?.1.into())
     }
 
     pub fn until(&self, what: &str, mut test: impl FnMut(&Status) -> bool) -> Result<Status> {

@@ -21,8 +21,10 @@ pub const SUITE: Suite = Suite {
     ],
 };
 
-/// What kubeadm's packages and its installation guide do, and then the join.
-const JOIN: &str = r#"
+pub const CONFLIST: &str = r#"{"cniVersion": "1.0.0", "name": "mine", "plugins": [{"type": "ptp", "ipam": {"type": "host-local", "subnet": "100.96.0.0/24"}}]}"#;
+
+/// What kubeadm's packages and its installation guide do.
+const PREPARE: &str = r#"
 modprobe br_netfilter; sysctl -q net.ipv4.ip_forward=1
 containerd config default | sed 's/SystemdCgroup = false/SystemdCgroup = true/' > /etc/containerd/config.toml
 cat > /usr/lib/systemd/system/kubelet.service <<'END'
@@ -35,15 +37,18 @@ Restart=always
 WantedBy=multi-user.target
 END
 mkdir -p /etc/cni/net.d
-echo '{"cniVersion": "1.0.0", "name": "mine", "plugins": [{"type": "ptp", "ipam": {"type": "host-local", "subnet": "100.96.0.0/24"}}]}' \
-  > /etc/cni/net.d/10-mine.conflist
-systemctl enable kubelet; systemctl restart containerd
-kubeadm join --discovery-token-unsafe-skip-ca-verification --ignore-preflight-errors=SystemVerification"#;
+systemctl enable kubelet; systemctl restart containerd"#;
+
+pub fn join_script(token: &str, endpoint: &str) -> String {
+    let options = "--discovery-token-unsafe-skip-ca-verification --ignore-preflight-errors=SystemVerification";
+    let network = format!("echo '{CONFLIST}' > /etc/cni/net.d/10-mine.conflist");
+    format!("{PREPARE}\n{network}\nkubeadm join {options} --token {token} {endpoint}")
+}
 
 pub fn join(lab: &Lab, token: &str, endpoint: &str) -> Result<Guest> {
     let guest = Guest::launch(lab, Launch::default())?;
     eventually(PATIENCE, "cloud-init", || guest.sh("systemctl is-active cloud-final"))?;
-    guest.sh(&format!("{JOIN} --token {token} {endpoint}")).map(|_| guest)
+    guest.sh(&join_script(token, endpoint)).map(|_| guest)
 }
 
 fn boot(lab: &Lab) -> Result<Guest> {

@@ -7,10 +7,11 @@ mod extras;
 #[expect(clippy::ptr_arg, reason = "as for `cluster`")]
 mod handover;
 mod ipv6;
-mod kubeadm;
+pub mod kubeadm;
 mod life;
 mod member;
 mod network_add_on;
+mod platforms;
 mod power;
 #[expect(clippy::ptr_arg, reason = "as for `cluster`")]
 mod quorum;
@@ -79,6 +80,8 @@ pub const SUITES: &[&dyn AnySuite] = &[
     &volumes::SUITE,
     &worker::SUITE,
     &ipv6::SUITE,
+    &platforms::DEBIAN_12,
+    &platforms::CONTAINERD_2,
     &cluster::SUITE,
     &handover::SUITE,
     &upgrade::SUITE,

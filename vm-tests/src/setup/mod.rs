@@ -20,6 +20,24 @@ pub const PROGRAMS: [&str; 7] =
     ["kube-apiserver", "kube-controller-manager", "kube-proxy", "kube-scheduler", "kubeadm", "kubectl", "kubelet"];
 const PROJECT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Debian {
+    /// 12
+    Bookworm,
+    /// 13
+    #[default]
+    Trixie,
+}
+
+impl Debian {
+    pub fn suite(self) -> &'static str {
+        match self {
+            Self::Bookworm => "bookworm",
+            Self::Trixie => "trixie",
+        }
+    }
+}
+
 pub struct Cache {
     pub root: PathBuf,
     pub kvm: bool,
@@ -59,12 +77,16 @@ impl Cache {
         self.root.join("bootstrap-agent.deb")
     }
 
-    pub fn rootfs(&self) -> PathBuf {
-        self.root.join("rootfs")
+    pub fn containerd_2(&self) -> PathBuf {
+        self.root.join("containerd-2")
     }
 
-    pub fn image(&self) -> PathBuf {
-        self.root.join("guest.img")
+    pub fn rootfs(&self, debian: Debian) -> PathBuf {
+        self.root.join(debian.suite())
+    }
+
+    pub fn image(&self, debian: Debian) -> PathBuf {
+        self.rootfs(debian).with_extension("img")
     }
 
     /// Holds a run's disks while it lasts, and its logs until the next run of that name.
@@ -93,8 +115,8 @@ pub fn cargo(words: &str) -> Command {
     cargo
 }
 
-/// Makes the guest image current.
-pub fn prepare(cache: &Cache) -> Result<()> {
+/// Makes the guest image current, and with `other_platforms` those that few suites need.
+pub fn prepare(cache: &Cache, other_platforms: bool) -> Result<()> {
     host::packages()?;
     host::kubernetes(cache, KUBERNETES, &PROGRAMS)?;
     host::coredns(cache)?;
@@ -103,7 +125,11 @@ pub fn prepare(cache: &Cache) -> Result<()> {
     cargo(&format!("build --locked {what}")).show()?;
     let deb = cache.package();
     Command::new(project("packaging/build-deb")).arg(cache.agent()).arg(&deb).env("SOURCE_DATE_EPOCH", "0").text()?;
-    isolate::command(cache, "image").arg(deb).arg(host::debian_mirror()).show()
+    isolate::command(cache, "image")
+        .arg(deb)
+        .arg(host::debian_mirror())
+        .args(other_platforms.then_some("--other-platforms"))
+        .show()
 }
 
 fn project(path: &str) -> PathBuf {

@@ -1,0 +1,62 @@
+//! Samples, and how they are printed.
+
+#[derive(Default)]
+pub struct Seconds(Vec<f64>);
+
+impl Seconds {
+    pub fn add(&mut self, sample: f64) {
+        self.0.push(sample);
+        self.0.sort_by(f64::total_cmp);
+    }
+
+    fn median(&self) -> f64 {
+        let at = |index: usize| self.0.get(index).copied().unwrap_or(f64::NAN);
+        at(self.0.len().saturating_sub(1) / 2).midpoint(at(self.0.len() / 2))
+    }
+
+    fn describe(&self) -> String {
+        let [least, most] = [self.0.first(), self.0.last()].map(|it| it.copied().unwrap_or(f64::NAN));
+        format!("{:.2} s ({least:.2} to {most:.2}, {} runs)", self.median(), self.0.len())
+    }
+
+    pub fn print(&self, name: &str) {
+        row(name, &self.describe());
+    }
+
+    pub fn print_against(&self, name: &str, limit: f64) {
+        row(name, &format!("{}; {}", self.describe(), verdict(self.median(), limit, " s")));
+    }
+
+    /// For the other side of a comparison.
+    pub fn print_beside(&self, name: &str, agent: &Self, limit: f64) {
+        let ratio = agent.median() / self.median();
+        row(
+            name,
+            &format!("{}; the agent takes {ratio:.2} times that; {}", self.describe(), verdict(ratio, limit, "")),
+        );
+    }
+}
+
+pub fn row(name: &str, text: &str) {
+    println!("{name:<36} {text}");
+}
+
+pub fn verdict(value: f64, limit: f64, unit: &str) -> String {
+    format!("target {limit}{unit}: {}", if value <= limit { "met" } else { "MISSED" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn medians_and_verdicts() {
+        let mut seconds = Seconds::default();
+        assert_eq!(verdict(seconds.median(), 1.0, ""), "target 1: MISSED");
+        [9.0, 1.0, 2.0].into_iter().for_each(|sample| seconds.add(sample));
+        assert_eq!(seconds.describe(), "2.00 s (1.00 to 9.00, 3 runs)");
+        seconds.add(3.0);
+        assert_eq!(verdict(seconds.median(), 2.5, " s"), "target 2.5 s: met");
+        assert_eq!(verdict(seconds.median(), 2.4, " s"), "target 2.4 s: MISSED");
+    }
+}
