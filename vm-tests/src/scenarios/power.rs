@@ -67,8 +67,8 @@ struct Cuts<'a> {
 }
 
 enum Moment {
-    Never,
     After(Duration),
+    AfterConverging(Duration),
     /// After the first write to one of the volumes.
     IntoTheFormat(usize, Duration),
 }
@@ -80,12 +80,15 @@ impl<'a> Cuts<'a> {
 
     fn run(mut self, count: usize) -> Result<()> {
         let (mut random, mut cut_short, mut kept) = (fastrand::Rng::with_seed(1), 0, 0);
-        let (whole_boot, _) = self.first_boot(&Moment::Never)?;
+        let (whole_boot, _) = self.first_boot(&Moment::AfterConverging(Duration::ZERO))?;
         for number in 0..count {
             // A format is too short for chance alone to hit. The other cuts are spread over the boot and a little beyond.
+            let share = 1.4 * (number as f64 + random.f64()) / count as f64;
             let moment = match number % 3 {
                 0 => Moment::IntoTheFormat(number % self.etcd_clusters.len(), Duration::from_millis(random.u64(..150))),
-                _ => Moment::After(whole_boot.mul_f64(1.4 * (number as f64 + random.f64()) / count as f64)),
+                _ if share < 1.0 => Moment::After(whole_boot.mul_f64(share)),
+                // On a machine that has got busier, no fixed time is sure to come after the first write.
+                _ => Moment::AfterConverging(whole_boot.mul_f64(share - 1.0)),
             };
             let (lasted, data) = self.first_boot(&moment)?;
             let half_made = self.half_made()?;
@@ -135,8 +138,8 @@ impl<'a> Cuts<'a> {
         let mut boot = || {
             let started = Instant::now();
             match moment {
-                Moment::Never => drop(self.guest.converges()?),
                 Moment::After(time) => std::thread::sleep(*time),
+                Moment::AfterConverging(time) => self.guest.converges().map(|_| std::thread::sleep(*time))?,
                 Moment::IntoTheFormat(volume, time) => {
                     while !disks::is_written(&files[*volume])? {
                         ensure!(started.elapsed().as_secs() < PATIENCE, "no format began");
