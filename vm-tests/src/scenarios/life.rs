@@ -145,9 +145,10 @@ fn package(lab: &Lab, guest: &mut Guest) -> Result<()> {
     std::fs::write(lab.place.path("timings.txt"), timings)?;
     let report = guest.sh("not agent doctor --image")?;
     ensure!(report.starts_with("error[image-not-clean]") && report.contains(paths::KUBECONFIG), "{report}");
+    // systemd and the CNI plugins keep files of their own under our name, until the reboot.
     let left = guest.sh("agent reset --yes &> /dev/null; rm -r /etc/bootstrap-agent
         systemd-run --quiet --wait --pipe dpkg --purge bootstrap-agent > /dev/null
-        find /etc /usr /var /opt /run -xdev -path /run/systemd -prune -o -name '*bootstrap-agent*' -print")?;
+        find /etc /usr /var /opt /run -xdev -path /run/systemd -prune -o -path /run/cni -prune -o -name '*bootstrap-agent*' -print")?;
     ensure_eq!(left, "");
     guest.upload(&lab.place.cache.package(), "/root/agent.deb")?;
     let report = guest.sh("systemd-run --quiet --wait --pipe dpkg -i /root/agent.deb > /dev/null
