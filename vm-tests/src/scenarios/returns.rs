@@ -28,6 +28,7 @@ pub const SUITE: Suite = Suite {
 };
 
 /// The kernel is told to reset at once, when the half-made file appears and when the final name does.
+/// The watcher has real-time priority, or the whole write could fall into one of the agent's time slices.
 fn cut_while_writing(lab: &Lab, guest: &mut Guest) -> Result<()> {
     let (config, half_made) = (paths::CNI_CONFIG, paths::CNI_CONFIG.replace("/10-", "/.10-") + ".agent-new");
     guest.converges()?;
@@ -35,7 +36,8 @@ fn cut_while_writing(lab: &Lab, guest: &mut Guest) -> Result<()> {
     for sign in [&half_made, config] {
         guest.reboot_by(&format!(
             "systemctl stop bootstrap-agent; ln -s /dev/null /etc/systemd/system/bootstrap-agent.service; rm {config}; sync
-             (until [ -e {sign} ]; do :; done; echo b > /proc/sysrq-trigger) &> /dev/null &
+             chrt --fifo 1 bash -c 'exec 9<> <(:); until [ -e {sign} ]; do read -t 0.001 -u 9; done
+                                    echo b > /proc/sysrq-trigger' &> /dev/null &
              systemd-run --quiet -p EnvironmentFile={} agent run",
             paths::ENVIRONMENT
         ))?;
