@@ -16,6 +16,7 @@ use agent_sim::cloud::Ec2Instance;
 use anyhow::{Context, Result, ensure};
 use hotplug::Hotplug;
 use machine::Machine;
+use nix::sys::socket::{setsockopt, sockopt};
 use std::io::{Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
@@ -259,6 +260,10 @@ impl Guest {
 pub fn run_script(address: IpAddr, script: &str) -> Result<(i32, String)> {
     let mut stream = TcpStream::connect_timeout(&(address, 2222).into(), Duration::from_secs(3))?;
     stream.set_read_timeout(Some(Duration::from_secs(PATIENCE)))?;
+    // A guest that was reset in the middle of a script says so only when it is asked.
+    setsockopt(&stream, sockopt::KeepAlive, &true)?;
+    setsockopt(&stream, sockopt::TcpKeepIdle, &10)?;
+    setsockopt(&stream, sockopt::TcpKeepInterval, &10)?;
     write!(
         stream,
         "not() {{ ! \"$@\"; }}\n(set -eo pipefail\n{script}\n) </dev/null 2>&1\nprintf '\\nexit code %d' $?\n"
