@@ -64,7 +64,7 @@ pub fn build(cache: &Cache, debian: Debian, deb: &Path, mirror: &str) -> Result<
         command(&trim, "").arg(&root).text()?;
         fs::write(root.join(&containers::ARCHIVE[1..]), containers::archive()?)?;
         fs::remove_file(cache.image(debian)).ok();
-        command("mke2fs", &format!("-q -t ext4 -O ^metadata_csum -U {ROOT_UUID} -d"))
+        command("mke2fs", &format!("-q -t ext4 -U {ROOT_UUID} -d"))
             .arg(&root)
             .arg(cache.image(debian))
             .arg("12G")
