@@ -74,6 +74,14 @@ impl Ec2 for Aws {
         Ok(instances)
     }
 
+    async fn assign_ipv6_prefix(&self, region: &str, interface: &str) -> Outcome<()> {
+        let ec2 = &self.clients(region).await?.ec2;
+        let result =
+            ec2.client.assign_ipv6_addresses().network_interface_id(interface).ipv6_prefix_count(1).send().await;
+        self.finish(ec2, ("ec2:AssignIpv6Addresses", &arn::ec2(region, "network-interface", interface)), result)
+            .map(drop)
+    }
+
     async fn checks_addresses(&self, region: &str, instance: &InstanceId) -> Outcome<bool> {
         let ec2 = &self.clients(region).await?.ec2;
         let request = ec2.client.describe_instance_attribute().instance_id(&**instance);
@@ -143,6 +151,7 @@ fn instance(instance: &types::Instance) -> Option<OtherInstance> {
         state: instance.state()?.name()?.as_str().into(),
         addresses: instance.private_ip_address().into_iter().chain(ipv6).filter_map(|it| it.parse().ok()).collect(),
         interface: primary.and_then(|it| it.network_interface_id()).map(String::from),
+        private_dns_name: instance.private_dns_name().filter(|name| !name.is_empty()).map(String::from),
     })
 }
 

@@ -1,4 +1,4 @@
-//! S3, EC2, Route 53 and Auto Scaling behind core's ports. This is the only crate that names the SDK.
+//! S3, EC2, Route 53, Auto Scaling and STS' signatures behind core's ports. This is the only crate that names the SDK.
 //!
 //! Each method is one operation and one translation. The SDK's retries are off: a retried `AttachVolume`
 //! can lose to its own first attempt, and only the engine knows to look before it tries again.
@@ -8,6 +8,7 @@ mod fault;
 mod route53;
 mod s3;
 mod scaling;
+mod sts;
 
 use agent_core::fault::Fault;
 use agent_core::ports::Outcome;
@@ -19,6 +20,7 @@ use aws_config::profile::ProfileFileRegionProvider;
 use aws_config::retry::RetryConfig;
 use aws_config::timeout::TimeoutConfig;
 use aws_config::{BehaviorVersion, ConfigLoader, Region, SdkConfig};
+use aws_credential_types::provider::SharedCredentialsProvider;
 use fault::LastHost;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -30,6 +32,7 @@ const CALL_DEADLINE: Duration = Duration::from_secs(10);
 pub struct Aws {
     loader: Box<dyn Fn() -> ConfigLoader + Send + Sync>,
     reach: Box<dyn Fn() -> Reach + Send + Sync>,
+    configs: tokio::sync::Mutex<BTreeMap<String, SdkConfig>>,
     regions: tokio::sync::Mutex<BTreeMap<String, Arc<Clients>>>,
     bucket_regions: Mutex<BTreeMap<String, String>>,
     calls: Mutex<BTreeMap<(&'static str, &'static str), u64>>,
@@ -75,6 +78,10 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+fn not_set_up(why: impl std::fmt::Display) -> Fault {
+    Fault::local("set up", "the AWS clients", why)
+}
+
 fn defaults() -> ConfigLoader {
     aws_config::defaults(BehaviorVersion::v2026_12_14())
 }
@@ -94,7 +101,8 @@ impl Aws {
 
     fn new(loader: Box<dyn Fn() -> ConfigLoader + Send + Sync>) -> Self {
         let reach = Box::new(Reach::default);
-        Self { loader, reach, regions: Default::default(), bucket_regions: Mutex::default(), calls: Mutex::default() }
+        let (configs, regions, bucket_regions, calls) = Default::default();
+        Self { loader, reach, configs, regions, bucket_regions, calls }
     }
 
     /// The region that the user's variables or profile name. The metadata service is not asked.
@@ -108,10 +116,10 @@ impl Aws {
         lock(&self.calls).clone()
     }
 
-    async fn clients(&self, region: &str) -> Outcome<Arc<Clients>> {
-        let mut regions = self.regions.lock().await;
-        if let Some(clients) = regions.get(region) {
-            return Ok(clients.clone());
+    async fn config(&self, region: &str) -> Outcome<SdkConfig> {
+        let mut configs = self.configs.lock().await;
+        if let Some(config) = configs.get(region) {
+            return Ok(config.clone());
         }
         let timeouts = TimeoutConfig::builder().connect_timeout(CALL_DEADLINE / 2).operation_timeout(CALL_DEADLINE);
         let loader = (self.loader)().retry_config(RetryConfig::disabled()).timeout_config(timeouts.build());
@@ -119,8 +127,24 @@ impl Aws {
             ((self.reach)().adapt(loader, Region::new(region.to_owned())), tokio::runtime::Handle::current());
         let config = async { loader.await.load().await };
         // Parsing the system's CA bundle takes long enough, on a starved machine, to time out every other call.
-        let built = tokio::task::spawn_blocking(move || Clients::new(&runtime.block_on(config))).await;
-        let clients = built.map_err(|error| Fault::local("set up", "the AWS clients", error))?;
+        let config = tokio::task::spawn_blocking(move || runtime.block_on(config)).await.map_err(not_set_up)?;
+        Ok(configs.entry(region.into()).or_insert(config).clone())
+    }
+
+    async fn credentials(&self, region: &str) -> Outcome<SharedCredentialsProvider> {
+        self.config(region)
+            .await?
+            .credentials_provider()
+            .ok_or_else(|| not_set_up("there is no provider of credentials"))
+    }
+
+    async fn clients(&self, region: &str) -> Outcome<Arc<Clients>> {
+        let mut regions = self.regions.lock().await;
+        if let Some(clients) = regions.get(region) {
+            return Ok(clients.clone());
+        }
+        let config = self.config(region).await?;
+        let clients = tokio::task::spawn_blocking(move || Clients::new(&config)).await.map_err(not_set_up)?;
         Ok(regions.entry(region.into()).or_insert(clients.into()).clone())
     }
 

@@ -121,6 +121,11 @@ enum Command {
     Member(member::Command),
     /// Print the least IAM policy for a group, offline
     IamPolicy(iam_policy::Arguments),
+    /// Act for a node of an EKS cluster
+    #[command(subcommand)]
+    Eks(eks::Command),
+    /// Take kOps' bootstrap over. It is what this program does when it is called `nodeup`
+    Nodeup(nodeup::Arguments),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
     /// Write the man pages into a directory
@@ -141,7 +146,7 @@ fn duration(text: &str) -> Result<Duration, humantime::DurationError> {
 }
 
 fn main() -> ExitCode {
-    let Cli { options, command } = Cli::parse();
+    let Cli { options, command } = Cli::parse_from(nodeup::arguments());
     if matches!(
         command,
         Command::Plan
@@ -150,6 +155,7 @@ fn main() -> ExitCode {
             | Command::Bundle { .. }
             | Command::Cluster(_)
             | Command::Member(_)
+            | Command::Nodeup(_)
     ) {
         wiring::adopt_daemon_environment();
     }
@@ -184,6 +190,8 @@ async fn dispatch(options: &Options, command: Command) -> anyhow::Result<Exit> {
         Command::Cluster(arguments) => cluster::run(options, arguments).await,
         Command::Member(command) => member::run(options, command).await,
         Command::IamPolicy(arguments) => iam_policy::run(&arguments),
+        Command::Eks(command) => eks::run(command).await,
+        Command::Nodeup(arguments) => nodeup::run(options, arguments).await,
         Command::Check { file, strict } => check::run(options, &file, strict),
         Command::Render(inputs) => render::run(options, &inputs).await,
         Command::Completions { shell } => manual::completions(shell),

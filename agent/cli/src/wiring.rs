@@ -21,6 +21,7 @@ pub fn ports() -> anyhow::Result<(Ports, Arc<Aws>)> {
         ec2: aws.clone(),
         route53: aws.clone(),
         scaling: aws.clone(),
+        sts: aws.clone(),
         downloads: Arc::new(LinuxDownloads),
         files: Arc::new(LinuxFiles),
         host: Arc::new(LinuxHost::default()),

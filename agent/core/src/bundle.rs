@@ -15,7 +15,11 @@ const FILES: &[&str] = &[
     paths::KUBELET_CONFIG,
     paths::RESOLV_CONF,
     paths::RESOLVED_UPSTREAMS,
+    "/etc/eks/kubelet/environment",
+    "/etc/kubernetes/kubelet/config.json",
     "/etc/os-release",
+    "/etc/sysconfig/kubelet",
+    "/var/lib/kubelet/kubelet.conf",
     "/etc/systemd/system/kubelet.service",
     "/proc/1/mountinfo",
     "/proc/swaps",
@@ -57,7 +61,8 @@ pub async fn collect(ports: &Ports, boot_config: &str, reports: Vec<(String, Str
     }
     let kept = ports.files.read(&format!("{}/config.json", paths::STATE)).await.ok().flatten();
     let kept: Value = kept.and_then(|file| serde_json::from_slice(&file.bytes).ok()).unwrap_or_default();
-    match kept["record"]["text"].as_str() {
+    // Other tools' configs carry users' files and variables, in which no pattern could find every secret.
+    match kept["record"]["text"].as_str().filter(|_| kept["record"]["boot"]["store"].is_string()) {
         Some(text) => entries.push(("cluster.toml".into(), text.into())),
         None => missing += "the node has no cluster.toml\n",
     }

@@ -1,7 +1,7 @@
 //! Strings that were checked once. Each is safe in a path, a unit file, a command line and a DNS name.
 
 use serde::{Deserialize, Serialize};
-use std::{fmt, str::FromStr};
+use std::{fmt, net::IpAddr, str::FromStr};
 
 /// Defines a string type that exists only if `$check` accepts it, in the form that `$check` returns.
 macro_rules! checked_string {
@@ -46,6 +46,15 @@ pub(crate) fn is_word(text: &str, punctuation: &str, longest: usize) -> bool {
         && text.starts_with(plain)
         && text.ends_with(plain)
         && text.chars().all(|c| plain(c) || punctuation.contains(c))
+}
+
+/// The address that is `offset` past the start of a range, if the range has it.
+pub fn nth_address(range: ipnet::IpNet, offset: u8) -> Option<IpAddr> {
+    let address = match range.network() {
+        IpAddr::V4(first) => IpAddr::V4(first.to_bits().checked_add(offset.into())?.into()),
+        IpAddr::V6(first) => IpAddr::V6(first.to_bits().checked_add(offset.into())?.into()),
+    };
+    range.contains(&address).then_some(address)
 }
 
 fn aws_id(text: &str, prefix: &str) -> Result<String, String> {

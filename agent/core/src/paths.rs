@@ -7,6 +7,10 @@ pub const STATE: &str = "/var/lib/bootstrap-agent";
 pub const SOCKET: &str = "/run/bootstrap-agent/agent.sock";
 pub const PAUSE: &str = "/run/bootstrap-agent/pause.json";
 pub const LEAVING: &str = "/run/bootstrap-agent/leaving";
+/// kOps' boot config, once its unit has handed this boot over to the agent.
+pub const HAND_OVER: &str = "/run/bootstrap-agent/kube_env.yaml";
+/// Manifests that must not outlast the boot. Links lead here.
+pub const FLEETING_PODS: &str = "/run/bootstrap-agent/manifests";
 /// A directory for each download.
 pub const BINARIES: &str = "/opt/bootstrap-agent";
 pub const INSTANCE_STORE: &str = "/mnt/instance-store";
@@ -44,6 +48,7 @@ pub const KUBEADM_CONFIG: &str = "/etc/kubernetes/kubeadm.yaml";
 pub const ETCD_HOSTS: &str = "/etc/kubernetes/etcd-hosts";
 pub const POD_LOGS: &str = "/var/log/pods";
 
+pub const HOSTS: &str = "/etc/hosts";
 pub const RESOLV_CONF: &str = "/etc/resolv.conf";
 pub const RESOLVED_UPSTREAMS: &str = "/run/systemd/resolve/resolv.conf";
 

@@ -192,6 +192,14 @@ impl Policy<'_> {
             (pulls, "ecr:BatchGetImage"),
             (pulls, "ecr:GetDownloadUrlForLayer"),
         ]);
+        if self.config.eks.is_some() {
+            self.allow(
+                "DescribeItself",
+                &["ec2:DescribeInstances", "ec2:DescribeInstanceTypes"],
+                ["*".into()],
+                Value::Null,
+            );
+        }
         self.allow("ReadAnywhere", &anywhere, ["*".into()], Value::Null);
         let groups = those([(has_hooks, format!("arn:{}:autoscaling:*:*:autoScalingGroup:*", self.partition))]);
         let tag = format!("autoscaling:ResourceTag/{}", marks::cluster_tag(&self.config.cluster.name));
@@ -200,7 +208,7 @@ impl Policy<'_> {
         let partition = self.partition;
         let objects = group.binaries.values().flat_map(|binary| &binary.urls).filter_map(|url| match url {
             Download::S3 { bucket, key } => Some(format!("arn:{partition}:s3:::{bucket}/{}", literal(key))),
-            Download::Https(_) => None,
+            Download::Web(_) => None,
         });
         self.allow("DownloadBinaries", &["s3:GetObject"], objects, Value::Null);
     }

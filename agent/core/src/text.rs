@@ -1,6 +1,7 @@
 //! Text from outside: decoding it, and making it safe to show.
 
 use sha2::{Digest, Sha256};
+use similar::algorithms::{Capture, Replace, myers};
 
 /// Decodes a file as editors save it: UTF-8 or UTF-16, with any line ending.
 pub fn decode(bytes: &[u8]) -> Result<String, &'static str> {
@@ -67,9 +68,18 @@ pub fn printable(text: &str) -> String {
 /// The lines of a unified difference, safe to show.
 pub fn difference(before: &str, after: &str) -> Vec<String> {
     let [before, after] = [before, after].map(crate::redact::secrets);
-    let difference = similar::TextDiff::from_lines(&before, &after).unified_diff().context_radius(2).to_string();
-    let line = |line: &str| line.chars().take_while(|c| *c == ' ').collect::<String>() + &printable(line);
-    difference.lines().map(line).collect()
+    let [before, after] = [&before, &after].map(|text| text.lines().collect::<Vec<_>>());
+    // The crate's own front end links every algorithm that it has, which comes to a megabyte.
+    let mut changes = Replace::new(Capture::new());
+    let Ok(()) = myers::diff(&mut changes, &before, 0..before.len(), &after, 0..after.len());
+    let mut lines = Vec::new();
+    for hunk in similar::group_diff_ops(changes.into_inner().into_ops(), 2) {
+        lines.push(similar::udiff::UnifiedHunkHeader::new(&hunk).to_string());
+        lines.extend(
+            hunk.iter().flat_map(|op| op.iter_changes(&before, &after)).map(|it| format!("{}{}", it.tag(), it.value())),
+        );
+    }
+    lines.iter().map(|line| line.chars().take_while(|c| *c == ' ').collect::<String>() + &printable(line)).collect()
 }
 
 #[cfg(test)]

@@ -29,6 +29,7 @@ pub enum Step {
     Unmount(String),
     Detach(VolumeId, Disk),
     Remove(String),
+    Unlink(String),
     /// With whether a file was there before.
     PutBack(String, bool),
     PutBackSysctl(String),
@@ -47,7 +48,7 @@ impl fmt::Display for Step {
             Self::RemovePods => write!(f, "stop and remove every pod"),
             Self::Unmount(path) => write!(f, "unmount {path}"),
             Self::Detach(volume, _) => write!(f, "detach {volume}, with its data"),
-            Self::Remove(path) | Self::PutBack(path, false) => write!(f, "remove {path}"),
+            Self::Remove(path) | Self::Unlink(path) | Self::PutBack(path, false) => write!(f, "remove {path}"),
             Self::PutBack(path, true) => write!(f, "put back the earlier {path}"),
             Self::PutBackSysctl(key) => write!(f, "put back the earlier {key}"),
             Self::RemoveNatRule(range) => write!(f, "remove the NAT rule for {range}"),
@@ -79,6 +80,7 @@ impl Step {
                 ports.ec2.detach(region, volume, id).await?;
             }
             Self::Remove(path) => ports.files.remove(path).await?,
+            Self::Unlink(path) => crate::phases::binaries::unlink(ports, path).await?,
             Self::PutBack(path, _) => originals::put_back(ports, path).await?,
             Self::PutBackSysctl(key) => Sysctls::put_back(ports, id, key).await?,
             Self::RemoveNatRule(range) => ports.host.stop_keeping_sources(*range).await?,
@@ -95,12 +97,13 @@ pub fn stop_and_disable(unit: &UnitSeen) -> Vec<Step> {
 }
 
 /// For a slot's volumes. The lock is the first, and goes last.
-pub async fn release(ports: &Ports, held: Vec<(VolumeId, Disk)>) -> Outcome<Vec<Step>> {
+/// Where the role may not detach them, they come free when the instance ends.
+pub async fn release(ports: &Ports, held: Vec<(VolumeId, Disk)>, may_detach: bool) -> Outcome<Vec<Step>> {
     let (mounts, mut steps) = (ports.disks.mounts().await?, Vec::new());
     for (volume, disk) in held.into_iter().rev() {
         let path = paths::mount_point(&volume);
         steps.extend(mounts.iter().any(|mount| mount.path == path).then_some(Step::Unmount(path)));
-        steps.push(Step::Detach(volume, disk));
+        steps.extend(may_detach.then_some(Step::Detach(volume, disk)));
     }
     Ok(steps)
 }
@@ -130,8 +133,8 @@ pub async fn of_a_clone(ports: &Ports, instance: &InstanceId) -> Outcome<Vec<Ste
         return Ok(Vec::new());
     }
     let written = originals::list(ports).await?;
-    let is_personal =
-        |path: &str| ["/etc/kubernetes/", paths::KUBELET_PKI, paths::CNI_DIR].iter().any(|it| path.starts_with(it));
+    let folders = ["/etc/kubernetes/", "/srv/kubernetes/", paths::KUBELET_PKI, paths::CNI_DIR];
+    let is_personal = |path: &str| folders.iter().any(|it| path.starts_with(it)) || path.ends_with("/kubeconfig");
     let mut files: Vec<_> = written.iter().filter(|(path, _)| is_personal(path)).collect();
     // The CA's absence is how kubelet's credentials are known to be ours.
     files.sort_by_key(|(path, _)| *path == paths::CLUSTER_CA);

@@ -44,6 +44,20 @@ pub fn documents<T: DeserializeOwned>(file: &str, text: &str) -> Result<Vec<T>, 
     })
 }
 
+/// The documents that are not empty, each of which must be a map. No error quotes them, as they may hold secrets.
+pub fn objects(file: &str, text: &str) -> Result<Vec<Value>, Problem> {
+    let mut all: Vec<Value> = documents(file, text).map_err(|error| match error {
+        Error::OverLimit(problem) => problem,
+        Error::Invalid(Problem { line, .. }) => Problem { line, ..Problem::new(file, "this is not valid YAML") },
+    })?;
+    all.retain(|document| !document.is_null());
+    if all.iter().all(Value::is_object) { Ok(all) } else { Err(Problem::new(file, "it is not a YAML map")) }
+}
+
+pub fn object(file: &str, text: &str) -> Result<Value, Problem> {
+    objects(file, text)?.into_iter().next().ok_or_else(|| Problem::new(file, "it is empty"))
+}
+
 /// JSON, which is YAML but for a few characters that a YAML parser would fold or refuse.
 pub fn write(value: &Value) -> String {
     let mut text = String::new();

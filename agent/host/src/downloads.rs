@@ -75,6 +75,16 @@ impl Downloads for LinuxDownloads {
         let [link, target] = [path, target].map(PathBuf::from);
         blocking("link", path, move || files::replace(&link, |temporary| symlink(target, temporary))).await
     }
+
+    async fn install(&self, from: &str, to: &str) -> Outcome<()> {
+        let [source, target] = [from, to].map(PathBuf::from);
+        blocking("install", to, move || files::write(&target, File::open(source)?, 0o755, None)).await
+    }
+
+    async fn rename(&self, from: &str, to: &str) -> Outcome<()> {
+        let [source, target] = [from, to].map(PathBuf::from);
+        blocking("rename", from, move || fs::rename(source, &target).and_then(|()| files::sync_parent(&target))).await
+    }
 }
 
 /// Only the last part of a member's name is used, and no link is made, so nothing can be written elsewhere.

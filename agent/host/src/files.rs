@@ -5,7 +5,7 @@ use agent_core::ports::{Content, Files, Outcome, SCRATCH_PREFIX};
 use async_trait::async_trait;
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 /// Nothing that the agent reads comes near this.
@@ -24,7 +24,7 @@ impl Files for LinuxFiles {
 
     async fn write(&self, path: &str, content: &Content) -> Outcome<()> {
         let (owned, content) = (PathBuf::from(path), content.clone());
-        blocking("write", path, move || write(&owned, &content.bytes[..], content.mode)).await
+        blocking("write", path, move || write(&owned, &content.bytes[..], content.mode, content.owner)).await
     }
 
     async fn write_if(&self, path: &str, content: &Content, expected: Option<&[u8]>) -> Outcome<bool> {
@@ -34,7 +34,11 @@ impl Files for LinuxFiles {
             let directory = File::open(parent(&owned))?;
             directory.lock()?;
             let is_as_expected = if_exists(read(&owned))?.map(|found| found.bytes) == expected;
-            if is_as_expected { write(&owned, &content.bytes[..], content.mode).map(|()| true) } else { Ok(false) }
+            if is_as_expected {
+                write(&owned, &content.bytes[..], content.mode, content.owner).map(|()| true)
+            } else {
+                Ok(false)
+            }
         };
         blocking("write", path, work).await
     }
@@ -53,7 +57,7 @@ impl Files for LinuxFiles {
 
     async fn copy(&self, from: &str, to: &str) -> Outcome<()> {
         let paths = [from, to].map(PathBuf::from);
-        blocking("copy", from, move || write(&paths[1], File::open(&paths[0])?, 0o600)).await
+        blocking("copy", from, move || write(&paths[1], File::open(&paths[0])?, 0o600, None)).await
     }
 
     async fn move_directory(&self, from: &str, to: &str) -> Outcome<()> {
@@ -116,17 +120,22 @@ impl Files for LinuxFiles {
 
 fn read(path: &Path) -> io::Result<Content> {
     let file = File::open(path)?;
-    let mut content = Content { bytes: Vec::new(), mode: file.metadata()?.permissions().mode() & 0o7777 };
+    let metadata = file.metadata()?;
+    let owner = Some(metadata.uid()).filter(|user| *user != nix::unistd::geteuid().as_raw());
+    let mut content = Content::new([], metadata.mode() & 0o7777).owned_by(owner);
     match file.take(LARGEST + 1).read_to_end(&mut content.bytes)? as u64 {
         ..=LARGEST => Ok(content),
         _ => Err(io::Error::other("it is larger than the limit of 4 MiB")),
     }
 }
 
-fn write(path: &Path, mut content: impl Read, mode: u32) -> io::Result<()> {
+pub(crate) fn write(path: &Path, mut content: impl Read, mode: u32, owner: Option<u32>) -> io::Result<()> {
     replace(path, |temporary| {
         let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(temporary)?;
         io::copy(&mut content, &mut file)?;
+        if owner.is_some() {
+            fchown(&file, owner, None)?;
+        }
         file.set_permissions(Permissions::from_mode(mode))?;
         file.sync_all()
     })
@@ -158,7 +167,7 @@ fn parent(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-fn sync_parent(path: &Path) -> io::Result<()> {
+pub(crate) fn sync_parent(path: &Path) -> io::Result<()> {
     File::open(parent(path))?.sync_all()
 }
 

@@ -1,11 +1,11 @@
 //! The kernel's settings, and the programs in the image.
 
 use crate::network::cri;
-use crate::{blocking, command, if_exists, programs};
+use crate::{blocking, command, if_exists, packages, programs};
 use agent_core::fault::Fault;
 use agent_core::paths::CONTAINERD_SOCKET;
 use agent_core::pki::Secret;
-use agent_core::ports::{Host, Outcome, Resources};
+use agent_core::ports::{Host, Outcome, PackageManager, Resources};
 use async_trait::async_trait;
 use ipnet::IpNet;
 use std::collections::BTreeMap;
@@ -78,6 +78,23 @@ impl Host for LinuxHost {
         programs::run_in_image(&id, directory, words).await.map_err(|error| Fault::local("run", image, error))
     }
 
+    async fn import_images(&self, socket: &str, path: &str) -> Outcome<()> {
+        let [socket, archive] = [socket, path].map(String::from);
+        blocking("import", path, move || programs::import_images(&socket, &archive)).await
+    }
+
+    async fn alias_image(&self, socket: &str, image: &str, alias: &str) -> Outcome<()> {
+        programs::alias_image(socket, image, alias).await.map_err(|error| Fault::local("tag", image, error))
+    }
+
+    async fn missing_packages(&self, manager: PackageManager, names: &[String]) -> Outcome<Vec<String>> {
+        packages::missing(manager, names).await.map_err(|error| Fault::local("list", "the installed packages", error))
+    }
+
+    async fn install_packages(&self, manager: PackageManager, names: &[String]) -> Outcome<()> {
+        packages::install(manager, names).await.map_err(|error| Fault::local("install", names.join(" "), error))
+    }
+
     async fn keeps_sources(&self, range: IpNet) -> Outcome<bool> {
         programs::has_exemption(range).await.map_err(|error| Fault::local("read the NAT rule for", range, error))
     }
@@ -100,12 +117,14 @@ impl Host for LinuxHost {
         Ok(Resources { cpus: cpus.try_into().unwrap_or(u32::MAX), memory_mib: (kib / 1024).next_multiple_of(128) })
     }
 
-    async fn mtu(&self) -> Outcome<u32> {
+    async fn interface(&self) -> Outcome<String> {
         let routes6 = read("/proc/net/ipv6_route").unwrap_or_default();
         let interface = default_interface(&read("/proc/net/route")?, &routes6);
-        let interface =
-            interface.ok_or_else(|| Fault::local("find", "the primary interface", "there is no default route"))?;
-        let path = format!("/sys/class/net/{interface}/mtu");
+        interface.ok_or_else(|| Fault::local("find", "the primary interface", "there is no default route"))
+    }
+
+    async fn mtu(&self) -> Outcome<u32> {
+        let path = format!("/sys/class/net/{}/mtu", self.interface().await?);
         read(&path)?.trim().parse().map_err(|error| Fault::local("read", path, error))
     }
 

@@ -8,6 +8,7 @@ mod files;
 mod kernel;
 mod metadata;
 mod network;
+mod packages;
 mod programs;
 mod systemd;
 

@@ -3,8 +3,9 @@
 use crate::command;
 use agent_core::paths;
 use ipnet::IpNet;
-use std::io;
-use std::process::Output;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
+use std::process::{Command, Output};
 
 pub async fn kubeadm(words: &[&str], scratch: &str) -> io::Result<()> {
     if words.contains(&"--dry-run") {
@@ -15,9 +16,34 @@ pub async fn kubeadm(words: &[&str], scratch: &str) -> io::Result<()> {
     command::stdout(command::output_within(kubeadm, 240).await?).map(drop)
 }
 
-pub async fn run_in_image(image_id: &str, directory: &str, words: &[String]) -> io::Result<()> {
+fn ctr(socket: &str) -> io::Result<Command> {
     let mut ctr = command::new("ctr")?;
-    ctr.args(["--address", paths::CONTAINERD_SOCKET, "--namespace", "k8s.io", "run", "--rm", "--read-only", "--mount"]);
+    ctr.args(["--address", socket, "--namespace", "k8s.io"]);
+    Ok(ctr)
+}
+
+/// ctr takes only a plain archive, so a gzipped one is first unpacked beside itself.
+pub fn import_images(socket: &str, path: &str) -> io::Result<()> {
+    let (mut source, mut plain) = (BufReader::new(File::open(path)?), path.to_owned());
+    if source.fill_buf()?.starts_with(&[0x1f, 0x8b]) {
+        plain += ".tar";
+        io::copy(&mut flate2::read::MultiGzDecoder::new(source), &mut File::create(&plain)?)?;
+    }
+    command::stdout(ctr(socket)?.args(["images", "import", &plain]).output()?).map(drop)
+}
+
+pub async fn alias_image(socket: &str, image: &str, alias: &str) -> io::Result<()> {
+    for words in [&["tag", "--force", image, alias][..], &["label", alias, "io.cri-containerd.pinned=pinned"]] {
+        let mut ctr = ctr(socket)?;
+        ctr.arg("images").args(words);
+        command::stdout(command::output_within(ctr, 60).await?)?;
+    }
+    Ok(())
+}
+
+pub async fn run_in_image(image_id: &str, directory: &str, words: &[String]) -> io::Result<()> {
+    let mut ctr = ctr(paths::CONTAINERD_SOCKET)?;
+    ctr.args(["run", "--rm", "--read-only", "--mount"]);
     ctr.arg(format!("type=bind,src={directory},dst={directory},options=rbind:rw"));
     ctr.arg(image_id).arg(format!("bootstrap-agent-{:08x}", fastrand::u32(..))).args(words);
     command::stdout(command::output_within(ctr, 3000).await?).map(drop)

@@ -1,5 +1,6 @@
 //! What the API server holds, and how it answers.
 
+use crate::eks::{self, Mapping};
 use crate::example;
 use agent_core::ports::{Credential, Reply, Request};
 use base64::prelude::*;
@@ -29,6 +30,8 @@ pub struct Cluster {
     pub approves_certificates: bool,
     pub accepts_certificates: bool,
     pub allocates_cidrs: bool,
+    pub has_cloud_controller: bool,
+    pub role: Mapping,
     pub nodes: BTreeMap<String, KubeNode>,
     /// The pods of every node.
     pub pods: Vec<Value>,
@@ -49,6 +52,8 @@ impl Default for Cluster {
             approves_certificates: true,
             accepts_certificates: true,
             allocates_cidrs: true,
+            has_cloud_controller: false,
+            role: Mapping::Node,
             nodes,
             pods,
             objects,
@@ -76,6 +81,14 @@ impl Cluster {
 
     pub fn answer(&mut self, credential: &Credential, path: &str, request: Request, now: SystemTime) -> Reply {
         let (status, body) = match credential {
+            Credential::Iam { .. } => panic!("a port was given a role in place of a token"),
+            Credential::Token(token) if token.expose().starts_with("k8s-aws-v1.") => match self.role {
+                _ if !token.expose().ends_with(&BASE64_URL_SAFE_NO_PAD.encode(eks::NAME)) => (401, json!({})),
+                Mapping::Nobody => (401, json!({ "message": "Unauthorized" })),
+                _ if path == "/version" => (200, json!({ "gitVersion": self.version })),
+                Mapping::SomeoneElse => (403, json!({ "message": "User \"admin\" cannot get resource \"nodes\"" })),
+                Mapping::Node => self.serve(path, request).unwrap_or((404, json!({ "reason": "NotFound" }))),
+            },
             Credential::Token(token) if !self.accepts_token(token.expose(), now) => {
                 (401, json!({ "message": "Unauthorized" }))
             }

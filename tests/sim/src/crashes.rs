@@ -29,6 +29,11 @@ pub enum Boot {
     Warm,
     /// One control plane of two leaves under a termination hook.
     Leaving,
+    /// With packages, assets, a disk, a prefix and a hook.
+    KopsWorker,
+    KopsControlPlane,
+    /// With an array.
+    Eks,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,7 +47,7 @@ pub struct Crash {
 }
 
 impl Boot {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 13] = [
         Self::Worker,
         Self::VolumeHolder,
         Self::ControlPlane,
@@ -53,6 +58,9 @@ impl Boot {
         Self::Extras,
         Self::Warm,
         Self::Leaving,
+        Self::KopsWorker,
+        Self::KopsControlPlane,
+        Self::Eks,
     ];
 
     /// The node that boots is the last.
@@ -106,6 +114,21 @@ impl Boot {
                 nodes[1].scale("Terminated", Some("leave"));
                 nodes
             }
+            Self::KopsWorker => {
+                world.kops();
+                let node = world.elaborate_kops_worker();
+                node.scale("InService", Some("kops-warmpool"));
+                vec![node]
+            }
+            Self::KopsControlPlane => {
+                world.kops();
+                vec![world.kops_control_plane('a')]
+            }
+            Self::Eks => {
+                let node = world.eks_worker(crate::eks::node_config("instance: {localStorage: {strategy: RAID0}}"));
+                node.give_instance_store(2);
+                vec![node]
+            }
             Self::VolumeHolder => vec![world.member('a')],
             Self::ControlPlane => {
                 world.manage(&example::with_one_member()).await;
@@ -138,7 +161,9 @@ impl Boot {
                 for node in nodes.iter().rev() {
                     node.converges().await;
                 }
-                return node.reaches(if self == Self::Extras { "InService" } else { "" }, secs(30)).await;
+                assert!(world.cloud(|cloud| cloud.instances[&node.id].ipv6_prefixes) <= 1);
+                let is_scaled = matches!(self, Self::Extras | Self::KopsWorker);
+                return node.reaches(if is_scaled { "InService" } else { "" }, secs(30)).await;
             }
         }
         let is_its = |volume: &Volume| volume.holder().is_some_and(|it| it.instance == node.id);

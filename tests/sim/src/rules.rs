@@ -75,7 +75,24 @@ impl State {
     fn is_marked_used(&mut self, volume: &VolumeId) -> bool {
         let keys = [marks::used_key(volume), format!("{}{volume}/used.json", marks::DATA_FOLDER)];
         self.cloud.ec2.find(volume).is_ok_and(|it| it.tags.contains_key(marks::USED_TAG))
-            || keys.iter().any(|key| self.cloud.stored(key).is_some())
+            || keys.iter().any(|key| self.is_stored_anywhere(key))
+    }
+
+    /// Under kOps, marks are among the backups.
+    fn is_stored_anywhere(&self, key: &str) -> bool {
+        let has = |etcd: &&str| self.cloud.stored(&format!("backups/etcd/{etcd}/bootstrap-agent/{key}")).is_some();
+        self.cloud.stored(key).is_some() || (self.kops.is_some() && ["main", "events"].iter().any(has))
+    }
+
+    /// etcd-manager may start only on a whole slot, and a link must not take the place of the image's file.
+    pub(crate) fn check_link(&mut self, instance: &str, path: &str, target: &str) {
+        let machine = &self.machines[instance];
+        let mounted = machine.mounts.iter().filter(|mount| mount.path.starts_with("/mnt/master-")).count();
+        let is_early =
+            target.starts_with(agent_core::paths::FLEETING_PODS) && mounted < crate::kops::ETCD_MANIFESTS.len();
+        let destroys = machine.files.contains_key(path) && !target.starts_with(agent_core::paths::FLEETING_PODS);
+        self.forbid(Rule::NoDiskNoEtcd, is_early, || format!("{instance} put {path} in place without its slot"));
+        self.forbid(Rule::OnlyOurs, destroys, || format!("{instance} replaced {path} by a link"));
     }
 
     pub(crate) fn check_format(&mut self, instance: &str, volume: &VolumeId, disk: &Disk) {
@@ -86,7 +103,12 @@ impl State {
             (self.is_marked_used(volume), "though it is marked as used"),
             (snapshot.is_some(), "though it came from a snapshot"),
             (!self.machine(instance).agent.probed.contains(&disk.number), "without having been read"),
-            (!tags.is_empty() && !tags.contains_key(marks::PLANNED_TAG), "before it was tagged with its UUID"),
+            (
+                !tags.is_empty()
+                    && !tags.contains_key(marks::PLANNED_TAG)
+                    && !self.is_stored_anywhere(&marks::planned_key(volume)),
+                "before it was tagged with its UUID",
+            ),
         ];
         for (is_wrong, how) in wrongs {
             self.forbid(Rule::UnknownIsNeverBlank, is_wrong, || format!("{instance} formatted {volume} {how}"));
@@ -94,7 +116,9 @@ impl State {
     }
 
     pub(crate) fn check_mount(&mut self, instance: &str, volume: &VolumeId, path: &str) {
-        let is_unmarked = !self.is_marked_used(volume) && self.cloud.ec2.find(volume).is_ok();
+        let record = self.machines[instance].text(&format!("{}/mounts.json", agent_core::paths::STATE));
+        let is_recorded = record.is_some_and(|text| text.contains(&volume.serial()));
+        let is_unmarked = !self.is_marked_used(volume) && !is_recorded && self.cloud.ec2.find(volume).is_ok();
         self.forbid(Rule::UnknownIsNeverBlank, is_unmarked, || format!("{volume} was mounted before it was marked"));
         let is_etcds = path.starts_with("/mnt/master-") || self.place_of(volume).is_some();
         self.forbid(Rule::MemberIsASlot, is_etcds && !path.ends_with(&**volume), || {
@@ -168,7 +192,8 @@ impl State {
         let machine = &self.machines[instance];
         let only_holds = machine.agent.board.node().is_some_and(|node| node.etcd.is_some() && !node.is_member());
         let has_quorum = machine.pods.values().any(|pod| pod.etcd.is_some());
-        let boasts = is_launch && !machine.was_verified && !only_holds && !has_quorum;
+        let does_as_nodeup = self.kops.is_some() && machine.is_up("kubelet.service");
+        let boasts = is_launch && !machine.was_verified && !only_holds && !has_quorum && !does_as_nodeup;
         self.forbid(Rule::ReadyMeansVerified, boasts, || format!("{instance} completed its hook, and never worked"));
     }
 

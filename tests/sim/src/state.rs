@@ -19,6 +19,9 @@ pub struct State {
     pub cluster: Cluster,
     pub resolver: Resolver,
     pub etcd: Etcd,
+    pub kops: Option<crate::kops::Controller>,
+    /// The API's name leads to these, at which nothing answers.
+    pub api_blocked_at: Option<Vec<std::net::IpAddr>>,
     /// What mirrors serve, by address.
     pub web: BTreeMap<String, Vec<u8>>,
     /// The API servers are the agents' own, and not simply there.
@@ -47,6 +50,8 @@ impl State {
             cluster: Cluster::default(),
             resolver: Resolver::default(),
             etcd: Etcd::default(),
+            kops: None,
+            api_blocked_at: None,
             web: BTreeMap::new(),
             is_managed: false,
             machines: [(OPERATOR.into(), Machine::default())].into(),
@@ -95,6 +100,12 @@ impl State {
     pub(crate) fn finds_api(&mut self, instance: &str, endpoint: &str) -> Result<(), Step> {
         let host = endpoint.split(['/', ':']).nth(3).unwrap();
         let servers: Vec<String> = match host {
+            "127.0.0.1" if self.kops.is_some() => {
+                return self.machine(instance).runs_kops_api().then_some(()).ok_or(Step::Tcp);
+            }
+            _ if self.api_blocked_at.is_some() => {
+                return Err(if self.api_blocked_at == Some(Vec::new()) { Step::Dns } else { Step::Tcp });
+            }
             _ if !self.is_managed => return Ok(()),
             "127.0.0.1" => vec![instance.into()],
             _ if !host.ends_with(example::CLUSTER) => self.pod_hosts.iter().cloned().collect(),

@@ -90,9 +90,16 @@ impl World {
 
     /// Boots an instance. Its agent starts when the scenario next awaits, so the image can still be spoiled.
     pub fn launch(&self, group: &str, zone: char) -> Instance {
+        self.launch_with(group, zone, example::user_data(group))
+    }
+
+    /// `role` is the group whose policy it gets.
+    pub fn launch_with(&self, role: &str, zone: char, user_data: String) -> Instance {
         let id = self.with(|state| {
             let number = state.machines.len() as u16 - 1;
-            let id = state.cloud.launch(number, zone, Some(example::user_data(group).into())).id.clone();
+            let instance = state.cloud.launch(number, zone, Some(user_data.into()));
+            instance.group = role.into();
+            let id = instance.id.clone();
             state.machines.insert(id.clone(), Machine::default());
             id
         });

@@ -2,12 +2,11 @@
 
 use crate::Options;
 use crate::output::{self, Exit};
-use agent_core::boot::BootConfig;
-use agent_core::config::{self, Problem};
-use agent_core::phases::is_managed;
+use agent_core::boot::{Boot, BootConfig, UserData};
+use agent_core::config::Problem;
 use agent_core::ports::Files;
 use agent_core::render::offline::{self, Facts};
-use agent_core::store::{self, Store, StoreUrl};
+use agent_core::store::{self, StoreUrl};
 use agent_core::{pki, text};
 use agent_host::LinuxFiles;
 use anstream::{eprintln, println};
@@ -41,28 +40,38 @@ fn read_facts(inputs: &Inputs) -> anyhow::Result<Facts> {
 }
 
 pub async fn run(options: &Options, inputs: &Inputs) -> anyhow::Result<Exit> {
-    let boot = BootConfig::from_user_data(&output::read(&inputs.user_data)?).map_err(refused)?;
-    let boot = boot.with_context(|| {
-        format!(
-            "{} holds no boot config that can be read offline. That is the TOML itself, a MIME part of type {}, or \
-             cloud-config with {} under write_files. Scripts and templates take effect only on a live boot",
-            inputs.user_data.display(),
-            agent_core::boot::MIME_TYPE,
-            agent_core::paths::BOOT_CONFIG,
-        )
-    })?;
-    let store = match (&inputs.store, &boot.store) {
-        (Some(directory), _) => directory.clone(),
-        (None, StoreUrl::Directory(directory)) => directory.into(),
-        (None, StoreUrl::S3 { .. }) => bail!("render works offline, so give a copy of {} with --store DIR", boot.store),
+    let found = UserData::read(&output::read(&inputs.user_data)?).map_err(refused)?;
+    let boot = found.own().or(found.kops().map_err(refused)?);
+    let boot =
+        boot.map_or_else(|| found.eks(Vec::new()), |boot| Ok(Some(boot))).map_err(refused)?.with_context(|| {
+            format!(
+                "{} holds no boot config that can be read offline. That is the TOML itself, a MIME part of type {}, \
+             cloud-config with {} under write_files, kOps' script or a NodeConfig. Other scripts and templates take \
+             effect only on a live boot",
+                inputs.user_data.display(),
+                agent_core::boot::MIME_TYPE,
+                agent_core::paths::BOOT_CONFIG,
+            )
+        })?;
+    let store = match (&inputs.store, &boot) {
+        (Some(directory), _) => std::path::absolute(directory)?,
+        (None, Boot::Own(BootConfig { store: StoreUrl::Directory(directory), .. })) => directory.into(),
+        (None, Boot::Eks { .. }) => PathBuf::new(),
+        (None, Boot::Own(own)) => bail!("render works offline, so give a copy of {} with --store DIR", own.store),
+        (None, Boot::Kops { .. }) => {
+            bail!("render works offline, so give a copy of the state store of the {boot} with --store DIR")
+        }
     };
-    let (facts, file, ca_file) = (read_facts(inputs)?, store.join(store::CLUSTER_CONFIG), store.join(store::CA));
-    let (config, _) = super::check::valid(&file)?;
-    let copy = Store::new(StoreUrl::Directory(store.display().to_string()), "");
-    let managed = is_managed(&crate::wiring::ports()?.0, &copy, &config).await.map_err(|it| anyhow!(it.described()))?;
-    let node = config::describe(&config, &boot, &facts.instance(), facts.resources(), facts.known(managed))
-        .map_err(refused)?;
-    let ca = match ca_file.try_exists()? {
+    let (facts, ca_file) = (read_facts(inputs)?, store.join(store::CA));
+    let is_own = matches!(boot, Boot::Own(_));
+    let config = is_own.then(|| super::check::valid(&store.join(store::CLUSTER_CONFIG))).transpose()?.map(|it| it.0);
+    let copy = StoreUrl::Directory(store.display().to_string());
+    let node =
+        facts.node(&crate::wiring::ports()?.0, boot, &copy, config.as_ref()).await.map_err(|why| anyhow!(why))?;
+    let omissions = node.omissions.iter().map(|what| format!("not carried out: {what}"));
+    let warnings: Vec<_> =
+        omissions.chain(agent_core::eks::unusable_ca(&node)).map(|it| text::printable(&it)).collect();
+    let ca = match is_own && ca_file.try_exists()? {
         true => Some(pki::parse_ca(&output::read(&ca_file)?).map_err(|why| anyhow!("{}: {why}", ca_file.display()))?),
         false => None,
     };
@@ -70,7 +79,9 @@ pub async fn run(options: &Options, inputs: &Inputs) -> anyhow::Result<Exit> {
 
     let out = inputs.out.to_str().context("the output directory's name is not UTF-8")?;
     for file in &rendered.files {
-        LinuxFiles.write(&format!("{}{}", out.trim_end_matches('/'), file.path), &file.content).await?;
+        LinuxFiles
+            .write(&format!("{}{}", out.trim_end_matches('/'), file.path), &file.content.clone().owned_by(None))
+            .await?;
     }
     if options.json {
         let files: Vec<_> = rendered
@@ -80,10 +91,11 @@ pub async fn run(options: &Options, inputs: &Inputs) -> anyhow::Result<Exit> {
             .collect();
         let left_out: Vec<_> =
             rendered.left_out.iter().map(|(path, reason)| json!({ "path": path, "reason": reason })).collect();
-        output::json(&json!({ "files": files, "left_out": left_out }))?;
+        output::json(&json!({ "files": files, "left_out": left_out, "warnings": warnings }))?;
     } else {
         rendered.files.iter().for_each(|file| println!("{}", file.path));
         rendered.left_out.iter().for_each(|(path, reason)| eprintln!("left out: {path}: {reason}"));
+        warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
     }
     Ok(Exit::Success)
 }

@@ -3,6 +3,7 @@
 mod announce;
 mod connections;
 mod control;
+mod proxy;
 mod server;
 
 use crate::output::Exit;
@@ -40,6 +41,7 @@ pub async fn run(options: &Options) -> anyhow::Result<Exit> {
         () = hint_at_disks(&board) => {}
         () = server::serve_metrics(&shared) => {}
         never = server::serve_socket(listener, &shared) => match never {},
+        error = proxy::adopt(&board) => return Err(error).context("cannot start again with the proxy"),
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }

@@ -40,7 +40,9 @@ pub async fn pending(ports: &Ports, boot_config: &str) -> Result<Option<Pending>
 
 /// These could not be undone by going back, or would leave the node two things at once.
 fn obstacle(old: &Node, new: &Node) -> Option<&'static str> {
-    let role = |it: &Node| (it.api.is_some(), it.etcd.is_some(), it.quorum.is_some(), it.control_plane.is_some());
+    let role = |it: &Node| {
+        (it.api.is_some(), it.etcd.is_some(), it.quorum.is_some(), it.control_plane.is_some(), it.joins_by_token())
+    };
     let etcd = |it: &Node| {
         Vec::from_iter(it.etcd.iter().flat_map(|it| it.slots.values().flatten().map(|it| it.etcd_cluster.clone())))
     };
@@ -56,6 +58,7 @@ fn obstacle(old: &Node, new: &Node) -> Option<&'static str> {
         (old.name != new.name, "the Node's name"),
         (role(old) != role(new), "the node's role, or who runs the control plane"),
         (loses_etcd, "the etcd clusters that the node has volumes of"),
+        (old.device_mounts != new.device_mounts, "the disks that are mounted"),
         (old.instance_store != new.instance_store, "where containerd and kubelet keep their data"),
         (!old.data_volumes.iter().all(|it| new.data_volumes.contains(it)), "a data volume that is in use"),
         (minor(old) != minor(new), "the API server's minor version"),

@@ -44,7 +44,8 @@ impl Reset {
             // While the CNI config is still there, so that their addresses are given back.
             steps.extend(ports.network.pods(paths::CONTAINERD_SOCKET).await.is_ok().then_some(Step::RemovePods));
         }
-        steps.extend(undo::release(ports, held).await?);
+        let node = node(ports, &instance).await?;
+        steps.extend(undo::release(ports, held, node.as_ref().is_none_or(|it| it.hosted_etcd.is_none())).await?);
         for unit in extras::started_units(ports, &instance.id).await? {
             steps.extend(undo::stop_and_disable(&UnitSeen::read(ports, &unit).await?));
         }
@@ -52,8 +53,8 @@ impl Reset {
         let brought_runtime = links.iter().any(|path| path.ends_with("/containerd"))
             || written.get(&format!("{}/{CONTAINERD}", paths::UNITS)) == Some(&false);
         steps.extend(undo::stop_and_disable(&runtime).into_iter().filter(|_| brought_runtime));
-        steps.extend(links.into_iter().map(Step::Remove));
-        for range in node(ports, &instance).await?.iter().flat_map(|node| &node.routed_pods) {
+        steps.extend(links.into_iter().map(Step::Unlink));
+        for range in node.iter().flat_map(|node| &node.routed_pods) {
             steps.extend(ports.host.keeps_sources(*range).await?.then_some(Step::RemoveNatRule(*range)));
         }
         steps.extend(Sysctls::load(ports, &instance.id).await?.0.into_keys().map(Step::PutBackSysctl));

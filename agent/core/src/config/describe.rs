@@ -4,14 +4,14 @@ use super::schema::*;
 use super::source::Problem;
 use super::{control_plane, extras};
 use crate::boot::BootConfig;
-use crate::names::DnsName;
+use crate::names::{DnsName, nth_address};
 use crate::node::*;
-use crate::ports::{NetworkLimits, Resources};
+use crate::ports::{Filesystem, NetworkLimits, Resources, Stripes};
 use crate::store::{self, Store};
 use crate::{etcd, paths, render, text};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 
 /// Raised with each new default that would restart something. A node keeps the edition that it first had, so that an
 /// upgrade of the agent disturbs nothing. The first added kubelet's graceful shutdown.
@@ -46,7 +46,10 @@ pub fn describe(
         return Err(problem(format!("there is no group `{}`", boot.group)).suggest(advice));
     };
     let cluster = &config.cluster;
-    let name = node_name(cluster.node_name, instance);
+    let name = match cluster.node_name {
+        NodeNaming::InstanceId => instance.id.to_string(),
+        NodeNaming::PrivateDnsName => instance.private_dns_name(),
+    };
     let standalone = group.role == Role::Etcd;
     let serves_api = managed && group.role == Role::ControlPlane;
     let control_plane =
@@ -56,6 +59,7 @@ pub fn describe(
         config: kubelet_config(cluster, group, instance, resources, serves_api, known).map_err(problem)?,
         flags: kubelet_flags(cluster, group, instance, &name, serves_api),
         ecr_provider: ecr_provider(group).map(|(_, program)| program.into()),
+        given: None,
     };
     let sandbox_image = match &config.containerd.sandbox_image {
         Some(image) => image.to_string(),
@@ -64,17 +68,24 @@ pub fn describe(
     let api = control_plane.as_ref().map_or(cluster.api_endpoint.clone(), ControlPlaneSpec::own_endpoint);
     let routed = cluster.pod_cidr.iter().filter(|_| config.routes_pods() && !standalone);
     let etcd = config.runs_etcd(group).then(|| etcd_slots(config)).transpose().map_err(problem)?;
+    let runtime = RuntimeSpec {
+        systemd_cgroups: kubelet.config["cgroupDriver"] == "systemd",
+        cni_bin_dir: config.cni.bin_dir.as_deref().unwrap_or(paths::CNI_PLUGINS).into(),
+        ..RuntimeSpec::new(RuntimeSetup::Ours {
+            sandbox_image: sandbox_image.clone(),
+            overrides: json!(config.containerd.config),
+        })
+    };
+    let instance_store = group.instance_store.then(|| InstanceStore {
+        path: paths::INSTANCE_STORE.into(),
+        stripes: Stripes::Plain,
+        filesystem: Filesystem::Ext4,
+        moved: vec![paths::CONTAINERD_DATA, paths::KUBELET_DATA],
+    });
     Ok(Node {
-        cluster: cluster.name.clone(),
         dns: dns(config, group, instance, serves_api).map_err(problem)?,
         host: host(config, group, &kubelet.config),
         images: extras::images(config, group, &sandbox_image, quorum.as_ref()),
-        runtime: RuntimeSpec {
-            sandbox_image,
-            systemd_cgroups: kubelet.config["cgroupDriver"] == "systemd",
-            cni_bin_dir: config.cni.bin_dir.as_deref().unwrap_or(crate::paths::CNI_PLUGINS).into(),
-            overrides: json!(config.containerd.config),
-        },
         cni: if standalone { CniSpec::NotOurs } else { cni(&config.cni) },
         api: (!standalone).then_some(api),
         routed_pods: routed.flat_map(|cidrs| cidrs.iter()).collect(),
@@ -82,31 +93,19 @@ pub fn describe(
         hooks: Hooks {
             launch: group.launch_hook.as_deref().map(String::from),
             termination: group.termination_hook.as_deref().map(String::from),
+            unseen_group: None,
         },
         binaries: group.binaries.iter().map(|(name, binary)| (name.to_string(), binary.clone())).collect(),
         extras: extras::extras(config, group),
         data_volumes: group.volumes.clone(),
-        instance_store: group.instance_store,
+        instance_store,
         proxy: extras::proxy(config),
-        instance: instance.clone(),
-        name,
         store,
         etcd,
         quorum,
         control_plane,
-        kubelet,
+        ..Node::plain(name, cluster.name.clone(), instance, runtime, kubelet)
     })
-}
-
-/// Never the hostname, which custom DHCP options change.
-fn node_name(naming: NodeNaming, instance: &Instance) -> String {
-    let region = &instance.region;
-    let domain = if region == "us-east-1" { "ec2.internal".into() } else { format!("{region}.compute.internal") };
-    match (naming, instance.ipv4) {
-        (NodeNaming::InstanceId, _) => instance.id.to_string(),
-        (NodeNaming::PrivateDnsName, Some(ip)) => format!("ip-{}.{domain}", ip.to_string().replace('.', "-")),
-        (NodeNaming::PrivateDnsName, None) => format!("{}.{domain}", instance.id),
-    }
 }
 
 pub(super) fn internal_domain(cluster: &DnsName) -> DnsName {
@@ -115,12 +114,7 @@ pub(super) fn internal_domain(cluster: &DnsName) -> DnsName {
 
 /// The tenth address of the service range, as kubeadm and kOps choose it.
 pub(super) fn cluster_dns(cluster: &Cluster) -> Option<IpAddr> {
-    let range = cluster.service_cidr.primary;
-    let tenth = match range.network() {
-        IpAddr::V4(first) => IpAddr::from(Ipv4Addr::from_bits(first.to_bits().checked_add(10)?)),
-        IpAddr::V6(first) => IpAddr::from(Ipv6Addr::from_bits(first.to_bits().checked_add(10)?)),
-    };
-    cluster.cluster_dns.or(range.contains(&tenth).then_some(tenth))
+    cluster.cluster_dns.or(nth_address(cluster.service_cidr.primary, 10))
 }
 
 /// The slots as `cluster.toml` lists them.
@@ -144,27 +138,11 @@ fn dns(config: &ClusterConfig, group: &Group, instance: &Instance, api: bool) ->
 }
 
 fn host(config: &ClusterConfig, group: &Group, kubelet: &Value) -> HostSpec {
-    let mut sysctls = BTreeMap::from([
-        ("net.ipv4.ip_forward", "1"),
-        ("net.bridge.bridge-nf-call-iptables", "1"),
-        ("net.bridge.bridge-nf-call-ip6tables", "1"),
-    ]);
-    if config.cluster.service_cidr.iter().any(|range| range.addr().is_ipv6()) {
-        sysctls.insert("net.ipv6.conf.all.forwarding", "1");
-    }
-    if kubelet["protectKernelDefaults"] == true {
-        // kubelet then exits unless it finds these, where it would otherwise set them.
-        sysctls.extend([("vm.overcommit_memory", "1"), ("kernel.panic", "10"), ("kernel.panic_on_oops", "1")]);
-    }
-    sysctls.extend(group.sysctls.iter().map(|(key, value)| (&**key, &*value.0)));
-    let modules = ["overlay", "br_netfilter"].into_iter().chain(group.kernel_modules.iter().map(|name| &**name));
-    HostSpec {
-        modules: modules.map(String::from).collect(),
-        sysctls: sysctls.into_iter().map(|(key, value)| (key.into(), value.into())).collect(),
-        swap_allowed: kubelet["failSwapOn"] == false,
-        cgroup_v1_allowed: config.cluster.kubernetes_version.minor < 35 || kubelet["failCgroupV1"] == false,
-        resolver_given: kubelet.get("resolvConf").is_some(),
-    }
+    let has_ipv6 = config.cluster.service_cidr.iter().any(|range| range.addr().is_ipv6());
+    let mut host = HostSpec::for_kubelet(kubelet, config.cluster.kubernetes_version, has_ipv6);
+    host.sysctls.extend(group.sysctls.iter().map(|(key, value)| (key.to_string(), value.0.to_string())));
+    host.modules.extend(group.kernel_modules.iter().map(|name| name.to_string()));
+    host
 }
 
 fn cni(cni: &Cni) -> CniSpec {
@@ -187,7 +165,7 @@ fn kubelet_config(
     signs_its_own: bool,
     known: Known,
 ) -> Result<Value, String> {
-    let by_network = group.max_pods_from_network.then(|| known.network.map(most_pods));
+    let by_network = group.max_pods_from_network.then(|| known.network.map(NetworkLimits::most_pods));
     let by_network =
         by_network.map(|pods| pods.ok_or("the instance type's network limits are not known")).transpose()?;
     let max_pods = group.kubelet.get("maxPods").and_then(toml::Value::as_integer).or(by_network).unwrap_or(110);
@@ -199,7 +177,8 @@ fn kubelet_config(
         "containerRuntimeEndpoint": format!("unix://{}", paths::CONTAINERD_SOCKET),
         "healthzBindAddress": "127.0.0.1",
         "healthzPort": 10248,
-        "kubeReserved": reserved(resources, max_pods.unsigned_abs()),
+        // A small instance must still be able to run pods.
+        "kubeReserved": render::kubelet::reserved(resources.cpus, max_pods.unsigned_abs(), resources.memory_mib / 4),
         "providerID": format!("aws:///{}/{}", instance.zone, instance.id),
         "readOnlyPort": 0,
         "staticPodPath": paths::STATIC_PODS,
@@ -236,27 +215,9 @@ fn kubelet_config(
     Ok(config)
 }
 
-/// With the VPC CNI, each interface keeps one address for itself, and two pods need none.
-fn most_pods(limits: NetworkLimits) -> i64 {
-    i64::from(limits.interfaces.saturating_mul(limits.ipv4_per_interface.saturating_sub(1))) + 2
-}
-
 /// Its directory and its name.
 fn ecr_provider(group: &Group) -> Option<(&str, &str)> {
     group.ecr_credential_provider.as_ref()?.rsplit_once('/')
-}
-
-/// EKS' formula, with memory capped at a quarter so that a small instance can still run pods.
-fn reserved(resources: Resources, max_pods: u64) -> Value {
-    let tenths_of_millicores = |core| match core {
-        0 => 600_u64,
-        1 => 100,
-        2 | 3 => 50,
-        _ => 25,
-    };
-    let cpu = (0..resources.cpus.min(4096)).map(tenths_of_millicores).sum::<u64>() / 10;
-    let memory = max_pods.saturating_mul(11).saturating_add(255).min(resources.memory_mib / 4);
-    json!({ "cpu": format!("{cpu}m"), "memory": format!("{memory}Mi"), "ephemeral-storage": "1Gi" })
 }
 
 fn kubelet_flags(

@@ -75,7 +75,7 @@ checked_string!(NoProxy, |text| {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(try_from = "String")]
 pub enum Download {
-    Https(String),
+    Web(String),
     S3 { bucket: String, key: String },
 }
 
@@ -84,7 +84,7 @@ impl TryFrom<String> for Download {
 
     fn try_from(text: String) -> Result<Self, String> {
         match (web_address(text.trim(), &["https"], false), text.parse()) {
-            (Some(url), _) => Ok(Self::Https(url.into())),
+            (Some(url), _) => Ok(Self::Web(url.into())),
             (None, Ok(StoreUrl::S3 { bucket, prefix })) if !prefix.is_empty() => {
                 Ok(Self::S3 { bucket, key: prefix.trim_end_matches('/').into() })
             }
@@ -100,7 +100,7 @@ impl std::fmt::Display for Download {
     /// Without a query, which may hold a signature.
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
-            Self::Https(url) => f.write_str(url.split('?').next().unwrap_or_default()),
+            Self::Web(url) => f.write_str(url.split('?').next().unwrap_or_default()),
             Self::S3 { bucket, key } => write!(f, "s3://{bucket}/{key}"),
         }
     }

@@ -10,7 +10,7 @@ use crate::{paths, text};
 
 pub(super) fn extras(config: &ClusterConfig, group: &Group) -> Extras {
     let given = group.files.iter().map(|(path, file)| {
-        File::new(&**path, Content { bytes: file.content.clone().into(), mode: file.mode.map_or(0o644, |mode| mode.0) })
+        File::new(&**path, Content::new(file.content.clone(), file.mode.map_or(0o644, |mode| mode.0)))
     });
     let units =
         group.units.iter().map(|(name, text)| File::new(format!("{}/{name}", paths::UNITS), Content::public(&**text)));
@@ -24,9 +24,9 @@ pub(super) fn extras(config: &ClusterConfig, group: &Group) -> Extras {
     let units = started.map(|(name, text)| {
         let own = files.iter().filter(|file| file.path.starts_with(&format!("{}/{name}", paths::UNITS)));
         let digest = text::sha256_hex(own.map(|file| text::sha256_hex(&file.content.bytes)).collect::<String>());
-        (name.to_string(), ExtraUnit { digest, is_oneshot: has_line(text, "Type=oneshot") })
+        (name.to_string(), ExtraUnit { digest, is_oneshot: has_line(text, "Type=oneshot"), ..ExtraUnit::default() })
     });
-    Extras { units: units.collect(), files }
+    Extras { units: units.collect(), files, unwanted_units: Vec::new() }
 }
 
 /// Nothing inside the VPC or the cluster goes through it.

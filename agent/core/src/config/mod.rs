@@ -3,6 +3,7 @@
 mod checks;
 mod control_plane;
 mod describe;
+pub(crate) mod eks;
 mod extra_values;
 mod extras;
 mod kubelet_fields;

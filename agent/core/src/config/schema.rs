@@ -32,6 +32,9 @@ pub struct ClusterConfig {
     /// Node in every route table that has the tag `kubernetes.io/cluster/<cluster>`. AWS's default quota is 500 routes
     /// in a table. Security groups must admit `pod_cidr`.
     pub cni: Cni,
+    /// The EKS cluster that the groups join. They then get nodeadm's settings, and log in with their role. See
+    /// [EKS](eks.md).
+    pub eks: Option<Eks>,
     /// The container runtime.
     #[serde(default)]
     pub containerd: Containerd,
@@ -136,6 +139,16 @@ pub struct Dns {
 pub enum Visibility {
     Public,
     Private,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields)]
+pub struct Eks {
+    /// The cluster's name in EKS, where case counts.
+    pub name: String,
+    /// Its CA, in PEM or as `aws eks describe-cluster` prints it.
+    pub certificate_authority: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -372,6 +385,19 @@ pub struct Binary {
     pub urls: Vec<Download>,
     /// Where the links to its programs go. Default: `/usr/local/bin`.
     pub directory: Option<PlainPath>,
+    #[serde(skip)]
+    pub placement: Placement,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Placement {
+    /// A link, where the image has nothing.
+    #[default]
+    Link,
+    /// A link, with the image's own file set aside.
+    Replace,
+    /// A copy where there is nothing, since add-ons write over these from containers in which a link leads nowhere.
+    Seed,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]

@@ -1,6 +1,7 @@
 //! Metadata, credentials, the clock, AWS, the store, volumes and DNS.
 
 use super::{Check, Checked, Doctor, Not, needs, unless};
+use crate::boot::Boot;
 use crate::engine::{Board, Next, Phase};
 use crate::fault::{Fault, Kind};
 use crate::finding::{Code, Finding};
@@ -51,7 +52,12 @@ pub(super) async fn checks(doctor: Doctor<'_>, boot_config: &str) -> Vec<Check> 
             endpoint(ports.route53.zones_named(region(|it| it.dns.is_some())?, &name).await)
         };
         let (store, ec2, route53, delegation, (slot, records)) = tokio::join!(
-            doctor.check("store", async { store(ports, node()?).await }),
+            doctor.check("store", async {
+                match needs(&identity, "boot config")?.0.boot {
+                    Boot::Own(_) => store(ports, node()?).await,
+                    Boot::Kops { .. } | Boot::Eks { .. } => Err(Not::Skipped("this node has no cluster.toml")),
+                }
+            }),
             doctor.check("ec2 endpoint", ec2),
             doctor.check("route53 endpoint", route53),
             doctor.check("zone", async { delegation(ports, node()?).await }),
@@ -66,7 +72,9 @@ pub(super) async fn checks(doctor: Doctor<'_>, boot_config: &str) -> Vec<Check> 
         configured,
     );
     let metadata = Check::of("metadata", &instance, |it| format!("{} in {}", it.id, it.zone));
-    let boot = Check::of("boot config", &identity, |(it, _)| format!("group {} of {}", it.boot.group, it.boot.store));
+    let boot = Check::of("boot config", &identity, |(it, _)| {
+        it.boot.group().map_or(it.boot.to_string(), |group| format!("group {group} of {}", it.boot))
+    });
     [vec![metadata, credentials, clock, boot], configured].concat()
 }
 
@@ -124,7 +132,7 @@ fn endpoint<T>(outcome: Outcome<T>) -> Checked {
 
 async fn store(ports: &Ports, node: &Node) -> Checked {
     let joins = async {
-        if node.api.is_some() && node.control_plane.is_none() {
+        if node.joins_by_token() {
             kubelet::fetch(ports, node, store::CA, pki::parse_ca).await?;
             kubelet::fetch(ports, node, store::JOIN_TOKEN, pki::parse_token).await?;
         }

@@ -34,6 +34,8 @@ struct Inner {
     pause: Option<(Pause, Instant)>,
     /// The launch hook that is held until this node works.
     hook: Option<String>,
+    /// Variables that the process should have. They may hold a password.
+    proxy: BTreeMap<String, String>,
     ready_since: Option<Instant>,
     rows: [Row; PhaseId::ALL.len()],
 }
@@ -87,6 +89,7 @@ impl Default for Board {
             requested: None,
             pause: None,
             hook: None,
+            proxy: BTreeMap::new(),
             ready_since: None,
             rows: PhaseId::ALL.map(|_| Row::new(now)),
         };
@@ -126,6 +129,15 @@ impl Board {
         self.describe(|it| (it.cluster, it.name) = (Some(node.cluster.to_string()), Some(node.name.clone())));
         let mut inner = self.lock();
         (inner.description, inner.config) = (Some(node), Some(config));
+    }
+
+    pub(crate) fn set_proxy(&self, variables: BTreeMap<String, String>) {
+        self.lock().proxy = variables;
+    }
+
+    /// The proxy's variables, where they come with the boot config.
+    pub fn proxy(&self) -> BTreeMap<String, String> {
+        self.lock().proxy.clone()
     }
 
     pub(crate) fn request(&self, config: Kept) {

@@ -26,24 +26,31 @@ phases! {
     Config "config"
     Lifecycle "lifecycle"
     Leave "leave"
+    Mounts "mounts"
     Pki "pki"
     Members "members"
     Slot "slot"
     Founding "founding"
     Volumes "volumes"
+    Gate "gate"
     Dns "dns"
     Host "host"
+    Packages "packages"
     Binaries "binaries"
     Extras "extras"
     Ephemeral "ephemeral"
     Runtime "runtime"
+    Preload "preload"
     Images "images"
     Attach "attach"
     Data "data"
+    Prefix "prefix"
+    Credentials "certs"
     Kubelet "kubelet"
     Peers "peers"
     Etcd "etcd"
     Api "api"
+    Manifests "manifests"
     Register "register"
     Cni "cni"
     Join "join"
@@ -61,7 +68,8 @@ phases! {
 
 impl PhaseId {
     /// Those that should look again when a disk comes or goes.
-    pub const OF_DISKS: [Self; 6] = [Self::Leave, Self::Slot, Self::Volumes, Self::Ephemeral, Self::Attach, Self::Data];
+    pub const OF_DISKS: [Self; 8] =
+        [Self::Leave, Self::Mounts, Self::Slot, Self::Volumes, Self::Gate, Self::Ephemeral, Self::Attach, Self::Data];
 }
 
 /// A phase observes, decides, and makes one change. The engine then starts it over, so first boot, retry,

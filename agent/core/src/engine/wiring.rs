@@ -3,7 +3,7 @@
 use super::runner::{Idle, Output};
 use super::{Engine, PhaseId};
 use crate::lifecycle::Stage;
-use crate::node::{CniSpec, Node};
+use crate::node::Node;
 use crate::phases::*;
 use std::sync::Arc;
 
@@ -48,10 +48,15 @@ pub(super) fn wire(it: &mut Engine, boot_config: &str) {
     let node = During(always.clone(), stage.clone(), |stage| *stage == Stage::InService);
     it.add(LeavePhase::new(board), from!(always if true, stage => (always, needed(Some(stage.get()?).filter(|it| *it != Stage::InService))?)));
 
+    // Disks that the config names by device. Until they are mounted, nothing is attached or written.
+    let devices = it.add(MountsPhase, from!(staying if !staying.device_mounts.is_empty() => staying));
+    let devices = move |node: &Node| if node.device_mounts.is_empty() { Ok(()) } else { devices.get() };
+
     // etcd's volumes and names. Where the agent runs etcd, the rosters say which volumes are members'.
     let keys = it.add(PkiPhase::default(), from!(node if node.quorum.is_some() => node));
     let rosters = it.add(MembersPhase::default(), from!(node if node.quorum.is_some(), keys => after(keys.get()?, node)));
-    let attached = it.add(SlotPhase::new(board), from!(node if node.etcd.is_some(), rosters => {
+    let attached = it.add(SlotPhase::new(board), from!(node if node.etcd.is_some(), rosters, devices => {
+        devices(&node)?;
         let rosters = node.quorum.as_ref().map(|_| rosters.get()).transpose()?;
         (needed(slots(&node, rosters.as_deref()))?, node)
     }));
@@ -60,6 +65,7 @@ pub(super) fn wire(it: &mut Engine, boot_config: &str) {
     }));
     let slot = move |node: &Node| if node.is_member() { admitted.get() } else { attached.get() };
     let mounted = it.add(VolumesPhase::<ETCD>::default(), from!(node if node.etcd.is_some(), slot => (Target::of_slot(&node, &slot(&node)?), node)));
+    it.add(GatePhase, from!(node if node.hosted_etcd.is_some(), mounted => (node, mounted.get().is_ok())));
     let slot_if_any = move |node: &Node| node.etcd.as_ref().map(|_| slot(node)).transpose();
     it.add(DnsPhase::<OWN_NAMES>::default(), from!(node if node.has_own_names(), slot_if_any => {
         DnsInput { slot: slot_if_any(&node)?, spec: needed(node.dns.clone())?, node }
@@ -67,13 +73,20 @@ pub(super) fn wire(it: &mut Engine, boot_config: &str) {
 
     // The machine.
     let resolv_conf = it.add(HostPhase, from!(staying if true => staying));
-    let binaries = it.add(BinariesPhase::default(), from!(staying if true => staying));
-    let extras = it.add(ExtrasPhase::default(), from!(staying if true, binaries => after(binaries.get()?, staying)));
-    let ephemeral = it.add(EphemeralPhase, from!(staying if staying.instance_store => staying));
-    let on_instance_store = move |node: &Node| if node.instance_store { ephemeral.get() } else { Ok(false) };
+    let packages = it.add(PackagesPhase, from!(staying if true => needed(staying.packages.clone())?));
+    let packages = move |node: &Node| node.packages.as_ref().map(|_| packages.get()).transpose();
+    let binaries = it.add(BinariesPhase::default(), from!(staying if true, devices => after(devices(&staying)?, staying)));
+    let extras = it.add(ExtrasPhase::default(), from!(staying if true, packages, binaries => after((packages(&staying)?, binaries.get()?), staying)));
+    let ephemeral = it.add(EphemeralPhase, from!(staying if true, packages => {
+        let spec = needed(staying.instance_store.clone())?;
+        after(packages(&staying)?, (spec, staying))
+    }));
+    let on_instance_store = move |node: &Node| if node.instance_store.is_some() { ephemeral.get() } else { Ok(false) };
     let runtime = it.add(RuntimePhase, from!(staying if true, extras, on_instance_store => {
         after(extras.get()?, (on_instance_store(&staying)?, staying))
     }));
+    let preloaded = it.add(PreloadPhase::default(), from!(staying if !staying.preloads.is_empty(), runtime => after(runtime.get()?, staying)));
+    let preloaded = move |node: &Node| if node.preloads.is_empty() { Ok(()) } else { preloaded.get() };
     it.add(ImagesPhase, from!(staying if true, stage, runtime => {
         needed((stage.get()? == Stage::Warm).then_some(()))?;
         after(runtime.get()?, staying)
@@ -81,10 +94,19 @@ pub(super) fn wire(it: &mut Engine, boot_config: &str) {
     let chosen = it.add(AttachPhase::default(), from!(node if !node.data_volumes.is_empty() => node));
     let data = it.add(VolumesPhase::<DATA>::default(), from!(node if !node.data_volumes.is_empty(), chosen => (chosen.get()?, node)));
     let data = move |node: &Node| if node.data_volumes.is_empty() { Ok(Vec::new()) } else { data.get() };
-    let kubelet = it.add(KubeletPhase::default(), from!(node if true, keys, resolv_conf, runtime, data, on_instance_store => {
+    it.add(PrefixPhase, from!(node if node.needs_ipv6_prefix => node));
+    let held = it.add(CredentialsPhase::default(), from!(node if true, devices => after(devices(&node)?, (needed(node.credentials.clone())?, node))));
+    let kubelet = it.add(KubeletPhase::default(), from!(node if true, keys, held, resolv_conf, extras, runtime, preloaded, data, on_instance_store => {
         let own = node.control_plane.as_ref().map(|_| keys.get()).transpose()?.and_then(|keys| keys.kubelet.clone());
         let resolv_conf = resolv_conf.get()?;
-        after((runtime.get()?, data(&node)?), KubeletInput { on_instance_store: on_instance_store(&node)?, node, resolv_conf, own })
+        let _earlier = (runtime.get()?, extras.get()?.then_some(()).ok_or(Idle::BlockedBy(PhaseId::Extras))?, preloaded(&node)?, data(&node)?);
+        let held = node.credentials.as_ref().map(|_| held.get()).transpose()?;
+        let embedded = held.as_ref().map(|it| it.digest.clone()).unwrap_or_default();
+        let own = match held {
+            Some(held) => Some(held.kubelet.ok_or(Idle::BlockedBy(PhaseId::Credentials))?),
+            None => own.or(node.iam_access.clone()),
+        };
+        KubeletInput { on_instance_store: on_instance_store(&node)?, node, resolv_conf, own, embedded }
     }));
 
     // The static pods.
@@ -99,15 +121,20 @@ pub(super) fn wire(it: &mut Engine, boot_config: &str) {
     let admin = it.add(ApiPhase::default(), from!(node if node.control_plane.is_some(), keys, etcd => {
         ApiInput { spec: needed(node.control_plane.clone())?, node, keys: keys.get()?, etcd: etcd.get()? }
     }));
+    let manifests = it.add(ManifestsPhase::default(), from!(node if !node.static_pods.is_empty(), held, mounted, kubelet => {
+        // A slot that is not mounted is the cause of whatever the API server would then say.
+        after((node.etcd.as_ref().map(|_| mounted.get()).transpose()?, kubelet.get()?), (node, held.get()?))
+    }));
 
     // The Node.
-    let registered = it.add(RegisterPhase::default(), from!(node if node.api.is_some(), kubelet, admin => {
+    let registered = it.add(RegisterPhase::default(), from!(node if node.api.is_some(), kubelet, admin, manifests => {
         let kubelet = kubelet.get()?;
+        (!node.static_pods.is_empty()).then(|| manifests.get()).transpose()?;
         after(node.control_plane.as_ref().map(|_| admin.get()).transpose()?, (node, kubelet))
     }));
     let cni = it.add(CniPhase::default(), from!(node if node.api.is_some(), registered => {
-        let needs_range = matches!(node.cni, CniSpec::FromPodCidr(_));
-        (node, if needs_range { registered.get()?.pod_cidrs } else { Vec::new() })
+        let ranges = if node.cni.needs_pod_cidr() { registered.get()?.pod_cidrs } else { Vec::new() };
+        (node, ranges)
     }));
     it.add(JoinPhase, from!(node if node.api.is_some(), registered, cni => {
         let access = registered.get()?.access;

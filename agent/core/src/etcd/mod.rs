@@ -47,5 +47,5 @@ pub fn slots(cluster: &DnsName, etcd_clusters: &[EtcdCluster], rosters: &Rosters
             }
         }
     }
-    Ok(EtcdSpec { slots })
+    Ok(EtcdSpec { slots, ..EtcdSpec::default() })
 }

@@ -368,6 +368,49 @@ catalogue! {
     CloudControllerAwaited "cloud-controller-awaited" 45
         "The Node has the taint node.cloudprovider.kubernetes.io/uninitialized, which only a cloud controller may remove."
         "Install the AWS cloud controller manager, or set `cluster.cloud_provider = \"none\"` and replace the node.";
+
+    NotCarriedOut "not-carried-out" 0
+        "kOps' or EKS' config asks for something that the agent does not do. The node goes on without it."
+        "Remove the setting, provide the same in the image, or keep nodeup or nodeadm for this group.";
+    PackageNotInstalled "package-not-installed" 10
+        "The package manager cannot install a package that the node needs."
+        "Act on its message, which is most often about the way to the mirror. Packages that are in the image are not fetched.";
+    ImageNotLoaded "image-not-loaded" 20
+        "An image that must be on the node before kubelet starts cannot be pulled or imported."
+        "Give the subnet a way to the registry, or put the image in the AMI. On EKS, containerd's config can name another sandbox image.";
+    KopsConfigMismatch "kops-config-mismatch" 0
+        "The group's nodeupconfig.yaml is not the one whose hash is in this instance's user data."
+        "The instance comes from an older launch template than the store. Finish `kops update cluster --yes`, then replace it.";
+    KopsControllerFails "kops-controller-fails" 20
+        "kops-controller cannot be reached or trusted, or it answers with an error."
+        "Check that the control plane is up, and that its security group admits this node on port 3988.";
+    KopsTokenRefused "kops-token-refused" 15
+        "kops-controller does not accept this instance's signed STS call, and does not say why."
+        "The instance needs the IAM role of a kOps node group, the cluster's tags and a right clock. The reason is in: kubectl -n kube-system logs ds/kops-controller";
+    KopsNodeExists "kops-node-exists" 45
+        "kops-controller serves no instance whose Node is Ready, and this one has no copy of its config or certificates."
+        "Drain the Node and run `systemctl stop kubelet`. Once the Node is NotReady, the agent goes on by itself.";
+    PlaceholderAddress "placeholder-address" 20
+        "A name of the cluster still has the address that kOps created it with, so dns-controller has not published the real one."
+        "The cause is on the control plane, most often with etcd: run `agent status` there. If its API is up, read dns-controller's log.";
+    EksRoleUnmapped "eks-role-unmapped" 15
+        "The EKS cluster does not take this instance's role for a node's."
+        "Run `aws eks create-access-entry --cluster-name NAME --principal-arn ROLE_ARN --type EC2_LINUX`, or map the role in aws-auth. Check too that the cluster's name is exact.";
+    EksEndpointBlocked "eks-endpoint-blocked" 20
+        "The EKS cluster's endpoint does not resolve or does not answer. The finding says whether it is the private or the public one."
+        "Check the endpoint's access settings, the cluster's security group and the subnet's routes.";
+    VpcCniAbsent "vpc-cni-absent" 45
+        "The Node has no network, and neither the VPC CNI nor another add-on has a pod here."
+        "Run `aws eks create-addon --cluster-name NAME --addon-name vpc-cni`. If it is there, make aws-node tolerate this node's taints.";
+    VpcCniDenied "vpc-cni-denied" 10
+        "The VPC CNI may not make an EC2 call that it needs for this IP family."
+        "Give the node's role, or aws-node's, the CNI policy for the cluster's IP family.";
+    EcrUnreachable "ecr-unreachable" 20
+        "The network add-on's image cannot be pulled from ECR."
+        "Give the subnet a NAT gateway, or VPC endpoints for ecr.api, ecr.dkr and s3.";
+    SubnetFull "subnet-full" 10
+        "The VPC CNI cannot get addresses or prefixes for pods, as the subnet has none left."
+        "Launch the group in a larger subnet, add a secondary CIDR for pods, or lower WARM_IP_TARGET.";
 }
 
 impl Code {
@@ -384,5 +427,6 @@ impl Code {
     pub fn concerns_role(self) -> bool {
         use Code::*;
         matches!(self, PermissionDenied | StoreDenied | StoreKeyDenied | StoreObjectMissing | VolumeKeyUnusable)
+            || matches!(self, KopsTokenRefused | EksRoleUnmapped | VpcCniDenied | EcrUnreachable)
     }
 }

@@ -1,7 +1,7 @@
 //! From a kOps InstanceGroup to a group.
 
-use super::fields::{Fields, scalar};
 use crate::config::{self, LabelKey, LabelValue, SysctlKey, Taint};
+use crate::fields::{Fields, scalar};
 use serde_json::{Map, Value, json};
 
 /// What the Cluster gives to each of its groups.

@@ -1,12 +1,11 @@
 //! `agent import kops`: from Cluster and InstanceGroup manifests to a `cluster.toml`.
 
-mod fields;
 mod group;
 
 use crate::config::{self, Problem};
+use crate::fields::{Fields, scalar};
 use crate::names::{Version, ZoneId};
 use crate::{text, yaml};
-use fields::{Fields, scalar};
 use ipnet::IpNet;
 use serde_json::{Map, Value, json};
 

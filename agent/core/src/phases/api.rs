@@ -1,11 +1,13 @@
 //! Asking the API server, and what its refusals mean.
 
+use crate::eks;
 use crate::fault::{Fault, Kind, Step};
 use crate::finding::{Code, Finding};
 use crate::names::{InstanceId, Version};
 use crate::ports::{ApiAccess, Credential, Ports, Request};
 use ipnet::IpNet;
 use serde_json::Value;
+use std::net::IpAddr;
 
 /// `None` if the object does not exist.
 pub async fn get(ports: &Ports, access: &ApiAccess, path: &str) -> Result<Option<Value>, Finding> {
@@ -19,7 +21,15 @@ pub async fn change(ports: &Ports, access: &ApiAccess, path: &str, request: Requ
 
 async fn send(ports: &Ports, access: &ApiAccess, path: &str, request: Request<'_>) -> Result<Option<Value>, Finding> {
     let endpoint = &access.endpoint;
-    let reply = ports.network.api(access, path, request).await.map_err(|fault| unreachable(endpoint, &fault))?;
+    let signed = match &access.credential {
+        Credential::Iam { cluster, region } => Some(eks::token(ports, region, cluster).await?),
+        _ => None,
+    };
+    let signed = signed.map(|token| ApiAccess { credential: Credential::Token(token), ..access.clone() });
+    let reply = match ports.network.api(signed.as_ref().unwrap_or(access), path, request).await {
+        Ok(reply) => reply,
+        Err(fault) => return Err(why_unreachable(ports, access, &fault).await),
+    };
     let body = serde_json::from_slice::<Value>(&reply.body).ok();
     let finding = match (reply.status, &access.credential) {
         (200..=202, _) if body.is_some() => return Ok(body),
@@ -35,6 +45,13 @@ async fn send(ports: &Ports, access: &ApiAccess, path: &str, request: Request<'_
         (401 | 403, Credential::Certificate(_)) => {
             Finding::new(Code::CredentialRejected, "the API server rejects this node's certificate")
         }
+        (401, Credential::Iam { cluster, .. }) => {
+            Finding::new(Code::EksRoleUnmapped, format!("the cluster {cluster} does not know this instance's role"))
+        }
+        (403, Credential::Iam { cluster, .. }) => Finding::new(
+            Code::EksRoleUnmapped,
+            format!("the cluster {cluster} knows this instance's role, but not as this Node"),
+        ),
         (status, _) => Finding::new(Code::ApiUnreachable, format!("{endpoint} answers with status {status}")),
     };
     Err(finding.with("endpoint", endpoint).with_some("answer", body.as_ref().and_then(|body| body["message"].as_str())))
@@ -107,6 +124,45 @@ pub fn skew(kubelet: Version, server: Version) -> Option<Finding> {
     };
     let finding = Finding::new(Code::VersionSkew, format!("kubelet {kubelet} is {how} the API server, {server}"));
     Some(finding.with("kubelet", kubelet).with("API server", server))
+}
+
+/// kOps creates its records with these, until dns-controller knows better.
+pub fn placeholder(host: &str, addresses: &[IpAddr]) -> Option<Finding> {
+    let address = addresses.iter().find(|it| ["203.0.113.123", "fd00:dead:add::"].contains(&&*it.to_string()))?;
+    Some(Finding::new(Code::PlaceholderAddress, format!("{host} still has kOps' placeholder address, {address}")))
+}
+
+/// The addresses that the name leads to often say more than the error does.
+async fn why_unreachable(ports: &Ports, access: &ApiAccess, fault: &Fault) -> Finding {
+    let finding = unreachable(&access.endpoint, fault);
+    let is_iam = matches!(access.credential, Credential::Iam { .. });
+    let host = match &fault.kind {
+        Kind::Unreachable { host, step: Step::Tcp } if host.parse::<IpAddr>().is_err() => host,
+        Kind::Unreachable { host, step: Step::Dns } if is_iam => {
+            return finding.restated(Code::EksEndpointBlocked, format!("{host} does not resolve")).fixed_by(
+                "Compare `apiServerEndpoint` with `aws eks describe-cluster`. A private endpoint needs enableDnsHostnames, \
+                 enableDnsSupport and AmazonProvidedDNS in the VPC.",
+            );
+        }
+        _ => return finding,
+    };
+    let addresses = ports.network.addresses(host).await.unwrap_or_default();
+    if !is_iam {
+        return placeholder(host, &addresses).unwrap_or(finding);
+    }
+    let is_private = |it: &IpAddr| matches!(it, IpAddr::V4(it) if it.is_private() || it.octets()[0] == 100);
+    let (kind, fix) = match addresses.iter().any(is_private) {
+        true => (
+            "private",
+            "Let the cluster's security group admit port 443 from this node's. From another VPC, add a route too.",
+        ),
+        false => (
+            "public",
+            "Turn on the endpoint's private access, or give the subnet a NAT gateway whose address is in `publicAccessCidrs`.",
+        ),
+    };
+    let summary = format!("the cluster's {kind} endpoint does not answer this node");
+    finding.restated(Code::EksEndpointBlocked, summary).with("addresses", crate::text::list(addresses)).fixed_by(fix)
 }
 
 pub fn unreachable(endpoint: &str, fault: &Fault) -> Finding {

@@ -1,12 +1,12 @@
 //! Programs that the config lists by hash. Each download gets a directory, which exists only once it is verified
 //! and whole, and links lead into that. So a new version, and the way back from it, is a change of links.
 
-use crate::config::{Binary, Download};
+use crate::config::{Binary, Download, Placement};
 use crate::engine::{Next, Pace, Phase, PhaseId};
 use crate::finding::{Code, Finding};
 use crate::names::InstanceId;
 use crate::node::Node;
-use crate::ports::{Bucket, Content, Entry, Ports, SCRATCH_PREFIX};
+use crate::ports::{Bucket, Content, Entry, Outcome, Ports, SCRATCH_PREFIX};
 use crate::{paths, state, text};
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
@@ -25,7 +25,7 @@ pub struct BinariesPhase {
 }
 
 /// By address, the hash of what it gave instead, and when.
-type Mismatches = BTreeMap<Download, (String, Instant)>;
+pub type Mismatches = BTreeMap<Download, (String, Instant)>;
 
 /// Each is noted before it is made.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -41,6 +41,8 @@ pub enum Act {
     Note(Links),
     Link { path: String, target: String },
     Unlink(String),
+    SetAside(String),
+    Seed { path: String, source: String },
 }
 
 impl fmt::Display for Act {
@@ -50,6 +52,8 @@ impl fmt::Display for Act {
             Self::Note(_) => write!(f, "record which links are the agent's"),
             Self::Link { path, target } => write!(f, "link {path} to {target}"),
             Self::Unlink(path) => write!(f, "remove {path}"),
+            Self::SetAside(path) => write!(f, "move {path} to {}", set_aside(path)),
+            Self::Seed { path, .. } => write!(f, "install {path}"),
         }
     }
 }
@@ -74,7 +78,7 @@ pub async fn links(ports: &Ports, instance: &InstanceId) -> Result<Vec<String>, 
 /// Returns the hash of what the address gave.
 async fn download(ports: &Ports, node: &Node, url: &Download, to: &str) -> Result<String, Finding> {
     match url {
-        Download::Https(url) => ports.downloads.fetch(url, to).await?,
+        Download::Web(url) => ports.downloads.fetch(url, to).await?,
         Download::S3 { bucket, key } => {
             ports.s3.download(Bucket { region: &node.instance.region, name: bucket, kms_key: None }, key, to).await?
         }
@@ -82,13 +86,20 @@ async fn download(ports: &Ports, node: &Node, url: &Download, to: &str) -> Resul
     Ok(ports.downloads.sha256(to).await?)
 }
 
-/// From the first mirror that gives the right file.
-async fn fetch(ports: &Ports, node: &Node, name: &str, binary: &Binary, wrong: &mut Mismatches) -> Result<(), Finding> {
-    let scratch = format!("{}/{SCRATCH_PREFIX}{name}", paths::BINARIES);
-    let (file, unpacked) = (format!("{scratch}/download"), format!("{scratch}/unpacked"));
+/// From the first mirror that gives the right file. Returns its path, which is in `scratch`.
+pub async fn verified(
+    ports: &Ports,
+    node: &Node,
+    name: &str,
+    binary: &Binary,
+    scratch: &str,
+    wrong: &mut Mismatches,
+) -> Result<String, Finding> {
+    let file = format!("{scratch}/download");
     let mut finding =
         Finding::new(Code::BinaryUnavailable, format!("no mirror gives {name}")).with("sha256", &binary.sha256);
-    ports.files.remove_scratch(&scratch).await?;
+    wrong.retain(|_, (_, at)| at.elapsed() < RETRY_MISMATCH);
+    ports.files.remove_scratch(scratch).await?;
     ports.files.write(&file, &Content::private("")).await?;
     for url in &binary.urls {
         let known = wrong.get(url).map(|it| it.0.clone()).filter(|hash| **hash != *binary.sha256);
@@ -97,11 +108,7 @@ async fn fetch(ports: &Ports, node: &Node, name: &str, binary: &Binary, wrong: &
             None => download(ports, node, url, &file).await,
         };
         match hash {
-            Ok(hash) if *hash == *binary.sha256 => {
-                ports.downloads.unpack(&file, &unpacked, name).await?;
-                ports.files.move_directory(&unpacked, &directory(name, binary)).await?;
-                return Ok(ports.files.remove_scratch(&scratch).await?);
-            }
+            Ok(hash) if *hash == *binary.sha256 => return Ok(file),
             Ok(hash) => {
                 finding = finding.with(url, format!("its hash is {hash}"));
                 wrong.entry(url.clone()).or_insert((hash, Instant::now()));
@@ -109,8 +116,28 @@ async fn fetch(ports: &Ports, node: &Node, name: &str, binary: &Binary, wrong: &
             Err(why) => finding = finding.with(url, why.described()),
         }
     }
-    ports.files.remove_scratch(&scratch).await?;
+    ports.files.remove_scratch(scratch).await?;
     Err(finding)
+}
+
+async fn fetch(ports: &Ports, node: &Node, name: &str, binary: &Binary, wrong: &mut Mismatches) -> Result<(), Finding> {
+    let scratch = format!("{}/{SCRATCH_PREFIX}{name}", paths::BINARIES);
+    let (file, unpacked) = (verified(ports, node, name, binary, &scratch, wrong).await?, format!("{scratch}/unpacked"));
+    ports.downloads.unpack(&file, &unpacked, name).await?;
+    ports.files.move_directory(&unpacked, &directory(name, binary)).await?;
+    Ok(ports.files.remove_scratch(&scratch).await?)
+}
+
+fn set_aside(path: &str) -> String {
+    format!("{path}.before-bootstrap-agent")
+}
+
+/// Removes a link, and puts back the file that it replaced.
+pub async fn unlink(ports: &Ports, path: &str) -> Outcome<()> {
+    match ports.downloads.entry(&set_aside(path)).await? {
+        Entry::Absent => ports.files.remove(path).await,
+        _ => ports.downloads.rename(&set_aside(path), path).await,
+    }
 }
 
 impl Phase for BinariesPhase {
@@ -123,26 +150,35 @@ impl Phase for BinariesPhase {
     type Out = ();
 
     async fn observe(&mut self, ports: &Ports, node: &Arc<Node>) -> Result<Vec<Act>, Finding> {
-        let (mut missing, mut wanted) = (Vec::new(), BTreeMap::new());
+        let (mut missing, mut wanted, mut acts) = (Vec::new(), BTreeMap::new(), Vec::new());
         for (name, binary) in &node.binaries {
             let (from, to) = (directory(name, binary), binary.directory.as_deref().unwrap_or(USUAL_DIRECTORY));
             let programs = ports.files.list(&from).await?;
             missing.extend(programs.is_empty().then(|| (name.clone(), binary.clone())));
-            wanted.extend(programs.iter().map(|program| (format!("{to}/{program}"), format!("{from}/{program}"))));
+            for (path, source) in programs.iter().map(|it| (format!("{to}/{it}"), format!("{from}/{it}"))) {
+                if binary.placement != Placement::Seed {
+                    wanted.insert(path, (source, binary.placement));
+                } else if ports.downloads.entry(&path).await? == Entry::Absent {
+                    acts.push(Act::Seed { path, source });
+                }
+            }
         }
         if !missing.is_empty() {
             return Ok(vec![Act::Fetch(missing)]);
         }
-        let (noted, mut acts) = (state::load::<Links>(ports, &node.instance.id).await?.unwrap_or_default(), Vec::new());
+        let noted = state::load::<Links>(ports, &node.instance.id).await?.unwrap_or_default();
         for path in noted.0.iter().filter(|path| !wanted.contains_key(*path)) {
             acts.extend(is_ours(&ports.downloads.entry(path).await?).then(|| Act::Unlink(path.clone())));
         }
         let links = Links(wanted.keys().cloned().collect());
         acts.extend((links != noted).then_some(Act::Note(links)));
-        for (path, target) in wanted {
+        for (path, (target, placement)) in wanted {
             match ports.downloads.entry(&path).await? {
                 Entry::Link(found) if found == target => {}
                 entry if entry == Entry::Absent || is_ours(&entry) => acts.push(Act::Link { path, target }),
+                _ if placement == Placement::Replace => {
+                    acts.extend([Act::SetAside(path.clone()), Act::Link { path, target }])
+                }
                 _ => {
                     return Err(
                         Finding::new(Code::FileInTheWay, format!("{path} is not the agent's")).with("wanted", target)
@@ -164,17 +200,18 @@ impl Phase for BinariesPhase {
     async fn apply(&mut self, ports: &Ports, node: &Arc<Node>, act: &Act) -> Result<(), Finding> {
         match act {
             Act::Fetch(missing) => {
-                self.mismatches.retain(|_, (_, at)| at.elapsed() < RETRY_MISMATCH);
                 let mut wrong = vec![self.mismatches.clone(); missing.len()];
                 let each =
                     missing.iter().zip(&mut wrong).map(|((name, it), wrong)| fetch(ports, node, name, it, wrong));
                 let results = join_all(each).await;
-                self.mismatches.extend(wrong.into_iter().flatten());
+                self.mismatches = wrong.into_iter().flatten().collect();
                 results.into_iter().collect()
             }
             Act::Note(links) => state::save(ports, &node.instance.id, links).await,
             Act::Link { path, target } => Ok(ports.downloads.link(path, target).await?),
-            Act::Unlink(path) => Ok(ports.files.remove(path).await?),
+            Act::Unlink(path) => Ok(unlink(ports, path).await?),
+            Act::SetAside(path) => Ok(ports.downloads.rename(path, &set_aside(path)).await?),
+            Act::Seed { path, source } => Ok(ports.downloads.install(source, path).await?),
         }
     }
 

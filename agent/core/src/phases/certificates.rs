@@ -2,29 +2,9 @@
 
 use super::files;
 use crate::finding::{Code, Finding};
-use crate::kubeconfig;
-use crate::pki::{Authority, Certificate, Issued, Secret, Standing, Subject};
-use crate::ports::{Content, Outcome, Ports};
-use crate::render::File;
+use crate::pki::{Certificate, Issued, Secret, Standing, Wanted};
+use crate::ports::{Outcome, Ports};
 use std::{fmt, time::SystemTime};
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Wanted {
-    pub authority: Authority,
-    pub subject: Subject,
-    pub holder: Holder,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Holder {
-    /// A path, to which `.crt` and `.key` are added.
-    Pair(String),
-    Kubeconfig {
-        path: String,
-        cluster: String,
-        server: String,
-    },
-}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Issue {
@@ -51,33 +31,9 @@ impl Verified {
 }
 
 impl Wanted {
-    fn files(&self, issued: &Issued) -> Vec<File> {
-        match &self.holder {
-            Holder::Pair(stem) => vec![
-                File::new(format!("{stem}.key"), Content::private(issued.key.expose())),
-                File::new(format!("{stem}.crt"), Content::public(&*issued.certificate)),
-            ],
-            Holder::Kubeconfig { path, cluster, server } => {
-                let server = (server.as_str(), self.authority.certificates.as_str());
-                let text = kubeconfig::self_contained(cluster, &self.subject.name, server, issued);
-                vec![File::new(path, Content::private(text.expose()))]
-            }
-        }
-    }
-
     /// What is on the disk if that is good, and otherwise what to do.
-    pub async fn read(&self, ports: &Ports, verified: &mut Verified) -> Outcome<Result<Issued, Issue>> {
-        let found = match &self.holder {
-            Holder::Pair(stem) => {
-                let (certificate, key) =
-                    (ports.files.read(&format!("{stem}.crt")).await?, ports.files.read(&format!("{stem}.key")).await?);
-                let pair = certificate.zip(key).filter(|(_, key)| key.mode == 0o600);
-                pair.map(|(certificate, key)| Issued { certificate: certificate.text(), key: Secret::new(key.text()) })
-            }
-            Holder::Kubeconfig { path, .. } => ports.files.read(path).await?.and_then(|file| {
-                kubeconfig::embedded(&file.bytes).filter(|issued| self.files(issued) == [File::new(path, file)])
-            }),
-        };
+    pub(crate) async fn read(&self, ports: &Ports, verified: &mut Verified) -> Outcome<Result<Issued, Issue>> {
+        let found = self.holder.read(ports).await?;
         let issue = |renews| Err(Issue { wanted: self.clone().into(), renews });
         Ok(match found.map(|issued| (verified.standing(self, &issued, ports.host.now()), issued)) {
             Some((Standing::Good, issued)) => Ok(issued),
@@ -94,7 +50,7 @@ impl Issue {
 
     pub async fn apply(&self, ports: &Ports) -> Result<(), Finding> {
         let issued = self.wanted.authority.issue(&self.wanted.subject, self.renews.as_ref(), ports.host.now());
-        for file in self.wanted.files(&issued.map_err(|why| Finding::new(Code::PkiInvalid, why))?) {
+        for file in self.wanted.holder.files(&issued.map_err(|why| Finding::new(Code::PkiInvalid, why))?) {
             files::install(ports, &file).await?;
         }
         Ok(())
@@ -104,9 +60,6 @@ impl Issue {
 impl fmt::Display for Issue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let verb = if self.is_renewal() { "renew" } else { "issue" };
-        match &self.wanted.holder {
-            Holder::Pair(stem) => write!(f, "{verb} {stem}.crt"),
-            Holder::Kubeconfig { path, .. } => write!(f, "{verb} {path}"),
-        }
+        write!(f, "{verb} {}", self.wanted.holder.path())
     }
 }

@@ -89,7 +89,7 @@ impl Phase for CniPhase {
     async fn observe(&mut self, ports: &Ports, (node, pod_cidrs): &Input) -> Result<Seen, Finding> {
         let configs = configs(ports, paths::CNI_DIR).await?;
         let conflist = match &node.cni {
-            CniSpec::NotOurs => {
+            CniSpec::NotOurs | CniSpec::VpcAddOn { .. } | CniSpec::FromTemplate => {
                 return Ok(Seen { unusable_plugin: None, stale_files: Vec::new(), configs, unloaded: None });
             }
             CniSpec::Given(conflist) => conflist.clone(),
@@ -113,10 +113,11 @@ impl Phase for CniPhase {
     }
 
     fn decide((node, _): &Input, seen: &Seen) -> Next<Act, ()> {
-        if node.cni == CniSpec::NotOurs {
+        if node.cni.is_an_add_ons() || node.cni == CniSpec::FromTemplate {
             // Ours is there only if the mode has changed, and would shadow the add-on's.
             return match seen.configs.iter().any(|path| path == paths::CNI_CONFIG) {
                 true => Next::act(Act::Remove(paths::CNI_CONFIG)),
+                false if node.cni == CniSpec::FromTemplate => Next::Ready((), "left to containerd".into()),
                 false => Next::Ready((), "left to the network add-on".into()),
             };
         }
@@ -142,6 +143,6 @@ impl Phase for CniPhase {
     }
 
     fn notes((node, _): &Input, seen: &Seen) -> Vec<Finding> {
-        Vec::from_iter(bundled_winner(&seen.configs).filter(|_| node.cni == CniSpec::NotOurs))
+        Vec::from_iter(bundled_winner(&seen.configs).filter(|_| node.cni.is_an_add_ons()))
     }
 }

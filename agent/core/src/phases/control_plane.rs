@@ -103,21 +103,9 @@ impl ApiPhase {
                 (_, Some(url)) => ports.network.get(&url).await,
                 (_, None) => continue,
             };
-            let finding = match reply {
-                Ok(reply) if reply.status == 200 => {
-                    self.witness.forget(name);
-                    continue;
-                }
-                Ok(reply) => {
-                    let body = String::from_utf8_lossy(&reply.body);
-                    let failing = text::list(body.lines().filter_map(|line| line.strip_prefix("[-]")));
-                    Finding::new(Code::StaticPodFailing, format!("{name} is not ready"))
-                        .with("status", reply.status)
-                        .with("failing checks", failing)
-                }
-                Err(fault) => {
-                    Finding::new(Code::StaticPodFailing, format!("{name} does not answer")).with_fault(&fault)
-                }
+            let Some(finding) = super::pods::unready(name, reply) else {
+                self.witness.forget(name);
+                continue;
             };
             return Some(self.witness.explain(ports, name, &input.node.name, finding).await);
         }

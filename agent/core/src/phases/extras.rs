@@ -47,6 +47,8 @@ pub struct Seen {
     stale_files: Vec<File>,
     /// Each with whether it was started a moment ago.
     units: Vec<(UnitSeen, bool)>,
+    unwanted: Vec<Step>,
+    boot_id: String,
 }
 
 pub enum Act {
@@ -78,6 +80,11 @@ fn is_at_rest(wanted: &ExtraUnit, seen: &UnitSeen) -> bool {
 }
 
 impl Seen {
+    /// What a unit must have been started with.
+    fn digest(&self, unit: &ExtraUnit) -> String {
+        unit.digest.clone() + if unit.runs_each_boot { &self.boot_id } else { "" }
+    }
+
     /// All that must be so before containerd and kubelet start, and the record as that leaves it.
     fn installing(&self, node: &Node) -> (Vec<Act>, Made) {
         let (wanted, mut made, mut acts) = (&node.extras, self.made.clone(), Vec::new());
@@ -92,6 +99,7 @@ impl Seen {
             made.files.remove(path);
             acts.push(Act::Undo(Step::PutBack(path.clone(), true), made.clone()));
         }
+        acts.extend(self.unwanted.iter().map(|step| Act::Undo(step.clone(), made.clone())));
         acts.extend(self.stale_files.iter().cloned().map(Act::Write));
 
         let of_units = wanted.files.iter().filter(|file| file.path.starts_with(paths::UNITS));
@@ -113,7 +121,8 @@ impl Phase for ExtrasPhase {
     type In = Arc<Node>;
     type Seen = Seen;
     type Act = Act;
-    type Out = ();
+    /// Whether the units that must come before kubelet have been started.
+    type Out = bool;
 
     async fn observe(&mut self, ports: &Ports, node: &Arc<Node>) -> Result<Seen, Finding> {
         let (made, mut units) = (state::load::<Made>(ports, &node.instance.id).await?.unwrap_or_default(), Vec::new());
@@ -128,15 +137,22 @@ impl Phase for ExtrasPhase {
                 return Err(Finding::new(Code::FileInTheWay, format!("{path} is a link")).with("to", target));
             }
         }
-        Ok(Seen { stale_files, made, units })
+        let (mut unwanted, mut boot_id) = (Vec::new(), String::new());
+        for name in &node.extras.unwanted_units {
+            unwanted.extend(undo::stop_and_disable(&UnitSeen::read(ports, name).await?));
+        }
+        if node.extras.units.values().any(|unit| unit.runs_each_boot) {
+            boot_id = ports.host.sysctl("kernel.random.boot_id").await?.unwrap_or_default();
+        }
+        Ok(Seen { stale_files, made, units, unwanted, boot_id })
     }
 
-    fn decide(node: &Arc<Node>, seen: &Seen) -> Next<Act, ()> {
+    fn decide(node: &Arc<Node>, seen: &Seen) -> Next<Act, bool> {
         let ((mut acts, mut made), mut trouble) = (seen.installing(node), None);
         for (unit, is_fresh) in &seen.units {
             let Some(wanted) = node.extras.units.get(&unit.name) else { continue };
-            let started_with = made.units.insert(unit.name.clone(), Some(wanted.digest.clone())).flatten();
-            let is_outdated = started_with.as_ref() != Some(&wanted.digest);
+            let started_with = made.units.insert(unit.name.clone(), Some(seen.digest(wanted))).flatten();
+            let is_outdated = started_with != Some(seen.digest(wanted));
             if let Some(finding) = unit.masked() {
                 return Next::Refuse(finding);
             } else if is_outdated || (unit.is_stopped() && !is_at_rest(wanted, unit) && !is_fresh) {
@@ -149,8 +165,8 @@ impl Phase for ExtrasPhase {
         match (trouble, node.extras.files.len()) {
             _ if !acts.is_empty() => Next::Do(acts),
             (Some(finding), _) => Next::Wait(finding),
-            (None, 0) => Next::Ready((), "none".into()),
-            (None, files) => Next::Ready((), format!("files: {files}, units started: {}", node.extras.units.len())),
+            (None, 0) => Next::Ready(true, "none".into()),
+            (None, files) => Next::Ready(true, format!("files: {files}, units started: {}", node.extras.units.len())),
         }
     }
 
@@ -172,12 +188,15 @@ impl Phase for ExtrasPhase {
         state::save(ports, &node.instance.id, made).await
     }
 
-    fn preview(_: &Arc<Node>, _: &Seen) -> Option<()> {
-        Some(())
+    fn preview(_: &Arc<Node>, _: &Seen) -> Option<bool> {
+        Some(true)
     }
 
     /// A unit that fails, or that waits for kubelet, must not keep kubelet from running.
-    fn meanwhile(node: &Arc<Node>, seen: &Seen) -> Option<()> {
-        seen.installing(node).0.is_empty().then_some(())
+    fn meanwhile(node: &Arc<Node>, seen: &Seen) -> Option<bool> {
+        let was_started =
+            |(name, unit): (&String, &ExtraUnit)| seen.made.units.get(name) == Some(&Some(seen.digest(unit)));
+        let mut first = node.extras.units.iter().filter(|(_, unit)| unit.precedes_kubelet);
+        seen.installing(node).0.is_empty().then(|| first.all(was_started))
     }
 }

@@ -108,7 +108,7 @@ async fn survey(
     etcd: &Label,
 ) -> Result<Seen, Finding> {
     let all = ports.ec2.volumes(&node.instance.region, &[marks::cluster_tag(&node.cluster)]).await?;
-    let spec = node.etcd.clone().unwrap_or(EtcdSpec { slots: BTreeMap::new() });
+    let spec = node.etcd.clone().unwrap_or_default();
     // An etcd cluster that is added later is founded beside used volumes. The first one never is.
     let matters = |of: &Label| **etcd == *MAIN_ETCD || of == etcd;
     let (mut founding, mut traces) = (Found { etcd_cluster: etcd.clone(), volumes: BTreeMap::new() }, Vec::new());

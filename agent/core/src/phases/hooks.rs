@@ -83,10 +83,27 @@ fn proof(node: &Node, stage: &Stage) -> &'static [PhaseId] {
     use PhaseId::*;
     match stage {
         Stage::Leaving(_) => &[Leave],
-        Stage::Warm => &[Leave, Host, Extras, Runtime, Images],
+        Stage::Warm if node.preloads.is_empty() => &[Leave, Host, Extras, Runtime, Images],
+        Stage::Warm => &[Leave, Host, Extras, Runtime, Preload, Images],
+        // With no heartbeats, a slow join would outlast the hook.
+        Stage::InService if node.hooks.unseen_group.is_some() => &[Extras, Kubelet],
         Stage::InService if node.quorum.is_some() => &[Extras, Etcd, Api],
         Stage::InService if node.etcd.is_some() => &[Volumes, Extras, Kubelet],
         Stage::InService => &[Extras, Kubelet, Join],
+    }
+}
+
+impl Transition {
+    /// Without Auto Scaling's word, the hook is taken to be pending until it is completed or has surely timed out.
+    fn unseen(&mut self, node: &Node, group: &str, awaited: Option<PhaseId>) -> Seen {
+        if (self.is_refused && self.began.elapsed() > LAG) || matches!(self.stage, Stage::Leaving(_)) {
+            self.ask_at = None;
+        }
+        let is_resting = self.is_refused && self.beaten.elapsed() < HEARTBEAT;
+        let scaled = Scaled { group: group.into(), state: String::new() };
+        let waiting = Waiting { scaled, hooks: Vec::from_iter(node.hooks.launch.clone()) };
+        let is_pending = self.ask_at.is_some() && !is_resting;
+        Seen { waiting: is_pending.then_some(waiting), awaited, is_due: false, is_refused: false }
     }
 }
 
@@ -122,6 +139,9 @@ impl Phase for HooksPhase {
             let awaited = proof(node, stage).iter().copied().find(|phase| !is_done(self.board.state(*phase)));
             awaited.filter(|_| !is_leaving || began.elapsed() < LEAVING_PATIENCE)
         };
+        if let Some(group) = &node.hooks.unseen_group {
+            return Ok(it.unseen(node, group, awaited(it.began)));
+        }
         // The hook's name is the same at the next launch, which an old answer would complete with nothing proven.
         let may_act = it.waiting.is_some() && (!it.is_refused || it.beaten.elapsed() >= HEARTBEAT);
         let will_complete = may_act && awaited(it.began).is_none();

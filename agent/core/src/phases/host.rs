@@ -78,9 +78,14 @@ impl Phase for HostPhase {
 
     async fn observe(&mut self, ports: &Ports, node: &Arc<Node>) -> Result<Seen, Finding> {
         let ever_set = Sysctls::load(ports, &node.instance.id).await?.0;
+        let mut files = render::host::files(&node.host);
+        if !node.host.hosts.is_empty() {
+            let present = ports.files.read(paths::HOSTS).await?.map(|file| file.text()).unwrap_or_default();
+            files.push(render::host::hosts(&present, &node.host.hosts));
+        }
         let mut seen = Seen {
             dropped_sysctls: ever_set.into_keys().filter(|key| !node.host.sysctls.contains_key(key)).collect(),
-            stale_files: files::stale(ports, &render::host::files(&node.host)).await?,
+            stale_files: files::stale(ports, &files).await?,
             missing_modules: Vec::new(),
             wrong_sysctls: Vec::new(),
             swaps: if node.host.swap_allowed { Vec::new() } else { ports.host.swaps().await? },
@@ -94,7 +99,8 @@ impl Phase for HostPhase {
         }
         for (key, wanted) in &node.host.sysctls {
             let live = ports.host.sysctl(key).await?;
-            if !live.is_some_and(|live| live.split_whitespace().eq(wanted.split_whitespace())) {
+            let is_right = |live: String| live.split_whitespace().eq(wanted.split_whitespace());
+            if !live.map_or(node.host.sysctl_file.is_some(), is_right) {
                 seen.wrong_sysctls.push((key.clone(), wanted.clone()));
             }
         }

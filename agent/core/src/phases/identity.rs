@@ -1,25 +1,30 @@
 //! Which instance this is, and which store and group it belongs to. A disk that was another node's is made new first.
 
-use crate::boot::BootConfig;
+use crate::boot::{Boot, UserData};
+use crate::config::Problem;
 use crate::engine::{Board, Next, Pace, Phase, PhaseId};
 use crate::fault::Fault;
 use crate::finding::{Code, Finding};
 use crate::names::{InstanceId, Label};
 use crate::node::Instance;
-use crate::ports::{Ports, Resources};
+use crate::paths;
+use crate::ports::{Entry, Ports, Resources};
 use crate::undo::{self, Step};
 use serde::Deserialize;
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 use tokio::time::Instant;
 
+const NODEADM: &str = "/usr/bin/nodeadm";
+const NODE_CONFIGS: &str = "/etc/eks/nodeadm.d";
 /// An Elastic IP can come or go at any time.
 const PUBLIC_ADDRESS_EVERY: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Identity {
     pub instance: Instance,
-    pub boot: BootConfig,
+    pub boot: Boot,
     pub resources: Resources,
 }
 
@@ -28,7 +33,8 @@ pub struct IdentityPhase {
     board: Board,
     // The metadata service is throttled, and little of this changes while the instance runs.
     instance: Option<(Instance, Instant)>,
-    user_data: Option<Vec<u8>>,
+    /// With its length.
+    user_data: Option<(usize, Result<UserData, Problem>)>,
     is_own_disk: bool,
 }
 
@@ -44,29 +50,81 @@ impl IdentityPhase {
     }
 
     /// The file comes first, so that an operator can correct the user data without a new instance.
-    async fn boot_config(&mut self, ports: &Ports) -> Result<BootConfig, Finding> {
+    async fn boot_config(&mut self, ports: &Ports) -> Result<Boot, Finding> {
         let invalid = |problem| Finding::new(Code::BootConfigInvalid, problem);
-        // cloud-init does not sync the file, so a power cut can leave it empty.
-        if let Some(file) = ports.files.read(&self.boot_config).await?.filter(|file| !file.is_blank()) {
-            return BootConfig::parse(&self.boot_config, &file.bytes).map_err(invalid);
+        let hand_over = ports.files.read(paths::HAND_OVER).await?;
+        let files =
+            [(&*self.boot_config, ports.files.read(&self.boot_config).await?), (paths::HAND_OVER, hand_over.clone())];
+        // cloud-init syncs neither of them, so a power cut can leave them empty.
+        if let Some((path, file)) =
+            files.into_iter().find_map(|(path, file)| Some((path, file.filter(|it| !it.is_blank())?)))
+        {
+            return Boot::parse(path, &file.bytes).map_err(invalid);
         }
-        let user_data = match &self.user_data {
+        let (length, user_data) = match &self.user_data {
             Some(known) => known,
             None => {
-                self.user_data.insert(ports.metadata.get("user-data").await.map_err(unreachable)?.unwrap_or_default())
+                let bytes = ports.metadata.get("user-data").await.map_err(unreachable)?.unwrap_or_default();
+                self.user_data.insert((bytes.len(), UserData::read(&bytes)))
             }
         };
-        BootConfig::from_user_data(user_data).map_err(invalid)?.ok_or_else(|| {
-            let held = if user_data.is_empty() {
-                "none".into()
-            } else {
-                format!("{} bytes, with no boot config", user_data.len())
-            };
-            Finding::new(Code::NoBootConfig, "nothing says which cluster this instance belongs to")
-                .with(&self.boot_config, "does not exist, or is empty")
-                .with("user data", held)
-        })
+        let user_data = user_data.as_ref().map_err(|problem| invalid(problem.clone()))?;
+        if let Some(own) = user_data.own() {
+            return Ok(own);
+        }
+        // Two bootstrappers must never run.
+        let idle = |why: &str| Finding::new(Code::NoBootConfig, why);
+        if hand_over.is_some()
+            && let Some(kops) = user_data.kops().map_err(invalid)?
+        {
+            return Ok(kops);
+        } else if user_data.is_kops() {
+            let fix = "If the agent is to replace nodeup, add the drop-in for kops-configuration.service to the image: see docs/kops.md.";
+            return Err(
+                idle("the user data is kOps', and nodeup's unit has not handed over to the agent").fixed_by(fix)
+            );
+        } else if ports.downloads.entry(NODEADM).await? != Entry::Absent {
+            return Err(idle("this image has nodeadm, and the agent leaves the node to it")
+                .fixed_by(format!("Remove {NODEADM} and its units from the image.")));
+        } else if let Some(eks) = user_data.eks(node_config_files(ports).await?).map_err(invalid)? {
+            return Ok(eks);
+        }
+        let held = if *length == 0 { "none".into() } else { format!("{length} bytes, with no boot config") };
+        Err(idle("nothing says which cluster this instance belongs to")
+            .with(&self.boot_config, "does not exist, or is empty")
+            .with("user data", held))
     }
+}
+
+/// In the order of their names.
+async fn node_config_files(ports: &Ports) -> Result<Vec<String>, Finding> {
+    let (names, mut texts) = (ports.files.list(NODE_CONFIGS).await?, Vec::new());
+    let is_config =
+        |name: &&String| [".yaml", ".yml", ".json"].iter().any(|ending| name.to_lowercase().ends_with(ending));
+    for path in names.iter().filter(is_config).map(|name| format!("{NODE_CONFIGS}/{name}")) {
+        let Some(file) = ports.files.read(&path).await?.filter(|file| !file.is_blank()) else { continue };
+        let invalid = |why: String| Finding::new(Code::BootConfigInvalid, format!("{path}: {why}"));
+        let found = UserData::read(&file.bytes).map_err(|problem| invalid(problem.message))?.eks;
+        texts.extend(Some(found).filter(|it| !it.is_empty()).ok_or_else(|| invalid("it holds no NodeConfig".into()))?);
+    }
+    Ok(texts)
+}
+
+/// The proxy that another tool's config gives its bootstrapper, which must then be the agent's.
+async fn proxy_variables(ports: &Ports, boot: &Boot) -> Result<BTreeMap<String, String>, Finding> {
+    let mut variables = match boot {
+        Boot::Own(_) => BTreeMap::new(),
+        Boot::Eks { eks } => eks.environment(),
+        Boot::Kops { .. } => {
+            let text = ports.files.read("/etc/environment").await?.map(|file| file.text()).unwrap_or_default();
+            let pairs = text.lines().filter_map(|line| line.split_once('='));
+            pairs.map(|(name, value)| (name.trim().into(), value.trim().trim_matches(['"', '\'']).into())).collect()
+        }
+    };
+    variables.retain(|name, value| {
+        ["http_proxy", "https_proxy", "no_proxy"].contains(&&*name.to_lowercase()) && !value.contains('\0')
+    });
+    Ok(variables)
 }
 
 impl Phase for IdentityPhase {
@@ -98,7 +156,8 @@ impl Phase for IdentityPhase {
         let boot = self.boot_config(ports).await?;
         let foreign = if self.is_own_disk { Vec::new() } else { undo::of_a_clone(ports, &instance.id).await? };
         self.is_own_disk = foreign.is_empty();
-        self.board.describe(|node| node.group = Some(boot.group.to_string()));
+        self.board.describe(|node| node.group = boot.group().map(String::from));
+        self.board.set_proxy(proxy_variables(ports, &boot).await?);
         Ok((Identity { instance, boot, resources: ports.host.resources().await? }, foreign))
     }
 
@@ -106,7 +165,8 @@ impl Phase for IdentityPhase {
         if !foreign.is_empty() {
             return Next::Do(foreign.clone());
         }
-        Next::Ready(seen.clone(), format!("{} in {}, group {}", seen.instance.id, seen.instance.zone, seen.boot.group))
+        let group = seen.boot.group().map(|group| format!(", group {group}")).unwrap_or_default();
+        Next::Ready(seen.clone(), format!("{} in {}{group}", seen.instance.id, seen.instance.zone))
     }
 
     async fn apply(&mut self, ports: &Ports, (): &(), step: &Step) -> Result<(), Finding> {

@@ -3,7 +3,6 @@
 use crate::engine::{Next, Pace, Phase, PhaseId};
 use crate::finding::{Code, Finding};
 use crate::node::Node;
-use crate::paths::CONTAINERD_SOCKET;
 use crate::ports::Ports;
 use std::{fmt, sync::Arc, time::Duration};
 
@@ -30,7 +29,7 @@ impl Phase for ImagesPhase {
     async fn observe(&mut self, ports: &Ports, node: &Arc<Node>) -> Result<Vec<Pull>, Finding> {
         let mut missing = Vec::new();
         for image in &node.images {
-            if !ports.network.has_image(CONTAINERD_SOCKET, image).await? {
+            if !ports.network.has_image(&node.runtime.socket, image).await? {
                 missing.push(Pull(image.clone()));
             }
         }
@@ -44,9 +43,9 @@ impl Phase for ImagesPhase {
         }
     }
 
-    async fn apply(&mut self, ports: &Ports, _: &Arc<Node>, Pull(image): &Pull) -> Result<(), Finding> {
+    async fn apply(&mut self, ports: &Ports, node: &Arc<Node>, Pull(image): &Pull) -> Result<(), Finding> {
         let failed = |fault| Finding::new(Code::ImageNotPulled, format!("cannot pull {image}")).with_fault(&fault);
-        ports.network.pull_image(CONTAINERD_SOCKET, image).await.map_err(failed)
+        ports.network.pull_image(&node.runtime.socket, image).await.map_err(failed)
     }
 
     fn rest(&self) -> Duration {

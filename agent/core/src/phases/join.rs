@@ -1,6 +1,7 @@
 //! Ready means that the API server says so, about this boot.
 
 use super::api::{self, items, ready_condition, text};
+use super::vpc_cni;
 use crate::engine::{Next, Pace, Phase, PhaseId};
 use crate::finding::{Code, Finding};
 use crate::node::{CniSpec, Node};
@@ -18,6 +19,8 @@ pub struct Seen {
     boot_id: Option<String>,
     /// Why there is no CNI config, if the Node lacks one and an add-on should have written it.
     add_on: Option<Finding>,
+    /// What keeps the VPC CNI from giving more pods addresses.
+    complaint: Option<Finding>,
 }
 
 type Input = (Arc<Node>, ApiAccess);
@@ -38,7 +41,13 @@ impl Seen {
             (Some(node), Some(pods)) => Some(add_on_trouble(ports, node, pods).await),
             _ => None,
         };
-        Ok(Self { name: name.into(), node, boot_id: ports.host.sysctl("kernel.random.boot_id").await?, add_on })
+        Ok(Self {
+            name: name.into(),
+            node,
+            boot_id: ports.host.sysctl("kernel.random.boot_id").await?,
+            add_on,
+            complaint: None,
+        })
     }
 
     /// Why the Node cannot take pods, if it cannot.
@@ -122,7 +131,12 @@ impl Phase for JoinPhase {
     type Out = ();
 
     async fn observe(&mut self, ports: &Ports, (node, access): &Input) -> Result<Seen, Finding> {
-        Seen::read(ports, access, &node.name, node.cni == CniSpec::NotOurs).await
+        let mut seen = Seen::read(ports, access, &node.name, node.cni.is_an_add_ons()).await?;
+        if let CniSpec::VpcAddOn { ipv6 } = node.cni {
+            seen.complaint = vpc_cni::complaint(ports, ipv6).await;
+            seen.add_on = seen.add_on.map(|finding| vpc_cni::cause(finding, seen.complaint.clone(), ipv6));
+        }
+        Ok(seen)
     }
 
     fn decide(_: &Input, seen: &Seen) -> Next<Infallible, ()> {
@@ -132,5 +146,9 @@ impl Phase for JoinPhase {
 
     async fn apply(&mut self, _: &Ports, _: &Input, act: &Infallible) -> Result<(), Finding> {
         match *act {}
+    }
+
+    fn notes(_: &Input, seen: &Seen) -> Vec<Finding> {
+        Vec::from_iter(seen.complaint.clone().filter(|_| seen.add_on.is_none()))
     }
 }

@@ -60,8 +60,10 @@ pub struct KubeletInput {
     pub node: Arc<Node>,
     pub resolv_conf: &'static str,
     pub on_instance_store: bool,
-    /// On a node that signs its own kubelet's certificate.
+    /// Where kubelet needs no join token.
     pub own: Option<ApiAccess>,
+    /// A digest of credentials that it reads only at start.
+    pub embedded: String,
 }
 
 type Input = KubeletInput;
@@ -172,7 +174,7 @@ impl Phase for KubeletPhase {
     async fn observe(
         &mut self,
         ports: &Ports,
-        KubeletInput { node, resolv_conf, on_instance_store, own }: &Input,
+        KubeletInput { node, resolv_conf, on_instance_store, own, embedded }: &Input,
     ) -> Result<Seen, Finding> {
         let version = version_of(ports, "kubelet").await?;
         let (mut access, mut credentials) = (own.clone(), Vec::new());
@@ -189,7 +191,7 @@ impl Phase for KubeletPhase {
             }
         }
         self.bootstrapping = self.fetched.is_some();
-        let wanted = render::kubelet::service(node, resolv_conf, *on_instance_store);
+        let wanted = render::kubelet::service(node, resolv_conf, *on_instance_store, embedded);
         let service = service::observe(ports, &wanted).await?;
         Ok(Seen::Ours(Box::new(Setup {
             kubelet: Kubelet { version, access },

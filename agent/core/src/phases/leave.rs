@@ -19,9 +19,9 @@ use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 use tokio::time::Instant;
 
 /// A change that one of these began before the stage turned could take back what is being let go.
-const TAKERS: [PhaseId; 9] = {
+const TAKERS: [PhaseId; 10] = {
     use PhaseId::*;
-    [Slot, Founding, Volumes, Dns, Kubelet, Etcd, Api, Register, ApiDns]
+    [Slot, Founding, Volumes, Gate, Dns, Kubelet, Etcd, Api, Register, ApiDns]
 };
 /// The successor replaces a member's record anyway, and cannot begin until it has the volumes.
 const WITHDRAWAL_PATIENCE: Duration = Duration::from_secs(15);
@@ -62,16 +62,18 @@ type Input = (Arc<Node>, Stage);
 async fn static_pods(ports: &Ports, node: &Node) -> Result<Vec<Step>, Finding> {
     let servers = COMPONENTS.iter().rev().filter(|_| node.control_plane.is_some()).map(|name| name.to_string());
     let members = node.etcd_clusters().iter().map(|cluster| render::etcd::pod_name(&cluster.name));
-    let names: Vec<String> = servers.chain(members).collect();
+    let managers = node.hosted_etcd.iter().flat_map(|it| it.managers.values());
+    let ours = servers.chain(members).map(|name| (format!("{}/{name}.yaml", paths::STATIC_PODS), name));
+    let names: Vec<_> = ours.chain(managers.map(|it| (it.manifest.path.clone(), it.pod.clone()))).collect();
     if names.is_empty() {
         return Ok(Vec::new());
     }
     // With the runtime down nothing can be ended. A volume that is still in use is not detached.
     let pods = ports.network.pods(paths::CONTAINERD_SOCKET).await.unwrap_or_default();
     let (manifests, mut steps) = (ports.files.list(paths::STATIC_PODS).await?, Vec::new());
-    for name in names {
-        let (manifest, pod) = (format!("{name}.yaml"), format!("{name}-{}", node.name));
-        steps.extend(manifests.contains(&manifest).then(|| Step::Remove(format!("{}/{manifest}", paths::STATIC_PODS))));
+    for (path, name) in names {
+        let pod = format!("{name}-{}", node.name);
+        steps.extend(manifests.iter().any(|it| path.ends_with(&format!("/{it}"))).then_some(Step::Remove(path)));
         steps.extend(pods.iter().filter(|it| it.name == pod).cloned().map(Step::EndPod));
     }
     Ok(steps)
@@ -137,7 +139,7 @@ impl Phase for LeavePhase {
             held = unclaimed(ports, node).await?;
         }
         let (going, staying): (Vec<_>, _) = held.into_iter().partition(|(id, _)| self.detached.contains_key(id));
-        steps.extend(undo::release(ports, staying).await?);
+        steps.extend(undo::release(ports, staying, node.hosted_etcd.is_none()).await?);
         Ok(match steps.is_empty() && !going.is_empty() {
             true => Seen::Detaching(going.into_iter().map(|(id, _)| id).collect()),
             false => Seen::Owed(steps.into_iter().map(Act::Undo).collect()),

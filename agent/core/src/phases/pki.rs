@@ -2,7 +2,7 @@
 //!
 //! The CAs are fetched once and kept, so that a reboot or a renewal needs no AWS.
 
-use super::certificates::{Holder, Issue, Verified, Wanted};
+use super::certificates::{Issue, Verified};
 use super::files;
 use crate::config::MAIN_ETCD;
 use crate::engine::{Next, Pace, Phase, PhaseId};
@@ -11,7 +11,7 @@ use crate::finding::{Code, Finding};
 use crate::names::Label;
 use crate::node::{ControlPlaneSpec, Node};
 use crate::paths::{self, PKI};
-use crate::pki::{Authority, Issued, ServiceAccountKey, Subject, Usage};
+use crate::pki::{Authority, Holder, Issued, ServiceAccountKey, Subject, Usage, Wanted};
 use crate::ports::{ApiAccess, Content, Credential, Ports};
 use crate::render::{File, etcd::pki_directory};
 use crate::store::{self, Store};
@@ -131,7 +131,7 @@ impl Pass<'_> {
         for cluster in self.node.etcd_clusters() {
             let directory = pki_directory(&cluster.name);
             let authority = self.authority(&authority_key(&cluster.name), format!("{directory}/ca.crt")).await?;
-            let holder = Holder::Pair(format!("{directory}/healthcheck-client"));
+            let holder = Holder::pair(&format!("{directory}/healthcheck-client"));
             let issued = self.certificate(&authority, client("kube-etcd-healthcheck-client", None), holder).await?;
             let client = issued.map(|issued| Client(access("", &authority, &issued)));
             keys.etcd.extend(client.map(|client| (cluster.name.clone(), (authority.clone(), client))));
@@ -164,22 +164,26 @@ impl Pass<'_> {
         self.certificate(&proxy_ca, client("front-proxy-client", None), pair("front-proxy-client")).await?;
 
         let (endpoint, node) = (spec.own_endpoint(), self.node);
-        let kubeconfig = |path: &str| Holder::Kubeconfig {
+        let kubeconfig = |path: &str, subject: &Subject| Holder::Kubeconfig {
             path: path.into(),
             cluster: node.cluster.to_string(),
+            user: subject.name.clone(),
             server: endpoint.to_string(),
+            ca: ca.certificates.clone(),
+            owner: None,
         };
-        self.certificate(&ca, client("kubernetes-admin", Some(ADMINS)), kubeconfig("/etc/kubernetes/admin.conf"))
-            .await?;
+        let admin = client("kubernetes-admin", Some(ADMINS));
+        self.certificate(&ca, admin.clone(), kubeconfig("/etc/kubernetes/admin.conf", &admin)).await?;
         for (component, file) in [("kube-controller-manager", "controller-manager"), ("kube-scheduler", "scheduler")] {
-            let holder = kubeconfig(&format!("/etc/kubernetes/{file}.conf"));
-            let issued = self.certificate(&ca, client(&format!("system:{component}"), None), holder).await?;
+            let subject = client(&format!("system:{component}"), None);
+            let holder = kubeconfig(&format!("/etc/kubernetes/{file}.conf"), &subject);
+            let issued = self.certificate(&ca, subject, holder).await?;
             keys.read_at_start.extend(issued.map(|issued| (component, issued.certificate)));
         }
         let master = client("kubernetes-super-admin", Some("system:masters"));
-        let admin = self.certificate(&ca, master, kubeconfig(paths::SUPER_ADMIN_KUBECONFIG)).await?;
+        let admin = self.certificate(&ca, master.clone(), kubeconfig(paths::SUPER_ADMIN_KUBECONFIG, &master)).await?;
         let kubelet = client(&format!("system:node:{}", node.name), Some("system:nodes"));
-        let kubelet = self.certificate(&ca, kubelet, Holder::Pair(paths::KUBELET_OWN_PAIR.into())).await?;
+        let kubelet = self.certificate(&ca, kubelet, Holder::pair(paths::KUBELET_OWN_PAIR)).await?;
         [keys.admin, keys.kubelet] = [admin, kubelet].map(|issued| Some(access(&endpoint, &ca, &issued?)));
         Ok(())
     }
@@ -190,7 +194,7 @@ fn client(name: &str, group: Option<&'static str>) -> Subject {
 }
 
 fn pair(name: &str) -> Holder {
-    Holder::Pair(format!("{PKI}/{name}"))
+    Holder::pair(&format!("{PKI}/{name}"))
 }
 
 fn access(endpoint: &str, authority: &Authority, issued: &Issued) -> ApiAccess {

@@ -1,8 +1,8 @@
 //! What can be learnt of pods from this node's disk, with no API server.
 
-use crate::finding::Finding;
+use crate::finding::{Code, Finding};
 use crate::paths;
-use crate::ports::{Outcome, Ports};
+use crate::ports::{Outcome, Ports, Reply};
 use crate::render::{self, kubelet};
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -23,6 +23,20 @@ pub async fn last_message(ports: &Ports, log: &str) -> Option<String> {
     let tail = ports.files.tail(log).await.ok()?;
     let messages: Vec<&str> = tail.lines().filter_map(|line| line.splitn(4, ' ').nth(3)).collect();
     crate::redact::secrets(&messages.join("\n")).lines().rfind(|message| !message.is_empty()).map(String::from)
+}
+
+/// What is wrong with a pod that gave this answer to a health check.
+pub fn unready(pod: &str, reply: Outcome<Reply>) -> Option<Finding> {
+    Some(match reply {
+        Ok(reply) if reply.status == 200 => return None,
+        Ok(reply) => {
+            let body = String::from_utf8_lossy(&reply.body);
+            Finding::new(Code::StaticPodFailing, format!("{pod} is not ready"))
+                .with("status", reply.status)
+                .with("failing checks", crate::text::list(body.lines().filter_map(|line| line.strip_prefix("[-]"))))
+        }
+        Err(fault) => Finding::new(Code::StaticPodFailing, format!("{pod} does not answer")).with_fault(&fault),
+    })
 }
 
 /// Who spoke, and what they said.

@@ -6,7 +6,7 @@ use super::service::{self, Act};
 use crate::engine::{Next, Pace, Phase, PhaseId};
 use crate::finding::{Code, Finding};
 use crate::names::Version;
-use crate::node::{CniSpec, Node};
+use crate::node::Node;
 use crate::ports::{ApiAccess, Credential, Ports, Verb};
 use crate::render::kubelet::UNIT;
 use crate::text;
@@ -85,7 +85,7 @@ impl Phase for RegisterPhase {
             Seen::Missing { .. } => {
                 Next::Wait(Finding::new(Code::NodeNotRegistered, format!("the cluster has no Node {name}")))
             }
-            Seen::Present(it) if it.pod_cidrs.is_empty() && matches!(node.cni, CniSpec::FromPodCidr(_)) => {
+            Seen::Present(it) if it.pod_cidrs.is_empty() && node.cni.needs_pod_cidr() => {
                 Next::Wait(Finding::new(Code::NoPodCidr, format!("the Node {name} has no pod CIDR yet")))
             }
             Seen::Present(it) => {

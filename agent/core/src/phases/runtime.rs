@@ -1,11 +1,10 @@
 //! containerd.
 
-use super::service::{self, Act};
+use super::service::{self, Act, UnitSeen};
 use crate::engine::{Next, Pace, Phase, PhaseId};
 use crate::finding::{Code, Finding};
 use crate::names::Version;
 use crate::node::Node;
-use crate::paths;
 use crate::ports::{Outcome, Ports, RuntimeStatus};
 use crate::render::{self, Service};
 use std::sync::Arc;
@@ -14,9 +13,16 @@ pub struct RuntimePhase;
 
 pub struct Seen {
     version: Version,
-    wanted: Service,
+    /// `None` if something else sets it up.
+    wanted: Option<Service>,
     service: service::Seen,
     health: Outcome<RuntimeStatus>,
+}
+
+impl Seen {
+    fn changes(&self) -> Result<Vec<Act>, Finding> {
+        self.wanted.as_ref().map_or(Ok(Vec::new()), |wanted| service::changes(wanted, &self.service, false))
+    }
 }
 
 /// With whether its data is on instance store.
@@ -73,17 +79,23 @@ impl Phase for RuntimePhase {
         let wanted = render::containerd::service(node, version, *on_instance_store).map_err(|error| {
             Finding::new(Code::ConfigInvalid, format!("containerd.config cannot be written: {error}"))
         })?;
-        let service = service::observe(ports, &wanted).await?;
-        let health = ports.network.runtime_status(paths::CONTAINERD_SOCKET).await;
+        let service = match &wanted {
+            Some(wanted) => service::observe(ports, wanted).await?,
+            None => {
+                service::Seen { stale_files: Vec::new(), unit: UnitSeen::read(ports, render::containerd::UNIT).await? }
+            }
+        };
+        let health = ports.network.runtime_status(&node.runtime.socket).await;
         Ok(Seen { version, wanted, service, health })
     }
 
     fn decide(_: &Input, seen: &Seen) -> Next<Act, ()> {
         let unit = &seen.service.unit;
-        if !unit.is_on_disk && unit.state.load_state == "not-found" {
+        let brings_unit = seen.service.stale_files.iter().any(|file| file.path.ends_with(&unit.name));
+        if !brings_unit && !unit.is_on_disk && unit.state.load_state == "not-found" {
             return Next::Wait(Finding::new(Code::ProgramMissing, "containerd is installed without its systemd unit"));
         }
-        match service::changes(&seen.wanted, &seen.service, false) {
+        match seen.changes() {
             Err(finding) => Next::Refuse(finding),
             Ok(acts) if !acts.is_empty() => Next::Do(acts),
             Ok(_) => match unit.trouble().or_else(|| unhealthy(&seen.health).map(|how| unit.failing(how))) {
@@ -95,7 +107,7 @@ impl Phase for RuntimePhase {
 
     /// Our config makes the two agree, unless `containerd.config` overrides it.
     fn notes((_, node): &Input, seen: &Seen) -> Vec<Finding> {
-        let settled = service::changes(&seen.wanted, &seen.service, false).is_ok_and(|acts| acts.is_empty());
+        let settled = seen.changes().is_ok_and(|acts| acts.is_empty());
         let status = seen.health.as_ref().ok().filter(|_| settled);
         Vec::from_iter(status.and_then(|status| cgroup_mismatch(node.runtime.systemd_cgroups, seen.version, status)))
     }

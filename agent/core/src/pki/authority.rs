@@ -41,7 +41,7 @@ pub enum Usage {
     Peer(Vec<String>),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Issued {
     pub certificate: String,
     pub key: Secret,
@@ -106,6 +106,11 @@ fn failed(error: rcgen::Error) -> String {
 /// P-256, as with kubeadm's ECDSA. A handshake with a larger curve costs several times as much.
 fn new_key() -> Result<KeyPair, rcgen::Error> {
     KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
+/// A private key, and its public half in DER, for someone else to sign.
+pub fn new_key_pair() -> Result<(Secret, Vec<u8>), String> {
+    new_key().map(|key| (Secret::new(key.serialize_pem()), key.subject_public_key_info())).map_err(failed)
 }
 
 fn only_key(blocks: &[Pem]) -> Result<(Secret, KeyPair), String> {

@@ -1,8 +1,10 @@
 //! Certificates, keys and tokens.
 
 mod authority;
+mod holder;
 
-pub use authority::{Authority, Issued, ServiceAccountKey, Standing, Subject, Usage};
+pub use authority::{Authority, Issued, ServiceAccountKey, Standing, Subject, Usage, new_key_pair};
+pub use holder::{Holder, Wanted};
 
 use crate::text;
 use base64::prelude::*;
@@ -53,7 +55,7 @@ pub fn parse_ca(bytes: &[u8]) -> Result<String, &'static str> {
     if bundle.is_empty() { Err("it holds no PEM certificate") } else { Ok(bundle) }
 }
 
-fn encode(Pem { label, contents }: &Pem) -> String {
+pub(crate) fn encode(Pem { label, contents }: &Pem) -> String {
     let encoded = BASE64_STANDARD.encode(contents);
     let lines: Vec<_> = encoded.as_bytes().chunks(64).map(String::from_utf8_lossy).collect();
     format!("-----BEGIN {label}-----\n{}\n-----END {label}-----\n", lines.join("\n"))

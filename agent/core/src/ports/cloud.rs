@@ -2,6 +2,7 @@
 
 use super::Outcome;
 use crate::names::{DnsName, InstanceId, VolumeId, ZoneId};
+use crate::pki::Secret;
 use async_trait::async_trait;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -73,6 +74,38 @@ pub trait Ec2: Send + Sync {
     async fn create_route(&self, region: &str, table: &str, destination: IpNet, interface: &str) -> Outcome<()>;
     async fn delete_route(&self, region: &str, table: &str, destination: IpNet) -> Outcome<()>;
     async fn network_limits(&self, region: &str, instance_type: &str) -> Outcome<NetworkLimits>;
+    /// Each call that takes effect adds one more.
+    async fn assign_ipv6_prefix(&self, region: &str, interface: &str) -> Outcome<()>;
+}
+
+/// Proofs of who this instance is: calls of `GetCallerIdentity` that are signed, and left for someone else to send.
+/// The signature covers `header`, which ties the proof to its purpose.
+#[async_trait]
+pub trait Sts: Send + Sync {
+    /// A presigned GET.
+    async fn signed_url(&self, region: &str, header: (&str, &str), now: SystemTime) -> Outcome<Secret>;
+    /// The headers for a POST of [`CALLER_IDENTITY`], with their names in lower case.
+    async fn signed_headers(
+        &self,
+        region: &str,
+        header: (&str, &str),
+        now: SystemTime,
+    ) -> Outcome<Vec<(String, Secret)>>;
+}
+
+pub const CALLER_IDENTITY: &str = "Action=GetCallerIdentity&Version=2011-06-15";
+
+pub fn sts_host(region: &str) -> String {
+    let domain = match partition(region) {
+        "aws-cn" => "amazonaws.com.cn",
+        "aws-iso" => "c2s.ic.gov",
+        "aws-iso-b" => "sc2s.sgov.gov",
+        "aws-iso-e" => "cloud.adc-e.uk",
+        "aws-iso-f" => "csp.hci.ic.gov",
+        "aws-eusc" => "amazonaws.eu",
+        _ => "amazonaws.com",
+    };
+    format!("sts.{region}.{domain}")
 }
 
 /// Of an instance type's first network card.
@@ -80,6 +113,13 @@ pub trait Ec2: Send + Sync {
 pub struct NetworkLimits {
     pub interfaces: u32,
     pub ipv4_per_interface: u32,
+}
+
+impl NetworkLimits {
+    /// With the VPC CNI, each interface keeps one address for itself, and two pods need none.
+    pub fn most_pods(self) -> i64 {
+        i64::from(self.interfaces.saturating_mul(self.ipv4_per_interface.saturating_sub(1))) + 2
+    }
 }
 
 #[async_trait]
@@ -114,6 +154,7 @@ pub struct OtherInstance {
     pub addresses: Vec<IpAddr>,
     /// The primary network interface.
     pub interface: Option<String>,
+    pub private_dns_name: Option<String>,
 }
 
 impl OtherInstance {

@@ -29,6 +29,8 @@ pub trait Disks: Send + Sync {
     /// Replays the journal and makes the repairs that are always safe, as a boot would.
     async fn check(&self, disk: &Disk, filesystem: Filesystem) -> Outcome<Checked>;
     async fn mount(&self, disk: &Disk, filesystem: Filesystem, path: &str) -> Outcome<()>;
+    /// With the options of `mount -o`, and none of the agent's own.
+    async fn mount_with(&self, disk: &Disk, filesystem: Filesystem, path: &str, options: &[String]) -> Outcome<()>;
     /// Neither lazy nor forced: a filesystem in use stays mounted.
     async fn unmount(&self, path: &str) -> Outcome<()>;
     /// These two are about the filesystem of `disk` that is mounted at `path`.
@@ -36,8 +38,8 @@ pub trait Disks: Send + Sync {
     async fn grow(&self, disk: &Disk, path: &str) -> Outcome<()>;
     /// The disks whose model is that of instance store, each with the array that it is a part of.
     async fn instance_store(&self) -> Outcome<Vec<(Disk, Option<Disk>)>>;
-    /// Probes again, and makes a RAID 0 array named [`ARRAY_NAME`] only if the disks still look as they did.
-    async fn stripe(&self, disks: &[(Disk, Probe)]) -> Outcome<()>;
+    /// Probes again, and makes an array named [`ARRAY_NAME`] only if the disks still look as they did.
+    async fn stripe(&self, disks: &[(Disk, Probe)], stripes: Stripes) -> Outcome<()>;
     async fn assemble(&self, disks: &[Disk]) -> Outcome<()>;
     /// With owners, attributes and device files. A missing directory counts as an empty one.
     async fn copy_tree(&self, from: &str, to: &str) -> Outcome<()>;
@@ -45,6 +47,13 @@ pub trait Disks: Send + Sync {
 }
 
 pub const ARRAY_NAME: &str = "bootstrap-agent";
+
+/// The values are the RAID levels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stripes {
+    Plain = 0,
+    Mirrored = 10,
+}
 
 /// In bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

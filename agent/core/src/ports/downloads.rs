@@ -15,6 +15,10 @@ pub trait Downloads: Send + Sync {
     async fn entry(&self, path: &str) -> Outcome<Entry>;
     /// Makes or replaces a symbolic link, in one step.
     async fn link(&self, path: &str, target: &str) -> Outcome<()>;
+    /// Copies a program, in one step.
+    async fn install(&self, from: &str, to: &str) -> Outcome<()>;
+    /// Within one directory. It replaces what is at `to`, and follows no link.
+    async fn rename(&self, from: &str, to: &str) -> Outcome<()>;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

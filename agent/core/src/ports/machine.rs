@@ -37,15 +37,25 @@ pub const SCRATCH_PREFIX: &str = "scratch-";
 pub struct Content {
     pub bytes: Vec<u8>,
     pub mode: u32,
+    /// The user's id, unless it is the agent's own.
+    pub owner: Option<u32>,
 }
 
 impl Content {
+    pub fn new(bytes: impl Into<Vec<u8>>, mode: u32) -> Self {
+        Self { bytes: bytes.into(), mode, owner: None }
+    }
+
     pub fn public(bytes: impl Into<Vec<u8>>) -> Self {
-        Self { bytes: bytes.into(), mode: 0o644 }
+        Self::new(bytes, 0o644)
     }
 
     pub fn private(bytes: impl Into<Vec<u8>>) -> Self {
-        Self { bytes: bytes.into(), mode: 0o600 }
+        Self::new(bytes, 0o600)
+    }
+
+    pub fn owned_by(self, owner: Option<u32>) -> Self {
+        Self { owner, ..self }
     }
 
     /// What a power cut leaves of a file that was not synced: no bytes, or zeros.
@@ -71,7 +81,8 @@ pub trait Host: Send + Sync {
     /// Bytes that are fit for a secret.
     async fn random(&self) -> Outcome<[u8; 32]>;
     async fn resources(&self) -> Outcome<Resources>;
-    /// The MTU of the interface that carries the default route.
+    /// These two are of the interface that carries the default route.
+    async fn interface(&self) -> Outcome<String>;
     async fn mtu(&self) -> Outcome<u32>;
     async fn has_cgroup_v2(&self) -> Outcome<bool>;
     /// Whether a module is loaded or built in.
@@ -92,10 +103,23 @@ pub trait Host: Send + Sync {
     async fn kubeadm(&self, words: &[&str], scratch: &str) -> Outcome<()>;
     /// Runs a command to its end in a container that shares only `directory` with the host. Pulls the image if need be.
     async fn run_in_image(&self, image: &str, directory: &str, words: &[String]) -> Outcome<()>;
+    /// Loads an archive of images, gzipped or not, into the runtime.
+    async fn import_images(&self, socket: &str, path: &str) -> Outcome<()>;
+    /// Gives an image a second name, and keeps kubelet from collecting it.
+    async fn alias_image(&self, socket: &str, image: &str, alias: &str) -> Outcome<()>;
+    /// Those of `names` that are not wholly installed.
+    async fn missing_packages(&self, manager: PackageManager, names: &[String]) -> Outcome<Vec<String>>;
+    async fn install_packages(&self, manager: PackageManager, names: &[String]) -> Outcome<()>;
     /// Whether packets that stay within `range` are exempt from the CNI plugins' masquerading.
     async fn keeps_sources(&self, range: IpNet) -> Outcome<bool>;
     async fn keep_sources(&self, range: IpNet) -> Outcome<()>;
     async fn stop_keeping_sources(&self, range: IpNet) -> Outcome<()>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PackageManager {
+    Apt,
+    Dnf,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

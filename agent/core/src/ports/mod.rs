@@ -24,6 +24,7 @@ pub struct Ports {
     pub ec2: Arc<dyn Ec2>,
     pub route53: Arc<dyn Route53>,
     pub scaling: Arc<dyn AutoScaling>,
+    pub sts: Arc<dyn Sts>,
     pub files: Arc<dyn Files>,
     pub host: Arc<dyn Host>,
     pub disks: Arc<dyn Disks>,

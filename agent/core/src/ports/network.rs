@@ -11,6 +11,10 @@ use std::time::Duration;
 pub trait Network: Send + Sync {
     /// Asks this node's own resolver, or `server` without recursion.
     async fn query(&self, server: Option<IpAddr>, name: &str, kind: &str) -> Outcome<Answer>;
+    /// The addresses at which a program would try a host, `/etc/hosts` included. None if it does not resolve.
+    async fn addresses(&self, host: &str) -> Outcome<Vec<IpAddr>>;
+    /// Posts exactly these bytes of JSON.
+    async fn post(&self, to: &Recipient<'_>, body: &[u8]) -> Outcome<Reply>;
     /// The runtime's own account of itself, over CRI.
     async fn runtime_status(&self, socket: &str) -> Outcome<RuntimeStatus>;
     /// The runtime's pods, running or not.
@@ -26,6 +30,15 @@ pub trait Network: Send + Sync {
     async fn api(&self, access: &ApiAccess, path: &str, request: Request<'_>) -> Outcome<Reply>;
     /// Streams a snapshot into a private file, and checks the hash at its end.
     async fn etcd_snapshot(&self, access: &ApiAccess, path: &str) -> Outcome<()>;
+}
+
+pub struct Recipient<'a> {
+    pub url: &'a str,
+    /// Where to connect. The certificate must be for the URL's host.
+    pub addresses: &'a [IpAddr],
+    /// PEM. Nothing else is trusted.
+    pub ca: &'a str,
+    pub authorization: &'a Secret,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -93,4 +106,9 @@ pub enum Credential {
     Token(Secret),
     /// A certificate and its key, in PEM.
     Certificate(Secret),
+    /// The instance's role. No port takes this: the caller makes a token of it for each request.
+    Iam {
+        cluster: String,
+        region: String,
+    },
 }

@@ -3,16 +3,16 @@
 use super::{File, NOTICE, Service, merge, unit};
 use crate::config::MirrorUrl;
 use crate::names::Version;
-use crate::node::Node;
+use crate::node::{Given, Node, RuntimeSetup};
 use crate::paths;
 use crate::ports::Content;
 use serde_json::{Value, json};
 
 pub const UNIT: &str = "containerd.service";
 
-const CRI_1: &str = "io.containerd.grpc.v1.cri";
-const IMAGES_2: &str = "io.containerd.cri.v1.images";
-const RUNTIME_2: &str = "io.containerd.cri.v1.runtime";
+pub(crate) const CRI_1: &str = "io.containerd.grpc.v1.cri";
+pub(crate) const IMAGES_2: &str = "io.containerd.cri.v1.images";
+pub(crate) const RUNTIME_2: &str = "io.containerd.cri.v1.runtime";
 
 /// A table of the other format. In format 3 the old table remains, but only for the streaming server.
 fn misplaced(plugins: &Value, version: Version) -> Option<&'static str> {
@@ -36,7 +36,23 @@ pub fn hosts(registry: &str, mirrors: &[MirrorUrl]) -> File {
     )
 }
 
-pub fn service(node: &Node, version: Version, on_instance_store: bool) -> Result<Service, Box<dyn std::error::Error>> {
+/// `None` if something else sets containerd up.
+pub fn service(node: &Node, version: Version, on_instance_store: bool) -> Result<Option<Service>, String> {
+    let has_moved = node.instance_store.as_ref().is_some_and(|it| it.moved.contains(&paths::CONTAINERD_DATA));
+    let around =
+        unit::surroundings(node, (on_instance_store && has_moved).then_some(paths::CONTAINERD_DATA).into_iter());
+    let given = match &node.runtime.setup {
+        RuntimeSetup::NotOurs => return Ok(None),
+        RuntimeSetup::Given(for_1, _) if version.major < 2 => for_1.clone()?,
+        RuntimeSetup::Given(_, later) => later.clone(),
+        RuntimeSetup::Ours { sandbox_image, overrides } => {
+            Given { files: vec![config(node, version, sandbox_image, overrides)?], settings: String::new() }
+        }
+    };
+    Ok(Some(Service::given(UNIT, &given, around)))
+}
+
+fn config(node: &Node, version: Version, sandbox_image: &str, overrides: &Value) -> Result<File, String> {
     let spec = &node.runtime;
     let runtimes = json!({
         "default_runtime_name": "runc",
@@ -49,9 +65,9 @@ pub fn service(node: &Node, version: Version, on_instance_store: bool) -> Result
         true => json!({ "conf_dir": paths::CNI_DIR, "bin_dirs": [spec.cni_bin_dir] }),
         false => json!({ "conf_dir": paths::CNI_DIR, "bin_dir": spec.cni_bin_dir }),
     };
-    let plugins = &spec.overrides["plugins"];
+    let plugins = &overrides["plugins"];
     if let Some(table) = misplaced(plugins, version) {
-        return Err(format!("containerd {version} would ignore the settings in plugins.\"{table}\"").into());
+        return Err(format!("containerd {version} would ignore the settings in plugins.\"{table}\""));
     }
     // containerd refuses `config_path` beside the older ways of setting mirrors and TLS.
     let given = &plugins[if version.major < 2 { CRI_1 } else { IMAGES_2 }]["registry"];
@@ -60,19 +76,16 @@ pub fn service(node: &Node, version: Version, on_instance_store: bool) -> Result
         json!({ "config_path": if given["mirrors"].is_object() || has_tls { "" } else { paths::REGISTRY_HOSTS } });
     let mut config = match version.major {
         ..2 => json!({ "version": 2, "plugins": { CRI_1: {
-            "sandbox_image": spec.sandbox_image, "registry": registry, "containerd": runtimes, "cni": cni,
+            "sandbox_image": sandbox_image, "registry": registry, "containerd": runtimes, "cni": cni,
         } } }),
         2.. => json!({ "version": 3, "plugins": {
-            IMAGES_2: { "pinned_images": { "sandbox": spec.sandbox_image }, "registry": registry },
+            IMAGES_2: { "pinned_images": { "sandbox": sandbox_image }, "registry": registry },
             RUNTIME_2: { "containerd": runtimes, "cni": cni },
         } }),
     };
-    merge(&mut config, spec.overrides.clone());
-    let text = format!("{NOTICE}{}", toml::to_string(&config)?);
+    merge(&mut config, overrides.clone());
+    let text = format!("{NOTICE}{}", toml::to_string(&config).map_err(|error| error.to_string())?);
     // A user's additions may hold registry passwords.
-    let content = if spec.overrides == json!({}) { Content::public(text) } else { Content::private(text) };
-    let (mut files, settings) =
-        unit::surroundings(node, on_instance_store.then_some(paths::CONTAINERD_DATA).into_iter());
-    files.push(File::new(paths::CONTAINERD_CONFIG, content));
-    Ok(Service::new(UNIT, files, &settings))
+    let content = if *overrides == json!({}) { Content::public(text) } else { Content::private(text) };
+    Ok(File::new(paths::CONTAINERD_CONFIG, content))
 }

@@ -2,6 +2,27 @@
 
 use super::File;
 use crate::node::HostSpec;
+use crate::ports::Content;
+use std::{collections::BTreeMap, net::IpAddr};
+
+/// nodeup's, so that either of the two finds the other's block.
+const BEGIN: &str = "# Begin host entries managed by kops - do not edit";
+const END: &str = "# End host entries managed by kops";
+
+/// `present` with our block in place of any earlier one. Every other line stays.
+pub fn hosts(present: &str, names: &BTreeMap<String, Vec<IpAddr>>) -> File {
+    let lines: Vec<&str> = present.lines().collect();
+    let begin = lines.iter().rposition(|line| line.trim() == BEGIN);
+    let block =
+        begin.and_then(|begin| Some((begin, begin + lines[begin..].iter().position(|line| line.trim() == END)?)));
+    let (before, after) = block.map_or((&lines[..], &[][..]), |(begin, end)| (&lines[..begin], &lines[end + 1..]));
+    let entries = names.iter().flat_map(|(name, addresses)| addresses.iter().map(move |it| format!("{it}\t{name}\n")));
+    let [before, after] = [before, after].map(|lines| lines.iter().flat_map(|line| [line, "\n"]).collect::<String>());
+    File::new(
+        crate::paths::HOSTS,
+        Content::public(format!("{before}{BEGIN}\n{}{END}\n{after}", entries.collect::<String>())),
+    )
+}
 
 pub fn files(spec: &HostSpec) -> Vec<File> {
     let modules: String = spec.modules.iter().map(|module| format!("{module}\n")).collect();
@@ -9,7 +30,9 @@ pub fn files(spec: &HostSpec) -> Vec<File> {
     vec![
         File::commented("/etc/modules-load.d/bootstrap-agent.conf", modules),
         // It sorts after 99-sysctl.conf, where hardened images turn forwarding off.
-        File::commented("/etc/sysctl.d/99-zz-bootstrap-agent.conf", sysctls),
+        spec.sysctl_file
+            .clone()
+            .unwrap_or_else(|| File::commented("/etc/sysctl.d/99-zz-bootstrap-agent.conf", sysctls)),
         // By default networkd, on restart, deletes the routes and rules that CNI plugins made.
         File::commented(
             "/etc/systemd/networkd.conf.d/90-bootstrap-agent.conf",

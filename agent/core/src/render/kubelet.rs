@@ -27,24 +27,37 @@ RestartSec=5
 WantedBy=multi-user.target
 ";
 
-pub fn service(node: &Node, resolv_conf: &str, on_instance_store: bool) -> Service {
+/// `embedded` is a digest of credentials that kubelet reads only at start.
+pub fn service(node: &Node, resolv_conf: &str, on_instance_store: bool, embedded: &str) -> Service {
     let spec = &node.kubelet;
+    let mounts = node.data_volumes.iter().map(|it| &*it.mount).chain(on_instance_store.then_some(paths::KUBELET_DATA));
+    let (more, settings) = surroundings(node, mounts);
+    if let Some(given) = &spec.given {
+        return Service::given(UNIT, given, (more, format!("{settings}# {embedded}\n")));
+    }
     let mut config = json!({ "resolvConf": resolv_conf });
     super::merge(&mut config, spec.config.clone());
     let flags: String = spec.flags.iter().map(|(k, v)| format!(" \\\n  {}", quote(&format!("--{k}={v}")))).collect();
     let mut files = vec![
         File::new(paths::KUBELET_CONFIG, Content::public(crate::yaml::write(&config))),
-        File::commented(format!("/etc/systemd/system/{UNIT}"), UNIT_FILE),
-        // kubelet logs an error each second while this directory is missing. It skips names with a dot in front.
-        File::new(format!("{}/.bootstrap-agent", paths::STATIC_PODS), Content::public("")),
+        unit_file(),
+        pods_directory(paths::STATIC_PODS),
     ];
     files.extend(node.control_plane.as_ref().map(|spec| own_kubeconfig(&spec.own_endpoint())));
     files.extend(spec.ecr_provider.as_deref().map(credential_providers));
-    let mounts = node.data_volumes.iter().map(|it| &*it.mount).chain(on_instance_store.then_some(paths::KUBELET_DATA));
-    let (more, settings) = surroundings(node, mounts);
     files.extend(more);
     // With Type=exec the unit is active only once its process has kubelet's own environment.
     Service::new(UNIT, files, &format!("Type=exec\nExecStart=\nExecStart=kubelet{flags}\n{settings}"))
+}
+
+/// The drop-in gives it its command line.
+pub fn unit_file() -> File {
+    File::commented(format!("{}/{UNIT}", paths::UNITS), UNIT_FILE)
+}
+
+/// kubelet logs an error each second while the directory is missing. It skips names with a dot in front.
+pub fn pods_directory(path: &str) -> File {
+    File::new(format!("{path}/.bootstrap-agent"), Content::public(""))
 }
 
 fn credential_providers(program: &str) -> File {
@@ -57,8 +70,24 @@ fn credential_providers(program: &str) -> File {
         "matchImages": ([&hosts[..], &dual_stack].concat()),
         "defaultCacheDuration": "12h",
     });
-    let config = json!({ "apiVersion": "kubelet.config.k8s.io/v1", "kind": "CredentialProviderConfig", "providers": [provider] });
-    File::new(paths::CREDENTIAL_PROVIDERS, Content::public(crate::yaml::write(&config)))
+    File::new(paths::CREDENTIAL_PROVIDERS, Content::public(crate::yaml::write(&providers_config(provider))))
+}
+
+pub fn providers_config(provider: Value) -> Value {
+    json!({ "apiVersion": "kubelet.config.k8s.io/v1", "kind": "CredentialProviderConfig", "providers": [provider] })
+}
+
+/// `kubeReserved`, by EKS' formula.
+pub fn reserved(cpus: u32, max_pods: u64, most_mib: u64) -> Value {
+    let tenths_of_millicores = |core| match core {
+        0 => 600_u64,
+        1 => 100,
+        2 | 3 => 50,
+        _ => 25,
+    };
+    let cpu = (0..cpus.min(4096)).map(tenths_of_millicores).sum::<u64>() / 10;
+    let memory = max_pods.saturating_mul(11).saturating_add(255).min(most_mib);
+    json!({ "cpu": format!("{cpu}m"), "memory": format!("{memory}Mi"), "ephemeral-storage": "1Gi" })
 }
 
 pub fn ca_file(ca: &str) -> File {

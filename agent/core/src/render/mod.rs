@@ -10,7 +10,10 @@ pub mod offline;
 mod unit;
 
 pub use unit::Service;
+pub(crate) use unit::environment;
+pub use unit::quote;
 
+use crate::node::StaticPod;
 use crate::ports::Content;
 use serde_json::Value;
 
@@ -34,6 +37,15 @@ impl File {
     fn commented(path: impl Into<String>, text: impl std::fmt::Display) -> Self {
         Self::new(path, Content::public(format!("{NOTICE}{text}")))
     }
+}
+
+/// kubelet restarts the pod when `inputs` changes.
+pub fn static_pod(pod: &StaticPod, inputs: Option<&str>) -> File {
+    let mut manifest = pod.manifest.clone();
+    if let Some(inputs) = inputs {
+        merge(&mut manifest, serde_json::json!({ "metadata": { "annotations": { INPUTS_ANNOTATION: inputs } } }));
+    }
+    File::new(&pod.path, Content::public(crate::yaml::write(&manifest)))
 }
 
 /// Lays `over` on `base`. Objects merge; anything else, lists included, is replaced.

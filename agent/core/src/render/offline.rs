@@ -1,10 +1,15 @@
 //! All of a node's files at once, from stated facts instead of a live machine.
 
 use super::File;
-use crate::names::{InstanceId, Label, Version};
+use crate::boot::Boot;
+use crate::machine_facts::{Distribution, ECR_PROVIDER, MachineFacts, NVIDIA_RUNTIME, RUNC};
+use crate::names::{DnsName, InstanceId, Label, Version};
 use crate::node::{CniSpec, Instance, Node};
-use crate::ports::{NetworkLimits, Resources};
-use crate::{config, paths};
+use crate::phases::config::{Gathered, Kept, describe, is_managed};
+use crate::phases::identity::Identity;
+use crate::ports::{NetworkLimits, Ports, Resources};
+use crate::store::{Store, StoreUrl};
+use crate::{config, kops, paths};
 use serde::Deserialize;
 use std::net::{Ipv4Addr, Ipv6Addr};
 
@@ -25,6 +30,12 @@ pub struct Facts {
     mtu: Option<u32>,
     network_interfaces: Option<u32>,
     ipv4_per_interface: Option<u32>,
+    architecture: Option<Label>,
+    primary_interface: Option<config::ProgramName>,
+    private_dns_name: Option<DnsName>,
+    kubelet_version: Option<Version>,
+    #[serde(default)]
+    nvidia_gpu: bool,
     #[serde(default)]
     pod_cidrs: Vec<ipnet::IpNet>,
 }
@@ -61,6 +72,56 @@ impl Facts {
         config::Known { managed, edition: config::EDITION, network }
     }
 
+    /// The image is taken to have the programs that EKS' own have.
+    fn machine(&self) -> MachineFacts {
+        let programs = [RUNC[0], ECR_PROVIDER[0]].into_iter().chain(self.nvidia_gpu.then_some(NVIDIA_RUNTIME));
+        let distribution = Distribution::named(self.distribution.as_deref().unwrap_or_default());
+        MachineFacts {
+            architecture: self.architecture.as_deref().unwrap_or("amd64").into(),
+            interface: self.primary_interface.as_deref().unwrap_or("ens5").into(),
+            has_resolved: self
+                .resolv_conf
+                .as_deref()
+                .map_or(matches!(distribution, Distribution::Ubuntu(_)), |it| it == paths::RESOLVED_UPSTREAMS),
+            has_nvidia_gpu: self.nvidia_gpu,
+            programs: programs.map(String::from).collect(),
+            private_dns_name: Some(
+                self.private_dns_name.as_ref().map_or(self.instance().private_dns_name(), |it| it.to_string()),
+            ),
+            kubelet: self.kubelet_version,
+            distribution,
+        }
+    }
+
+    /// `copy` stands in for the store, and `own` is the `cluster.toml` there, if the boot config is of that kind.
+    pub async fn node(
+        &self,
+        ports: &Ports,
+        boot: Boot,
+        copy: &StoreUrl,
+        own: Option<&config::ClusterConfig>,
+    ) -> Result<Node, String> {
+        let (mut gathered, mut managed) = (Gathered { facts: self.machine(), ..Gathered::default() }, false);
+        let mut text = String::new();
+        match (&boot, own) {
+            (Boot::Kops { kops }, _) => {
+                let reader = kops::gather::Reader { ports, region: &self.region, copy: Some(copy) };
+                (text, gathered.objects) = reader.read(kops).await.map_err(|finding| finding.described())?;
+            }
+            (Boot::Eks { eks }, _) => text = eks.0.to_string(),
+            (Boot::Own(_), Some(config)) => {
+                gathered.facts.kubelet = Some(config.cluster.kubernetes_version);
+                managed =
+                    is_managed(ports, &Store::new(copy.clone(), ""), config).await.map_err(|it| it.described())?;
+            }
+            (Boot::Own(_), None) => {}
+        }
+        let limits = self.known(managed).network.map(|limits| (String::new(), limits));
+        let kept = Kept::new(&boot, text, managed, limits, Some(gathered));
+        let identity = Identity { instance: self.instance(), resources: self.resources(), boot };
+        describe(&identity, &kept, own).map_err(|problem| problem.to_string())
+    }
+
     /// These distributions' cloud images run systemd-resolved.
     fn resolv_conf(&self) -> &str {
         let distribution = self.distribution.as_deref().unwrap_or_default().to_lowercase();
@@ -72,19 +133,31 @@ impl Facts {
 
 /// `ca` is the store's CA bundle, if it has one yet.
 pub fn all(node: &Node, facts: &Facts, ca: Option<&str>) -> Result<Rendered, String> {
-    let runtime = super::containerd::service(node, facts.containerd_version, node.instance_store)
-        .map_err(|error| error.to_string())?;
-    let kubelet = super::kubelet::service(node, facts.resolv_conf(), node.instance_store);
-    let mut files = [super::host::files(&node.host), node.extras.files.clone(), runtime.files, kubelet.files].concat();
+    let on_instance_store = node.instance_store.is_some();
+    let runtime = super::containerd::service(node, facts.containerd_version, on_instance_store)?;
+    let kubelet = super::kubelet::service(node, facts.resolv_conf(), on_instance_store, "");
+    let mut files = [super::host::files(&node.host), node.extras.files.clone(), kubelet.files].concat();
+    files.extend(runtime.into_iter().flat_map(|runtime| runtime.files));
+    files.extend(node.static_pods.iter().map(|pod| super::static_pod(pod, None)));
+    files.extend(node.hosted_etcd.iter().flat_map(|it| it.managers.values()).map(|it| it.manifest.clone()));
     let mut left_out =
         Vec::from_iter((!node.binaries.is_empty()).then_some((paths::BINARIES, "binaries are downloaded on the node")));
-    if node.api.is_some() {
+    left_out
+        .extend((!node.host.hosts.is_empty()).then_some((paths::HOSTS, "the agent adds a block to the machine's own")));
+    left_out.extend(
+        node.credentials
+            .as_ref()
+            .map(|_| ("/srv/kubernetes", "keys, certificates and kubeconfigs come to be on the node")),
+    );
+    if node.joins_by_token() || node.control_plane.is_some() {
         files.extend(ca.map(super::kubelet::ca_file));
         left_out.extend(ca.is_none().then_some((paths::CLUSTER_CA, "the store has no pki/ca.crt")));
     }
     match &node.control_plane {
         Some(_) => left_out.push((paths::KUBEADM_CONFIG, "it names etcd's members, which only the live cluster knows")),
-        None => left_out.extend(node.api.as_ref().map(|_| (paths::BOOTSTRAP_KUBECONFIG, "it holds the join token"))),
+        None => {
+            left_out.extend(node.joins_by_token().then_some((paths::BOOTSTRAP_KUBECONFIG, "it holds the join token")))
+        }
     }
     if node.quorum.is_some() {
         left_out.push((paths::PKI, "certificates, keys and kubeconfigs are issued on the node"));
@@ -92,7 +165,7 @@ pub fn all(node: &Node, facts: &Facts, ca: Option<&str>) -> Result<Rendered, Str
         left_out.push((paths::ETCD_HOSTS, "the addresses come from EC2"));
     }
     match &node.cni {
-        CniSpec::NotOurs => {}
+        CniSpec::NotOurs | CniSpec::VpcAddOn { .. } | CniSpec::FromTemplate => {}
         CniSpec::Given(conflist) => files.push(super::cni::file(conflist)),
         CniSpec::FromPodCidr(_) if facts.pod_cidrs.is_empty() => {
             left_out.push((

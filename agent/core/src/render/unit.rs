@@ -1,7 +1,7 @@
 //! systemd units.
 
 use super::File;
-use crate::node::Node;
+use crate::node::{Device, Given, Node};
 use crate::paths;
 use crate::ports::{Content, INPUTS_VARIABLE};
 use crate::text::sha256_hex;
@@ -28,10 +28,14 @@ impl Service {
         files.push(File::commented(path, format!("[Service]\n{settings}Environment={INPUTS_VARIABLE}={inputs}\n")));
         Self { unit, files, inputs }
     }
+
+    pub(super) fn given(unit: &'static str, given: &Given, (files, settings): (Vec<File>, String)) -> Self {
+        Self::new(unit, [files, given.files.clone()].concat(), &(settings + &given.settings))
+    }
 }
 
 /// The files and settings that containerd and kubelet have in common. With nothing asked for, there are none.
-pub(super) fn surroundings<'a>(node: &Node, mounts: impl Iterator<Item = &'a str>) -> (Vec<File>, String) {
+pub(super) fn surroundings<'a>(node: &'a Node, mounts: impl Iterator<Item = &'a str>) -> (Vec<File>, String) {
     let (mut files, mut settings) = (Vec::new(), String::new());
     if let Some(proxy) = &node.proxy {
         let (url, exceptions) = (proxy.url.expose(), proxy.exceptions.join(","));
@@ -42,16 +46,32 @@ pub(super) fn surroundings<'a>(node: &Node, mounts: impl Iterator<Item = &'a str
     // As a part of the digest, these restart the service when a program changes.
     settings.extend(node.binaries.iter().map(|(name, binary)| format!("# {name} {}\n", binary.sha256)));
     // At boot, systemd then leaves the start to the agent, which mounts these first.
-    settings.extend(mounts.map(|path| format!("[Unit]\nConditionPathIsMountPoint={path}\n[Service]\n")));
+    let named = node.device_mounts.iter().filter(|it| it.device != Device::EachInstanceStore).map(|it| &*it.path);
+    settings.extend(mounts.chain(named).map(|path| format!("[Unit]\nConditionPathIsMountPoint={path}\n[Service]\n")));
     (files, settings)
 }
 
 /// One argument of a command line in a unit, such that systemd passes on exactly `text`.
-pub(super) fn quote(text: &str) -> String {
-    if text.chars().all(|c| c.is_ascii_alphanumeric() || "-_=/.,:".contains(c)) {
+pub fn quote(text: &str) -> String {
+    if !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_=/.,:".contains(c)) {
         return text.into();
     }
-    format!("\"{}\"", text.replace('\\', r"\\").replace('"', "\\\"").replace('%', "%%").replace('$', "$$"))
+    escaped(text).replace('$', "$$")
+}
+
+/// The value for `Environment=`, where a `$` means nothing.
+pub(crate) fn environment(name: &str, value: &str) -> String {
+    escaped(&format!("{name}={value}"))
+}
+
+fn escaped(text: &str) -> String {
+    let character = |c: char| match c {
+        '\\' | '"' => format!("\\{c}"),
+        '%' => "%%".into(),
+        _ if c.is_ascii_control() => format!("\\x{:02x}", u32::from(c)),
+        _ => c.into(),
+    };
+    format!("\"{}\"", text.chars().map(character).collect::<String>())
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use super::pinned::Pinned;
 use super::sysfs;
 use crate::{command, names_in};
-use agent_core::ports::{ARRAY_NAME, Disk, Probe};
+use agent_core::ports::{ARRAY_NAME, Disk, Probe, Stripes};
 use nix::mount::{MsFlags, mount};
 use std::path::Path;
 use std::{fs, io};
@@ -27,11 +27,15 @@ fn mdadm(mode: &str, options: &[&str], disks: &[Pinned]) -> io::Result<()> {
     command::stdout(mdadm.args(disks.iter().map(|disk| &disk.path)).output()?).map(drop)
 }
 
-pub fn stripe(disks: &[(Disk, Probe)]) -> io::Result<()> {
+pub fn stripe(disks: &[(Disk, Probe)], stripes: Stripes) -> io::Result<()> {
     let unchanged =
         |(disk, seen): &(Disk, Probe)| Pinned::open(disk).and_then(|it| it.require_unchanged(seen).map(|()| it));
     let count = format!("--raid-devices={}", disks.len());
-    mdadm("--create", &["--run", "--level=0", &count], &disks.iter().map(unchanged).collect::<io::Result<Vec<_>>>()?)
+    mdadm(
+        "--create",
+        &["--run", &format!("--level={}", stripes as u8), &count],
+        &disks.iter().map(unchanged).collect::<io::Result<Vec<_>>>()?,
+    )
 }
 
 pub fn assemble(disks: &[Disk]) -> io::Result<()> {

@@ -6,7 +6,7 @@ mod space;
 mod sysfs;
 
 use crate::{blocking, if_exists};
-use agent_core::ports::{Checked, Disk, Disks, Filesystem, Format, Mount, Outcome, Probe, Space};
+use agent_core::ports::{Checked, Disk, Disks, Filesystem, Format, Mount, Outcome, Probe, Space, Stripes};
 use async_trait::async_trait;
 use pinned::Pinned;
 use std::{fs, io};
@@ -69,6 +69,11 @@ impl Disks for LinuxDisks {
         pinned("mount", disk, move |disk| disk.mount(filesystem, &path)).await
     }
 
+    async fn mount_with(&self, disk: &Disk, filesystem: Filesystem, path: &str, options: &[String]) -> Outcome<()> {
+        let (path, options) = (path.to_owned(), options.join(","));
+        pinned("mount", disk, move |disk| disk.mount_with(filesystem, &path, &options)).await
+    }
+
     async fn unmount(&self, path: &str) -> Outcome<()> {
         let owned = path.to_owned();
         blocking("unmount", path, move || Ok(nix::mount::umount(&*owned)?)).await
@@ -88,9 +93,9 @@ impl Disks for LinuxDisks {
         blocking("list", "the instance store", local::disks).await
     }
 
-    async fn stripe(&self, disks: &[(Disk, Probe)]) -> Outcome<()> {
+    async fn stripe(&self, disks: &[(Disk, Probe)], stripes: Stripes) -> Outcome<()> {
         let disks = disks.to_vec();
-        blocking("make an array of", "the instance store", move || local::stripe(&disks)).await
+        blocking("make an array of", "the instance store", move || local::stripe(&disks, stripes)).await
     }
 
     async fn assemble(&self, disks: &[Disk]) -> Outcome<()> {

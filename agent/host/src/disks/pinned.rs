@@ -85,12 +85,16 @@ impl Pinned {
         }
     }
 
+    pub fn mount_with(&self, filesystem: Filesystem, path: &str, options: &str) -> io::Result<()> {
+        require_hosts_mounts()?;
+        fs::create_dir_all(path)?;
+        let mut mount = command::new("mount")?;
+        mount.args(["-t", filesystem.name(), "-o", &format!("defaults,{options}"), "--", &self.path, path]);
+        command::stdout(mount.output()?).map(drop)
+    }
+
     pub fn mount(&self, filesystem: Filesystem, path: &str) -> io::Result<()> {
-        if fs::read_link("/proc/self/ns/mnt")? != fs::read_link("/proc/1/ns/mnt")? {
-            let why = "the host would not see it, since the agent has a mount namespace of its own; \
-                       remove PrivateTmp=, ProtectSystem= and their like from its unit";
-            return Err(io::Error::other(why));
-        }
+        require_hosts_mounts()?;
         DirBuilder::new().recursive(true).mode(0o750).create(path)?;
         let flags = MsFlags::MS_NOATIME | MsFlags::MS_NODEV | MsFlags::MS_NOSUID;
         nix::mount::mount(Some(&*self.path), path, Some(filesystem.name()), flags, None::<&str>)?;
@@ -98,6 +102,15 @@ impl Pinned {
         fs::write(self.sysfs.join("queue/io_timeout"), u32::MAX.to_string()).ok();
         Ok(())
     }
+}
+
+fn require_hosts_mounts() -> io::Result<()> {
+    if fs::read_link("/proc/self/ns/mnt")? != fs::read_link("/proc/1/ns/mnt")? {
+        let why = "the host would not see it, since the agent has a mount namespace of its own; \
+                   remove PrivateTmp=, ProtectSystem= and their like from its unit";
+        return Err(io::Error::other(why));
+    }
+    Ok(())
 }
 
 fn examine(mut file: &File, path: &str) -> io::Result<Probe> {

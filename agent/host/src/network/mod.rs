@@ -8,7 +8,9 @@ mod snapshot;
 use agent_core::fault::{Fault, chain};
 use agent_core::paths;
 use agent_core::phases::name_servers;
-use agent_core::ports::{Answer, ApiAccess, Credential, Network, Outcome, Pod, Reply, Request, RuntimeStatus};
+use agent_core::ports::{
+    Answer, ApiAccess, Credential, Network, Outcome, Pod, Recipient, Reply, Request, RuntimeStatus,
+};
 use async_trait::async_trait;
 use std::net::{IpAddr, UdpSocket};
 use std::time::Duration;
@@ -37,7 +39,7 @@ fn api_client(access: &ApiAccess) -> reqwest::Result<reqwest::Client> {
     let builder = http::local_client(Duration::from_secs(10)).http1_only().tls_certs_only(roots);
     match &access.credential {
         Credential::Certificate(pem) => builder.identity(reqwest::Identity::from_pem(pem.expose().as_bytes())?).build(),
-        Credential::Anonymous | Credential::Token(_) => builder.build(),
+        Credential::Anonymous | Credential::Token(_) | Credential::Iam { .. } => builder.build(),
     }
 }
 
@@ -57,6 +59,28 @@ impl Network for LinuxNetwork {
             }
         }
         result.map_err(|error| Fault::local("look up", name, error))
+    }
+
+    async fn addresses(&self, host: &str) -> Outcome<Vec<IpAddr>> {
+        let found = tokio::time::timeout(Duration::from_secs(10), tokio::net::lookup_host((host, 0))).await;
+        Ok(found.ok().and_then(Result::ok).into_iter().flatten().map(|address| address.ip()).collect())
+    }
+
+    async fn post(&self, to: &Recipient<'_>, body: &[u8]) -> Outcome<Reply> {
+        let unusable = |error: &dyn std::error::Error| Fault::local("post to", to.url, chain(error));
+        let url = url::Url::parse(to.url).map_err(|error| unusable(&error))?;
+        let roots = reqwest::Certificate::from_pem_bundle(to.ca.as_bytes()).map_err(|error| unusable(&error))?;
+        let addresses: Vec<_> = to.addresses.iter().map(|address| (*address, 0).into()).collect();
+        let client = http::local_client(Duration::from_secs(20)).http1_only().tls_certs_only(roots);
+        let client = client
+            .resolve_to_addrs(url.host_str().unwrap_or_default(), &addresses)
+            .build()
+            .map_err(|error| unusable(&error))?;
+        let request = client
+            .post(url)
+            .header("content-type", "application/json")
+            .header("authorization", to.authorization.expose());
+        http::send("POST", to.url, request.body(body.to_vec())).await
     }
 
     async fn runtime_status(&self, socket: &str) -> Outcome<RuntimeStatus> {
@@ -97,7 +121,9 @@ impl Network for LinuxNetwork {
         };
         match &access.credential {
             Credential::Token(token) => http::send(call, &url, request.bearer_auth(token.expose())).await,
-            Credential::Anonymous | Credential::Certificate(_) => http::send(call, &url, request).await,
+            Credential::Anonymous | Credential::Certificate(_) | Credential::Iam { .. } => {
+                http::send(call, &url, request).await
+            }
         }
     }
 
@@ -114,6 +140,12 @@ impl Network for LinuxNetwork {
 impl LinuxNetwork {
     async fn client(&self, access: &ApiAccess) -> Outcome<reqwest::Client> {
         let mut clients = self.clients.lock().await;
+        // A token goes with each request, and may be new each time.
+        let has_token = matches!(access.credential, Credential::Token(_));
+        let access = &ApiAccess {
+            credential: if has_token { Credential::Anonymous } else { access.credential.clone() },
+            ..access.clone()
+        };
         let client = match clients.iter().position(|(known, _)| known == access) {
             Some(index) => clients.remove(index).1,
             None => api_client(access)

@@ -130,7 +130,7 @@ impl Caller<'_> {
     pub fn answer_hook(&mut self, action: &str, group: &str, hook: &str, instance: &str) -> Api<bool> {
         let tags = self.cloud.vpc.tags.iter().map(|name| key(&format!("autoscaling:ResourceTag/{name}"), ["owned"]));
         self.may(action, &arn::scaling_group(REGION, group), tags)?;
-        Ok(group == SCALING_GROUP
+        Ok((group == SCALING_GROUP || group.ends_with(crate::example::CLUSTER))
             && self.cloud.answer_hook(instance, hook, action.ends_with("CompleteLifecycleAction")))
     }
 
@@ -157,6 +157,12 @@ impl Caller<'_> {
     pub fn instances(&self, ids: &[InstanceId]) -> Api<Vec<OtherInstance>> {
         self.may("ec2:DescribeInstances", "*", [])?;
         Ok(ids.iter().filter_map(|id| self.cloud.describe_instance(id)).collect())
+    }
+
+    pub fn assign_ipv6_prefix(&mut self, interface: &str) -> Api<()> {
+        self.may("ec2:AssignIpv6Addresses", &ec2_arn("network-interface", interface), [])?;
+        self.cloud.instances.get_mut(&interface.replace("eni-", "i-")).unwrap().ipv6_prefixes += 1;
+        Ok(())
     }
 
     pub fn checks_addresses(&self, instance: &str) -> Api<bool> {

@@ -11,6 +11,8 @@ pub type Context = BTreeMap<String, Vec<String>>;
 #[derive(Default)]
 pub struct Iam {
     policies: BTreeMap<String, Value>,
+    /// Those that another tool made, by group.
+    pub given: BTreeMap<String, Value>,
     /// The roles are for joining a control plane that someone else runs.
     pub only_joins: bool,
     /// Actions that are taken out of a group's policy.
@@ -35,7 +37,7 @@ impl Iam {
 
     /// An instance whose group the config lacks has a worker's role.
     fn statements(&self, group: &str) -> impl Iterator<Item = &Value> {
-        let policy = self.policies.get(group).or(self.policies.get("nodes"));
+        let policy = self.given.get(group).or(self.policies.get(group)).or(self.policies.get("nodes"));
         policy.into_iter().flat_map(|policy| policy["Statement"].as_array().unwrap())
     }
 

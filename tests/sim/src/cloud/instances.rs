@@ -21,6 +21,7 @@ pub struct Ec2Instance {
     /// Without one, the metadata service does not tell of `ipv4`.
     pub has_ipv4: bool,
     pub scaling: Option<Scaling>,
+    pub ipv6_prefixes: u16,
     /// Items under `meta-data/`, in place of the usual ones.
     pub special: Vec<(&'static str, String)>,
 }
@@ -43,6 +44,7 @@ impl Cloud {
             checks_addresses: true,
             has_ipv4: true,
             scaling: None,
+            ipv6_prefixes: 0,
             special: Vec::new(),
         };
         self.instances.entry(instance.id.clone()).or_insert(instance)
@@ -50,6 +52,10 @@ impl Cloud {
 }
 
 impl Ec2Instance {
+    pub fn private_dns_name(&self) -> String {
+        format!("ip-{}.{REGION}.compute.internal", self.ipv4.to_string().replace('.', "-"))
+    }
+
     /// The item or listing at a path under `/latest/`. As by default, there are no instance tags.
     pub fn metadata(&self, path: &str) -> Option<Vec<u8>> {
         if path.trim_end_matches('/') == "user-data" {
@@ -83,20 +89,23 @@ impl Ec2Instance {
             "Code": "Success", "Type": "AWS-HMAC", "LastUpdated": "2026-01-01T00:00:00Z", "Expiration": "2099-01-01T00:00:00Z",
             "AccessKeyId": self.id, "SecretAccessKey": "lab-secret-access-key", "Token": "lab-session-token",
         });
-        let hostname = format!("ip-{}.{REGION}.compute.internal", self.ipv4.to_string().replace('.', "-"));
         let interface = format!("network/interfaces/macs/{}", self.mac);
         let mut items = vec![
             ("instance-id".to_owned(), self.id.clone()),
             ("instance-type".into(), "m5.large".into()),
             ("mac".into(), self.mac.clone()),
             ("local-ipv4".into(), self.ipv4.to_string()),
-            ("local-hostname".into(), hostname),
+            ("local-hostname".into(), self.private_dns_name()),
             ("placement/region".into(), REGION.into()),
             ("placement/availability-zone".into(), self.zone.clone()),
             (format!("{interface}/device-number"), "0".into()),
             (format!("{interface}/local-ipv4s"), self.ipv4.to_string()),
+            (format!("{interface}/interface-id"), self.id.replace("i-", "eni-")),
             (format!("{interface}/vpc-id"), VPC.into()),
         ];
+        items.extend(
+            (self.ipv6_prefixes > 0).then(|| (format!("{interface}/ipv6-prefix"), "2001:db8:0:1:1::/80".into())),
+        );
         items.extend(self.public_ipv4.map(|address| ("public-ipv4".into(), address.to_string())));
         items.extend(self.ipv6.map(|address| ("ipv6".into(), address.to_string())));
         items.extend(self.has_role.then(|| (format!("iam/security-credentials/{ROLE}"), credentials.to_string())));

@@ -32,6 +32,7 @@ impl Cloud {
                 state: "terminated".into(),
                 addresses: vec![],
                 interface: None,
+                private_dns_name: None,
             });
         };
         let addresses = [IpAddr::from(it.ipv4)].into_iter().chain(it.ipv6.map(IpAddr::from)).collect();
@@ -40,6 +41,7 @@ impl Cloud {
             state: "running".into(),
             addresses,
             interface: Some(id.replace("i-", "eni-")),
+            private_dns_name: Some(it.private_dns_name()),
         })
     }
 

@@ -61,7 +61,7 @@ pub async fn downloads(port: &dyn Downloads, files: &dyn Files, base: &str, dire
     let mut unpacked = unpacked.map(at);
     unpacked.sort();
     assert_eq!(files.walk(directory).await.unwrap(), unpacked);
-    assert_eq!(files.read(&at("in/program/given")).await, Ok(Some(Content { bytes: "program".into(), mode: 0o755 })));
+    assert_eq!(files.read(&at("in/program/given")).await, Ok(Some(Content::new("program", 0o755))));
 
     assert_eq!(
         (port.entry(&at("bin/link")).await, port.entry(&at("program")).await),

@@ -48,10 +48,16 @@ impl State {
         let saved = format!("{}/originals-v1{path}", paths::STATE);
         let is_saved =
             [saved.clone(), saved + ".absent"].iter().any(|it| self.machines[instance].files.contains_key(it));
-        let needs_no_copy =
-            [paths::STATE, paths::PAUSE, paths::LEAVING, paths::BINARIES, paths::INSTANCE_STORE, "/mnt/master-"]
-                .iter()
-                .any(|ours| path.starts_with(ours));
+        let needs_no_copy = [
+            paths::STATE,
+            "/run/bootstrap-agent/",
+            paths::BINARIES,
+            paths::INSTANCE_STORE,
+            "/mnt/master-",
+            "/mnt/k8s-disks",
+        ]
+        .iter()
+        .any(|ours| path.starts_with(ours));
         self.forbid(Rule::OnlyOurs, !is_saved && !needs_no_copy, || {
             format!("{instance} wrote {path} without saving what was there")
         });
@@ -71,6 +77,8 @@ impl State {
         if let Some(volume) = self.volume_at(instance, directory)?.filter(|it| directory == paths::mount_point(it)) {
             names.extend(self.platter(&volume).root.clone());
         }
+        let links = self.machines[instance].symlinks.keys().filter_map(|path| path.rsplit_once('/'));
+        names.extend(links.filter(|(folder, _)| *folder == directory).map(|(_, name)| name.to_owned()));
         Ok(names)
     }
 

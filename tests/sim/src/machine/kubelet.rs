@@ -3,8 +3,8 @@
 use super::Machine;
 use super::systemd::{CONTAINERD, KUBELET};
 use crate::cluster::{Cluster, KubeNode};
-use agent_core::paths;
 use agent_core::pki::Certificate;
+use agent_core::{kubeconfig, paths};
 use std::time::{Duration, SystemTime};
 use tokio::time::Instant;
 
@@ -51,6 +51,10 @@ impl Machine {
                 self.text(paths::KUBELET_CERTIFICATE).or_else(own).and_then(|pem| Certificate::parse(&pem));
             let has_certificate =
                 certificate.is_some_and(|it| it.not_after > now) && self.is_empty(paths::KUBECONFIG) == Some(false);
+            let given = self.files.get(crate::kops::KUBECONFIG);
+            let embedded = given.and_then(|file| Certificate::parse(&kubeconfig::embedded(&file.bytes)?.certificate));
+            let uses_role = given.is_some_and(|file| file.text().contains("\"exec\""));
+            let has_certificate = has_certificate || uses_role || embedded.is_some_and(|it| it.not_after > now);
             let token = self.text(paths::BOOTSTRAP_KUBECONFIG);
             let found_empty_file = self.make_serving_pair() || self.is_empty(paths::KUBELET_CERTIFICATE) == Some(true);
             self.kubelet =
@@ -89,11 +93,14 @@ impl Machine {
             );
             self.kubelet.has_certificate = true;
         }
-        if !self.kubelet.has_certificate || !cluster.accepts_certificates {
+        if !self.kubelet.has_certificate || !cluster.accepts_certificates || cluster.role != crate::eks::Mapping::Node {
             return;
         }
         if !std::mem::replace(&mut self.kubelet.registered, true) {
-            let taints = Vec::from_iter(external.then(|| "node.cloudprovider.kubernetes.io/uninitialized".into()));
+            let taints = Vec::from_iter(
+                (external && !cluster.has_cloud_controller)
+                    .then(|| "node.cloudprovider.kubernetes.io/uninitialized".into()),
+            );
             cluster.writes += 1;
             cluster.nodes.entry(name.into()).or_insert(KubeNode {
                 taints,
@@ -133,6 +140,7 @@ impl Machine {
     }
 
     pub(crate) fn has_cni_config(&self) -> bool {
-        !self.has_missed_cni && !self.list(paths::CNI_DIR).is_empty()
+        let has_template = self.text(paths::CONTAINERD_CONFIG).is_some_and(|it| it.contains("conf_template"));
+        !self.has_missed_cni && (has_template || !self.list(paths::CNI_DIR).is_empty())
     }
 }

@@ -57,6 +57,9 @@ pub struct Machine {
     /// By path, where each leads.
     pub symlinks: BTreeMap<String, String>,
     pub images: BTreeSet<String>,
+    pub packages: BTreeSet<String>,
+    /// What kOps' unit gives the agent at each boot.
+    pub hands_over: Option<String>,
     /// The runtime does not notice this many writes of the CNI config.
     pub cni_events_to_miss: u32,
     pub has_missed_cni: bool,
@@ -92,6 +95,7 @@ impl Default for Machine {
         let files = [
             ("/usr/lib/systemd/system/containerd.service", "[Service]\n"),
             (paths::CONTAINERD_CONFIG, "version = 2\n"),
+            ("/etc/os-release", "ID=debian\nVERSION_ID=\"13\"\n"),
             (paths::RESOLV_CONF, "nameserver 127.0.0.53\n"),
             (paths::RESOLVED_UPSTREAMS, "nameserver 172.20.0.2\n"),
         ];
@@ -118,6 +122,8 @@ impl Default for Machine {
             array: None,
             symlinks: BTreeMap::new(),
             images: BTreeSet::new(),
+            packages: BTreeSet::new(),
+            hands_over: None,
             cni_events_to_miss: 0,
             has_missed_cni: false,
             shutdown_job: None,
@@ -149,6 +155,7 @@ impl Machine {
         self.was_verified = false;
         self.unsynced.clear();
         self.files.retain(|path, _| !path.starts_with("/run/bootstrap-agent/"));
+        self.files.extend(self.hands_over.as_deref().map(|text| (paths::HAND_OVER.into(), Content::private(text))));
         (self.array, self.shutdown_job) = (None, None);
         self.loaded_modules.clear();
         self.mounts.clear();
@@ -158,6 +165,9 @@ impl Machine {
         let boot_id = ("kernel.random.boot_id".into(), format!("boot-{}", self.boots));
         self.sysctls =
             [("net.ipv4.ip_forward".into(), "0".into()), ("vm.swappiness".into(), "60".into()), boot_id].into();
+        self.sysctls.extend(
+            ["vm.overcommit_memory", "kernel.panic", "kernel.panic_on_oops"].map(|key| (key.into(), "0".into())),
+        );
         self.reload();
         for name in &Vec::from_iter(self.services.keys().cloned()) {
             self.stop(name);
@@ -174,6 +184,17 @@ impl Machine {
 
     pub fn text(&self, path: &str) -> Option<String> {
         self.files.get(path).map(Content::text)
+    }
+
+    /// Whether a path is a link that leads to a file.
+    pub fn leads_somewhere(&self, path: &str) -> bool {
+        self.symlinks.get(path).is_some_and(|target| self.files.contains_key(target))
+    }
+
+    pub(crate) fn runs_kops_api(&self) -> bool {
+        self.is_up(systemd::KUBELET)
+            && self.files.contains_key("/etc/kubernetes/manifests/kube-apiserver.manifest")
+            && crate::kops::ETCD_MANIFESTS.iter().all(|path| self.leads_somewhere(path))
     }
 
     pub fn write(&mut self, path: &str, text: &str) {

@@ -45,7 +45,11 @@ impl Machine {
     fn unit_text(&self, name: &str) -> Option<String> {
         let unit = ["/etc", "/usr/lib"].iter().find_map(|root| self.text(&format!("{root}/systemd/system/{name}")))?;
         let drop_in = self.text(&format!("/etc/systemd/system/{name}.d/90-bootstrap-agent.conf")).unwrap_or_default();
-        Some(if unit.is_empty() { unit } else { unit + &drop_in })
+        let flags = drop_in
+            .lines()
+            .filter_map(|line| self.text(line.strip_prefix("EnvironmentFile=").filter(|it| it.contains("kubelet"))?));
+        let flags: String = flags.collect();
+        Some(if unit.is_empty() { unit } else { unit + &drop_in + &flags })
     }
 
     pub fn reload(&mut self) {
@@ -127,6 +131,7 @@ impl Machine {
         let (load_state, file_state) = match service.loaded.as_deref() {
             None => ("not-found", ""),
             Some("") => ("masked", "masked"),
+            Some(text) if text.contains("Type=oneshot") && !text.contains("[Install]") => ("loaded", "static"),
             Some(_) => ("loaded", if service.enabled { "enabled" } else { "disabled" }),
         };
         let process = |(text, since): &(String, Instant)| {

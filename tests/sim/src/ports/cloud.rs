@@ -4,6 +4,7 @@ use super::{SimPorts, local_error};
 use crate::cloud::{Api, Caller};
 use agent_core::fault::{Fault, Kind};
 use agent_core::names::{DnsName, InstanceId, VolumeId, ZoneId};
+use agent_core::pki::Secret;
 use agent_core::ports::*;
 use async_trait::async_trait;
 use ipnet::IpNet;
@@ -126,6 +127,11 @@ impl Ec2 for SimPorts {
         self.ask("ec2:DescribeInstances", "*", |it| it.instances(ids)).await
     }
 
+    async fn assign_ipv6_prefix(&self, region: &str, interface: &str) -> Outcome<()> {
+        let resource = arn::ec2(region, "network-interface", interface);
+        self.ask("ec2:AssignIpv6Addresses", &resource, |it| it.assign_ipv6_prefix(interface)).await
+    }
+
     async fn checks_addresses(&self, region: &str, id: &InstanceId) -> Outcome<bool> {
         self.ask("ec2:DescribeInstanceAttribute", &arn::ec2(region, "instance", id), |it| it.checks_addresses(id)).await
     }
@@ -149,6 +155,18 @@ impl Ec2 for SimPorts {
     async fn delete_route(&self, region: &str, table: &str, destination: IpNet) -> Outcome<()> {
         self.ask("ec2:DeleteRoute", &arn::ec2(region, "route-table", table), |it| it.delete_route(table, destination))
             .await
+    }
+}
+
+/// The signature is a pretence. Guests and AWS' own signer check the real one.
+#[async_trait]
+impl Sts for SimPorts {
+    async fn signed_url(&self, _: &str, header: (&str, &str), _: SystemTime) -> Outcome<Secret> {
+        self.aws("sts:GetCallerIdentity", "*", |_| Ok(Secret::new(header.1))).await
+    }
+
+    async fn signed_headers(&self, _: &str, header: (&str, &str), _: SystemTime) -> Outcome<Vec<(String, Secret)>> {
+        self.aws("sts:GetCallerIdentity", "*", |_| Ok(vec![(header.0.into(), Secret::new(header.1))])).await
     }
 }
 

@@ -121,6 +121,10 @@ impl Disks for SimPorts {
         })
     }
 
+    async fn mount_with(&self, disk: &Disk, filesystem: Filesystem, path: &str, _: &[String]) -> Outcome<()> {
+        self.mount(disk, filesystem, path).await
+    }
+
     async fn mount(&self, disk: &Disk, _: Filesystem, path: &str) -> Outcome<()> {
         self.on_disk("disks:Mount", disk, |state, volume| {
             state.platter(volume).probe.signature.as_ref().ok_or("wrong fs type, bad superblock")?;
@@ -164,7 +168,7 @@ impl Disks for SimPorts {
     }
 
     /// A disk at a time, so that it can be cut short.
-    async fn stripe(&self, disks: &[(Disk, Probe)]) -> Outcome<()> {
+    async fn stripe(&self, disks: &[(Disk, Probe)], _: Stripes) -> Outcome<()> {
         for (disk, seen) in disks {
             self.on_disk("disks:Stripe", disk, |state, volume| {
                 (state.platter(volume).probe == *seen).then_some(()).ok_or("its contents changed")?;

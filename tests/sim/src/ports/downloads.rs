@@ -43,7 +43,7 @@ impl Downloads for SimPorts {
             let programs = programs(name, state.read_file(id, path)?.ok_or("No such file")?.bytes);
             programs.first().ok_or("the archive holds no executable file")?;
             let install =
-                |(name, bytes)| state.write_file(id, &format!("{directory}/{name}"), Content { bytes, mode: 0o755 });
+                |(name, bytes)| state.write_file(id, &format!("{directory}/{name}"), Content::new(bytes, 0o755));
             programs.into_iter().try_for_each(install)
         })
         .await
@@ -58,9 +58,27 @@ impl Downloads for SimPorts {
     }
 
     async fn link(&self, path: &str, target: &str) -> Outcome<()> {
-        self.local("files:Link", path, |machine| {
-            machine.files.remove(path);
-            Ok(_ = machine.symlinks.insert(path.into(), target.into()))
+        self.on_host("files:Link", path, |state, id| {
+            state.check_link(id, path, target);
+            state.machine(id).files.remove(path);
+            Ok(_ = state.machine(id).symlinks.insert(path.into(), target.into()))
+        })
+        .await
+    }
+
+    async fn install(&self, from: &str, to: &str) -> Outcome<()> {
+        self.local("files:Install", to, |machine| {
+            let program = machine.files.get(from).ok_or("No such file")?.bytes.clone();
+            Ok(_ = machine.files.insert(to.into(), Content::new(program, 0o755)))
+        })
+        .await
+    }
+
+    async fn rename(&self, from: &str, to: &str) -> Outcome<()> {
+        self.local("files:Move", to, |machine| {
+            let file = machine.files.remove(from).ok_or("No such file")?;
+            machine.symlinks.remove(to);
+            Ok(_ = machine.files.insert(to.into(), file))
         })
         .await
     }

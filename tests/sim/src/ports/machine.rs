@@ -111,6 +111,44 @@ impl Host for SimPorts {
         self.on_host("host:RunInImage", image, |state, id| state.etcdutl(id, words)).await
     }
 
+    async fn import_images(&self, _: &str, path: &str) -> Outcome<()> {
+        self.local("runtime:ImportImages", path, |machine| {
+            Ok(_ = machine.images.insert(machine.text(path).ok_or("No such file")?))
+        })
+        .await
+    }
+
+    async fn alias_image(&self, _: &str, image: &str, alias: &str) -> Outcome<()> {
+        self.local("runtime:TagImage", alias, |machine| {
+            machine.images.contains(image).then(|| _ = machine.images.insert(alias.into())).ok_or("not found".into())
+        })
+        .await
+    }
+
+    async fn missing_packages(&self, _: PackageManager, names: &[String]) -> Outcome<Vec<String>> {
+        self.local("host:ListPackages", "", |machine| {
+            Ok(names.iter().filter(|it| !machine.packages.contains(*it)).cloned().collect())
+        })
+        .await
+    }
+
+    async fn install_packages(&self, _: PackageManager, names: &[String]) -> Outcome<()> {
+        self.local("host:InstallPackages", "", |machine| {
+            for (package, unit) in [("chrony", "chrony.service"), ("logrotate", "logrotate.timer")] {
+                if names.iter().any(|name| name == package) {
+                    machine.write(&format!("/usr/lib/systemd/system/{unit}"), "[Install]\n");
+                }
+            }
+            machine.packages.extend(names.iter().cloned());
+            Ok(())
+        })
+        .await
+    }
+
+    async fn interface(&self) -> Outcome<String> {
+        self.local("host:GetInterface", "", |_| Ok("ens5".into())).await
+    }
+
     async fn keeps_sources(&self, range: IpNet) -> Outcome<bool> {
         self.local("host:GetNatRule", "", |machine| Ok(machine.nat_exemptions.contains(&range))).await
     }

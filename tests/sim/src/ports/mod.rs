@@ -31,6 +31,7 @@ impl SimPorts {
             ec2: it.clone(),
             route53: it.clone(),
             scaling: it.clone(),
+            sts: it.clone(),
             downloads: it.clone(),
             files: it.clone(),
             host: it.clone(),
@@ -136,6 +137,7 @@ fn host_of(action: &str) -> Option<&'static str> {
         "web" => "mirror.example.net",
         "metadata" => "169.254.169.254",
         "etcd" => "etcd",
+        "kops" => "kops-controller.internal.demo.example.com",
         "api" => "api.internal.demo.example.com",
         _ => return None,
     })

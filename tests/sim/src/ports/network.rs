@@ -4,7 +4,7 @@ use super::SimPorts;
 use crate::State;
 use crate::etcd::Process;
 use agent_core::fault::{Fault, Kind, Step};
-use agent_core::ports::{Answer, ApiAccess, Network, Outcome, Pod, Reply, Request, RuntimeStatus};
+use agent_core::ports::{Answer, ApiAccess, Network, Outcome, Pod, Recipient, Reply, Request, RuntimeStatus};
 use async_trait::async_trait;
 use serde_json::json;
 use std::net::IpAddr;
@@ -14,6 +14,19 @@ use std::time::Duration;
 impl Network for SimPorts {
     async fn query(&self, server: Option<IpAddr>, name: &str, kind: &str) -> Outcome<Answer> {
         self.call("dns:Get", name, |state| Ok(state.resolver.query(&mut state.cloud.route53, server, name, kind))).await
+    }
+
+    async fn addresses(&self, host: &str) -> Outcome<Vec<IpAddr>> {
+        self.call("dns:GetAddresses", host, |state| {
+            let of_controller =
+                state.kops.as_ref().filter(|_| host.starts_with("kops-")).map(|it| it.addresses.clone());
+            Ok(of_controller.or(state.api_blocked_at.clone()).unwrap_or_default())
+        })
+        .await
+    }
+
+    async fn post(&self, to: &Recipient<'_>, body: &[u8]) -> Outcome<Reply> {
+        self.call("kops:GetBootstrap", to.url, |state| Ok(state.bootstrap(&self.instance, to, body))).await
     }
 
     async fn runtime_status(&self, socket: &str) -> Outcome<RuntimeStatus> {

@@ -39,11 +39,13 @@ mod disks;
 mod dns;
 mod doctor;
 mod drift;
+mod eks;
 mod extras;
 mod founding;
 mod host;
 mod hostile_text;
 mod joining;
+mod kops;
 mod lifecycle;
 mod membership;
 mod prelude;
@@ -61,6 +63,8 @@ type Codes = std::collections::BTreeSet<Code>;
 #[test]
 fn every_code_in_the_catalogue_is_raised_and_cleared() {
     let modules = [
+        eks::ALL,
+        kops::ALL,
         applying::ALL,
         data_disks::ALL,
         extras::ALL,

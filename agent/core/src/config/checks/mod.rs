@@ -65,6 +65,7 @@ pub fn all(source: &Source, config: &ClusterConfig) -> (Vec<Problem>, Vec<Proble
     checker.cluster();
     checker.dns();
     checker.cni();
+    checker.eks();
     checker.containerd();
     checker.etcd();
     checker.control_plane();
@@ -142,6 +143,23 @@ impl Checker<'_> {
         if describe::cluster_dns(cluster).is_none() {
             let message = "it is too small to hold the cluster DNS address, its tenth";
             self.error(&["cluster", "service_cidr"], message, "use a larger range, or set `cluster_dns`");
+        }
+    }
+
+    fn eks(&mut self) {
+        let (config, Some(eks)) = (self.config, &self.config.eks) else { return };
+        if let Err(why) = crate::eks::check_name(&eks.name) {
+            self.error(&["eks", "name"], why, "take it from `aws eks list-clusters`");
+        }
+        let ca = crate::eks::decode_ca(&eks.certificate_authority);
+        if let Err(why) = ca.and_then(|pem| Ok(crate::pki::parse_ca(pem.as_bytes())?)) {
+            self.error(&["eks", "certificate_authority"], why, "take it from `aws eks describe-cluster`");
+        }
+        if config.cni.mode != CniMode::Daemonset {
+            self.error(&["cni", "mode"], "on EKS an add-on writes the CNI config", "use \"daemonset\"");
+        }
+        if !config.etcd.is_empty() || config.groups.values().any(|group| group.role != Role::Worker) {
+            self.error(&["eks"], "EKS runs the control plane and etcd", "keep only groups with role = \"worker\"");
         }
     }
 

@@ -1,22 +1,23 @@
-//! `cluster.toml`, and its last good copy.
+//! The node's config, and its last good copy.
 //!
 //! Until the node has been ready once, it follows the store, so that a corrected config heals it. From then on
 //! it keeps its copy, so that an edit never restarts a fleet and a reboot needs no AWS. A config that `agent apply`
 //! asks for is on trial, with the old one beside it in the same file, so no crash can lose the way back.
 
+mod gathered;
 mod offer;
 
-pub use offer::{Reader, is_managed};
+pub use gathered::Gathered;
+pub use offer::{Reader, describe, is_managed};
 
 use super::identity::Identity;
-use crate::boot::BootConfig;
+use crate::boot::Boot;
 use crate::config::{EDITION, Known};
 use crate::engine::{Board, Next, Pace, Phase, PhaseId};
 use crate::finding::{Code, Finding};
 use crate::node::Node;
-use crate::ports::{NetworkLimits, Ports};
+use crate::ports::Ports;
 use crate::status::{ConfigStatus, timestamp};
-use crate::store::CLUSTER_CONFIG;
 use crate::{deadline, state, text};
 use serde::{Deserialize, Serialize};
 use std::time::{Duration, SystemTime};
@@ -28,7 +29,7 @@ pub const SETTLES: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Kept {
-    pub boot: BootConfig,
+    pub boot: Boot,
     pub text: String,
     converged: bool,
     /// The agent runs the control plane. A copy from before it could has no such field.
@@ -36,9 +37,10 @@ pub struct Kept {
     managed: bool,
     #[serde(default)]
     edition: u32,
-    /// With the instance type that they are of.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    network: Option<(String, NetworkLimits)>,
+    network: gathered::Limits,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    gathered: Option<Gathered>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     trial: Option<Trial>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -63,23 +65,29 @@ impl state::Record for Kept {
 }
 
 impl Kept {
-    fn new(boot: &BootConfig, text: String, managed: bool, network: Option<(String, NetworkLimits)>) -> Self {
+    pub fn new(
+        boot: &Boot,
+        text: String,
+        managed: bool,
+        network: gathered::Limits,
+        gathered: Option<Gathered>,
+    ) -> Self {
         let (boot, edition) = (boot.clone(), EDITION);
-        Self { boot, text, converged: false, managed, edition, network, trial: None, rolled_back: None }
+        Self { boot, text, converged: false, managed, edition, network, gathered, trial: None, rolled_back: None }
     }
 
     fn known(&self) -> Known {
         Known { managed: self.managed, edition: self.edition, network: self.network.as_ref().map(|it| it.1) }
     }
 
-    /// A new pin does not make it another cluster's copy.
     pub async fn load(ports: &Ports, Identity { instance, boot, .. }: &Identity) -> Result<Option<Self>, Finding> {
         let kept = state::load::<Self>(ports, &instance.id).await?;
-        Ok(kept.filter(|kept| (&kept.boot.store, &kept.boot.group) == (&boot.store, &boot.group)))
+        Ok(kept.filter(|kept| kept.boot.is_for_the_same_place(boot)))
     }
 
     pub fn differs_from(&self, other: &Self) -> bool {
-        (&self.text, self.managed, &self.network) != (&other.text, other.managed, &other.network)
+        (&self.text, self.managed, &self.network, &self.gathered)
+            != (&other.text, other.managed, &other.network, &other.gathered)
     }
 
     pub fn is_held(&self) -> bool {
@@ -97,8 +105,15 @@ impl Kept {
     /// With `new` on trial. A trial that is under way is abandoned, and its config is never the one to go back to.
     pub fn trying(&self, new: &Self, began: SystemTime, ends: SystemTime) -> Self {
         let last_good = self.trial.as_ref().map_or(&self.text, |trial| &trial.last_good).clone();
-        let (text, network) = (new.text.clone(), new.network.clone());
-        Self { text, network, trial: Some(Trial { last_good, began, ends }), rolled_back: None, ..self.clone() }
+        let (text, network, gathered) = (new.text.clone(), new.network.clone(), new.gathered.clone());
+        Self {
+            text,
+            network,
+            gathered,
+            trial: Some(Trial { last_good, began, ends }),
+            rolled_back: None,
+            ..self.clone()
+        }
     }
 
     fn summary(&self) -> String {
@@ -143,7 +158,7 @@ impl fmt::Display for Act {
             Self::Try(kept) => ("try", kept),
             Self::RollBack(kept) => ("go back to the last good", kept),
         };
-        write!(f, "{verb} {}/{CLUSTER_CONFIG} ({})", kept.boot.store, kept.summary())
+        write!(f, "{verb} {} of {} ({})", kept.boot.document(), kept.boot, kept.summary())
     }
 }
 
@@ -223,7 +238,7 @@ impl Phase for ConfigPhase {
             (None, Some(Ok((new, _)))) if !kept.converged && new.differs_from(kept) => {
                 Next::act(Act::Take(new.clone()))
             }
-            (None, _) => Next::Ready(node.clone(), format!("{} ({})", kept.boot.store, kept.summary())),
+            (None, _) => Next::Ready(node.clone(), format!("{} ({})", kept.boot, kept.summary())),
         }
     }
 
@@ -239,24 +254,31 @@ impl Phase for ConfigPhase {
     }
 
     fn notes(_: &Identity, seen: &Seen) -> Vec<Finding> {
-        let Some((kept, _)) = &seen.kept else { return Vec::new() };
-        Vec::from_iter(match &seen.offered {
+        let Some((kept, node)) = &seen.kept else { return Vec::new() };
+        let (document, mut notes) = (kept.boot.document(), Vec::new());
+        if !node.omissions.is_empty() {
+            let finding = Finding::new(Code::NotCarriedOut, format!("the agent does not carry out all of {document}"));
+            notes.push(node.omissions.iter().fold(finding, |finding, what| finding.with("left out", what)));
+        }
+        notes.extend(match &seen.offered {
             Some(Err(finding)) => Some(finding.clone().with("meanwhile", "the node uses its last good config")),
             Some(Ok((new, _))) if kept.converged && new.differs_from(kept) => {
                 let finding = match kept.rolled_back.as_ref().filter(|it| it.sha256 == text::sha256_hex(&new.text)) {
-                    Some(it) => {
-                        Finding::new(Code::ConfigRolledBack, "this node tried the store's cluster.toml, and went back")
-                            .with("because", &it.why)
-                    }
+                    Some(it) => Finding::new(
+                        Code::ConfigRolledBack,
+                        format!("this node tried the new {document}, and went back"),
+                    )
+                    .with("because", &it.why),
                     None => Finding::new(
                         Code::ConfigPending,
-                        "the store has a new cluster.toml, which this node has not taken",
+                        format!("there is a new {document}, which this node has not taken"),
                     ),
                 };
                 Some(finding.with("in use", kept.summary()).with("in the store", new.summary()))
             }
             Some(Ok(_)) | None => None,
-        })
+        });
+        notes
     }
 
     fn preview(_: &Identity, seen: &Seen) -> Option<Arc<Node>> {

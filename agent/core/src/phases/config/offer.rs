@@ -1,19 +1,27 @@
-//! From the store's `cluster.toml`, or a copy of it, to this node.
+//! From the place that a boot config names, or from a copy of what was there, to this node.
 
 use super::Kept;
-use crate::boot::BootConfig;
+use super::gathered::{self, Gathered};
+use crate::boot::{Boot, BootConfig};
 use crate::config::{self, ClusterConfig, Problem, Role};
+use crate::eks::{self, NodeConfig};
 use crate::finding::{Code, Finding};
+use crate::kops::{self, KubeEnv};
+use crate::machine_facts::MachineFacts;
 use crate::node::Node;
 use crate::phases::identity::Identity;
+use crate::phases::runtime::version_of;
 use crate::ports::Ports;
 use crate::store::{self, CLUSTER_CONFIG, Store};
 use crate::text;
 use std::sync::Arc;
 
-/// It remembers the last file that was valid, since nearly every pass meets the same one.
+/// It remembers the last file and the last node that were valid, since nearly every pass meets the same ones.
 #[derive(Default)]
-pub struct Reader(Option<(Vec<u8>, ClusterConfig)>);
+pub struct Reader {
+    config: Option<(Vec<u8>, ClusterConfig)>,
+    node: Option<(Identity, Kept, Arc<Node>)>,
+}
 
 fn invalid(problems: Vec<Problem>) -> Finding {
     let mut problems = problems.iter().take(5);
@@ -21,29 +29,144 @@ fn invalid(problems: Vec<Problem>) -> Finding {
     problems.fold(first, |finding, problem| finding.with("also", problem))
 }
 
+/// Each front end's way from what is kept to the node. `own` is the parsed text, if that is a `cluster.toml`.
+pub fn describe(identity: &Identity, kept: &Kept, own: Option<&ClusterConfig>) -> Result<Node, Problem> {
+    let Identity { instance, boot, resources } = identity;
+    let (nothing, network) = (Gathered::default(), kept.known().network);
+    let Gathered { facts, objects, members } = kept.gathered.as_ref().unwrap_or(&nothing);
+    let on_eks =
+        |config: &NodeConfig| eks::describe(config, &eks::Inputs { instance, resources: *resources, facts, network });
+    let damaged = || Problem::new(boot.document(), "the copy of it is damaged");
+    match boot {
+        Boot::Kops { kops: boot } => {
+            kops::describe(&kept.text, &kops::Inputs { boot, instance, facts, network, objects, members })
+        }
+        Boot::Eks { .. } => on_eks(&serde_json::from_str(&kept.text).map_err(|_| damaged())?),
+        Boot::Own(boot) => {
+            let config = own.ok_or_else(damaged)?;
+            let node = config::describe(config, boot, instance, *resources, kept.known())?;
+            let Some((eks, group)) = config.eks.as_ref().zip(config.groups.get(&boot.group)) else { return Ok(node) };
+            Ok(config::eks::combine(node, on_eks(&config::eks::node_config(config, eks, group))?, config))
+        }
+    }
+}
+
+/// What a node that has been ready knows of its machine stays, so that a change there restarts nothing.
+async fn facts(ports: &Ports, old: Option<&Kept>) -> Result<MachineFacts, Finding> {
+    let known = old.and_then(|old| old.gathered.as_ref()).map(|it| it.facts.clone());
+    match known {
+        Some(known) if old.is_some_and(Kept::is_held) => Ok(known),
+        _ => Ok(MachineFacts {
+            private_dns_name: known.and_then(|it| it.private_dns_name),
+            ..MachineFacts::read(ports).await?
+        }),
+    }
+}
+
+/// What an EKS node needs to know, and its limits.
+async fn for_eks(
+    ports: &Ports,
+    identity: &Identity,
+    old: Option<&Kept>,
+    needs_name: bool,
+) -> Result<(gathered::Limits, Gathered), Finding> {
+    let mut facts = facts(ports, old).await?;
+    if needs_name && facts.private_dns_name.is_none() {
+        facts.private_dns_name = Some(gathered::private_dns_name(ports, &identity.instance).await?);
+    }
+    let limits =
+        gathered::network_limits_if_allowed(ports, &identity.instance, old.and_then(|old| old.network.clone())).await?;
+    Ok((limits, Gathered { facts, ..Gathered::default() }))
+}
+
+async fn of_eks(ports: &Ports, identity: &Identity, config: &NodeConfig, old: Option<&Kept>) -> Result<Kept, Finding> {
+    let (limits, mut gathered) = for_eks(ports, identity, old, config.needs_private_dns_name()).await?;
+    if gathered.facts.kubelet.is_none() {
+        gathered.facts.kubelet = Some(version_of(ports, "kubelet").await?);
+    }
+    Ok(Kept::new(&identity.boot, format!("{:#}\n", config.0), false, limits, Some(gathered)))
+}
+
+/// The user data pins the config, and kOps overwrites the store's. So a copy with the right hash is not asked for again,
+/// except by a control plane that has yet to work: its keys or manifests may be what has to be corrected.
+async fn of_kops(ports: &Ports, identity: &Identity, boot: &KubeEnv, old: Option<&Kept>) -> Result<Kept, Finding> {
+    let (region, mut limits) = (&identity.instance.region, old.and_then(|old| old.network.clone()));
+    let mut gathered = old.and_then(|old| old.gathered.clone()).unwrap_or_default();
+    let is_final =
+        |old: &&Kept| boot.check_hash(old.text.as_bytes()).is_ok() && (old.is_held() || boot.role == kops::Role::Node);
+    let text = match old.filter(is_final) {
+        Some(old) => old.text.clone(),
+        None => {
+            let (text, objects) = kops::gather::Reader { ports, region, copy: None }.read(boot).await?;
+            if boot.role == kops::Role::ControlPlane {
+                gathered.members.extend(kops::gather::members(ports, region, boot).await?);
+            }
+            gathered.objects = objects;
+            text
+        }
+    };
+    gathered.facts = facts(ports, old).await?;
+    if old.is_none_or(|old| old.text != text || limits.is_some()) && kops::needs_network_limits(&text) {
+        limits = gathered::network_limits(ports, &identity.instance, limits).await?;
+    }
+    Ok(Kept::new(&identity.boot, text, false, limits, Some(gathered)))
+}
+
 impl Reader {
     fn load(&mut self, boot: &BootConfig, bytes: &[u8]) -> Result<&ClusterConfig, Finding> {
-        let config = match self.0.take_if(|(known, _)| known == bytes) {
+        let config = match self.config.take_if(|(known, _)| known == bytes) {
             Some((_, config)) => config,
             None => config::load(&format!("{}/{CLUSTER_CONFIG}", boot.store), bytes).map_err(invalid)?.config,
         };
-        Ok(&self.0.insert((bytes.into(), config)).1)
+        Ok(&self.config.insert((bytes.into(), config)).1)
     }
 
     pub fn node(&mut self, identity: &Identity, kept: &Kept) -> Result<Arc<Node>, Finding> {
-        let config = self.load(&kept.boot, kept.text.as_bytes())?;
-        let node = config::describe(config, &identity.boot, &identity.instance, identity.resources, kept.known());
-        node.map(Arc::new).map_err(|problem| invalid(vec![problem]))
+        let is_known =
+            |it: &&(Identity, Kept, _)| it.0 == *identity && !it.1.differs_from(kept) && it.1.edition == kept.edition;
+        if let Some((.., node)) = self.node.as_ref().filter(is_known) {
+            return Ok(node.clone());
+        }
+        let (own, fix) = match &identity.boot {
+            Boot::Own(boot) => (Some(self.load(boot, kept.text.as_bytes())?), None),
+            Boot::Kops { .. } => {
+                (None, Some("Correct the cluster's spec and replace the instance, or keep nodeup for this group."))
+            }
+            Boot::Eks { .. } => {
+                (None, Some("Correct the NodeConfig in the user data, or override it in /etc/eks/nodeadm.d."))
+            }
+        };
+        let refused = |problem| fix.into_iter().fold(invalid(vec![problem]), Finding::fixed_by);
+        let node = describe(identity, kept, own).map_err(refused)?;
+        if let Some(why) = eks::unusable_ca(&node) {
+            return Err(refused(Problem::new(identity.boot.document(), why)));
+        }
+        Ok(self.node.insert((identity.clone(), kept.clone(), node.into())).2.clone())
     }
 
-    /// What the store has for this node now.
+    /// What there is for this node now.
     pub async fn offer(
         &mut self,
         ports: &Ports,
         identity: &Identity,
         old: Option<&Kept>,
     ) -> Result<(Kept, Arc<Node>), Finding> {
-        let (boot, store) = (&identity.boot, Store::new(identity.boot.store.clone(), &identity.instance.region));
+        let kept = match &identity.boot {
+            Boot::Own(boot) => self.of_store(ports, identity, boot, old).await?,
+            Boot::Kops { kops } => of_kops(ports, identity, kops, old).await?,
+            Boot::Eks { eks } => of_eks(ports, identity, eks, old).await?,
+        };
+        self.node(identity, &kept).map(|node| (kept, node))
+    }
+
+    async fn of_store(
+        &mut self,
+        ports: &Ports,
+        identity: &Identity,
+        boot: &BootConfig,
+        old: Option<&Kept>,
+    ) -> Result<Kept, Finding> {
+        let store = Store::new(boot.store.clone(), &identity.instance.region);
         let bytes = fetch(ports, &store, boot).await?;
         let text = text::decode(&bytes);
         let config = self.load(boot, text.as_ref().map_or(&bytes, String::as_bytes))?;
@@ -52,14 +175,16 @@ impl Reader {
         let was_managed = config.is_managed().is_none() && old.is_some_and(|old| old.managed);
         let managed = matters && (was_managed || is_managed(ports, &store, config).await?);
         // They are kept even when no longer asked for, since going back to the last good config may need them.
-        let mut network = old.and_then(|old| old.network.clone());
-        let is_asked = config.groups.get(&boot.group).is_some_and(|group| group.max_pods_from_network);
-        let kind = identity.instance.instance_type.as_ref().filter(|_| is_asked);
-        if let Some(kind) = kind.filter(|kind| network.as_ref().is_none_or(|(known, _)| known != *kind)) {
-            network = Some((kind.clone(), ports.ec2.network_limits(&identity.instance.region, kind).await?));
+        let (mut limits, mut gathered) = old.map(|old| (old.network.clone(), old.gathered.clone())).unwrap_or_default();
+        if config.eks.is_some() {
+            let (found, mut more) =
+                for_eks(ports, identity, old, config.cluster.node_name != config::NodeNaming::InstanceId).await?;
+            more.facts.kubelet = Some(config.cluster.kubernetes_version);
+            (limits, gathered) = (found, Some(more));
+        } else if config.groups.get(&boot.group).is_some_and(|group| group.max_pods_from_network) {
+            limits = gathered::network_limits(ports, &identity.instance, limits).await?;
         }
-        let kept = Kept::new(boot, text.unwrap_or_default(), managed, network);
-        self.node(identity, &kept).map(|node| (kept, node))
+        Ok(Kept::new(&identity.boot, text.unwrap_or_default(), managed, limits, gathered))
     }
 }
 

@@ -6,9 +6,10 @@ use crate::etcd::{Member, Roster, host_name};
 use crate::finding::{Code, Finding};
 use crate::names::Label;
 use crate::paths;
-use crate::phases::certificates::{Holder, Issue, Wanted};
+use crate::phases::certificates::Issue;
 use crate::phases::peers::Addresses;
 use crate::phases::pods::Witness;
+use crate::pki::{Holder, Wanted};
 use crate::pki::{Subject, Usage};
 use crate::ports::{Content, Ports};
 use crate::render::File;
@@ -53,7 +54,7 @@ pub async fn at_own(ports: &Ports, input: &EtcdInput, own: &Own, phase: &mut Etc
     let wanted = input.keys.etcd.get(&seat.etcd.name).map(|(authority, _)| Wanted {
         authority: authority.clone(),
         subject: Subject::new(&*seat.member, None, Usage::Peer(hosts)),
-        holder: Holder::Pair(format!("{}/member", pki_directory(&seat.etcd.name))),
+        holder: Holder::pair(&format!("{}/member", pki_directory(&seat.etcd.name))),
     });
     let mut sight = Sight {
         restart: None,

@@ -114,11 +114,13 @@ impl View<'_> {
         let elsewhere: Vec<_> = locks().filter(|lock| lock.standing == Standing::Free).collect();
         let finding = match (locks().next(), &elsewhere[..]) {
             (None, _) => {
+                let required = text::list(self.spec.required_tags.iter().map(|(key, value)| format!("{key}={value}")));
                 Finding::new(Code::NoVolumes, format!("no volume is tagged as a member of {}", self.node.cluster))
                     .with(
                         "tags looked for",
                         format!("{} and {}main", marks::cluster_tag(&self.node.cluster), marks::ETCD_TAG_PREFIX),
                     )
+                    .with_some("and", Some(required).filter(|_| !self.spec.required_tags.is_empty()))
                     .with("members", text::list(self.spec.slots.keys()))
             }
             (Some(_), []) => Finding::new(Code::NoFreeSlot, "other instances hold every etcd slot")

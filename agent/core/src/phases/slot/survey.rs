@@ -223,6 +223,7 @@ impl Candidate {
 /// The etcd cluster and member that a volume's tags name, and whether that makes it a lock.
 /// A volume that is tagged for two etcd clusters serves neither.
 pub fn place(spec: &EtcdSpec, volume: &Volume) -> Option<(Label, Label, bool)> {
+    spec.required_tags.iter().all(|(key, value)| volume.tags.get(key) == Some(value)).then_some(())?;
     let mut places =
         volume.tags.iter().filter_map(|(key, value)| Some((key.strip_prefix(marks::ETCD_TAG_PREFIX)?, value)));
     let (etcd_cluster, value) = places.next().filter(|_| places.next().is_none())?;

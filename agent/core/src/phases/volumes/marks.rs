@@ -24,6 +24,11 @@ pub fn used_key(volume: &VolumeId) -> String {
     format!("{USED_FOLDER}{volume}.json")
 }
 
+/// In place of [`PLANNED_TAG`], where the role may not tag.
+pub fn planned_key(volume: &VolumeId) -> String {
+    format!("{USED_FOLDER}{volume}.planned")
+}
+
 /// Apart from etcd's, since workers write these.
 pub const DATA_FOLDER: &str = "data-volumes/";
 

@@ -65,7 +65,7 @@ enum DiskState {
 }
 
 pub enum Act {
-    Announce(VolumeId),
+    Announce(Target),
     Format { volume: VolumeId, disk: Disk, seen: Box<Probe>, format: Format },
     MarkInStore(Target),
     MarkByTag(VolumeId),
@@ -77,7 +77,8 @@ pub enum Act {
 impl fmt::Display for Act {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Announce(volume) => write!(f, "tag {volume} with the UUID that it will get"),
+            Self::Announce(Target { id, only_marks: None, .. }) => write!(f, "tag {id} with the UUID that it will get"),
+            Self::Announce(Target { id, .. }) => write!(f, "note in the store the UUID that {id} will get"),
             Self::Format { volume, disk, format, .. } => {
                 write!(f, "format {volume} ({disk}) as {}", format.filesystem.name())
             }
@@ -118,7 +119,7 @@ async fn history(
         used_by_tag,
         // The store is marked first, so the tag vouches for both.
         used_by_store: used_by_tag || target.is_marked_in_store(ports, node).await?,
-        announced: volume.tags.get(marks::PLANNED_TAG) == Some(&marks::planned_value(id)),
+        announced: target.is_announced(ports, volume).await?,
         snapshot: volume.snapshot.clone(),
     })
 }
@@ -174,7 +175,7 @@ impl Seen {
         let mount = |filesystem| Act::Mount { volume: id.clone(), disk: disk.clone(), filesystem, path: path.clone() };
         let marks = [
             (!self.history.used_by_store).then(|| Act::MarkInStore(self.target.clone())),
-            (!self.history.used_by_tag).then(|| Act::MarkByTag(id.clone())),
+            (!self.history.used_by_tag && self.target.only_marks.is_none()).then(|| Act::MarkByTag(id.clone())),
             (!self.remembered).then(|| Act::Remember(id.clone())),
         ];
         let marks = marks.into_iter().flatten();
@@ -195,7 +196,7 @@ impl Seen {
         match contents::verdict(probe, root, &self.history, format) {
             Verdict::Mount(filesystem) => Ok(marks.chain([mount(filesystem)]).collect()),
             Verdict::Format => {
-                let announce = (!self.history.announced).then(|| Act::Announce(id.clone()));
+                let announce = (!self.history.announced).then(|| Act::Announce(self.target.clone()));
                 let mount = mount(format.filesystem);
                 let format = Act::Format {
                     volume: id.clone(),
@@ -283,12 +284,13 @@ impl<const OF_ETCD: bool> Phase for VolumesPhase<OF_ETCD> {
     }
 
     async fn apply(&mut self, ports: &Ports, (_, node): &Input, act: &Act) -> Result<(), Finding> {
-        let tag = async |volume, key, value: &str| ports.ec2.tag(&node.instance.region, volume, key, value).await;
         match act {
-            Act::Announce(volume) => Ok(tag(volume, marks::PLANNED_TAG, &marks::planned_value(volume)).await?),
+            Act::Announce(target) => target.announce(ports, node).await,
             Act::Format { disk, seen, format, .. } => Ok(ports.disks.format(disk, seen, format).await?),
             Act::MarkInStore(target) => target.mark_in_store(ports, node).await,
-            Act::MarkByTag(volume) => Ok(tag(volume, marks::USED_TAG, marks::USED_VALUE).await?),
+            Act::MarkByTag(volume) => {
+                Ok(ports.ec2.tag(&node.instance.region, volume, marks::USED_TAG, marks::USED_VALUE).await?)
+            }
             Act::Remember(volume) => {
                 let mut known = state::load::<KnownUsed>(ports, &node.instance.id).await?.unwrap_or_default();
                 known.used.insert(volume.clone());

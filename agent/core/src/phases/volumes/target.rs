@@ -7,7 +7,8 @@ use crate::names::{Label, VolumeId};
 use crate::node::{Node, VolumeSpec};
 use crate::paths;
 use crate::phases::slot::{Claimed, Slot};
-use crate::ports::{Format, Ports};
+use crate::ports::{Format, Ports, Volume};
+use crate::store::Store;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Target {
@@ -18,6 +19,8 @@ pub struct Target {
     pub format: Format,
     /// `None` for a data volume.
     pub member: Option<Label>,
+    /// Where all its marks are, if the role may not tag it.
+    pub only_marks: Option<Store>,
 }
 
 impl Target {
@@ -30,6 +33,10 @@ impl Target {
             path: paths::mount_point(id),
             format,
             member: Some(member.clone()),
+            only_marks: node
+                .hosted_etcd
+                .as_ref()
+                .and_then(|it| Some(it.managers.get(&spec.etcd_cluster)?.marks.clone())),
         }
     }
 
@@ -39,7 +46,14 @@ impl Target {
 
     pub fn of_data(spec: &DataVolume, id: &VolumeId, device: &str) -> Self {
         let format = Format { filesystem: spec.filesystem, uuid: marks::uuid(id), label: marks::DATA_LABEL.into() };
-        Self { id: id.clone(), device: Some(device.into()), path: spec.mount.to_string(), format, member: None }
+        Self {
+            id: id.clone(),
+            device: Some(device.into()),
+            path: spec.mount.to_string(),
+            format,
+            member: None,
+            only_marks: None,
+        }
     }
 
     /// A worker may list this one folder, and so cannot learn of an absence by asking for the object.
@@ -49,7 +63,7 @@ impl Target {
 
     pub(super) async fn is_marked_in_store(&self, ports: &Ports, node: &Node) -> Result<bool, Finding> {
         Ok(match self.member {
-            Some(_) => node.store.get(ports, &marks::used_key(&self.id)).await?.is_some(),
+            Some(_) => self.store(node).get(ports, &marks::used_key(&self.id)).await?.is_some(),
             None => !node.store.list(ports, &self.data_folder()).await?.is_empty(),
         })
     }
@@ -57,6 +71,26 @@ impl Target {
     pub(super) async fn mark_in_store(&self, ports: &Ports, node: &Node) -> Result<(), Finding> {
         let key = if self.member.is_some() { marks::used_key(&self.id) } else { self.data_folder() + "used.json" };
         let mark = serde_json::json!({ "format": 1, "used": true, "cluster": node.cluster, "member": self.member });
-        node.store.put(ports, &key, format!("{mark}\n").as_bytes()).await
+        self.store(node).put(ports, &key, format!("{mark}\n").as_bytes()).await
+    }
+
+    fn store<'a>(&'a self, node: &'a Node) -> &'a Store {
+        self.only_marks.as_ref().unwrap_or(&node.store)
+    }
+
+    pub(super) async fn is_announced(&self, ports: &Ports, volume: &Volume) -> Result<bool, Finding> {
+        let planned = marks::planned_value(&self.id);
+        Ok(match &self.only_marks {
+            Some(store) => store.get(ports, &marks::planned_key(&self.id)).await? == Some(planned.into()),
+            None => volume.tags.get(marks::PLANNED_TAG) == Some(&planned),
+        })
+    }
+
+    pub(super) async fn announce(&self, ports: &Ports, node: &Node) -> Result<(), Finding> {
+        let planned = marks::planned_value(&self.id);
+        match &self.only_marks {
+            Some(store) => store.put(ports, &marks::planned_key(&self.id), planned.as_bytes()).await,
+            None => Ok(ports.ec2.tag(&node.instance.region, &self.id, marks::PLANNED_TAG, &planned).await?),
+        }
     }
 }

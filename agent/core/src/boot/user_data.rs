@@ -1,17 +1,19 @@
-//! The boot config, and finding it in user data.
+//! Finding boot configs in user data.
 //!
 //! User data often holds secrets, so no error here quotes it.
 
-use crate::config::{Problem, Source};
-use crate::names::{GroupName, checked_string};
-use crate::store::StoreUrl;
+use super::{Boot, BootConfig};
+use crate::config::Problem;
+use crate::eks::NodeConfig;
+use crate::kops::KubeEnv;
 use crate::{paths, text, yaml};
 use base64::prelude::*;
 use mail_parser::{MessageParser, MimeHeaders};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use std::io::Read;
 
 pub const MIME_TYPE: &str = "application/vnd.bootstrap-agent+toml";
+const EKS_MIME_TYPE: &str = "application/node.eks.aws";
 const USER_DATA: &str = "user data";
 const CLOUD_CONFIG: &str = "the user data's cloud-config";
 /// EC2 allows 16 KB of user data. These bound what it may unpack to, all parts together.
@@ -19,68 +21,82 @@ const LARGEST: usize = 1 << 20;
 const DEEPEST: usize = 4;
 const MOST_PARTS: usize = 100;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct BootConfig {
-    pub store: StoreUrl,
-    pub group: GroupName,
-    /// The S3 version of `cluster.toml` to use, in place of the latest.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub config_version: Option<ObjectVersion>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub config_sha256: Option<Sha256>,
+/// What user data holds for the agent.
+#[derive(Default)]
+pub struct UserData {
+    /// At most one, once all is read.
+    pub(super) own: Vec<BootConfig>,
+    /// The text of kOps' `kube_env.yaml`.
+    kops: Option<String>,
+    /// The texts of NodeConfigs, in order.
+    pub(crate) eks: Vec<String>,
 }
 
-checked_string!(ObjectVersion, |text| {
-    let is_valid = (1..=1024).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_graphic());
-    is_valid
-        .then(|| text.into())
-        .ok_or("this is not an S3 version id; take it from `aws s3api list-object-versions`".into())
-});
-
-checked_string!(Sha256, |text| {
-    let hash = text.to_ascii_lowercase().trim_start_matches("sha256:").to_owned();
-    let is_valid = hash.len() == 64 && hash.bytes().all(|byte| byte.is_ascii_hexdigit());
-    is_valid.then_some(hash).ok_or("this is not a SHA-256 hash; give the 64 digits that `sha256sum` prints".into())
-});
-
-impl BootConfig {
-    pub fn parse(file: &str, bytes: &[u8]) -> Result<Self, Problem> {
-        Source::new(file, bytes)?.parse()
-    }
-
-    /// `None` if the user data is meant for something else.
-    pub fn from_user_data(user_data: &[u8]) -> Result<Option<Self>, Problem> {
-        let room = &mut Room(LARGEST);
+impl UserData {
+    pub fn read(user_data: &[u8]) -> Result<Self, Problem> {
+        let (room, mut found) = (&mut Room(LARGEST), Self::default());
         let bytes = room.unpack(user_data)?;
         let decoded = text::decode(&bytes);
         let text = decoded.clone().unwrap_or_else(|_| String::from_utf8_lossy(&bytes).into_owned());
         let text = text.trim_start();
         let starts = |prefix: &str| text.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix));
-        let mut found = if ["content-type:", "mime-version:", "from "].into_iter().any(starts) {
+        if ["content-type:", "mime-version:", "from "].into_iter().any(starts) {
             // With a binary part, it is not text as a whole.
             let raw = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii_start();
             // To MIME, a line of blanks does not end the headers.
             let trimmed: String = text.lines().flat_map(|line| [line.trim_end(), "\n"]).collect();
-            from_mime(if decoded.is_ok() { trimmed.as_bytes() } else { raw }, room)?
+            found = from_mime(if decoded.is_ok() { trimmed.as_bytes() } else { raw }, room)?;
         } else if starts("#cloud-config") {
-            from_cloud_config(text, room)?
+            found.own = from_cloud_config(text, room)?;
+        } else if starts("#!") {
+            found.kops = from_script(text, room)?;
         } else if !starts("#") && text.contains("write_files:") || starts("# cloud-config") {
             let problem = Problem::new(USER_DATA, "it looks like cloud-config, which cloud-init would ignore as it is");
             return Err(problem.suggest("make its first line exactly #cloud-config"));
-        } else if !starts("#!") && !starts("#cloud-") && !starts("## template") && text.lines().any(names_our_key) {
-            vec![Self::parse(USER_DATA, &bytes)?]
-        } else {
-            Vec::new()
-        };
-        found.dedup();
-        match found.len() {
-            0 | 1 => Ok(found.pop()),
+        } else if !starts("#cloud-") && !starts("## template") {
+            if NodeConfig::is_in(text) {
+                found.eks.push(text.into());
+            } else if text.lines().any(names_our_key) {
+                found.own.push(BootConfig::parse(USER_DATA, &bytes)?);
+            }
+        }
+        found.own.dedup();
+        match found.own.len() {
+            0 | 1 => Ok(found),
             count => {
                 Err(Problem::new(USER_DATA, format!("it holds {count} different boot configs")).suggest("keep one"))
             }
         }
     }
+
+    pub fn own(&self) -> Option<Boot> {
+        self.own.first().cloned().map(Boot::Own)
+    }
+
+    pub fn is_kops(&self) -> bool {
+        self.kops.is_some()
+    }
+
+    pub fn kops(&self) -> Result<Option<Boot>, Problem> {
+        let kops = self.kops.as_ref().map(|text| KubeEnv::parse("kube_env.yaml in the user data", text));
+        Ok(kops.transpose()?.map(|kops| Boot::Kops { kops }))
+    }
+
+    /// With `later` merged over its own NodeConfigs.
+    pub fn eks(&self, later: Vec<String>) -> Result<Option<Boot>, Problem> {
+        Ok(NodeConfig::merged([self.eks.clone(), later].concat())?.map(|eks| Boot::Eks { eks }))
+    }
+}
+
+/// kOps' script has the file as a here-document, or compressed in an `echo`.
+fn from_script(script: &str, room: &mut Room) -> Result<Option<String>, Problem> {
+    const END: &str = "__EOF_KUBE_ENV";
+    let mut lines = script.lines().map(str::trim_end).skip_while(|line| !line.contains("> conf/kube_env.yaml"));
+    let Some(first) = lines.next() else { return Ok(None) };
+    Ok(Some(match first.split('"').nth(1) {
+        Some(packed) => String::from_utf8_lossy(&room.unpack(packed.as_bytes())?).into(),
+        None => lines.take_while(|line| *line != END).flat_map(|line| [line, "\n"]).collect(),
+    }))
 }
 
 fn names_our_key(line: &str) -> bool {
@@ -121,7 +137,7 @@ impl Room {
     }
 }
 
-fn from_mime(bytes: &[u8], room: &mut Room) -> Result<Vec<BootConfig>, Problem> {
+fn from_mime(bytes: &[u8], room: &mut Room) -> Result<UserData, Problem> {
     let too_many = || Problem::new(USER_DATA, format!("it is past the limit of {MOST_PARTS} MIME parts"));
     // Counted before parsing too, since parts can nest, and the parser follows them to any depth.
     if bytes.windows(13).filter(|word| word.eq_ignore_ascii_case(b"content-type:")).count() > 10 * MOST_PARTS {
@@ -132,16 +148,23 @@ fn from_mime(bytes: &[u8], room: &mut Room) -> Result<Vec<BootConfig>, Problem> 
     if message.parts.len() > MOST_PARTS {
         return Err(too_many());
     }
-    let mut found = Vec::new();
+    let mut found = UserData::default();
     for part in message.parts.iter().filter(|part| !part.is_multipart()) {
         let kind = part.content_type().map(|kind| format!("{}/{}", kind.ctype(), kind.subtype().unwrap_or_default()));
         let kind = kind.unwrap_or_default().to_ascii_lowercase();
         if kind == MIME_TYPE {
-            found.push(BootConfig::parse("the user data's MIME part", &room.unpack(part.contents())?)?);
-        } else if let Some(text) = room.unpack(part.contents()).ok().and_then(|bytes| text::decode(&bytes).ok())
-            && (kind == "text/cloud-config" || text.trim_start().starts_with("#cloud-config"))
-        {
-            found.extend(from_cloud_config(&text, room)?);
+            found.own.push(BootConfig::parse("the user data's MIME part", &room.unpack(part.contents())?)?);
+        } else if let Some(text) = room.unpack(part.contents()).ok().and_then(|bytes| text::decode(&bytes).ok()) {
+            if kind == EKS_MIME_TYPE {
+                found.eks.push(text);
+            } else if kind == "text/cloud-config" || text.trim_start().starts_with("#cloud-config") {
+                found.own.extend(from_cloud_config(&text, room)?);
+            } else if let Some(kube_env) = from_script(&text, room)? {
+                found.kops = Some(kube_env);
+            }
+        } else if kind == EKS_MIME_TYPE {
+            room.take(0)?;
+            return Err(Problem::new(USER_DATA, format!("its part of type {EKS_MIME_TYPE} is not text")));
         }
         // Another program's part may be damaged, but one that is too large could hide ours.
         room.take(0)?;

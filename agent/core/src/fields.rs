@@ -70,3 +70,68 @@ pub fn scalar(value: &Value) -> Option<String> {
         Value::Null | Value::Array(_) | Value::Object(_) => None,
     }
 }
+
+/// For documents that a program wrote. A value of another type than expected stays, and so is among the left-overs.
+impl Fields {
+    pub fn take_as<T: serde::de::DeserializeOwned + Default>(&mut self, key: &str) -> T {
+        let Some(typed) = self.spec.get(key).and_then(|value| T::deserialize(value).ok()) else { return T::default() };
+        self.take(key);
+        typed
+    }
+
+    /// Exactly as it is, and empty if it is absent.
+    pub fn string(&mut self, key: &str) -> String {
+        self.take_as(key)
+    }
+
+    pub fn strings(&mut self, key: &str) -> Vec<String> {
+        self.take_as(key)
+    }
+
+    pub fn is_on(&mut self, key: &str) -> bool {
+        self.take_as(key)
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        !self.spec[key].is_null()
+    }
+
+    pub fn set(&mut self, key: &str, value: impl Into<Value>) {
+        crate::render::merge(&mut self.spec, serde_json::json!({ key: value.into() }));
+    }
+
+    pub fn set_unless_given(&mut self, key: &str, value: impl Into<Value>) {
+        if !self.has(key) {
+            self.set(key, value);
+        }
+    }
+
+    /// The text at a path, which stays there. It is empty if there is none.
+    pub fn peek(&self, path: &[&str]) -> String {
+        scalar(path.iter().fold(&self.spec, |value, key| &value[key])).unwrap_or_default()
+    }
+
+    /// For fields that have no bearing on a node.
+    pub fn ignore(&mut self, keys: &[&str]) {
+        keys.iter().for_each(|key| _ = self.take(key));
+    }
+
+    fn child(&self, key: impl std::fmt::Display, spec: Value) -> Self {
+        Self::new(format!("{}{key}.", self.name), spec)
+    }
+
+    pub fn section(&mut self, key: &str) -> Self {
+        let spec = self.take_as::<serde_json::Map<String, Value>>(key);
+        self.child(key, spec.into())
+    }
+
+    pub fn sections(&mut self, key: &str) -> Vec<Self> {
+        let items: Vec<Value> = self.take_as(key);
+        items.into_iter().enumerate().map(|(index, spec)| self.child(format!("{key}[{index}]"), spec)).collect()
+    }
+
+    /// The whole paths of the left-overs of one that was reached through [`Self::section`].
+    pub fn unread(self) -> Vec<String> {
+        self.left_over().iter().map(|key| format!("{}{key}", self.name)).collect()
+    }
+}

@@ -1,0 +1,67 @@
+//! Signing calls of `GetCallerIdentity`. None is sent from here.
+
+use crate::Aws;
+use agent_core::fault::{Fault, Kind, chain};
+use agent_core::pki::Secret;
+use agent_core::ports::{CALLER_IDENTITY, Outcome, Sts, sts_host};
+use async_trait::async_trait;
+use aws_credential_types::provider::ProvideCredentials;
+use aws_sigv4::http_request::{
+    SignableBody, SignableRequest, SignatureLocation, SigningInstructions, SigningSettings, sign,
+};
+use aws_sigv4::sign::v4::SigningParams;
+use std::time::{Duration, SystemTime};
+
+const ACTION: &str = "sts:GetCallerIdentity";
+
+fn failed(error: impl std::error::Error) -> Fault {
+    Fault::local("sign", ACTION, chain(&error))
+}
+
+impl Aws {
+    /// Fresh each time: the provider has no cache of its own, and a proof outlives its signing by up to 15 minutes.
+    async fn sign(
+        &self,
+        region: &str,
+        request: SignableRequest<'_>,
+        settings: SigningSettings,
+        now: SystemTime,
+    ) -> Outcome<SigningInstructions> {
+        let none = |why: String| Fault::new(Kind::NoCredentials, ACTION, "*", why);
+        let provider = self.credentials(region).await?;
+        let credentials = tokio::time::timeout(crate::CALL_DEADLINE, provider.provide_credentials()).await;
+        let identity = credentials.map_err(|late| none(late.to_string()))?.map_err(|error| none(chain(&error)))?.into();
+        let parameters =
+            SigningParams::builder().identity(&identity).region(region).name("sts").time(now).settings(settings);
+        Ok(sign(request, &parameters.build().map_err(failed)?.into()).map_err(failed)?.into_parts().0)
+    }
+}
+
+#[async_trait]
+impl Sts for Aws {
+    async fn signed_url(&self, region: &str, header: (&str, &str), now: SystemTime) -> Outcome<Secret> {
+        let mut url = url::Url::parse(&format!("https://{}/?{CALLER_IDENTITY}", sts_host(region))).map_err(failed)?;
+        let mut settings = SigningSettings::default();
+        // The receiver goes by the date alone, and wants this to be there.
+        (settings.signature_location, settings.expires_in) =
+            (SignatureLocation::QueryParams, Some(Duration::from_secs(60)));
+        let request = SignableRequest::new("GET", url.to_string(), [header].into_iter(), SignableBody::empty())
+            .map_err(failed)?;
+        let added = self.sign(region, request, settings, now).await?;
+        url.query_pairs_mut().extend_pairs(added.params());
+        Ok(Secret::new(url))
+    }
+
+    async fn signed_headers(
+        &self,
+        region: &str,
+        header: (&str, &str),
+        now: SystemTime,
+    ) -> Outcome<Vec<(String, Secret)>> {
+        let headers = [("content-type", "application/x-www-form-urlencoded; charset=utf-8"), header];
+        let (url, body) = (format!("https://{}/", sts_host(region)), SignableBody::Bytes(CALLER_IDENTITY.as_bytes()));
+        let request = SignableRequest::new("POST", url, headers.into_iter(), body).map_err(failed)?;
+        let added = self.sign(region, request, SigningSettings::default(), now).await?;
+        Ok(headers.into_iter().chain(added.headers()).map(|(name, value)| (name.into(), Secret::new(value))).collect())
+    }
+}

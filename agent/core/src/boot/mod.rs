@@ -1,0 +1,109 @@
+//! What says which cluster an instance belongs to: the agent's own boot config, kOps' or EKS'.
+
+mod user_data;
+
+pub use user_data::{MIME_TYPE, UserData};
+
+use crate::config::{Problem, Source};
+use crate::eks::NodeConfig;
+use crate::kops::KubeEnv;
+use crate::names::{GroupName, checked_string};
+use crate::store::StoreUrl;
+use crate::text;
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Boot {
+    Own(BootConfig),
+    Kops { kops: KubeEnv },
+    Eks { eks: NodeConfig },
+}
+
+impl Boot {
+    /// A file of any of the three kinds.
+    pub fn parse(file: &str, bytes: &[u8]) -> Result<Self, Problem> {
+        match text::decode(bytes) {
+            Ok(text) if KubeEnv::is_in(&text) => Ok(Self::Kops { kops: KubeEnv::parse(file, &text)? }),
+            Ok(text) if NodeConfig::is_in(&text) => {
+                Ok(Self::Eks { eks: NodeConfig::merged(UserData::read(bytes)?.eks)?.unwrap_or_default() })
+            }
+            _ => BootConfig::parse(file, bytes).map(Self::Own),
+        }
+    }
+
+    pub fn group(&self) -> Option<&str> {
+        match self {
+            Self::Own(own) => Some(&own.group),
+            Self::Kops { kops } => Some(&kops.group),
+            Self::Eks { .. } => None,
+        }
+    }
+
+    /// Whether a config that was kept for `other` is one for this too. A new pin does not make it another cluster's.
+    pub fn is_for_the_same_place(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Own(a), Self::Own(b)) => (&a.store, &a.group) == (&b.store, &b.group),
+            (Self::Kops { kops: a }, Self::Kops { kops: b }) => (&a.cluster, &a.group) == (&b.cluster, &b.group),
+            (Self::Eks { eks: a }, Self::Eks { eks: b }) => a.cluster_name() == b.cluster_name(),
+            _ => false,
+        }
+    }
+
+    /// The name of the document from which the node is described.
+    pub fn document(&self) -> &'static str {
+        match self {
+            Self::Own(_) => crate::store::CLUSTER_CONFIG,
+            Self::Kops { .. } => "nodeupconfig.yaml",
+            Self::Eks { .. } => "NodeConfig",
+        }
+    }
+}
+
+/// Where the config is.
+impl fmt::Display for Boot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Own(own) => own.store.fmt(f),
+            Self::Kops { kops } => write!(f, "kOps cluster {}", kops.cluster),
+            Self::Eks { eks } => write!(f, "EKS cluster {}", text::printable(eks.cluster_name())),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct BootConfig {
+    pub store: StoreUrl,
+    pub group: GroupName,
+    /// The S3 version of `cluster.toml` to use, in place of the latest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub config_version: Option<ObjectVersion>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub config_sha256: Option<Sha256>,
+}
+
+checked_string!(ObjectVersion, |text| {
+    let is_valid = (1..=1024).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_graphic());
+    is_valid
+        .then(|| text.into())
+        .ok_or("this is not an S3 version id; take it from `aws s3api list-object-versions`".into())
+});
+
+checked_string!(Sha256, |text| {
+    let hash = text.to_ascii_lowercase().trim_start_matches("sha256:").to_owned();
+    let is_valid = hash.len() == 64 && hash.bytes().all(|byte| byte.is_ascii_hexdigit());
+    is_valid.then_some(hash).ok_or("this is not a SHA-256 hash; give the 64 digits that `sha256sum` prints".into())
+});
+
+impl BootConfig {
+    pub fn parse(file: &str, bytes: &[u8]) -> Result<Self, Problem> {
+        Source::new(file, bytes)?.parse()
+    }
+
+    /// `None` if the user data is meant for something else.
+    pub fn from_user_data(user_data: &[u8]) -> Result<Option<Self>, Problem> {
+        Ok(UserData::read(user_data)?.own.pop())
+    }
+}

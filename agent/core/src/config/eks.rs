@@ -1,0 +1,54 @@
+//! A group of a `cluster.toml` that names an EKS cluster, as the NodeConfig that says the same.
+
+use super::schema::*;
+use crate::eks::NodeConfig;
+use crate::node::Node;
+use serde_json::json;
+
+pub fn node_config(config: &ClusterConfig, eks: &Eks, group: &Group) -> NodeConfig {
+    let (cluster, mut kubelet, mut containerd) =
+        (&config.cluster, json!(group.kubelet), json!(config.containerd.config));
+    let settings = [
+        ("registerWithTaints", group.taints.as_ref().map(|taints| json!(taints))),
+        ("clusterDNS", cluster.cluster_dns.map(|address| json!([address]))),
+        ("clusterDomain", cluster.dns_domain.as_ref().map(|domain| json!(domain))),
+    ];
+    for (key, value) in settings {
+        value.into_iter().filter(|_| !group.kubelet.contains_key(key)).for_each(|value| kubelet[key] = value);
+    }
+    if containerd == json!({}) {
+        containerd.take();
+    }
+    let labels: Vec<_> = group.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+    let labels = (!labels.is_empty()).then(|| format!("--node-labels={}", labels.join(",")));
+    let flags: Vec<_> = labels
+        .into_iter()
+        .chain(group.kubelet_flags.iter().map(|(flag, value)| format!("--{flag}={}", value.0)))
+        .collect();
+    NodeConfig(json!({
+        "cluster": {
+            "name": eks.name,
+            "apiServerEndpoint": cluster.api_endpoint,
+            "certificateAuthority": eks.certificate_authority,
+            "cidr": cluster.service_cidr.primary,
+        },
+        "featureGates": { "InstanceIdNodeName": cluster.node_name == NodeNaming::InstanceId },
+        "kubelet": { "config": kubelet, crate::eks::VERBATIM_FLAGS: flags },
+        "containerd": { "config": containerd },
+    }))
+}
+
+/// kubelet and containerd are nodeadm's, and all that a group adds to them stays.
+pub fn combine(own: Node, eks: Node, config: &ClusterConfig) -> Node {
+    let Node { name, runtime, kubelet, cni, iam_access, mut preloads, omissions, .. } = eks;
+    for preload in &mut preloads {
+        if let (crate::node::Preload::Alias { of, .. }, Some(image)) = (preload, &config.containerd.sandbox_image) {
+            *of = image.to_string();
+        }
+    }
+    let mut host = own.host.clone();
+    for (key, value) in eks.host.sysctls {
+        host.sysctls.entry(key).or_insert(value);
+    }
+    Node { name, runtime, kubelet, cni, iam_access, preloads, omissions, host, ..own }
+}

@@ -1,0 +1,212 @@
+//! kubelet's config, flags and kubeconfig, at nodeadm's paths.
+
+use super::{Cluster, Inputs, max_pods};
+use crate::fields::Fields;
+use crate::machine_facts::ECR_PROVIDER;
+use crate::names::{Version, nth_address};
+use crate::node::{Given, Node};
+use crate::ports::Content;
+use crate::render::{self, File, merge, quote};
+use crate::{kubeconfig, paths};
+use serde_json::{Map, Value, json};
+
+const CONFIG: &str = "/etc/kubernetes/kubelet/config.json";
+const ENVIRONMENT: &str = "/etc/eks/kubelet/environment";
+const PROVIDERS: &str = "/etc/eks/image-credential-provider/config.json";
+const KUBECONFIG: &str = "/var/lib/kubelet/kubeconfig";
+/// kubelet's own, for an instance type whose limits are not known.
+const USUAL_PODS: i64 = 110;
+
+fn since(cluster: &Cluster, minor: u32) -> bool {
+    cluster.kubelet >= Version::new(1, minor, 0)
+}
+
+fn json_file(path: impl Into<String>, value: &Value) -> File {
+    File::new(path, Content::public(crate::yaml::write(value)))
+}
+
+/// As with nodeadm, an expression that fails leaves the usual number.
+fn most_pods(node: &mut Node, expression: Option<String>, it: &Inputs) -> i64 {
+    let Some(limits) = it.network else {
+        node.omissions
+            .push(format!("max pods by instance type, since EC2 does not give its limits: it is {USUAL_PODS}"));
+        return USUAL_PODS;
+    };
+    match expression.map(|expression| max_pods::evaluate(&expression, limits)) {
+        Some(Ok(pods)) => return pods,
+        Some(Err(why)) => node.omissions.push(format!("spec.kubelet.maxPodsExpression: {why}")),
+        None => {}
+    }
+    limits.most_pods()
+}
+
+fn defaults(cluster: &Cluster, it: &Inputs, pods: i64) -> Value {
+    let ciphers = [
+        "ECDHE_ECDSA_WITH_AES_128_GCM_SHA256",
+        "ECDHE_ECDSA_WITH_AES_256_GCM_SHA384",
+        "ECDHE_ECDSA_WITH_CHACHA20_POLY1305",
+        "ECDHE_RSA_WITH_AES_128_GCM_SHA256",
+        "ECDHE_RSA_WITH_AES_256_GCM_SHA384",
+        "ECDHE_RSA_WITH_CHACHA20_POLY1305",
+        "RSA_WITH_AES_128_GCM_SHA256",
+        "RSA_WITH_AES_256_GCM_SHA384",
+    ];
+    let mut config = json!({
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "address": "0.0.0.0",
+        "authentication": {
+            "anonymous": { "enabled": false },
+            "webhook": { "enabled": true, "cacheTTL": "2m0s" },
+            "x509": { "clientCAFile": paths::CLUSTER_CA },
+        },
+        "authorization": { "mode": "Webhook", "webhook": { "cacheAuthorizedTTL": "5m0s", "cacheUnauthorizedTTL": "30s" } },
+        "cgroupDriver": "systemd",
+        "cgroupRoot": "/",
+        "clusterDNS": Vec::from_iter(nth_address(cluster.services, 10)),
+        "clusterDomain": "cluster.local",
+        "containerRuntimeEndpoint": format!("unix://{}", paths::CONTAINERD_SOCKET),
+        "evictionHard": { "memory.available": "100Mi", "nodefs.available": "10%", "nodefs.inodesFree": "5%" },
+        "featureGates": { "RotateKubeletServerCertificate": true },
+        "hairpinMode": "hairpin-veth",
+        "kubeReserved": render::kubelet::reserved(it.resources.cpus, pods.unsigned_abs(), u64::MAX),
+        "kubeReservedCgroup": "/runtime",
+        "logging": { "verbosity": 2 },
+        "maxPods": pods,
+        "protectKernelDefaults": true,
+        "providerID": format!("aws:///{}/{}", it.instance.zone, it.instance.id),
+        "readOnlyPort": 0,
+        "serializeImagePulls": false,
+        "serverTLSBootstrap": true,
+        "systemReservedCgroup": "/system",
+        "tlsCipherSuites": ciphers.map(|cipher| format!("TLS_{cipher}")),
+    });
+    if since(cluster, 33) {
+        config["featureGates"]["DynamicResourceAllocation"] = true.into();
+    }
+    if since(cluster, 34) {
+        config["featureGates"]["MutableCSINodeAllocatableCount"] = true.into();
+        merge(&mut config, json!({ "shutdownGracePeriod": "2m30s", "shutdownGracePeriodCriticalPods": "30s" }));
+    }
+    config
+}
+
+fn credential_providers(cluster: &Cluster) -> Value {
+    let private = [
+        "dkr.ecr.*.amazonaws.com",
+        "dkr-ecr.*.on.aws",
+        "dkr.ecr.*.amazonaws.com.cn",
+        "dkr-ecr.*.on.amazonwebservices.com.cn",
+        "dkr.ecr-fips.*.amazonaws.com",
+        "dkr-ecr-fips.*.on.aws",
+        "dkr.ecr.*.c2s.ic.gov",
+        "dkr.ecr.*.sc2s.sgov.gov",
+        "dkr.ecr.*.cloud.adc-e.uk",
+        "dkr.ecr.*.csp.hci.ic.gov",
+        "dkr.ecr.*.amazonaws.eu",
+    ];
+    let public = ["public.ecr.aws"].into_iter().chain(since(cluster, 32).then_some("ecr-public.aws.com"));
+    render::kubelet::providers_config(json!({
+        "name": "ecr-credential-provider",
+        "apiVersion": "credentialprovider.kubelet.k8s.io/v1",
+        "matchImages": Vec::from_iter(private.iter().map(|host| format!("*.{host}")).chain(public.map(String::from))),
+        "defaultCacheDuration": "12h0m0s",
+    }))
+}
+
+fn kubeconfig(cluster: &Cluster, region: &str) -> File {
+    let exec = json!({
+        "apiVersion": "client.authentication.k8s.io/v1beta1",
+        "command": "agent",
+        "args": ["eks", "token", "--cluster-name", cluster.name, "--region", region],
+    });
+    let server = json!({ "server": cluster.endpoint, "certificate-authority": paths::CLUSTER_CA });
+    File::new(KUBECONFIG, Content::public(kubeconfig::document("kubelet", server, json!({ "exec": exec }))))
+}
+
+fn flags(node: &Node, cluster: &Cluster, it: &Inputs) -> Result<Vec<String>, String> {
+    let of_family = it.instance.addresses().into_iter().find(|it| it.is_ipv4() == cluster.services.addr().is_ipv4());
+    let address = of_family
+        .ok_or(format!("the instance has no address of the family of spec.cluster.cidr, {}", cluster.services))?;
+    let mut flags = vec![
+        "--cloud-provider=external".into(),
+        format!("--config={CONFIG}"),
+        format!("--hostname-override={}", node.name),
+        format!("--kubeconfig={KUBECONFIG}"),
+        format!("--node-ip={address}"),
+        "--runtime-cgroups=/runtime.slice/containerd.service".into(),
+    ];
+    flags.extend(
+        (it.facts.has_nvidia_gpu && since(cluster, 35)).then(|| "--node-labels=nvidia.com/gpu.present=true".into()),
+    );
+    Ok(flags)
+}
+
+/// `environment` is the unit's lines for the config's variables.
+pub(super) fn describe(
+    node: &mut Node,
+    mut spec: Fields,
+    cluster: &Cluster,
+    it: &Inputs,
+    environment: String,
+) -> Result<(), String> {
+    let mut config = defaults(cluster, it, most_pods(node, spec.take_text("maxPodsExpression"), it));
+    let (mut flags, mut variables) = (flags(node, cluster, it)?, String::new());
+    let mut files = vec![
+        json_file(CONFIG, &config),
+        kubeconfig(cluster, &it.instance.region),
+        render::kubelet::ca_file(&cluster.ca),
+        render::kubelet::unit_file(),
+    ];
+    let given: Map<String, Value> = spec.take_as("config");
+    if !given.is_empty() {
+        let mut own = json!({ "apiVersion": config["apiVersion"], "kind": config["kind"] });
+        merge(&mut own, given.into());
+        files.push(json_file(format!("{CONFIG}.d/40-nodeadm.conf"), &own));
+        merge(&mut config, own);
+        flags.push(format!("--config-dir={CONFIG}.d"));
+        variables.extend((!since(cluster, 30)).then_some("KUBELET_CONFIG_DROPIN_DIR_ALPHA=on\n"));
+    }
+    // kubelet exits if it is told of a provider that is not there.
+    match it.facts.first_of(&ECR_PROVIDER).and_then(|path| path.rsplit_once('/')) {
+        Some((folder, _)) => {
+            files.push(json_file(PROVIDERS, &credential_providers(cluster)));
+            flags.extend([
+                format!("--image-credential-provider-bin-dir={folder}"),
+                format!("--image-credential-provider-config={PROVIDERS}"),
+            ]);
+        }
+        None => node.omissions.push(format!("credentials for ECR: the image has no {}", ECR_PROVIDER[0])),
+    }
+    // systemd splits these at blanks and honours their quotes, as it does under nodeadm.
+    let own = spec.strings("flags");
+    if own.iter().any(|flag| flag.trim().contains(char::is_control)) {
+        return Err("one of spec.kubelet.flags holds a line break".into());
+    }
+    flags.extend(own.iter().map(|flag| flag.trim().into()));
+    files.push(File::new(
+        ENVIRONMENT,
+        Content::public(format!("{variables}NODEADM_KUBELET_ARGS={}\n", flags.join(" "))),
+    ));
+
+    // Amazon Linux has no stub resolver. Elsewhere CoreDNS would forward to itself. A flag of the user's comes later, and wins.
+    let resolver = (it.facts.has_resolved && config["resolvConf"].is_null())
+        .then(|| format!("--resolv-conf={}", paths::RESOLVED_UPSTREAMS));
+    let verbatim = spec.strings(super::node_config::VERBATIM_FLAGS);
+    let words =
+        resolver.into_iter().chain(["$NODEADM_KUBELET_ARGS".into()]).chain(verbatim.iter().map(|flag| quote(flag)));
+    let settings = format!(
+        "Type=exec\nSlice=runtime.slice\nKillMode=process\nEnvironmentFile={ENVIRONMENT}\n{environment}\
+         ExecStartPre=-iptables -w 5 -P FORWARD ACCEPT\nExecStart=\nExecStart=kubelet {}\n",
+        words.collect::<Vec<_>>().join(" ")
+    );
+    if let Some(socket) = config["containerRuntimeEndpoint"].as_str().and_then(|it| it.strip_prefix("unix://")) {
+        node.runtime.socket = socket.into();
+    }
+    node.runtime.systemd_cgroups = config["cgroupDriver"] == "systemd";
+    node.host = crate::node::HostSpec::for_kubelet(&config, cluster.kubelet, cluster.services.addr().is_ipv6());
+    node.kubelet.given = Some(Given { files, settings });
+    node.kubelet.config = config;
+    node.omissions.extend(spec.unread());
+    Ok(())
+}

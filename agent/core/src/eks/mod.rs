@@ -1,0 +1,129 @@
+//! The EKS front end: from a `NodeConfig` to the description of the node that nodeadm would make of it.
+
+mod containerd;
+mod instance;
+mod kubelet;
+mod max_pods;
+mod node_config;
+
+pub use node_config::NodeConfig;
+pub(crate) use node_config::VERBATIM_FLAGS;
+
+use crate::config::Problem;
+use crate::fields::Fields;
+use crate::machine_facts::MachineFacts;
+use crate::names::{Version, is_word};
+use crate::node::{CniSpec, Instance, KubeletSpec, Node, RuntimeSetup, RuntimeSpec};
+use crate::pki::{self, Secret};
+use crate::ports::{ApiAccess, Credential, NetworkLimits, Outcome, Ports, Resources};
+use base64::prelude::*;
+use ipnet::IpNet;
+use std::time::Duration;
+
+/// The server takes a token for 15 minutes from its signing.
+pub const TOKEN_LIFE: Duration = Duration::from_secs(14 * 60);
+
+/// What `aws eks get-token` makes.
+pub async fn token(ports: &Ports, region: &str, cluster: &str) -> Outcome<Secret> {
+    let url = ports.sts.signed_url(region, ("x-k8s-aws-id", cluster), ports.host.now()).await?;
+    Ok(Secret::new(format!("k8s-aws-v1.{}", BASE64_URL_SAFE_NO_PAD.encode(url.expose()))))
+}
+
+pub fn check_name(name: &str) -> Result<(), String> {
+    let is_valid = is_word(name.trim_end_matches(['-', '_']), "-_", 100);
+    is_valid.then_some(()).ok_or(format!("{name:?} is not an EKS cluster's name"))
+}
+
+/// From PEM, or PEM in base64.
+pub fn decode_ca(text: &str) -> Result<String, String> {
+    let decoded = BASE64_STANDARD.decode(text.split_whitespace().collect::<String>()).ok();
+    let pem =
+        decoded.and_then(|bytes| String::from_utf8(bytes).ok()).or(text.contains("-----BEGIN").then(|| text.into()));
+    pem.ok_or("it is neither PEM nor base64 of PEM".into())
+}
+
+/// Why kubelet could never trust its cluster. Offline that is only worth a warning.
+pub fn unusable_ca(node: &Node) -> Option<String> {
+    let access = node.iam_access.as_ref()?;
+    let why = pki::parse_ca(access.ca.as_bytes())
+        .err()
+        .map(|why| format!("the cluster's certificate authority cannot be used: {why}"));
+    why.or((!access.endpoint.starts_with("https://")).then(|| "the API server's endpoint is not https".into()))
+}
+
+/// All that a description takes beside the config.
+pub struct Inputs<'a> {
+    pub instance: &'a Instance,
+    pub resources: Resources,
+    pub facts: &'a MachineFacts,
+    /// `None` if EC2 would not tell.
+    pub network: Option<NetworkLimits>,
+}
+
+struct Cluster {
+    name: String,
+    endpoint: String,
+    ca: String,
+    services: IpNet,
+    kubelet: Version,
+}
+
+fn cluster(mut it: Fields, facts: &MachineFacts, omissions: &mut Vec<String>) -> Result<Cluster, String> {
+    let mut required = |key| it.take_text(key).ok_or(format!("spec.cluster.{key} is missing"));
+    let (name, endpoint) = (required("name")?, required("apiServerEndpoint")?);
+    let ca = decode_ca(&required("certificateAuthority")?)
+        .map_err(|why| format!("spec.cluster.certificateAuthority: {why}"))?;
+    let services =
+        required("cidr")?.parse().map_err(|_| "spec.cluster.cidr is not a CIDR; write it like 10.100.0.0/16")?;
+    check_name(&name)?;
+    let url = url::Url::parse(&endpoint)
+        .ok()
+        .filter(|url| url.has_host())
+        .ok_or("spec.cluster.apiServerEndpoint is not a URL")?;
+    if it.is_on("enableOutpost") {
+        return Err("the agent does not join local clusters on Outposts".into());
+    }
+    it.ignore(&["id"]);
+    omissions.extend(it.unread());
+    let kubelet = facts.kubelet.ok_or("kubelet's version is not known")?;
+    Ok(Cluster { name, endpoint: url.origin().ascii_serialization(), ca, services, kubelet })
+}
+
+pub fn describe(config: &NodeConfig, it: &Inputs) -> Result<Node, Problem> {
+    draft(config, it).map_err(|why| Problem::new("NodeConfig", why))
+}
+
+fn draft(config: &NodeConfig, it: &Inputs) -> Result<Node, String> {
+    let (mut spec, mut omissions) = (config.spec(), Vec::new());
+    let cluster = cluster(spec.section("cluster"), it.facts, &mut omissions)?;
+    let mut gates = spec.section("featureGates");
+    let name = match gates.is_on("InstanceIdNodeName") {
+        true => it.instance.id.to_string(),
+        false => it
+            .facts
+            .private_dns_name
+            .as_deref()
+            .ok_or("the instance's private DNS name is not known")?
+            .parse::<crate::names::DnsName>()?
+            .to_string(),
+    };
+    if gates.is_on("FastImagePull") {
+        omissions.push("FastImagePull, which needs the SOCI snapshotter".into());
+    }
+    // It only names the cluster in a status. EKS allows more than DNS does.
+    let label = cluster.name.replace('_', "-").trim_end_matches('-').chars().take(63).collect::<String>();
+    let label = label.trim_end_matches('-').parse()?;
+    let mut node =
+        Node::plain(name, label, it.instance, RuntimeSpec::new(RuntimeSetup::NotOurs), KubeletSpec::default());
+    node.omissions = omissions;
+    node.cni = CniSpec::VpcAddOn { ipv6: cluster.services.addr().is_ipv6() };
+    node.api = Some(cluster.endpoint.replacen("http://", "https://", 1).parse()?);
+    let credential = Credential::Iam { cluster: cluster.name.clone(), region: it.instance.region.clone() };
+    node.iam_access = Some(ApiAccess { endpoint: cluster.endpoint.clone(), ca: cluster.ca.clone(), credential });
+
+    let environment = instance::describe(&mut node, spec.section("instance"), it)?;
+    containerd::describe(&mut node, spec.section("containerd"), &cluster, it, environment("containerd"))?;
+    kubelet::describe(&mut node, spec.section("kubelet"), &cluster, it, environment("kubelet"))?;
+    node.omissions.extend([gates.unread(), spec.unread()].concat());
+    Ok(node)
+}

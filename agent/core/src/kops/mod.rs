@@ -1,0 +1,169 @@
+//! The kOps front end: from `nodeupconfig.yaml` to the description of the node that nodeup would make of it.
+//!
+//! That file has no schema version. Each field is taken out as it is carried out, and what remains is reported.
+
+mod api_server;
+mod assets;
+mod boot;
+mod containerd;
+mod control_plane;
+mod etcd;
+mod flags;
+pub mod gather;
+mod hooks;
+mod host;
+mod keys;
+mod kubelet;
+mod networking;
+mod pod;
+mod proxy;
+
+pub use boot::{KubeEnv, Role, Source};
+
+use crate::config::{PlainPath, Problem};
+use crate::fields::Fields;
+use crate::machine_facts::MachineFacts;
+use crate::names::{Label, Version};
+use crate::node::{Hooks, Instance, KubeletSpec, Node, RuntimeSetup, RuntimeSpec};
+use crate::ports::{Content, NetworkLimits};
+use crate::render::File;
+use crate::yaml;
+use gather::Objects;
+use keys::Keys;
+use networking::Networking;
+use std::collections::BTreeSet;
+
+const CA_FILE: &str = "/srv/kubernetes/ca.crt";
+
+/// All that a description takes beside the config.
+pub struct Inputs<'a> {
+    pub boot: &'a KubeEnv,
+    pub instance: &'a Instance,
+    pub facts: &'a MachineFacts,
+    pub network: Option<NetworkLimits>,
+    pub objects: &'a Objects,
+    pub members: &'a BTreeSet<Label>,
+}
+
+/// A node in the making.
+struct Draft<'a> {
+    it: &'a Inputs<'a>,
+    config: Fields,
+    node: Node,
+    version: Version,
+    networking: Networking,
+    keys: Keys,
+    has_selinux: bool,
+    /// kubelet and the controller manager share it.
+    volume_plugins: String,
+    /// For `systemd-tmpfiles`: what must exist before a pod starts, and is not ours to keep the same.
+    must_exist: Vec<String>,
+    /// The names of the files in `/var/log` that pods write to.
+    logs: Vec<String>,
+}
+
+type Done = Result<(), String>;
+
+/// Whether kubelet's `maxPods` depends on the instance type's network limits.
+pub fn needs_network_limits(text: &str) -> bool {
+    let mut config = Fields::new(String::new(), yaml::object("", text).unwrap_or_default());
+    Networking::read(&mut config, &mut Vec::new()).uses_interfaces() && !config.section("KubeletConfig").has("maxPods")
+}
+
+pub fn describe(text: &str, it: &Inputs) -> Result<Node, Problem> {
+    let file = it.boot.config_key();
+    let config = Fields::new(String::new(), yaml::object(&file, text)?);
+    Draft::begin(config, it).and_then(Draft::finish).map_err(|why| Problem::new(&file, why))
+}
+
+fn plain(path: &str) -> Result<String, String> {
+    path.parse::<PlainPath>().map(|path| path.to_string())
+}
+
+impl<'a> Draft<'a> {
+    fn begin(mut config: Fields, it: &'a Inputs<'a>) -> Result<Self, String> {
+        let name = match config.is_on("useIPBasedNodeNames") {
+            true => it.instance.private_dns_name(),
+            false => it.instance.id.to_string(),
+        };
+        let runtime = RuntimeSpec::new(RuntimeSetup::NotOurs);
+        let mut node = Node::plain(name, it.boot.cluster.clone(), it.instance, runtime, KubeletSpec::default());
+        node.omissions.clone_from(&it.boot.unread);
+        config.ignore(&["ClusterName", "DNSZone", "DefaultMachineType", "configStore", "staticManifests"]);
+        Ok(Self {
+            version: config.string("KubernetesVersion").parse()?,
+            networking: Networking::read(&mut config, &mut node.omissions),
+            keys: Keys::read(&mut config, it),
+            has_selinux: false,
+            volume_plugins: String::new(),
+            must_exist: Vec::new(),
+            logs: Vec::new(),
+            it,
+            config,
+            node,
+        })
+    }
+
+    fn finish(mut self) -> Result<Node, String> {
+        self.node.api = Some(self.api_url().parse()?);
+        self.file_assets()?;
+        let mirrored = self.containerd()?;
+        self.kubelet(mirrored)?;
+        self.kube_proxy()?;
+        self.network_add_on()?;
+        self.control_plane()?;
+        self.assets()?;
+        self.hooks()?;
+        self.host()?;
+        self.node.images = self.config.strings("warmPoolImages");
+        if self.config.is_on("EnableLifecycleHook") {
+            let unseen_group = Some(format!("{}.{}", self.it.boot.group, self.node.cluster));
+            self.node.hooks = Hooks { launch: Some("kops-warmpool".into()), termination: None, unseen_group };
+        }
+        self.node.credentials = Some(self.keys.credentials(kubelet::KUBECONFIG)?);
+        // Older releases write this even when it is off.
+        if self.config.is_on("usesLegacyGossip") {
+            self.node.omissions.push("gossip DNS".into());
+        }
+        self.node.omissions.extend(self.config.unread());
+        Ok(self.node)
+    }
+
+    fn has_api_server(&self) -> bool {
+        self.it.boot.role != Role::Node
+    }
+
+    fn is_control_plane(&self) -> bool {
+        self.it.boot.role == Role::ControlPlane
+    }
+
+    fn internal_name(&self, service: &str) -> String {
+        format!("{service}.internal.{}", self.node.cluster)
+    }
+
+    fn api_url(&self) -> String {
+        format!("https://{}", if self.has_api_server() { "127.0.0.1".into() } else { self.internal_name("api") })
+    }
+
+    /// The first file for a path stays, so a file asset replaces what the agent would write there.
+    fn file(&mut self, path: impl Into<String>, content: Content) {
+        let file = File::new(path, content);
+        if self.node.extras.files.iter().all(|earlier| earlier.path != file.path) {
+            self.node.extras.files.push(file);
+        }
+    }
+
+    /// The files that a service does not share with a file asset, which would otherwise be written back and forth.
+    fn unless_assets(&self, mut files: Vec<File>) -> Vec<File> {
+        for file in &mut files {
+            if let Some(asset) = self.node.extras.files.iter().find(|asset| asset.path == file.path) {
+                file.clone_from(asset);
+            }
+        }
+        files
+    }
+
+    fn done_with(&mut self, section: Fields) {
+        self.node.omissions.extend(section.unread());
+    }
+}

@@ -1,0 +1,201 @@
+//! A cluster that kOps made: its store, its roles, its user data and its kops-controller.
+
+use crate::cloud::Cloud;
+use crate::example::{CLUSTER, STORE};
+use crate::{Instance, State, World, secs};
+use agent_core::paths;
+use agent_core::pki::Authority;
+use agent_core::ports::{Recipient, Reply};
+use agent_core::text::sha256_hex;
+use base64::prelude::*;
+use serde_json::{Value, json};
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::LazyLock;
+use std::time::SystemTime;
+
+pub const NODES: &str = "igconfig/node/nodes/nodeupconfig.yaml";
+pub const CONTROL_PLANE: &str = "igconfig/control-plane/masters/nodeupconfig.yaml";
+pub const ETCD_MANIFESTS: [&str; 2] =
+    ["/etc/kubernetes/manifests/etcd-main.manifest", "/etc/kubernetes/manifests/etcd-events.manifest"];
+pub const KUBECONFIG: &str = "/var/lib/kubelet/kubeconfig";
+const KEYSETS: &str = "kubernetes-ca apiserver-aggregator-ca service-account etcd-clients-ca \
+                       etcd-manager-ca-main etcd-manager-ca-events etcd-peers-ca-main etcd-peers-ca-events";
+
+/// One key serves for every keyset.
+pub(crate) static CA: LazyLock<Authority> =
+    LazyLock::new(|| Authority::generate("kubernetes-ca", SystemTime::UNIX_EPOCH + secs(1_800_000_000)).unwrap());
+
+pub struct Controller {
+    /// What its name and the API's resolve to.
+    pub addresses: Vec<IpAddr>,
+    pub knows_role: bool,
+    pub certificates_given: usize,
+}
+
+fn digest(bytes: impl AsRef<[u8]>) -> Vec<u8> {
+    let hex = sha256_hex(bytes);
+    (0..64).step_by(2).map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap()).collect()
+}
+
+/// As in `NodeupConfigHash`.
+pub fn config_hash(config: &str) -> String {
+    BASE64_STANDARD.encode(digest(config))
+}
+
+/// The headers of a token, if it is for this body.
+pub fn signed_headers(authorization: &str, body: &[u8]) -> Option<BTreeMap<String, [String; 1]>> {
+    let json = BASE64_STANDARD.decode(authorization.strip_prefix("x-aws-sts ")?).ok()?;
+    let headers: BTreeMap<String, [String; 1]> = serde_json::from_slice(&json).ok()?;
+    (headers.get("X-Kops-Request-Sha")?[0] == BASE64_STANDARD_NO_PAD.encode(digest(body))).then_some(headers)
+}
+
+pub fn keyset(id: &str, certificate: &str, key: &str) -> String {
+    let [public, private] = [certificate, key].map(|pem| BASE64_STANDARD.encode(pem));
+    let keys = json!([{ "id": id, "publicMaterial": public, "privateMaterial": private }]);
+    json!({ "apiVersion": "kops.k8s.io/v1alpha2", "kind": "Keyset", "spec": { "primaryId": id, "keys": keys } })
+        .to_string()
+}
+
+impl Cloud {
+    /// What kOps' own policies allow for booting: neither tags nor detaching nor heartbeats, and writes only to backups.
+    pub fn give_kops_roles(&mut self, store: &str) {
+        let allow =
+            |actions: &[&str], resource: &str| json!({ "Effect": "Allow", "Action": actions, "Resource": resource });
+        let path = store.replace("s3://", "arn:aws:s3:::");
+        let node = allow(
+            &["autoscaling:CompleteLifecycleAction", "ec2:AssignIpv6Addresses", "ec2:DescribeInstanceTypes"],
+            "*",
+        );
+        let control_plane = [
+            node.clone(),
+            allow(&["ec2:DescribeVolumes", "ec2:DescribeInstances", "ec2:AttachVolume", "s3:ListBucket"], "*"),
+            allow(&["s3:GetObject"], &format!("{path}/*")),
+            allow(&["s3:PutObject"], &format!("{path}/backups/etcd/*")),
+        ];
+        self.iam.given.insert("kops-nodes".into(), json!({ "Statement": [node] }));
+        self.iam.given.insert("kops-masters".into(), json!({ "Statement": control_plane }));
+    }
+}
+
+impl State {
+    fn kops_config(&mut self) -> String {
+        let mut asset = |name: &str| {
+            let url = format!("https://mirror.example.net/{name}");
+            self.web.insert(url.clone(), name.into());
+            format!("{}@{url}", sha256_hex(name))
+        };
+        let assets = ["kubelet", "kubectl", "runc.amd64", "containerd.tar.gz", "cni-plugins.tgz"].map(&mut asset);
+        let image = asset("kube-proxy.tar");
+        let (hash, source) = image.split_once('@').unwrap();
+        let for_each =
+            |value: &str| BTreeMap::from_iter(KEYSETS.split_whitespace().map(|name| (name, value.to_owned())));
+        let image = json!([{ "hash": hash, "sources": [source] }]);
+        let more = json!({
+            "Assets": { "amd64": assets, "arm64": assets },
+            "images": { "amd64": image, "arm64": image },
+            "CAs": for_each(&CA.certificates),
+            "KeypairIDs": for_each("7"),
+        });
+        let lines = more.as_object().unwrap().iter().map(|(key, value)| format!("{key}: {value}\n"));
+        include_str!("node.yaml").to_owned() + &lines.collect::<String>()
+    }
+
+    pub(crate) fn bootstrap(&mut self, instance: &str, to: &Recipient, body: &[u8]) -> Reply {
+        let reply = |status, body: &str| Reply { status, body: body.into() };
+        let (now, controller) = (self.now(), self.kops.as_mut().unwrap());
+        if !controller.knows_role || signed_headers(to.authorization.expose(), body).is_none() {
+            return reply(403, "failed to verify token");
+        } else if self.cluster.nodes.get(instance).is_some_and(|node| node.ready) {
+            return reply(409, "node already registered");
+        }
+        let request: Value = serde_json::from_slice(body).unwrap();
+        let names = request["certs"].as_object().into_iter().flat_map(|certs| certs.keys());
+        let certificates =
+            BTreeMap::from_iter(names.map(|name| (name, crate::certificate(name, now + secs(455 * 86_400)))));
+        controller.certificates_given += certificates.len();
+        let config = self.cloud.stored(NODES).filter(|_| request["includeNodeConfig"] == true);
+        reply(200, &json!({ "Certs": certificates, "nodeConfig": { "nodeupConfig": config } }).to_string())
+    }
+}
+
+impl World {
+    pub fn kops(&self) {
+        self.with(|state| {
+            let config = state.kops_config();
+            state.kops = Some(Controller { addresses: vec![[172, 20, 9, 9].into()], knows_role: true, certificates_given: 0 });
+            state.cluster.has_cloud_controller = true;
+            let cloud = &mut state.cloud;
+            cloud.objects.clear();
+            cloud.give_kops_roles(STORE);
+            cloud.store(CONTROL_PLANE, config.clone() + include_str!("control-plane.yaml"));
+            cloud.store(NODES, config);
+            cloud.store("manifests/channels.yaml", "metadata: {name: kops-channels}");
+            for name in KEYSETS.split_whitespace() {
+                cloud.store(&format!("pki/private/{name}/keyset.yaml"), keyset("7", &CA.certificates, CA.key.expose()));
+            }
+            for name in ["main", "events"] {
+                let arguments = [
+                    format!("--backup-store={STORE}/backups/etcd/{name}"),
+                    format!("--volume-name-tag=k8s.io/etcd/{name}"),
+                    format!("--volume-tag=kubernetes.io/cluster/{CLUSTER}=owned"),
+                ];
+                let pod = json!({ "metadata": { "name": format!("etcd-manager-{name}") }, "spec": { "containers": [{ "args": arguments }] } });
+                cloud.store(&format!("manifests/etcd/{name}.yaml"), pod.to_string());
+            }
+        });
+    }
+
+    /// Replaces the first `from` in a group's config.
+    pub fn edit_kops(&self, key: &str, from: &str, to: &str) {
+        self.cloud(|cloud| {
+            let config = cloud.stored(key).unwrap();
+            assert!(config.contains(from), "the config has no {from:?}");
+            cloud.store(key, config.replacen(from, to, 1));
+        });
+    }
+
+    fn launch_by_kops(&self, key: &str, group: &str, zone: char, lines: &str) -> Instance {
+        let hash = config_hash(&self.cloud(|cloud| cloud.stored(key)).unwrap());
+        let boot = format!(
+            "CloudProvider: aws\nClusterName: {CLUSTER}\nInstanceGroupName: {group}\nNodeupConfigHash: {hash}\n{lines}\n"
+        );
+        let script = format!("#!/bin/bash\ncat > conf/kube_env.yaml << '__EOF_KUBE_ENV'\n{boot}__EOF_KUBE_ENV\n");
+        let node = self.launch_with(&format!("kops-{group}"), zone, script);
+        node.machine(|machine| {
+            machine.write(paths::HAND_OVER, &boot);
+            machine.hands_over = Some(boot);
+        });
+        node
+    }
+
+    pub fn kops_worker(&self) -> Instance {
+        let server = json!({ "servers": [format!("https://kops-controller.internal.{CLUSTER}:3988/")], "CACertificates": CA.certificates });
+        self.launch_by_kops(NODES, "nodes", 'a', &format!("InstanceGroupRole: Node\nConfigServer: {server}"))
+    }
+
+    pub fn kops_control_plane(&self, zone: char) -> Instance {
+        self.launch_by_kops(
+            CONTROL_PLANE,
+            "masters",
+            zone,
+            &format!("InstanceGroupRole: ControlPlane\nConfigBase: {STORE}"),
+        )
+    }
+
+    /// A worker with all that takes a phase of its own: an IPv6 prefix, and a disk that came with it.
+    pub fn elaborate_kops_worker(&self) -> Instance {
+        let mounts = "VolumeMounts: [{device: /dev/disk/by-id/data, path: /srv/data}]\nUpdatePolicy";
+        if !self.cloud(|cloud| cloud.stored(NODES)).unwrap().contains(mounts) {
+            self.edit_kops(NODES, "UpdatePolicy", mounts);
+            self.edit_kops(NODES, "100.64.0.0/10", "'::/0'");
+        }
+        let node = self.kops_worker();
+        self.cloud(|cloud| {
+            let volume = cloud.ec2.create(&cloud.instances[&node.id].zone.clone(), BTreeMap::new());
+            cloud.attach(&volume, &node.id, "/dev/xvdd").unwrap();
+        });
+        node.machine(|machine| _ = machine.links.insert("/dev/disk/by-id/data".into(), "nvme1n1".into()));
+        node
+    }
+}
