@@ -15,7 +15,7 @@ pub struct ControlPlane {
 }
 
 fn kubeadm_config(pki: &Path) -> String {
-    let (name, token) = (example::record("api"), example::TOKEN);
+    let (name, token, kops) = (example::record("api"), example::TOKEN, crate::kops::CLUSTER);
     format!(
         "apiVersion: kubeadm.k8s.io/v1beta4\nkind: InitConfiguration\n\
          bootstrapTokens: [{{token: {token}}}]\n\
@@ -23,19 +23,19 @@ fn kubeadm_config(pki: &Path) -> String {
          nodeRegistration: {{name: lab, criSocket: 'unix:///nonexistent'}}\n\
          ---\napiVersion: kubeadm.k8s.io/v1beta4\nkind: ClusterConfiguration\n\
          kubernetesVersion: v{KUBERNETES}\nencryptionAlgorithm: ECDSA-P256\ncertificatesDir: {pki:?}\n\
-         apiServer: {{certSANs: [{name}]}}\n\
+         apiServer: {{certSANs: [{name}, api.internal.{kops}]}}\n\
          networking: {{serviceSubnet: 100.64.0.0/13, podSubnet: 100.96.0.0/11}}\n"
     )
 }
 
-fn api_server(place: &Place, version: &str) -> Result<Daemon> {
+fn api_server(place: &Place, version: &str, more_flags: &str) -> Result<Daemon> {
     let api_flags = format!(
         "--advertise-address={GATEWAY} --etcd-servers=http://127.0.0.1:2379 --service-cluster-ip-range=100.64.0.0/13 \
              --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction --enable-bootstrap-token-auth \
              --allow-privileged --client-ca-file=pki/ca.crt --tls-cert-file=pki/apiserver.crt --tls-private-key-file=pki/apiserver.key \
              --kubelet-client-certificate=pki/apiserver-kubelet-client.crt --kubelet-client-key=pki/apiserver-kubelet-client.key \
              --kubelet-preferred-address-types=InternalIP --service-account-issuer=https://kubernetes.default.svc \
-             --service-account-key-file=pki/sa.pub --service-account-signing-key-file=pki/sa.key"
+             --service-account-key-file=pki/sa.pub --service-account-signing-key-file=pki/sa.key {more_flags}"
     );
     let mut server = command(place.cache.kubernetes_of(version, "kube-apiserver"), &api_flags);
     let server = server.current_dir(&place.directory).daemon(&place.path("kube-apiserver.log"))?;
@@ -60,7 +60,7 @@ impl ControlPlane {
         let etcd = place
             .tool("etcd --data-dir /run/etcd --unsafe-no-fsync --log-level warn")
             .daemon(&place.path("etcd.log"))?;
-        let api = RefCell::new(Some(api_server(place, KUBERNETES)?));
+        let api = RefCell::new(Some(api_server(place, KUBERNETES, "")?));
         let manager_flags = "--kubeconfig=controller-manager.conf --leader-elect=false --secure-port=0 --use-service-account-credentials \
              --controllers=*,bootstrapsigner,tokencleaner --allocate-node-cidrs --cluster-cidr=100.96.0.0/11 \
              --cluster-signing-cert-file=pki/ca.crt --cluster-signing-key-file=pki/ca.key --root-ca-file=pki/ca.crt \
@@ -75,9 +75,9 @@ impl ControlPlane {
         Ok((Self { api, _daemons: [manager, etcd] }, fs::read_to_string(place.path("pki/ca.crt"))?))
     }
 
-    pub fn switch_api_server(&self, place: &Place, version: &str) -> Result<()> {
+    pub fn restart_api_server(&self, place: &Place, version: &str, more_flags: &str) -> Result<()> {
         self.api.take();
-        self.api.replace(Some(api_server(place, version)?));
+        self.api.replace(Some(api_server(place, version, more_flags)?));
         Ok(())
     }
 }

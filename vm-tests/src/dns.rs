@@ -66,6 +66,16 @@ impl Dns {
         reload(&self.parent)
     }
 
+    /// For names of another cluster than the lab's own.
+    pub fn set_in_parent(&self, names: &[String], address: &str) -> Result<()> {
+        let file = self.directory.join("parent.zone");
+        let zone = fs::read_to_string(&file)?;
+        let others = zone.lines().filter(|line| !names.iter().any(|name| line.starts_with(name)));
+        let records = names.iter().map(|name| format!("{name}. A {address}\n"));
+        fs::write(&file, others.map(|line| format!("{line}\n")).chain(records).collect::<String>())?;
+        reload(&self.parent)
+    }
+
     pub fn flush_cache(&self) -> Result<()> {
         reload(&self.resolver)
     }

@@ -9,8 +9,9 @@ use crate::setup::{Cache, Debian};
 use agent_sim::cloud::{Cloud, OPERATOR, REGION};
 use agent_sim::example;
 use anyhow::Result;
+use std::collections::BTreeSet;
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 /// The API server, and AWS on port 4566.
@@ -36,7 +37,7 @@ pub struct Lab<'a> {
     /// One on the host, for guests that only join.
     pub control_plane: Option<ControlPlane>,
     _dhcp: Daemon,
-    servers: tokio::runtime::Runtime,
+    pub servers: tokio::runtime::Runtime,
 }
 
 /// Where a lab's files and programs are.
@@ -74,7 +75,7 @@ impl Drop for Place<'_> {
 }
 
 /// They are large, and a run's logs are all that is worth keeping.
-pub fn remove_disks(directory: &std::path::Path) {
+pub fn remove_disks(directory: &Path) {
     for name in ["disks", "etcd"] {
         fs::remove_dir_all(directory.join(name)).ok();
     }
@@ -118,6 +119,13 @@ impl<'a> Lab<'a> {
         command("dnsmasq", &options).daemon(&self.place.path("dns-forwarder.log"))
     }
 
+    /// Plain HTTP, at the gateway's address.
+    pub fn serve(&self, port: u16, routes: axum::Router) -> Result<()> {
+        let listener = self.servers.block_on(tokio::net::TcpListener::bind((GATEWAY, port)))?;
+        self.servers.spawn(axum::serve(listener, routes).into_future());
+        Ok(())
+    }
+
     /// The guests' image with other files in it, each a path there and a file here.
     pub fn image_with(&self, files: &[(String, PathBuf)]) -> Result<PathBuf> {
         let image = self.place.path("disks/altered.img");
@@ -126,7 +134,14 @@ impl<'a> Lab<'a> {
             let (directory, name) = path.rsplit_once('/').unwrap_or_default();
             format!("cd {directory}\nrm {name}\nwrite {file:?} {name}\n")
         };
-        command("debugfs", "-w -f -").arg(&image).text_from(&files.iter().map(replace).collect::<String>())?;
+        let tree = self.place.cache.rootfs(Debian::Trixie);
+        let directories =
+            files.iter().flat_map(|(path, _)| Path::new(path.trim_start_matches('/')).ancestors().skip(1));
+        let missing: BTreeSet<_> = directories.filter(|directory| !tree.join(directory).exists()).collect();
+        let make = missing.iter().map(|directory| format!("mkdir /{}\n", directory.display()));
+        command("debugfs", "-w -f -")
+            .arg(&image)
+            .text_from(&make.chain(files.iter().map(replace)).collect::<String>())?;
         Ok(image)
     }
 

@@ -6,15 +6,18 @@ mod contracts;
 mod control_plane;
 mod demo;
 mod dns;
+mod eks;
 mod etcd;
 mod guest;
 mod isolate;
+mod kops;
 mod lab;
 mod process;
 mod router;
 mod runner;
 mod scenarios;
 mod setup;
+mod tls;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};

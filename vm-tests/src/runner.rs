@@ -48,7 +48,8 @@ pub fn test(cache: &Cache, selection: &Selection) -> Result<()> {
             setup::cargo("sim").arg(proof).show()?;
         }
     }
-    let is_for_another_platform = |name: &String| ["debian-12", "containerd-2"].iter().any(|it| name.starts_with(it));
+    let is_for_another_platform =
+        |name: &String| ["debian-12", "containerd-2", "kops"].iter().any(|it| name.starts_with(it));
     setup::prepare(cache, selection.all || selection.names.iter().any(is_for_another_platform))?;
 
     let build = setup::digest(&[&setup::image::stamp(cache, Debian::Trixie), &cache.lab_program])?;
@@ -64,7 +65,13 @@ pub fn test(cache: &Cache, selection: &Selection) -> Result<()> {
         };
         suite.scenarios().into_iter().filter(is_asked).filter(|name| !earlier.lines().any(|it| it == *name)).collect()
     };
-    let work: Vec<(&dyn AnySuite, Vec<&str>)> = SUITES.iter().map(|suite| (*suite, chosen(*suite))).collect();
+    let mut work: Vec<(&dyn AnySuite, Vec<&str>)> = SUITES.iter().map(|suite| (*suite, chosen(*suite))).collect();
+    for (suite, names) in &mut work {
+        if suite.name().starts_with("kops") && !names.is_empty() && !crate::kops::samples().exists() {
+            println!("skipped {}: kOps' own test data is not beside the checkout", suite.name());
+            names.clear();
+        }
+    }
     let total: usize = work.iter().map(|(_, names)| names.len()).sum();
     if work.iter().any(|(suite, names)| !suite.by_default() && !names.is_empty()) {
         setup::kubernetes(cache, setup::OLDER_KUBERNETES, &setup::PROGRAMS)?;

@@ -9,7 +9,9 @@ use std::collections::BTreeSet;
 pub const NVIDIA_RUNTIME: &str = "/usr/bin/nvidia-container-runtime";
 pub const GVISOR_RUNTIME: &str = "/usr/bin/runsc";
 /// Each in the order of preference. The first is where EKS' own images have it.
-pub const RUNC: [&str; 4] = ["/usr/sbin/runc", "/usr/local/sbin/runc", "/usr/local/bin/runc", "/usr/bin/runc"];
+pub const USUAL_RUNC: &str = "/usr/sbin/runc";
+/// In the order of systemd's search path.
+pub const RUNC: [&str; 4] = ["/usr/local/sbin/runc", "/usr/local/bin/runc", USUAL_RUNC, "/usr/bin/runc"];
 pub const ECR_PROVIDER: [&str; 3] = [
     "/etc/eks/image-credential-provider/ecr-credential-provider",
     "/usr/local/bin/ecr-credential-provider",

@@ -85,6 +85,7 @@ fn reservation(instance: &OtherInstance) -> String {
     let fields = [
         text("instanceId", &instance.id),
         tag("instanceState", text("name", &instance.state)),
+        optional("privateDnsName", instance.private_dns_name.as_ref()),
         optional("privateIpAddress", instance.addresses.first()),
         tag("networkInterfaceSet", instance.interface.iter().map(primary).collect::<String>()),
     ];

@@ -6,6 +6,7 @@ mod metadata;
 mod route53;
 mod s3;
 mod scaling;
+pub mod sts;
 
 use agent_sim::cloud::{Api, ApiError, Caller, Cloud};
 use agent_sim::faults::Effect;

@@ -130,6 +130,12 @@ impl Guest {
         })
     }
 
+    /// In place of the role that its boot config implies. It has not yet booted far enough to tell.
+    pub fn assume_role(&self, lab: &Lab, role: &str) -> Result<()> {
+        lab.cloud.lock().instances.get_mut(&self.id).context("no such instance")?.group = role.into();
+        Ok(())
+    }
+
     /// What the guest had not sent to its disks is lost.
     pub fn cut_power(&mut self) -> Result<()> {
         self.hotplug = Hotplug::default();

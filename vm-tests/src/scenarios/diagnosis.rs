@@ -176,7 +176,7 @@ fn wrong_zone(lab: &Lab, guest: &mut Guest) -> Result<()> {
 
 fn newer_kubelet(lab: &Lab, guest: &mut Guest) -> Result<()> {
     let control_plane = lab.control_plane.as_ref().context("the lab has no control plane")?;
-    let switch_api_server = |version| control_plane.switch_api_server(&lab.place, version);
+    let switch_api_server = |version| control_plane.restart_api_server(&lab.place, version, "");
     switch_api_server(OLDER_KUBERNETES)?;
     start_afresh(lab, guest, |_| Ok(()))?;
     let evidence = format!("kubelet {KUBERNETES} is newer than the API server, {OLDER_KUBERNETES}");

@@ -58,7 +58,11 @@ fn verify(lab: &Lab, guest: &Guest) -> Result<()> {
 
 /// The guest's Node, if the API server says that it is Ready.
 pub fn ready_node(lab: &Lab, guest: &Guest) -> Result<Value> {
-    let node: Value = serde_json::from_str(&lab.kubectl(&format!("get node {} -o json", guest.id)).text()?)?;
+    ready_node_named(lab, &guest.id)
+}
+
+pub fn ready_node_named(lab: &Lab, name: &str) -> Result<Value> {
+    let node: Value = serde_json::from_str(&lab.kubectl(&format!("get node {name} -o json")).text()?)?;
     let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
     ensure!(conditions.any(|it| it["type"] == "Ready" && it["status"] == "True"), "the Node is not Ready");
     Ok(node)
@@ -66,10 +70,14 @@ pub fn ready_node(lab: &Lab, guest: &Guest) -> Result<Value> {
 
 /// Runs a pod on the guest, and returns its address once that answers a ping.
 pub fn run_pod(lab: &Lab, guest: &Guest) -> Result<String> {
+    run_pod_on(lab, guest, &guest.id)
+}
+
+pub fn run_pod_on(lab: &Lab, guest: &Guest, node: &str) -> Result<String> {
     guest.sh(&format!("ctr -n k8s.io images import {ARCHIVE}"))?;
     let pod = json!({
         "apiVersion": "v1", "kind": "Pod", "metadata": { "generateName": "hello-" },
-        "spec": { "nodeName": guest.id, "terminationGracePeriodSeconds": 0, "containers": [{ "name": "hello", "image": PAUSE_IMAGE }] },
+        "spec": { "nodeName": node, "terminationGracePeriodSeconds": 0, "containers": [{ "name": "hello", "image": PAUSE_IMAGE }] },
     });
     let name = lab.kubectl("create -o name -f -").text_from(&pod.to_string())?;
     let address = eventually(PATIENCE, "a running pod", || {

@@ -1,12 +1,17 @@
 //! Guest scenarios. A boot is slow, so the scenarios of a suite share their guests; each can also run alone.
 
+mod cloud_node;
 #[expect(clippy::ptr_arg, reason = "a suite's scenarios share one signature, and some add or remove guests")]
 pub mod cluster;
 mod diagnosis;
+mod eks;
 mod extras;
 #[expect(clippy::ptr_arg, reason = "as for `cluster`")]
 mod handover;
 mod ipv6;
+#[expect(clippy::ptr_arg, reason = "as for `cluster`")]
+mod kops_control_plane;
+mod kops_worker;
 pub mod kubeadm;
 mod life;
 mod member;
@@ -75,6 +80,8 @@ pub const SUITES: &[&dyn AnySuite] = &[
     &life::SUITE,
     &returns::SUITE,
     &extras::SUITE,
+    &kops_worker::SUITE,
+    &eks::SUITE,
     &kubeadm::SUITE,
     &network_add_on::SUITE,
     &volumes::SUITE,
@@ -83,6 +90,7 @@ pub const SUITES: &[&dyn AnySuite] = &[
     &platforms::DEBIAN_12,
     &platforms::CONTAINERD_2,
     &cluster::SUITE,
+    &kops_control_plane::SUITE,
     &handover::SUITE,
     &upgrade::SUITE,
     &power::FOUNDING,

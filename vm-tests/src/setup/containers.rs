@@ -3,7 +3,8 @@
 use super::{KUBERNETES, OLDER_KUBERNETES};
 use agent_core::text::sha256_hex;
 use anyhow::Result;
-use serde_json::json;
+use serde_json::{Value, json};
+use std::io::Write;
 
 pub const PAUSE_IMAGE: &str = "registry.k8s.io/pause:3.10.1";
 pub const ARCHIVE: &str = "/opt/images.tar";
@@ -14,6 +15,22 @@ const ENVIRONMENT: [&str; 3] =
 
 /// Under the names that the agent and kubeadm ask for, whatever the programs' own versions.
 pub fn archive() -> Result<Vec<u8>> {
+    let components = ["apiserver", "controller-manager", "scheduler", "proxy"]
+        .into_iter()
+        .flat_map(|it| [KUBERNETES, OLDER_KUBERNETES].map(|version| format!("registry.k8s.io/kube-{it}:v{version}")));
+    let sleepers = components.chain(["registry.k8s.io/etcd:3.5.24-0", PAUSE_IMAGE].map(String::from));
+    let images = [
+        (json!(["/busybox", "sleep", "365d"]), sleepers.collect()),
+        (json!(["lab-coredns"]), [0, 1].map(|patch| format!("registry.k8s.io/coredns/coredns:v1.12.{patch}")).to_vec()),
+    ];
+    archive_of(images, [])
+}
+
+/// Each image is an entry point and its names. All have `programs` beside the links.
+pub fn archive_of(
+    images: impl IntoIterator<Item = (Value, Vec<String>)>,
+    programs: impl IntoIterator<Item = (String, Vec<u8>)>,
+) -> Result<Vec<u8>> {
     let mut layer = tar::Builder::new(Vec::new());
     let merged = ["bin", "sbin", "lib", "lib64"].map(|name| (name.to_owned(), format!("usr/{name}")));
     let iptables = ["iptables", "ip6tables"]
@@ -25,16 +42,9 @@ pub fn archive() -> Result<Vec<u8>> {
         header.set_entry_type(tar::EntryType::Symlink);
         layer.append_link(&mut header, name, target)?;
     }
+    append(&mut layer, programs)?;
     let layer = layer.into_inner()?;
 
-    let components = ["apiserver", "controller-manager", "scheduler", "proxy"]
-        .into_iter()
-        .flat_map(|it| [KUBERNETES, OLDER_KUBERNETES].map(|version| format!("registry.k8s.io/kube-{it}:v{version}")));
-    let sleepers = components.chain(["registry.k8s.io/etcd:3.5.24-0", PAUSE_IMAGE].map(String::from));
-    let images = [
-        (json!(["/busybox", "sleep", "365d"]), sleepers.collect()),
-        (json!(["lab-coredns"]), [0, 1].map(|patch| format!("registry.k8s.io/coredns/coredns:v1.12.{patch}")).to_vec()),
-    ];
     let (mut files, mut manifest) = (Vec::new(), Vec::new());
     for (index, (entrypoint, names)) in images.into_iter().enumerate() {
         let config = json!({
@@ -48,10 +58,18 @@ pub fn archive() -> Result<Vec<u8>> {
     }
     files.extend([("layer.tar".into(), layer), ("manifest.json".into(), json!(manifest).to_string().into_bytes())]);
     let mut archive = tar::Builder::new(Vec::new());
+    append(&mut archive, files)?;
+    Ok(archive.into_inner()?)
+}
+
+pub fn append(
+    archive: &mut tar::Builder<impl Write>,
+    files: impl IntoIterator<Item = (String, Vec<u8>)>,
+) -> Result<()> {
     for (name, bytes) in files {
         archive.append_data(&mut header(bytes.len()), name, &bytes[..])?;
     }
-    Ok(archive.into_inner()?)
+    Ok(())
 }
 
 fn header(size: usize) -> tar::Header {

@@ -132,7 +132,7 @@ pub fn prepare(cache: &Cache, other_platforms: bool) -> Result<()> {
         .show()
 }
 
-fn project(path: &str) -> PathBuf {
+pub fn project(path: &str) -> PathBuf {
     Path::new(PROJECT).join(path)
 }
 

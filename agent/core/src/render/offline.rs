@@ -2,7 +2,7 @@
 
 use super::File;
 use crate::boot::Boot;
-use crate::machine_facts::{Distribution, ECR_PROVIDER, MachineFacts, NVIDIA_RUNTIME, RUNC};
+use crate::machine_facts::{Distribution, ECR_PROVIDER, MachineFacts, NVIDIA_RUNTIME, USUAL_RUNC};
 use crate::names::{DnsName, InstanceId, Label, Version};
 use crate::node::{CniSpec, Instance, Node};
 use crate::phases::config::{Gathered, Kept, describe, is_managed};
@@ -74,7 +74,7 @@ impl Facts {
 
     /// The image is taken to have the programs that EKS' own have.
     fn machine(&self) -> MachineFacts {
-        let programs = [RUNC[0], ECR_PROVIDER[0]].into_iter().chain(self.nvidia_gpu.then_some(NVIDIA_RUNTIME));
+        let programs = [USUAL_RUNC, ECR_PROVIDER[0]].into_iter().chain(self.nvidia_gpu.then_some(NVIDIA_RUNTIME));
         let distribution = Distribution::named(self.distribution.as_deref().unwrap_or_default());
         MachineFacts {
             architecture: self.architecture.as_deref().unwrap_or("amd64").into(),

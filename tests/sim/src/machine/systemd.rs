@@ -108,8 +108,8 @@ impl Machine {
     }
 
     pub(crate) fn is_up(&self, name: &str) -> bool {
-        self.services[name].running.as_ref().is_some_and(|(_, since)| since.elapsed().as_secs() >= 1)
-            && self.crash(name).is_none()
+        let running = self.services.get(name).and_then(|service| service.running.as_ref());
+        running.is_some_and(|(_, since)| since.elapsed().as_secs() >= 1) && self.crash(name).is_none()
     }
 
     /// Whether it is up, and was started from the unit as it is on the disk now.
