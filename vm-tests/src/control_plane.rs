@@ -76,6 +76,8 @@ impl ControlPlane {
     }
 
     pub fn restart_api_server(&self, place: &Place, version: &str, more_flags: &str) -> Result<()> {
+        // The controller manager exits if the API server goes while it starts.
+        eventually(180, "the controller manager", || place.kubectl("get serviceaccount default").text())?;
         self.api.take();
         self.api.replace(Some(api_server(place, version, more_flags)?));
         Ok(())

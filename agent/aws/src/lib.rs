@@ -94,7 +94,11 @@ impl Aws {
 
     /// Sends every call to `endpoint`, with fixed keys. The metadata service is never asked.
     pub fn at(endpoint: &str, access_key: &str, secret_key: &str) -> Self {
-        let keys = aws_credential_types::Credentials::new(access_key, secret_key, None, None, "given");
+        Self::at_in_session(endpoint, access_key, secret_key, None)
+    }
+
+    pub fn at_in_session(endpoint: &str, access_key: &str, secret_key: &str, token: Option<&str>) -> Self {
+        let keys = aws_credential_types::Credentials::new(access_key, secret_key, token.map(Into::into), None, "given");
         let endpoint = endpoint.to_owned();
         Self::new(Box::new(move || defaults().endpoint_url(&endpoint).credentials_provider(keys.clone())))
     }

@@ -13,6 +13,16 @@ pub async fn serve(routes: axum::Router) -> Result<String> {
     Ok(url)
 }
 
+/// `None` unless `MOTO_SERVER` names the program, as it does under `cargo lab test`.
+pub fn moto_program() -> Result<Option<std::ffi::OsString>> {
+    let program = std::env::var_os("MOTO_SERVER");
+    if program.is_none() {
+        // Not `eprintln!`, which the test harness would hide.
+        std::io::Write::write_all(&mut std::io::stderr(), b"skipped: MOTO_SERVER is not set; `cargo lab test` sets it\n")?;
+    }
+    Ok(program)
+}
+
 /// A plain moto server: an account of AWS's wire formats that we did not write.
 pub struct Moto {
     pub url: String,
@@ -20,16 +30,8 @@ pub struct Moto {
 }
 
 impl Moto {
-    /// `None` unless `MOTO_SERVER` names the program, as it does under `cargo lab test`.
     pub async fn start() -> Result<Option<Self>> {
-        let Some(program) = std::env::var_os("MOTO_SERVER") else {
-            // Not `eprintln!`, which the test harness would hide.
-            std::io::Write::write_all(
-                &mut std::io::stderr(),
-                b"skipped: MOTO_SERVER is not set; `cargo lab test` sets it\n",
-            )?;
-            return Ok(None);
-        };
+        let Some(program) = moto_program()? else { return Ok(None) };
         let address = TcpListener::bind("127.0.0.1:0").await?.local_addr()?;
         let mut command = Command::new(program);
         command

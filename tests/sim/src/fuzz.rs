@@ -18,7 +18,7 @@ pub const PIECES: &[&str] = &[
 const ROSTER: &str = r#"{"format":1,"token":"0f3a","port":2379,"snapshot":"backups/main/x.db","founders":["a"],
     "members":{"a":{"volume":"vol-01","started":true,"joins":true,"replaces":"42"}}}"#;
 
-fn mutate(random: &mut fastrand::Rng, bytes: &mut Vec<u8>) {
+pub fn mutate(random: &mut fastrand::Rng, bytes: &mut Vec<u8>) {
     let start = random.usize(..=bytes.len());
     let end = (start + random.usize(..[2, 8, 60][start % 3])).min(bytes.len());
     // Replacing a whole word gets past the syntax, to the values' own parsers.

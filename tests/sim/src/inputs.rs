@@ -13,6 +13,8 @@ use std::time::SystemTime;
 
 pub const EVERY_KEY: &str = include_str!("../../inputs/cluster.toml");
 pub const MANIFESTS: &str = include_str!("../../inputs/kops.yaml");
+pub const KUBE_ENV: &str = "CloudProvider: aws\nClusterName: demo.example.com\nConfigBase: s3://example-state/demo\n\
+                            InstanceGroupName: masters\nInstanceGroupRole: ControlPlane\nNodeupConfigHash: AAAA\n";
 
 pub fn authority() -> Authority {
     Authority::generate("kubernetes", SystemTime::UNIX_EPOCH).unwrap()

@@ -86,7 +86,7 @@ fn write_packages(lab: &Lab) -> Result<()> {
     for (name, units) in PACKAGES {
         let (tree, file) = (lab.place.path(&format!("packages/{name}")), lab.place.path(&format!("mirror/{name}.deb")));
         let control =
-            format!("Package: {name}\nVersion: 1\nArchitecture: all\nMaintainer: lab\nDescription: stand-in\n");
+            format!("Package: {name}\nVersion: 99\nArchitecture: all\nMaintainer: lab\nDescription: stand-in\n");
         ["DEBIAN", "usr/lib/systemd/system"].iter().try_for_each(|folder| fs::create_dir_all(tree.join(folder)))?;
         fs::write(tree.join("DEBIAN/control"), &control)?;
         units.iter().try_for_each(|(unit, text)| fs::write(tree.join("usr/lib/systemd/system").join(unit), text))?;

@@ -6,6 +6,7 @@ mod cluster;
 mod docs;
 mod import;
 mod limits;
+mod peers;
 mod render;
 mod status;
 

@@ -47,6 +47,7 @@ mod hostile_text;
 mod joining;
 mod kops;
 mod lifecycle;
+mod mangled;
 mod membership;
 mod prelude;
 mod reporting;

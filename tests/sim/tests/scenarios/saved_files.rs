@@ -1,9 +1,9 @@
 //! Files as people save and type them, files past the limits, and files mangled at random.
 
-use agent_core::boot::{BootConfig, MIME_TYPE};
+use agent_core::boot::{Boot, BootConfig, MIME_TYPE, UserData};
 use agent_core::pki::{self, Authority, ServiceAccountKey};
 use agent_core::{config, import};
-use agent_sim::{example, fuzz, inputs};
+use agent_sim::{eks, example, fuzz, inputs};
 use std::fmt::Debug;
 
 /// Asserts that every way of saving `text` reads as the clean file does, or is refused for its encoding.
@@ -49,6 +49,18 @@ fn every_format_reads_the_same_however_it_is_saved() {
     reads_the_same(&authority.certificates, pki::parse_ca);
     reads_the_same(authority.pem().expose(), Authority::parse);
     reads_the_same(authority.key.expose(), ServiceAccountKey::parse);
+}
+
+#[test]
+fn other_tools_formats_read_the_same_however_they_are_saved() {
+    let node_config = eks::node_config("kubelet: {flags: [--v=2]}");
+    let mime = String::from_utf8(inputs::mime(&[("application/node.eks.aws", node_config.as_bytes())])).unwrap();
+    for user_data in [&node_config, &mime] {
+        reads_the_same(user_data, |bytes| UserData::read(bytes)?.eks(Vec::new()).map(Option::unwrap));
+    }
+    for file in [&node_config, inputs::KUBE_ENV] {
+        reads_the_same(file, |bytes| Boot::parse("file", bytes));
+    }
 }
 
 #[test]
