@@ -3,10 +3,10 @@
 
 use crate::aws::SharedCloud;
 use crate::lab::{PARENT_SERVER, Place, RESOLVER, ROUTE53_SERVER};
-use crate::process::{Daemon, Run};
+use crate::process::{Daemon, Run, eventually};
 use agent_sim::cloud::HostedZone;
 use agent_sim::example::CLUSTER;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use hickory_proto::op::{Message, ResponseCode};
 use hickory_proto::rr::rdata::{NS, SOA};
 use hickory_proto::rr::{Name, RData, Record};
@@ -73,7 +73,15 @@ impl Dns {
         let others = zone.lines().filter(|line| !names.iter().any(|name| line.starts_with(name)));
         let records = names.iter().map(|name| format!("{name}. A {address}\n"));
         fs::write(&file, others.map(|line| format!("{line}\n")).chain(records).collect::<String>())?;
-        reload(&self.parent)
+        // nsd misses a signal while it starts or reloads.
+        eventually(120, "the new records", || {
+            self.resolve(PARENTS_OWN_SERVER)?;
+            reload(&self.parent)?;
+            for name in names {
+                ensure!(self.resolve(name)? == [address], "{name} is not served yet");
+            }
+            Ok(())
+        })
     }
 
     pub fn flush_cache(&self) -> Result<()> {

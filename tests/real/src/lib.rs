@@ -18,7 +18,10 @@ pub fn moto_program() -> Result<Option<std::ffi::OsString>> {
     let program = std::env::var_os("MOTO_SERVER");
     if program.is_none() {
         // Not `eprintln!`, which the test harness would hide.
-        std::io::Write::write_all(&mut std::io::stderr(), b"skipped: MOTO_SERVER is not set; `cargo lab test` sets it\n")?;
+        std::io::Write::write_all(
+            &mut std::io::stderr(),
+            b"skipped: MOTO_SERVER is not set; `cargo lab test` sets it\n",
+        )?;
     }
     Ok(program)
 }

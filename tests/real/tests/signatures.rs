@@ -28,7 +28,8 @@ async fn a_token_for_eks_is_signed_as_botocore_signs_it() -> Result<()> {
         signer.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/eks_token.py"));
         let theirs = signer.args([&SECONDS.to_string(), region, "Demo_1"]).args(KEYS).output()?;
         ensure!(theirs.status.success(), "{}", String::from_utf8_lossy(&theirs.stderr));
-        let ours = aws.signed_url(region, ("x-k8s-aws-id", "Demo_1"), UNIX_EPOCH + Duration::from_secs(SECONDS)).await?;
+        let ours =
+            aws.signed_url(region, ("x-k8s-aws-id", "Demo_1"), UNIX_EPOCH + Duration::from_secs(SECONDS)).await?;
         let ours = parts(ours.expose())?;
         assert_eq!(ours, parts(str::from_utf8(&theirs.stdout)?)?);
         assert_eq!(ours.1["X-Amz-Signature"].len(), 64);

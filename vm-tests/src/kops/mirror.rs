@@ -111,7 +111,7 @@ impl Mirror {
             ("kubectl", runs("false")),
             ("ecr-credential-provider-linux-amd64", runs("false")),
             ("cni-plugins-linux-amd64-v1.7.1.tgz", gzipped([("./lab-plugin".into(), runs("false"))])?),
-            ("containerd-2.3.4-linux-amd64.tar.gz", gzipped(containerd)?),
+            ("containerd-2.1.0-linux-amd64.tar.gz", gzipped(containerd)?),
             ("runc.amd64", runs("/opt/lab/runc")),
         ];
         let assets = assets.iter().map(|(name, bytes)| Ok(format!("{}@{}", publish(name, bytes)?, url(name))));

@@ -1,4 +1,4 @@
-//! A cluster from kOps' own tests, changed only in its addresses, hashes and keys.
+//! A cluster from kOps' own tests, changed only in its addresses, hashes, keys and assets.
 
 pub mod controller;
 mod mirror;
@@ -86,6 +86,8 @@ impl Sample {
     pub fn launch(mut self, lab: &Lab, mirror: &Mirror, launch: Launch) -> Result<Guest> {
         self.config["Assets"]["amd64"] = mirror.assets.clone().into();
         self.config["images"]["amd64"] = mirror.images.clone();
+        // The sample's version has a newer format of config than the lab's containerd reads.
+        self.config["containerdConfig"]["version"] = "2.1.0".into();
         let config = self.config.to_string();
         self.set("NODEUP_URL_AMD64=", &mirror::url("nodeup"))?;
         self.set("NODEUP_HASH_AMD64=", &sha256_hex(mirror::NODEUP))?;

@@ -19,3 +19,10 @@ pub fn adopt(lab: &Lab, guest: &Guest, node: &str) -> Result<()> {
     let conflist = json!({ "cniVersion": "1.0.0", "name": "add-on", "plugins": [{ "type": "ptp", "ipam": ipam }] });
     guest.sh(&format!("mkdir -p {0}; echo '{conflist}' > {0}/10-add-on.conflist", paths::CNI_DIR)).map(drop)
 }
+
+/// Lets the API server, by the name in its certificate, past kubelet's authorization. In kOps an add-on does.
+pub fn allow_logs(lab: &Lab, user: &str) -> Result<()> {
+    let binding = format!("create clusterrolebinding logs --clusterrole system:kubelet-api-admin --user {user}");
+    let binding = lab.kubectl(&format!("{binding} --dry-run=client -o json")).text()?;
+    eventually(PATIENCE, "the binding", || lab.kubectl("apply -f -").text_from(&binding).map(drop))
+}

@@ -1,6 +1,6 @@
 //! A control-plane node with kOps' own user data, config and manifests.
 
-use super::cloud_node::adopt;
+use super::cloud_node::{adopt, allow_logs};
 use super::member::ready_node;
 use super::{Suite, ensure_eq};
 use crate::guest::{Guest, Launch, PATIENCE};
@@ -103,6 +103,7 @@ fn runs_a_job(lab: &Lab, name: &str) -> Result<()> {
     let container = json!({ "name": "it", "image": PAUSE_IMAGE, "command": ["cat", "/var/run/secrets/kubernetes.io/serviceaccount/token"] });
     let pod = json!({ "restartPolicy": "Never", "tolerations": [{ "operator": "Exists" }], "containers": [container] });
     let job = json!({ "apiVersion": "batch/v1", "kind": "Job", "metadata": { "name": name }, "spec": { "template": { "spec": pod } } });
+    allow_logs(lab, "kubelet-api")?;
     eventually(PATIENCE, "the Job", || lab.kubectl("apply -f -").text_from(&job.to_string()))?;
     eventually(PATIENCE, "a token that the API accepts, from the Job's log", || {
         let token = lab.kubectl(&format!("logs job/{name}")).text()?;

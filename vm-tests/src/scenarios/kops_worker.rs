@@ -1,6 +1,6 @@
 //! A worker with kOps' own user data.
 
-use super::cloud_node::adopt;
+use super::cloud_node::{adopt, allow_logs};
 use super::member::{ready_node, run_pod};
 use super::{Suite, ensure_eq, heals};
 use crate::guest::{Guest, Launch, PATIENCE};
@@ -66,7 +66,8 @@ fn joins(lab: &Lab, guest: &mut Guest) -> Result<()> {
     // kube-proxy has its own certificate, and makes this rule only once it can list Services.
     eventually(PATIENCE, "kube-proxy's rules", || guest.sh("iptables -t nat -S KUBE-SERVICES | grep 100.64.0.1/32"))?;
     run_pod(lab, guest)?;
-    lab.kubectl(&format!("-n kube-system logs kube-proxy-{}", guest.id)).text().map(drop)
+    allow_logs(lab, "kube-apiserver-kubelet-client")?;
+    eventually(120, "a log", || lab.kubectl(&format!("-n kube-system logs kube-proxy-{}", guest.id)).text().map(drop))
 }
 
 /// kops-controller would answer 409, since the Node is still Ready.

@@ -14,7 +14,8 @@ fn no_front_end_panics() {
         world.kops();
         let mut node = world.kops_control_plane('a');
         node.kill_agent();
-        let facts = include_str!("../../../../examples/facts.json").replacen('{', r#"{"kubelet_version": "1.34.3","#, 1);
+        let facts =
+            include_str!("../../../../examples/facts.json").replacen('{', r#"{"kubelet_version": "1.34.3","#, 1);
         let facts: Facts = serde_json::from_str(&facts).unwrap();
         let renders = async |boot: &[u8]| {
             let boot = Boot::parse("file", boot).ok()?;
