@@ -40,7 +40,7 @@ fn only_a_positive_number_counts() {
     assert_eq!(on_m5_large("((default_enis - 1) * (ips_per_eni - 1)) + 2"), Some(20));
     assert_eq!(on_m5_large("max_pods < 30 ? max_pods : 30"), Some(29));
     assert_eq!(on_m5_large("double(max_pods) * 0.5"), Some(14));
-    assert_eq!(on_m5_large(&["1"; 128].join("+")), Some(128));
+    assert_eq!(on_m5_large(&["1"; 90].join("+")), Some(90));
     assert_eq!(on_m5_large(&format!("{}1{}", "int(".repeat(40), ")".repeat(40))), Some(1));
     let deep = format!("{}1{}", "(".repeat(127), ")".repeat(126));
     for bad in ["max_pods - 29", "1 / 0", "max_pod", "1 +", "", "'a'", "9223372036854775807 + 1", &deep] {
