@@ -1,12 +1,24 @@
 //! The metadata service at its strictest: IMDSv2 only, and no instance tags.
 
 use super::SharedCloud;
+use agent_sim::cloud::Ec2Instance;
 use axum::extract::{ConnectInfo, State};
 use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 const TTL_HEADER: &str = "x-aws-ec2-metadata-token-ttl-seconds";
+
+/// While its own IPv6 address is tentative, a guest connects from the link-local one, which ends as its MAC does.
+fn has_address(instance: &Ec2Instance, address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(address) => address == instance.ipv4,
+        IpAddr::V6(address) if address.is_unicast_link_local() => {
+            instance.mac.ends_with(&format!("{:02x}", address.octets()[15]))
+        }
+        IpAddr::V6(address) => instance.ipv6 == Some(address),
+    }
+}
 
 pub async fn handle(
     State(cloud): State<SharedCloud>,
@@ -14,9 +26,7 @@ pub async fn handle(
     (method, uri, headers): (Method, Uri, HeaderMap),
 ) -> Response {
     let cloud = cloud.lock();
-    let Some(instance) =
-        cloud.instances.values().find(|it| peer.ip() == it.ipv4 || it.ipv6.is_some_and(|own| peer.ip() == own))
-    else {
+    let Some(instance) = cloud.instances.values().find(|it| has_address(it, peer.ip())) else {
         return StatusCode::FORBIDDEN.into_response();
     };
     let token = format!("lab-metadata-token-{}", instance.id);
