@@ -47,7 +47,7 @@ async fn reach(ports: &Ports, kubeconfig: &Kubeconfig) -> Checked {
     let reply = ports.network.api(&kubeconfig.access(Credential::Anonymous), "/version", Request::Get).await;
     match reply.map_err(|fault| api::unreachable(server, &fault))?.status {
         200 | 401 | 403 => Ok(format!("{server} answers, with a trusted certificate")),
-        status => Err(Finding::new(Code::ApiUnreachable, format!("{server} answers with status {status}")).into()),
+        status => Err(api::out_of_service(server, format!("{server} answers with status {status}")).into()),
     }
 }
 

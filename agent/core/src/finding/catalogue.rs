@@ -228,7 +228,7 @@ catalogue! {
         "Act on its error. kubeadm must be of the minor version in `kubernetes_version`, or the next. Its config is /etc/kubernetes/kubeadm.yaml.";
     StaticPodFailing "static-pod-failing" 50
         "etcd, the API server, the controller manager or the scheduler does not start, or fails its health check."
-        "Act on the log shown. Check that the image can be pulled, and any flags and settings that cluster.toml gives it.";
+        "Act on the log shown. Check that the image can be pulled, and any flags and settings that the cluster's config gives it.";
     AddonsAwaited "addons-awaited" 50
         "Another control-plane node has claimed the installing of kubeadm's add-ons, and has not finished."
         "Look at `agent status` on that node. If it is gone, this one takes over within five minutes.";

@@ -1,5 +1,6 @@
 //! Asking the API server, and what its refusals mean.
 
+use crate::config::ApiEndpoint;
 use crate::eks;
 use crate::fault::{Fault, Kind, Step};
 use crate::finding::{Code, Finding};
@@ -52,7 +53,7 @@ async fn send(ports: &Ports, access: &ApiAccess, path: &str, request: Request<'_
             Code::EksRoleUnmapped,
             format!("the cluster {cluster} knows this instance's role, but not as this Node"),
         ),
-        (status, _) => Finding::new(Code::ApiUnreachable, format!("{endpoint} answers with status {status}")),
+        (status, _) => out_of_service(endpoint, format!("{endpoint} answers with status {status}")),
     };
     Err(finding.with("endpoint", endpoint).with_some("answer", body.as_ref().and_then(|body| body["message"].as_str())))
 }
@@ -165,6 +166,16 @@ async fn why_unreachable(ports: &Ports, access: &ApiAccess, fault: &Fault) -> Fi
     finding.restated(Code::EksEndpointBlocked, summary).with("addresses", crate::text::list(addresses)).fixed_by(fix)
 }
 
+/// No security group stands between a node and its own API server.
+pub fn out_of_service(endpoint: &str, summary: String) -> Finding {
+    let is_loopback = |host: &str| host == "localhost" || host.parse::<IpAddr>().is_ok_and(|it| it.is_loopback());
+    let finding = Finding::new(Code::ApiUnreachable, summary);
+    if !endpoint.parse::<ApiEndpoint>().is_ok_and(|it| is_loopback(it.host_and_port().0)) {
+        return finding;
+    }
+    finding.fixed_by("The endpoint is on this node: read the log of its API server, or of the proxy that leads to one.")
+}
+
 pub fn unreachable(endpoint: &str, fault: &Fault) -> Finding {
     let finding = match &fault.kind {
         Kind::Unreachable { host, step: Step::Dns } => {
@@ -174,7 +185,7 @@ pub fn unreachable(endpoint: &str, fault: &Fault) -> Finding {
             Finding::new(Code::ApiUntrusted, format!("the certificate of {endpoint} cannot be trusted"))
         }
         Kind::Unreachable { step, .. } => {
-            Finding::new(Code::ApiUnreachable, format!("cannot reach {endpoint}: the {step} fails"))
+            out_of_service(endpoint, format!("cannot reach {endpoint}: the {step} fails"))
         }
         _ => return fault.clone().into(),
     };
@@ -188,4 +199,21 @@ pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
 
 pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn security_groups_are_blamed_only_for_an_endpoint_elsewhere() {
+        let kind = Kind::Unreachable { host: String::new(), step: Step::Tcp };
+        let fix = |endpoint| unreachable(endpoint, &Fault::new(kind.clone(), "GET", "", "refused")).fix().to_owned();
+        for own in ["https://127.0.0.1", "https://127.0.0.1:6443", "https://[::1]:6443", "https://localhost:6443"] {
+            assert!(fix(own).contains("on this node"), "{own}");
+        }
+        for other in ["https://172.20.0.1:6443", "https://api.internal.demo.example.com"] {
+            assert!(fix(other).contains("security groups"), "{other}");
+        }
+    }
 }
