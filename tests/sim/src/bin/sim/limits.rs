@@ -5,6 +5,8 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 const USUAL_GROUPS: usize = 20;
+/// What each tenfold step may cost. The second outgrows the CPU's caches, and a quadratic cost would read near 100.
+const BOUNDS: [f64; 2] = [13.0, 20.0];
 
 /// This program again, with 256 MB for its data.
 pub fn under_the_cap() -> bool {
@@ -35,10 +37,10 @@ pub fn measure() -> bool {
             (passed, *best) = (passed && refusal.is_none(), time.min(*best));
         }
     }
-    for step in 0..2 {
+    for (step, bound) in BOUNDS.into_iter().enumerate() {
         let ratio = best[step + 1].div_duration_f64(best[step]);
         println!("{} groups cost {ratio:.1} times what {} do ({:.1?})", sizes[step + 1], sizes[step], best[step + 1]);
-        passed &= ratio < 13.0;
+        passed &= ratio < bound;
     }
     passed
 }
