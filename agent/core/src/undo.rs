@@ -59,9 +59,9 @@ impl fmt::Display for Step {
 }
 
 impl Step {
-    pub async fn apply(&self, ports: &Ports, Instance { id, region, .. }: &Instance) -> Result<(), Finding> {
+    pub async fn apply(&self, ports: &Ports, instance @ Instance { id, region, .. }: &Instance) -> Result<(), Finding> {
         match self {
-            Self::Withdraw(withdrawal) => withdrawal.apply(ports, region).await?,
+            Self::Withdraw(withdrawal) => withdrawal.apply(ports, instance).await?,
             Self::Stop(unit) => {
                 service::run(ports, Verb::Stop, unit).await?;
                 let seen = UnitSeen::read(ports, unit).await?;

@@ -162,7 +162,7 @@ impl Phase for LeavePhase {
         match act {
             Act::Withdraw(all) => {
                 self.withdrawing_since.get_or_insert_with(Instant::now);
-                Ok(dns::withdraw(ports, &node.instance.region, all).await?)
+                Ok(dns::withdraw(ports, &node.instance, all).await?)
             }
             Act::Undo(Step::Detach(volume, disk)) => {
                 slot::require_unused(ports, volume, disk).await?;

@@ -69,6 +69,7 @@ struct Life {
     shape: Shape,
     /// Its instances have lifecycle hooks, and its workers all that a group can add.
     is_elaborate: bool,
+    has_node_records: bool,
     random: fastrand::Rng,
     /// The members first, in the order of their zones.
     nodes: Vec<Node>,
@@ -116,7 +117,8 @@ impl Life {
         };
         let config =
             if shape == Shape::DedicatedEtcd { example::with_dedicated_etcd() } else { example::CONFIG.into() };
-        let config = if random.bool() { example::with_node_records(&config) } else { config };
+        let has_node_records = random.bool();
+        let config = if has_node_records { example::with_node_records(&config) } else { config };
         let (is_elaborate, workers) = (random.u8(..3) == 0, random.usize(2..7));
         let config = if is_elaborate { example::with_hooks(&example::with_extras(&config)) } else { config };
         match shape {
@@ -132,8 +134,16 @@ impl Life {
             cloud.provide_extras(if is_elaborate { workers } else { 0 }, 'b');
             state.events_arrive = random.f64();
         });
-        let mut life =
-            Self { world, shape, is_elaborate, random, nodes: Vec::new(), damage: Vec::new(), tally: Tally::default() };
+        let mut life = Self {
+            world,
+            shape,
+            is_elaborate,
+            has_node_records,
+            random,
+            nodes: Vec::new(),
+            damage: Vec::new(),
+            tally: Tally::default(),
+        };
         life.set_traps();
         let members = ZONES.map(|zone| (if shape == Shape::DedicatedEtcd { "etcd" } else { "control-plane" }, zone));
         let servers = (shape == Shape::DedicatedEtcd).then_some(("control-plane", 'a'));

@@ -19,6 +19,9 @@ impl Life {
                 if self.is_elaborate {
                     extras(state, node)?;
                 }
+                if self.has_node_records && node.group == "nodes" {
+                    own_name(state, node)?;
+                }
                 if index < ZONES.len() {
                     self.slot(state, node)?;
                 }
@@ -61,6 +64,12 @@ impl Life {
         routed.sort();
         require(routed.iter().eq(nodes), || format!("the routes are {routes:?}"))
     }
+}
+
+fn own_name(state: &mut State, Node { instance, .. }: &Node) -> Result<(), String> {
+    let name = example::record(&format!("{}.nodes", instance.id));
+    let served = state.cloud.route53.first_zone().served(&name, "A").unwrap_or_default().1;
+    require(served == [state.cloud.instances[&instance.id].ipv4.to_string()], || format!("{name} leads to {served:?}"))
 }
 
 fn extras(state: &mut State, Node { instance, group, .. }: &Node) -> Result<(), String> {

@@ -8,6 +8,7 @@ scenarios!(
     member_keeps_its_data,
     any_step_may_fail,
     half_of_kubelets_pair_is_left,
+    withdrawn_name_is_not_taken_from_a_cache,
     busy_disk_is_not_detached,
     clone_reuses_no_key
 );
@@ -74,6 +75,21 @@ async fn half_of_kubelets_pair_is_left(world: World) {
         node.reboot();
         node.converges().await;
     }
+}
+
+/// The reset fails once the name is gone, and the agent is started again while a resolver still has the answer.
+async fn withdrawn_name_is_not_taken_from_a_cache(world: World) {
+    world.cloud(|cloud| cloud.store("cluster.toml", example::with_node_records(example::CONFIG)));
+    let mut node = world.worker();
+    node.converges().await;
+    let name = example::record(&format!("{}.nodes", node.id));
+    let listed = || world.cloud(|cloud| cloud.route53.first_zone().listed(&name, "A"));
+    world.cloud(|cloud| _ = cloud.faults.inject("route53:Change", Effect::LoseReply).once());
+    node.reset().await.unwrap_err();
+    assert!(listed().is_empty());
+    node.restart_agent();
+    node.converges().await;
+    assert_eq!(listed(), [node.address()]);
 }
 
 /// A second run finishes what a failed one began.

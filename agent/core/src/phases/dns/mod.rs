@@ -45,8 +45,13 @@ pub struct Published {
 }
 
 #[derive(Serialize, Deserialize)]
-#[serde(transparent)]
-struct Kept<const API: bool>(Published);
+struct Kept<const API: bool> {
+    #[serde(flatten)]
+    published: Published,
+    /// A withdrawal has begun. The records may be gone, while caches still give them.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    in_doubt: bool,
+}
 
 impl<const API: bool> state::Record for Kept<API> {
     const FILE: &str = if API { "api-dns.json" } else { "dns.json" };
@@ -180,8 +185,9 @@ impl<const API: bool> DnsPhase<API> {
                 return Ok(Seen::Changed { publishing, id, in_sync, undelegated });
             }
         }
-        let published =
-            state::load::<Kept<API>>(ports, &instance.id).await?.map(|kept| kept.0).filter(|it| it.records == wanted);
+        let kept = state::load::<Kept<API>>(ports, &instance.id).await?;
+        self.must_list |= kept.as_ref().is_some_and(|kept| kept.in_doubt);
+        let published = kept.filter(|it| !it.in_doubt && it.published.records == wanted).map(|it| it.published);
         let mut mismatch = None;
         if published.is_some() {
             mismatch = diagnosis::first_mismatch(ports, &wanted).await;
@@ -297,7 +303,8 @@ impl<const API: bool> Phase for DnsPhase<API> {
                 self.pending = Some((id, publishing.clone(), Instant::now()));
             }
             Act::Remember(published) => {
-                state::save(ports, &instance.id, &Kept::<API>(published.clone())).await?;
+                state::save(ports, &instance.id, &Kept::<API> { published: published.clone(), in_doubt: false })
+                    .await?;
                 (self.pending, self.listed_since, self.rechecked) = (None, None, None);
             }
         }

@@ -4,6 +4,7 @@ use super::records::Wanted;
 use super::{API_NAMES, Kept, OWN_NAMES, Published};
 use crate::finding::Finding;
 use crate::names::{InstanceId, ZoneId};
+use crate::node::Instance;
 use crate::ports::{Change, Outcome, Ports, RecordSet};
 use crate::state;
 use std::fmt;
@@ -18,19 +19,27 @@ impl fmt::Display for Withdrawal {
 }
 
 pub async fn withdrawals(ports: &Ports, instance: &InstanceId) -> Result<Vec<Withdrawal>, Finding> {
-    let api = state::load::<Kept<API_NAMES>>(ports, instance).await?.map(|kept| kept.0);
-    let own = state::load::<Kept<OWN_NAMES>>(ports, instance).await?.map(|kept| kept.0);
+    let api = state::load::<Kept<API_NAMES>>(ports, instance).await?.map(|kept| kept.published);
+    let own = state::load::<Kept<OWN_NAMES>>(ports, instance).await?.map(|kept| kept.published);
     let each = |Published { zone, records }| records.into_iter().map(move |record| Withdrawal(zone.clone(), record));
     Ok(api.into_iter().chain(own).flat_map(each).filter(|it| it.1.shared || !it.needs_slot()).collect())
 }
 
 /// Then forgets that anything was published, so that it is neither withdrawn twice nor taken to be there still.
-pub async fn withdraw(ports: &Ports, region: &str, all: &[Withdrawal]) -> Outcome<()> {
+pub async fn withdraw(ports: &Ports, instance: &Instance, all: &[Withdrawal]) -> Outcome<()> {
     for withdrawal in all {
-        withdrawal.apply(ports, region).await?;
+        withdrawal.apply(ports, instance).await?;
     }
     state::forget::<Kept<API_NAMES>>(ports).await?;
     state::forget::<Kept<OWN_NAMES>>(ports).await
+}
+
+/// Should the withdrawal be cut short and the node stay, it then asks Route 53 and not a cache.
+async fn doubt<const API: bool>(ports: &Ports, instance: &InstanceId) -> Result<(), Finding> {
+    match state::load::<Kept<API>>(ports, instance).await? {
+        Some(kept) if !kept.in_doubt => state::save(ports, instance, &Kept::<API> { in_doubt: true, ..kept }).await,
+        _ => Ok(()),
+    }
 }
 
 impl Withdrawal {
@@ -40,7 +49,7 @@ impl Withdrawal {
 
     /// Only sets that are still exactly ours are deleted. The API's last address stays, since resolvers would cache
     /// the name as missing for far longer than a successor needs.
-    pub async fn apply(&self, ports: &Ports, region: &str) -> Outcome<()> {
+    pub async fn apply(&self, ports: &Ports, Instance { id, region, .. }: &Instance) -> Outcome<()> {
         let Self(zone, wanted) = self;
         let is_ours = |set: &RecordSet| {
             let addresses = wanted.addresses_of(&set.kind).into_iter().map(|address| address.to_string());
@@ -53,7 +62,12 @@ impl Withdrawal {
         let is_last = wanted.shared && sets.iter().all(|set| is_ours(set) || set.multivalue.is_none());
         match Vec::from_iter(sets.into_iter().filter(is_ours).map(Change::Delete)) {
             none if none.is_empty() || is_last => Ok(()),
-            changes => ports.route53.change(region, zone, &changes).await.map(drop),
+            changes => {
+                // A full disk must not keep a dead address in a name. DNS then shows the loss, only later.
+                if wanted.shared { doubt::<API_NAMES>(ports, id).await } else { doubt::<OWN_NAMES>(ports, id).await }
+                    .ok();
+                ports.route53.change(region, zone, &changes).await.map(drop)
+            }
         }
     }
 }

@@ -36,6 +36,7 @@ pub const BUGS: &[Bug] = &[
     bug("overwrite-a-shared-record", "phases/dns/records.rs", "«set.multivalue == identifier»", "true"),
     bug("overwrite-a-foreign-record", "phases/dns/records.rs", "«existing.iter().any(is_foreign)»", "false"),
     bug("look-up-before-the-sync", "phases/dns/mod.rs", "«*right_for < USUAL_SYNC»", "false"),
+    bug("trust-a-cache-after-withdrawing", "phases/dns/mod.rs", "«!it.in_doubt»", "true"),
     bug("found-when-peers-are-silent", "phases/etcd/decide.rs",
         "(Some(Err(finding)), _) => «return Next::Wait(finding.clone())»", "IfEmpty::Found(founders)"),
     bug("found-with-no-condition", "etcd/roster.rs",
