@@ -186,8 +186,7 @@ fn lost_disk(lab: &Lab, members: &mut Vec<Guest>) -> Result<()> {
         heals(&members[2], Code::EtcdDiskLost, &[&lost, "agent member replace c"], || {
             members[2].sh("not pgrep -x etcd; not grep /mnt/master /proc/mounts")?;
             ensure_eq!(etcd.ids(members[0].address)?, before);
-            // The guest is still importing images, and a handshake that is late counts as a member's silence.
-            eventually(PATIENCE, "the replacement", || members[2].sh("agent member replace c")).map(drop)
+            members[2].sh("agent member replace c").map(drop)
         })
     })?;
     let after = etcd.ids(members[2].address)?;

@@ -46,9 +46,12 @@ fn list(options: &Options, rows: &[Row]) -> anyhow::Result<Exit> {
         output::json(&serde_json::json!({ "members": rows }))?;
     } else {
         println!("{QUIET}ETCD     MEMBER   STATE        ID               VOLUME                 HOLDER{QUIET:#}");
-        for Row { etcd_cluster, member, state, id, volume, holder } in rows {
+        for Row { etcd_cluster, member, state, id, volume, holder, .. } in rows {
             let [id, holder] = [id, holder].map(|cell| printable(cell.as_deref().unwrap_or("-")));
             println!("{etcd_cluster:<8} {member:<8} {state:<12} {id:<16} {volume:<22} {holder}");
+        }
+        for (row, error) in rows.iter().filter_map(|row| Some((row, row.error.as_ref()?))) {
+            println!("{} of {}: {}", row.member, row.etcd_cluster, printable(error));
         }
     }
     Ok(Exit::unless(rows.iter().any(|row| row.state != "healthy")))

@@ -6,18 +6,22 @@
 use super::{Done, Refusal, output, raced};
 use crate::config::MAIN_ETCD;
 use crate::engine::Board;
-use crate::etcd::client::{Client, Listed, first_with_quorum};
+use crate::etcd::client::{Client, Listed};
 use crate::etcd::{self, Member, Roster, Rosters, Stored};
+use crate::fault::{Fault, Kind};
 use crate::finding::{Code, Finding};
 use crate::names::{InstanceId, Label};
 use crate::node::Node;
 use crate::phases::founding::{tagged, trace_of_use};
 use crate::phases::{ConfigPhase, IdentityPhase, PkiPhase, marks};
-use crate::ports::{Ports, Volume};
+use crate::ports::{Outcome, Ports, Volume};
 use crate::render::etcd::peer_url;
 use crate::text;
 use serde::Serialize;
 use std::{collections::BTreeMap, sync::Arc};
+
+/// A busy machine can be late with one handshake, which says nothing about the member.
+const TRIES: usize = 3;
 
 /// Every etcd cluster, as the store, EC2 and etcd itself have it now.
 pub struct Membership {
@@ -32,6 +36,8 @@ struct Cluster {
     stored: Stored,
     /// The members that answer for a quorum.
     healthy: BTreeMap<Label, Client>,
+    /// Why each of the others does not.
+    faults: BTreeMap<Label, Fault>,
     listed: Vec<Listed>,
 }
 
@@ -44,6 +50,18 @@ pub struct Row {
     pub id: Option<String>,
     pub volume: String,
     pub holder: Option<String>,
+    /// Why it did not answer for a quorum.
+    pub error: Option<String>,
+}
+
+async fn ask(ports: &Ports, client: &Client) -> Outcome<Vec<Listed>> {
+    for _ in 1..TRIES {
+        match client.members(ports).await {
+            Err(Fault { kind: Kind::Unreachable { .. }, .. }) => {}
+            answer => return answer,
+        }
+    }
+    client.members(ports).await
 }
 
 impl Membership {
@@ -65,15 +83,28 @@ impl Membership {
             let stored = Roster::read(ports, &node.store, name).await?.ok_or_else(unfounded)?;
             let holders: Vec<_> = stored.roster.members.values().filter_map(holder).collect();
             let instances = ports.ec2.instances(region, &holders).await?;
-            let ask = stored.roster.members.iter().map(async |(member, entry)| {
+            let client = |entry: &Member| {
                 let address = instances.iter().find(|it| Some(&it.id) == holder(entry).as_ref())?.addresses.first()?;
-                let client = keys.etcd.get(name)?.1.at(*address, stored.roster.port);
-                Some((member.clone(), first_with_quorum(ports, &[client]).await.ok()?))
+                Some(keys.etcd.get(name)?.1.at(*address, stored.roster.port))
+            };
+            let asked = stored.roster.members.iter().map(async |(member, entry)| {
+                let answer = match client(entry) {
+                    Some(client) => ask(ports, &client).await.map(|listed| (client, listed)),
+                    None => Err(Fault::local("ask", member, format!("no instance holds {}", entry.volume))),
+                };
+                (member.clone(), answer)
             });
-            let answers: Vec<_> = futures_util::future::join_all(ask).await.into_iter().flatten().collect();
-            let listed = answers.first().map(|(_, (_, listed))| listed.clone()).unwrap_or_default();
-            let healthy = answers.into_iter().map(|(member, (client, _))| (member, client)).collect();
-            clusters.push(Cluster { name: name.clone(), stored, healthy, listed });
+            let (mut healthy, mut faults, mut listed) = (BTreeMap::new(), BTreeMap::new(), None);
+            for (member, answer) in futures_util::future::join_all(asked).await {
+                match answer {
+                    Ok((client, members)) => {
+                        healthy.insert(member, client);
+                        listed.get_or_insert(members);
+                    }
+                    Err(fault) => _ = faults.insert(member, fault),
+                }
+            }
+            clusters.push(Cluster { name: name.clone(), stored, healthy, faults, listed: listed.unwrap_or_default() });
         }
         Ok(Self { node, volumes, clusters })
     }
@@ -101,6 +132,7 @@ impl Membership {
                     .find(|it| it.id == entry.volume)
                     .and_then(Volume::holder)
                     .map(|it| it.instance.clone()),
+                error: cluster.error(member),
             })
         });
         rows.collect()
@@ -129,7 +161,10 @@ impl Membership {
         if let Some((other, entry)) =
             others.find(|(other, entry)| !entry.started || !cluster.healthy.contains_key(other))
         {
-            let state = if entry.started { "does not answer" } else { "is still joining" };
+            let state = match cluster.error(other).filter(|_| entry.started) {
+                Some(error) => format!("does not answer ({error})"),
+                None => "is still joining".into(),
+            };
             return Err(
                 format!("{other} of etcd cluster {} {state}; wait for it, or remove it first", cluster.name).into()
             );
@@ -242,11 +277,29 @@ impl Membership {
 }
 
 impl Cluster {
+    fn error(&self, member: &Label) -> Option<String> {
+        self.faults.get(member).map(|fault| match fault.kind {
+            Kind::Unreachable { .. } => format!("{}: {}", fault.target, fault.cause()),
+            _ => fault.cause(),
+        })
+    }
+
+    /// Silence may be this node's own fault, so only a member's word is taken to mean that the quorum is lost.
     fn has_quorum(&self) -> Result<(), String> {
-        (!self.healthy.is_empty()).then_some(()).ok_or(format!(
-            "etcd cluster {} has no quorum, so its membership cannot change; bring members back, \
-             or if their volumes are gone for good, run `agent cluster restore`",
-            self.name
-        ))
+        if !self.healthy.is_empty() {
+            return Ok(());
+        }
+        let errors = self.faults.keys().filter_map(|member| Some(format!("{member}: {}", self.error(member)?)));
+        let (name, errors) = (&self.name, errors.collect::<Vec<_>>().join("; "));
+        Err(match self.faults.values().any(|fault| fault.kind == Kind::Server) {
+            true => format!(
+                "etcd cluster {name} has no quorum, so its membership cannot change ({errors}); bring members back, \
+                 or if their volumes are gone for good, run `agent cluster restore`"
+            ),
+            false => format!(
+                "no member of etcd cluster {name} answers this node ({errors}); \
+                 run `agent member list` on another member to see whether the fault is here"
+            ),
+        })
     }
 }

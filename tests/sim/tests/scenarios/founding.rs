@@ -107,7 +107,7 @@ async fn blank_disk_while_peers_and_store_are_unreachable(world: World) {
     world.cloud(|cloud| cloud.faults.clear());
     new.comes_to_name(Code::EtcdDiskLost, &["agent member replace a"]).await;
     let refusal = membership(&new).await.replace(&new.ports(), &name('a')).await.unwrap_err();
-    assert!(refusal.to_string().contains("has no quorum"), "{refusal}");
+    assert!(refusal.to_string().contains("answers this node (a: no instance holds"), "{refusal}");
     assert_eq!((formats(&world), new.machine(|machine| machine.pods.len())), (before, 0));
 }
 

@@ -13,6 +13,7 @@ scenarios!(
     one_member_becomes_three,
     member_is_removed,
     changes_that_are_refused,
+    silence_is_not_called_lost_quorum,
     learner_does_not_catch_up,
     etcd_does_not_start,
     database_is_full,
@@ -155,6 +156,25 @@ async fn changes_that_are_refused(world: World) {
     says(membership(&a).await.add(&ports, &name('d')).await, "c of etcd cluster main does not answer");
     says(membership(&a).await.remove(&ports, &name('b')).await, "would have no quorum");
     assert_eq!(world.cloud(|cloud| (cloud.stored("etcd/main.json"), cloud.faults.count("etcd:Change"))), (roster, 0));
+}
+
+async fn silence_is_not_called_lost_quorum(world: World) {
+    let [a, b, c] = three_members(&world).await;
+    let refusal = async || membership(&a).await.remove(&a.ports(), &name('c')).await.unwrap_err().to_string();
+    world.cloud(|cloud| _ = cloud.faults.inject("etcd:", Effect::Drop(Step::Tls)).by(&a.id));
+    let words = refusal().await;
+    assert!(words.contains("b: ") && words.contains("UnknownIssuer") && !words.contains("restore"), "{words}");
+
+    world.cloud(|cloud| {
+        cloud.faults.clear();
+        cloud.faults.inject("etcd:", Effect::Drop(Step::Tcp)).by(&a.id).on("member/list").times(2);
+    });
+    assert!(membership(&a).await.rows().iter().all(|row| row.state == "healthy" && row.error.is_none()));
+
+    b.terminate();
+    c.terminate();
+    let words = refusal().await;
+    assert!(words.contains("has no quorum") && words.contains("a: status") && words.contains("restore"), "{words}");
 }
 
 async fn learner_does_not_catch_up(world: World) {
