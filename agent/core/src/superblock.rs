@@ -9,6 +9,8 @@ use uuid::Uuid;
 /// The size and alignment of each read.
 pub const BLOCK: u64 = 4096;
 const MIB: u64 = 1 << 20;
+/// EBS would split a longer read anyway, and its buffer would be most of the agent's heap.
+const LONGEST_READ: u64 = 256 << 10;
 
 /// The blocks of a disk of `size` bytes that [`recognise`] should see, as `(offset, length)`.
 pub fn sites(size: u64) -> Vec<(u64, u64)> {
@@ -25,7 +27,9 @@ pub fn sites(size: u64) -> Vec<(u64, u64)> {
     offsets.extend([2, 4, 8, 16, 32].map(|groups| size / groups));
     offsets.extend((1..=256).map(|step| step * 256 * MIB));
     let inner = offsets.into_iter().map(|offset| offset / BLOCK * BLOCK).filter(|at| (edge..size - edge).contains(at));
-    [(0, edge), (size - edge, edge)].into_iter().chain(inner.map(|offset| (offset, BLOCK))).collect()
+    let pieces =
+        |start| (0..edge).step_by(LONGEST_READ as usize).map(move |at| (start + at, LONGEST_READ.min(edge - at)));
+    pieces(0).chain(pieces(size - edge)).chain(inner.map(|offset| (offset, BLOCK))).collect()
 }
 
 /// What the bytes read from one site show.
@@ -71,6 +75,17 @@ mod tests {
             }
         }
         assert!(sites(1 << 30).contains(&(128 * MIB, BLOCK)), "ext4's first backup");
+    }
+
+    #[test]
+    fn both_ends_are_read_whole_in_short_pieces() {
+        for size in [BLOCK, MIB + BLOCK, 5 * MIB, 1 << 30] {
+            let sites = sites(size);
+            assert!(sites.iter().all(|(_, length)| *length <= LONGEST_READ));
+            let is_read = |at: u64| sites.iter().any(|(offset, length)| (*offset..offset + length).contains(&at));
+            let mut blocks = (0..size.min(4 * MIB)).step_by(BLOCK as usize);
+            assert!(blocks.all(|at| is_read(at) && is_read(size - 1 - at)), "{size}");
+        }
     }
 
     #[test]
