@@ -171,6 +171,10 @@ impl Host for LinuxHost {
         run("swapoff", path).await.map_err(|error| Fault::local("stop swapping to", path, error))
     }
 
+    async fn has_program(&self, program: &str) -> Outcome<bool> {
+        Ok(command::find(program).is_some())
+    }
+
     async fn version_of(&self, program: &str) -> Outcome<Option<String>> {
         self.ask(program, |command| _ = command.arg("--version"))
             .await

@@ -94,7 +94,7 @@ pub async fn nodes(ports: &Ports, access: &ApiAccess, region: &str) -> Result<Ve
         let instance = place.filter(|(zone, _)| zone.starts_with(region)).and_then(|(_, id)| id.parse().ok());
         let is_ready = ready_condition(node)["status"] == "True";
         let is_control_plane = node["metadata"]["labels"].get(ROLE_LABEL).is_some();
-        let kubelet = text(&node["status"]["nodeInfo"]["kubeletVersion"]).parse().ok();
+        let kubelet = kubelet_version(node);
         Listed { name, uid, created, instance, pod_cidrs: pod_cidrs(node), is_ready, is_control_plane, kubelet }
     };
     let (mut nodes, mut from) = (Vec::new(), String::new());
@@ -110,6 +110,10 @@ pub async fn nodes(ports: &Ports, access: &ApiAccess, region: &str) -> Result<Ve
 
 pub async fn version(ports: &Ports, access: &ApiAccess) -> Result<Option<Version>, Finding> {
     Ok(get(ports, access, "/version").await?.and_then(|version| version["gitVersion"].as_str()?.parse().ok()))
+}
+
+pub fn kubelet_version(node: &Value) -> Option<Version> {
+    text(&node["status"]["nodeInfo"]["kubeletVersion"]).parse().ok()
 }
 
 /// A bootstrapper may list certificate requests, so this shows whether a join token works.

@@ -46,21 +46,21 @@ pub async fn configs(ports: &Ports, directory: &str) -> Outcome<Vec<String>> {
 }
 
 pub async fn unusable_plugin(ports: &Ports, bin_dir: &str, conflist: &Conflist) -> Outcome<Option<Finding>> {
-    // The runtime adds loopback by itself, at a version of its own choosing.
-    let named = conflist.plugins.iter().map(|plugin| (plugin.as_str(), Some(&conflist.version)));
-    for (plugin, needed) in named.chain([("loopback", None)]) {
-        let path = format!("{bin_dir}/{plugin}");
-        let finding = match (ports.host.cni_versions(&path).await?, needed) {
-            (None, _) => Finding::new(Code::CniPluginUnusable, format!("the CNI plugin {path} does not exist")),
-            (Some(spoken), Some(needed)) if !spoken.contains(needed) => {
-                Finding::new(Code::CniPluginUnusable, format!("the CNI plugin {path} does not speak version {needed}"))
-                    .with("it speaks", text::list(spoken))
+    let unusable =
+        |path: &str, how: &str| Finding::new(Code::CniPluginUnusable, format!("the CNI plugin {path} {how}"));
+    for path in conflist.plugins.iter().map(|plugin| format!("{bin_dir}/{plugin}")) {
+        match ports.host.cni_versions(&path).await? {
+            None => return Ok(Some(unusable(&path, "does not exist"))),
+            Some(spoken) if !spoken.contains(&conflist.version) => {
+                let finding = unusable(&path, &format!("does not speak version {}", conflist.version));
+                return Ok(Some(finding.with("it speaks", text::list(spoken))));
             }
-            (Some(_), _) => continue,
-        };
-        return Ok(Some(finding));
+            Some(_) => {}
+        }
     }
-    Ok(None)
+    // The runtime adds loopback by itself, at a version of its own choosing.
+    let loopback = format!("{bin_dir}/loopback");
+    Ok((!ports.host.has_program(&loopback).await?).then(|| unusable(&loopback, "does not exist")))
 }
 
 /// A winning config that came with a runtime's package, and gives pods addresses that the cluster cannot route.

@@ -3,12 +3,11 @@
 //! A kubelet that joins by token writes its kubeconfig and its certificate, and the agent only reads them,
 //! unless a power cut has left them blank.
 
-use super::runtime::version_of;
+use super::runtime::{not_installed, version_of};
 use super::service::{self, Act, UnitSeen};
 use crate::config::ApiEndpoint;
 use crate::engine::{Next, Pace, Phase, PhaseId};
 use crate::finding::{Code, Finding};
-use crate::names::Version;
 use crate::node::Node;
 use crate::pki::{self, Certificate, Secret};
 use crate::ports::{ApiAccess, Credential, Outcome, Ports, Reply, Verb};
@@ -31,7 +30,6 @@ pub struct KubeletPhase {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Kubelet {
-    pub version: Version,
     /// With the join token, until kubelet has its certificate.
     pub access: Option<ApiAccess>,
 }
@@ -176,7 +174,9 @@ impl Phase for KubeletPhase {
         ports: &Ports,
         KubeletInput { node, resolv_conf, on_instance_store, own, embedded }: &Input,
     ) -> Result<Seen, Finding> {
-        let version = version_of(ports, "kubelet").await?;
+        if !ports.host.has_program("kubelet").await? {
+            return Err(not_installed("kubelet"));
+        }
         let (mut access, mut credentials) = (own.clone(), Vec::new());
         if let Some(endpoint) = node.api.as_ref().filter(|_| own.is_none()) {
             let access = match self.access(ports, node, endpoint).await {
@@ -193,8 +193,12 @@ impl Phase for KubeletPhase {
         self.bootstrapping = self.fetched.is_some();
         let wanted = render::kubelet::service(node, resolv_conf, *on_instance_store, embedded);
         let service = service::observe(ports, &wanted).await?;
+        // Running it costs as much as its start, so that is done only to tell a damaged program from a bad config.
+        if service.unit.state.result == "exit-code" {
+            version_of(ports, "kubelet").await?;
+        }
         Ok(Seen::Ours(Box::new(Setup {
-            kubelet: Kubelet { version, access },
+            kubelet: Kubelet { access },
             debris: if service.unit.state.process.is_none() { debris(ports).await? } else { Vec::new() },
             service,
             wanted,
@@ -237,7 +241,7 @@ impl Phase for KubeletPhase {
         }
         match unit.trouble().or_else(|| seen.health.as_ref().and_then(unhealthy).map(|how| unit.failing(how))) {
             Some(finding) => Next::Wait(finding),
-            None => Next::Ready(seen.kubelet.clone(), format!("kubelet {} is healthy", seen.kubelet.version)),
+            None => Next::Ready(seen.kubelet.clone(), "kubelet is healthy".into()),
         }
     }
 

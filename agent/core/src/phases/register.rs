@@ -2,6 +2,7 @@
 
 use super::api;
 use super::kubelet::Kubelet;
+use super::runtime::version_of;
 use super::service::{self, Act};
 use crate::engine::{Next, Pace, Phase, PhaseId};
 use crate::finding::{Code, Finding};
@@ -18,12 +19,15 @@ use tokio::time::Instant;
 const REGISTERS_WITHIN: Duration = Duration::from_secs(60);
 /// Long enough for a kubelet that has been waiting for the API server to try again by itself.
 const CONFIRMED_AFTER: Duration = Duration::from_secs(20);
+/// A Node tells kubelet's version. Running kubelet to learn it would slow every boot, so that waits for one that is late.
+const PROBED_AFTER: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
 pub struct RegisterPhase {
     /// Asked for only until it suits kubelet.
     server_version: Option<Version>,
     missing_since: Option<Instant>,
+    unregistered_since: Option<Instant>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -36,10 +40,32 @@ pub enum Seen {
     Skewed(Finding),
     AwaitingCertificate,
     Missing { lasted: Duration, kubelet_age: Duration },
-    Present(Registered),
+    Present(Registered, Option<Version>),
 }
 
 type Input = (Arc<Node>, Kubelet);
+
+impl RegisterPhase {
+    async fn look(
+        &mut self,
+        ports: &Ports,
+        node: &Node,
+        access: &ApiAccess,
+        missing_since: Option<Instant>,
+    ) -> Result<Seen, Finding> {
+        if let Credential::Token(_) = access.credential {
+            api::try_token(ports, access).await?;
+            return Ok(Seen::AwaitingCertificate);
+        }
+        let Some(object) = api::node(ports, access, &node.name).await? else {
+            let since = self.missing_since.insert(missing_since.unwrap_or_else(Instant::now));
+            let kubelet_age = ports.systemd.unit(UNIT).await?.process.map(|process| process.age).unwrap_or_default();
+            return Ok(Seen::Missing { lasted: since.elapsed(), kubelet_age });
+        };
+        let registered = Registered { access: access.clone(), pod_cidrs: api::pod_cidrs(&object) };
+        Ok(Seen::Present(registered, api::kubelet_version(&object)))
+    }
+}
 
 impl Phase for RegisterPhase {
     const ID: PhaseId = PhaseId::Register;
@@ -53,22 +79,25 @@ impl Phase for RegisterPhase {
     async fn observe(&mut self, ports: &Ports, (node, kubelet): &Input) -> Result<Seen, Finding> {
         let missing_since = self.missing_since.take();
         let Some(access) = &kubelet.access else { return Ok(Seen::AwaitingCertificate) };
-        if self.server_version.is_none_or(|server| api::skew(kubelet.version, server).is_some()) {
+        if self.server_version.is_none() {
             self.server_version = api::version(ports, access).await?;
         }
-        if let Some(finding) = self.server_version.and_then(|server| api::skew(kubelet.version, server)) {
-            return Ok(Seen::Skewed(finding));
-        }
-        if let Credential::Token(_) = access.credential {
-            api::try_token(ports, access).await?;
-            return Ok(Seen::AwaitingCertificate);
-        }
-        let Some(object) = api::node(ports, access, &node.name).await? else {
-            let since = self.missing_since.insert(missing_since.unwrap_or_else(Instant::now));
-            let kubelet_age = ports.systemd.unit(UNIT).await?.process.map(|process| process.age).unwrap_or_default();
-            return Ok(Seen::Missing { lasted: since.elapsed(), kubelet_age });
+        let seen = self.look(ports, node, access, missing_since).await;
+        let version = match &seen {
+            Ok(Seen::Present(_, Some(version))) => {
+                self.unregistered_since = None;
+                *version
+            }
+            _ if self.unregistered_since.get_or_insert_with(Instant::now).elapsed() < PROBED_AFTER => return seen,
+            _ => version_of(ports, "kubelet").await?,
         };
-        Ok(Seen::Present(Registered { access: access.clone(), pod_cidrs: api::pod_cidrs(&object) }))
+        match self.server_version.and_then(|server| api::skew(version, server)) {
+            Some(finding) => {
+                self.server_version = None;
+                Ok(Seen::Skewed(finding))
+            }
+            None => seen,
+        }
     }
 
     fn decide((node, _): &Input, seen: &Seen) -> Next<Act, Registered> {
@@ -85,11 +114,12 @@ impl Phase for RegisterPhase {
             Seen::Missing { .. } => {
                 Next::Wait(Finding::new(Code::NodeNotRegistered, format!("the cluster has no Node {name}")))
             }
-            Seen::Present(it) if it.pod_cidrs.is_empty() && node.cni.needs_pod_cidr() => {
+            Seen::Present(it, _) if it.pod_cidrs.is_empty() && node.cni.needs_pod_cidr() => {
                 Next::Wait(Finding::new(Code::NoPodCidr, format!("the Node {name} has no pod CIDR yet")))
             }
-            Seen::Present(it) => {
-                Next::Ready(it.clone(), format!("Node {name}, pod CIDR {}", text::list(&it.pod_cidrs)))
+            Seen::Present(it, version) => {
+                let (version, ranges) = (text::list(version), text::list(&it.pod_cidrs));
+                Next::Ready(it.clone(), format!("Node {name}, kubelet {version}, pod CIDR {ranges}"))
             }
         }
     }

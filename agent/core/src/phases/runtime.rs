@@ -28,15 +28,19 @@ impl Seen {
 /// With whether its data is on instance store.
 type Input = (bool, Arc<Node>);
 
+pub fn not_installed(program: &str) -> Finding {
+    Finding::new(Code::ProgramMissing, format!("{program} is not installed"))
+        .fixed_by(format!("Install {program} in the image, in /usr/bin or /usr/local/bin."))
+}
+
 /// The version of an installed program.
 pub async fn version_of(ports: &Ports, program: &str) -> Result<Version, Finding> {
-    let missing = |summary: String| Finding::new(Code::ProgramMissing, summary);
-    let Some(output) = ports.host.version_of(program).await? else {
-        let finding = missing(format!("{program} is not installed"));
-        return Err(finding.fixed_by(format!("Install {program} in the image, in /usr/bin or /usr/local/bin.")));
-    };
-    Version::find(&output)
-        .ok_or_else(|| missing(format!("{program} does not tell its version")).with("output", &output))
+    let fix = || format!("Try `{program} --version`. It may be damaged or for another CPU, or the machine overloaded.");
+    let output = ports.host.version_of(program).await.map_err(|fault| Finding::from(fault).fixed_by(fix()))?;
+    let output = output.ok_or_else(|| not_installed(program))?;
+    Version::find(&output).ok_or_else(|| {
+        Finding::new(Code::ProgramMissing, format!("{program} does not tell its version")).with("output", &output)
+    })
 }
 
 /// What is wrong with a runtime that gave this answer.

@@ -93,6 +93,8 @@ pub trait Host: Send + Sync {
     async fn set_sysctl(&self, key: &str, value: &str) -> Outcome<()>;
     async fn swaps(&self) -> Outcome<Vec<String>>;
     async fn swap_off(&self, path: &str) -> Outcome<()>;
+    /// Whether it is at this path or on systemd's search path. It is not run.
+    async fn has_program(&self, program: &str) -> Outcome<bool>;
     /// What a program on systemd's search path prints for `--version`, or `None` if it is not installed.
     async fn version_of(&self, program: &str) -> Outcome<Option<String>>;
     /// The CNI versions that a plugin speaks, or `None` if it is not installed.

@@ -120,6 +120,9 @@ pub async fn host(port: &dyn Host) {
     assert!(port.swaps().await == Ok(Vec::new()) && port.swap_off("/no-such").await.is_err());
     assert_eq!(port.version_of("kubelet").await.unwrap().unwrap().trim(), "Kubernetes v1.34.3");
     assert!(port.cni_versions("/opt/cni/bin/bridge").await.unwrap().unwrap().contains(&"1.0.0".into()));
+    for (program, exists) in [("kubelet", true), ("/opt/cni/bin/loopback", true), ("no-such", false), ("/opt", false)] {
+        assert_eq!(port.has_program(program).await, Ok(exists), "{program}");
+    }
     assert_eq!((port.version_of("no-such").await, port.cni_versions("/no-such").await), (Ok(None), Ok(None)));
     let range = "198.51.100.0/24".parse().unwrap();
     assert_eq!(port.keeps_sources(range).await, Ok(false));

@@ -202,6 +202,11 @@ impl Host for SimPorts {
         .await
     }
 
+    async fn has_program(&self, program: &str) -> Outcome<bool> {
+        let has = |it: &mut Machine| Ok(it.programs.contains_key(program) || it.plugins.contains_key(program));
+        self.local("host:GetProgram", program, has).await
+    }
+
     async fn version_of(&self, program: &str) -> Outcome<Option<String>> {
         self.local("host:GetVersion", program, |machine| Ok(machine.programs.get(program).cloned())).await
     }

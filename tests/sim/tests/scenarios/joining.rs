@@ -10,6 +10,8 @@ scenarios!(
     api_server_cannot_be_reached,
     cluster_was_rebuilt,
     kubelet_is_newer_than_the_api_server,
+    skew_is_named_without_a_node,
+    kubelet_is_run_only_when_it_fails,
     credentials_are_deleted,
     certificate_expires_while_off,
     node_is_deleted,
@@ -75,6 +77,19 @@ async fn kubelet_is_newer_than_the_api_server(world: World) {
     node.names(Code::VersionSkew, &["kubelet 1.34.3 is newer than the API server, 1.33.4"]).await;
     world.with(|state| state.cluster.version = "v1.34.0".into());
     node.converges().await;
+}
+
+async fn skew_is_named_without_a_node(world: World) {
+    world.with(|state| (state.cluster.version, state.cluster.approves_certificates) = ("v1.33.4".into(), false));
+    world.worker().names(Code::VersionSkew, &["kubelet 1.34.3 is newer than the API server, 1.33.4"]).await;
+}
+
+async fn kubelet_is_run_only_when_it_fails(world: World) {
+    world.cloud(|cloud| _ = cloud.faults.refuse("host:GetVersion", 500, "", "Exec format error").on("kubelet"));
+    world.worker().converges().await;
+    assert_eq!(world.cloud(|cloud| cloud.faults.hits), 0);
+    give_workers(&world, example::BAD_FLAG);
+    world.worker().comes_to_name(Code::HostError, &["Exec format error", "for another CPU"]).await;
 }
 
 async fn credentials_are_deleted(world: World) {
