@@ -9,7 +9,7 @@ impl Seconds {
         self.0.sort_by(f64::total_cmp);
     }
 
-    fn median(&self) -> f64 {
+    pub fn median(&self) -> f64 {
         let at = |index: usize| self.0.get(index).copied().unwrap_or(f64::NAN);
         at(self.0.len().saturating_sub(1) / 2).midpoint(at(self.0.len() / 2))
     }

@@ -1,5 +1,6 @@
 //! A worker joins: by the agent, by `kubeadm join`, and from finished files.
 
+use super::cpu::{Reading, Shares};
 use super::figures::Seconds;
 use super::{booted, copy_of};
 use crate::guest::{Guest, Launch, PATIENCE};
@@ -27,9 +28,8 @@ fn kubeadm() -> String {
     join_script(example::TOKEN, &format!("{GATEWAY}:6443"))
 }
 
-/// From `begin` until the API server has a Ready Node, of which there was none.
+/// From `begin` until the API server has a Ready Node. There must be none before.
 fn time_to_ready<T>(lab: &Lab, begin: impl FnOnce() -> Result<T>) -> Result<(f64, T)> {
-    lab.kubectl("delete nodes --all").text()?;
     let mut watch = lab.kubectl(&format!("get nodes --watch --no-headers --request-timeout {PATIENCE}s"));
     let mut watch = Daemon(watch.stdout(Stdio::piped()).spawn()?);
     let lines = BufReader::new(watch.0.stdout.take().context("no pipe")?).lines();
@@ -38,43 +38,55 @@ fn time_to_ready<T>(lab: &Lab, begin: impl FnOnce() -> Result<T>) -> Result<(f64
     Ok((started.elapsed().as_secs_f64(), begun))
 }
 
+#[derive(Default)]
+struct Side {
+    seconds: Seconds,
+    cpu: Shares,
+}
+
 /// Every run starts from one snapshot of a booted guest.
 pub fn from_bootstrap(lab: &Lab, rounds: u8) -> Result<()> {
     let mut guest = booted(lab, Launch { can_be_saved: true, ..Launch::from_image("nodes", 'a') })?;
     guest.save(lab)?;
-    let run = |guest: &mut Guest, script: &str| {
+    let run = |guest: &mut Guest, side: &mut Side, script: &str| {
         guest.cut_power()?;
         guest.restore(lab)?;
         guest.sh(&format!("cat > /run/begin <<'SCRIPT'\n{script}\nSCRIPT"))?;
-        time_to_ready(lab, || guest.sh("bash -e /run/begin &> /dev/console &")).map(|(seconds, _)| seconds)
+        lab.kubectl("delete nodes --all").text()?;
+        let before = Reading::take(guest)?;
+        side.seconds.add(time_to_ready(lab, || guest.sh("bash -e /run/begin &> /dev/console &"))?.0);
+        Reading::take(guest).map(|after| side.cpu.add(&before, &after))
     };
-    let run_agent = |guest: &mut Guest, config: String, name: &str| {
+    let run_agent = |guest: &mut Guest, side: &mut Side, config: String, name: &str| {
         lab.cloud.lock().store("cluster.toml", config);
-        let seconds = run(guest, "systemctl start --no-block bootstrap-agent")?;
+        run(guest, side, "systemctl start --no-block bootstrap-agent")?;
         guest.converges()?;
-        let profile = guest.sh("agent status --timings; ps -eo cputime,comm --sort -cputime | sed 9q
+        let profile = guest.sh("agent status --timings
             journalctl -o short-monotonic -u bootstrap-agent -u containerd -u kubelet")?;
-        std::fs::write(lab.place.path(name), profile)?;
-        anyhow::Ok(seconds)
+        anyhow::Ok(std::fs::write(lab.place.path(name), profile)?)
     };
-    let [mut agent, mut by_kubeadm, mut floor, mut bridge]: [Seconds; 4] = Default::default();
+    let [mut agent, mut by_kubeadm, mut floor, mut bridge]: [Side; 4] = Default::default();
     for _ in 0..rounds {
-        agent.add(run_agent(&mut guest, with_fixed_network(), "profile.txt")?);
+        run_agent(&mut guest, &mut agent, with_fixed_network(), "profile.txt")?;
         let files = copy_of(&guest, FINISHED_FILES)?;
-        floor.add(run(&mut guest, &format!("{files}\n{START_AT_ONCE}"))?);
-        by_kubeadm.add(run(&mut guest, &kubeadm())?);
-        bridge.add(run_agent(&mut guest, example::CONFIG.into(), "profile-bridge.txt")?);
+        run(&mut guest, &mut floor, &format!("{files}\n{START_AT_ONCE}"))?;
+        run(&mut guest, &mut by_kubeadm, &kubeadm())?;
+        run_agent(&mut guest, &mut bridge, example::CONFIG.into(), "profile-bridge.txt")?;
     }
-    agent.print("The agent");
-    by_kubeadm.print_beside("kubeadm join", &agent, 0.8);
-    floor.print_beside("Finished files", &agent, 1.1);
-    bridge.print("The agent, awaiting its pod CIDR");
+    agent.seconds.print("The agent");
+    agent.cpu.print();
+    by_kubeadm.seconds.print_beside("kubeadm join", &agent.seconds, 0.8);
+    by_kubeadm.cpu.print();
+    floor.seconds.print_beside("Finished files", &agent.seconds, 1.1);
+    floor.cpu.print();
+    bridge.seconds.print("The agent, awaiting its pod CIDR");
     Ok(())
 }
 
 pub fn from_power_on(lab: &Lab, rounds: u8) -> Result<()> {
     lab.cloud.lock().store("cluster.toml", with_fixed_network());
     let run = |launch: Launch| {
+        lab.kubectl("delete nodes --all").text()?;
         let (seconds, mut guest) = time_to_ready(lab, || Guest::launch(lab, launch))?;
         guest.terminate(lab).map(|()| seconds)
     };

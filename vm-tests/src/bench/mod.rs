@@ -1,6 +1,7 @@
 //! `cargo lab bench`: the release build beside what it replaces, in the same image. The sides take turns.
 
 mod at_rest;
+mod cpu;
 mod figures;
 mod joining;
 mod member;
