@@ -20,6 +20,7 @@ scenarios!(
     change_succeeds_and_its_reply_is_lost,
     resolver_is_down,
     record_is_deleted,
+    record_of_the_first_release_is_believed,
 );
 
 fn zone<T>(world: &World, change: impl FnOnce(&mut HostedZone) -> T) -> T {
@@ -202,4 +203,23 @@ async fn record_is_deleted(world: World) {
     zone(&world, |zone| zone.remove(&name, "A"));
     sleep(secs(180)).await;
     assert_eq!(zone(&world, |zone| zone.listed(&name, "A")), [node.address()]);
+}
+
+async fn record_of_the_first_release_is_believed(world: World) {
+    world.cloud(|cloud| cloud.store("cluster.toml", example::with_node_records(example::CONFIG)));
+    let mut node = world.worker();
+    node.converges().await;
+    let (id, address) = (node.id.clone(), node.address());
+    let record = serde_json::json!({ "zone": "Z0LAB00000001", "records": [{
+        "name": example::record(&format!("{id}.nodes")),
+        "addresses": [address],
+        "ttl": 60,
+        "mark": format!("\"heritage=bootstrap-agent,format=1,cluster=demo.example.com,owner=instance/{id}\""),
+    }] });
+    let kept = serde_json::json!({ "format": 1, "instance_id": id, "record": record });
+    node.machine(|machine| machine.write(&format!("{}/dns.json", paths::STATE), &kept.to_string()));
+    world.cloud(|cloud| cloud.faults.calls.clear());
+    node.restart_agent();
+    node.converges().await;
+    assert_eq!(world.cloud(|cloud| cloud.faults.count("route53:")), 0);
 }
