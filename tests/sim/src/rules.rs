@@ -191,9 +191,10 @@ impl State {
         let is_launch = scaling.is_some_and(|it| it.target == "InService" && it.hook == Some(hook));
         let machine = &self.machines[instance];
         let only_holds = machine.agent.board.node().is_some_and(|node| node.etcd.is_some() && !node.is_member());
-        let has_quorum = machine.pods.values().any(|pod| pod.etcd.is_some());
+        // A load balancer takes an API server only after the hook, so its Node cannot be waited for.
+        let serves = machine.runs(crate::machine::API_SERVER) || machine.pods.values().any(|pod| pod.etcd.is_some());
         let does_as_nodeup = self.kops.is_some() && machine.is_up("kubelet.service");
-        let boasts = is_launch && !machine.was_verified && !only_holds && !has_quorum && !does_as_nodeup;
+        let boasts = is_launch && !machine.was_verified && !only_holds && !serves && !does_as_nodeup;
         self.forbid(Rule::ReadyMeansVerified, boasts, || format!("{instance} completed its hook, and never worked"));
     }
 
