@@ -153,7 +153,10 @@ pub(super) fn wire(it: &mut Engine, boot_config: &str) {
     it.add(TokensPhase, from!(node if node.control_plane.is_some(), admin, addons => after(addons.get()?, (node, admin.get()?))));
     it.add(ForwardPhase::default(), from!(node if !node.routed_pods.is_empty() => node));
     it.add(RoutesPhase::default(), from!(node if node.tends_nodes() && !node.routed_pods.is_empty(), admin => (node, admin.get()?)));
-    it.add(CleanupPhase::default(), from!(node if node.control_plane.is_some(), admin => (node, admin.get()?)));
+    it.add(CleanupPhase::default(), from!(node if node.control_plane.is_some(), admin, api_names => {
+        let is_published = node.has_api_names() && api_names.get().is_ok();
+        (node, admin.get()?, is_published)
+    }));
     it.add(BackupsPhase, from!(node if node.is_member(), etcd => (needed(node.backups().cloned())?, node, etcd.get()?)));
     it.add(VersionsPhase, from!(node if node.control_plane.is_some(), admin, addons => (node, admin.get()?, addons.get()?)));
 

@@ -43,11 +43,13 @@ impl fmt::Display for Act {
     }
 }
 
-type Input = (Arc<Node>, ApiAccess);
+/// With whether this node is in the API's names. Until then a dead address may be their last, and resolvers would cache
+/// a name without one as missing.
+type Input = (Arc<Node>, ApiAccess, bool);
 
 impl CleanupPhase {
     async fn api_sets(&mut self, ports: &Ports, node: &Node) -> Result<Vec<OwnedSet>, Finding> {
-        let Some(dns) = node.dns.as_ref().filter(|_| node.has_api_names()) else { return Ok(Vec::new()) };
+        let Some(dns) = &node.dns else { return Ok(Vec::new()) };
         if let Some((sets, _)) = self.listed.as_ref().filter(|(_, at)| at.elapsed() < LIST_NAMES_EVERY) {
             return Ok(sets.clone());
         }
@@ -87,11 +89,11 @@ impl Phase for CleanupPhase {
     type Act = Act;
     type Out = ();
 
-    async fn observe(&mut self, ports: &Ports, (node, admin): &Input) -> Result<Vec<Act>, Finding> {
+    async fn observe(&mut self, ports: &Ports, (node, admin, is_published): &Input) -> Result<Vec<Act>, Finding> {
         let mut silent =
             if node.tends_nodes() { api::nodes(ports, admin, &node.instance.region).await? } else { Vec::new() };
         silent.retain(|listed| !listed.is_ready);
-        let sets = self.api_sets(ports, node).await;
+        let sets = if *is_published { self.api_sets(ports, node).await } else { Ok(Vec::new()) };
         let instance_of = |owner: &str| owner.strip_prefix("instance/")?.parse::<InstanceId>().ok();
         let owners = sets.iter().flatten().filter_map(|(_, _, owner)| instance_of(owner));
         let gone =
@@ -117,7 +119,7 @@ impl Phase for CleanupPhase {
         if owed.is_empty() { Next::Ready((), "nothing is left over".into()) } else { Next::Do(owed.clone()) }
     }
 
-    async fn apply(&mut self, ports: &Ports, (node, admin): &Input, act: &Act) -> Result<(), Finding> {
+    async fn apply(&mut self, ports: &Ports, (node, admin, _): &Input, act: &Act) -> Result<(), Finding> {
         match act {
             Act::DeleteNode(Listed { name, uid, .. }) => {
                 // A new instance may have taken the name since.

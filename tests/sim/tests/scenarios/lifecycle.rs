@@ -16,6 +16,8 @@ scenarios!(
     hook_is_misspelt,
     route_53_is_down_while_leaving,
     last_api_address_stays,
+    api_servers_leave_together,
+    dead_api_address_stays_until_a_live_one_is_served,
     volume_cannot_be_released,
     detach_is_lost_while_leaving,
     volume_arrives_while_leaving,
@@ -224,6 +226,34 @@ async fn last_api_address_stays(world: World) {
     node.leave().await.unwrap();
     node.until(secs(20), "the release", |_| held_by(&world, &node) == 0).await;
     assert_eq!(api_addresses(&world), [node.address()]);
+}
+
+/// Each lists the name before any has changed it.
+async fn api_servers_leave_together(world: World) {
+    let nodes = hooked_control_planes(&world, example::CONFIG).await;
+    let slow = Effect::Stall { after_effect: false, time: secs(7) };
+    world.cloud(|cloud| _ = cloud.faults.inject("route53:Change", slow).times(nodes.len()));
+    nodes.iter().for_each(|node| node.scale("Terminated", Some("leave")));
+    for node in &nodes {
+        node.reaches("Terminated", secs(60)).await;
+    }
+    assert!(!api_addresses(&world).is_empty());
+}
+
+async fn dead_api_address_stays_until_a_live_one_is_served(world: World) {
+    world.manage(&example::with_dedicated_etcd()).await;
+    let members = ['a', 'b', 'c'].map(|zone| world.launch("etcd", zone));
+    let old = world.launch("control-plane", 'a');
+    all_converge(&members).await;
+    old.converges().await;
+    let dead = old.address();
+    old.terminate();
+    let new = world.launch("control-plane", 'a');
+    world.cloud(|cloud| cloud.route53.sync_delay = secs(300));
+    sleep(secs(290)).await;
+    assert!(api_addresses(&world).contains(&dead));
+    new.until(secs(600), "the change of address", |_| !api_addresses(&world).contains(&dead)).await;
+    assert_eq!(api_addresses(&world), [new.address()]);
 }
 
 async fn volume_cannot_be_released(world: World) {

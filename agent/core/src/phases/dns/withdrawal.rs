@@ -60,14 +60,19 @@ impl Withdrawal {
         };
         let sets = ports.route53.records(region, zone, &wanted.name).await?;
         let is_last = wanted.shared && sets.iter().all(|set| is_ours(set) || set.multivalue.is_none());
-        match Vec::from_iter(sets.into_iter().filter(is_ours).map(Change::Delete)) {
-            none if none.is_empty() || is_last => Ok(()),
-            changes => {
-                // A full disk must not keep a dead address in a name. DNS then shows the loss, only later.
-                if wanted.shared { doubt::<API_NAMES>(ports, id).await } else { doubt::<OWN_NAMES>(ports, id).await }
-                    .ok();
-                ports.route53.change(region, zone, &changes).await.map(drop)
-            }
+        let ours = Vec::from_iter(sets.into_iter().filter(is_ours));
+        if ours.is_empty() || is_last {
+            return Ok(());
         }
+        // A full disk must not keep a dead address in a name. DNS then shows the loss, only later.
+        if wanted.shared { doubt::<API_NAMES>(ports, id).await } else { doubt::<OWN_NAMES>(ports, id).await }.ok();
+        ports.route53.change(region, zone, &Vec::from_iter(ours.iter().cloned().map(Change::Delete))).await?;
+        // Servers that leave together each count on another's address.
+        if wanted.shared
+            && ports.route53.records(region, zone, &wanted.name).await?.iter().all(|it| it.multivalue.is_none())
+        {
+            ports.route53.change(region, zone, &Vec::from_iter(ours.into_iter().map(Change::Create))).await?;
+        }
+        Ok(())
     }
 }

@@ -52,5 +52,7 @@ pub const BUGS: &[Bug] = &[
     bug("complete-the-hook-at-once", "phases/hooks.rs", "«!is_done(self.board.state(*phase))»", "false"),
     bug("join-from-the-warm-pool", "phases/lifecycle.rs", "«state.starts_with(\"Warmed:\")»", "false"),
     bug("use-an-unverified-download", "phases/binaries.rs", "Ok(hash) if «*hash == *binary.sha256»", "true"),
+    bug("clean-out-the-last-api-address", "phases/cleanup.rs", "if «*is_published» {", "true"),
+    bug("leave-together-and-empty-the-name", "phases/dns/withdrawal.rs", "«ports.route53.records(region, zone, &wanted.name).await?.iter().all(|it| it.multivalue.is_none())»", "false"),
     bug("leave-blank-credentials", "phases/kubelet.rs", "«service.unit.state.process.is_none()»", "false"),
 ];
