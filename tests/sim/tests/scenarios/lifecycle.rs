@@ -228,12 +228,14 @@ async fn last_api_address_stays(world: World) {
     assert_eq!(api_addresses(&world), [node.address()]);
 }
 
-/// Each lists the name before any has changed it.
+/// Each lists the name before any has changed it. The changes are apart, or Route 53 would refuse all but one.
 async fn api_servers_leave_together(world: World) {
     let nodes = hooked_control_planes(&world, example::CONFIG).await;
-    let slow = Effect::Stall { after_effect: false, time: secs(7) };
-    world.cloud(|cloud| _ = cloud.faults.inject("route53:Change", slow).times(nodes.len()));
-    nodes.iter().for_each(|node| node.scale("Terminated", Some("leave")));
+    for (node, delay) in nodes.iter().zip([6, 8, 10]) {
+        let slow = Effect::Stall { after_effect: false, time: secs(delay) };
+        world.cloud(|cloud| _ = cloud.faults.inject("route53:Change", slow).by(&node.id).once());
+        node.scale("Terminated", Some("leave"));
+    }
     for node in &nodes {
         node.reaches("Terminated", secs(60)).await;
     }
