@@ -9,7 +9,8 @@ use agent_sim::example;
 use anyhow::{Context, Result};
 use std::time::{Duration, Instant};
 
-const PASSES: f64 = 10_000.0;
+const PASSES_BETWEEN_READINGS: f64 = 2_500.0;
+const READINGS: usize = 10;
 const QUIET: Duration = Duration::from_secs(180);
 const PROCESS: &str = "/proc/$(systemctl show --value -p MainPID bootstrap-agent)";
 
@@ -29,7 +30,7 @@ fn cpu_seconds(guest: &Guest) -> Result<f64> {
 }
 
 /// The end of a pause makes every phase look again.
-fn hurry(guest: &Guest, count: f64) -> Result<f64> {
+fn hurry(guest: &Guest, count: f64) -> Result<()> {
     let passes = || guest.status().map(|status| status.phases.iter().map(|it| it.passes as f64).sum::<f64>());
     let first = passes()?;
     while passes()? - first < count {
@@ -37,7 +38,7 @@ fn hurry(guest: &Guest, count: f64) -> Result<f64> {
         guest.ask_agent("POST /v1/resume")?;
         std::thread::sleep(Duration::from_millis(300));
     }
-    Ok(passes()? - first)
+    Ok(())
 }
 
 /// How many times slower the guest runs the agent's own code than the host does.
@@ -73,11 +74,13 @@ pub fn measure(lab: &Lab) -> Result<()> {
         &format!("about {:.3}%, as `agent check` is {slowdown:.0} times faster", share / slowdown),
     );
 
-    // The heap has its working size only after a while.
-    hurry(&guest, PASSES / 10.0)?;
-    let before = megabytes(&guest, "RssAnon")?;
-    let (passes, after) = (hurry(&guest, PASSES)?, megabytes(&guest, "RssAnon")?);
-    row(&format!("Heap and stacks over {passes} passes"), &format!("from {before:.2} to {after:.2} MB"));
+    // A leak climbs at every reading. A heap that is finding its working size levels off.
+    let mut readings = vec![format!("{:.2}", megabytes(&guest, "RssAnon")?)];
+    for _ in 0..READINGS {
+        hurry(&guest, PASSES_BETWEEN_READINGS)?;
+        readings.push(format!("{:.2}", megabytes(&guest, "RssAnon")?));
+    }
+    row(&format!("Heap and stacks, each {PASSES_BETWEEN_READINGS} passes"), &format!("{} MB", readings.join(", ")));
     let peak = megabytes(&guest, "VmHWM")?;
     row("Peak resident memory", &format!("{peak:.1} MB; {}", verdict(peak, 25.0, " MB")));
     Ok(())
