@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use std::time::{Duration, Instant};
 
 const PASSES_BETWEEN_READINGS: f64 = 2_500.0;
-const READINGS: usize = 10;
+const READINGS: u8 = 10;
 const QUIET: Duration = Duration::from_secs(180);
 const PROCESS: &str = "/proc/$(systemctl show --value -p MainPID bootstrap-agent)";
 
@@ -19,8 +19,12 @@ fn number(guest: &Guest, script: &str) -> Result<f64> {
     text.parse().context(text)
 }
 
+fn status_field(guest: &Guest, field: &str) -> Result<f64> {
+    number(guest, &format!("awk '/^{field}:/ {{ print $2 }}' {PROCESS}/status"))
+}
+
 fn megabytes(guest: &Guest, field: &str) -> Result<f64> {
-    Ok(number(guest, &format!("awk '/^{field}:/ {{ print $2 }}' {PROCESS}/status"))? * 1024.0 / 1e6)
+    Ok(status_field(guest, field)? * 1024.0 / 1e6)
 }
 
 /// Of all its threads and children.
@@ -74,13 +78,16 @@ pub fn measure(lab: &Lab) -> Result<()> {
         &format!("about {:.3}%, as `agent check` is {slowdown:.0} times faster", share / slowdown),
     );
 
-    // A leak climbs at every reading. A heap that is finding its working size levels off.
-    let mut readings = vec![format!("{:.2}", megabytes(&guest, "RssAnon")?)];
-    for _ in 0..READINGS {
-        hurry(&guest, PASSES_BETWEEN_READINGS)?;
-        readings.push(format!("{:.2}", megabytes(&guest, "RssAnon")?));
+    // A leak climbs at every reading. A new thread's stack is a step, so the threads are counted too.
+    for reading in 0..=READINGS {
+        if reading > 0 {
+            hurry(&guest, PASSES_BETWEEN_READINGS)?;
+        }
+        row(
+            &format!("Heap and stacks after {} passes", f64::from(reading) * PASSES_BETWEEN_READINGS),
+            &format!("{:.3} MB, {} threads", megabytes(&guest, "RssAnon")?, status_field(&guest, "Threads")?),
+        );
     }
-    row(&format!("Heap and stacks, each {PASSES_BETWEEN_READINGS} passes"), &format!("{} MB", readings.join(", ")));
     let peak = megabytes(&guest, "VmHWM")?;
     row("Peak resident memory", &format!("{peak:.1} MB; {}", verdict(peak, 25.0, " MB")));
     Ok(())
