@@ -78,3 +78,8 @@ impl Sysctls {
         state::save(ports, instance, &known).await
     }
 }
+
+#[test]
+fn released_state_opens_whole() {
+    state::assert_fixtures_open_whole::<Sysctls>();
+}

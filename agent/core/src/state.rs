@@ -57,3 +57,25 @@ pub async fn save<R: Record>(ports: &Ports, instance: &InstanceId, record: &R) -
     let bytes = serde_json::to_vec_pretty(&envelope).map_err(unreadable::<R>)?;
     Ok(ports.files.write(&path::<R>(), &Content::private(bytes)).await?)
 }
+
+/// Reads each release's fixtures of a record, and fails if writing one back would lose or change anything in it.
+#[cfg(test)]
+pub(crate) fn assert_fixtures_open_whole<R: Record>() {
+    use std::fs;
+    let folders =
+        |path: std::path::PathBuf| fs::read_dir(path).into_iter().flatten().map(|entry| entry.unwrap().path());
+    let releases = folders(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/stored").into());
+    let nodes = releases.flat_map(|release| folders(release.join("state")));
+    let fixtures: Vec<_> = nodes.map(|node| node.join(R::FILE)).filter(|path| path.exists()).collect();
+    assert!(!fixtures.is_empty(), "there is no fixture of {}", R::FILE);
+    for fixture in fixtures {
+        let envelope: Envelope = serde_json::from_slice(&fs::read(&fixture).unwrap()).unwrap();
+        assert_eq!(envelope.format, FORMAT, "{fixture:?}");
+        let record: R = serde_json::from_value(envelope.record.clone()).unwrap();
+        let written_back = serde_json::to_value(record).unwrap();
+        // Fields may have been added since, so the fixture only has to be a part of what is written.
+        let mut with_fixture = written_back.clone();
+        crate::render::merge(&mut with_fixture, envelope.record);
+        assert_eq!(written_back, with_fixture, "{fixture:?}");
+    }
+}

@@ -28,6 +28,17 @@ pub fn node_config(more: &str) -> String {
     format!("apiVersion: node.eks.aws/v1alpha1\nkind: NodeConfig\nspec:\n  cluster: {cluster}\n  {more}\n")
 }
 
+/// A config for the group `nodes`, whose table `more` continues.
+pub fn cluster_toml(more: &str) -> String {
+    format!(
+        "version = 1\ncni.mode = 'daemonset'\neks = {{ name = '{NAME}', certificate_authority = '{}' }}\n\
+         [cluster]\nname = 'demo.example.com'\nkubernetes_version = '1.34.3'\n\
+         api_endpoint = 'https://a1.eks.example.com'\nservice_cidr = '10.100.0.0/16'\n\
+         [groups.nodes]\nrole = 'worker'\n{more}",
+        ca()
+    )
+}
+
 impl Cloud {
     /// The part of AmazonEKSWorkerNodePolicy that the agent uses.
     pub fn give_eks_role(&mut self) {
@@ -45,6 +56,17 @@ impl World {
         });
         let node = self.launch_with("eks-nodes", 'a', user_data);
         node.machine(|machine| [ADD_ONS_CONFIG, ECR_PROVIDER[0]].iter().for_each(|path| machine.write(path, "{}")));
+        node
+    }
+
+    /// It has the role that `agent iam-policy` prints for `config`.
+    pub fn eks_worker_by_cluster_toml(&self, config: &str) -> Instance {
+        self.cloud(|cloud| {
+            cloud.objects.clear();
+            cloud.store("cluster.toml", config);
+        });
+        let node = self.eks_worker(crate::example::user_data("nodes"));
+        self.cloud(|cloud| cloud.instances.get_mut(&node.id).unwrap().group = "nodes".into());
         node
     }
 }

@@ -199,3 +199,8 @@ impl Phase for AttachPhase {
         }
     }
 }
+
+#[test]
+fn released_state_opens_whole() {
+    state::assert_fixtures_open_whole::<Chosen>();
+}

@@ -223,3 +223,8 @@ impl Phase for BinariesPhase {
         Duration::from_secs(60)
     }
 }
+
+#[test]
+fn released_state_opens_whole() {
+    state::assert_fixtures_open_whole::<Links>();
+}

@@ -192,3 +192,8 @@ impl Phase for ApiPhase {
         Duration::from_secs(15)
     }
 }
+
+#[test]
+fn released_state_opens_whole() {
+    state::assert_fixtures_open_whole::<Made>();
+}

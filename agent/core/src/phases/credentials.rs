@@ -139,3 +139,8 @@ impl Phase for CredentialsPhase {
         Some(held.clone())
     }
 }
+
+#[test]
+fn released_state_opens_whole() {
+    state::assert_fixtures_open_whole::<Enrolled>();
+}

@@ -200,3 +200,8 @@ impl Phase for ExtrasPhase {
         seen.installing(node).0.is_empty().then(|| first.all(was_started))
     }
 }
+
+#[test]
+fn released_state_opens_whole() {
+    state::assert_fixtures_open_whole::<Made>();
+}

@@ -153,3 +153,8 @@ impl Phase for MembersPhase {
         Duration::from_secs(if self.is_changing { 5 } else { 20 })
     }
 }
+
+#[test]
+fn released_state_opens_whole() {
+    state::assert_fixtures_open_whole::<Kept>();
+}

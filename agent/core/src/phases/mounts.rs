@@ -166,3 +166,8 @@ impl Phase for MountsPhase {
         Some(())
     }
 }
+
+#[test]
+fn released_state_opens_whole() {
+    state::assert_fixtures_open_whole::<Used>();
+}

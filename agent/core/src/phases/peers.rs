@@ -182,3 +182,8 @@ impl Phase for PeersPhase {
         Duration::from_secs(if self.is_complete { 10 } else { 3 })
     }
 }
+
+#[test]
+fn released_state_opens_whole() {
+    state::assert_fixtures_open_whole::<Addresses>();
+}

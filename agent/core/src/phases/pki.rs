@@ -245,3 +245,8 @@ impl Phase for PkiPhase {
         matches!(act, Act::Issue(issue) if issue.is_renewal())
     }
 }
+
+#[test]
+fn released_state_opens_whole() {
+    state::assert_fixtures_open_whole::<Kept>();
+}

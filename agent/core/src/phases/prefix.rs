@@ -86,3 +86,8 @@ impl Phase for PrefixPhase {
         Duration::from_secs(300)
     }
 }
+
+#[test]
+fn released_state_opens_whole() {
+    state::assert_fixtures_open_whole::<Asked>();
+}

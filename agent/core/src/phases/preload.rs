@@ -96,3 +96,8 @@ impl Phase for PreloadPhase {
         Duration::from_secs(120)
     }
 }
+
+#[test]
+fn released_state_opens_whole() {
+    state::assert_fixtures_open_whole::<Imported>();
+}

@@ -76,17 +76,8 @@ async fn files_are_merged_over_the_user_data(world: World) {
 }
 
 async fn a_cluster_toml_names_the_cluster(world: World) {
-    let config = format!(
-        "version = 1\ncni.mode = 'daemonset'\neks = {{ name = '{}', certificate_authority = '{}' }}\n\
-         [cluster]\nname = 'demo.example.com'\nkubernetes_version = '1.34.3'\napi_endpoint = 'https://a1.eks.example.com'\n\
-         service_cidr = '10.100.0.0/16'\n[groups.nodes]\nrole = 'worker'\nlabels.team = 'a'\ntaints = ['x:NoSchedule']\n\
-         files.'/etc/hello' = {{ content = 'hello' }}\n",
-        eks::NAME,
-        eks::ca()
-    );
-    world.cloud(|cloud| (cloud.objects.clear(), cloud.store("cluster.toml", config)));
-    let node = world.eks_worker(example::user_data("nodes"));
-    world.cloud(|cloud| cloud.instances.get_mut(&node.id).unwrap().group = "nodes".into());
+    let group = "labels.team = 'a'\ntaints = ['x:NoSchedule']\nfiles.'/etc/hello' = { content = 'hello' }\n";
+    let node = world.eks_worker_by_cluster_toml(&eks::cluster_toml(group));
     node.converges().await;
     let text = |path| node.machine(|machine| machine.text(path)).unwrap();
     assert_eq!(text("/etc/hello"), "hello");

@@ -50,6 +50,7 @@ mod lifecycle;
 mod mangled;
 mod membership;
 mod prelude;
+mod released;
 mod reporting;
 mod resetting;
 mod saved_files;
@@ -86,6 +87,7 @@ fn every_code_in_the_catalogue_is_raised_and_cleared() {
         doctor::ALL,
         host::ALL,
         joining::ALL,
+        released::ALL,
         reporting::ALL,
         slots::ALL,
     ];

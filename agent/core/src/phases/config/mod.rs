@@ -294,3 +294,8 @@ impl Phase for ConfigPhase {
         self.rest
     }
 }
+
+#[test]
+fn released_state_opens_whole() {
+    state::assert_fixtures_open_whole::<Kept>();
+}

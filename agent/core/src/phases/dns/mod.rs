@@ -315,3 +315,9 @@ impl<const API: bool> Phase for DnsPhase<API> {
         Duration::from_secs(60)
     }
 }
+
+#[test]
+fn released_state_opens_whole() {
+    state::assert_fixtures_open_whole::<Kept<OWN_NAMES>>();
+    state::assert_fixtures_open_whole::<Kept<API_NAMES>>();
+}

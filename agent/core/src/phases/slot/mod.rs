@@ -224,3 +224,8 @@ pub async fn unmount(ports: &Ports, node: &Node, path: &str) -> Result<(), Findi
     let in_use = |fault| Finding::new(Code::MountInTheWay, format!("{path} cannot be unmounted")).with_fault(&fault);
     ports.disks.unmount(path).await.map_err(in_use)
 }
+
+#[test]
+fn released_state_opens_whole() {
+    state::assert_fixtures_open_whole::<Claim>();
+}

@@ -313,3 +313,8 @@ impl<const OF_ETCD: bool> Phase for VolumesPhase<OF_ETCD> {
         }
     }
 }
+
+#[test]
+fn released_state_opens_whole() {
+    state::assert_fixtures_open_whole::<KnownUsed>();
+}
