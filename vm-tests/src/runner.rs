@@ -67,7 +67,7 @@ pub fn test(cache: &Cache, selection: &Selection) -> Result<()> {
     };
     let mut work: Vec<(&dyn AnySuite, Vec<&str>)> = SUITES.iter().map(|suite| (*suite, chosen(*suite))).collect();
     for (suite, names) in &mut work {
-        if suite.name().starts_with("kops") && !names.is_empty() && !crate::kops::samples().exists() {
+        if suite.name().starts_with("kops") && !names.is_empty() && !crate::kops::has_samples() {
             println!("skipped {}: kOps' own test data is not beside the checkout", suite.name());
             names.clear();
         }

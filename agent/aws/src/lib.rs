@@ -165,12 +165,25 @@ impl Aws {
     }
 }
 
+/// kOps' variables for a state store that is not on S3 itself. EC2 and STS keep the instance's role.
+fn with_store_of_kops(s3: aws_sdk_s3::config::Builder) -> aws_sdk_s3::config::Builder {
+    let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
+    let [Some(endpoint), region, Some(access_key), Some(secret_key)] = agent_core::kops::S3_VARIABLES.map(variable)
+    else {
+        return s3;
+    };
+    let keys = aws_credential_types::Credentials::new(access_key, secret_key, None, None, "kOps");
+    let region = Region::new(region.unwrap_or("us-east-1".into()));
+    s3.endpoint_url(endpoint).use_dual_stack(false).force_path_style(true).region(region).credentials_provider(keys)
+}
+
 impl Clients {
     fn new(config: &SdkConfig) -> Self {
         let [s3_host, ec2_host, route53_host, scaling_host] = std::array::from_fn(|_| LastHost::default());
         // A custom endpoint seldom has a wildcard name for buckets.
         let custom = config.endpoint_url().is_some() || std::env::var_os("AWS_ENDPOINT_URL_S3").is_some();
         let s3 = aws_sdk_s3::config::Builder::from(config).force_path_style(custom).interceptor(s3_host.clone());
+        let s3 = with_store_of_kops(s3);
         let ec2 = aws_sdk_ec2::config::Builder::from(config).interceptor(ec2_host.clone());
         let route53 = aws_sdk_route53::config::Builder::from(config).interceptor(route53_host.clone());
         let scaling = aws_sdk_autoscaling::config::Builder::from(config).interceptor(scaling_host.clone());

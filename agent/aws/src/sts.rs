@@ -58,7 +58,13 @@ impl Sts for Aws {
         header: (&str, &str),
         now: SystemTime,
     ) -> Outcome<Vec<(String, Secret)>> {
-        let headers = [("content-type", "application/x-www-form-urlencoded; charset=utf-8"), header];
+        // kops-controller 1.28 and 1.29 compare the length with that of the body, before they call STS.
+        let length = CALLER_IDENTITY.len().to_string();
+        let headers = [
+            ("content-length", &*length),
+            ("content-type", "application/x-www-form-urlencoded; charset=utf-8"),
+            header,
+        ];
         let (url, body) = (format!("https://{}/", sts_host(region)), SignableBody::Bytes(CALLER_IDENTITY.as_bytes()));
         let request = SignableRequest::new("POST", url, headers.into_iter(), body).map_err(failed)?;
         let added = self.sign(region, request, SigningSettings::default(), now).await?;

@@ -1,5 +1,6 @@
 //! What nodeup and nodeadm find out about a machine before they write anything.
 
+use crate::config::PlainPath;
 use crate::names::Version;
 use crate::paths;
 use crate::ports::{Entry, Outcome, PackageManager, Ports};
@@ -8,6 +9,8 @@ use std::collections::BTreeSet;
 
 pub const NVIDIA_RUNTIME: &str = "/usr/bin/nvidia-container-runtime";
 pub const GVISOR_RUNTIME: &str = "/usr/bin/runsc";
+/// The snapshotter, and the program with which it unpacks.
+pub const SOCI_SNAPSHOTTER: [&str; 2] = ["/usr/bin/soci-snapshotter-grpc", "/usr/bin/unpigz"];
 /// Each in the order of preference. The first is where EKS' own images have it.
 pub const USUAL_RUNC: &str = "/usr/sbin/runc";
 /// In the order of systemd's search path.
@@ -32,6 +35,18 @@ pub struct MachineFacts {
     pub programs: BTreeSet<String>,
     pub private_dns_name: Option<String>,
     pub kubelet: Option<Version>,
+    /// The names that the metadata service gives the instance.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub host_names: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub login: Option<Login>,
+}
+
+/// The account with which people log in to the distribution's cloud image.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Login {
+    pub user_id: u32,
+    pub home: String,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,7 +54,10 @@ pub enum Distribution {
     /// These two with their major version.
     Debian(u32),
     Ubuntu(u32),
+    /// From 2023.
     AmazonLinux,
+    /// RHEL or one of its rebuilds, with its major version. Fedora's is above theirs, and it is like the newest.
+    RedHat(u32),
     #[default]
     Other,
 }
@@ -56,21 +74,27 @@ impl Distribution {
             "debian" => Self::Debian(version),
             "ubuntu" => Self::Ubuntu(if digits.len() == 4 { version / 100 } else { version }),
             "amzn" | "amazon" | "amazonlinux" | "al" if version >= 2023 => Self::AmazonLinux,
+            "rhel" | "rocky" | "centos" | "almalinux" | "fedora" => Self::RedHat(version),
             _ => Self::Other,
         }
+    }
+
+    /// Its kernel has no modules for iptables.
+    pub fn has_only_nftables(self) -> bool {
+        matches!(self, Self::RedHat(10..))
     }
 
     pub fn package_manager(self) -> Option<PackageManager> {
         match self {
             Self::Debian(_) | Self::Ubuntu(_) => Some(PackageManager::Apt),
-            Self::AmazonLinux => Some(PackageManager::Dnf),
+            Self::AmazonLinux | Self::RedHat(_) => Some(PackageManager::Dnf),
             Self::Other => None,
         }
     }
 }
 
 impl MachineFacts {
-    /// All but the last two, which only some configs need.
+    /// Those that every config needs, which are all up to `programs`.
     pub async fn read(ports: &Ports) -> Outcome<Self> {
         let text =
             async |path: &str| Outcome::Ok(ports.files.read(path).await?.map(|it| it.text()).unwrap_or_default());
@@ -87,7 +111,8 @@ impl MachineFacts {
             facts.has_nvidia_gpu |=
                 text(&format!("/sys/bus/pci/devices/{device}/vendor")).await?.trim() == NVIDIA_VENDOR;
         }
-        for path in [NVIDIA_RUNTIME, GVISOR_RUNTIME].into_iter().chain(RUNC).chain(ECR_PROVIDER) {
+        for path in [NVIDIA_RUNTIME, GVISOR_RUNTIME].into_iter().chain(SOCI_SNAPSHOTTER).chain(RUNC).chain(ECR_PROVIDER)
+        {
             facts.programs.extend((ports.downloads.entry(path).await? != Entry::Absent).then(|| path.into()));
         }
         Ok(facts)
@@ -95,5 +120,20 @@ impl MachineFacts {
 
     pub fn first_of<'a>(&self, paths: &[&'a str]) -> Option<&'a str> {
         paths.iter().copied().find(|path| self.programs.contains(*path))
+    }
+}
+
+impl Login {
+    const USUAL_NAMES: [&str; 5] = ["ubuntu", "admin", "ec2-user", "rocky", "centos"];
+
+    pub async fn find(ports: &Ports) -> Outcome<Option<Self>> {
+        let accounts = ports.files.read("/etc/passwd").await?.map(|file| file.text()).unwrap_or_default();
+        let login = |line: &str| match line.split(':').collect::<Vec<_>>()[..] {
+            [name, _, user_id, _, _, home, _] if Self::USUAL_NAMES.contains(&name) => {
+                Some(Self { user_id: user_id.parse().ok()?, home: home.parse::<PlainPath>().ok()?.to_string() })
+            }
+            _ => None,
+        };
+        Ok(accounts.lines().find_map(login))
     }
 }

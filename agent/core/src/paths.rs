@@ -9,6 +9,12 @@ pub const PAUSE: &str = "/run/bootstrap-agent/pause.json";
 pub const LEAVING: &str = "/run/bootstrap-agent/leaving";
 /// kOps' boot config, once its unit has handed this boot over to the agent.
 pub const HAND_OVER: &str = "/run/bootstrap-agent/kube_env.yaml";
+/// Where kOps keeps the variables for nodeup.
+pub const KOPS_ENVIRONMENT: &str = "/etc/sysconfig/kops-configuration";
+/// It exists once cloud-init has run the user data's scripts in this boot, or one of them has called `agent wait`.
+pub const SCRIPTS_DONE: &str = "/run/bootstrap-agent/scripts-done";
+/// nodeadm's drop-ins.
+pub const NODE_CONFIGS: &str = "/etc/eks/nodeadm.d";
 /// Manifests that must not outlast the boot. Links lead here.
 pub const FLEETING_PODS: &str = "/run/bootstrap-agent/manifests";
 /// A directory for each download.
@@ -55,4 +61,17 @@ pub const RESOLVED_UPSTREAMS: &str = "/run/systemd/resolve/resolv.conf";
 /// Where kOps mounts an etcd volume, and so where the agent does.
 pub fn mount_point(volume: &crate::names::VolumeId) -> String {
     format!("/mnt/master-{volume}")
+}
+
+/// The absolute path that `path` leads to from the root, with no `.`, `..` or empty part. Links are not followed.
+pub fn normalised(path: &str) -> String {
+    let mut parts = Vec::new();
+    for part in path.split('/') {
+        match part {
+            "" | "." => {}
+            ".." => _ = parts.pop(),
+            _ => parts.push(part),
+        }
+    }
+    format!("/{}", parts.join("/"))
 }

@@ -70,6 +70,12 @@ impl Host for LinuxHost {
         programs::kubeadm(words, scratch).await.map_err(|error| Fault::local("run", "kubeadm", error))
     }
 
+    async fn apply_channel(&self, program: &str, channel: &str, environment: &[(String, String)]) -> Outcome<()> {
+        programs::apply_channel(program, channel, environment)
+            .await
+            .map_err(|error| Fault::local("run", program, error))
+    }
+
     async fn run_in_image(&self, image: &str, directory: &str, words: &[String]) -> Outcome<()> {
         let id = match cri::image(CONTAINERD_SOCKET, image).await? {
             Some(id) => id,

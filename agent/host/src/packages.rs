@@ -35,7 +35,7 @@ async fn run(words: &str, names: &[String]) -> io::Result<()> {
 
 pub async fn install(manager: PackageManager, names: &[String]) -> io::Result<()> {
     if manager == PackageManager::Dnf {
-        return run("dnf install -y --", names).await;
+        return run("dnf install -y --setopt=install_weak_deps=False --", names).await;
     }
     // A power cut leaves dpkg interrupted, and one broken source fails the update. The installation says what matters.
     run("dpkg --force-confold --configure --pending", &[]).await.ok();

@@ -1,4 +1,4 @@
-//! kubeadm, ctr and iptables.
+//! kubeadm, ctr, iptables and kOps' channels.
 
 use crate::command;
 use agent_core::paths;
@@ -14,6 +14,17 @@ pub async fn kubeadm(words: &[&str], scratch: &str) -> io::Result<()> {
     let mut kubeadm = command::new("kubeadm")?;
     kubeadm.args(words).env("KUBEADM_INIT_DRYRUN_DIR", scratch);
     command::stdout(command::output_within(kubeadm, 240).await?).map(drop)
+}
+
+/// It is safe to kill: it notes an add-on as applied only once that is whole.
+pub async fn apply_channel(program: &str, channel: &str, environment: &[(String, String)]) -> io::Result<()> {
+    let mut channels = command::new(program)?;
+    channels.args(["apply", "channel", channel, "--v=4", "--yes"]).env("HOME", "/root");
+    // It reads the store in the same way as the agent.
+    let leads_to_store = |name: &str| name.starts_with("AWS_") || agent_core::kops::S3_VARIABLES.contains(&name);
+    channels.envs(std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(leads_to_store)));
+    channels.envs(environment.iter().cloned());
+    command::stdout(command::output_within(channels, 300).await?).map(drop)
 }
 
 fn ctr(socket: &str) -> io::Result<Command> {

@@ -36,3 +36,13 @@ async fn a_token_for_eks_is_signed_as_botocore_signs_it() -> Result<()> {
     }
     Ok(())
 }
+
+/// kops-controller 1.28 and 1.29 refuse a proof whose headers lack it.
+#[tokio::test]
+async fn a_proof_for_kops_gives_the_length_of_its_body() -> Result<()> {
+    let aws = Aws::at_in_session("http://127.0.0.1:1", KEYS[0], KEYS[1], Some(KEYS[2]));
+    let headers = aws.signed_headers("us-west-2", ("x-kops-request-sha", "abc"), UNIX_EPOCH).await?;
+    let length = headers.iter().find(|(name, _)| name == "content-length").map(|(_, value)| value.expose());
+    assert_eq!(length, Some("43"));
+    Ok(())
+}

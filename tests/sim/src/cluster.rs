@@ -107,7 +107,7 @@ impl Cluster {
         let body = match (request, path.strip_prefix("/api/v1/nodes/")) {
             (Request::Get, Some(name)) => self.nodes.get(name)?.json(name),
             (Request::Patch(patch), Some(name)) => {
-                self.nodes.get_mut(name)?.labels = patch["metadata"]["labels"].clone();
+                agent_core::render::merge(&mut self.nodes.get_mut(name)?.labels, patch["metadata"]["labels"].clone());
                 json!({})
             }
             (Request::Delete(only), Some(name))

@@ -31,6 +31,7 @@ pub enum Boot {
     Leaving,
     /// With packages, assets, a disk, a prefix and a hook.
     KopsWorker,
+    /// With protokube's job to do.
     KopsControlPlane,
     /// With an array.
     Eks,
@@ -121,7 +122,7 @@ impl Boot {
                 vec![node]
             }
             Self::KopsControlPlane => {
-                world.kops();
+                world.kops_with_protokube();
                 vec![world.kops_control_plane('a')]
             }
             Self::Eks => {

@@ -96,6 +96,15 @@ impl Machine {
         monitor.execute("block_resize", json!({ "node-name": node["node-name"], "size": bytes })).map(drop)
     }
 
+    /// A second network interface, on a network of its own where only QEMU's DHCP server answers.
+    pub fn plug_interface(&self, mac: &str) -> Result<()> {
+        let mut monitor = Monitor::connect(MONITORS[1] + self.number)?;
+        monitor.execute("netdev_add", json!({ "type": "user", "id": "second", "restrict": true }))?;
+        let bus = format!("port{}", hotplug::PORTS - 1);
+        let device = json!({ "driver": "virtio-net-pci", "netdev": "second", "bus": bus, "mac": mac, "romfile": "" });
+        monitor.execute("device_add", device).map(drop)
+    }
+
     /// Keeps its memory and its root disk. It does not run afterwards.
     pub fn save(&self, lab: &Lab) -> Result<()> {
         let mut monitor = Monitor::connect(MONITORS[1] + self.number)?;

@@ -193,6 +193,10 @@ impl Guest {
         self.machine.resize(volume, bytes)
     }
 
+    pub fn plug_interface(&self, mac: &str) -> Result<()> {
+        self.machine.plug_interface(mac)
+    }
+
     /// A clean shutdown. The cloud is not told.
     pub fn power_off(&mut self) -> Result<()> {
         // No one can ask for its journal afterwards.

@@ -73,6 +73,7 @@ impl Controller {
         let part = |name: &str| parts.get(name).copied().with_context(|| format!("no {name}"));
         ensure!(part("SignedHeaders")?.split(';').any(|it| it == "x-kops-request-sha"), "the hash is not signed");
         ensure!(exactly("Content-Type")?.starts_with("application/x-www-form-urlencoded"), "STS would see no action");
+        ensure!(exactly("Content-Length")? == "43", "incorrect content-length");
         let call = sts::Call {
             method: "POST",
             query: "",

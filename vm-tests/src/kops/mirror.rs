@@ -8,13 +8,15 @@ use agent_core::text::sha256_hex;
 use anyhow::Result;
 use axum::http::{StatusCode, Uri};
 use serde_json::{Value, json};
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::PathBuf;
 
 const PORT: u16 = 8080;
 pub const NODEUP: &str = include_str!("../../image/kops/nodeup");
 const CONTAINERD: [&str; 3] = ["containerd", "containerd-shim-runc-v2", "ctr"];
-const IN_IMAGES: [(&str, &str); 4] = [
+const IN_IMAGES: [(&str, &str); 5] = [
+    ("tmp/.keep", ""),
     ("go-runner", include_str!("../../image/kops/go-runner")),
     ("ko-app/etcd-manager", include_str!("../../image/kops/etcd-manager")),
     ("healthcheck", include_str!("../../image/kops/healthcheck")),
@@ -67,16 +69,23 @@ pub fn machine_image(lab: &Lab) -> Result<PathBuf> {
     lab.image_with(&files)
 }
 
-fn images(volumes: &str) -> Result<Vec<u8>> {
-    let named = |names: &str| names.split_whitespace().map(|name| format!("registry.k8s.io/{name}")).collect();
-    let sleepers = "pause:3.10.1 etcd:v3.5.31 etcd:v3.6.12 etcd:v3.7.0 etcd-manager/etcd-manager-slim:v3.0.20260707 \
-                    kube-apiserver:v1.34.0-alpha.1 kube-controller-manager:v1.34.0-alpha.1 \
-                    kube-scheduler:v1.34.0-alpha.1 kube-proxy:v1.34.0-alpha.1";
-    let images = [
-        (json!(["/busybox", "sleep", "365d"]), named(sleepers)),
-        (json!(["/healthcheck"]), named("kops/kube-apiserver-healthcheck:1.34.0-beta.1")),
-        (json!(["/channels"]), named("kops/channels:1.34.0-beta.1")),
-    ];
+/// Every image that the store's configs and manifests name.
+fn images(lab: &Lab, volumes: &str) -> Result<Vec<u8>> {
+    let objects =
+        lab.cloud.lock().objects.values().map(|bytes| String::from_utf8_lossy(bytes)).collect::<Vec<_>>().join("\n");
+    let named = objects.split_whitespace().filter(|word| word.starts_with("registry.k8s.io/"));
+    let mut images: BTreeMap<&[&str], Vec<String>> = BTreeMap::new();
+    for name in BTreeSet::from_iter(named.chain([containers::PAUSE_IMAGE])) {
+        let entry_point: &[&str] = if name.contains("/kube-apiserver-healthcheck:") {
+            &["/healthcheck"]
+        } else if name.contains("/channels:") {
+            &["/channels"]
+        } else {
+            &["/busybox", "sleep", "365d"]
+        };
+        images.entry(entry_point).or_default().push(name.into());
+    }
+    let images = images.into_iter().map(|(entry_point, names)| (json!(entry_point), names));
     let files = IN_IMAGES.into_iter().chain([("volumes", volumes)]).map(|(name, text)| (name.into(), text.into()));
     containers::archive_of(images, files)
 }
@@ -103,7 +112,7 @@ impl Mirror {
         fs::create_dir(&directory)?;
         write_packages(lab)?;
         fs::write(directory.join("nodeup"), NODEUP)?;
-        lab.place.tool("xz /run/mirror/nodeup").text()?;
+        lab.place.tool("xz --keep /run/mirror/nodeup").text()?;
         let publish = |name: &str, bytes: &[u8]| fs::write(directory.join(name), bytes).map(|()| sha256_hex(bytes));
         let containerd = CONTAINERD.map(|name| (format!("bin/{name}"), runs(&format!("/opt/lab/{name}"))));
         let assets = [
@@ -113,11 +122,13 @@ impl Mirror {
             ("cni-plugins-linux-amd64-v1.7.1.tgz", gzipped([("./lab-plugin".into(), runs("false"))])?),
             ("containerd-2.1.0-linux-amd64.tar.gz", gzipped(containerd)?),
             ("runc.amd64", runs("/opt/lab/runc")),
+            ("protokube", runs("false")),
+            ("channels", include_bytes!("../../image/kops/channels-program").into()),
         ];
         let assets = assets.iter().map(|(name, bytes)| Ok(format!("{}@{}", publish(name, bytes)?, url(name))));
         let assets = assets.collect::<Result<_>>()?;
         let volumes = ["main", "events"].map(|name| format!("{name} {}\n", lab.cloud.lock().volume_of(name, 'a')));
-        let hash = publish("images.tar", &images(&volumes.concat())?)?;
+        let hash = publish("images.tar", &images(lab, &volumes.concat())?)?;
         let file = async move |uri: Uri| {
             fs::read(directory.join(uri.path().rsplit('/').next().unwrap_or_default())).or(Err(StatusCode::NOT_FOUND))
         };

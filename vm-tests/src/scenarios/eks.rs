@@ -14,6 +14,7 @@ use anyhow::{Context, Result, ensure};
 use base64::prelude::*;
 use serde_json::Value;
 use std::fs;
+use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 pub const SUITE: Suite = Suite {
@@ -29,6 +30,11 @@ pub const SUITE: Suite = Suite {
 };
 
 fn boot(lab: &Lab) -> Result<Guest> {
+    launch(lab, "", Vec::new())
+}
+
+/// `parts` go before the NodeConfigs in the user data, and `files` into the image.
+pub fn launch(lab: &Lab, parts: &str, mut files: Vec<(String, PathBuf)>) -> Result<Guest> {
     authenticate(lab)?;
     lab.cloud.lock().give_eks_role();
     let (api, ca) = (example::record("api"), BASE64_STANDARD.encode(fs::read(lab.place.path("pki/ca.crt"))?));
@@ -36,21 +42,22 @@ fn boot(lab: &Lab) -> Result<Guest> {
         "--B\nContent-Type: application/node.eks.aws\n\napiVersion: node.eks.aws/v1alpha1\nkind: NodeConfig\nspec:";
     let user_data = format!(
         "MIME-Version: 1.0\nContent-Type: multipart/mixed; boundary=\"B\"\n\n\
-         {part}\n  cluster:\n    name: {NAME}\n    apiServerEndpoint: https://{api}:6443\n    \
+         {parts}{part}\n  cluster:\n    name: {NAME}\n    apiServerEndpoint: https://{api}:6443\n    \
          certificateAuthority: {ca}\n    cidr: 100.64.0.0/13\n\n\
          {part}\n  kubelet:\n    flags: [--node-labels=team=lab]\n\n--B--\n"
     );
-    let image = Some(lab.image_with(&[(ECR_PROVIDER[0].into(), "/usr/bin/false".into())])?);
+    files.push((ECR_PROVIDER[0].into(), "/usr/bin/false".into()));
+    let image = Some(lab.image_with(&files)?);
     let (user_data, kernel) = (Some(user_data.into()), "systemd.wants=lab-images.service".into());
     let guest = Guest::launch(lab, Launch { user_data, image, kernel, unit_enabled: true, ..Launch::default() })?;
     guest.assume_role(lab, "eks-nodes").map(|()| guest)
 }
 
-fn node_name(lab: &Lab, guest: &Guest) -> Result<String> {
+pub fn node_name(lab: &Lab, guest: &Guest) -> Result<String> {
     Ok(lab.cloud.lock().instances.get(&guest.id).context("no such instance")?.private_dns_name())
 }
 
-fn map_role(lab: &Lab, guest: &Guest) -> Result<()> {
+pub fn map_role(lab: &Lab, guest: &Guest) -> Result<()> {
     fs::write(lab.place.path(ACCESS_ENTRY), ROLE)?;
     adopt(lab, guest, &node_name(lab, guest)?)
 }

@@ -4,7 +4,7 @@ use super::cloud_node::{adopt, allow_logs};
 use super::member::ready_node;
 use super::{Suite, ensure_eq};
 use crate::guest::{Guest, Launch, PATIENCE};
-use crate::kops::{CLUSTER, MASTERS, Mirror, STORE, Sample};
+use crate::kops::{CLUSTER, Group, MASTERS, MASTERS_WITH_CHANNELS_POD, STORE, Sample};
 use crate::lab::{KUBECONFIG, Lab};
 use crate::process::{Run, eventually};
 use crate::setup::containers::PAUSE_IMAGE;
@@ -19,9 +19,19 @@ use std::time::SystemTime;
 pub const SUITE: Suite<Vec<Guest>> = Suite {
     name: "kops-control-plane",
     by_default: false,
-    boot,
+    boot: |lab| boot(lab, MASTERS),
     scenarios: &[("kops-serves-the-api", serves), ("kops-control-plane-reboot", reboot)],
 };
+
+pub const WITH_CHANNELS_POD: Suite<Vec<Guest>> = Suite {
+    name: "kops-channels-pod",
+    by_default: false,
+    boot: |lab| boot(lab, MASTERS_WITH_CHANNELS_POD),
+    scenarios: &[("kops-runs-the-channels-pod", runs_the_channels_pod)],
+};
+
+const PODS: &str =
+    "etcd-manager-events etcd-manager-main kube-apiserver kube-controller-manager kube-proxy kube-scheduler";
 
 /// RSA in PKCS #1, as kOps makes them.
 fn authority(lab: &Lab, name: &str) -> Result<Authority> {
@@ -59,8 +69,8 @@ fn write_kubeconfig(lab: &Lab, guest: &Guest, ca: &Authority) -> Result<()> {
     Ok(std::fs::write(lab.place.path(KUBECONFIG), config.to_string())?)
 }
 
-fn boot(lab: &Lab) -> Result<Vec<Guest>> {
-    let (mut sample, mut cluster_ca) = (Sample::read(MASTERS)?, None);
+fn boot(lab: &Lab, group: Group) -> Result<Vec<Guest>> {
+    let (mut sample, mut cluster_ca) = (Sample::read(group)?, None);
     for (name, id) in sample.config["KeypairIDs"].as_object().cloned().context("no keysets")? {
         let ca = authority(lab, &name)?;
         let keyset = keyset(id.as_str().unwrap_or_default(), &ca.certificates, ca.key.expose());
@@ -76,22 +86,21 @@ fn boot(lab: &Lab) -> Result<Vec<Guest>> {
     }
     give_volumes(lab);
     let kernel = "systemd.mask=lab-images.service".into();
-    let guest = sample.launch(lab, &Mirror::start(lab)?, Launch { kernel, ..Launch::default() }.slowed(lab, 2.0)?)?;
+    let guest = sample.launch(lab, Launch { kernel, ..Launch::default() }.slowed(lab, 2.0)?)?;
     write_kubeconfig(lab, &guest, &cluster_ca.context("no cluster CA")?)?;
     Ok(vec![guest])
 }
 
-fn is_whole(lab: &Lab, guest: &Guest) -> Result<()> {
+fn is_whole(lab: &Lab, guest: &Guest, pods: &str) -> Result<()> {
     adopt(lab, guest, &guest.id)?;
     guest.converges()?;
     ready_node(lab, guest)?;
-    let pods = "etcd-manager-events etcd-manager-main kops-channels kube-apiserver kube-controller-manager kube-proxy kube-scheduler";
     eventually(PATIENCE, "the static pods", || {
         let path = r#"{.items[*].status.conditions[?(@.type=="Ready")].status}"#;
         let names: String = pods.split(' ').map(|name| format!(" {name}-{}", guest.id)).collect();
         ensure_eq!(
             lab.kubectl(&format!("-n kube-system get pods{names} -o jsonpath={path}")).text()?,
-            ["True"; 7].join(" ")
+            vec!["True"; pods.split(' ').count()].join(" ")
         );
         Ok(())
     })?;
@@ -117,8 +126,30 @@ fn runs_a_job(lab: &Lab, name: &str) -> Result<()> {
     })
 }
 
+/// The labels are there, and `channels` has run in this boot.
+fn does_protokubes_job(lab: &Lab, guest: &Guest) -> Result<()> {
+    let node = ready_node(lab, guest)?;
+    for label in [
+        "node-role.kubernetes.io/control-plane",
+        "kops.k8s.io/kops-controller-pki",
+        "node.kubernetes.io/exclude-from-external-load-balancers",
+    ] {
+        ensure_eq!(node["metadata"]["labels"][label], "");
+    }
+    let call = format!("{REGION} apply channel s3://{STORE}/addons/bootstrap-channel.yaml --v=4 --yes");
+    let script = format!("grep -x \"$(cat /proc/sys/kernel/random/boot_id) {call}\" /var/log/channels-ran");
+    eventually(PATIENCE, "a run of channels", || guest.sh(&script))?;
+    guest.sh("not test -e /opt/kops/bin/protokube").map(drop)
+}
+
+fn runs_the_channels_pod(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
+    is_whole(lab, &guests[0], &format!("{PODS} kops-channels"))?;
+    guests[0].sh("not test -e /opt/kops/bin/channels").map(drop)
+}
+
 fn serves(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
-    is_whole(lab, &guests[0])?;
+    is_whole(lab, &guests[0], PODS)?;
+    does_protokubes_job(lab, &guests[0])?;
     runs_a_job(lab, "first")?;
     let cloud = lab.cloud.lock();
     ensure!(cloud.faults.count("ec2:AttachVolume") >= 2, "the agent attached no volume");
@@ -127,10 +158,11 @@ fn serves(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
 }
 
 fn reboot(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
-    is_whole(lab, &guests[0])?;
+    is_whole(lab, &guests[0], PODS)?;
     lab.kubectl("create configmap marker --from-literal it=precious").text()?;
     guests[0].reboot()?;
-    is_whole(lab, &guests[0])?;
+    is_whole(lab, &guests[0], PODS)?;
+    does_protokubes_job(lab, &guests[0])?;
     ensure_eq!(lab.kubectl("get configmap marker -o jsonpath={.data.it}").text()?, "precious");
     runs_a_job(lab, "second")
 }

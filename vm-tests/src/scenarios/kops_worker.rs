@@ -1,11 +1,11 @@
-//! A worker with kOps' own user data.
+//! A worker with the user data of kOps 1.34.
 
 use super::cloud_node::{adopt, allow_logs};
 use super::member::{ready_node, run_pod};
 use super::{Suite, ensure_eq, heals};
 use crate::guest::{Guest, Launch, PATIENCE};
 use crate::kops::controller::{self, KNOWN_ROLE, LOG};
-use crate::kops::{CLUSTER, Mirror, NODES, Sample};
+use crate::kops::{CLUSTER, NODES, Sample};
 use crate::lab::{GATEWAY, Lab};
 use crate::process::{Run, eventually};
 use agent_core::finding::Code;
@@ -35,7 +35,7 @@ fn boot(lab: &Lab) -> Result<Guest> {
     controller::start(lab, ca)?;
     lab.servers.block_on(crate::tls::forward(GATEWAY, 443, 6443))?;
     point_names(lab, PLACEHOLDER)?;
-    sample.launch(lab, &Mirror::start(lab)?, Launch::default())
+    sample.launch(lab, Launch::default())
 }
 
 fn let_in(lab: &Lab, guest: &Guest) -> Result<()> {

@@ -15,6 +15,7 @@ pub const SUITE: Suite = Suite {
     boot,
     scenarios: &[
         ("doctor-finds-a-masked-kubelet", masked_kubelet),
+        ("doctor-leads-with-kubelets-error", kubelet_exits),
         ("doctor-finds-no-cni-config", missing_cni),
         ("doctor-finds-an-expired-certificate", expired_certificate),
         ("doctor-ends-when-everything-hangs", everything_hangs),
@@ -88,6 +89,22 @@ fn finds(guest: &Guest, spoil: &str, code: Code, evidence: &str, repair: &str) -
 fn masked_kubelet(_: &Lab, guest: &mut Guest) -> Result<()> {
     let repair = "systemctl unmask kubelet; systemctl start kubelet";
     finds(guest, "systemctl mask --now kubelet", Code::UnitMasked, "systemctl unmask kubelet.service", repair)
+}
+
+/// kubeadm leaves the runtime's socket empty in kubelet's config, and that must not be blamed on containerd.
+fn kubelet_exits(_: &Lab, guest: &mut Guest) -> Result<()> {
+    guest.sh(r#"cd /var/lib/kubelet; cp config.yaml kubeadm-flags.env /tmp
+                sed -i '/^containerRuntimeEndpoint:/d' config.yaml; echo 'containerRuntimeEndpoint: ""' >> config.yaml
+                echo 'KUBELET_KUBEADM_ARGS="--no-such-flag"' > kubeadm-flags.env; systemctl restart kubelet"#)?;
+    eventually(PATIENCE, "kubelet's own error, first", || {
+        let report = report(guest)?;
+        ensure!(report["findings"][0].to_string().contains("unknown flag: --no-such-flag"), "{report:#}");
+        let mut checks = report["checks"].as_array().into_iter().flatten();
+        ensure!(checks.any(|check| check["name"] == "runtime" && check["result"] == "fine"), "{report:#}");
+        Ok(())
+    })?;
+    guest.sh("cp /tmp/config.yaml /tmp/kubeadm-flags.env /var/lib/kubelet; systemctl reset-failed; systemctl restart kubelet")?;
+    is_healthy(guest)
 }
 
 fn missing_cni(_: &Lab, guest: &mut Guest) -> Result<()> {

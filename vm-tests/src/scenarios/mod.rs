@@ -5,6 +5,7 @@ mod cloud_node;
 pub mod cluster;
 mod diagnosis;
 mod eks;
+mod eks_scripts;
 mod extras;
 #[expect(clippy::ptr_arg, reason = "as for `cluster`")]
 mod handover;
@@ -82,6 +83,7 @@ pub const SUITES: &[&dyn AnySuite] = &[
     &extras::SUITE,
     &kops_worker::SUITE,
     &eks::SUITE,
+    &eks_scripts::SUITE,
     &kubeadm::SUITE,
     &network_add_on::SUITE,
     &volumes::SUITE,
@@ -91,6 +93,7 @@ pub const SUITES: &[&dyn AnySuite] = &[
     &platforms::CONTAINERD_2,
     &cluster::SUITE,
     &kops_control_plane::SUITE,
+    &kops_control_plane::WITH_CHANNELS_POD,
     &handover::SUITE,
     &upgrade::SUITE,
     &power::FOUNDING,

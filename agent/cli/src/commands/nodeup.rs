@@ -80,6 +80,10 @@ pub async fn run(options: &Options, arguments: Arguments) -> Result<Exit> {
     if arguments.install_systemd_unit {
         let command = format!("{} nodeup {}", as_agent()?, quote(&format!("--conf={conf}")));
         let unit = "[Unit]\nDescription=Hand kOps' bootstrap over to bootstrap-agent\n\n[Install]\nWantedBy=multi-user.target\n";
+        // kOps' script exports them only for this one call.
+        let variable = |name: &&str| Some(format!("{name}={}\n", std::env::var(name).ok()?));
+        let variables: String = agent_core::kops::S3_VARIABLES.iter().filter_map(variable).collect();
+        ports.files.write(paths::KOPS_ENVIRONMENT, &Content::private(variables)).await?;
         install(&ports, CONFIGURATION, format!("{unit}\n[Service]\nType=oneshot\nExecStart={command}\n")).await?;
         ports.systemd.enable(CONFIGURATION).await?;
         return start(&ports, CONFIGURATION).await.map(|()| Exit::Success);

@@ -2,7 +2,7 @@
 
 use crate::Options;
 use crate::output::{self, Exit};
-use agent_core::boot::{Boot, BootConfig, UserData};
+use agent_core::boot::{Boot, BootConfig, DropIns, UserData, is_drop_in};
 use agent_core::config::Problem;
 use agent_core::ports::Files;
 use agent_core::render::offline::{self, Facts};
@@ -22,6 +22,9 @@ pub struct Inputs {
     /// A directory that stands in for the S3 prefix. Not needed for a file:// store
     #[arg(long, value_name = "DIR")]
     store: Option<PathBuf>,
+    /// For EKS, a directory that stands in for the image's /etc/eks/nodeadm.d
+    #[arg(long, value_name = "DIR")]
+    drop_ins: Option<PathBuf>,
     /// The instance's facts, as JSON
     #[arg(long, value_name = "FILE")]
     facts: PathBuf,
@@ -39,20 +42,47 @@ fn read_facts(inputs: &Inputs) -> anyhow::Result<Facts> {
     text.and_then(|text| Ok(serde_json::from_str(&text)?)).with_context(|| inputs.facts.display().to_string())
 }
 
-pub async fn run(options: &Options, inputs: &Inputs) -> anyhow::Result<Exit> {
-    let found = UserData::read(&output::read(&inputs.user_data)?).map_err(refused)?;
-    let boot = found.own().or(found.kops().map_err(refused)?);
-    let boot =
-        boot.map_or_else(|| found.eks(Vec::new()), |boot| Ok(Some(boot))).map_err(refused)?.with_context(|| {
-            format!(
-                "{} holds no boot config that can be read offline. That is the TOML itself, a MIME part of type {}, \
+/// The image's, with those that the user data writes.
+fn drop_ins(inputs: &Inputs, user_data: &UserData) -> anyhow::Result<DropIns> {
+    let mut files = DropIns::new();
+    if let Some(directory) = &inputs.drop_ins {
+        for entry in std::fs::read_dir(directory).with_context(|| directory.display().to_string())? {
+            let entry = entry?;
+            let name = entry.file_name().to_string_lossy().into_owned();
+            if is_drop_in(&name) && !entry.path().is_dir() {
+                files.insert(name, output::read(&entry.path())?);
+            }
+        }
+    } else if user_data.has_unforeseen_drop_ins() {
+        bail!(
+            "a script writes to {} in a way that only running it would show; put what it writes in a directory, \
+             and give that with --drop-ins DIR",
+            agent_core::paths::NODE_CONFIGS
+        );
+    }
+    files.extend(user_data.foreseen_drop_ins());
+    Ok(files)
+}
+
+fn boot_config(inputs: &Inputs, user_data: &UserData) -> anyhow::Result<Boot> {
+    if let Some(boot) = user_data.own().or(user_data.kops().map_err(refused)?) {
+        return Ok(boot);
+    }
+    user_data.eks(&drop_ins(inputs, user_data)?).map_err(refused)?.with_context(|| {
+        format!(
+            "{} holds no boot config that can be read offline. That is the TOML itself, a MIME part of type {}, \
              cloud-config with {} under write_files, kOps' script or a NodeConfig. Other scripts and templates take \
              effect only on a live boot",
-                inputs.user_data.display(),
-                agent_core::boot::MIME_TYPE,
-                agent_core::paths::BOOT_CONFIG,
-            )
-        })?;
+            inputs.user_data.display(),
+            agent_core::boot::MIME_TYPE,
+            agent_core::paths::BOOT_CONFIG,
+        )
+    })
+}
+
+pub async fn run(options: &Options, inputs: &Inputs) -> anyhow::Result<Exit> {
+    let found = UserData::read(&output::read(&inputs.user_data)?).map_err(refused)?;
+    let boot = boot_config(inputs, &found)?;
     let store = match (&inputs.store, &boot) {
         (Some(directory), _) => std::path::absolute(directory)?,
         (None, Boot::Own(BootConfig { store: StoreUrl::Directory(directory), .. })) => directory.into(),
@@ -66,11 +96,10 @@ pub async fn run(options: &Options, inputs: &Inputs) -> anyhow::Result<Exit> {
     let is_own = matches!(boot, Boot::Own(_));
     let config = is_own.then(|| super::check::valid(&store.join(store::CLUSTER_CONFIG))).transpose()?.map(|it| it.0);
     let copy = StoreUrl::Directory(store.display().to_string());
-    let node =
-        facts.node(&crate::wiring::ports()?.0, boot, &copy, config.as_ref()).await.map_err(|why| anyhow!(why))?;
-    let omissions = node.omissions.iter().map(|what| format!("not carried out: {what}"));
-    let warnings: Vec<_> =
-        omissions.chain(agent_core::eks::unusable_ca(&node)).map(|it| text::printable(&it)).collect();
+    let ports = crate::wiring::ports()?.0;
+    let node = facts.node(&ports, boot, &copy, config.as_ref(), found.has_parts_for_cloud_init()).await;
+    let node = node.map_err(|why| anyhow!(why))?;
+    let warnings = Vec::from_iter(agent_core::eks::unusable_ca(&node).map(|why| text::printable(&why)));
     let ca = match is_own && ca_file.try_exists()? {
         true => Some(pki::parse_ca(&output::read(&ca_file)?).map_err(|why| anyhow!("{}: {why}", ca_file.display()))?),
         false => None,

@@ -2,13 +2,16 @@
 
 use crate::output::{self, Exit};
 use crate::{Options, client};
+use agent_core::paths;
 use agent_core::status::Status;
 use agent_core::text::{duration, printable};
 use agent_core::timings;
 use agent_core::view::{self, BAD, Progress};
 use anstream::{eprintln, print, println};
+use anyhow::Context;
 use serde_json::{Value, json};
 use std::io::IsTerminal;
+use std::path::Path;
 use std::time::{Duration, SystemTime};
 use tokio::time::{Instant, sleep};
 
@@ -82,8 +85,22 @@ pub async fn watch(options: &Options) -> anyhow::Result<Exit> {
     }
 }
 
+/// An EKS node waits for the user data's scripts. One that waits for the node has done all that it can do before.
+fn let_the_boot_go_on_if_in_user_data() -> anyhow::Result<()> {
+    let cgroups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    if !cgroups.contains("/cloud-final.service") && !cgroups.contains("/cloud-init") {
+        return Ok(());
+    }
+    let marker = Path::new(paths::SCRIPTS_DONE);
+    marker.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+    std::fs::write(marker, "").with_context(|| format!("cannot write {}", paths::SCRIPTS_DONE))
+}
+
 /// A daemon that has not started yet is waited for too, since user data starts it without blocking.
 pub async fn wait(options: &Options, timeout: Option<Duration>) -> anyhow::Result<Exit> {
+    if let Err(error) = let_the_boot_go_on_if_in_user_data() {
+        eprintln!("warning: {error:#}");
+    }
     let (started, mut progress, mut was_live) = (Instant::now(), Progress::default(), true);
     loop {
         let answer = client::status(&options.socket).await;

@@ -3,7 +3,7 @@
 mod announce;
 mod connections;
 mod control;
-mod proxy;
+mod environment;
 mod server;
 
 use crate::output::Exit;
@@ -41,7 +41,7 @@ pub async fn run(options: &Options) -> anyhow::Result<Exit> {
         () = hint_at_disks(&board) => {}
         () = server::serve_metrics(&shared) => {}
         never = server::serve_socket(listener, &shared) => match never {},
-        error = proxy::adopt(&board) => return Err(error).context("cannot start again with the proxy"),
+        error = environment::adopt(&board) => return Err(error).context("cannot start again with the boot config's variables"),
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }

@@ -87,3 +87,19 @@ fn a_missing_file_and_a_huge_one_are_refused_by_name() {
     assert!(agent(&["check", "-"], "#".repeat(2 << 20)).err.contains("limit of 1 MiB"));
     assert_eq!(agent(&["check", "-"], format!("version = 1\nx = {}", "[".repeat(100_000))).code, 1);
 }
+
+#[test]
+fn a_key_that_nothing_reads_is_a_warning() {
+    let unmanaged = format!("{CONFIG}\n[control_plane]\nmanaged = false\n");
+    let etcd_group = format!("{CONFIG}\n[groups.store]\nrole = \"etcd\"\n");
+    for (config, key) in [
+        (format!("{unmanaged}api_server_flags.v = \"2\"\n"), "control_plane"),
+        (format!("{unmanaged}[backups]\nkeep = 3\n"), "backups"),
+        (unmanaged.replacen("[etcd.main]", "[etcd.main]\nimage = \"example.com/etcd:1\"", 1), "etcd.main"),
+        (format!("{etcd_group}labels.team = \"db\"\n"), "groups.store.labels"),
+    ] {
+        let report = agent(&["check", "--json", "-"], config).json();
+        assert!(report["warnings"].as_array().unwrap().iter().any(|it| it["key"] == key), "{key}: {report}");
+    }
+    assert_eq!(agent(&["check", "--json", "-"], unmanaged).json()["warnings"], serde_json::json!([]));
+}

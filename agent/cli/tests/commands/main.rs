@@ -8,6 +8,8 @@ mod import;
 mod limits;
 mod peers;
 mod render;
+mod render_eks;
+mod render_kops;
 mod status;
 
 use std::io::Write;

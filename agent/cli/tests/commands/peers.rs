@@ -25,6 +25,13 @@ fn kops_nodes_get_what_nodeup_gives_them() {
 }
 
 #[test]
+fn nodes_of_released_kops_get_what_their_nodeup_gives_them() {
+    for release in ["1.33", "1.34", "1.35"] {
+        compare(&format!("kops-releases/{release}"), 17);
+    }
+}
+
+#[test]
 fn eks_nodes_get_what_nodeadm_gives_them() {
     compare("eks", 10);
 }

@@ -2,11 +2,18 @@ use crate::{Ran, agent, assert_current, outside_data, project};
 use agent_sim::example::{self, CONFIG};
 use std::fs;
 
-/// Renders, and returns every file's mode, path and text.
 fn render(config: &[u8], user_data: &str, facts: &str) -> (Ran, String) {
+    render_store(&[("cluster.toml", config)], user_data, facts)
+}
+
+/// Renders with these objects in the store, and returns every file's mode, path and text.
+pub fn render_store(objects: &[(&str, &[u8])], user_data: &str, facts: &str) -> (Ran, String) {
     let directory = tempfile::tempdir().unwrap();
     let path = |name: &str| format!("{}/{name}", directory.path().display());
-    fs::write(path("cluster.toml"), config).unwrap();
+    for (key, bytes) in objects {
+        fs::create_dir_all(directory.path().join(key).parent().unwrap()).unwrap();
+        fs::write(path(key), bytes).unwrap();
+    }
     fs::write(path("facts.json"), facts).unwrap();
     let arguments = [
         "render",
@@ -29,7 +36,7 @@ fn render(config: &[u8], user_data: &str, facts: &str) -> (Ran, String) {
     (ran, listing)
 }
 
-fn facts() -> String {
+pub fn facts() -> String {
     fs::read_to_string(project("examples/facts.json")).unwrap()
 }
 
@@ -52,6 +59,15 @@ fn dual_stack_worker_on_containerd_2() {
         .replace("/24\"", "/24\", \"2001:db8:1::/80\"");
     let (_, files) = render(config.as_bytes(), &example::boot_config("nodes"), &facts);
     assert_current("tests/golden/dual-stack-worker-containerd-2.txt", &files);
+}
+
+#[test]
+fn a_network_add_on_gets_the_hosts_interfaces() {
+    let (_, files) =
+        render(CONFIG.replace("\"bridge\"", "\"daemonset\"").as_bytes(), &example::boot_config("nodes"), &facts());
+    for setting in ["boot-new-instance", "MACAddressPolicy=none", "Property=!INTERFACE=ens5"] {
+        assert!(files.contains(setting), "{setting}");
+    }
 }
 
 #[test]

@@ -23,8 +23,9 @@ pub struct Reset {
 /// As its last good config describes it, whatever the boot config says by now.
 async fn node(ports: &Ports, instance: &Instance) -> Result<Option<Arc<Node>>, Refusal> {
     let Some(kept) = state::load::<Kept>(ports, &instance.id).await? else { return Ok(None) };
+    let resources = ports.host.resources().await?;
     let identity =
-        Identity { instance: instance.clone(), boot: kept.boot.clone(), resources: ports.host.resources().await? };
+        Identity { instance: instance.clone(), boot: kept.boot.clone(), resources, scripts: identity::Scripts::None };
     Ok(Reader::default().node(&identity, &kept).ok())
 }
 

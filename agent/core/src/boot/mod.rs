@@ -1,8 +1,12 @@
 //! What says which cluster an instance belongs to: the agent's own boot config, kOps' or EKS'.
 
+mod cloud_config;
+mod parts;
+mod scripts;
+mod unpack;
 mod user_data;
 
-pub use user_data::{MIME_TYPE, UserData};
+pub use user_data::{DropIns, UserData, is_drop_in};
 
 use crate::config::{Problem, Source};
 use crate::eks::NodeConfig;
@@ -12,6 +16,10 @@ use crate::store::StoreUrl;
 use crate::text;
 use serde::{Deserialize, Serialize};
 use std::fmt;
+
+pub const MIME_TYPE: &str = "application/vnd.bootstrap-agent+toml";
+/// What errors call it.
+const USER_DATA: &str = "user data";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(untagged)]
@@ -27,7 +35,7 @@ impl Boot {
         match text::decode(bytes) {
             Ok(text) if KubeEnv::is_in(&text) => Ok(Self::Kops { kops: KubeEnv::parse(file, &text)? }),
             Ok(text) if NodeConfig::is_in(&text) => {
-                Ok(Self::Eks { eks: NodeConfig::merged(UserData::read(bytes)?.eks)?.unwrap_or_default() })
+                Ok(Self::Eks { eks: user_data::node_config_file(file, bytes)?.unwrap_or_default() })
             }
             _ => BootConfig::parse(file, bytes).map(Self::Own),
         }
@@ -104,6 +112,6 @@ impl BootConfig {
 
     /// `None` if the user data is meant for something else.
     pub fn from_user_data(user_data: &[u8]) -> Result<Option<Self>, Problem> {
-        Ok(UserData::read(user_data)?.own.pop())
+        Ok(UserData::read(user_data)?.own)
     }
 }

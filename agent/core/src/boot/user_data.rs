@@ -2,75 +2,83 @@
 //!
 //! User data often holds secrets, so no error here quotes it.
 
-use super::{Boot, BootConfig};
+use super::cloud_config::WrittenFiles;
+use super::parts::{self, Kind, Part};
+use super::unpack::Room;
+use super::{Boot, BootConfig, USER_DATA, scripts};
 use crate::config::Problem;
-use crate::eks::NodeConfig;
+use crate::eks::{self, NodeConfig};
 use crate::kops::KubeEnv;
-use crate::{paths, text, yaml};
-use base64::prelude::*;
-use mail_parser::{MessageParser, MimeHeaders};
-use serde::Deserialize;
-use std::io::Read;
+use crate::{paths, text};
+use std::collections::BTreeMap;
 
-pub const MIME_TYPE: &str = "application/vnd.bootstrap-agent+toml";
-const EKS_MIME_TYPE: &str = "application/node.eks.aws";
-const USER_DATA: &str = "user data";
-const CLOUD_CONFIG: &str = "the user data's cloud-config";
-/// EC2 allows 16 KB of user data. These bound what it may unpack to, all parts together.
-const LARGEST: usize = 1 << 20;
-const DEEPEST: usize = 4;
-const MOST_PARTS: usize = 100;
+/// The files of `/etc/eks/nodeadm.d`, by name.
+pub type DropIns = BTreeMap<String, Vec<u8>>;
 
 /// What user data holds for the agent.
 #[derive(Default)]
 pub struct UserData {
-    /// At most one, once all is read.
-    pub(super) own: Vec<BootConfig>,
+    pub(super) own: Option<BootConfig>,
     /// The text of kOps' `kube_env.yaml`.
     kops: Option<String>,
     /// The texts of NodeConfigs, in order.
-    pub(crate) eks: Vec<String>,
+    node_configs: Vec<String>,
+    /// A NodeConfig in a place where nodeadm would not look.
+    misplaced: Option<Problem>,
+    scripts: Vec<String>,
+    written_files: WrittenFiles,
+    has_parts_for_cloud_init: bool,
 }
 
 impl UserData {
     pub fn read(user_data: &[u8]) -> Result<Self, Problem> {
-        let (room, mut found) = (&mut Room(LARGEST), Self::default());
-        let bytes = room.unpack(user_data)?;
-        let decoded = text::decode(&bytes);
-        let text = decoded.clone().unwrap_or_else(|_| String::from_utf8_lossy(&bytes).into_owned());
-        let text = text.trim_start();
-        let starts = |prefix: &str| text.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix));
-        if ["content-type:", "mime-version:", "from "].into_iter().any(starts) {
-            // With a binary part, it is not text as a whole.
-            let raw = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii_start();
-            // To MIME, a line of blanks does not end the headers.
-            let trimmed: String = text.lines().flat_map(|line| [line.trim_end(), "\n"]).collect();
-            found = from_mime(if decoded.is_ok() { trimmed.as_bytes() } else { raw }, room)?;
-        } else if starts("#cloud-config") {
-            found.own = from_cloud_config(text, room)?;
-        } else if starts("#!") {
-            found.kops = from_script(text, room)?;
-        } else if !starts("#") && text.contains("write_files:") || starts("# cloud-config") {
-            let problem = Problem::new(USER_DATA, "it looks like cloud-config, which cloud-init would ignore as it is");
-            return Err(problem.suggest("make its first line exactly #cloud-config"));
-        } else if !starts("#cloud-") && !starts("## template") {
-            if NodeConfig::is_in(text) {
-                found.eks.push(text.into());
-            } else if text.lines().any(names_our_key) {
-                found.own.push(BootConfig::parse(USER_DATA, &bytes)?);
+        let mut room = Room::default();
+        let mut found = Self::default();
+        let mut own_configs = Vec::new();
+        for part in parts::split(user_data, &mut room)? {
+            match part.kind {
+                Kind::BootConfig => own_configs.push(BootConfig::parse(part.name(), part.text.as_bytes())?),
+                Kind::NodeConfig if !part.is_nested => found.node_configs.push(part.text),
+                Kind::NodeConfig | Kind::Unknown => found.note_if_misplaced(&part),
+                Kind::CloudConfig | Kind::Script | Kind::ForCloudInit => found.add_cloud_init_part(part, &mut room)?,
             }
         }
-        found.own.dedup();
-        match found.own.len() {
-            0 | 1 => Ok(found),
-            count => {
-                Err(Problem::new(USER_DATA, format!("it holds {count} different boot configs")).suggest("keep one"))
+        if let Some(bytes) = found.written_files.boot_config() {
+            own_configs.push(BootConfig::parse("agent.toml in the user data", &bytes)?);
+        }
+        own_configs.dedup();
+        if own_configs.len() > 1 {
+            let message = format!("it holds {} different boot configs", own_configs.len());
+            return Err(Problem::new(USER_DATA, message).suggest("keep one"));
+        }
+        found.own = own_configs.pop();
+        Ok(found)
+    }
+
+    fn add_cloud_init_part(&mut self, part: Part, room: &mut Room) -> Result<(), Problem> {
+        self.has_parts_for_cloud_init = true;
+        if part.kind == Kind::CloudConfig {
+            self.note_if_misplaced(&part);
+            self.written_files.add_part(&part, room)?;
+        } else if part.kind == Kind::Script {
+            if let Some(kube_env) = scripts::kube_env(&part.text, room)? {
+                self.kops = Some(kube_env);
             }
+            self.scripts.push(part.text);
+        }
+        Ok(())
+    }
+
+    fn note_if_misplaced(&mut self, part: &Part) {
+        if NodeConfig::is_in(&part.text) {
+            let problem = Problem::new(USER_DATA, "it has a NodeConfig in a part that nodeadm would pass over");
+            let advice = format!("make it a part of the outermost MIME message, with the type {}", eks::MIME_TYPE);
+            self.misplaced = Some(problem.suggest(advice));
         }
     }
 
     pub fn own(&self) -> Option<Boot> {
-        self.own.first().cloned().map(Boot::Own)
+        self.own.clone().map(Boot::Own)
     }
 
     pub fn is_kops(&self) -> bool {
@@ -82,148 +90,70 @@ impl UserData {
         Ok(kops.transpose()?.map(|kops| Boot::Kops { kops }))
     }
 
-    /// With `later` merged over its own NodeConfigs.
-    pub fn eks(&self, later: Vec<String>) -> Result<Option<Boot>, Problem> {
-        Ok(NodeConfig::merged([self.eks.clone(), later].concat())?.map(|eks| Boot::Eks { eks }))
+    /// Whether cloud-init has something to write or to run.
+    pub fn has_parts_for_cloud_init(&self) -> bool {
+        self.has_parts_for_cloud_init
+    }
+
+    /// The drop-ins that cloud-init is going to write, as far as that can be told without running anything.
+    pub fn foreseen_drop_ins(&self) -> DropIns {
+        let mut files = self.written_files.all();
+        for script in &self.scripts {
+            files.extend(scripts::here_documents(script));
+        }
+        let folder = format!("{}/", paths::NODE_CONFIGS);
+        files.into_iter().filter_map(|(path, bytes)| Some((path.strip_prefix(&folder)?.into(), bytes))).collect()
+    }
+
+    /// Whether a script writes a drop-in that only running it would show.
+    pub fn has_unforeseen_drop_ins(&self) -> bool {
+        self.scripts.iter().any(|script| scripts::has_unforeseen_drop_in(script))
+    }
+
+    /// Its NodeConfigs, with the drop-ins merged over them.
+    pub fn eks(&self, drop_ins: &DropIns) -> Result<Option<Boot>, Problem> {
+        if let Some(problem) = &self.misplaced {
+            return Err(problem.clone());
+        }
+        let mut from_files = Vec::new();
+        for (name, bytes) in drop_ins.iter().filter(|(name, _)| is_drop_in(name)) {
+            from_files.extend(node_config_file(&format!("{}/{name}", paths::NODE_CONFIGS), bytes)?);
+        }
+        // As in nodeadm, each source is merged by itself first. The grouping shows where a document has a null.
+        let sources = [NodeConfig::of_parts("NodeConfig", &self.node_configs)?, NodeConfig::merged(from_files)];
+        let config = NodeConfig::merged(sources.into_iter().flatten());
+        for script in &self.scripts {
+            scripts::check_for_eks(script, config.is_some())?;
+        }
+        Ok(config.map(|eks| Boot::Eks { eks }))
     }
 }
 
-/// kOps' script has the file as a here-document, or compressed in an `echo`.
-fn from_script(script: &str, room: &mut Room) -> Result<Option<String>, Problem> {
-    const END: &str = "__EOF_KUBE_ENV";
-    let mut lines = script.lines().map(str::trim_end).skip_while(|line| !line.contains("> conf/kube_env.yaml"));
-    let Some(first) = lines.next() else { return Ok(None) };
-    Ok(Some(match first.split('"').nth(1) {
-        Some(packed) => String::from_utf8_lossy(&room.unpack(packed.as_bytes())?).into(),
-        None => lines.take_while(|line| *line != END).flat_map(|line| [line, "\n"]).collect(),
-    }))
+/// nodeadm passes over files with other endings.
+pub fn is_drop_in(name: &str) -> bool {
+    let name = name.to_lowercase();
+    !name.contains('/') && [".yaml", ".yml", ".json"].iter().any(|ending| name.ends_with(ending))
 }
 
-fn names_our_key(line: &str) -> bool {
-    line.split_once(['=', ':']).is_some_and(|(key, _)| matches!(key.trim().trim_matches('"'), "store" | "group"))
-}
-
-/// How much may still be unpacked.
-struct Room(usize);
-
-impl Room {
-    fn take(&mut self, bytes: usize) -> Result<(), Problem> {
-        self.0 = self.0.saturating_sub(bytes);
-        if self.0 > 0 { Ok(()) } else { Err(Problem::new(USER_DATA, "it unpacks to more than the limit of 1 MiB")) }
+/// A NodeConfig in a file, bare or in MIME parts. `None` for a file that a script or a power cut has left blank.
+pub(super) fn node_config_file(path: &str, bytes: &[u8]) -> Result<Option<NodeConfig>, Problem> {
+    let in_file = |problem: Problem| Problem { file: text::printable(path), ..problem };
+    if bytes.iter().all(|byte| *byte == 0 || byte.is_ascii_whitespace()) {
+        return Ok(None);
     }
-
-    /// Removes layers of gzip and base64. Neither TOML nor MIME nor YAML is valid base64.
-    fn unpack(&mut self, packed: &[u8]) -> Result<Vec<u8>, Problem> {
-        if packed.len() > LARGEST {
-            self.take(packed.len())?;
-        }
-        let mut bytes = packed.to_vec();
-        for _ in 0..=DEEPEST {
-            let letters = text::decode(&bytes).map(|text| text.split_whitespace().collect::<String>());
-            bytes = match letters.map(|letters| BASE64_STANDARD.decode(letters)) {
-                _ if bytes.starts_with(&[0x1f, 0x8b]) => self.gunzip(&bytes)?,
-                Ok(Ok(decoded)) if !decoded.is_empty() => decoded,
-                _ => return Ok(bytes),
-            };
-        }
-        Err(Problem::new(USER_DATA, format!("it is past the limit of {DEEPEST} layers of gzip and base64")))
-    }
-
-    fn gunzip(&mut self, bytes: &[u8]) -> Result<Vec<u8>, Problem> {
-        let mut plain = Vec::new();
-        let read = flate2::read::MultiGzDecoder::new(bytes).take(self.0 as u64).read_to_end(&mut plain);
-        self.take(plain.len())?;
-        read.map(|_| plain).map_err(|error| Problem::new(USER_DATA, format!("its gzip stream is damaged: {error}")))
-    }
-}
-
-fn from_mime(bytes: &[u8], room: &mut Room) -> Result<UserData, Problem> {
-    let too_many = || Problem::new(USER_DATA, format!("it is past the limit of {MOST_PARTS} MIME parts"));
-    // Counted before parsing too, since parts can nest, and the parser follows them to any depth.
-    if bytes.windows(13).filter(|word| word.eq_ignore_ascii_case(b"content-type:")).count() > 10 * MOST_PARTS {
-        return Err(too_many());
-    }
-    let message =
-        MessageParser::default().parse(bytes).ok_or_else(|| Problem::new(USER_DATA, "its MIME is damaged"))?;
-    if message.parts.len() > MOST_PARTS {
-        return Err(too_many());
-    }
-    let mut found = UserData::default();
-    for part in message.parts.iter().filter(|part| !part.is_multipart()) {
-        let kind = part.content_type().map(|kind| format!("{}/{}", kind.ctype(), kind.subtype().unwrap_or_default()));
-        let kind = kind.unwrap_or_default().to_ascii_lowercase();
-        if kind == MIME_TYPE {
-            found.own.push(BootConfig::parse("the user data's MIME part", &room.unpack(part.contents())?)?);
-        } else if let Some(text) = room.unpack(part.contents()).ok().and_then(|bytes| text::decode(&bytes).ok()) {
-            if kind == EKS_MIME_TYPE {
-                found.eks.push(text);
-            } else if kind == "text/cloud-config" || text.trim_start().starts_with("#cloud-config") {
-                found.own.extend(from_cloud_config(&text, room)?);
-            } else if let Some(kube_env) = from_script(&text, room)? {
-                found.kops = Some(kube_env);
-            }
-        } else if kind == EKS_MIME_TYPE {
-            room.take(0)?;
-            return Err(Problem::new(USER_DATA, format!("its part of type {EKS_MIME_TYPE} is not text")));
-        }
-        // Another program's part may be damaged, but one that is too large could hide ours.
-        room.take(0)?;
-    }
-    Ok(found)
-}
-
-/// Reads the file that cloud-init is going to write, so that the agent need not wait for it.
-fn from_cloud_config(text: &str, room: &mut Room) -> Result<Vec<BootConfig>, Problem> {
-    #[derive(Deserialize)]
-    struct CloudConfig {
-        #[serde(default)]
-        write_files: Vec<WriteFile>,
-    }
-    #[derive(Deserialize)]
-    struct WriteFile {
-        #[serde(default)]
-        path: String,
-        content: Option<Content>,
-        #[serde(default)]
-        append: serde_json::Value,
-    }
-    /// Only our own file's content has to be text.
-    #[derive(Deserialize)]
-    #[serde(untagged)]
-    enum Content {
-        Text(String),
-        Other(serde::de::IgnoredAny),
-    }
-
-    if !text.contains(paths::BOOT_CONFIG) {
-        return Ok(Vec::new());
-    }
-    let documents: Vec<CloudConfig> = yaml::documents(CLOUD_CONFIG, text).map_err(|error| match error {
-        yaml::Error::OverLimit(problem) => problem,
-        yaml::Error::Invalid(Problem { line, .. }) => {
-            let problem = Problem::new(CLOUD_CONFIG, "this is not valid cloud-config YAML");
-            Problem { line, ..problem.suggest("check it with `cloud-init schema --config-file FILE`") }
-        }
-    })?;
-    // cloud-init writes them in order, so the last one stays.
-    // A file that is built up in pieces is left for cloud-init to write.
-    let last =
-        documents.into_iter().flat_map(|config| config.write_files).rfind(|file| file.path == paths::BOOT_CONFIG);
-    let appends = |file: &WriteFile| {
-        let word = file.append.to_string().trim_matches('"').to_ascii_lowercase();
-        ["true", "yes", "on", "1"].contains(&word.as_str())
-    };
-    match last.filter(|file| !appends(file)).and_then(|file| file.content) {
-        Some(Content::Text(content)) => {
-            Ok(vec![BootConfig::parse("agent.toml in the user data", &room.unpack(content.as_bytes())?)?])
-        }
-        Some(Content::Other(_)) | None => Ok(Vec::new()),
-    }
+    let parts = parts::split(bytes, &mut Room::default()).map_err(in_file)?;
+    // A bare file is meant for a NodeConfig whatever it looks like, so decoding it gives the best error.
+    let is_node_config = |part: &Part| !part.is_in_mime || part.kind == Kind::NodeConfig;
+    let texts: Vec<String> = parts.into_iter().filter(is_node_config).map(|part| part.text).collect();
+    let config = NodeConfig::of_parts(path, &texts)?;
+    config.map(Some).ok_or_else(|| Problem::new(path, "it holds no NodeConfig"))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::boot::MIME_TYPE;
+    use base64::prelude::*;
     use std::io::Write;
 
     const TOML: &str = "store = \"s3://state/prod\"\ngroup = \"nodes\"\n";
@@ -254,6 +184,9 @@ mod tests {
             format!("\u{feff}# ours\r\n{}", TOML.replace('\n', "\r\n")).into_bytes(),
             plain_file.clone().into_bytes(),
             cloud_config(&format!("encoding: gz+b64\n    content: {packed}")).into_bytes(),
+            cloud_config(&format!("encoding: gzip\n    content: !!binary {packed}")).into_bytes(),
+            format!("{plain_file}runcmd: [again]\nother: !!binary {packed}\n").into_bytes(),
+            format!("#cloud-config-archive\n- '#!/bin/sh'\n- content: {plain_file:?}\n").into_bytes(),
             mime(&ours, TOML.as_bytes()),
             mime(&ours, packed.as_bytes()),
             mime(&ours, &gzip(TOML.as_bytes())),
@@ -290,6 +223,6 @@ mod tests {
         assert!(error(&gzip(&vec![b' '; 2 << 20])).contains("limit of 1 MiB"));
         assert!(error(&gzip(TOML.as_bytes())[..20]).contains("gzip stream is damaged"));
         let broken = error(cloud_config("content: 'hunter2\n  - [").as_bytes());
-        assert!(broken.contains("not valid cloud-config") && !broken.contains("hunter2"), "{broken}");
+        assert!(broken.contains("cloud-config:4: this is not valid YAML") && !broken.contains("hunter2"), "{broken}");
     }
 }

@@ -47,8 +47,8 @@ pub fn describe(
     };
     let cluster = &config.cluster;
     let name = match cluster.node_name {
-        NodeNaming::InstanceId => instance.id.to_string(),
-        NodeNaming::PrivateDnsName => instance.private_dns_name(),
+        None | Some(NodeNaming::InstanceId) => instance.id.to_string(),
+        Some(NodeNaming::PrivateDnsName) => instance.private_dns_name(),
     };
     let standalone = group.role == Role::Etcd;
     let serves_api = managed && group.role == Role::ControlPlane;
@@ -61,10 +61,7 @@ pub fn describe(
         ecr_provider: ecr_provider(group).map(|(_, program)| program.into()),
         given: None,
     };
-    let sandbox_image = match &config.containerd.sandbox_image {
-        Some(image) => image.to_string(),
-        None => format!("{}/pause:3.10.1", control_plane::image_repository(cluster)),
-    };
+    let sandbox_image = sandbox_image(config);
     let api = control_plane.as_ref().map_or(cluster.api_endpoint.clone(), ControlPlaneSpec::own_endpoint);
     let routed = cluster.pod_cidr.iter().filter(|_| config.routes_pods() && !standalone);
     let etcd = config.runs_etcd(group).then(|| etcd_slots(config)).transpose().map_err(problem)?;
@@ -106,6 +103,13 @@ pub fn describe(
         control_plane,
         ..Node::plain(name, cluster.name.clone(), instance, runtime, kubelet)
     })
+}
+
+pub(super) fn sandbox_image(config: &ClusterConfig) -> String {
+    match &config.containerd.sandbox_image {
+        Some(image) => image.to_string(),
+        None => format!("{}/pause:3.10.1", control_plane::image_repository(&config.cluster)),
+    }
 }
 
 pub(super) fn internal_domain(cluster: &DnsName) -> DnsName {

@@ -89,9 +89,9 @@ pub struct Cluster {
     #[serde(default)]
     pub cloud_provider: CloudProvider,
     /// `private-dns-name` gives `ip-10-0-0-1.<region>.compute.internal`, built from the address and never from the
-    /// hostname. Default: `instance-id`.
-    #[serde(default)]
-    pub node_name: NodeNaming,
+    /// hostname. Under `[eks]`, `instance-id` needs an access entry of type `EC2`. Default: `instance-id`, and under
+    /// `[eks]` `private-dns-name`.
+    pub node_name: Option<NodeNaming>,
     /// Where the images of the control plane, etcd, the add-ons and the sandbox come from. Default: `registry.k8s.io`.
     pub image_repository: Option<Image>,
 }
@@ -105,11 +105,10 @@ pub enum CloudProvider {
     External,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub enum NodeNaming {
-    #[default]
     InstanceId,
     PrivateDnsName,
 }
@@ -387,6 +386,9 @@ pub struct Binary {
     pub directory: Option<PlainPath>,
     #[serde(skip)]
     pub placement: Placement,
+    /// Only the programs whose names begin so, each kind to its own directory. With none, all go to `directory`.
+    #[serde(skip)]
+    pub selection: &'static [(&'static str, &'static str)],
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -1,13 +1,12 @@
 //! Swap, the resolver, units, the runtime and CNI.
 
-use super::kubelet::Setup;
+use super::kubelet::{Setup, unit_name};
 use super::{Check, Checked, Doctor, Not, needs, unless};
 use crate::config::Conflist;
 use crate::finding::{Code, Finding};
 use crate::phases::service::UnitSeen;
 use crate::phases::{cni, host, kubelet, runtime};
 use crate::ports::{Ports, RuntimeStatus};
-use crate::render::kubelet::UNIT;
 use crate::{paths, text};
 use serde_json::{Value, json};
 
@@ -17,7 +16,10 @@ pub(super) async fn checks(doctor: Doctor<'_>, setup: &Checked<Setup>) -> Vec<Ch
     let ports = doctor.ports;
     let config = || needs(setup, "kubelet config").map(|setup| &setup.config);
     let endpoint = config().ok().and_then(|config| config["containerRuntimeEndpoint"].as_str());
-    let socket = endpoint.map_or(paths::CONTAINERD_SOCKET, |endpoint| endpoint.trim_start_matches("unix://"));
+    // kubeadm and nodeup write it empty, which means the default.
+    let socket = endpoint
+        .filter(|endpoint| !endpoint.is_empty())
+        .map_or(paths::CONTAINERD_SOCKET, |endpoint| endpoint.trim_start_matches("unix://"));
     let runtime = doctor.in_time(runtime(ports, socket)).await;
     let (swap, resolver, cgroups, kubelet, cni) = tokio::join!(
         doctor.check("swap", async { swap(ports, config()?).await }),
@@ -81,7 +83,7 @@ async fn runtime(ports: &Ports, socket: &str) -> Checked<RuntimeStatus> {
 }
 
 async fn kubelet(ports: &Ports, config: Option<&Value>) -> Checked {
-    let unit = unit(ports, UNIT).await?;
+    let unit = unit(ports, unit_name(ports).await).await?;
     let url = kubelet::health_url(config.unwrap_or(&Value::Null))
         .ok_or(Not::Unknown("it runs, with its health check off".into()))?;
     unless(kubelet::unhealthy(&ports.network.get(&url).await).map(|how| unit.failing(how)))?;

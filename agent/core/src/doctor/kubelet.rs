@@ -3,9 +3,21 @@
 use super::{Checked, Not};
 use crate::kubeconfig::read_yaml;
 use crate::paths;
-use crate::ports::Ports;
+use crate::ports::{Outcome, Ports};
 use crate::render::{self, kubelet::UNIT};
 use serde_json::{Value, json};
+
+const SNAP_UNIT: &str = "snap.kubelet-eks.daemon.service";
+
+/// Where kubeadm, Kubespray, kOps, EKS and that snap keep kubelet's flags.
+const FLAG_FILES: &[&str] = &[
+    "/var/lib/kubelet/kubeadm-flags.env",
+    "/etc/kubernetes/kubelet.env",
+    "/etc/default/kubelet",
+    "/etc/sysconfig/kubelet",
+    "/etc/eks/kubelet/environment",
+    "/var/snap/kubelet-eks/current/args",
+];
 
 /// The config and kubeconfig of kubeadm, Kubespray, kOps and EKS, for when kubelet is not running.
 const LAYOUTS: &[(&str, &str)] = &[
@@ -33,9 +45,30 @@ pub(super) struct Setup {
     pub node_name: Option<String>,
 }
 
+/// `kubelet.service`, unless the machine has only the unit of Canonical's EKS image.
+pub(super) async fn unit_name(ports: &Ports) -> &'static str {
+    let exists = async |name| ports.systemd.unit(name).await.is_ok_and(|unit| unit.load_state != "not-found");
+    if !exists(UNIT).await && exists(SNAP_UNIT).await { SNAP_UNIT } else { UNIT }
+}
+
+/// The command line of a running kubelet, or else the flags that it would be started with.
+async fn arguments(ports: &Ports) -> Outcome<Vec<String>> {
+    if let Some(process) = ports.systemd.unit(unit_name(ports).await).await.ok().and_then(|unit| unit.process) {
+        return Ok(process.arguments);
+    }
+    let mut words = Vec::new();
+    for path in FLAG_FILES {
+        let text = ports.files.read(path).await?.map(|file| file.text()).unwrap_or_default();
+        for line in text.lines().filter(|line| !line.trim_start().starts_with('#')) {
+            let flags = line.find("--").map_or("", |start| &line[start..]);
+            words.extend(flags.split_whitespace().map(|word| word.replace(['"', '\''], "")));
+        }
+    }
+    Ok(words)
+}
+
 pub(super) async fn discover(ports: &Ports) -> Checked<Setup> {
-    let process = ports.systemd.unit(UNIT).await.ok().and_then(|unit| unit.process);
-    let arguments = process.map(|process| process.arguments).unwrap_or_default();
+    let arguments = arguments(ports).await?;
     let flag = |name: &str| {
         let value = |(at, word): (usize, &String)| match word.strip_prefix("--")?.strip_prefix(name)? {
             "" => arguments.get(at + 1).cloned(),
@@ -43,9 +76,9 @@ pub(super) async fn discover(ports: &Ports) -> Checked<Setup> {
         };
         arguments.iter().enumerate().filter_map(value).next_back()
     };
-    let running = flag("config").map(|config| (config, flag("kubeconfig")));
+    let named = flag("config").map(|config| (config, flag("kubeconfig")));
     let usual = LAYOUTS.iter().map(|(config, kubeconfig)| (config.to_string(), Some(kubeconfig.to_string())));
-    for (config_path, kubeconfig_path) in running.into_iter().chain(usual) {
+    for (config_path, kubeconfig_path) in named.into_iter().chain(usual) {
         let Some(mut config) = read_yaml(ports, &config_path).await? else { continue };
         let drop_ins = flag("config-dir").unwrap_or_else(|| format!("{config_path}.d"));
         for name in ports.files.list(&drop_ins).await?.iter().filter(|name| name.ends_with(".conf")) {

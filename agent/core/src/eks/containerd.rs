@@ -1,17 +1,17 @@
 //! containerd's config, and the base of every container's OCI spec.
 
-use super::{Cluster, Inputs};
+use super::{CNI_BIN_DIR, Cluster, Inputs, soci};
 use crate::fields::Fields;
 use crate::machine_facts::{NVIDIA_RUNTIME, RUNC};
 use crate::names::Version;
 use crate::node::{Given, Node, Preload, RuntimeSetup};
 use crate::paths;
 use crate::ports::Content;
-use crate::render::containerd::{CRI_1, IMAGES_2, RUNTIME_2};
+use crate::render::containerd::{CRI_1, IMAGES_2, RUNTIME_2, has_moved_settings};
 use crate::render::{File, merge};
 use serde_json::{Map, Value, json};
 
-const BASE_SPEC: &str = "/etc/containerd/base-runtime-spec.json";
+pub(super) const BASE_SPEC: &str = "/etc/containerd/base-runtime-spec.json";
 /// EKS' own images have it. On any other, the agent gives this name to the public one.
 const SANDBOX: &str = "localhost/kubernetes/pause:latest";
 const PUBLIC_SANDBOX: &str = "registry.k8s.io/pause:3.10.1";
@@ -54,7 +54,7 @@ fn base_spec() -> Value {
     })
 }
 
-fn defaults(format: u8, cluster: &Cluster, it: &Inputs) -> Value {
+fn defaults(format: u8, cluster: &Cluster, cni_bin_dir: &str, it: &Inputs) -> Value {
     let (name, program) = match it.facts.programs.contains(NVIDIA_RUNTIME) {
         true => ("nvidia", NVIDIA_RUNTIME),
         false => ("runc", it.facts.first_of(&RUNC).unwrap_or("runc")),
@@ -65,7 +65,7 @@ fn defaults(format: u8, cluster: &Cluster, it: &Inputs) -> Value {
     let mut runtime = json!({
         "enable_cdi": cluster.kubelet >= Version::new(1, 32, 0),
         "containerd": { "default_runtime_name": name, "runtimes": { name: handler } },
-        "cni": { "bin_dir": paths::CNI_PLUGINS, "conf_dir": paths::CNI_DIR },
+        "cni": { "bin_dir": cni_bin_dir, "conf_dir": paths::CNI_DIR },
     });
     let registry = json!({ "config_path": format!("{}:/etc/docker/certs.d", paths::REGISTRY_HOSTS) });
     let plugins = if format == 2 {
@@ -77,13 +77,21 @@ fn defaults(format: u8, cluster: &Cluster, it: &Inputs) -> Value {
     } else {
         json!({ RUNTIME_2: runtime, IMAGES_2: { "pinned_images": { "sandbox": SANDBOX }, "registry": registry, "discard_unpacked_layers": true } })
     };
-    json!({
+    let mut config = json!({
         "version": format,
         "root": paths::CONTAINERD_DATA,
         "state": "/run/containerd",
         "grpc": { "address": paths::CONTAINERD_SOCKET },
         "plugins": plugins,
-    })
+    });
+    if cluster.uses_soci {
+        let choice = json!({ "snapshotter": "soci", "disable_snapshot_annotations": false });
+        let plugins =
+            if format == 2 { json!({ CRI_1: { "containerd": choice } }) } else { json!({ IMAGES_2: choice }) };
+        let proxy = json!({ "type": "snapshot", "address": soci::SOCKET, "exports": { "root": soci::DATA } });
+        merge(&mut config, json!({ "plugins": plugins, "proxy_plugins": { "soci": proxy } }));
+    }
+    config
 }
 
 pub(super) fn describe(
@@ -95,8 +103,9 @@ pub(super) fn describe(
 ) -> Result<(), String> {
     let (own, mut base) = (Value::Object(spec.take_as("config")), base_spec());
     merge(&mut base, spec.take_as::<Map<String, Value>>("baseRuntimeSpec").into());
+    node.runtime.cni_bin_dir = spec.take_text(CNI_BIN_DIR).unwrap_or(paths::CNI_PLUGINS.into());
     let given = |format| {
-        let mut config = defaults(format, cluster, it);
+        let mut config = defaults(format, cluster, &node.runtime.cni_bin_dir, it);
         merge(&mut config, own.clone());
         let text = toml::to_string(&config).map_err(|error| format!("spec.containerd.config: {error}"))?;
         // A user's additions may hold registry passwords.
@@ -108,12 +117,20 @@ pub(super) fn describe(
         Ok::<_, String>(Given { files, settings: format!("Slice=runtime.slice\n{environment}") })
     };
     // containerd 2 reads format 2 as well, so the user's own tables decide.
-    node.runtime.setup = match [IMAGES_2, RUNTIME_2].into_iter().find(|table| own["plugins"][table].is_object()) {
+    let newer_table = [IMAGES_2, RUNTIME_2].into_iter().find(|table| own["plugins"][table].is_object());
+    let is_format_3 = own["version"].as_u64().map_or(newer_table.is_some(), |version| version >= 3);
+    if is_format_3 && has_moved_settings(&own["plugins"]) {
+        node.omissions.push(format!(
+            "the settings under plugins.\"{CRI_1}\" in spec.containerd.config, which containerd ignores beside those of format 3"
+        ));
+    }
+    node.runtime.setup = match newer_table {
         Some(table) => RuntimeSetup::Given(
             Err(format!("containerd 1.x would ignore the settings in plugins.\"{table}\"")),
             given(3)?,
         ),
-        None if own == json!({}) || own["version"].as_u64() >= Some(3) => RuntimeSetup::Given(given(2), given(3)?),
+        None if is_format_3 => RuntimeSetup::Given(Err("containerd 1.x cannot read `version = 3`".into()), given(3)?),
+        None if own == json!({}) => RuntimeSetup::Given(given(2), given(3)?),
         None => RuntimeSetup::Given(given(2), given(2)?),
     };
     let sandboxes = [&own["plugins"][CRI_1]["sandbox_image"], &own["plugins"][IMAGES_2]["pinned_images"]["sandbox"]];

@@ -1,6 +1,6 @@
 //! Local storage, name servers and services' variables.
 
-use super::Inputs;
+use super::{Cluster, Inputs, soci};
 use crate::config::PlainPath;
 use crate::fields::{Fields, scalar};
 use crate::names::is_word;
@@ -11,13 +11,14 @@ use crate::render::{self, File};
 use serde_json::Value;
 use std::collections::BTreeMap;
 
-type Variables = BTreeMap<String, BTreeMap<String, Value>>;
+/// By service. A null clears what an earlier document gave one.
+type Variables = BTreeMap<String, Option<BTreeMap<String, Value>>>;
 
-fn local_storage(node: &mut Node, spec: &mut Fields, it: &Inputs) -> Result<(), String> {
+fn local_storage(node: &mut Node, spec: &mut Fields, cluster: &Cluster, it: &Inputs) -> Result<(), String> {
     let path = spec.take_text("mountPath").unwrap_or("/mnt/k8s-disks".into()).parse::<PlainPath>()?;
     let (staying, filesystem) = (spec.strings("disabledMounts"), Filesystem::Xfs);
     let stripes = match spec.take_text("strategy").map(|strategy| strategy.to_uppercase()).as_deref() {
-        None => return Ok(()),
+        None | Some("NONE") => return Ok(()),
         Some("RAID0") => Stripes::Plain,
         Some("RAID10") => Stripes::Mirrored,
         Some("MOUNT") => {
@@ -32,8 +33,16 @@ fn local_storage(node: &mut Node, spec: &mut Fields, it: &Inputs) -> Result<(), 
         }
         Some(_) => return Err("spec.instance.localStorage.strategy is none of RAID0, RAID10 and Mount".into()),
     };
-    let optional = [("Containerd", paths::CONTAINERD_DATA), ("PodLogs", paths::POD_LOGS)].into_iter();
-    let moved = optional.filter(|(name, _)| !staying.iter().any(|it| it == name)).map(|(_, path)| path);
+    let optional = [("Containerd", paths::CONTAINERD_DATA), ("PodLogs", paths::POD_LOGS), ("SOCI", soci::DATA)];
+    for unknown in staying.iter().filter(|given| optional.iter().all(|(name, _)| name != given)) {
+        node.omissions.push(format!(
+            "{unknown:?} in spec.instance.localStorage.disabledMounts, which takes Containerd, PodLogs and SOCI"
+        ));
+    }
+    let is_moved = |(name, path): &(&str, &str)| {
+        !staying.iter().any(|given| given == name) && (*path != soci::DATA || cluster.uses_soci)
+    };
+    let moved = optional.into_iter().filter(is_moved).map(|(_, path)| path);
     let moved = moved.chain([paths::KUBELET_DATA]).collect();
     node.instance_store = Some(InstanceStore { path: format!("{path}/0"), stripes, filesystem, moved });
     let names = vec!["mdadm".into(), "xfsprogs".into()];
@@ -63,7 +72,8 @@ fn name_servers(node: &mut Node, spec: &mut Fields) -> Result<(), String> {
 /// Each file of variables, by the service that it is for.
 fn environment(node: &mut Node, all: Variables) -> Result<BTreeMap<String, String>, String> {
     let mut texts = BTreeMap::new();
-    for (service, variables) in all.into_iter().filter(|(_, variables)| !variables.is_empty()) {
+    for (service, variables) in all {
+        let Some(variables) = variables.filter(|variables| !variables.is_empty()) else { continue };
         let (path, mut text, setting) = match service.as_str() {
             "default" => {
                 ("/etc/systemd/system.conf.d/environment.conf".into(), "[Manager]\n".to_owned(), "DefaultEnvironment")
@@ -90,10 +100,11 @@ fn environment(node: &mut Node, all: Variables) -> Result<BTreeMap<String, Strin
 pub(super) fn describe(
     node: &mut Node,
     mut spec: Fields,
+    cluster: &Cluster,
     it: &Inputs,
 ) -> Result<impl Fn(&str) -> String + use<>, String> {
     let (mut storage, mut network) = (spec.section("localStorage"), spec.section("network"));
-    local_storage(node, &mut storage, it)?;
+    local_storage(node, &mut storage, cluster, it)?;
     name_servers(node, &mut network)?;
     let texts = environment(node, spec.take_as("environment"))?;
     node.omissions.extend([storage, network, spec].into_iter().flat_map(Fields::unread));

@@ -1,6 +1,7 @@
 //! kubelet's config, flags and kubeconfig, at nodeadm's paths.
 
-use super::{Cluster, Inputs, max_pods};
+use super::{Cluster, Inputs, host, max_pods, soci};
+use crate::config::PlainPath;
 use crate::fields::Fields;
 use crate::machine_facts::ECR_PROVIDER;
 use crate::names::{Version, nth_address};
@@ -8,12 +9,16 @@ use crate::node::{Given, Node};
 use crate::ports::Content;
 use crate::render::{self, File, merge, quote};
 use crate::{kubeconfig, paths};
+use ipnet::IpNet;
 use serde_json::{Map, Value, json};
+use std::net::IpAddr;
 
-const CONFIG: &str = "/etc/kubernetes/kubelet/config.json";
-const ENVIRONMENT: &str = "/etc/eks/kubelet/environment";
+pub(super) const CONFIG: &str = "/etc/kubernetes/kubelet/config.json";
+pub(super) const ENVIRONMENT: &str = "/etc/eks/kubelet/environment";
 const PROVIDERS: &str = "/etc/eks/image-credential-provider/config.json";
 const KUBECONFIG: &str = "/var/lib/kubelet/kubeconfig";
+/// In `spec.instance.environment.default`, the path of the program that gets credentials for ECR.
+pub const PROVIDER_VARIABLE: &str = "ECR_CREDENTIAL_PROVIDER_BIN_PATH";
 /// kubelet's own, for an instance type whose limits are not known.
 const USUAL_PODS: i64 = 110;
 
@@ -25,11 +30,13 @@ fn json_file(path: impl Into<String>, value: &Value) -> File {
     File::new(path, Content::public(crate::yaml::write(value)))
 }
 
-/// As with nodeadm, an expression that fails leaves the usual number.
 fn most_pods(node: &mut Node, expression: Option<String>, it: &Inputs) -> i64 {
     let Some(limits) = it.network else {
-        node.omissions
-            .push(format!("max pods by instance type, since EC2 does not give its limits: it is {USUAL_PODS}"));
+        node.omissions.push(
+            "max pods by instance type: the role needs ec2:DescribeInstanceTypes, and `agent render` the facts \
+             \"network_interfaces\" and \"ipv4_per_interface\""
+                .into(),
+        );
         return USUAL_PODS;
     };
     match expression.map(|expression| max_pods::evaluate(&expression, limits)) {
@@ -38,6 +45,17 @@ fn most_pods(node: &mut Node, expression: Option<String>, it: &Inputs) -> i64 {
         None => {}
     }
     limits.most_pods()
+}
+
+/// As in nodeadm, an IPv4 range's last number becomes 10, whatever the length of its prefix.
+fn cluster_dns(services: IpNet) -> Option<IpAddr> {
+    match services.addr() {
+        IpAddr::V4(address) => {
+            let [first, second, third, _] = address.octets();
+            Some([first, second, third, 10].into())
+        }
+        IpAddr::V6(_) => nth_address(services, 10),
+    }
 }
 
 fn defaults(cluster: &Cluster, it: &Inputs, pods: i64) -> Value {
@@ -63,7 +81,7 @@ fn defaults(cluster: &Cluster, it: &Inputs, pods: i64) -> Value {
         "authorization": { "mode": "Webhook", "webhook": { "cacheAuthorizedTTL": "5m0s", "cacheUnauthorizedTTL": "30s" } },
         "cgroupDriver": "systemd",
         "cgroupRoot": "/",
-        "clusterDNS": Vec::from_iter(nth_address(cluster.services, 10)),
+        "clusterDNS": Vec::from_iter(cluster_dns(cluster.services)),
         "clusterDomain": "cluster.local",
         "containerRuntimeEndpoint": format!("unix://{}", paths::CONTAINERD_SOCKET),
         "evictionHard": { "memory.available": "100Mi", "nodefs.available": "10%", "nodefs.inodesFree": "5%" },
@@ -81,6 +99,9 @@ fn defaults(cluster: &Cluster, it: &Inputs, pods: i64) -> Value {
         "systemReservedCgroup": "/system",
         "tlsCipherSuites": ciphers.map(|cipher| format!("TLS_{cipher}")),
     });
+    if cluster.uses_soci {
+        config["imageServiceEndpoint"] = format!("unix://{}", soci::SOCKET).into();
+    }
     if since(cluster, 33) {
         config["featureGates"]["DynamicResourceAllocation"] = true.into();
     }
@@ -91,7 +112,7 @@ fn defaults(cluster: &Cluster, it: &Inputs, pods: i64) -> Value {
     config
 }
 
-fn credential_providers(cluster: &Cluster) -> Value {
+fn credential_providers(cluster: &Cluster, program: &str) -> Value {
     let private = [
         "dkr.ecr.*.amazonaws.com",
         "dkr-ecr.*.on.aws",
@@ -107,7 +128,7 @@ fn credential_providers(cluster: &Cluster) -> Value {
     ];
     let public = ["public.ecr.aws"].into_iter().chain(since(cluster, 32).then_some("ecr-public.aws.com"));
     render::kubelet::providers_config(json!({
-        "name": "ecr-credential-provider",
+        "name": program,
         "apiVersion": "credentialprovider.kubelet.k8s.io/v1",
         "matchImages": Vec::from_iter(private.iter().map(|host| format!("*.{host}")).chain(public.map(String::from))),
         "defaultCacheDuration": "12h0m0s",
@@ -142,13 +163,14 @@ fn flags(node: &Node, cluster: &Cluster, it: &Inputs) -> Result<Vec<String>, Str
     Ok(flags)
 }
 
-/// `environment` is the unit's lines for the config's variables.
+/// `environment` is more lines for the unit, and `provider` the path that the config gives for ECR's credential provider.
 pub(super) fn describe(
     node: &mut Node,
     mut spec: Fields,
     cluster: &Cluster,
     it: &Inputs,
     environment: String,
+    provider: Option<String>,
 ) -> Result<(), String> {
     let mut config = defaults(cluster, it, most_pods(node, spec.take_text("maxPodsExpression"), it));
     let (mut flags, mut variables) = (flags(node, cluster, it)?, String::new());
@@ -168,15 +190,22 @@ pub(super) fn describe(
         variables.extend((!since(cluster, 30)).then_some("KUBELET_CONFIG_DROPIN_DIR_ALPHA=on\n"));
     }
     // kubelet exits if it is told of a provider that is not there.
-    match it.facts.first_of(&ECR_PROVIDER).and_then(|path| path.rsplit_once('/')) {
-        Some((folder, _)) => {
-            files.push(json_file(PROVIDERS, &credential_providers(cluster)));
+    let provider = match provider.map(|path| path.parse::<PlainPath>()).transpose() {
+        Ok(provider) => provider,
+        Err(why) => {
+            node.omissions.push(format!("{PROVIDER_VARIABLE}: {why}"));
+            None
+        }
+    };
+    match provider.as_deref().or(it.facts.first_of(&ECR_PROVIDER)).and_then(|path| path.rsplit_once('/')) {
+        Some((folder, program)) => {
+            files.push(json_file(PROVIDERS, &credential_providers(cluster, program)));
             flags.extend([
                 format!("--image-credential-provider-bin-dir={folder}"),
                 format!("--image-credential-provider-config={PROVIDERS}"),
             ]);
         }
-        None => node.omissions.push(format!("credentials for ECR: the image has no {}", ECR_PROVIDER[0])),
+        None => node.omissions.push(format!("credentials for ECR: the image lacks {}", ECR_PROVIDER[0])),
     }
     // systemd splits these at blanks and honours their quotes, as it does under nodeadm.
     let own = spec.strings("flags");
@@ -200,13 +229,8 @@ pub(super) fn describe(
          ExecStartPre=-iptables -w 5 -P FORWARD ACCEPT\nExecStart=\nExecStart=kubelet {}\n",
         words.collect::<Vec<_>>().join(" ")
     );
-    if let Some(socket) = config["containerRuntimeEndpoint"].as_str().and_then(|it| it.strip_prefix("unix://")) {
-        node.runtime.socket = socket.into();
-    }
-    node.runtime.systemd_cgroups = config["cgroupDriver"] == "systemd";
-    node.host = crate::node::HostSpec::for_kubelet(&config, cluster.kubelet, cluster.services.addr().is_ipv6());
     node.kubelet.given = Some(Given { files, settings });
-    node.kubelet.config = config;
+    host::describe(node, config, &[own, verbatim].concat(), cluster, it);
     node.omissions.extend(spec.unread());
     Ok(())
 }

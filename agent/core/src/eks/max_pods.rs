@@ -28,6 +28,7 @@ fn run(expression: &str, limits: NetworkLimits) -> Result<i64, String> {
         Value::Int(pods) => Some(pods),
         Value::UInt(pods) => pods.try_into().ok(),
         Value::Float(pods) => Some(pods as i64),
+        Value::String(pods) => pods.parse().ok(),
         _ => None,
     };
     pods.filter(|pods| (1..=i64::from(i32::MAX)).contains(pods)).ok_or("its result is not a positive number".into())
@@ -39,6 +40,7 @@ fn only_a_positive_number_counts() {
         |expression: &str| evaluate(expression, NetworkLimits { interfaces: 3, ipv4_per_interface: 10 }).ok();
     assert_eq!(on_m5_large("((default_enis - 1) * (ips_per_eni - 1)) + 2"), Some(20));
     assert_eq!(on_m5_large("max_pods < 30 ? max_pods : 30"), Some(29));
+    assert_eq!(on_m5_large("'30'"), Some(30));
     assert_eq!(on_m5_large("double(max_pods) * 0.5"), Some(14));
     assert_eq!(on_m5_large(&["1"; 90].join("+")), Some(90));
     assert_eq!(on_m5_large(&format!("{}1{}", "int(".repeat(40), ")".repeat(40))), Some(1));

@@ -1,13 +1,17 @@
 //! The EKS front end: from a `NodeConfig` to the description of the node that nodeadm would make of it.
 
 mod containerd;
+mod host;
 mod instance;
 mod kubelet;
 mod max_pods;
 mod node_config;
+mod shape;
+mod soci;
 
-pub use node_config::NodeConfig;
-pub(crate) use node_config::VERBATIM_FLAGS;
+pub(crate) use kubelet::PROVIDER_VARIABLE;
+pub(crate) use node_config::{CNI_BIN_DIR, VERBATIM_FLAGS};
+pub use node_config::{MIME_TYPE, NodeConfig};
 
 use crate::config::Problem;
 use crate::fields::Fields;
@@ -19,6 +23,14 @@ use crate::ports::{ApiAccess, Credential, NetworkLimits, Outcome, Ports, Resourc
 use base64::prelude::*;
 use ipnet::IpNet;
 use std::time::Duration;
+
+/// Files that nodeadm writes before scripts run, each with the field that changes it.
+pub const GENERATED_FILES: [(&str, &str); 4] = [
+    (crate::paths::CONTAINERD_CONFIG, "spec.containerd.config"),
+    (containerd::BASE_SPEC, "spec.containerd.baseRuntimeSpec"),
+    (kubelet::CONFIG, "spec.kubelet.config"),
+    (kubelet::ENVIRONMENT, "spec.kubelet.flags"),
+];
 
 /// The server takes a token for 15 minutes from its signing.
 pub const TOKEN_LIFE: Duration = Duration::from_secs(14 * 60);
@@ -58,6 +70,8 @@ pub struct Inputs<'a> {
     pub facts: &'a MachineFacts,
     /// `None` if EC2 would not tell.
     pub network: Option<NetworkLimits>,
+    /// cloud-init has parts of the user data to run.
+    pub has_scripts: bool,
 }
 
 struct Cluster {
@@ -66,6 +80,8 @@ struct Cluster {
     ca: String,
     services: IpNet,
     kubelet: Version,
+    /// Images are pulled through the SOCI snapshotter.
+    uses_soci: bool,
 }
 
 fn cluster(mut it: Fields, facts: &MachineFacts, omissions: &mut Vec<String>) -> Result<Cluster, String> {
@@ -81,12 +97,17 @@ fn cluster(mut it: Fields, facts: &MachineFacts, omissions: &mut Vec<String>) ->
         .filter(|url| url.has_host())
         .ok_or("spec.cluster.apiServerEndpoint is not a URL")?;
     if it.is_on("enableOutpost") {
-        return Err("the agent does not join local clusters on Outposts".into());
+        return Err("spec.cluster.enableOutpost: the agent does not join local clusters on Outposts".into());
     }
+    if url.path() != "/" {
+        omissions.push("the path in spec.cluster.apiServerEndpoint".into());
+    }
+    // It names only a cluster on Outposts.
     it.ignore(&["id"]);
     omissions.extend(it.unread());
-    let kubelet = facts.kubelet.ok_or("kubelet's version is not known")?;
-    Ok(Cluster { name, endpoint: url.origin().ascii_serialization(), ca, services, kubelet })
+    let kubelet =
+        facts.kubelet.ok_or("kubelet's version is not known; for `agent render`, give \"kubelet_version\"")?;
+    Ok(Cluster { name, endpoint: url.origin().ascii_serialization(), ca, services, kubelet, uses_soci: false })
 }
 
 pub fn describe(config: &NodeConfig, it: &Inputs) -> Result<Node, Problem> {
@@ -95,7 +116,7 @@ pub fn describe(config: &NodeConfig, it: &Inputs) -> Result<Node, Problem> {
 
 fn draft(config: &NodeConfig, it: &Inputs) -> Result<Node, String> {
     let (mut spec, mut omissions) = (config.spec(), Vec::new());
-    let cluster = cluster(spec.section("cluster"), it.facts, &mut omissions)?;
+    let mut cluster = cluster(spec.section("cluster"), it.facts, &mut omissions)?;
     let mut gates = spec.section("featureGates");
     let name = match gates.is_on("InstanceIdNodeName") {
         true => it.instance.id.to_string(),
@@ -107,9 +128,6 @@ fn draft(config: &NodeConfig, it: &Inputs) -> Result<Node, String> {
             .parse::<crate::names::DnsName>()?
             .to_string(),
     };
-    if gates.is_on("FastImagePull") {
-        omissions.push("FastImagePull, which needs the SOCI snapshotter".into());
-    }
     // It only names the cluster in a status. EKS allows more than DNS does.
     let label = cluster.name.replace('_', "-").trim_end_matches('-').chars().take(63).collect::<String>();
     let label = label.trim_end_matches('-').parse()?;
@@ -121,9 +139,19 @@ fn draft(config: &NodeConfig, it: &Inputs) -> Result<Node, String> {
     let credential = Credential::Iam { cluster: cluster.name.clone(), region: it.instance.region.clone() };
     node.iam_access = Some(ApiAccess { endpoint: cluster.endpoint.clone(), ca: cluster.ca.clone(), credential });
 
-    let environment = instance::describe(&mut node, spec.section("instance"), it)?;
-    containerd::describe(&mut node, spec.section("containerd"), &cluster, it, environment("containerd"))?;
-    kubelet::describe(&mut node, spec.section("kubelet"), &cluster, it, environment("kubelet"))?;
-    node.omissions.extend([gates.unread(), spec.unread()].concat());
+    cluster.uses_soci = gates.is_on("FastImagePull") && soci::describe(&mut node, it)?;
+    let environment = instance::describe(&mut node, spec.section("instance"), &cluster, it)?;
+    // At boot, systemd then leaves the start to the agent, which waits for cloud-init.
+    let condition = format!("[Unit]\nConditionPathExists={}\n[Service]\n", crate::paths::SCRIPTS_DONE);
+    let unit_lines = |service| environment(service) + if it.has_scripts { &condition } else { "" };
+    containerd::describe(&mut node, spec.section("containerd"), &cluster, it, unit_lines("containerd"))?;
+    let provider = config.environment().remove(PROVIDER_VARIABLE);
+    kubelet::describe(&mut node, spec.section("kubelet"), &cluster, it, unit_lines("kubelet"), provider)?;
+    for gate in gates.left_over() {
+        if gates.take(&gate).is_some_and(|value| value != false) {
+            node.omissions.push(format!("spec.featureGates.{gate}, which is not a gate that the agent knows"));
+        }
+    }
+    node.omissions.extend(spec.unread());
     Ok(node)
 }

@@ -1,21 +1,23 @@
-//! Reading NodeConfigs, and merging them by nodeadm's rules.
+//! Decoding NodeConfigs, and merging them by nodeadm's rules.
 
+use super::shape;
 use crate::config::Problem;
 use crate::fields::Fields;
 use crate::phases::api::{items, text};
 use crate::render::merge;
-use crate::yaml;
+use crate::yaml::{self, Dialect};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use std::collections::BTreeMap;
 
+pub const MIME_TYPE: &str = "application/node.eks.aws";
 const VERSION: &str = "node.eks.aws/v1alpha1";
 /// Not nodeadm's: the flags from a `cluster.toml`, each of which is one word whatever it holds.
 pub const VERBATIM_FLAGS: &str = "bootstrap-agent/verbatimFlags";
-/// Within these an empty value is a value. Anywhere else it leaves an earlier document's as it is.
-const FREE_FORM: [&str; 4] = ["config", "baseRuntimeSpec", "environment", "featureGates"];
+/// Nor is this: `cni.bin_dir` from a `cluster.toml`, whose place in containerd's config depends on the format.
+pub const CNI_BIN_DIR: &str = "bootstrap-agent/cniBinDir";
 
-/// The `spec` that all documents come to. It may hold secrets, so no error quotes it.
+/// The `spec` of one document, or the one that several come to. It may hold secrets, so no error quotes it.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeConfig(pub(crate) Value);
 
@@ -25,50 +27,89 @@ impl std::fmt::Debug for NodeConfig {
     }
 }
 
-fn without_empty(spec: &mut Value) {
-    let Some(map) = spec.as_object_mut() else { return };
-    map.retain(|_, value| ![json!(null), json!(""), json!([])].contains(value));
-    map.iter_mut().filter(|(key, _)| !FREE_FORM.contains(&key.as_str())).for_each(|(_, value)| without_empty(value));
-}
-
 /// The TOML of `containerd.config`, as a value that can be merged.
 fn parse_toml(spec: &mut Value) -> Result<(), String> {
     let Some(config) = spec.pointer_mut("/containerd/config") else { return Ok(()) };
-    let given = config.as_str().ok_or("spec.containerd.config is not a string of TOML")?;
-    let table = crate::config::Source::new("", given.as_bytes()).and_then(|source| source.parse::<toml::Table>());
+    let table =
+        crate::config::Source::new("", text(config).as_bytes()).and_then(|source| source.parse::<toml::Table>());
     let line = |problem: Problem| problem.line.map(|line| format!(", at its line {line}")).unwrap_or_default();
     *config = json!(table.map_err(|problem| format!("spec.containerd.config is not valid TOML{}", line(problem)))?);
     Ok(())
 }
 
+fn only_document(file: &str, text: &str) -> Result<Map<String, Value>, Problem> {
+    // JSON's escapes and its tabs are not all YAML's.
+    if let Ok(document) = serde_json::from_str(text) {
+        return Ok(document);
+    }
+    let mut documents = match yaml::load(file, text, Dialect::Nodeadm) {
+        Ok(documents) => documents,
+        Err(yaml::Error::Invalid(problem) | yaml::Error::OverLimit(problem)) => return Err(problem),
+    };
+    documents.retain(|document| !document.is_null());
+    if documents.len() > 1 {
+        let problem = Problem::new(file, "it has several YAML documents, of which nodeadm reads only the first");
+        return Err(problem.suggest("give each a MIME part or a file of its own"));
+    }
+    match documents.pop() {
+        None => Ok(Map::new()),
+        Some(Value::Object(document)) => Ok(document),
+        Some(_) => Err(Problem::new(file, "it is not a YAML map")),
+    }
+}
+
+/// nodeadm's decoder finds these two keys in any case, unlike all others.
+fn take_type_key(document: &mut Map<String, Value>, name: &str) -> Option<Value> {
+    let key = document.keys().find(|key| key.eq_ignore_ascii_case(name))?.clone();
+    document.remove(&key)
+}
+
 impl NodeConfig {
+    /// Whether the text is a NodeConfig itself, and does not only hold one, as a script or a cloud-config may.
     pub fn is_in(text: &str) -> bool {
-        text.lines().any(|line| line.contains("apiVersion") && line.contains("node.eks.aws/"))
+        let is_own_key = |line: &str| line.trim_start_matches(['"', '\'']).to_lowercase().starts_with("apiversion");
+        let mut content = text.lines().filter(|line| !line.trim().is_empty() && !line.starts_with(['#', '-']));
+        let Some(first) = content.clone().next() else { return false };
+        let indentation = &first[..first.len() - first.trim_start().len()];
+        let has_own_version = content.any(|line| line.strip_prefix(indentation).is_some_and(is_own_key));
+        text.contains("node.eks.aws") && (has_own_version || first.trim_start().starts_with('{'))
     }
 
-    /// Later documents win, but kubelet's flags add up. `None` if there is no document.
-    pub fn merged(texts: Vec<String>) -> Result<Option<Self>, Problem> {
-        let mut all: Option<Value> = None;
-        for (index, text) in texts.iter().enumerate() {
-            let file = if texts.len() == 1 { "NodeConfig".into() } else { format!("NodeConfig {}", index + 1) };
-            for mut document in yaml::objects(&file, text)? {
-                if document["apiVersion"] != VERSION || document["kind"] != "NodeConfig" {
-                    return Err(Problem::new(&file, "it is of another kind or version")
-                        .suggest(format!("begin it with `apiVersion: {VERSION}` and `kind: NodeConfig`")));
-                }
-                let (all, mut spec) = (all.get_or_insert(json!({})), document["spec"].take());
-                if !spec.is_object() {
-                    return Err(Problem::new(&file, "it has no `spec`"));
-                }
-                without_empty(&mut spec);
-                parse_toml(&mut spec).map_err(|why| Problem::new(&file, why))?;
-                if let Some(Value::Array(flags)) = spec.pointer_mut("/kubelet/flags") {
-                    flags.splice(..0, items(&all["kubelet"]["flags"]).cloned());
-                }
-                merge(all, spec);
-            }
+    fn decode(file: &str, text: &str) -> Result<Self, Problem> {
+        let mut document = only_document(file, text)?;
+        if document.is_empty() {
+            return Ok(Self(json!({})));
         }
-        Ok(all.map(Self))
+        let version = take_type_key(&mut document, "apiVersion");
+        let kind = take_type_key(&mut document, "kind");
+        if version != Some(VERSION.into()) || kind != Some("NodeConfig".into()) {
+            return Err(Problem::new(file, "it is of another kind or version")
+                .suggest(format!("begin it with `apiVersion: {VERSION}` and `kind: NodeConfig`")));
+        }
+        let mut spec = shape::checked_spec(document).map_err(|why| Problem::new(file, why))?;
+        parse_toml(&mut spec).map_err(|why| Problem::new(file, why))?;
+        Ok(Self(spec))
+    }
+
+    /// The MIME parts of one source, merged. `file` is what errors call it. `None` if there is no part.
+    pub fn of_parts(file: &str, texts: &[String]) -> Result<Option<Self>, Problem> {
+        let mut configs = Vec::new();
+        for (text, number) in texts.iter().zip(1..) {
+            let name = if texts.len() == 1 { file.into() } else { format!("{file} {number}") };
+            configs.push(Self::decode(&name, text)?);
+        }
+        Ok(Self::merged(configs))
+    }
+
+    /// Later ones win, but kubelet's flags add up.
+    pub fn merged(configs: impl IntoIterator<Item = Self>) -> Option<Self> {
+        configs.into_iter().reduce(|Self(mut earlier), Self(mut later)| {
+            if let Some(Value::Array(flags)) = later.pointer_mut("/kubelet/flags") {
+                flags.splice(..0, items(&earlier["kubelet"]["flags"]).cloned());
+            }
+            merge(&mut earlier, later);
+            Self(earlier)
+        })
     }
 
     pub fn cluster_name(&self) -> &str {
@@ -90,15 +131,47 @@ impl NodeConfig {
     }
 }
 
-#[test]
-fn later_documents_win_but_flags_add_up_and_toml_merges() {
-    let document = |spec: &str| format!("apiVersion: {VERSION}\nkind: NodeConfig\nspec: {spec}\n");
-    let first = r#"{cluster: {name: a, cidr: x}, kubelet: {flags: [--a], config: {on: true}}, containerd: {config: "[t]\na = 1"}}"#;
-    let second = r#"{cluster: {name: "", cidr: y}, kubelet: {flags: [--b], config: {on: false}}, containerd: {config: "[t]\nb = 2"}}"#;
-    let expected = json!({
-        "cluster": { "name": "a", "cidr": "y" },
-        "kubelet": { "flags": ["--a", "--b"], "config": { "on": false } },
-        "containerd": { "config": { "t": { "a": 1, "b": 2 } } },
-    });
-    assert_eq!(NodeConfig::merged(vec![document(first), document(second)]), Ok(Some(NodeConfig(expected))));
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn merged(specs: &[&str]) -> Result<Value, String> {
+        let document = |spec| format!("apiVersion: {VERSION}\nkind: NodeConfig\nspec: {spec}\n");
+        let texts: Vec<_> = specs.iter().map(document).collect();
+        NodeConfig::of_parts("it", &texts).map(|config| config.unwrap().0).map_err(|problem| problem.to_string())
+    }
+
+    #[test]
+    fn later_documents_win_but_flags_add_up_and_toml_merges() {
+        let first = r#"{cluster: {name: a, cidr: x}, kubelet: {flags: [--a], config: {b: yes}}, containerd: {config: "[t]\na = 1"}}"#;
+        let second = r#"{cluster: {name: "", cidr: z}, kubelet: {flags: [--b], config: {b: no}}, containerd: {config: "[t]\nb = 2"}}"#;
+        let expected = json!({
+            "cluster": { "name": "a", "cidr": "z" },
+            "kubelet": { "flags": ["--a", "--b"], "config": { "b": false } },
+            "containerd": { "config": { "t": { "a": 1, "b": 2 } } },
+        });
+        assert_eq!(merged(&[first, second]), Ok(expected));
+    }
+
+    #[test]
+    fn what_a_template_leaves_empty_adds_nothing() {
+        let specs = ["{kubelet: {flags: [--a, ~, --b]}}", "", "{kubelet: ~, novelty: ~}", "{kubelet: {flags: []}}"];
+        assert_eq!(merged(&specs), Ok(json!({ "kubelet": { "flags": ["--a", "--b"] } })));
+    }
+
+    #[test]
+    fn what_nodeadm_would_refuse_or_drop_is_refused_by_name() {
+        for (spec, words) in [
+            ("{kubelet: {flags: --a}}", "spec.kubelet.flags is not a list"),
+            ("{kubelet: {flags: [1]}}", "spec.kubelet.flags[0] is not text"),
+            ("{kubelet: {flag: [--a]}}", "spec.kubelet.flag is not a field of NodeConfig; did you mean `flags`?"),
+            ("{featureGates: {FastImagePull: 'true'}}", "spec.featureGates.FastImagePull is not true or false"),
+            ("{instance: {environment: {default: {A: on}}}}", "spec.instance.environment.default.A is not text"),
+            ("{}\nkubelet: {flags: [--a]}", "kubelet is not a field of NodeConfig; indent it under `spec`"),
+            ("{}\n---\nspec: {}", "several YAML documents"),
+        ] {
+            let error = merged(&[spec]).unwrap_err();
+            assert!(error.contains(words), "{error}");
+        }
+    }
 }

@@ -35,7 +35,7 @@ struct Inner {
     /// The launch hook that is held until this node works.
     hook: Option<String>,
     /// Variables that the process should have. They may hold a password.
-    proxy: BTreeMap<String, String>,
+    inherited_variables: BTreeMap<String, String>,
     ready_since: Option<Instant>,
     rows: [Row; PhaseId::ALL.len()],
 }
@@ -89,7 +89,7 @@ impl Default for Board {
             requested: None,
             pause: None,
             hook: None,
-            proxy: BTreeMap::new(),
+            inherited_variables: BTreeMap::new(),
             ready_since: None,
             rows: PhaseId::ALL.map(|_| Row::new(now)),
         };
@@ -131,13 +131,13 @@ impl Board {
         (inner.description, inner.config) = (Some(node), Some(config));
     }
 
-    pub(crate) fn set_proxy(&self, variables: BTreeMap<String, String>) {
-        self.lock().proxy = variables;
+    pub(crate) fn set_inherited_variables(&self, variables: BTreeMap<String, String>) {
+        self.lock().inherited_variables = variables;
     }
 
-    /// The proxy's variables, where they come with the boot config.
-    pub fn proxy(&self) -> BTreeMap<String, String> {
-        self.lock().proxy.clone()
+    /// The proxy and the endpoints, where they come with the boot config.
+    pub fn inherited_variables(&self) -> BTreeMap<String, String> {
+        self.lock().inherited_variables.clone()
     }
 
     pub(crate) fn request(&self, config: Kept) {

@@ -23,6 +23,7 @@ macro_rules! phases {
 
 phases! {
     Identity "identity"
+    CloudInit "cloud-init"
     Config "config"
     Lifecycle "lifecycle"
     Leave "leave"
@@ -51,11 +52,13 @@ phases! {
     Etcd "etcd"
     Api "api"
     Manifests "manifests"
+    Labels "labels"
     Register "register"
     Cni "cni"
     Join "join"
     ApiDns "api-dns"
     Addons "addons"
+    Channels "channels"
     Tokens "tokens"
     Forward "forward"
     Routes "routes"
@@ -80,6 +83,8 @@ pub(crate) trait Phase {
     const PACE: Pace;
     /// Work for the cluster, which this node is ready without. What stops it is a warning.
     const IS_CHORE: bool = false;
+    /// A chore whose changes may take minutes. Other chores hold up readiness for one attempt; this one does not.
+    const IS_SLOW_CHORE: bool = false;
     /// The cluster's chores go on during a pause, since they do not touch this machine.
     const CAN_BE_PAUSED: bool = !Self::IS_CHORE;
     /// It repairs things that another tool may also manage. What etcd's data depends on is never held back.

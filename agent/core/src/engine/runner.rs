@@ -202,6 +202,9 @@ impl<P: Phase> Runner<P> {
             self.output.set(self.meanwhile.clone(), &self.board);
             self.board.post(P::ID, Post::Acting(words.clone()));
         }
+        if P::IS_SLOW_CHORE {
+            self.board.post(P::ID, Post::Ready(format!("under way: {words}")));
+        }
         self.board.set_changing(P::ID, true);
         let done =
             watched::<P, _>(&self.board, &words, APPLY_DEADLINE, self.phase.apply(&self.ports, input, act)).await;

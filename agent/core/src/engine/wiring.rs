@@ -2,8 +2,10 @@
 
 use super::runner::{Idle, Output};
 use super::{Engine, PhaseId};
+use crate::boot::Boot;
 use crate::lifecycle::Stage;
 use crate::node::Node;
+use crate::phases::identity::Scripts;
 use crate::phases::*;
 use std::sync::Arc;
 
@@ -40,7 +42,12 @@ pub(super) fn wire(it: &mut Engine, boot_config: &str) {
     let board = &it.board();
     let identity = it.add(IdentityPhase::new(boot_config, board), || Ok(()));
     let identified = identity.clone();
-    let always = it.add(ConfigPhase::new(board), move || identity.get());
+    let on_eks = identity.clone();
+    it.add(CloudInitPhase::new(board), move || needed(Some(on_eks.get()?).filter(|identity| matches!(identity.boot, Boot::Eks { .. }))));
+    let always = it.add(ConfigPhase::new(board), move || {
+        let identity = identity.get()?;
+        if identity.scripts == Scripts::Awaited { Err(Idle::BlockedBy(PhaseId::CloudInit)) } else { Ok(identity) }
+    });
 
     // A warm instance only prepares its machine, and one that is leaving only lets go.
     let stage = it.add(LifecyclePhase::new(board), move || identified.get().map(drop));
@@ -127,6 +134,9 @@ pub(super) fn wire(it: &mut Engine, boot_config: &str) {
     }));
 
     // The Node.
+    it.add(LabelsPhase::default(), from!(node if node.protokube.is_some(), held, manifests => {
+        after(manifests.get()?, (node, held.get()?.protokube.ok_or(Idle::BlockedBy(PhaseId::Credentials))?))
+    }));
     let registered = it.add(RegisterPhase::default(), from!(node if node.api.is_some(), kubelet, admin, manifests => {
         let kubelet = kubelet.get()?;
         (!node.static_pods.is_empty()).then(|| manifests.get()).transpose()?;
@@ -150,6 +160,7 @@ pub(super) fn wire(it: &mut Engine, boot_config: &str) {
         let earlier = (registered.get()?, node.publishes_endpoint().then(|| api_names.get()).transpose()?);
         after(earlier, (needed(node.control_plane.clone())?, node, admin))
     }));
+    it.add(ChannelsPhase::default(), from!(node if node.protokube.is_some(), manifests => after(manifests.get()?, needed(node.protokube.clone())?)));
     it.add(TokensPhase, from!(node if node.control_plane.is_some(), admin, addons => after(addons.get()?, (node, admin.get()?))));
     it.add(ForwardPhase::default(), from!(node if !node.routed_pods.is_empty() => node));
     it.add(RoutesPhase::default(), from!(node if node.tends_nodes() && !node.routed_pods.is_empty(), admin => (node, admin.get()?)));

@@ -60,7 +60,7 @@ catalogue! {
         "Neither the boot config file nor the user data says where the store is and which group this is."
         "Put `store = \"s3://BUCKET/PREFIX\"` and `group = \"NAME\"` in the launch template's user data, or in /etc/bootstrap-agent/agent.toml.";
     BootConfigInvalid "boot-config-invalid" 0
-        "The boot config was found but cannot be used."
+        "The boot config was found but cannot be used. A node that has been ready goes on with its last good one."
         "Correct the user data and replace the instance, or write a correct /etc/bootstrap-agent/agent.toml, which takes precedence.";
     NoCredentials "no-credentials" 15
         "The instance has no IAM role, or AWS does not accept its credentials."
@@ -118,7 +118,7 @@ catalogue! {
         "An object is encrypted with a KMS key that the instance's role may not use."
         "Allow kms:Decrypt on the key, and kms:GenerateDataKey for writes, in both the role's policy and the key's.";
     ConfigInvalid "config-invalid" 0
-        "The cluster.toml in the store cannot be used. A node that has a good copy keeps using it."
+        "The cluster.toml, nodeupconfig.yaml or NodeConfig cannot be used, or asks for something that the agent does not do. A node that has a good copy keeps using it."
         "Correct the file, and upload it with `agent cluster publish`.";
     ConfigPending "config-pending" 0
         "The store holds a different cluster.toml from the one with which this node converged."
@@ -370,8 +370,14 @@ catalogue! {
         "Install the AWS cloud controller manager, or set `cluster.cloud_provider = \"none\"` and replace the node.";
 
     NotCarriedOut "not-carried-out" 0
-        "kOps' or EKS' config asks for something that the agent does not do. The node goes on without it."
-        "Remove the setting, provide the same in the image, or keep nodeup or nodeadm for this group.";
+        "The config that this node has saved asks for something that the agent does not do. The node goes on without it, and a new node would be refused."
+        "Before you replace the instance, remove the setting, add the missing program to the image, or go back to nodeup or nodeadm for this group.";
+    CloudInitAwaited "cloud-init-awaited" 45
+        "The user data has parts beside the NodeConfig, and containerd and kubelet do not start until cloud-init has run them."
+        "See what it is doing with `systemctl status cloud-final` and in /var/log/cloud-init-output.log. A script that waits for kubelet or for the Node never ends by itself: have it call `agent wait` first, which lets the boot go on. To go on now: touch /run/bootstrap-agent/scripts-done";
+    ChannelNotApplied "channel-not-applied" 300
+        "kOps' `channels` keeps failing on a channel of add-ons. It also fails while an add-on is not healthy, as on a new cluster with no workers yet."
+        "Act on its message, and look for pods that are not ready with `kubectl -n kube-system get pods`. It is tried again every minute.";
     PackageNotInstalled "package-not-installed" 10
         "The package manager cannot install a package that the node needs."
         "Act on its message, which is most often about the way to the mirror. Packages that are in the image are not fetched.";

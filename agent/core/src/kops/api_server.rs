@@ -104,6 +104,7 @@ impl Draft<'_> {
                     .insert(name.parse::<crate::names::DnsName>()?.to_string(), vec![[127, 0, 0, 1].into()]);
             }
         }
+        // The rest of these is for what kOps makes in AWS.
         api.ignore(&["dns", "loadBalancer", "access"]);
         self.done_with(api);
         Ok(())

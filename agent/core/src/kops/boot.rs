@@ -50,7 +50,7 @@ impl KubeEnv {
 
     fn read(mut it: Fields) -> Result<Self, String> {
         if it.string("CloudProvider") != "aws" {
-            return Err("CloudProvider is not aws, and the agent serves no other".into());
+            return Err(format!("CloudProvider is not aws; {}, on AWS only", super::WHAT_WORKS));
         }
         let role = match it.string("InstanceGroupRole").as_str() {
             "ControlPlane" | "Master" => Role::ControlPlane,

@@ -1,14 +1,14 @@
-//! containerd's config and unit.
+//! containerd's unit, its runtimes and kubenet's template.
 
-use super::{Draft, flags, plain};
-use crate::config::Registry;
+use super::assets::OwnPackages;
+use super::limits::tolerant_version;
+use super::{Draft, containerd_config, flags, plain};
 use crate::fields::Fields;
-use crate::machine_facts::{Distribution, GVISOR_RUNTIME, NVIDIA_RUNTIME};
-use crate::names::Version;
+use crate::machine_facts::{GVISOR_RUNTIME, NVIDIA_RUNTIME};
 use crate::node::{CniSpec, Given, RuntimeSetup};
 use crate::paths;
-use crate::ports::Content;
-use crate::render::containerd::{CRI_1, IMAGES_2, RUNTIME_2, UNIT};
+use crate::ports::{Content, PackageManager};
+use crate::render::containerd::UNIT;
 use crate::render::{File, merge};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
@@ -42,30 +42,6 @@ OOMScoreAdjust=-999
 WantedBy=multi-user.target
 ";
 
-/// A key is a dotted path, in which a part with dots has quotes.
-fn addition(key: &str, value: &Value) -> Value {
-    let mut is_quoted = false;
-    let is_separator = |c: char| {
-        is_quoted ^= c == '"';
-        c == '.' && !is_quoted
-    };
-    let parts: Vec<&str> = key.split(is_separator).map(|part| part.trim_matches('"')).collect();
-    let value = value.as_str().and_then(|text| text.parse::<bool>().ok()).map_or(value.clone(), Value::Bool);
-    parts.into_iter().rev().fold(value, |inner, name| json!({ name: inner }))
-}
-
-fn nri(mut settings: Fields) -> Option<Value> {
-    let mut plugin = json!({ "disable": false });
-    for (key, name) in [
-        ("pluginRequestTimeout", "plugin_request_timeout"),
-        ("pluginRegistrationTimeout", "plugin_registration_timeout"),
-    ] {
-        settings.take(key).into_iter().for_each(|value| plugin[name] = value);
-    }
-    (settings.take_as::<Option<bool>>("enabled") != Some(false))
-        .then(|| json!({ "plugins": { "io.containerd.nri.v1.nri": plugin } }))
-}
-
 impl Draft<'_> {
     /// Returns the registries for which kubelet is to use ECR's credentials too.
     pub(super) fn containerd(&mut self) -> Result<Vec<String>, String> {
@@ -74,29 +50,23 @@ impl Draft<'_> {
         let mirrored =
             if settings.is_on("useECRCredentialsForMirrors") { mirrors.keys().cloned().collect() } else { Vec::new() };
         self.has_selinux = settings.is_on("selinuxEnabled");
+        self.own_packages = OwnPackages::read(&mut settings);
         // These have gone into `Assets`, or have a copy at the top.
-        settings.ignore(&["packages", "runc", "nvidiaGPU", "gvisor", "installCriCtl", "installNerdCtl"]);
+        settings.ignore(&["nvidiaGPU", "gvisor", "installCriCtl", "installNerdCtl"]);
         let options = flags::take(&mut settings, flags::CONTAINERD);
         if let Some(socket) = options.iter().find_map(|flag| flag.strip_prefix("--address=")) {
             self.node.runtime.socket = plain(socket)?;
         }
-        let runtimes = self.runtimes()?;
+        let runtimes = self.runtimes();
+        let uses_template = self.config.is_on("UsesKubenet");
         if settings.is_on("skipInstall") {
-            self.config.is_on("UsesKubenet");
+            // nodeup then reads no other of its settings either.
             return Ok(mirrored);
         }
 
-        let uses_template = self.config.is_on("UsesKubenet");
-        let generated = self.containerd_config(&mut settings, runtimes, !mirrors.is_empty(), uses_template)?;
-        let given = settings.take_as::<Option<String>>("configOverride");
-        for (registry, urls) in mirrors.iter().filter(|_| given.is_none()) {
-            let host = |url: &String| format!("[host.{}]\ncapabilities = [\"pull\", \"resolve\"]\n", json!(url));
-            let path = format!("{}/{}/hosts.toml", paths::REGISTRY_HOSTS, registry.parse::<Registry>()?);
-            self.file(path, Content::public(urls.iter().map(host).collect::<String>()));
-        }
-        self.done_with(settings);
+        let config = self.containerd_config(settings, runtimes, mirrors, uses_template)?;
         let mut files = vec![
-            File::new(paths::CONTAINERD_CONFIG, Content::public(given.unwrap_or(generated))),
+            File::new(paths::CONTAINERD_CONFIG, Content::public(config)),
             File::new(OPTIONS, Content::public(format!("CONTAINERD_OPTS={}\n", flags::on_one_line(options)?))),
             File::new(format!("{}/{UNIT}", paths::UNITS), Content::public(UNIT_FILE)),
         ];
@@ -109,8 +79,9 @@ impl Draft<'_> {
             "/etc/crictl.yaml",
             Content::public(format!("runtime-endpoint: unix://{}\n", paths::CONTAINERD_SOCKET)),
         );
-        let mut lines = self.slice(&self.config.peek(&["KubeletConfig", "runtimeCgroups"]))?;
-        if self.has_selinux && self.it.facts.distribution == Distribution::AmazonLinux {
+        let [cgroup, driver] = ["runtimeCgroups", "cgroupDriver"].map(|key| self.config.peek(&["KubeletConfig", key]));
+        let mut lines = self.slice(&cgroup, &driver);
+        if self.has_selinux && self.it.facts.distribution.package_manager() == Some(PackageManager::Dnf) {
             lines += "ExecStartPre=-chcon -t container_runtime_exec_t /usr/bin/containerd /usr/sbin/runc\n";
         }
         let given = Given { files: self.unless_assets(files), settings: lines };
@@ -118,20 +89,20 @@ impl Draft<'_> {
         Ok(mirrored)
     }
 
-    /// nodeup installs the other two from their makers' own repositories, whose keys nothing pins.
-    fn runtimes(&mut self) -> Result<Value, String> {
+    /// nodeup installs NVIDIA's and gVisor from their makers' own repositories, whose keys nothing pins. So the image
+    /// must have them, and the settings that choose their packages have no effect.
+    fn runtimes(&mut self) -> Value {
         let runc = json!({ "runtime_type": "io.containerd.runc.v2", "options": { "SystemdCgroup": true } });
         let mut runtimes = json!({ "runc": runc });
-        let (mut nvidia, mut gvisor) = (self.config.section("NvidiaGPU"), self.config.section("GVisor"));
-        let mut needed = Vec::new();
-        if nvidia.is_on("enabled") && self.it.facts.has_nvidia_gpu {
+        if self.config.section("NvidiaGPU").is_on("enabled") && self.it.facts.has_nvidia_gpu {
             runtimes["nvidia"] = runc;
             merge(
                 &mut runtimes["nvidia"],
                 json!({ "privileged_without_host_devices": false, "options": { "BinaryName": NVIDIA_RUNTIME } }),
             );
-            needed.push(("NVIDIA's driver and container toolkit", NVIDIA_RUNTIME));
+            self.needs_program(NVIDIA_RUNTIME, "NvidiaGPU", "NVIDIA's driver and container toolkit");
         }
+        let mut gvisor = self.config.section("GVisor");
         if gvisor.is_on("enabled") && !self.has_api_server() {
             runtimes["runsc"] = json!({ "runtime_type": "io.containerd.runsc.v1" });
             let platform = gvisor.take_text("platform").unwrap_or("systrap".into());
@@ -139,49 +110,56 @@ impl Draft<'_> {
                 "/etc/containerd/runsc.toml",
                 Content::public(format!("[runsc_config]\nplatform = {}\n", json!(platform))),
             );
-            needed.push(("gVisor", GVISOR_RUNTIME));
+            self.needs_program(GVISOR_RUNTIME, "GVisor", "gVisor");
+            self.done_with(gvisor);
         }
-        needed.retain(|(_, program)| !self.it.facts.programs.contains(*program));
-        self.node
-            .omissions
-            .extend(needed.iter().map(|(what, program)| format!("installing {what}: the image has no {program}")));
-        Ok(runtimes)
+        runtimes
     }
 
+    fn needs_program(&mut self, path: &'static str, field: &str, software: &str) {
+        self.node.needed_programs.push(path);
+        if !self.it.facts.programs.contains(path) {
+            self.node.omissions.push(format!("{field}: the image lacks {path}, so install {software} in it"));
+        }
+    }
+
+    /// The text of `config.toml`.
     fn containerd_config(
-        &self,
-        settings: &mut Fields,
+        &mut self,
+        mut given: Fields,
         runtimes: Value,
-        has_mirrors: bool,
+        mirrors: BTreeMap<String, Vec<String>>,
         uses_template: bool,
     ) -> Result<String, String> {
-        let version: Version =
-            settings.string("version").parse().map_err(|why| format!("containerdConfig.version: {why}"))?;
-        let (format, images, runtime) = match (version.major, version.minor) {
-            (..2, _) => (2, CRI_1, CRI_1),
-            (2, ..3) => (3, IMAGES_2, RUNTIME_2),
-            _ => (4, IMAGES_2, RUNTIME_2),
+        let version =
+            tolerant_version(&given.string("version")).map_err(|why| format!("containerdConfig.version: {why}"));
+        // Up to kOps 1.34 it is among kubelet's settings.
+        let kubelets_sandbox = Some(self.config.peek(&["KubeletConfig", "podInfraContainerImage"]));
+        let has_nri = given.has("nri");
+        let mut nri = given.section("nri");
+        let settings = containerd_config::Settings {
+            containerd: version?,
+            runtimes,
+            sandbox_image: given.take_text("sandboxImage").or(kubelets_sandbox.filter(|image| !image.is_empty())),
+            mirrors,
+            cni_template: uses_template.then_some(CNI_TEMPLATE),
+            has_selinux: self.has_selinux,
+            nri: containerd_config::nri(&mut nri).filter(|_| has_nri),
+            additions: containerd_config::additions(&mut given),
         };
-        let of = |plugin: &str, settings: Value| json!({ "plugins": { plugin: settings } });
-        let sandbox = |image| {
-            if format == 2 {
-                json!({ "sandbox_image": image })
-            } else {
-                json!({ "pinned_images": { "sandbox": image } })
-            }
-        };
-        let parts = [
-            Some(of(runtime, json!({ "containerd": { "default_runtime_name": "runc", "runtimes": runtimes } }))),
-            settings.take("sandboxImage").map(|image| of(images, sandbox(image))),
-            has_mirrors.then(|| of(images, json!({ "registry": { "config_path": paths::REGISTRY_HOSTS } }))),
-            uses_template.then(|| of(runtime, json!({ "cni": { "conf_template": CNI_TEMPLATE } }))),
-            self.has_selinux.then(|| of(runtime, json!({ "enable_selinux": true }))),
-            settings.has("nri").then(|| settings.section("nri")).and_then(nri),
-        ];
-        let additions = settings.take_map("configAdditions").into_iter().map(|(key, value)| addition(&key, &value));
-        let mut config = json!({ "version": format });
-        parts.into_iter().flatten().chain(additions).for_each(|part| merge(&mut config, part));
-        toml::to_string(&config).map_err(|error| format!("containerdConfig.configAdditions: {error}"))
+        let whole_file = given.take_as::<Option<String>>("configOverride");
+        self.done_with(nri);
+        self.done_with(given);
+        // As with nodeup, it takes the place of all those settings.
+        if let Some(text) = whole_file {
+            return Ok(text);
+        }
+        let config = settings.render()?;
+        self.node.omissions.extend(config.unread);
+        for file in config.hosts {
+            self.file(file.path, file.content);
+        }
+        Ok(config.text)
     }
 
     /// containerd fills in the pod CIDR.
@@ -193,10 +171,4 @@ impl Draft<'_> {
             json!([{ "type": "ptp", "ipam": ipam }, { "type": "portmap", "capabilities": { "portMappings": true } }]);
         format!("{:#}\n", json!({ "cniVersion": "1.0.0", "name": "k8s-pod-network", "plugins": plugins }))
     }
-}
-
-#[test]
-fn an_addition_may_quote_a_part_with_dots() {
-    let added = addition(r#"plugins."io.containerd.x".on"#, &"true".into());
-    assert_eq!(added, json!({ "plugins": { "io.containerd.x": { "on": true } } }));
 }

@@ -4,14 +4,14 @@ use super::keys::{self, CLUSTER_CA};
 use super::pod::Pod;
 use super::{CA_FILE, Done, Draft, flags};
 use crate::fields::Fields;
+use crate::machine_facts::Login;
 use crate::pki::Holder;
 use crate::ports::Content;
 use crate::yaml;
 use serde_json::json;
 
-/// The users that kOps' images run as.
+/// The user that kops-controller's image runs as.
 const CONTROLLER_USER: u32 = 10011;
-const CHANNELS_USER: u32 = 10013;
 const ADMIN_KUBECONFIG: &str = "/var/lib/kubectl/kubeconfig";
 
 impl Draft<'_> {
@@ -19,9 +19,7 @@ impl Draft<'_> {
         self.cloud_config();
         if self.has_api_server() {
             let domain = self.api_server()?;
-            self.kubeconfig("kubecfg", keys::client("kubecfg", Some("system:masters")), ADMIN_KUBECONFIG, None)?;
-            self.must_exist
-                .extend(["d /root/.kube 0700".into(), format!("L /root/.kube/config - - - - {ADMIN_KUBECONFIG}")]);
+            self.admin_kubeconfigs()?;
             if self.is_control_plane() {
                 let mut config = self.config.section("ControlPlaneConfig");
                 self.controller_manager(config.section("KubeControllerManager"), &domain)?;
@@ -34,7 +32,22 @@ impl Draft<'_> {
         }
         // kOps writes some of these for every role, and nodeup reads them only above.
         self.config.ignore(&["APIServerConfig", "ApiserverAdditionalIPs", "ControlPlaneConfig", "EtcdClusterNames"]);
+        self.config.ignore(&["channels", "etcdManifests"]);
         Ok(())
+    }
+
+    /// For root, and for the account with which people log in.
+    fn admin_kubeconfigs(&mut self) -> Done {
+        let admin = || keys::client("kubecfg", Some("system:masters"));
+        self.kubeconfig("kubecfg", admin(), ADMIN_KUBECONFIG, None)?;
+        self.must_exist.push("d /root/.kube 0700".into());
+        self.must_exist.push(format!("L /root/.kube/config - - - - {ADMIN_KUBECONFIG}"));
+        let Some(Login { user_id, home }) = &self.it.facts.login else { return Ok(()) };
+        // Root writes nothing in the user's own directory, where a link could lead anywhere.
+        let path = format!("{ADMIN_KUBECONFIG}-{user_id}");
+        self.must_exist.push(format!("d {home}/.kube 0700 {user_id}"));
+        self.must_exist.push(format!("L {home}/.kube/config - - - - {path}"));
+        self.kubeconfig("kubecfg", admin(), &path, Some(*user_id))
     }
 
     fn cloud_config(&mut self) {
@@ -142,20 +155,5 @@ impl Draft<'_> {
         let ids = Content::private(yaml::write(&json!(self.keys.ids)));
         self.file(format!("{FOLDER}/keypair-ids.yaml"), ids.owned_by(Some(CONTROLLER_USER)));
         Ok(())
-    }
-
-    /// The pod that applies the cluster's add-ons.
-    fn channels(&mut self) -> Done {
-        let address = self.config.string("channelsManifest");
-        let Some(text) = self.it.objects.get(&address) else {
-            return Err("it has no channelsManifest, so it is from a kOps whose control plane needs protokube".into());
-        };
-        self.add_manifest("kops-channels", yaml::object(&address, text.expose()).map_err(|it| it.to_string())?);
-        self.kubeconfig(
-            "kops",
-            keys::client("kops", Some("system:masters")),
-            "/var/lib/kops/kubeconfig",
-            Some(CHANNELS_USER),
-        )
     }
 }

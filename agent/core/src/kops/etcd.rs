@@ -25,6 +25,7 @@ impl Draft<'_> {
             self.etcd_authorities(&name.parse()?)?;
         }
         let (mut managers, mut required_tags) = (BTreeMap::new(), BTreeMap::new());
+        let mut all_manifests = Vec::new();
         for address in self.config.strings("etcdManifests") {
             let given = self.it.objects.get(&address).ok_or(format!("{address} was not read"))?.expose();
             let manifest = yaml::object(&address, given).map_err(|problem| problem.to_string())?;
@@ -45,17 +46,16 @@ impl Draft<'_> {
                 ),
                 marks: Store::new(marks, &self.it.instance.region),
             };
-            if let Some(twin) = managers.insert(name.clone(), manager) {
-                return Err(format!(
-                    "{address} and {} are both for {name}, and an instance holds one member",
-                    twin.manifest.path
-                ));
-            }
+            all_manifests.push(manager.manifest.clone());
+            managers.insert(name, manager);
         }
-        if managers.is_empty() {
+        // A slot is one member's volumes, with main's as its lock. In any other layout, etcd-manager finds its own.
+        let is_a_slot = managers.keys().any(|name| **name == *"main") && managers.len() == all_manifests.len();
+        if !is_a_slot {
+            for manifest in all_manifests {
+                self.file(manifest.path, manifest.content);
+            }
             return Ok(());
-        } else if !managers.keys().any(|name| **name == *"main") {
-            return Err("this group runs other etcd clusters without main, whose volume is the agent's lock".into());
         }
         let cluster = |name: &Label| EtcdCluster {
             name: name.clone(),

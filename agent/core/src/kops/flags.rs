@@ -7,13 +7,16 @@ use crate::fields::Fields;
 use serde_json::Value;
 
 pub const KUBELET: &str = "
-    apiServers bootstrapKubeconfig kubeconfigPath=kubeconfig requireKubeconfig hostnameOverride seccompProfileRoot
-    allowPrivileged registerNode networkPluginName=network-plugin cloudProvider runtimeCgroups configureCbr0
-    babysitDaemons nvidiaGPUs=experimental-nvidia-gpus reconcileCIDR registerSchedulable nonMasqueradeCIDR
-    enableCustomMetrics networkPluginMTU imageMinimumGCAge imagePullProgressDeadline runtimeRequestTimeout
-    volumeStatsAggPeriod experimentalAllowedUnsafeSysctls streamingConnectionIdleTimeout rootDir
-    authenticationTokenWebhookCacheTTL registryBurst housekeepingInterval eventBurst enableCadvisorJsonEndpoints
-    experimentalAllocatableIgnoreEviction kubeAPIQPS=kube-api-qps logLevel=v";
+    bootstrapKubeconfig kubeconfigPath=kubeconfig hostnameOverride registerNode cloudProvider runtimeCgroups registerSchedulable
+    runtimeRequestTimeout volumeStatsAggPeriod streamingConnectionIdleTimeout rootDir authenticationTokenWebhookCacheTTL
+    registryBurst housekeepingInterval eventBurst experimentalAllocatableIgnoreEviction kubeAPIQPS=kube-api-qps
+    podInfraContainerImage logLevel=v";
+
+/// kOps still has these settings, and a kubelet of 1.27 or later exits when it is given their flags.
+pub const GONE_FROM_KUBELET: &str = "
+    apiServers requireKubeconfig seccompProfileRoot allowPrivileged networkPluginName configureCbr0 babysitDaemons
+    nvidiaGPUs reconcileCIDR nonMasqueradeCIDR enableCustomMetrics networkPluginMTU imagePullProgressDeadline
+    experimentalAllowedUnsafeSysctls enableCadvisorJsonEndpoints dockerDisableSharedPID";
 
 pub const CONTAINERD: &str = "address logLevel root state";
 

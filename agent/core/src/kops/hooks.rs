@@ -102,6 +102,7 @@ impl Draft<'_> {
             job.runs_each_boot = !text.contains("[Install]");
             job.precedes_kubelet = has_setting(&text, "Before", render::kubelet::UNIT);
         }
+        // kOps has already left out those for other roles.
         hook.ignore(&["roles"]);
         [hook, action].into_iter().for_each(|section| self.done_with(section));
         Ok(())

@@ -12,10 +12,12 @@ use crate::render::File;
 use crate::text::sha256_hex;
 
 pub const MUST_EXIST: &str = "/etc/tmpfiles.d/kops.conf";
+const SYSCTL_FILE: &str = "/etc/sysctl.d/99-k8s-general.conf";
 
-const SYSCTLS: [(&str, &str); 18] = [
+const SYSCTLS: [(&str, &str); 19] = [
     ("fs.file-max", "2097152"),
     ("fs.inotify.max_user_instances", "8192"),
+    ("fs.inotify.max_user_watches", "524288"),
     ("kernel.panic", "10"),
     ("kernel.panic_on_oops", "1"),
     ("kernel.softlockup_all_cpu_backtrace", "1"),
@@ -38,12 +40,24 @@ const CHRONY: &str = "server 169.254.169.123 prefer iburst\nserver fd00:ec2::123
 /// Pods hold their log open, so it is copied and cut.
 const ROTATION: &str = "daily\n  maxsize 100M\n  rotate 5\n  copytruncate\n  delaycompress\n  missingok\n  notifempty";
 
+/// `None` for a pattern, and for a key with slashes that has a dot in an interface's name.
+fn plain_sysctl(key: &str) -> Option<String> {
+    let is_mixed = key.contains('/') && key.contains('.');
+    key.replace('/', ".").parse::<SysctlKey>().ok().filter(|_| !is_mixed).map(|key| key.to_string())
+}
+
 impl Draft<'_> {
     pub(super) fn host(&mut self) -> Done {
         let host = &mut self.node.host;
         host.modules = ["overlay", if self.networking.kindnet { "nfnetlink_queue" } else { "br_netfilter" }]
             .map(String::from)
             .into();
+        if self.it.facts.distribution.has_only_nftables() {
+            host.modules.extend(["nf_tables", "nf_conntrack", "ip_set"].map(String::from));
+            self.node.extras.unwanted_units.push("firewalld.service".into());
+        } else if matches!(self.it.facts.distribution, Distribution::RedHat(_)) {
+            host.modules.push("nf_conntrack".into());
+        }
         host.cgroup_v1_allowed = self.version.minor < 35;
         host.resolver_given = self.node.kubelet.config["resolvConf"].is_string();
         let addresses = &self.it.boot.api_addresses;
@@ -74,15 +88,20 @@ impl Draft<'_> {
         let mut lines: Vec<_> = usual.map(|(key, value)| format!("{key} = {value}")).collect();
         let unfiltered = ["all", "lxc*", "cilium_*"].iter().filter(|_| self.networking.cilium);
         lines.extend(unfiltered.map(|interface| format!("net.ipv4.conf.{interface}.rp_filter = 0")));
-        lines.extend(self.config.strings("SysctlParameters"));
+        let given = self.config.strings("SysctlParameters").join("\n");
+        lines.extend(given.lines().map(String::from));
         let text = lines.join("\n") + "\n";
+        let keys = given.lines().filter_map(|line| Some(line.split_once('=')?.0.trim()));
+        if keys.filter(|key| !key.starts_with(['#', ';'])).any(|key| plain_sysctl(key).is_none()) {
+            // systemd knows patterns and the rest of the file's syntax.
+            let unit = boot_job("Apply kOps' sysctls", &[format!("/usr/lib/systemd/systemd-sysctl {SYSCTL_FILE}")]);
+            self.node.extras.add_job("kops-sysctls.service", &unit, &text).precedes_kubelet = true;
+        }
         // A pattern is for interfaces that are yet to come, and udev applies it to each from the file.
         let settings = text.lines().filter_map(|line| line.split_once('='));
-        let plain = settings.filter_map(|(key, value)| {
-            Some((key.replace('/', ".").parse::<SysctlKey>().ok()?.to_string(), value.trim().into()))
-        });
+        let plain = settings.filter_map(|(key, value)| Some((plain_sysctl(key)?, value.trim().into())));
         self.node.host.sysctls = plain.collect();
-        let file = File::new("/etc/sysctl.d/99-k8s-general.conf", Content::public(text));
+        let file = File::new(SYSCTL_FILE, Content::public(text));
         self.node.host.sysctl_file = self.unless_assets(vec![file]).pop();
     }
 
@@ -94,6 +113,8 @@ impl Draft<'_> {
                 .ok_or(format!("the agent cannot make a {kind} filesystem; use ext4 or xfs"))?;
             let (device, path) = (Device::Named(plain(&mount.string("device"))?), plain(&mount.string("path"))?);
             self.node.device_mounts.push(DeviceMount { device, path, filesystem, options });
+            // No release of nodeup reads it.
+            mount.ignore(&["formatOptions"]);
             self.done_with(mount);
         }
         Ok(())
@@ -109,21 +130,26 @@ impl Draft<'_> {
         let updates_itself = self.config.string("UpdatePolicy") != "external";
         let distribution = self.it.facts.distribution;
         let Some(manager) = distribution.package_manager() else {
-            self.node
-                .omissions
-                .push("packages, time and log rotation, on a distribution that the agent does not know".into());
+            self.node.omissions.push(
+                "packages, time and log rotation: the image lacks apt and dnf, or is not Debian, Ubuntu, Amazon Linux 2023, \
+                 RHEL, Rocky, CentOS, AlmaLinux or Fedora (for `agent render`, give \"distribution\")"
+                    .into(),
+            );
             return Ok(());
         };
         let is_apt = manager == PackageManager::Apt;
         let mut names = match manager {
             PackageManager::Apt => vec!["iptables", "libapparmor1", "libseccomp2", "logrotate", "util-linux"],
+            PackageManager::Dnf if distribution == Distribution::RedHat(8) => {
+                vec!["container-selinux", "iptables", "libseccomp", "logrotate", "util-linux"]
+            }
             PackageManager::Dnf => vec!["container-selinux", "iptables-nft", "libseccomp", "logrotate", "util-linux"],
         };
         let wants_wireguard = self.networking.calico_may_encrypt && !self.networking.is_ipv6_only();
         let optional = [
             (keeps_time, "chrony"),
             (is_apt && updates_itself, "unattended-upgrades"),
-            (self.networking.needs_nftables, "nftables"),
+            (self.networking.needs_nftables || matches!(distribution, Distribution::RedHat(9..)), "nftables"),
             (wants_wireguard && matches!(distribution, Distribution::Ubuntu(_)), "wireguard"),
         ];
         names.extend(optional.into_iter().filter_map(|(is_wanted, name)| is_wanted.then_some(name)));
@@ -152,6 +178,10 @@ impl Draft<'_> {
                 format!("/etc/logrotate.d/{name}"),
                 Content::public(format!("/var/log/{name}.log {{\n  {ROTATION}\n}}\n")),
             );
+        }
+        if distribution == Distribution::RedHat(8) {
+            // There cron runs it, and it has no timer.
+            return Ok(());
         }
         let hourly = "[Timer]\nOnCalendar=\nOnCalendar=hourly\nRandomizedDelaySec=5m\nAccuracySec=1m\n";
         self.file(format!("{}/logrotate.timer.d/kops.conf", paths::UNITS), Content::public(hourly));

@@ -10,6 +10,7 @@ use crate::pki::{self, Authority, Holder, Secret, Subject, Usage, Wanted};
 use crate::ports::Content;
 use crate::yaml;
 use base64::prelude::*;
+use serde_json::Value;
 use sha2::{Digest, Sha256};
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -24,6 +25,22 @@ pub struct Keys {
     authorities: BTreeMap<String, Authority>,
     signed_here: Vec<Wanted>,
     asked_for: BTreeMap<String, (String, Holder)>,
+}
+
+fn keyset(objects: &Objects, name: &str) -> Result<Option<Value>, String> {
+    let parsed = objects.get(&gather::keyset(name)).map(|keyset| yaml::object(name, keyset.expose()));
+    parsed.transpose().map_err(|_| format!("the keyset {name} is not valid YAML"))
+}
+
+fn pem(item: &Value, field: &str) -> Option<String> {
+    String::from_utf8(BASE64_STANDARD.decode(item[field].as_str()?).ok()?).ok()
+}
+
+/// By their ids, those of a keyset's certificates that are not distrusted. None offline, where no keyset is read.
+pub fn trusted_certificates(objects: &Objects, name: &str) -> Result<BTreeMap<String, String>, String> {
+    let keyset = keyset(objects, name)?.unwrap_or_default();
+    let trusted = items(&keyset["spec"]["keys"]).filter(|item| item["distrustTimestamp"].is_null());
+    Ok(trusted.filter_map(|item| Some((super::flags::word(&item["id"]), pem(item, "publicMaterial")?))).collect())
 }
 
 impl Keys {
@@ -48,13 +65,13 @@ impl Keys {
 
     /// The certificate and key that the config names. `None` offline, where no keyset is read.
     pub fn pair(&self, objects: &Objects, name: &str) -> Result<Option<(String, Secret)>, String> {
-        let (id, Some(keyset)) = (self.id(name)?, objects.get(&gather::keyset(name))) else { return Ok(None) };
-        let keyset = yaml::object(name, keyset.expose()).map_err(|_| format!("the keyset {name} is not valid YAML"))?;
+        let id = self.id(name)?;
+        let Some(keyset) = keyset(objects, name)? else { return Ok(None) };
         let item = items(&keyset["spec"]["keys"]).find(|item| super::flags::word(&item["id"]) == *id);
         let item = item.ok_or(format!("the keyset {name} has no key {id}"))?;
-        let pem = |field: &str| String::from_utf8(BASE64_STANDARD.decode(item[field].as_str()?).ok()?).ok();
-        let key = pem("privateMaterial").ok_or(format!("the keyset {name} lacks the private half of key {id}"))?;
-        Ok(Some((pem("publicMaterial").unwrap_or_default(), Secret::new(key))))
+        let key =
+            pem(item, "privateMaterial").ok_or(format!("the keyset {name} lacks the private half of key {id}"))?;
+        Ok(Some((pem(item, "publicMaterial").unwrap_or_default(), Secret::new(key))))
     }
 
     fn authority(&mut self, objects: &Objects, name: &str) -> Result<Option<Authority>, String> {

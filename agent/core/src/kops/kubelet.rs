@@ -6,6 +6,7 @@ use crate::fields::Fields;
 use crate::machine_facts::Distribution;
 use crate::names::Version;
 use crate::node::Given;
+use crate::phases::api::text;
 use crate::pki::Holder;
 use crate::ports::Content;
 use crate::render::{self, File};
@@ -21,11 +22,11 @@ const SERVING_PAIR: &str = "/srv/kubernetes/kubelet-server";
 /// The settings that go into the config as they are. `=` gives their path there, if it is another.
 /// Those with `!` are left out when they are zero, as kubelet then uses its default.
 const COPIED: &str = "
-    cgroupDriver cgroupRoot tlsCipherSuites tlsMinVersion clusterDomain enableDebuggingHandlers hairpinMode
+    cgroupDriver cgroupRoot tlsMinVersion clusterDomain enableDebuggingHandlers hairpinMode
     podManifestPath=staticPodPath volumePluginDirectory=volumePluginDir kubeletCgroups systemCgroups podCIDR resolvConf
-    serializeImagePulls maxParallelImagePulls allowedUnsafeSysctls cpuCFSQuota cpuCFSQuotaPeriod cpuManagerPolicy
+    serializeImagePulls maxParallelImagePulls cpuCFSQuota cpuCFSQuotaPeriod cpuManagerPolicy
     registryPullQPS topologyManagerPolicy !rotateCertificates containerLogMaxSize containerLogMaxFiles podPidsLimit
-    imageGCHighThresholdPercent imageGCLowThresholdPercent !imageMaximumGCAge !nodeStatusUpdateFrequency
+    imageGCHighThresholdPercent imageGCLowThresholdPercent !imageMinimumGCAge !imageMaximumGCAge !nodeStatusUpdateFrequency
     !nodeLeaseDurationSeconds seccompDefault kubeReserved kubeReservedCgroup systemReserved systemReservedCgroup failSwapOn
     !evictionPressureTransitionPeriod evictionMaxPodGracePeriod eventRecordQPS eventQPS=eventRecordQPS
     !protectKernelDefaults !kernelMemcgNotification !maxPods !readOnlyPort memorySwapBehavior=memorySwap.swapBehavior
@@ -75,14 +76,19 @@ fn convert(settings: &mut Fields, config: &mut Value) -> Result<(), String> {
         _ => Err(format!("the feature gate {name} is neither true nor false")),
     };
     let split = |list: String| list.split(',').filter(|item| !item.is_empty()).collect();
+    // As flags, these took several items in one, with commas.
+    let mut items = |key: &str| settings.strings(key).join(",");
+    let (ciphers, sysctls, taints) = (items("tlsCipherSuites"), items("allowedUnsafeSysctls"), items("taints"));
     converted.extend([
+        ("tlsCipherSuites", split(ciphers)),
+        ("allowedUnsafeSysctls", split(sysctls)),
         (
             "featureGates",
             Value::Object(settings.take_map("featureGates").into_iter().map(gate).collect::<Result<_, _>>()?),
         ),
         ("enforceNodeAllocatable", split(settings.string("enforceNodeAllocatable"))),
         ("clusterDNS", split(settings.string("clusterDNS"))),
-        ("registerWithTaints", settings.strings("taints").iter().map(|text| taint(text)).collect()),
+        ("registerWithTaints", taints.split(',').filter(|text| !text.is_empty()).map(taint).collect()),
     ]);
     converted.retain(|(_, value)| *value != json!({}) && *value != json!([]));
     converted.into_iter().for_each(|(key, value)| config[key] = value);
@@ -94,13 +100,15 @@ impl Draft<'_> {
     pub(super) fn kubelet(&mut self, mirrored: Vec<String>) -> Result<(), String> {
         let mut settings = self.config.section("KubeletConfig");
         // kops-controller sets the labels, and nodeup replaces or passes over the rest.
-        settings.ignore(&["nodeLabels", "clientCAFile", "tlsCertFile", "tlsPrivateKeyFile", "podInfraContainerImage"]);
+        settings.ignore(&["nodeLabels", "clientCAFile", "tlsCertFile", "tlsPrivateKeyFile"]);
+        self.fit_to_version(&mut settings);
         let config = self.kubelet_config(&mut settings)?;
         let arguments = self.kubelet_flags(&mut settings)?;
         self.done_with(settings);
 
-        let slice = self.slice(config["kubeletCgroups"].as_str().unwrap_or_default())?;
-        self.slice(config["systemCgroups"].as_str().unwrap_or_default())?;
+        let driver = text(&config["cgroupDriver"]);
+        let slice = self.slice(text(&config["kubeletCgroups"]), driver);
+        self.slice(text(&config["systemCgroups"]), driver);
         let mut files = vec![
             File::new(CONFIG, Content::public(yaml::write(&config))),
             File::new(ARGUMENTS, Content::public(format!("DAEMON_ARGS=\"{arguments}\"\nHOME=\"/root\"\n"))),
@@ -121,6 +129,33 @@ impl Draft<'_> {
         self.node.kubelet.given = Some(Given { files: self.unless_assets(files), settings });
         self.node.kubelet.config = config;
         self.kubelet_certificates()
+    }
+
+    /// Takes out the settings that this version's kubelet would exit on or pass over.
+    fn fit_to_version(&mut self, settings: &mut Fields) {
+        let minor = self.version.minor;
+        let too_new = [("imageMaximumGCAge", 29), ("crashLoopBackOffMaxContainerRestartPeriod", 32)];
+        let too_new = too_new.into_iter().filter(|(_, since)| minor < *since).map(|(key, _)| key);
+        let mut unknown: Vec<&str> = flags::GONE_FROM_KUBELET.split_whitespace().chain(too_new).collect();
+        if settings.peek(&["cloudProvider"]) == "aws" {
+            unknown.push("cloudProvider");
+        }
+        if minor >= 34 && settings.peek(&["registerSchedulable"]) == "false" {
+            unknown.push("registerSchedulable");
+        }
+        for key in unknown {
+            if settings.take(key).is_some_and(|value| value != "" && value != "0s") {
+                let version = self.version;
+                self.node.omissions.push(format!("KubeletConfig.{key}, which kubelet {version} does not take"));
+            }
+        }
+        if minor >= 34 {
+            settings.ignore(&["registerSchedulable"]);
+        }
+        // containerd has the image. Up to 1.28, kubelet needs its name too, so as not to collect it.
+        if minor >= 29 {
+            settings.ignore(&["podInfraContainerImage"]);
+        }
     }
 
     fn kubelet_config(&mut self, settings: &mut Fields) -> Result<Value, String> {
@@ -176,28 +211,29 @@ impl Draft<'_> {
             "ecr-fips.*.amazonaws.com",
             "ecr.us-iso-east-1.c2s.ic.gov",
         ];
+        let is_in_secret_region = self.it.instance.region.starts_with("us-isob-");
+        let hosts = hosts.into_iter().chain(is_in_secret_region.then_some("ecr.us-isob-east-1.sc2s.sgov.gov"));
         let provider = json!({
             "name": "ecr-credential-provider",
             "apiVersion": "credentialprovider.kubelet.k8s.io/v1",
             "args": ["get-credentials"],
             "env": [{ "name": "AWS_REGION", "value": self.it.instance.region }],
-            "matchImages": Vec::from_iter(hosts.iter().map(|host| format!("*.dkr.{host}")).chain(mirrored)),
+            "matchImages": Vec::from_iter(hosts.map(|host| format!("*.dkr.{host}")).chain(mirrored)),
             "defaultCacheDuration": "12h0m0s",
         });
         render::kubelet::providers_config(provider)
     }
 
-    /// Defines the slice of a cgroup, and returns the line that puts a service in it.
-    pub(super) fn slice(&mut self, cgroup: &str) -> Result<String, String> {
-        let Some(name) = Some(cgroup.trim_matches('/')).filter(|name| !name.is_empty()) else {
-            return Ok(String::new());
-        };
-        let unit = format!("{name}.slice").parse::<crate::config::UnitName>()?;
+    /// Defines the slice of a cgroup, and returns the line that puts a service in it. A nested cgroup, such as
+    /// `/systemd/system.slice`, is no slice's, and only kubelet gets its name.
+    pub(super) fn slice(&mut self, cgroup: &str, driver: &str) -> String {
+        let unit = format!("{}.slice", cgroup.trim_matches('/')).parse::<crate::config::UnitName>();
+        let Some(unit) = unit.ok().filter(|_| driver != "cgroupfs") else { return String::new() };
         self.file(
             format!("{}/{unit}", paths::UNITS),
             Content::public("[Unit]\nDefaultDependencies=no\nBefore=slices.target\n"),
         );
-        Ok(format!("Slice={unit}\n"))
+        format!("Slice={unit}\n")
     }
 
     fn kubelet_certificates(&mut self) -> Result<(), String> {
@@ -205,7 +241,7 @@ impl Draft<'_> {
         let addresses =
             instance.addresses().into_iter().chain(instance.public_ipv4.map(Into::into)).map(|it| it.to_string());
         let names = [name.clone(), instance.id.to_string(), instance.private_dns_name()].into_iter().chain(addresses);
-        let names = std::collections::BTreeSet::from_iter(names);
+        let names = std::collections::BTreeSet::from_iter(names.chain(self.it.facts.host_names.clone()));
         self.certificate("kubelet-server", CLUSTER_CA, keys::server(&name, names), Holder::pair(SERVING_PAIR))?;
         self.kubeconfig("kubelet", keys::client(&format!("system:node:{name}"), Some("system:nodes")), KUBECONFIG, None)
     }

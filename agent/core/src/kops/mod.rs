@@ -1,24 +1,31 @@
 //! The kOps front end: from `nodeupconfig.yaml` to the description of the node that nodeup would make of it.
 //!
-//! That file has no schema version. Each field is taken out as it is carried out, and what remains is reported.
+//! That file has no schema version. Each field is taken out as it is carried out, and what remains refuses the node.
+//! One way of rendering serves every release: it goes by the fields that the file has.
 
 mod api_server;
 mod assets;
 mod boot;
 mod containerd;
+mod containerd_config;
 mod control_plane;
+mod discovery;
 mod etcd;
+mod file_assets;
 mod flags;
 pub mod gather;
 mod hooks;
 mod host;
 mod keys;
 mod kubelet;
+mod limits;
 mod networking;
 mod pod;
+mod protokube;
 mod proxy;
 
 pub use boot::{KubeEnv, Role, Source};
+pub use limits::WHAT_WORKS;
 
 use crate::config::{PlainPath, Problem};
 use crate::fields::Fields;
@@ -34,6 +41,8 @@ use networking::Networking;
 use std::collections::BTreeSet;
 
 const CA_FILE: &str = "/srv/kubernetes/ca.crt";
+/// They give the way to a state store that is not on S3 itself.
+pub const S3_VARIABLES: [&str; 4] = ["S3_ENDPOINT", "S3_REGION", "S3_ACCESS_KEY_ID", "S3_SECRET_ACCESS_KEY"];
 
 /// All that a description takes beside the config.
 pub struct Inputs<'a> {
@@ -54,6 +63,7 @@ struct Draft<'a> {
     networking: Networking,
     keys: Keys,
     has_selinux: bool,
+    own_packages: assets::OwnPackages,
     /// kubelet and the controller manager share it.
     volume_plugins: String,
     /// For `systemd-tmpfiles`: what must exist before a pod starts, and is not ours to keep the same.
@@ -73,7 +83,15 @@ pub fn needs_network_limits(text: &str) -> bool {
 pub fn describe(text: &str, it: &Inputs) -> Result<Node, Problem> {
     let file = it.boot.config_key();
     let config = Fields::new(String::new(), yaml::object(&file, text)?);
-    Draft::begin(config, it).and_then(Draft::finish).map_err(|why| Problem::new(&file, why))
+    let mut draft = Draft::begin(config, it).map_err(|why| Problem::new(&file, why).suggest(WHAT_WORKS))?;
+    draft.note_what_cannot_work();
+    let known_obstacles = draft.node.omissions.join("; ");
+    draft.finish().map_err(|why| {
+        // What else goes wrong on such a node is only a symptom.
+        let cause =
+            if known_obstacles.is_empty() { why } else { format!("the agent cannot carry out {known_obstacles}") };
+        Problem::new(&file, cause).suggest(WHAT_WORKS)
+    })
 }
 
 fn plain(path: &str) -> Result<String, String> {
@@ -89,12 +107,16 @@ impl<'a> Draft<'a> {
         let runtime = RuntimeSpec::new(RuntimeSetup::NotOurs);
         let mut node = Node::plain(name, it.boot.cluster.clone(), it.instance, runtime, KubeletSpec::default());
         node.omissions.clone_from(&it.boot.unread);
-        config.ignore(&["ClusterName", "DNSZone", "DefaultMachineType", "configStore", "staticManifests"]);
+        // The boot config has the first, and `gather` has read the others.
+        config.ignore(&["ClusterName", "configStore", "staticManifests"]);
+        // For gossip, for a metadata service that fails, and in 1.28 for what is the default from 1.29.
+        config.ignore(&["DNSZone", "DefaultMachineType", "useInstanceIDForNodeName"]);
         Ok(Self {
-            version: config.string("KubernetesVersion").parse()?,
+            version: limits::tolerant_version(&config.string("KubernetesVersion"))?,
             networking: Networking::read(&mut config, &mut node.omissions),
             keys: Keys::read(&mut config, it),
             has_selinux: false,
+            own_packages: assets::OwnPackages::default(),
             volume_plugins: String::new(),
             must_exist: Vec::new(),
             logs: Vec::new(),
@@ -112,6 +134,7 @@ impl<'a> Draft<'a> {
         self.kube_proxy()?;
         self.network_add_on()?;
         self.control_plane()?;
+        self.discovery_service()?;
         self.assets()?;
         self.hooks()?;
         self.host()?;
@@ -121,10 +144,6 @@ impl<'a> Draft<'a> {
             self.node.hooks = Hooks { launch: Some("kops-warmpool".into()), termination: None, unseen_group };
         }
         self.node.credentials = Some(self.keys.credentials(kubelet::KUBECONFIG)?);
-        // Older releases write this even when it is off.
-        if self.config.is_on("usesLegacyGossip") {
-            self.node.omissions.push("gossip DNS".into());
-        }
         self.node.omissions.extend(self.config.unread());
         Ok(self.node)
     }

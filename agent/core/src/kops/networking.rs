@@ -3,11 +3,10 @@
 use super::keys;
 use super::{Done, Draft};
 use crate::fields::Fields;
-use crate::machine_facts::Distribution::{AmazonLinux, Debian, Ubuntu};
+use crate::node::AddOn;
 use crate::pki::Holder;
 use crate::ports::Content;
 use ipnet::IpNet;
-use serde_json::{Value, json};
 
 pub const CILIUM_CA: &str = "etcd-clients-ca-cilium";
 
@@ -26,8 +25,8 @@ pub struct Networking {
     pub calico_may_encrypt: bool,
     other_uses_secondary_addresses: bool,
     pub needs_nftables: bool,
-    /// For the control plane's pods.
-    pub proxy_environment: Vec<Value>,
+    /// For the control plane's programs.
+    pub proxy_variables: Vec<(String, String)>,
 }
 
 impl Networking {
@@ -40,7 +39,7 @@ impl Networking {
             let url = format!("http://{host}{port}");
             let pairs =
                 [("http_proxy", &url), ("https_proxy", &url), ("NO_PROXY", &exceptions), ("no_proxy", &exceptions)];
-            pairs.map(|(name, value)| json!({ "name": name, "value": value })).into()
+            pairs.map(|(name, value)| (name.to_owned(), value.clone())).into()
         };
         let networking = Self {
             services: it.take_as("serviceClusterIPRange"),
@@ -55,8 +54,9 @@ impl Networking {
             calico_may_encrypt: it.take("calico").is_some_and(|calico| calico["wireguardEnabled"] != false),
             other_uses_secondary_addresses: it.section("cni").is_on("usesSecondaryIP"),
             needs_nftables: false,
-            proxy_environment: server.take_text("host").map(variables).unwrap_or_default(),
+            proxy_variables: server.take_text("host").map(variables).unwrap_or_default(),
         };
+        // These need nothing of the host.
         it.ignore(&["flannel", "kopeio", "kubenet", "external"]);
         unread.extend([it, proxy, server].into_iter().flat_map(Fields::unread));
         networking
@@ -88,7 +88,11 @@ pub(super) fn boot_job(description: &str, commands: &[String]) -> String {
 impl Draft<'_> {
     pub(super) fn network_add_on(&mut self) -> Done {
         self.node.needs_ipv6_prefix = self.networking.is_ipv6_only();
-        self.keep_the_os_away();
+        if self.networking.uses_interfaces() {
+            self.node.extras.prepare_for(AddOn::Interfaces, self.it.facts);
+        } else if self.networking.cilium {
+            self.node.extras.prepare_for(AddOn::Routes, self.it.facts);
+        }
         if self.networking.cilium {
             let mount =
                 |kind, path| format!("sh -c 'mkdir -p {path}; mountpoint -q {path} || mount -t {kind} none {path}'");
@@ -130,60 +134,5 @@ impl Draft<'_> {
         ];
         self.node.extras.add_job("cni-iptables-setup.service", &boot_job("Masquerading for pods", &commands), "");
         Ok(())
-    }
-
-    /// The system's own network tools would otherwise take over, or undo, what the add-on sets up.
-    fn keep_the_os_away(&mut self) {
-        let (distribution, uses_interfaces) = (self.it.facts.distribution, self.networking.uses_interfaces());
-        let has_routes = uses_interfaces || self.networking.cilium;
-        let has_networkd = matches!(distribution, Ubuntu(22..) | Debian(12..) | AmazonLinux);
-        let secondary =
-            format!("[Match]\nDriver=ena\nProperty=!INTERFACE={}\n\n[Link]\nUnmanaged=yes\n", self.it.facts.interface);
-        let files = [
-            (
-                has_routes && has_networkd,
-                "/usr/lib/systemd/networkd.conf.d/40-disable-manage-foreign-routes.conf",
-                "[Network]\nManageForeignRoutes=no\nManageForeignRoutingPolicyRules=no\n",
-            ),
-            (
-                has_routes && matches!(distribution, Ubuntu(24..) | Debian(12..)),
-                "/etc/cloud/cloud.cfg.d/99-disable-network-hotplug.cfg",
-                "updates:\n  network:\n    when: [boot-new-instance]\n",
-            ),
-            (
-                uses_interfaces && has_networkd,
-                "/etc/systemd/network/99-default.link",
-                "[Match]\nOriginalName=*\n\n[Link]\nNamePolicy=keep kernel database onboard slot path\n\
-                 AlternativeNamesPolicy=database onboard slot path\nMACAddressPolicy=none\n",
-            ),
-            (
-                uses_interfaces && matches!(distribution, Debian(12..) | AmazonLinux),
-                "/etc/systemd/network/75-eni-secondary.network",
-                &secondary,
-            ),
-            (uses_interfaces && distribution == AmazonLinux, "/etc/udev/rules.d/99-vpc-policy-routes.rules", ""),
-        ];
-        let files: Vec<_> =
-            files.into_iter().filter_map(|(is_wanted, path, text)| is_wanted.then_some((path, text))).collect();
-        if uses_interfaces && !has_networkd {
-            self.node.omissions.push("keeping this distribution's network tools off secondary interfaces".into());
-        }
-        if files.is_empty() {
-            return;
-        }
-        let mut commands = vec!["udevadm control --reload"];
-        if uses_interfaces && distribution == AmazonLinux {
-            commands.push(
-                "-systemctl stop policy-routes@*.service refresh-policy-routes@*.service refresh-policy-routes@*.timer",
-            );
-            commands.push("find /run/systemd/network -name ec2net_alias.conf -delete");
-        }
-        commands.push("systemctl try-restart systemd-networkd.service");
-        let commands: String = commands.iter().map(|command| format!("ExecStart={command}\n")).collect();
-        let unit = format!(
-            "[Unit]\nDescription=Take up the network add-on's settings\nBefore=kubelet.service\n\n[Service]\nType=oneshot\n{commands}"
-        );
-        self.node.extras.add_job("kops-network-settings.service", &unit, &format!("{files:?}")).precedes_kubelet = true;
-        files.into_iter().for_each(|(path, text)| self.file(path, Content::public(text)));
     }
 }

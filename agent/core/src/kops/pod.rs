@@ -80,11 +80,12 @@ impl Draft<'_> {
             "tolerations": [{ "key": "CriticalAddonsOnly", "operator": "Exists" }],
         });
         let metadata = json!({ "name": name, "namespace": "kube-system", "labels": { "k8s-app": name } });
+        let variable = |(name, value): &(String, String)| json!({ "name": name, "value": value });
         let mut pod = Pod {
             name,
             manifest: json!({ "apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec }),
             container: json!({ "name": name, "image": image, "command": ["/go-runner"], "resources": resources }),
-            environment: self.networking.proxy_environment.clone(),
+            environment: self.networking.proxy_variables.iter().map(variable).collect(),
             flags: Vec::new(),
             last_flags: Vec::new(),
             mounts: Vec::new(),

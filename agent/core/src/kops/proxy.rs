@@ -25,7 +25,12 @@ impl Draft<'_> {
         if settings.peek(&["bindAddress"]) == "@aws" {
             settings.set("bindAddress", self.it.instance.ipv4.map(|it| it.to_string()).unwrap_or_default());
         }
+        let uses_iptables = ["", "iptables"].contains(&&*settings.peek(&["proxyMode"]));
+        if uses_iptables && self.it.facts.distribution.has_only_nftables() && self.version.minor >= 29 {
+            settings.set("proxyMode", "nftables");
+        }
         self.networking.needs_nftables = settings.peek(&["proxyMode"]) == "nftables";
+        // Where it is off, kOps leaves out the whole section.
         settings.ignore(&["enabled"]);
 
         let mut pod = self.begin_pod("kube-proxy", &mut settings, "100m");

@@ -84,3 +84,17 @@ pub struct EtcdManager {
     /// Where the role may write, and so where the volume's marks are.
     pub marks: Store,
 }
+
+/// The job that protokube does on a control plane up to kOps 1.35.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Protokube {
+    /// The addresses of the channels of add-ons, in the order in which they are applied.
+    pub channels: Vec<String>,
+    /// The program that applies one.
+    pub program: &'static str,
+    pub environment: Vec<(String, String)>,
+    /// The path of the one among the node's credentials that may do all this.
+    pub kubeconfig: &'static str,
+    /// Those that the Node must have, each with an empty value.
+    pub labels: &'static [&'static str],
+}

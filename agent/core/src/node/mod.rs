@@ -1,7 +1,9 @@
 //! The description of one node. A front end makes it from what users write; phases see nothing else.
 
+mod add_on_network;
 mod given;
 
+pub use add_on_network::AddOn;
 pub use given::*;
 
 use crate::config::{ApiEndpoint, Backups, Binary, Conflist, DataVolume, Reporting, Visibility};
@@ -87,7 +89,10 @@ pub struct Node {
     pub iam_access: Option<ApiAccess>,
     pub static_pods: Vec<StaticPod>,
     pub hosted_etcd: Option<HostedEtcd>,
-    /// What the config asks for and the agent does not do.
+    pub protokube: Option<Protokube>,
+    /// Those that the config needs of the image, since nothing installs them.
+    pub needed_programs: Vec<&'static str>,
+    /// What the config asks for and the agent does not do. Any of these refuses a config that the node has not saved yet.
     pub omissions: Vec<String>,
 }
 
@@ -234,6 +239,8 @@ pub enum ZoneChoice {
 pub struct HostSpec {
     pub modules: Vec<String>,
     pub sysctls: BTreeMap<String, String>,
+    /// Set only where the kernel's value is lower or empty, so that the image's or a script's higher one stays.
+    pub sysctl_floors: BTreeMap<String, String>,
     pub swap_allowed: bool,
     pub cgroup_v1_allowed: bool,
     /// The user chose kubelet's `resolvConf`, so the agent need not.
@@ -381,6 +388,8 @@ impl Node {
             iam_access: None,
             static_pods: Vec::new(),
             hosted_etcd: None,
+            protokube: None,
+            needed_programs: Vec::new(),
             omissions: Vec::new(),
         }
     }

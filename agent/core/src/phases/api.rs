@@ -46,16 +46,30 @@ async fn send(ports: &Ports, access: &ApiAccess, path: &str, request: Request<'_
         (401 | 403, Credential::Certificate(_)) => {
             Finding::new(Code::CredentialRejected, "the API server rejects this node's certificate")
         }
-        (401, Credential::Iam { cluster, .. }) => {
-            Finding::new(Code::EksRoleUnmapped, format!("the cluster {cluster} does not know this instance's role"))
-        }
-        (403, Credential::Iam { cluster, .. }) => Finding::new(
-            Code::EksRoleUnmapped,
-            format!("the cluster {cluster} knows this instance's role, but not as this Node"),
-        ),
+        (status @ (401 | 403), Credential::Iam { cluster, .. }) => role_unmapped(cluster, status == 403, path),
         (status, _) => out_of_service(endpoint, format!("{endpoint} answers with status {status}")),
     };
     Err(finding.with("endpoint", endpoint).with_some("answer", body.as_ref().and_then(|body| body["message"].as_str())))
+}
+
+/// An access entry's type decides the name under which the cluster knows a node, and cannot be changed.
+fn role_unmapped(cluster: &str, has_entry: bool, path: &str) -> Finding {
+    let is_named_by_id = path.strip_prefix("/api/v1/nodes/").is_some_and(|name| name.parse::<InstanceId>().is_ok());
+    let kind = if is_named_by_id { "EC2" } else { "EC2_LINUX" };
+    let create = format!("aws eks create-access-entry --cluster-name {cluster} --principal-arn ROLE_ARN --type {kind}");
+    if has_entry {
+        let naming = if is_named_by_id { "its instance id" } else { "its private DNS name" };
+        let summary = format!("the cluster {cluster} knows this instance's role, but not as this Node");
+        return Finding::new(Code::EksRoleUnmapped, summary).fixed_by(format!(
+            "A Node that is named by {naming} needs an access entry of type {kind}. Delete the role's entry, and run `{create}`."
+        ));
+    }
+    Finding::new(Code::EksRoleUnmapped, format!("the cluster {cluster} does not know this instance's role")).fixed_by(
+        format!(
+            "Run `{create}`, or map the role in aws-auth. Nodes that are named by their instance id need the type EC2. \
+             Check too that the cluster's name is exact."
+        ),
+    )
 }
 
 pub async fn node(ports: &Ports, access: &ApiAccess, name: &str) -> Result<Option<Value>, Finding> {

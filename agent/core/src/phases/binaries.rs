@@ -62,6 +62,14 @@ fn directory(name: &str, binary: &Binary) -> String {
     format!("{}/{name}-{}", paths::BINARIES, binary.sha256)
 }
 
+/// The directory in which one of a download's programs is wanted, if it is.
+fn destination<'a>(binary: &'a Binary, program: &str) -> Option<&'a str> {
+    if binary.selection.is_empty() {
+        return Some(binary.directory.as_deref().unwrap_or(USUAL_DIRECTORY));
+    }
+    binary.selection.iter().find(|(start, _)| program.starts_with(start)).map(|(_, directory)| *directory)
+}
+
 fn is_ours(entry: &Entry) -> bool {
     matches!(entry, Entry::Link(target) if target.starts_with(&format!("{}/", paths::BINARIES)))
 }
@@ -152,10 +160,12 @@ impl Phase for BinariesPhase {
     async fn observe(&mut self, ports: &Ports, node: &Arc<Node>) -> Result<Vec<Act>, Finding> {
         let (mut missing, mut wanted, mut acts) = (Vec::new(), BTreeMap::new(), Vec::new());
         for (name, binary) in &node.binaries {
-            let (from, to) = (directory(name, binary), binary.directory.as_deref().unwrap_or(USUAL_DIRECTORY));
+            let from = directory(name, binary);
             let programs = ports.files.list(&from).await?;
             missing.extend(programs.is_empty().then(|| (name.clone(), binary.clone())));
-            for (path, source) in programs.iter().map(|it| (format!("{to}/{it}"), format!("{from}/{it}"))) {
+            for program in &programs {
+                let Some(to) = destination(binary, program) else { continue };
+                let (path, source) = (format!("{to}/{program}"), format!("{from}/{program}"));
                 if binary.placement != Placement::Seed {
                     wanted.insert(path, (source, binary.placement));
                 } else if ports.downloads.entry(&path).await? == Entry::Absent {

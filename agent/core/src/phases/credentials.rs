@@ -24,6 +24,7 @@ pub struct CredentialsPhase {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Held {
     pub kubelet: Option<ApiAccess>,
+    pub protokube: Option<ApiAccess>,
     /// Of every certificate, for the programs that read theirs only at start.
     pub digest: String,
 }
@@ -74,6 +75,18 @@ async fn enrol(ports: &Ports, node: &Node, enrolment: &Enrolment) -> Result<(), 
     state::save(ports, &node.instance.id, &enrolled).await
 }
 
+/// What the kubeconfig at this path holds.
+fn access(held: &[(&Holder, Issued)], kubeconfig: &str) -> Option<ApiAccess> {
+    held.iter().find_map(|(holder, issued)| match holder {
+        Holder::Kubeconfig { path, server, ca, .. } if path == kubeconfig => Some(ApiAccess {
+            endpoint: server.clone(),
+            ca: ca.clone(),
+            credential: Credential::Certificate(issued.identity()),
+        }),
+        _ => None,
+    })
+}
+
 impl Phase for CredentialsPhase {
     const ID: PhaseId = PhaseId::Credentials;
     const PACE: Pace = Pace::REMOTE;
@@ -107,16 +120,10 @@ impl Phase for CredentialsPhase {
                 }
             }
         }
-        let kubelet = good.iter().find_map(|(holder, issued)| match holder {
-            Holder::Kubeconfig { path, server, ca, .. } if *path == wanted.kubelet => Some(ApiAccess {
-                endpoint: server.clone(),
-                ca: ca.clone(),
-                credential: Credential::Certificate(issued.identity()),
-            }),
-            _ => None,
-        });
+        let kubelet = access(&good, &wanted.kubelet);
+        let protokube = node.protokube.as_ref().and_then(|protokube| access(&good, protokube.kubeconfig));
         let digest = text::sha256_hex(good.iter().map(|(_, issued)| &*issued.certificate).collect::<String>());
-        Ok((acts, Held { kubelet, digest }, good.len()))
+        Ok((acts, Held { kubelet, protokube, digest }, good.len()))
     }
 
     fn decide(_: &Input, (acts, held, count): &Self::Seen) -> Next<Act, Held> {

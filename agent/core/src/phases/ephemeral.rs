@@ -8,7 +8,7 @@ use super::volumes::contents::{self, History, Verdict};
 use crate::engine::{Next, Pace, Phase, PhaseId};
 use crate::finding::{Code, Finding};
 use crate::node::{InstanceStore, Node};
-use crate::ports::{ARRAY_NAME, Checked, Disk, Filesystem, Format, Mount, Ports, Probe, SCRATCH_PREFIX, Verb};
+use crate::ports::{ARRAY_NAME, Checked, Disk, Filesystem, Format, Mount, Ports, Probe, SCRATCH_PREFIX, Stripes, Verb};
 use crate::render::{containerd, kubelet};
 use crate::text;
 use std::{fmt, sync::Arc};
@@ -181,6 +181,16 @@ impl Phase for EphemeralPhase {
             Act::Bind(path, home) => ports.disks.bind(home, path).await?,
         }
         Ok(())
+    }
+
+    /// How many disks an instance has shows only on the node, so this cannot be refused with the config.
+    fn notes((spec, _): &Input, seen: &Seen) -> Vec<Finding> {
+        let is_one_disk = matches!(seen, Seen::Mounted(disk, _) if disk.serial.is_some());
+        if spec.stripes != Stripes::Mirrored || !is_one_disk {
+            return Vec::new();
+        }
+        let finding = Finding::new(Code::NotCarriedOut, "RAID10 is asked for, and this instance has one local disk");
+        vec![finding.fixed_by("Choose RAID0, or an instance type with at least four local disks.")]
     }
 
     fn preview(_: &Input, _: &Seen) -> Option<bool> {

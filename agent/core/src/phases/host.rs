@@ -66,6 +66,13 @@ async fn choose_resolv_conf(ports: &Ports) -> Outcome<Option<&'static str>> {
     Ok(upstreams.map(|_| paths::RESOLVED_UPSTREAMS))
 }
 
+fn is_below(live: &str, floor: &str) -> bool {
+    match (live.parse::<u64>(), floor.parse::<u64>()) {
+        (Ok(live), Ok(floor)) => live < floor,
+        _ => live.is_empty(),
+    }
+}
+
 impl Phase for HostPhase {
     const ID: PhaseId = PhaseId::Host;
     const PACE: Pace = Pace::LOCAL;
@@ -83,8 +90,9 @@ impl Phase for HostPhase {
             let present = ports.files.read(paths::HOSTS).await?.map(|file| file.text()).unwrap_or_default();
             files.push(render::host::hosts(&present, &node.host.hosts));
         }
+        let is_wanted = |key: &str| node.host.sysctls.contains_key(key) || node.host.sysctl_floors.contains_key(key);
         let mut seen = Seen {
-            dropped_sysctls: ever_set.into_keys().filter(|key| !node.host.sysctls.contains_key(key)).collect(),
+            dropped_sysctls: ever_set.into_keys().filter(|key| !is_wanted(key)).collect(),
             stale_files: files::stale(ports, &files).await?,
             missing_modules: Vec::new(),
             wrong_sysctls: Vec::new(),
@@ -102,6 +110,11 @@ impl Phase for HostPhase {
             let is_right = |live: String| live.split_whitespace().eq(wanted.split_whitespace());
             if !live.map_or(node.host.sysctl_file.is_some(), is_right) {
                 seen.wrong_sysctls.push((key.clone(), wanted.clone()));
+            }
+        }
+        for (key, floor) in node.host.sysctl_floors.iter().filter(|(key, _)| !node.host.sysctls.contains_key(*key)) {
+            if ports.host.sysctl(key).await?.is_some_and(|live| is_below(live.trim(), floor)) {
+                seen.wrong_sysctls.push((key.clone(), floor.clone()));
             }
         }
         Ok(seen)

@@ -1,15 +1,16 @@
 //! Which instance this is, and which store and group it belongs to. A disk that was another node's is made new first.
 
-use crate::boot::{Boot, UserData};
+use super::config::Kept;
+use crate::boot::{Boot, DropIns, UserData, is_drop_in};
 use crate::config::Problem;
 use crate::engine::{Board, Next, Pace, Phase, PhaseId};
 use crate::fault::Fault;
 use crate::finding::{Code, Finding};
 use crate::names::{InstanceId, Label};
 use crate::node::Instance;
-use crate::paths;
 use crate::ports::{Entry, Ports, Resources};
 use crate::undo::{self, Step};
+use crate::{paths, state};
 use serde::Deserialize;
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -17,7 +18,6 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 const NODEADM: &str = "/usr/bin/nodeadm";
-const NODE_CONFIGS: &str = "/etc/eks/nodeadm.d";
 /// An Elastic IP can come or go at any time.
 const PUBLIC_ADDRESS_EVERY: Duration = Duration::from_secs(60);
 
@@ -26,6 +26,24 @@ pub struct Identity {
     pub instance: Instance,
     pub boot: Boot,
     pub resources: Resources,
+    pub scripts: Scripts,
+}
+
+/// The parts of an EKS node's user data that are cloud-init's.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scripts {
+    None,
+    /// Until they have run, `boot` may lack their drop-ins.
+    Awaited,
+    Done,
+}
+
+pub struct Seen {
+    identity: Identity,
+    /// What is left of another node on this disk.
+    foreign: Vec<Step>,
+    /// Why the boot config cannot be used, where the saved one stands in for it.
+    refusal: Option<Finding>,
 }
 
 pub struct IdentityPhase {
@@ -86,7 +104,7 @@ impl IdentityPhase {
         } else if ports.downloads.entry(NODEADM).await? != Entry::Absent {
             return Err(idle("this image has nodeadm, and the agent leaves the node to it")
                 .fixed_by(format!("Remove {NODEADM} and its units from the image.")));
-        } else if let Some(eks) = user_data.eks(node_config_files(ports).await?).map_err(invalid)? {
+        } else if let Some(eks) = user_data.eks(&drop_ins(ports).await?).map_err(invalid)? {
             return Ok(eks);
         }
         let held = if *length == 0 { "none".into() } else { format!("{length} bytes, with no boot config") };
@@ -94,36 +112,71 @@ impl IdentityPhase {
             .with(&self.boot_config, "does not exist, or is empty")
             .with("user data", held))
     }
-}
 
-/// In the order of their names.
-async fn node_config_files(ports: &Ports) -> Result<Vec<String>, Finding> {
-    let (names, mut texts) = (ports.files.list(NODE_CONFIGS).await?, Vec::new());
-    let is_config =
-        |name: &&String| [".yaml", ".yml", ".json"].iter().any(|ending| name.to_lowercase().ends_with(ending));
-    for path in names.iter().filter(is_config).map(|name| format!("{NODE_CONFIGS}/{name}")) {
-        let Some(file) = ports.files.read(&path).await?.filter(|file| !file.is_blank()) else { continue };
-        let invalid = |why: String| Finding::new(Code::BootConfigInvalid, format!("{path}: {why}"));
-        let found = UserData::read(&file.bytes).map_err(|problem| invalid(problem.message))?.eks;
-        texts.extend(Some(found).filter(|it| !it.is_empty()).ok_or_else(|| invalid("it holds no NodeConfig".into()))?);
-    }
-    Ok(texts)
-}
-
-/// The proxy that another tool's config gives its bootstrapper, which must then be the agent's.
-async fn proxy_variables(ports: &Ports, boot: &Boot) -> Result<BTreeMap<String, String>, Finding> {
-    let mut variables = match boot {
-        Boot::Own(_) => BTreeMap::new(),
-        Boot::Eks { eks } => eks.environment(),
-        Boot::Kops { .. } => {
-            let text = ports.files.read("/etc/environment").await?.map(|file| file.text()).unwrap_or_default();
-            let pairs = text.lines().filter_map(|line| line.split_once('='));
-            pairs.map(|(name, value)| (name.trim().into(), value.trim().trim_matches(['"', '\'']).into())).collect()
+    /// A node that has been ready comes back whatever has become of its boot config, or of the rules for one.
+    async fn boot_config_or_saved(
+        &mut self,
+        ports: &Ports,
+        instance: &Instance,
+    ) -> Result<(Boot, Option<Finding>), Finding> {
+        let refusal = match self.boot_config(ports).await {
+            Ok(boot) => return Ok((boot, None)),
+            Err(finding) if finding.code() == Code::BootConfigInvalid => finding,
+            Err(finding) => return Err(finding),
+        };
+        let saved = state::load::<Kept>(ports, &instance.id).await?.filter(Kept::is_held);
+        match saved.map(|saved| saved.boot_in_force()) {
+            // Only nodeup's unit can say that nodeup is not running too.
+            None | Some(Boot::Kops { .. }) => Err(refusal),
+            Some(boot) => Ok((boot, Some(refusal.with("meanwhile", "the node uses its last good config")))),
         }
-    };
-    variables.retain(|name, value| {
-        ["http_proxy", "https_proxy", "no_proxy"].contains(&&*name.to_lowercase()) && !value.contains('\0')
-    });
+    }
+
+    fn scripts(&self, boot: &Boot, have_run: bool) -> Scripts {
+        let has_any = matches!(&self.user_data, Some((_, Ok(user_data))) if user_data.has_parts_for_cloud_init());
+        if !has_any || !matches!(boot, Boot::Eks { .. }) {
+            Scripts::None
+        } else if have_run {
+            Scripts::Done
+        } else {
+            Scripts::Awaited
+        }
+    }
+}
+
+async fn drop_ins(ports: &Ports) -> Result<DropIns, Finding> {
+    let mut files = DropIns::new();
+    for name in ports.files.list(paths::NODE_CONFIGS).await?.into_iter().filter(|name| is_drop_in(name)) {
+        if let Some(file) = ports.files.read(&format!("{}/{name}", paths::NODE_CONFIGS)).await? {
+            files.insert(name, file.bytes);
+        }
+    }
+    Ok(files)
+}
+
+async fn variables_in(ports: &Ports, path: &str) -> Result<BTreeMap<String, String>, Finding> {
+    let text = ports.files.read(path).await?.map(|file| file.text()).unwrap_or_default();
+    let pairs = text.lines().filter_map(|line| line.split_once('='));
+    Ok(pairs.map(|(name, value)| (name.trim().into(), value.trim().trim_matches(['"', '\'']).into())).collect())
+}
+
+/// The way to AWS and to the store that another tool's config gives its bootstrapper, and that must then be the agent's.
+async fn inherited_variables(ports: &Ports, boot: &Boot) -> Result<BTreeMap<String, String>, Finding> {
+    let is_proxy = |name: &str| ["http_proxy", "https_proxy", "no_proxy"].contains(&&*name.to_lowercase());
+    let mut variables = BTreeMap::new();
+    match boot {
+        Boot::Own(_) => {}
+        Boot::Eks { eks } => {
+            variables = eks.environment();
+            variables.retain(|name, _| is_proxy(name) || name.starts_with("AWS_"));
+        }
+        Boot::Kops { .. } => {
+            variables = variables_in(ports, paths::KOPS_ENVIRONMENT).await?;
+            variables.extend(variables_in(ports, "/etc/environment").await?);
+            variables.retain(|name, _| is_proxy(name) || crate::kops::S3_VARIABLES.contains(&name.as_str()));
+        }
+    }
+    variables.retain(|name, value| !value.contains('\0') && !name.contains(['\0', '=']));
     Ok(variables)
 }
 
@@ -131,11 +184,11 @@ impl Phase for IdentityPhase {
     const ID: PhaseId = PhaseId::Identity;
     const PACE: Pace = Pace::LOCAL;
     type In = ();
-    type Seen = (Identity, Vec<Step>);
+    type Seen = Seen;
     type Act = Step;
     type Out = Identity;
 
-    async fn observe(&mut self, ports: &Ports, (): &()) -> Result<Self::Seen, Finding> {
+    async fn observe(&mut self, ports: &Ports, (): &()) -> Result<Seen, Finding> {
         let (instance, read_at) = match &mut self.instance {
             Some(known) => known,
             unknown => unknown.insert((read_instance(ports).await?, Instant::now())),
@@ -153,15 +206,19 @@ impl Phase for IdentityPhase {
         });
         // Only so that status shows it, and sees it end.
         crate::pause::current(ports, &self.board).await.ok();
-        let boot = self.boot_config(ports).await?;
+        // Before the drop-ins are read, so that none can be written in between.
+        let have_run = ports.files.read(paths::SCRIPTS_DONE).await?.is_some();
+        let (boot, refusal) = self.boot_config_or_saved(ports, &instance).await?;
+        let scripts = self.scripts(&boot, have_run);
         let foreign = if self.is_own_disk { Vec::new() } else { undo::of_a_clone(ports, &instance.id).await? };
         self.is_own_disk = foreign.is_empty();
         self.board.describe(|node| node.group = boot.group().map(String::from));
-        self.board.set_proxy(proxy_variables(ports, &boot).await?);
-        Ok((Identity { instance, boot, resources: ports.host.resources().await? }, foreign))
+        self.board.set_inherited_variables(inherited_variables(ports, &boot).await?);
+        let identity = Identity { instance, boot, resources: ports.host.resources().await?, scripts };
+        Ok(Seen { identity, foreign, refusal })
     }
 
-    fn decide((): &(), (seen, foreign): &Self::Seen) -> Next<Step, Identity> {
+    fn decide((): &(), Seen { identity: seen, foreign, .. }: &Seen) -> Next<Step, Identity> {
         if !foreign.is_empty() {
             return Next::Do(foreign.clone());
         }
@@ -174,8 +231,12 @@ impl Phase for IdentityPhase {
         step.apply(ports, instance).await
     }
 
-    fn preview((): &(), (identity, _): &Self::Seen) -> Option<Identity> {
-        Some(identity.clone())
+    fn notes((): &(), seen: &Seen) -> Vec<Finding> {
+        Vec::from_iter(seen.refusal.clone())
+    }
+
+    fn preview((): &(), seen: &Seen) -> Option<Identity> {
+        Some(seen.identity.clone())
     }
 
     fn rest(&self) -> Duration {

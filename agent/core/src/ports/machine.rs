@@ -101,6 +101,8 @@ pub trait Host: Send + Sync {
     async fn cni_versions(&self, plugin: &str) -> Outcome<Option<Vec<String>>>;
     /// Runs a kubeconfig's credential plugin as kubelet would, and returns what it prints.
     async fn run_credential_plugin(&self, words: &[String], environment: &[(String, String)]) -> Outcome<Secret>;
+    /// Runs the program that applies one of kOps' channels of add-ons, to its end.
+    async fn apply_channel(&self, program: &str, channel: &str, environment: &[(String, String)]) -> Outcome<()>;
     /// Runs kubeadm to its end. With `--dry-run`, its files go to `scratch`.
     async fn kubeadm(&self, words: &[&str], scratch: &str) -> Outcome<()>;
     /// Runs a command to its end in a container that shares only `directory` with the host. Pulls the image if need be.

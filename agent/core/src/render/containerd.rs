@@ -14,12 +14,23 @@ pub(crate) const CRI_1: &str = "io.containerd.grpc.v1.cri";
 pub(crate) const IMAGES_2: &str = "io.containerd.cri.v1.images";
 pub(crate) const RUNTIME_2: &str = "io.containerd.cri.v1.runtime";
 
-/// A table of the other format. In format 3 the old table remains, but only for the streaming server.
-fn misplaced(plugins: &Value, version: Version) -> Option<&'static str> {
+/// Whether format 2's table has settings that later formats read elsewhere. There it serves only the streaming server.
+pub(crate) fn has_moved_settings(plugins: &Value) -> bool {
     let has_moved = |key: &String| !key.contains("stream") && key != "disable_tcp_service";
+    plugins[CRI_1].as_object().is_some_and(|table| table.keys().any(has_moved))
+}
+
+/// containerd refuses `config_path` beside these older ways of setting mirrors and TLS.
+pub(crate) fn has_inline_hosts(registry: &Value) -> bool {
+    let has_tls = |hosts: &serde_json::Map<_, _>| hosts.values().any(|host: &Value| host["tls"].is_object());
+    registry["mirrors"].is_object() || registry["configs"].as_object().is_some_and(has_tls)
+}
+
+/// A table of the other format.
+fn misplaced(plugins: &Value, version: Version) -> Option<&'static str> {
     match version.major {
         ..2 => [IMAGES_2, RUNTIME_2].into_iter().find(|table| plugins[table].is_object()),
-        2.. => plugins[CRI_1].as_object()?.keys().any(has_moved).then_some(CRI_1),
+        2.. => has_moved_settings(plugins).then_some(CRI_1),
     }
 }
 
@@ -69,11 +80,8 @@ fn config(node: &Node, version: Version, sandbox_image: &str, overrides: &Value)
     if let Some(table) = misplaced(plugins, version) {
         return Err(format!("containerd {version} would ignore the settings in plugins.\"{table}\""));
     }
-    // containerd refuses `config_path` beside the older ways of setting mirrors and TLS.
     let given = &plugins[if version.major < 2 { CRI_1 } else { IMAGES_2 }]["registry"];
-    let has_tls = given["configs"].as_object().is_some_and(|hosts| hosts.values().any(|host| host["tls"].is_object()));
-    let registry =
-        json!({ "config_path": if given["mirrors"].is_object() || has_tls { "" } else { paths::REGISTRY_HOSTS } });
+    let registry = json!({ "config_path": if has_inline_hosts(given) { "" } else { paths::REGISTRY_HOSTS } });
     let mut config = match version.major {
         ..2 => json!({ "version": 2, "plugins": { CRI_1: {
             "sandbox_image": sandbox_image, "registry": registry, "containerd": runtimes, "cni": cni,

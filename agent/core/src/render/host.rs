@@ -27,7 +27,8 @@ pub fn hosts(present: &str, names: &BTreeMap<String, Vec<IpAddr>>) -> File {
 pub fn files(spec: &HostSpec) -> Vec<File> {
     let modules: String = spec.modules.iter().map(|module| format!("{module}\n")).collect();
     let sysctls: String = spec.sysctls.iter().map(|(key, value)| format!("{key} = {value}\n")).collect();
-    vec![
+    let floors: String = spec.sysctl_floors.iter().map(|(key, value)| format!("{key} = {value}\n")).collect();
+    let mut files = vec![
         File::commented("/etc/modules-load.d/bootstrap-agent.conf", modules),
         // It sorts after 99-sysctl.conf, where hardened images turn forwarding off.
         spec.sysctl_file
@@ -43,5 +44,10 @@ pub fn files(spec: &HostSpec) -> Vec<File> {
             "/etc/systemd/network/05-bootstrap-agent.network",
             "[Match]\nName=cni0 veth*\n\n[Link]\nUnmanaged=yes\n",
         ),
-    ]
+    ];
+    if !floors.is_empty() {
+        // It sorts before the distribution's files and the user's, which may set more.
+        files.push(File::commented("/etc/sysctl.d/05-bootstrap-agent.conf", floors));
+    }
+    files
 }

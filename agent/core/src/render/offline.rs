@@ -2,15 +2,18 @@
 
 use super::File;
 use crate::boot::Boot;
-use crate::machine_facts::{Distribution, ECR_PROVIDER, MachineFacts, NVIDIA_RUNTIME, USUAL_RUNC};
+use crate::machine_facts::{
+    Distribution, ECR_PROVIDER, GVISOR_RUNTIME, MachineFacts, NVIDIA_RUNTIME, SOCI_SNAPSHOTTER, USUAL_RUNC,
+};
 use crate::names::{DnsName, InstanceId, Label, Version};
 use crate::node::{CniSpec, Instance, Node};
-use crate::phases::config::{Gathered, Kept, describe, is_managed};
-use crate::phases::identity::Identity;
+use crate::phases::config::{Gathered, Kept, describe, is_managed, refusal};
+use crate::phases::identity::{Identity, Scripts};
 use crate::ports::{NetworkLimits, Ports, Resources};
 use crate::store::{Store, StoreUrl};
 use crate::{config, kops, paths};
 use serde::Deserialize;
+use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 /// `facts.json`. It serves every front end, so a key that this one does not use is no error.
@@ -38,6 +41,8 @@ pub struct Facts {
     nvidia_gpu: bool,
     #[serde(default)]
     pod_cidrs: Vec<ipnet::IpNet>,
+    /// The paths of the image's programs.
+    programs: Option<BTreeSet<String>>,
 }
 
 pub struct Rendered {
@@ -72,9 +77,10 @@ impl Facts {
         config::Known { managed, edition: config::EDITION, network }
     }
 
-    /// The image is taken to have the programs that EKS' own have.
+    /// Unless the facts list the image's programs, it is taken to have all that a config may need.
     fn machine(&self) -> MachineFacts {
-        let programs = [USUAL_RUNC, ECR_PROVIDER[0]].into_iter().chain(self.nvidia_gpu.then_some(NVIDIA_RUNTIME));
+        let usual = [USUAL_RUNC, ECR_PROVIDER[0], GVISOR_RUNTIME].into_iter().chain(SOCI_SNAPSHOTTER);
+        let usual = usual.chain(self.nvidia_gpu.then_some(NVIDIA_RUNTIME));
         let distribution = Distribution::named(self.distribution.as_deref().unwrap_or_default());
         MachineFacts {
             architecture: self.architecture.as_deref().unwrap_or("amd64").into(),
@@ -84,12 +90,13 @@ impl Facts {
                 .as_deref()
                 .map_or(matches!(distribution, Distribution::Ubuntu(_)), |it| it == paths::RESOLVED_UPSTREAMS),
             has_nvidia_gpu: self.nvidia_gpu,
-            programs: programs.map(String::from).collect(),
+            programs: self.programs.clone().unwrap_or_else(|| usual.map(String::from).collect()),
             private_dns_name: Some(
                 self.private_dns_name.as_ref().map_or(self.instance().private_dns_name(), |it| it.to_string()),
             ),
             kubelet: self.kubelet_version,
             distribution,
+            ..MachineFacts::default()
         }
     }
 
@@ -100,6 +107,7 @@ impl Facts {
         boot: Boot,
         copy: &StoreUrl,
         own: Option<&config::ClusterConfig>,
+        has_scripts: bool,
     ) -> Result<Node, String> {
         let (mut gathered, mut managed) = (Gathered { facts: self.machine(), ..Gathered::default() }, false);
         let mut text = String::new();
@@ -108,7 +116,10 @@ impl Facts {
                 let reader = kops::gather::Reader { ports, region: &self.region, copy: Some(copy) };
                 (text, gathered.objects) = reader.read(kops).await.map_err(|finding| finding.described())?;
             }
-            (Boot::Eks { eks }, _) => text = eks.0.to_string(),
+            (Boot::Eks { eks }, _) => {
+                text = eks.0.to_string();
+                gathered.has_scripts = has_scripts;
+            }
             (Boot::Own(_), Some(config)) => {
                 gathered.facts.kubelet = Some(config.cluster.kubernetes_version);
                 managed =
@@ -118,8 +129,10 @@ impl Facts {
         }
         let limits = self.known(managed).network.map(|limits| (String::new(), limits));
         let kept = Kept::new(&boot, text, managed, limits, Some(gathered));
-        let identity = Identity { instance: self.instance(), resources: self.resources(), boot };
-        describe(&identity, &kept, own).map_err(|problem| problem.to_string())
+        let identity =
+            Identity { instance: self.instance(), resources: self.resources(), boot, scripts: Scripts::None };
+        let node = describe(&identity, &kept, own).map_err(|problem| problem.to_string())?;
+        refusal(&identity.boot, &node).map_or(Ok(node), |problem| Err(problem.to_string()))
     }
 
     /// These distributions' cloud images run systemd-resolved.
@@ -142,6 +155,7 @@ pub fn all(node: &Node, facts: &Facts, ca: Option<&str>) -> Result<Rendered, Str
     files.extend(node.hosted_etcd.iter().flat_map(|it| it.managers.values()).map(|it| it.manifest.clone()));
     let mut left_out =
         Vec::from_iter((!node.binaries.is_empty()).then_some((paths::BINARIES, "binaries are downloaded on the node")));
+    left_out.extend(node.needed_programs.iter().map(|path| (*path, "the image must have it, or the node is refused")));
     left_out
         .extend((!node.host.hosts.is_empty()).then_some((paths::HOSTS, "the agent adds a block to the machine's own")));
     left_out.extend(

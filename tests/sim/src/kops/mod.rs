@@ -18,6 +18,7 @@ pub const NODES: &str = "igconfig/node/nodes/nodeupconfig.yaml";
 pub const CONTROL_PLANE: &str = "igconfig/control-plane/masters/nodeupconfig.yaml";
 pub const ETCD_MANIFESTS: [&str; 2] =
     ["/etc/kubernetes/manifests/etcd-main.manifest", "/etc/kubernetes/manifests/etcd-events.manifest"];
+pub const CHANNELS: [&str; 2] = ["addons/bootstrap-channel.yaml", "addons/own-channel.yaml"];
 pub const KUBECONFIG: &str = "/var/lib/kubelet/kubeconfig";
 const KEYSETS: &str = "kubernetes-ca apiserver-aggregator-ca service-account etcd-clients-ca \
                        etcd-manager-ca-main etcd-manager-ca-events etcd-peers-ca-main etcd-peers-ca-events";
@@ -79,12 +80,15 @@ impl Cloud {
 }
 
 impl State {
+    /// Returns its line in `Assets`.
+    fn publish_asset(&mut self, name: &str) -> String {
+        let url = format!("https://mirror.example.net/{name}");
+        self.web.insert(url.clone(), name.into());
+        format!("{}@{url}", sha256_hex(name))
+    }
+
     fn kops_config(&mut self) -> String {
-        let mut asset = |name: &str| {
-            let url = format!("https://mirror.example.net/{name}");
-            self.web.insert(url.clone(), name.into());
-            format!("{}@{url}", sha256_hex(name))
-        };
+        let mut asset = |name: &str| self.publish_asset(name);
         let assets = ["kubelet", "kubectl", "runc.amd64", "containerd.tar.gz", "cni-plugins.tgz"].map(&mut asset);
         let image = asset("kube-proxy.tar");
         let (hash, source) = image.split_once('@').unwrap();
@@ -144,6 +148,19 @@ impl World {
                 cloud.store(&format!("manifests/etcd/{name}.yaml"), pod.to_string());
             }
         });
+    }
+
+    /// As kOps up to 1.35 makes it: the control plane's config lists channels and two more programs, and no pod for them.
+    pub fn kops_with_protokube(&self) {
+        self.kops();
+        let programs = self.with(|state| ["protokube", "channels"].map(|name| state.publish_asset(name)));
+        for architecture in ["amd64", "arm64"] {
+            let start = format!("\"{architecture}\":[");
+            self.edit_kops(CONTROL_PLANE, &start, &format!("{start}{:?},{:?},", programs[0], programs[1]));
+        }
+        let channels = format!("channels: {:?}", CHANNELS.map(|key| format!("{STORE}/{key}")));
+        self.edit_kops(CONTROL_PLANE, &format!("channelsManifest: {STORE}/manifests/channels.yaml"), &channels);
+        self.cloud(|cloud| CHANNELS.map(|key| cloud.store(key, "kind: Addons")));
     }
 
     /// Replaces the first `from` in a group's config.

@@ -16,6 +16,8 @@ pub struct Service {
     /// It is ordered after this unit, whose job does not end.
     pub held_up_by: Option<String>,
     pub hit_start_limit: bool,
+    /// It has a job, and this active state meanwhile.
+    pub busy_as: Option<&'static str>,
     /// The unit file and its drop-in, as of the last reload.
     loaded: Option<String>,
     /// The text that it was started from, and when.
@@ -78,8 +80,10 @@ impl Machine {
     pub fn start(&mut self, name: &str) {
         let loaded = self.services.get(name).and_then(|it| it.loaded.as_deref()).unwrap_or_default();
         let mut needed = loaded.lines().filter_map(|line| line.strip_prefix("ConditionPathIsMountPoint="));
-        let (may_start, service) =
-            (needed.all(|path| self.mounts.iter().any(|it| it.path == path)), self.service(name));
+        let mut files = loaded.lines().filter_map(|line| line.strip_prefix("ConditionPathExists="));
+        let may_start = needed.all(|path| self.mounts.iter().any(|it| it.path == path))
+            && files.all(|path| self.files.contains_key(path));
+        let service = self.service(name);
         service.queued = service.held_up_by.is_some();
         if may_start && !service.queued && service.running.is_none() {
             service.running = service.loaded.clone().filter(|text| !text.is_empty()).map(|text| (text, Instant::now()));
@@ -107,7 +111,7 @@ impl Machine {
         self.services.get(name)?.crashes_with.clone().or_else(|| self.kubelet_crash().filter(|_| name == KUBELET))
     }
 
-    pub(crate) fn is_up(&self, name: &str) -> bool {
+    pub fn is_up(&self, name: &str) -> bool {
         let running = self.services.get(name).and_then(|service| service.running.as_ref());
         running.is_some_and(|(_, since)| since.elapsed().as_secs() >= 1) && self.crash(name).is_none()
     }
@@ -141,13 +145,13 @@ impl Machine {
         };
         Unit {
             load_state: load_state.into(),
-            active_state: active_state.into(),
+            active_state: service.busy_as.unwrap_or(active_state).into(),
             sub_state: sub_state.into(),
             file_state: file_state.into(),
             result: result.into(),
             restarts: if crashing && service.running.is_some() { 3 } else { 0 },
             needs_reload: service.loaded.is_some() && service.loaded != self.unit_text(name),
-            has_job: service.queued,
+            has_job: service.queued || service.busy_as.is_some(),
             loaded_inputs: service.loaded.as_deref().and_then(inputs),
             process: service.running.as_ref().filter(|_| !crashing).map(process),
         }

@@ -107,6 +107,22 @@ impl Host for SimPorts {
         self.on_host("host:Kubeadm", words[2], |state, id| state.kubeadm(id, words, scratch)).await
     }
 
+    async fn apply_channel(&self, program: &str, channel: &str, environment: &[(String, String)]) -> Outcome<()> {
+        self.on_host("channels:Apply", channel, |state, id| {
+            let machine = state.machine(id);
+            let kubeconfig = environment.iter().find(|(name, _)| name == "KUBECONFIG").map(|(_, path)| path);
+            machine.leads_somewhere(program).then_some(()).ok_or("it is not installed")?;
+            kubeconfig.and_then(|path| machine.text(path)).ok_or("there is no kubeconfig")?;
+            machine.runs_kops_api().then_some(()).ok_or("connection refused")?;
+            state
+                .cloud
+                .stored(channel.trim_start_matches(&format!("{}/", crate::example::STORE)))
+                .ok_or("no such channel")?;
+            Ok(())
+        })
+        .await
+    }
+
     async fn run_in_image(&self, image: &str, _: &str, words: &[String]) -> Outcome<()> {
         self.on_host("host:RunInImage", image, |state, id| state.etcdutl(id, words)).await
     }

@@ -10,6 +10,8 @@ scenarios!(
     every_endpoint_hangs,
     faults_on_another_tools_node,
     clock_and_certificate,
+    kubeadms_kubelet_is_down,
+    kubelet_is_a_snap,
     eks_layout,
     undelegated_zone
 );
@@ -103,6 +105,41 @@ async fn clock_and_certificate(world: World) {
     world.expect(&findings[0], Code::ClockWrong, &["off by 400d"]);
     world.expect(&findings[1], Code::CertificateExpired, &["kubelet's client certificate expired at 2028-", &node.id]);
     world.with(|state| state.clock_step = secs(0));
+    is_healthy(&world, &node).await;
+}
+
+/// kubeadm leaves the socket empty in the config, and gives it as a flag.
+async fn kubeadms_kubelet_is_down(world: World) {
+    let node = foreign_node(&world).await;
+    node.machine(|machine| {
+        machine
+            .write(paths::KUBELET_CONFIG, "cgroupDriver: systemd\ncontainerRuntimeEndpoint: \"\"\nfailSwapOn: true\n");
+        machine.service("kubelet.service").crashes_with = Some("unknown flag: --novelty".into());
+    });
+    for (flags, socket) in
+        [("", paths::CONTAINERD_SOCKET), ("--container-runtime-endpoint=unix:///run/own.sock", "/run/own.sock")]
+    {
+        let variable = format!("KUBELET_KUBEADM_ARGS=\"{flags}\"\n");
+        node.machine(|machine| machine.write("/var/lib/kubelet/kubeadm-flags.env", &variable));
+        let report = report(&node).await;
+        world.expect(&report.findings[0], Code::UnitFailing, &["kubelet.service", "unknown flag: --novelty"]);
+        let runtime = report.checks.iter().find(|check| check.name == "runtime").unwrap();
+        assert_eq!((runtime.result, &runtime.detail), (Verdict::Fine, &format!("ready over CRI at {socket}")));
+    }
+}
+
+/// As on Canonical's image for EKS.
+async fn kubelet_is_a_snap(world: World) {
+    const SNAP: &str = "snap.kubelet-eks.daemon.service";
+    let node = foreign_node(&world).await;
+    node.machine(|machine| {
+        let unit = machine.files.remove("/etc/systemd/system/kubelet.service").unwrap();
+        machine.files.insert(format!("/etc/systemd/system/{SNAP}"), unit);
+        machine.service(SNAP);
+        machine.reload();
+    });
+    world.expect(&report(&node).await.findings[0], Code::UnitFailing, &[SNAP, "is not running"]);
+    node.machine(|machine| machine.start(SNAP));
     is_healthy(&world, &node).await;
 }
 

@@ -10,6 +10,7 @@ scenarios![
     a_cluster_toml_names_the_cluster,
     nodeadm_keeps_its_node,
     the_role_is_not_mapped,
+    a_node_named_by_its_id_needs_another_type_of_entry,
     the_role_may_not_describe_the_instance,
     the_endpoint_is_blocked,
     the_vpc_cni_is_absent,
@@ -80,6 +81,8 @@ async fn a_cluster_toml_names_the_cluster(world: World) {
     let node = world.eks_worker_by_cluster_toml(&eks::cluster_toml(group));
     node.converges().await;
     let text = |path| node.machine(|machine| machine.text(path)).unwrap();
+    // The name that an access entry of type EC2_LINUX gives it.
+    assert!(text(ARGUMENTS).contains("--hostname-override=ip-172-20-"));
     assert_eq!(text("/etc/hello"), "hello");
     assert!(
         text("/etc/systemd/system/kubelet.service.d/90-bootstrap-agent.conf").contains("ARGS --node-labels=team=a")
@@ -105,12 +108,20 @@ async fn the_role_is_not_mapped(world: World) {
     node.converges().await;
 }
 
+async fn a_node_named_by_its_id_needs_another_type_of_entry(world: World) {
+    world.with(|state| state.cluster.role = Mapping::SomeoneElse);
+    let node = world.eks_worker(node_config("featureGates: {InstanceIdNodeName: yes}"));
+    node.names(Code::EksRoleUnmapped, &["named by its instance id", "--type EC2`"]).await;
+}
+
 async fn the_role_may_not_describe_the_instance(world: World) {
-    world.cloud(|cloud| cloud.iam.withheld.insert(("eks-nodes".into(), "ec2:DescribeInstances".into())));
-    let node = worker(&world);
-    node.names(Code::PermissionDenied, &["ec2:DescribeInstances"]).await;
-    world.cloud(|cloud| cloud.iam.withheld.clear());
-    node.converges().await;
+    for action in ["ec2:DescribeInstances", "ec2:DescribeInstanceTypes"] {
+        world.cloud(|cloud| cloud.iam.withheld.insert(("eks-nodes".into(), action.into())));
+        let node = worker(&world);
+        node.names(Code::PermissionDenied, &[action]).await;
+        world.cloud(|cloud| cloud.iam.withheld.clear());
+        node.converges().await;
+    }
 }
 
 async fn the_endpoint_is_blocked(world: World) {

@@ -13,7 +13,11 @@ scenarios![
     the_node_is_ready_and_its_state_is_lost,
     lost_credentials_come_back_without_the_controller,
     expired_certificates_are_asked_for_again,
-    an_unknown_field_is_named,
+    an_unknown_field_refuses_the_node,
+    the_image_lacks_gvisor,
+    plugins_that_are_listed_are_installed,
+    the_login_user_gets_a_kubeconfig,
+    the_discovery_service_gets_the_trusted_keys,
     the_mirror_lacks_a_package,
     a_side_loaded_image_is_damaged,
     a_hook_that_precedes_kubelet_runs_first_in_every_boot,
@@ -150,15 +154,68 @@ async fn expired_certificates_are_asked_for_again(world: World) {
     assert!(nodes.iter().zip(before).all(|(node, old)| node.machine(|machine| machine.text(KUBECONFIG)) != old));
 }
 
-async fn an_unknown_field_is_named(world: World) {
+async fn an_unknown_field_refuses_the_node(world: World) {
     world.kops();
     world.edit_kops(NODES, "  cgroupDriver", "  novelty: 1\n  cgroupDriver");
+    let node = world.kops_worker();
+    node.names(Code::ConfigInvalid, &["KubeletConfig.novelty", "workers of kOps 1.28 to 1.36"]).await;
+    assert_eq!(position(&world, "systemd:Start", "kubelet.service"), None);
+}
+
+async fn the_image_lacks_gvisor(world: World) {
+    world.kops();
     world.edit_kops(NODES, "UpdatePolicy", "GVisor: {enabled: true}\nUpdatePolicy");
     let node = world.kops_worker();
-    node.names(Code::NotCarriedOut, &["KubeletConfig.novelty", "gVisor"]).await;
-    node.until(secs(60), "readiness", |status| status.ready).await;
+    node.names(Code::ConfigInvalid, &["GVisor", "/usr/bin/runsc"]).await;
+    node.machine(|machine| machine.write("/usr/bin/runsc", ""));
+    node.converges().await;
+}
+
+async fn plugins_that_are_listed_are_installed(world: World) {
     world.kops();
-    world.kops_worker().converges().await;
+    // kOps up to 1.31 has no such field.
+    world.edit_kops(NODES, "InstallCNIAssets: true", "");
+    let node = world.kops_worker();
+    node.converges().await;
+    assert!(node.machine(|machine| machine.files.contains_key("/opt/cni/bin/cni-plugins")));
+}
+
+async fn the_login_user_gets_a_kubeconfig(world: World) {
+    world.kops();
+    let node = world.kops_control_plane('a');
+    node.machine(|machine| {
+        machine.write("/etc/passwd", "root:x:0:0::/root:/bin/sh\nadmin:x:1000:1000::/home/admin:/bin/sh")
+    });
+    node.converges().await;
+    node.machine(|machine| {
+        assert_eq!(machine.files["/var/lib/kubectl/kubeconfig-1000"].owner, Some(1000));
+        let link = "L /home/admin/.kube/config - - - - /var/lib/kubectl/kubeconfig-1000";
+        assert!(machine.text("/etc/tmpfiles.d/kops.conf").unwrap().contains(link));
+    });
+}
+
+async fn the_discovery_service_gets_the_trusted_keys(world: World) {
+    world.kops();
+    let service = "discoveryServiceWithUniverse: {url: 'https://discovery.example.com/u1/'}\nUpdatePolicy";
+    world.edit_kops(CONTROL_PLANE, "UpdatePolicy", service);
+    world.edit_kops(CONTROL_PLANE, "KeypairIDs: {", "KeypairIDs: {\"discovery-ca\": \"7\", ");
+    world.cloud(|cloud| {
+        let keyset = cloud.stored("pki/private/kubernetes-ca/keyset.yaml").unwrap();
+        cloud.store("pki/private/discovery-ca/keyset.yaml", keyset);
+    });
+    let node = world.kops_control_plane('a');
+    node.names(Code::ConfigInvalid, &["discoveryServiceWithUniverse", "not RSA"]).await;
+    let keyset = agent_sim::kops::keyset("7", include_str!("../../../inputs/rsa.crt"), "the key");
+    world.cloud(|cloud| cloud.store("pki/private/service-account/keyset.yaml", keyset));
+    node.converges().await;
+    let text = |path: &str| node.machine(|machine| machine.text(path)).unwrap();
+    let endpoint: serde_json::Value = serde_json::from_str(&text("/srv/kubernetes/discovery/endpoint.json")).unwrap();
+    let key = &endpoint["spec"]["oidc"]["keys"][0];
+    assert_eq!([&key["kid"], &key["e"]], ["7", "AQAB"]);
+    assert!(key["n"].as_str().unwrap().starts_with("qDPIcKR55cWW") && key["n"].as_str().unwrap().len() == 342);
+    let address =
+        format!("/u1/apis/discovery.kops.k8s.io/v1alpha1/namespaces/demo-example-com/discoveryendpoints/{}?", node.id);
+    assert!(text("/etc/systemd/system/kops-discovery.service").contains(&address));
 }
 
 async fn the_mirror_lacks_a_package(world: World) {

@@ -40,6 +40,7 @@ mod dns;
 mod doctor;
 mod drift;
 mod eks;
+mod eks_user_data;
 mod extras;
 mod founding;
 mod host;
@@ -50,6 +51,7 @@ mod lifecycle;
 mod mangled;
 mod membership;
 mod prelude;
+mod protokube;
 mod released;
 mod reporting;
 mod resetting;
@@ -66,7 +68,9 @@ type Codes = std::collections::BTreeSet<Code>;
 fn every_code_in_the_catalogue_is_raised_and_cleared() {
     let modules = [
         eks::ALL,
+        eks_user_data::ALL,
         kops::ALL,
+        protokube::ALL,
         applying::ALL,
         data_disks::ALL,
         extras::ALL,

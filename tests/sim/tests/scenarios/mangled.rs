@@ -14,12 +14,10 @@ fn no_front_end_panics() {
         world.kops();
         let mut node = world.kops_control_plane('a');
         node.kill_agent();
-        let facts =
-            include_str!("../../../../examples/facts.json").replacen('{', r#"{"kubelet_version": "1.34.3","#, 1);
-        let facts: Facts = serde_json::from_str(&facts).unwrap();
+        let facts: Facts = serde_json::from_str(include_str!("../../../../examples/facts.json")).unwrap();
         let renders = async |boot: &[u8]| {
             let boot = Boot::parse("file", boot).ok()?;
-            let node = facts.node(&node.ports(), boot, &example::STORE.parse().unwrap(), None).await.ok()?;
+            let node = facts.node(&node.ports(), boot, &example::STORE.parse().unwrap(), None, false).await.ok()?;
             offline::all(&node, &facts, None).ok()
         };
         let mut random = fastrand::Rng::with_seed(1);

@@ -153,13 +153,17 @@ async fn a_kops_worker_comes_back_without_aws(world: World) {
     let node = kops_worker_from(&world, "kops-worker-with-omissions");
     becomes_ready_on_its_saved_config(&node, "kops-worker-with-omissions").await;
     node.names(Code::NotCarriedOut, &["KubeletConfig.novelty", "gVisor", "gossip"]).await;
+    // The spec is corrected, and the instance replaced.
+    world.cloud(|cloud| cloud.faults.clear());
+    world.kops();
+    world.kops_worker().converges().await;
 }
 
 async fn an_eks_node_comes_back_without_aws(world: World) {
     let node = world.eks_worker(eks::node_config(""));
     restore_state(&world, &node, "eks-with-omissions", &["config.json"]);
     becomes_ready_on_its_saved_config(&node, "eks-with-omissions").await;
-    node.comes_to_name(Code::NotCarriedOut, &["spec.novelty", "FastImagePull", "maxPodsExpression"]).await;
+    node.comes_to_name(Code::NotCarriedOut, &["spec.novelty", "maxPodsExpression"]).await;
 }
 
 async fn an_eks_node_keeps_the_name_that_it_joined_with(world: World) {
@@ -170,5 +174,5 @@ async fn an_eks_node_keeps_the_name_that_it_joined_with(world: World) {
     node.converges().await;
     sleep(secs(700)).await;
     assert_eq!(node.status().findings, []);
-    assert_eq!(world.with(|state| Vec::from_iter(state.cluster.nodes.keys().cloned())), [node.id.clone()]);
+    assert_eq!(world.with(|state| Vec::from_iter(state.cluster.nodes.keys().cloned())), [&*node.id]);
 }

@@ -56,7 +56,7 @@ fn other_tools_formats_read_the_same_however_they_are_saved() {
     let node_config = eks::node_config("kubelet: {flags: [--v=2]}");
     let mime = String::from_utf8(inputs::mime(&[("application/node.eks.aws", node_config.as_bytes())])).unwrap();
     for user_data in [&node_config, &mime] {
-        reads_the_same(user_data, |bytes| UserData::read(bytes)?.eks(Vec::new()).map(Option::unwrap));
+        reads_the_same(user_data, |bytes| UserData::read(bytes)?.eks(&Default::default()).map(Option::unwrap));
     }
     for file in [&node_config, inputs::KUBE_ENV] {
         reads_the_same(file, |bytes| Boot::parse("file", bytes));

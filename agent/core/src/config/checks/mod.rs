@@ -1,6 +1,7 @@
 //! What can be seen wrong in a whole `cluster.toml`, offline.
 
 mod extras;
+mod without_effect;
 
 use super::Cidrs;
 use super::schema::*;
@@ -69,6 +70,7 @@ pub fn all(source: &Source, config: &ClusterConfig) -> (Vec<Problem>, Vec<Proble
     checker.containerd();
     checker.etcd();
     checker.control_plane();
+    checker.keys_without_effect();
     if config.groups.is_empty() {
         checker.error(&["groups"], "there is no group", "add [groups.nodes] with role = \"worker\"");
     }

@@ -4,7 +4,7 @@ use crate::fault::Kind;
 use crate::finding::{Code, Finding};
 use crate::kops::gather::Objects;
 use crate::machine_facts::MachineFacts;
-use crate::names::Label;
+use crate::names::{DnsName, Label};
 use crate::node::Instance;
 use crate::ports::{NetworkLimits, Ports};
 use serde::{Deserialize, Serialize};
@@ -16,6 +16,9 @@ pub struct Gathered {
     pub facts: MachineFacts,
     pub objects: Objects,
     pub members: BTreeSet<Label>,
+    /// The user data has parts that cloud-init must run before containerd and kubelet start.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_scripts: bool,
 }
 
 /// With the instance type that they are of.
@@ -29,7 +32,7 @@ pub async fn network_limits(ports: &Ports, instance: &Instance, known: Limits) -
     }
 }
 
-/// A node can join without them, so only a failure that may pass is waited out.
+/// For a node that has joined without them, and must not now be held up by a refusal.
 pub async fn network_limits_if_allowed(ports: &Ports, instance: &Instance, known: Limits) -> Result<Limits, Finding> {
     match network_limits(ports, instance, known.clone()).await {
         Err(fault) if matches!(fault.kind, Kind::Denied | Kind::Rejected) => Ok(known),
@@ -44,4 +47,11 @@ pub async fn private_dns_name(ports: &Ports, instance: &Instance) -> Result<Stri
         Finding::new(Code::AwsError, "EC2 gives this instance no private DNS name")
             .fixed_by("That passes on a new instance. If it lasts, turn on enableDnsHostnames for the VPC, or the feature gate InstanceIdNodeName.")
     })
+}
+
+/// With DHCP options that list several domains, there is one for each.
+pub async fn host_names(ports: &Ports) -> Result<Vec<String>, Finding> {
+    let answer = ports.metadata.get("meta-data/local-hostname").await.map_err(crate::phases::identity::unreachable)?;
+    let answer = String::from_utf8_lossy(&answer.unwrap_or_default()).into_owned();
+    Ok(answer.split_whitespace().filter_map(|name| Some(name.parse::<DnsName>().ok()?.to_string())).collect())
 }

@@ -8,7 +8,7 @@ mod gathered;
 mod offer;
 
 pub use gathered::Gathered;
-pub use offer::{Reader, describe, is_managed};
+pub use offer::{Reader, describe, is_managed, refusal};
 
 use super::identity::Identity;
 use crate::boot::Boot;
@@ -88,6 +88,14 @@ impl Kept {
     pub fn differs_from(&self, other: &Self) -> bool {
         (&self.text, self.managed, &self.network, &self.gathered)
             != (&other.text, other.managed, &other.network, &other.gathered)
+    }
+
+    /// `boot` is as it was when the node first took a config, and an EKS node's is the config itself.
+    pub fn boot_in_force(&self) -> Boot {
+        match (&self.boot, serde_json::from_str(&self.text)) {
+            (Boot::Eks { .. }, Ok(eks)) => Boot::Eks { eks },
+            _ => self.boot.clone(),
+        }
     }
 
     pub fn is_held(&self) -> bool {
@@ -257,7 +265,8 @@ impl Phase for ConfigPhase {
         let Some((kept, node)) = &seen.kept else { return Vec::new() };
         let (document, mut notes) = (kept.boot.document(), Vec::new());
         if !node.omissions.is_empty() {
-            let finding = Finding::new(Code::NotCarriedOut, format!("the agent does not carry out all of {document}"));
+            let summary = format!("this node runs without a part of {document}, and a new one would be refused");
+            let finding = Finding::new(Code::NotCarriedOut, summary);
             notes.push(node.omissions.iter().fold(finding, |finding, what| finding.with("left out", what)));
         }
         notes.extend(match &seen.offered {

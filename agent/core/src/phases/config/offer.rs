@@ -3,13 +3,13 @@
 use super::Kept;
 use super::gathered::{self, Gathered};
 use crate::boot::{Boot, BootConfig};
-use crate::config::{self, ClusterConfig, Problem, Role};
+use crate::config::{self, ClusterConfig, CniMode, NodeNaming, Problem, Role};
 use crate::eks::{self, NodeConfig};
 use crate::finding::{Code, Finding};
 use crate::kops::{self, KubeEnv};
-use crate::machine_facts::MachineFacts;
-use crate::node::Node;
-use crate::phases::identity::Identity;
+use crate::machine_facts::{Login, MachineFacts};
+use crate::node::{AddOn, Node};
+use crate::phases::identity::{Identity, Scripts};
 use crate::phases::runtime::version_of;
 use crate::ports::Ports;
 use crate::store::{self, CLUSTER_CONFIG, Store};
@@ -31,22 +31,53 @@ fn invalid(problems: Vec<Problem>) -> Finding {
 
 /// Each front end's way from what is kept to the node. `own` is the parsed text, if that is a `cluster.toml`.
 pub fn describe(identity: &Identity, kept: &Kept, own: Option<&ClusterConfig>) -> Result<Node, Problem> {
-    let Identity { instance, boot, resources } = identity;
+    let Identity { instance, boot, resources, .. } = identity;
     let (nothing, network) = (Gathered::default(), kept.known().network);
-    let Gathered { facts, objects, members } = kept.gathered.as_ref().unwrap_or(&nothing);
-    let on_eks =
-        |config: &NodeConfig| eks::describe(config, &eks::Inputs { instance, resources: *resources, facts, network });
+    let Gathered { facts, objects, members, has_scripts } = kept.gathered.as_ref().unwrap_or(&nothing);
+    let for_eks = eks::Inputs { instance, resources: *resources, facts, network, has_scripts: *has_scripts };
     let damaged = || Problem::new(boot.document(), "the copy of it is damaged");
     match boot {
         Boot::Kops { kops: boot } => {
             kops::describe(&kept.text, &kops::Inputs { boot, instance, facts, network, objects, members })
         }
-        Boot::Eks { .. } => on_eks(&serde_json::from_str(&kept.text).map_err(|_| damaged())?),
+        Boot::Eks { .. } => eks::describe(&serde_json::from_str(&kept.text).map_err(|_| damaged())?, &for_eks),
         Boot::Own(boot) => {
             let config = own.ok_or_else(damaged)?;
-            let node = config::describe(config, boot, instance, *resources, kept.known())?;
+            let mut node = config::describe(config, boot, instance, *resources, kept.known())?;
+            if has_network_add_on(config, boot) {
+                node.extras.prepare_for(AddOn::Interfaces, facts);
+            }
             let Some((eks, group)) = config.eks.as_ref().zip(config.groups.get(&boot.group)) else { return Ok(node) };
-            Ok(config::eks::combine(node, on_eks(&config::eks::node_config(config, eks, group))?, config))
+            let node_config = config::eks::node_config(config, eks, group, facts);
+            Ok(config::eks::combine(node, eks::describe(&node_config, &for_eks)?, config))
+        }
+    }
+}
+
+/// The config does not say which add-on it is, so it may be one that takes network interfaces.
+fn has_network_add_on(config: &ClusterConfig, boot: &BootConfig) -> bool {
+    config.cni.mode == CniMode::Daemonset
+        && config.groups.get(&boot.group).is_some_and(|group| group.role != Role::Etcd)
+}
+
+/// Why a node must not take this config, if it asks for something that the agent does not do.
+pub fn refusal(boot: &Boot, node: &Node) -> Option<Problem> {
+    if node.omissions.is_empty() {
+        return None;
+    }
+    let problem = Problem::new(boot.document(), format!("the agent cannot carry out {}", node.omissions.join("; ")));
+    Some(if matches!(boot, Boot::Kops { .. }) { problem.suggest(kops::WHAT_WORKS) } else { problem })
+}
+
+fn refused(boot: &Boot, problem: Problem) -> Finding {
+    let finding = invalid(vec![problem]);
+    match boot {
+        Boot::Own(_) => finding,
+        Boot::Kops { .. } => {
+            finding.fixed_by("Correct the cluster's spec and replace the instance, or keep nodeup for this group.")
+        }
+        Boot::Eks { .. } => {
+            finding.fixed_by("Correct the NodeConfig in the user data, or override it in /etc/eks/nodeadm.d.")
         }
     }
 }
@@ -74,13 +105,18 @@ async fn for_eks(
     if needs_name && facts.private_dns_name.is_none() {
         facts.private_dns_name = Some(gathered::private_dns_name(ports, &identity.instance).await?);
     }
-    let limits =
-        gathered::network_limits_if_allowed(ports, &identity.instance, old.and_then(|old| old.network.clone())).await?;
+    let known = old.and_then(|old| old.network.clone());
+    let limits = if old.is_some_and(Kept::is_held) {
+        gathered::network_limits_if_allowed(ports, &identity.instance, known).await?
+    } else {
+        gathered::network_limits(ports, &identity.instance, known).await?
+    };
     Ok((limits, Gathered { facts, ..Gathered::default() }))
 }
 
 async fn of_eks(ports: &Ports, identity: &Identity, config: &NodeConfig, old: Option<&Kept>) -> Result<Kept, Finding> {
     let (limits, mut gathered) = for_eks(ports, identity, old, config.needs_private_dns_name()).await?;
+    gathered.has_scripts = identity.scripts != Scripts::None;
     if gathered.facts.kubelet.is_none() {
         gathered.facts.kubelet = Some(version_of(ports, "kubelet").await?);
     }
@@ -106,6 +142,10 @@ async fn of_kops(ports: &Ports, identity: &Identity, boot: &KubeEnv, old: Option
         }
     };
     gathered.facts = facts(ports, old).await?;
+    if boot.role != kops::Role::Node && !old.is_some_and(Kept::is_held) {
+        gathered.facts.host_names = gathered::host_names(ports).await?;
+        gathered.facts.login = Login::find(ports).await?;
+    }
     if old.is_none_or(|old| old.text != text || limits.is_some()) && kops::needs_network_limits(&text) {
         limits = gathered::network_limits(ports, &identity.instance, limits).await?;
     }
@@ -127,19 +167,14 @@ impl Reader {
         if let Some((.., node)) = self.node.as_ref().filter(is_known) {
             return Ok(node.clone());
         }
-        let (own, fix) = match &identity.boot {
-            Boot::Own(boot) => (Some(self.load(boot, kept.text.as_bytes())?), None),
-            Boot::Kops { .. } => {
-                (None, Some("Correct the cluster's spec and replace the instance, or keep nodeup for this group."))
-            }
-            Boot::Eks { .. } => {
-                (None, Some("Correct the NodeConfig in the user data, or override it in /etc/eks/nodeadm.d."))
-            }
+        let boot = &identity.boot;
+        let own = match boot {
+            Boot::Own(own) => Some(self.load(own, kept.text.as_bytes())?),
+            Boot::Kops { .. } | Boot::Eks { .. } => None,
         };
-        let refused = |problem| fix.into_iter().fold(invalid(vec![problem]), Finding::fixed_by);
-        let node = describe(identity, kept, own).map_err(refused)?;
+        let node = describe(identity, kept, own).map_err(|problem| refused(boot, problem))?;
         if let Some(why) = eks::unusable_ca(&node) {
-            return Err(refused(Problem::new(identity.boot.document(), why)));
+            return Err(refused(boot, Problem::new(boot.document(), why)));
         }
         Ok(self.node.insert((identity.clone(), kept.clone(), node.into())).2.clone())
     }
@@ -156,7 +191,13 @@ impl Reader {
             Boot::Kops { kops } => of_kops(ports, identity, kops, old).await?,
             Boot::Eks { eks } => of_eks(ports, identity, eks, old).await?,
         };
-        self.node(identity, &kept).map(|node| (kept, node))
+        let node = self.node(identity, &kept)?;
+        // What an earlier agent saved stays in use, with a finding.
+        let is_saved = old.is_some_and(|old| !kept.differs_from(old));
+        match refusal(&identity.boot, &node).filter(|_| !is_saved) {
+            Some(problem) => Err(refused(&identity.boot, problem)),
+            None => Ok((kept, node)),
+        }
     }
 
     async fn of_store(
@@ -177,11 +218,17 @@ impl Reader {
         // They are kept even when no longer asked for, since going back to the last good config may need them.
         let (mut limits, mut gathered) = old.map(|old| (old.network.clone(), old.gathered.clone())).unwrap_or_default();
         if config.eks.is_some() {
-            let (found, mut more) =
-                for_eks(ports, identity, old, config.cluster.node_name != config::NodeNaming::InstanceId).await?;
+            let joined_by_id = old.is_some_and(Kept::is_held)
+                && gathered.as_ref().is_some_and(|gathered| gathered.facts.private_dns_name.is_none());
+            let needs_name =
+                config.cluster.node_name.map_or(!joined_by_id, |naming| naming == NodeNaming::PrivateDnsName);
+            let (found, mut more) = for_eks(ports, identity, old, needs_name).await?;
             more.facts.kubelet = Some(config.cluster.kubernetes_version);
             (limits, gathered) = (found, Some(more));
-        } else if config.groups.get(&boot.group).is_some_and(|group| group.max_pods_from_network) {
+        } else if has_network_add_on(config, boot) {
+            gathered = Some(Gathered { facts: facts(ports, old).await?, ..Gathered::default() });
+        }
+        if config.eks.is_none() && config.groups.get(&boot.group).is_some_and(|group| group.max_pods_from_network) {
             limits = gathered::network_limits(ports, &identity.instance, limits).await?;
         }
         Ok(Kept::new(&identity.boot, text.unwrap_or_default(), managed, limits, gathered))

@@ -1,4 +1,4 @@
-//! A proxy that the boot config gives. HTTP clients read theirs from the environment, which a process with threads
+//! A proxy or an endpoint that the boot config gives. HTTP clients read theirs from the environment, which a process with threads
 //! cannot safely change, so the agent starts itself anew.
 
 use agent_core::engine::Board;
@@ -9,7 +9,7 @@ use std::time::Duration;
 pub async fn adopt(board: &Board) -> std::io::Error {
     // Often at first, while every call to AWS fails for want of it.
     for waited in 0_u64.. {
-        let mut missing = board.proxy();
+        let mut missing = board.inherited_variables();
         missing.retain(|name, _| std::env::var_os(name).is_none());
         if !missing.is_empty() {
             tracing::info!("starting again, with the boot config's {}", agent_core::text::list(missing.keys()));

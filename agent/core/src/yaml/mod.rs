@@ -1,5 +1,11 @@
 //! YAML that others wrote, read within limits, and YAML that we write.
 
+mod loader;
+mod scalars;
+
+pub use loader::load;
+pub use scalars::{Dialect, binary};
+
 use crate::config::Problem;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -15,7 +21,15 @@ pub enum Error {
     Invalid(Problem),
 }
 
-/// Every document in `text`. As in Kubernetes' own tools, a name such as `y` or `no` is text.
+fn over_limit(file: &str, line: Option<usize>) -> Error {
+    let message = format!(
+        "with its aliases expanded, it is past the limit of {DEEPEST} levels, {MOST_VALUES} values or {} MiB",
+        MOST_TEXT >> 20
+    );
+    Error::OverLimit(Problem { line, ..Problem::new(file, message) })
+}
+
+/// Every document in `text`, as YAML 1.2: a name such as `y` or `no` is text. For user data, see [`load`].
 pub fn documents<T: DeserializeOwned>(file: &str, text: &str) -> Result<Vec<T>, Error> {
     let options = serde_saphyr::options! {
         strict_booleans: true,
@@ -31,21 +45,15 @@ pub fn documents<T: DeserializeOwned>(file: &str, text: &str) -> Result<Vec<T>, 
     serde_saphyr::from_str_multiple_with_options(text, options).map_err(|error| {
         let (line, words) = (error.location().map(|location| location.line() as usize), error.to_string());
         // Inside an alias, the parser gives the cause only in words.
-        match ["budget breached", "limit exceeded"].iter().any(|cue| words.contains(cue)) {
-            true => {
-                let message = format!(
-                    "with its aliases expanded, it is past the limit of {DEEPEST} levels, {MOST_VALUES} values or {} MiB",
-                    MOST_TEXT >> 20
-                );
-                Error::OverLimit(Problem { line, ..Problem::new(file, message) })
-            }
-            false => Error::Invalid(Problem { line, ..Problem::new(file, format!("this is not valid YAML: {words}")) }),
+        if ["budget breached", "limit exceeded"].iter().any(|cue| words.contains(cue)) {
+            return over_limit(file, line);
         }
+        Error::Invalid(Problem { line, ..Problem::new(file, format!("this is not valid YAML: {words}")) })
     })
 }
 
 /// The documents that are not empty, each of which must be a map. No error quotes them, as they may hold secrets.
-pub fn objects(file: &str, text: &str) -> Result<Vec<Value>, Problem> {
+fn objects(file: &str, text: &str) -> Result<Vec<Value>, Problem> {
     let mut all: Vec<Value> = documents(file, text).map_err(|error| match error {
         Error::OverLimit(problem) => problem,
         Error::Invalid(Problem { line, .. }) => Problem { line, ..Problem::new(file, "this is not valid YAML") },

@@ -1,0 +1,106 @@
+//! Applies a kOps cluster's add-ons with `channels` about once a minute, for the node's whole life.
+//!
+//! That is how `kops update cluster` reaches a running cluster. The program itself works out what has changed.
+
+use crate::engine::{Next, Pace, Phase, PhaseId};
+use crate::fault::Fault;
+use crate::finding::{Code, Finding};
+use crate::node::Protokube;
+use crate::ports::Ports;
+use std::collections::BTreeMap;
+use std::{fmt, time::Duration};
+use tokio::time::Instant;
+
+/// protokube's own pause between passes.
+const EVERY: Duration = Duration::from_secs(60);
+const LOOK_EVERY: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub struct ChannelsPhase {
+    /// By channel, when its last run ended and how.
+    runs: BTreeMap<String, (Instant, Result<(), Fault>)>,
+    /// False at the start and after each run.
+    has_rested: bool,
+}
+
+pub struct Seen {
+    due: Vec<String>,
+    failures: Vec<Finding>,
+    applied: usize,
+}
+
+pub struct Apply(String);
+
+/// A query may hold a signature.
+fn shown(channel: &str) -> &str {
+    channel.split('?').next().unwrap_or_default()
+}
+
+impl fmt::Display for Apply {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "apply the channel {}", shown(&self.0))
+    }
+}
+
+impl Phase for ChannelsPhase {
+    const ID: PhaseId = PhaseId::Channels;
+    const PACE: Pace = Pace::REMOTE;
+    const IS_CHORE: bool = true;
+    const IS_SLOW_CHORE: bool = true;
+    type In = Protokube;
+    type Seen = Seen;
+    type Act = Apply;
+    type Out = ();
+
+    async fn observe(&mut self, _: &Ports, protokube: &Protokube) -> Result<Seen, Finding> {
+        let mut seen = Seen { due: Vec::new(), failures: Vec::new(), applied: 0 };
+        for channel in &protokube.channels {
+            let run = self.runs.get(channel);
+            if run.is_none_or(|(ended, _)| ended.elapsed() >= EVERY) {
+                seen.due.push(channel.clone());
+            }
+            match run {
+                None => {}
+                Some((_, Ok(()))) => seen.applied += 1,
+                Some((_, Err(fault))) => {
+                    let summary = format!("the add-ons of {} are not applied", shown(channel));
+                    seen.failures.push(Finding::new(Code::ChannelNotApplied, summary).with_fault(fault));
+                }
+            }
+        }
+        // A rest comes before each run. So `agent plan`, which looks once, lists no run as a change, and where runs
+        // are so slow that one is always due, the engine does not take them for a change that does not hold.
+        if !self.has_rested {
+            seen.due.clear();
+        }
+        self.has_rested = true;
+        Ok(seen)
+    }
+
+    fn decide(protokube: &Protokube, seen: &Seen) -> Next<Apply, ()> {
+        if !seen.due.is_empty() {
+            return Next::Do(seen.due.iter().cloned().map(Apply).collect());
+        }
+        let detail = format!("applied: {} of {}", seen.applied, protokube.channels.len());
+        Next::Ready(
+            (),
+            seen.failures.first().map_or(detail.clone(), |first| format!("{detail}; {}", first.described())),
+        )
+    }
+
+    /// A failure is kept for the next look, so that it holds up no other channel.
+    async fn apply(&mut self, ports: &Ports, protokube: &Protokube, Apply(channel): &Apply) -> Result<(), Finding> {
+        let outcome = ports.host.apply_channel(protokube.program, channel, &protokube.environment).await;
+        self.runs.insert(channel.clone(), (Instant::now(), outcome));
+        self.has_rested = false;
+        Ok(())
+    }
+
+    fn notes(_: &Protokube, seen: &Seen) -> Vec<Finding> {
+        seen.failures.clone()
+    }
+
+    fn rest(&self) -> Duration {
+        LOOK_EVERY
+    }
+}
