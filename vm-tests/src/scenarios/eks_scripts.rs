@@ -65,10 +65,16 @@ fn joins(lab: &Lab, guest: &Guest) -> Result<()> {
     guest.converges().map(drop)
 }
 
+/// A containerd that is stopped while it starts ends as `failed`.
+fn nothing_ran_before_the_script(guest: &mut Guest) -> Result<()> {
+    ensure_eq!(guest.sh("cat /run/services-before")?.replacen("failed", "inactive", 1), "inactive\ninactive");
+    Ok(())
+}
+
 fn script_writes_a_taint(lab: &Lab, guest: &mut Guest) -> Result<()> {
     guest.names(Code::CloudInitAwaited, &["a script in the user data", "agent wait"])?;
     joins(lab, guest)?;
-    ensure_eq!(guest.sh("cat /run/services-before")?, "inactive\ninactive");
+    nothing_ran_before_the_script(guest)?;
     let node = ready_node_named(lab, &node_name(lab, guest)?)?;
     let taints = &node["spec"]["taints"];
     ensure!(taints.to_string().contains(r#""key":"example.com/dedicated","value":"batch""#), "{taints}");
@@ -98,6 +104,6 @@ fn script_waits_for_the_agent(lab: &Lab, guest: &mut Guest) -> Result<()> {
     joins(lab, guest)?;
     guest.reboot()?;
     eventually(PATIENCE, "the script's end", || guest.sh("test -e /run/script-saw-the-node"))?;
-    ensure_eq!(guest.sh("cat /run/services-before")?, "inactive\ninactive");
+    nothing_ran_before_the_script(guest)?;
     guest.converges().map(drop)
 }

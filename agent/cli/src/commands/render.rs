@@ -55,7 +55,7 @@ fn drop_ins(inputs: &Inputs, user_data: &UserData) -> anyhow::Result<DropIns> {
         }
     } else if user_data.has_unforeseen_drop_ins() {
         bail!(
-            "a script writes to {} in a way that only running it would show; put what it writes in a directory, \
+            "the user data writes to {} in a way that only running it would show; put what it writes in a directory, \
              and give that with --drop-ins DIR",
             agent_core::paths::NODE_CONFIGS
         );

@@ -1,7 +1,7 @@
 //! The files that cloud-init is going to write, so that neither the agent nor `agent render` has to wait for it.
 
 use super::parts::Part;
-use super::unpack::Room;
+use super::unpack::UnpackBudget;
 use crate::config::Problem;
 use crate::paths;
 use crate::yaml::{self, Dialect};
@@ -41,14 +41,13 @@ enum ListMerge {
 }
 
 impl WrittenFiles {
-    pub fn add_part(&mut self, part: &Part, room: &mut Room) -> Result<(), Problem> {
-        let Some(config) = decode(&part.text)? else { return Ok(()) };
+    pub fn add_part(&mut self, part: &Part, config: &Value, budget: &mut UnpackBudget) -> Result<(), Problem> {
         let Some(items) = config["write_files"].as_array() else { return Ok(()) };
-        let entries = items.iter().map(|item| entry(item, room)).collect::<Result<Vec<_>, _>>()?;
+        let entries = items.iter().map(|item| entry(item, budget)).collect::<Result<Vec<_>, _>>()?;
         if let Some(bytes) = contents(&entries).remove(paths::BOOT_CONFIG) {
             self.last_boot_config = Some(bytes);
         }
-        let Some(rule) = list_merge(&config, part.merge_type.as_deref()) else { return Ok(()) };
+        let Some(rule) = list_merge(config, part.merge_type.as_deref()) else { return Ok(()) };
         self.merged = Some(match (self.merged.take(), rule) {
             (None, _) | (Some(_), ListMerge::Replace) => entries,
             (Some(earlier), ListMerge::Keep) => earlier,
@@ -60,6 +59,10 @@ impl WrittenFiles {
             }
         });
         Ok(())
+    }
+
+    pub fn paths(&self) -> impl Iterator<Item = &str> {
+        self.merged.iter().flatten().map(|entry| entry.path.as_str())
     }
 
     /// By path, those whose contents can be foreseen.
@@ -74,12 +77,22 @@ impl WrittenFiles {
     }
 }
 
+/// `bootcmd` and `runcmd`, as the script that cloud-init makes of them.
+pub fn script(config: &Value) -> String {
+    let line = |command: &Value| match command {
+        Value::Array(words) => shlex::try_join(words.iter().filter_map(Value::as_str)).unwrap_or_default(),
+        other => other.as_str().unwrap_or_default().into(),
+    };
+    let commands = ["bootcmd", "runcmd"].into_iter().filter_map(|key| config[key].as_array()).flatten();
+    commands.map(|command| line(command) + "\n").collect()
+}
+
 fn is_the_agents_business(text: &str) -> bool {
     text.contains(paths::BOOT_CONFIG) || text.contains(paths::NODE_CONFIGS)
 }
 
 /// `None` for a part that cloud-init is going to drop, and that holds nothing of the agent's.
-fn decode(text: &str) -> Result<Option<Value>, Problem> {
+pub fn decode(text: &str) -> Result<Option<Value>, Problem> {
     let problem = match yaml::load(CLOUD_CONFIG, text, Dialect::CloudInit) {
         Ok(mut documents) if documents.len() <= 1 => return Ok(documents.pop()),
         Ok(_) => Problem::new(CLOUD_CONFIG, "it has several YAML documents, and cloud-init would drop them all"),
@@ -96,14 +109,14 @@ fn is_true(value: &Value) -> bool {
     ["true", "yes", "on", "1"].contains(&word.as_str())
 }
 
-fn entry(item: &Value, room: &mut Room) -> Result<Entry, Problem> {
+fn entry(item: &Value, budget: &mut UnpackBudget) -> Result<Entry, Problem> {
     let path = crate::paths::normalised(item["path"].as_str().unwrap_or_default());
     let is_foreseeable = is_the_agents_business(&path) && item["source"]["uri"].is_null();
-    let content = if is_foreseeable { Some(decoded_content(item, &path, room)?) } else { None };
+    let content = if is_foreseeable { Some(decoded_content(item, &path, budget)?) } else { None };
     Ok(Entry { path, content, appends: is_true(&item["append"]), is_deferred: is_true(&item["defer"]) })
 }
 
-fn decoded_content(item: &Value, path: &str, room: &mut Room) -> Result<Vec<u8>, Problem> {
+fn decoded_content(item: &Value, path: &str, budget: &mut UnpackBudget) -> Result<Vec<u8>, Problem> {
     let content = &item["content"];
     let mut bytes = yaml::binary(content).unwrap_or_else(|| content.as_str().unwrap_or_default().into());
     let encoding = item["encoding"].as_str().unwrap_or_default().trim().to_lowercase();
@@ -112,7 +125,7 @@ fn decoded_content(item: &Value, path: &str, room: &mut Room) -> Result<Vec<u8>,
         let not_base64 = |_| Problem::new(CLOUD_CONFIG, format!("the content of {path} is not base64"));
         bytes = BASE64_STANDARD.decode(bytes).map_err(not_base64)?;
     }
-    if encoding.starts_with("gz") { room.gunzip(&bytes) } else { Ok(bytes) }
+    if encoding.starts_with("gz") { budget.gunzip(&bytes) } else { Ok(bytes) }
 }
 
 /// cloud-init writes the entries in order, and the deferred ones after all others.

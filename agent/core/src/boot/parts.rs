@@ -1,6 +1,6 @@
 //! Splitting user data into its parts, and telling whose each one is, as cloud-init and nodeadm do.
 
-use super::unpack::Room;
+use super::unpack::UnpackBudget;
 use super::{MIME_TYPE, USER_DATA};
 use crate::config::Problem;
 use crate::eks::{self, NodeConfig};
@@ -43,14 +43,16 @@ impl Part {
     }
 }
 
-pub fn split(user_data: &[u8], room: &mut Room) -> Result<Vec<Part>, Problem> {
-    let bytes = room.unpack(user_data)?;
+pub fn split(user_data: &[u8], budget: &mut UnpackBudget) -> Result<Vec<Part>, Problem> {
+    let bytes = budget.unpack(user_data)?;
     let unmarked = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
     let parts = match text::decode(&bytes) {
-        Ok(text) if is_mime(&text) => of_mime(without_trailing_blanks_in_headers(text.trim_start()).as_bytes(), room)?,
+        Ok(text) if is_mime(&text) => {
+            of_mime(without_trailing_blanks_in_headers(text.trim_start()).as_bytes(), budget)?
+        }
         Ok(text) => vec![bare(text)?],
         // With a binary part, it is not text as a whole.
-        Err(_) if is_mime(&String::from_utf8_lossy(unmarked)) => of_mime(unmarked.trim_ascii_start(), room)?,
+        Err(_) if is_mime(&String::from_utf8_lossy(unmarked)) => of_mime(unmarked.trim_ascii_start(), budget)?,
         Err(why) => match bare(String::from_utf8_lossy(&bytes).into())? {
             Part { kind: Kind::BootConfig | Kind::NodeConfig, .. } => {
                 return Err(Problem::new(USER_DATA, why).suggest("save it as UTF-8"));
@@ -84,12 +86,28 @@ fn is_mime(text: &str) -> bool {
         || headers.any(|line| starts_with(line, "content-type:") || starts_with(line, "mime-version:"))
 }
 
+/// The boundaries that a MIME message declares, those of nested messages included.
+struct Boundaries<'a>(Vec<&'a str>);
+
+impl<'a> Boundaries<'a> {
+    fn of(message: &'a str) -> Self {
+        let value = |rest: &'a str| rest.trim_start_matches('"').split(['"', ';', '\r', '\n']).next();
+        Self(message.split("boundary=").skip(1).filter_map(value).map(str::trim_end).take(MOST_PARTS).collect())
+    }
+
+    fn has(&self, line: &str) -> bool {
+        let Some(rest) = line.trim_end().strip_prefix("--") else { return false };
+        self.0.iter().any(|boundary| matches!(rest.strip_prefix(boundary), Some("" | "--")))
+    }
+}
+
 /// To MIME, a line of blanks does not end the headers, and editors leave such lines. The parts' own text stays as it is.
 fn without_trailing_blanks_in_headers(message: &str) -> String {
     let mut result = String::new();
+    let boundaries = Boundaries::of(message);
     let mut is_in_headers = true;
     for line in message.lines() {
-        is_in_headers |= line.starts_with("--") && line.trim_end() != "---";
+        is_in_headers |= boundaries.has(line);
         result += if is_in_headers { line.trim_end() } else { line };
         result.push('\n');
         is_in_headers &= !line.trim().is_empty();
@@ -149,6 +167,7 @@ fn bare(text: String) -> Result<Part, Problem> {
 /// Without that line, every reader takes what follows for more headers, and the part is lost.
 fn check_blank_lines(message: &[u8]) -> Result<(), Problem> {
     let message = String::from_utf8_lossy(message);
+    let boundaries = Boundaries::of(&message);
     let mut is_in_headers = true;
     let mut follows_content_type = false;
     for (line, number) in message.lines().zip(1..) {
@@ -159,7 +178,7 @@ fn check_blank_lines(message: &[u8]) -> Result<(), Problem> {
         }
         if line.trim().is_empty() {
             is_in_headers = false;
-        } else if line.starts_with("--") && !line.contains(' ') && line != "---" {
+        } else if boundaries.has(line) {
             is_in_headers = true;
             follows_content_type = false;
         } else {
@@ -179,7 +198,7 @@ fn merge_type(part: &MessagePart) -> Option<String> {
     Some(header("Merge-Type").or(header("X-Merge-Type"))?.value().as_text()?.into())
 }
 
-fn of_mime(bytes: &[u8], room: &mut Room) -> Result<Vec<Part>, Problem> {
+fn of_mime(bytes: &[u8], budget: &mut UnpackBudget) -> Result<Vec<Part>, Problem> {
     let too_many = || Problem::new(USER_DATA, format!("it is past the limit of {MOST_PARTS} MIME parts"));
     // Counted before parsing too, since parts can nest, and the parser follows them to any depth.
     if bytes.windows(13).filter(|word| word.eq_ignore_ascii_case(b"content-type:")).count() > 10 * MOST_PARTS {
@@ -199,9 +218,9 @@ fn of_mime(bytes: &[u8], room: &mut Room) -> Result<Vec<Part>, Problem> {
     for (part, id) in message.parts.iter().zip(0..).filter(|(part, _)| !part.is_multipart()) {
         let content_type = content_type(part);
         let not_text = |why| Problem::new(USER_DATA, format!("its part of type {content_type}: {why}"));
-        let text = room.unpack(part.contents()).and_then(|bytes| text::decode(&bytes).map_err(not_text));
+        let text = budget.unpack(part.contents()).and_then(|bytes| text::decode(&bytes).map_err(not_text));
         // Another program's part may be damaged, but one that is too large could hide ours.
-        room.check()?;
+        budget.check()?;
         let (kind, text) = match text {
             Ok(text) => (kind_of(&content_type, &text), text),
             Err(problem) if [MIME_TYPE, eks::MIME_TYPE].contains(&&*content_type) => return Err(problem),

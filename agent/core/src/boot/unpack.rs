@@ -11,15 +11,15 @@ const LARGEST: usize = 1 << 20;
 const DEEPEST: usize = 4;
 
 /// How much may still be unpacked.
-pub struct Room(usize);
+pub struct UnpackBudget(usize);
 
-impl Default for Room {
+impl Default for UnpackBudget {
     fn default() -> Self {
         Self(LARGEST)
     }
 }
 
-impl Room {
+impl UnpackBudget {
     pub fn check(&self) -> Result<(), Problem> {
         if self.0 > 0 { Ok(()) } else { Err(Problem::new(USER_DATA, "it unpacks to more than the limit of 1 MiB")) }
     }

@@ -2,9 +2,9 @@
 //!
 //! User data often holds secrets, so no error here quotes it.
 
-use super::cloud_config::WrittenFiles;
+use super::cloud_config::{self, WrittenFiles};
 use super::parts::{self, Kind, Part};
-use super::unpack::Room;
+use super::unpack::UnpackBudget;
 use super::{Boot, BootConfig, USER_DATA, scripts};
 use crate::config::Problem;
 use crate::eks::{self, NodeConfig};
@@ -32,15 +32,17 @@ pub struct UserData {
 
 impl UserData {
     pub fn read(user_data: &[u8]) -> Result<Self, Problem> {
-        let mut room = Room::default();
+        let mut budget = UnpackBudget::default();
         let mut found = Self::default();
         let mut own_configs = Vec::new();
-        for part in parts::split(user_data, &mut room)? {
+        for part in parts::split(user_data, &mut budget)? {
             match part.kind {
                 Kind::BootConfig => own_configs.push(BootConfig::parse(part.name(), part.text.as_bytes())?),
                 Kind::NodeConfig if !part.is_nested => found.node_configs.push(part.text),
                 Kind::NodeConfig | Kind::Unknown => found.note_if_misplaced(&part),
-                Kind::CloudConfig | Kind::Script | Kind::ForCloudInit => found.add_cloud_init_part(part, &mut room)?,
+                Kind::CloudConfig | Kind::Script | Kind::ForCloudInit => {
+                    found.add_cloud_init_part(part, &mut budget)?
+                }
             }
         }
         if let Some(bytes) = found.written_files.boot_config() {
@@ -55,13 +57,16 @@ impl UserData {
         Ok(found)
     }
 
-    fn add_cloud_init_part(&mut self, part: Part, room: &mut Room) -> Result<(), Problem> {
+    fn add_cloud_init_part(&mut self, part: Part, budget: &mut UnpackBudget) -> Result<(), Problem> {
         self.has_parts_for_cloud_init = true;
         if part.kind == Kind::CloudConfig {
             self.note_if_misplaced(&part);
-            self.written_files.add_part(&part, room)?;
+            if let Some(config) = cloud_config::decode(&part.text)? {
+                self.written_files.add_part(&part, &config, budget)?;
+                self.scripts.push(cloud_config::script(&config));
+            }
         } else if part.kind == Kind::Script {
-            if let Some(kube_env) = scripts::kube_env(&part.text, room)? {
+            if let Some(kube_env) = scripts::kube_env(&part.text, budget)? {
                 self.kops = Some(kube_env);
             }
             self.scripts.push(part.text);
@@ -105,9 +110,12 @@ impl UserData {
         files.into_iter().filter_map(|(path, bytes)| Some((path.strip_prefix(&folder)?.into(), bytes))).collect()
     }
 
-    /// Whether a script writes a drop-in that only running it would show.
+    /// Whether it writes a drop-in that only running cloud-init would show.
     pub fn has_unforeseen_drop_ins(&self) -> bool {
-        self.scripts.iter().any(|script| scripts::has_unforeseen_drop_in(script))
+        let foreseen = self.written_files.all();
+        let is_unforeseen = |path: &str| path.starts_with(paths::NODE_CONFIGS) && !foreseen.contains_key(path);
+        self.written_files.paths().any(is_unforeseen)
+            || self.scripts.iter().any(|script| scripts::has_unforeseen_drop_in(script))
     }
 
     /// Its NodeConfigs, with the drop-ins merged over them.
@@ -125,6 +133,9 @@ impl UserData {
         for script in &self.scripts {
             scripts::check_for_eks(script, config.is_some())?;
         }
+        if config.is_some() {
+            scripts::check_generated_files(|path| self.written_files.paths().any(|written| written == path))?;
+        }
         Ok(config.map(|eks| Boot::Eks { eks }))
     }
 }
@@ -141,7 +152,7 @@ pub(super) fn node_config_file(path: &str, bytes: &[u8]) -> Result<Option<NodeCo
     if bytes.iter().all(|byte| *byte == 0 || byte.is_ascii_whitespace()) {
         return Ok(None);
     }
-    let parts = parts::split(bytes, &mut Room::default()).map_err(in_file)?;
+    let parts = parts::split(bytes, &mut UnpackBudget::default()).map_err(in_file)?;
     // A bare file is meant for a NodeConfig whatever it looks like, so decoding it gives the best error.
     let is_node_config = |part: &Part| !part.is_in_mime || part.kind == Kind::NodeConfig;
     let texts: Vec<String> = parts.into_iter().filter(is_node_config).map(|part| part.text).collect();
@@ -201,6 +212,29 @@ mod tests {
                 assert_eq!(found, Ok(expected.clone()), "{}", String::from_utf8_lossy(&form));
             }
         }
+    }
+
+    #[test]
+    fn cloud_config_is_judged_as_a_script_is() {
+        let read = |config: &str| UserData::read(format!("#cloud-config\n{config}").as_bytes()).unwrap();
+        for config in [
+            "runcmd: [[cp, /opt/a.yaml, /etc/eks/nodeadm.d/a.yaml]]",
+            "write_files: [{path: /etc/eks/nodeadm.d/a.yaml, append: true}]",
+        ] {
+            assert!(read(config).has_unforeseen_drop_ins(), "{config}");
+        }
+        let drop_ins = [("a.yaml".into(), b"apiVersion: node.eks.aws/v1alpha1\nkind: NodeConfig".into())].into();
+        for config in
+            ["bootcmd: ['echo >> /etc/containerd/config.toml']", "write_files: [{path: /etc/containerd/config.toml}]"]
+        {
+            assert!(read(config).eks(&drop_ins).unwrap_err().message.contains("would undo"), "{config}");
+        }
+    }
+
+    #[test]
+    fn a_flag_in_a_script_is_no_mime_boundary() {
+        let script = b"#!/bin/sh\ncat << END\n--v=2\nContent-Type: application/json\n{}\nEND";
+        assert!(UserData::read(&mime("Content-Type: text/x-shellscript", script)).is_ok());
     }
 
     #[test]

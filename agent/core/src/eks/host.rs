@@ -5,7 +5,7 @@ use crate::names::DnsName;
 use crate::node::{AddOn, HostSpec, Node};
 use serde_json::Value;
 
-/// The image's values. Pods run out of watches and mappings below them.
+/// The values of EKS' images. A number is raised to this if it is lower, and a list is set if it is empty.
 const SYSCTL_FLOORS: [(&str, &str); 5] = [
     ("fs.inotify.max_user_instances", "8192"),
     ("fs.inotify.max_user_watches", "524288"),

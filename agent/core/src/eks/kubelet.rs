@@ -15,7 +15,7 @@ use std::net::IpAddr;
 
 pub(super) const CONFIG: &str = "/etc/kubernetes/kubelet/config.json";
 pub(super) const ENVIRONMENT: &str = "/etc/eks/kubelet/environment";
-const PROVIDERS: &str = "/etc/eks/image-credential-provider/config.json";
+pub(super) const PROVIDERS: &str = "/etc/eks/image-credential-provider/config.json";
 const KUBECONFIG: &str = "/var/lib/kubelet/kubeconfig";
 /// In `spec.instance.environment.default`, the path of the program that gets credentials for ECR.
 pub const PROVIDER_VARIABLE: &str = "ECR_CREDENTIAL_PROVIDER_BIN_PATH";

@@ -25,11 +25,12 @@ use ipnet::IpNet;
 use std::time::Duration;
 
 /// Files that nodeadm writes before scripts run, each with the field that changes it.
-pub const GENERATED_FILES: [(&str, &str); 4] = [
+pub const GENERATED_FILES: [(&str, &str); 5] = [
     (crate::paths::CONTAINERD_CONFIG, "spec.containerd.config"),
     (containerd::BASE_SPEC, "spec.containerd.baseRuntimeSpec"),
     (kubelet::CONFIG, "spec.kubelet.config"),
     (kubelet::ENVIRONMENT, "spec.kubelet.flags"),
+    (kubelet::PROVIDERS, "a file of your own, and name that with --image-credential-provider-config"),
 ];
 
 /// The server takes a token for 15 minutes from its signing.
@@ -92,6 +93,8 @@ fn cluster(mut it: Fields, facts: &MachineFacts, omissions: &mut Vec<String>) ->
     let services =
         required("cidr")?.parse().map_err(|_| "spec.cluster.cidr is not a CIDR; write it like 10.100.0.0/16")?;
     check_name(&name)?;
+    // kubelet takes an address with no scheme.
+    let endpoint = if endpoint.contains("://") { endpoint } else { format!("https://{endpoint}") };
     let url = url::Url::parse(&endpoint)
         .ok()
         .filter(|url| url.has_host())
@@ -140,10 +143,10 @@ fn draft(config: &NodeConfig, it: &Inputs) -> Result<Node, String> {
     node.iam_access = Some(ApiAccess { endpoint: cluster.endpoint.clone(), ca: cluster.ca.clone(), credential });
 
     cluster.uses_soci = gates.is_on("FastImagePull") && soci::describe(&mut node, it)?;
-    let environment = instance::describe(&mut node, spec.section("instance"), &cluster, it)?;
+    let restart_marker = instance::describe(&mut node, spec.section("instance"), &cluster, it)?;
     // At boot, systemd then leaves the start to the agent, which waits for cloud-init.
     let condition = format!("[Unit]\nConditionPathExists={}\n[Service]\n", crate::paths::SCRIPTS_DONE);
-    let unit_lines = |service| environment(service) + if it.has_scripts { &condition } else { "" };
+    let unit_lines = |service| restart_marker(service) + if it.has_scripts { &condition } else { "" };
     containerd::describe(&mut node, spec.section("containerd"), &cluster, it, unit_lines("containerd"))?;
     let provider = config.environment().remove(PROVIDER_VARIABLE);
     kubelet::describe(&mut node, spec.section("kubelet"), &cluster, it, unit_lines("kubelet"), provider)?;

@@ -19,7 +19,7 @@ const LOOK_EVERY: Duration = Duration::from_secs(5);
 pub struct ChannelsPhase {
     /// By channel, when its last run ended and how.
     runs: BTreeMap<String, (Instant, Result<(), Fault>)>,
-    /// False at the start and after each run.
+    /// False at the start and after each run, until the phase has rested once.
     has_rested: bool,
 }
 
@@ -68,8 +68,10 @@ impl Phase for ChannelsPhase {
                 }
             }
         }
-        // A rest comes before each run. So `agent plan`, which looks once, lists no run as a change, and where runs
-        // are so slow that one is always due, the engine does not take them for a change that does not hold.
+        // The one that has waited longest comes first, so that slow channels starve no other.
+        seen.due.sort_by_key(|channel| self.runs.get(channel).map(|(ended, _)| *ended));
+        // `agent plan` looks only once, and must not list a run as a pending change.
+        // And where runs are so slow that one is always due, the engine would take them for a change that does not hold.
         if !self.has_rested {
             seen.due.clear();
         }

@@ -30,8 +30,8 @@ enum Stage {
 pub struct Seen {
     is_released: bool,
     last_stage: Stage,
-    /// systemd has started it at boot, and with none of the agent's settings.
-    runs_images_containerd: bool,
+    /// systemd has started the image's containerd at boot, with none of the agent's settings.
+    containerd_runs_unconfigured: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -81,16 +81,17 @@ impl Phase for CloudInitPhase {
     async fn observe(&mut self, ports: &Ports, identity: &Identity) -> Result<Seen, Finding> {
         let is_released = ports.files.read(paths::SCRIPTS_DONE).await?.is_some();
         if identity.scripts != Scripts::Awaited {
-            return Ok(Seen { is_released, last_stage: Stage::Over, runs_images_containerd: false });
+            // The mark is written even with no scripts, since units from an earlier boot's user data may wait for it.
+            return Ok(Seen { is_released, last_stage: Stage::Over, containerd_runs_unconfigured: false });
         }
         if is_released {
-            // It reads the drop-ins again, and only then lets the boot go on.
+            // The phase `identity` reads the drop-ins again, and only then lets the boot go on.
             self.board.hint(PhaseId::Identity);
         }
         let runtime = ports.systemd.unit(containerd::UNIT).await?;
         let is_up = runtime.has_job || runtime.active_state == "active";
         let last_stage = stage(&ports.systemd.unit(LAST_STAGE).await?);
-        Ok(Seen { is_released, last_stage, runs_images_containerd: is_up && runtime.loaded_inputs.is_none() })
+        Ok(Seen { is_released, last_stage, containerd_runs_unconfigured: is_up && runtime.loaded_inputs.is_none() })
     }
 
     fn decide(identity: &Identity, seen: &Seen) -> Next<Act, ()> {
@@ -101,7 +102,7 @@ impl Phase for CloudInitPhase {
         }
         match seen.last_stage {
             Stage::Over => Next::act(Act::Release),
-            Stage::NotBegun if seen.runs_images_containerd => Next::act(Act::StopContainerd),
+            Stage::NotBegun if seen.containerd_runs_unconfigured => Next::act(Act::StopContainerd),
             Stage::NotBegun => waiting("containerd and kubelet wait for cloud-init, which has yet to run its scripts"),
             // A containerd that runs now may be a script's own doing.
             Stage::Running => waiting("containerd and kubelet wait for a script in the user data, which has not ended"),

@@ -51,7 +51,7 @@ pub struct IdentityPhase {
     board: Board,
     // The metadata service is throttled, and little of this changes while the instance runs.
     instance: Option<(Instance, Instant)>,
-    /// With its length.
+    /// The length of the user data in bytes, and what it holds.
     user_data: Option<(usize, Result<UserData, Problem>)>,
     is_own_disk: bool,
 }
@@ -126,7 +126,7 @@ impl IdentityPhase {
         };
         let saved = state::load::<Kept>(ports, &instance.id).await?.filter(Kept::is_held);
         match saved.map(|saved| saved.boot_in_force()) {
-            // Only nodeup's unit can say that nodeup is not running too.
+            // A saved kOps config is never used here, because nodeup might be running too.
             None | Some(Boot::Kops { .. }) => Err(refusal),
             Some(boot) => Ok((boot, Some(refusal.with("meanwhile", "the node uses its last good config")))),
         }

@@ -47,6 +47,7 @@ impl Phase for LabelsPhase {
         let object = api::node(ports, admin, &node.name).await?;
         self.has_seen_node = object.is_some();
         let Some(object) = object else { return Ok(Seen::NoNode) };
+        // Each label's value must be the empty text. An absent one reads as null.
         let is_lacking = |label: &&str| object["metadata"]["labels"][label] != "";
         Ok(Seen::Lacking(wanted(node).iter().copied().filter(is_lacking).collect()))
     }

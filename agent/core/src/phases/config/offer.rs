@@ -7,11 +7,11 @@ use crate::config::{self, ClusterConfig, CniMode, NodeNaming, Problem, Role};
 use crate::eks::{self, NodeConfig};
 use crate::finding::{Code, Finding};
 use crate::kops::{self, KubeEnv};
-use crate::machine_facts::{Login, MachineFacts};
+use crate::machine_facts::{ECR_PROVIDER, Login, MachineFacts, SOCI_SNAPSHOTTER};
 use crate::node::{AddOn, Node};
 use crate::phases::identity::{Identity, Scripts};
 use crate::phases::runtime::version_of;
-use crate::ports::Ports;
+use crate::ports::{Entry, Ports};
 use crate::store::{self, CLUSTER_CONFIG, Store};
 use crate::text;
 use std::sync::Arc;
@@ -102,6 +102,12 @@ async fn for_eks(
     needs_name: bool,
 ) -> Result<(gathered::Limits, Gathered), Finding> {
     let mut facts = facts(ports, old).await?;
+    // A refusal may have asked for one of these, so installing it must count on a node that has been ready too.
+    for program in ECR_PROVIDER.into_iter().chain(SOCI_SNAPSHOTTER) {
+        if ports.downloads.entry(program).await? != Entry::Absent {
+            facts.programs.insert(program.into());
+        }
+    }
     if needs_name && facts.private_dns_name.is_none() {
         facts.private_dns_name = Some(gathered::private_dns_name(ports, &identity.instance).await?);
     }
@@ -218,6 +224,7 @@ impl Reader {
         // They are kept even when no longer asked for, since going back to the last good config may need them.
         let (mut limits, mut gathered) = old.map(|old| (old.network.clone(), old.gathered.clone())).unwrap_or_default();
         if config.eks.is_some() {
+            // Only a node that is named by its id has never looked up its private name.
             let joined_by_id = old.is_some_and(Kept::is_held)
                 && gathered.as_ref().is_some_and(|gathered| gathered.facts.private_dns_name.is_none());
             let needs_name =
