@@ -53,6 +53,7 @@ pub struct Sysctls(pub BTreeMap<String, String>);
 
 impl state::Record for Sysctls {
     const FILE: &str = "sysctls.json";
+    const IF_DAMAGED: &str = "Delete the file. The agent then cannot put back the sysctls that it has changed, so reboot after `agent reset`.";
 }
 
 impl Sysctls {

@@ -12,7 +12,11 @@ const FORMAT: u32 = 1;
 
 pub trait Record: Serialize + DeserializeOwned {
     const FILE: &str;
+    /// What an operator is to do if the file is damaged. Most records can be made again, and some cannot.
+    const IF_DAMAGED: &str;
 }
+
+pub const IS_REBUILT: &str = "Delete the file. The agent makes it again, which may need AWS.";
 
 #[derive(Serialize, Deserialize)]
 struct Envelope {
@@ -26,7 +30,9 @@ fn path<R: Record>() -> String {
 }
 
 fn unreadable<R: Record>(why: impl std::fmt::Display) -> Finding {
-    Finding::new(Code::StateUnreadable, format!("{} cannot be used", path::<R>())).with("error", why)
+    Finding::new(Code::StateUnreadable, format!("{} cannot be used", path::<R>()))
+        .with("error", why)
+        .fixed_by(R::IF_DAMAGED)
 }
 
 pub async fn load<R: Record>(ports: &Ports, instance: &InstanceId) -> Result<Option<R>, Finding> {
@@ -36,7 +42,8 @@ pub async fn load<R: Record>(ports: &Ports, instance: &InstanceId) -> Result<Opt
         return Ok(None);
     }
     if envelope.format != FORMAT {
-        return Err(unreadable::<R>(format!("it has format {}, and this agent reads {FORMAT}", envelope.format)));
+        let why = format!("it has format {}, and this agent reads {FORMAT}", envelope.format);
+        return Err(unreadable::<R>(why).fixed_by("Install the newer agent that wrote it."));
     }
     serde_json::from_value(envelope.record).map(Some).map_err(unreadable::<R>)
 }

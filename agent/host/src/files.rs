@@ -3,10 +3,12 @@
 use crate::{blocking, if_exists, names_in};
 use agent_core::ports::{Content, Files, Outcome, SCRATCH_PREFIX};
 use async_trait::async_trait;
+use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
+use std::sync::{Condvar, Mutex, PoisonError};
 
 /// Nothing that the agent reads comes near this.
 const LARGEST: u64 = 4 << 20;
@@ -141,12 +143,36 @@ pub(crate) fn write(path: &Path, mut content: impl Read, mode: u32, owner: Optio
     })
 }
 
+static BEING_REPLACED: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+static TURN_ENDED: Condvar = Condvar::new();
+
+/// The sole right to replace a path. Two writers would share a temporary file, and one could put the other's in place
+/// before it is synced.
+struct Turn<'a>(&'a Path);
+
+impl<'a> Turn<'a> {
+    fn wait_for(path: &'a Path) -> Self {
+        let busy = BEING_REPLACED.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut busy = TURN_ENDED.wait_while(busy, |busy| busy.contains(path)).unwrap_or_else(PoisonError::into_inner);
+        busy.insert(path.into());
+        Self(path)
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        BEING_REPLACED.lock().unwrap_or_else(PoisonError::into_inner).remove(self.0);
+        TURN_ENDED.notify_all();
+    }
+}
+
 /// Gives `path` to what `make` makes beside it.
 pub(crate) fn replace(path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
     let name = path.file_name().ok_or_else(|| io::Error::other("the path has no file name"))?;
     // In the same directory, or containerd would miss the rename. Its ending is one that no program loads,
     // and it is always the same, so that a crash leaves at most one behind.
     let temporary = path.with_file_name(format!(".{}.agent-new", name.display()));
+    let _turn = Turn::wait_for(path);
     create_parents(path)?;
     if_exists(fs::remove_file(&temporary))?;
     make(&temporary)?;
@@ -174,6 +200,23 @@ pub(crate) fn sync_parent(path: &Path) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn writers_of_one_path_take_turns() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("file");
+        std::thread::scope(|scope| {
+            for letter in [b'a', b'b'] {
+                let path = &path;
+                scope.spawn(move || {
+                    for _ in 0..50 {
+                        write(path, &[letter; 1000][..], 0o600, None).unwrap();
+                        assert_eq!(fs::read(path).unwrap().len(), 1000);
+                    }
+                });
+            }
+        });
+    }
 
     #[tokio::test]
     async fn a_write_survives_its_own_half_made_file() {

@@ -48,7 +48,9 @@ pub type Done = Result<Vec<String>, Refusal>;
 async fn output<P: Phase>(mut phase: P, ports: &Ports, input: &P::In) -> Result<P::Out, Refusal> {
     match P::decide(input, &phase.observe(ports, input).await?) {
         Next::Ready(output, _) => Ok(output),
-        Next::Do(_) => Err(format!("the agent on this node has not finished its phase {}", P::ID.name()).into()),
+        Next::Do(_) | Next::DoEach(_) | Next::LookAgain => {
+            Err(format!("the agent on this node has not finished its phase {}", P::ID.name()).into())
+        }
         Next::Wait(finding) | Next::Refuse(finding) => Err(finding.into()),
     }
 }

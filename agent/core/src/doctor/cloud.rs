@@ -81,14 +81,14 @@ pub(super) async fn checks(doctor: Doctor<'_>, boot_config: &str) -> Vec<Check> 
 /// One pass of a phase, without its last step.
 async fn look<P: Phase>(mut phase: P, ports: &Ports, input: &P::In) -> Checked<(P::Out, String)> {
     let seen = phase.observe(ports, input).await?;
-    match P::decide(input, &seen) {
-        Next::Ready(output, detail) => Ok((output, detail)),
-        Next::Do(acts) => {
-            let pending = format!("the daemon has yet to {}", text::list(acts.first()));
-            P::preview(input, &seen).map(|output| (output, pending.clone())).ok_or(Not::Unknown(pending))
-        }
-        Next::Wait(finding) | Next::Refuse(finding) => Err(finding.into()),
-    }
+    let pending = match P::decide(input, &seen) {
+        Next::Ready(output, detail) => return Ok((output, detail)),
+        Next::Wait(finding) | Next::Refuse(finding) => return Err(finding.into()),
+        Next::Do(acts) => format!("the daemon has yet to {}", text::list(acts.first())),
+        Next::DoEach(lists) => format!("the daemon has yet to {}", text::list(lists.iter().flatten().next())),
+        Next::LookAgain => "it was changing".into(),
+    };
+    P::preview(input, &seen).map(|output| (output, pending.clone())).ok_or(Not::Unknown(pending))
 }
 
 async fn credentials(ports: &Ports, instance: &Instance, is_foreign: bool) -> Checked {

@@ -83,8 +83,6 @@ pub(crate) trait Phase {
     const PACE: Pace;
     /// Work for the cluster, which this node is ready without. What stops it is a warning.
     const IS_CHORE: bool = false;
-    /// A chore whose changes may take minutes. Other chores hold up readiness for one attempt; this one does not.
-    const IS_SLOW_CHORE: bool = false;
     /// The cluster's chores go on during a pause, since they do not touch this machine.
     const CAN_BE_PAUSED: bool = !Self::IS_CHORE;
     /// It repairs things that another tool may also manage. What etcd's data depends on is never held back.
@@ -137,6 +135,10 @@ pub(crate) enum Next<Act, Out> {
     Ready(Out, String),
     /// The changes foreseen, in order. The engine makes the first and looks again; a plan lists them all.
     Do(Vec<Act>),
+    /// Several such lists that do not depend on each other. When a change fails, the engine turns to the next list.
+    DoEach(Vec<Vec<Act>>),
+    /// What was seen is not to be acted on, since it was changing.
+    LookAgain,
     /// Likely to pass by itself.
     Wait(Finding),
     /// Needs a person, so the engine looks less often.
@@ -146,6 +148,11 @@ pub(crate) enum Next<Act, Out> {
 impl<Act, Out> Next<Act, Out> {
     pub fn act(act: Act) -> Self {
         Self::Do(vec![act])
+    }
+
+    /// Changes of which none depends on another.
+    pub fn in_any_order(acts: impl IntoIterator<Item = Act>) -> Self {
+        Self::DoEach(acts.into_iter().map(|act| vec![act]).collect())
     }
 }
 

@@ -64,6 +64,8 @@ pub(super) struct Runner<P: Phase> {
     backoff: Backoff,
     /// How often each change was made since the phase last had nothing to do.
     made: BTreeMap<String, u32>,
+    /// How many changes have failed since the phase was last ready. It picks the list of changes whose turn it is.
+    failures: usize,
     repairs: Repairs,
     /// It was ready with this input and has made no change since, so its next change is a repair.
     was_right: bool,
@@ -86,6 +88,7 @@ impl<P: Phase> Runner<P> {
             board,
             backoff: Backoff::new(P::PACE, seed),
             made,
+            failures: 0,
             repairs: Repairs::default(),
             was_right: false,
             notes,
@@ -151,21 +154,21 @@ impl<P: Phase> Runner<P> {
         (self.notes, self.meanwhile) = (P::notes(input, &seen), P::meanwhile(input, &seen));
         self.setback.take_if(|_| matches!(next, Next::Ready(..)));
         self.post_notes();
-        if !matches!(next, Next::Do(_)) {
+        if !matches!(next, Next::Do(_) | Next::DoEach(_) | Next::LookAgain) {
             self.made.clear();
         }
         match next {
             Next::Ready(output, detail) => {
                 (self.unready_since, self.was_right) = (None, true);
+                self.failures = 0;
                 self.output.set(Some(output), &self.board);
                 self.board.post(P::ID, Post::Ready(detail));
                 self.backoff.reset();
                 self.backoff.spread(self.phase.rest())
             }
-            Next::Do(acts) => match acts.first() {
-                Some(act) => self.change(input, act).await,
-                None => self.backoff.next(Mood::Eager),
-            },
+            Next::Do(acts) => self.change_one_of(input, &[acts]).await,
+            Next::DoEach(lists) => self.change_one_of(input, &lists).await,
+            Next::LookAgain => self.backoff.next(Mood::Eager),
             Next::Wait(finding) => self.wait(finding, Mood::Eager),
             Next::Refuse(finding) => self.wait(finding, Mood::Patient),
         }
@@ -173,6 +176,14 @@ impl<P: Phase> Runner<P> {
 
     fn post_notes(&self) {
         self.board.post(P::ID, Post::Notes(self.setback.iter().chain(&self.notes).cloned().collect()));
+    }
+
+    async fn change_one_of(&mut self, input: &P::In, lists: &[Vec<P::Act>]) -> Duration {
+        let firsts: Vec<&P::Act> = lists.iter().filter_map(|acts| acts.first()).collect();
+        match self.failures.checked_rem(firsts.len()) {
+            Some(turn) => self.change(input, firsts[turn]).await,
+            None => self.backoff.next(Mood::Eager),
+        }
     }
 
     async fn change(&mut self, input: &P::In, act: &P::Act) -> Duration {
@@ -202,7 +213,7 @@ impl<P: Phase> Runner<P> {
             self.output.set(self.meanwhile.clone(), &self.board);
             self.board.post(P::ID, Post::Acting(words.clone()));
         }
-        if P::IS_SLOW_CHORE {
+        if P::IS_CHORE {
             self.board.post(P::ID, Post::Ready(format!("under way: {words}")));
         }
         self.board.set_changing(P::ID, true);
@@ -210,6 +221,7 @@ impl<P: Phase> Runner<P> {
             watched::<P, _>(&self.board, &words, APPLY_DEADLINE, self.phase.apply(&self.ports, input, act)).await;
         self.board.set_changing(P::ID, false);
         if let Err(finding) = done {
+            self.failures += 1;
             let needs_a_person = finding.code().entry().grace.is_zero();
             return self.wait(finding, if needs_a_person { Mood::Patient } else { Mood::Eager });
         }
@@ -228,6 +240,7 @@ impl<P: Phase> Runner<P> {
             // Reads may lag behind a change, and some changes are rightly made twice.
             2 | 3 => return self.backoff.next(Mood::Eager),
             _ => {
+                self.failures += 1;
                 let finding = Finding::new(Code::ChangeDoesNotHold, format!("this is needed again and again: {words}"));
                 return self.wait(finding, Mood::Patient);
             }
@@ -265,14 +278,18 @@ impl<P: Phase> Runner<P> {
         };
         let (output, step) = match P::decide(&input, &seen) {
             Next::Ready(output, detail) => (Some(output), Step::Ready(printable(&detail))),
-            Next::Do(acts) => {
-                (P::preview(&input, &seen), Step::Changes(acts.iter().map(|act| printable(&act.to_string())).collect()))
-            }
+            Next::Do(acts) => (P::preview(&input, &seen), changes(&acts)),
+            Next::DoEach(lists) => (P::preview(&input, &seen), changes(lists.iter().flatten())),
+            Next::LookAgain => (P::preview(&input, &seen), Step::Changes(Vec::new())),
             Next::Wait(finding) | Next::Refuse(finding) => (None, Step::Stopped(finding)),
         };
         self.output.set(output, &self.board);
         step
     }
+}
+
+fn changes(acts: impl IntoIterator<Item = impl ToString>) -> Step {
+    Step::Changes(acts.into_iter().map(|act| printable(&act.to_string())).collect())
 }
 
 fn overdue(doing: &str) -> Finding {
@@ -290,6 +307,9 @@ async fn watched<P: Phase, T>(
     let mut step = std::pin::pin!(step);
     if let Ok(result) = timeout_at(started + SLOW, &mut step).await {
         return result;
+    }
+    if P::IS_CHORE {
+        board.post(P::ID, Post::Ready(format!("under way: {doing}")));
     }
     board.post(P::ID, Post::Slow(overdue(doing)));
     let result = timeout_at(started + deadline, step).await;

@@ -56,7 +56,7 @@ pub(super) fn wire(it: &mut Engine, boot_config: &str) {
     it.add(LeavePhase::new(board), from!(always if true, stage => (always, needed(Some(stage.get()?).filter(|it| *it != Stage::InService))?)));
 
     // Disks that the config names by device. Until they are mounted, nothing is attached or written.
-    let devices = it.add(MountsPhase, from!(staying if !staying.device_mounts.is_empty() => staying));
+    let devices = it.add(MountsPhase::default(), from!(staying if !staying.device_mounts.is_empty() => staying));
     let devices = move |node: &Node| if node.device_mounts.is_empty() { Ok(()) } else { devices.get() };
 
     // etcd's volumes and names. Where the agent runs etcd, the rosters say which volumes are members'.
@@ -84,7 +84,7 @@ pub(super) fn wire(it: &mut Engine, boot_config: &str) {
     let packages = move |node: &Node| node.packages.as_ref().map(|_| packages.get()).transpose();
     let binaries = it.add(BinariesPhase::default(), from!(staying if true, devices => after(devices(&staying)?, staying)));
     let extras = it.add(ExtrasPhase::default(), from!(staying if true, packages, binaries => after((packages(&staying)?, binaries.get()?), staying)));
-    let ephemeral = it.add(EphemeralPhase, from!(staying if true, packages => {
+    let ephemeral = it.add(EphemeralPhase::default(), from!(staying if true, packages => {
         let spec = needed(staying.instance_store.clone())?;
         after(packages(&staying)?, (spec, staying))
     }));
@@ -163,12 +163,13 @@ pub(super) fn wire(it: &mut Engine, boot_config: &str) {
     it.add(ChannelsPhase::default(), from!(node if node.protokube.is_some(), manifests => after(manifests.get()?, needed(node.protokube.clone())?)));
     it.add(TokensPhase, from!(node if node.control_plane.is_some(), admin, addons => after(addons.get()?, (node, admin.get()?))));
     it.add(ForwardPhase::default(), from!(node if !node.routed_pods.is_empty() => node));
-    it.add(RoutesPhase::default(), from!(node if node.tends_nodes() && !node.routed_pods.is_empty(), admin => (node, admin.get()?)));
-    it.add(CleanupPhase::default(), from!(node if node.control_plane.is_some(), admin, api_names => {
+    let node_list = api::NodeList::default();
+    it.add(RoutesPhase::new(&node_list), from!(node if node.tends_nodes() && !node.routed_pods.is_empty(), admin => (node, admin.get()?)));
+    it.add(CleanupPhase::new(&node_list), from!(node if node.control_plane.is_some(), admin, api_names => {
         let is_published = node.has_api_names() && api_names.get().is_ok();
         (node, admin.get()?, is_published)
     }));
-    it.add(BackupsPhase, from!(node if node.is_member(), etcd => (needed(node.backups().cloned())?, node, etcd.get()?)));
+    it.add(BackupsPhase::default(), from!(node if node.is_member(), etcd => (needed(node.backups().cloned())?, node, etcd.get()?)));
     it.add(VersionsPhase, from!(node if node.control_plane.is_some(), admin, addons => (node, admin.get()?, addons.get()?)));
 
     // The rest of its life.

@@ -106,7 +106,7 @@ catalogue! {
         "Check the image's name and the route to its registry. One that needs credentials cannot be pulled ahead.";
     StateUnreadable "state-unreadable" 0
         "A file in the agent's state directory is damaged, or was written by a newer agent."
-        "Install the newer agent again, or delete the file. The agent rebuilds it from AWS.";
+        "If the agent was downgraded, install the newer one again. Otherwise the finding says whether the file may be deleted, and at what cost.";
 
     StoreObjectMissing "store-object-missing" 10
         "An object that this node needs is not in the store."
@@ -222,6 +222,9 @@ catalogue! {
     BackupFails "backup-fails" 45
         "A scheduled snapshot cannot be taken."
         "Act on the error shown. The root disk needs room for one snapshot.";
+    BackupOverdue "backup-overdue" 300
+        "The newest snapshot of an etcd cluster is older than twice `backups.every`. Its leader takes them, and the other members report this."
+        "Run `agent status` on the cluster's other members. The leader's says why, unless its agent is not running.";
 
     KubeadmFails "kubeadm-fails" 10
         "One of kubeadm's phases fails."

@@ -73,7 +73,13 @@ async fn install(ports: &Ports, (spec, _, admin): &Input) -> Result<(), Finding>
         json!({ "server": spec.shared_endpoint, "certificate-authority-data": BASE64_STANDARD.encode(&admin.ca) });
     let discovery = json!({ "apiVersion": "v1", "kind": "Config", "clusters": [{ "name": "", "cluster": cluster }] });
     let patch = json!({ "data": { "kubeconfig": format!("{discovery:#}\n") } });
-    api::change(ports, admin, "/api/v1/namespaces/kube-public/configmaps/cluster-info", Request::Patch(&patch)).await?;
+    let cluster_info = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
+    if !api::change(ports, admin, cluster_info, Request::Patch(&patch)).await? {
+        return Err(Finding::new(
+            Code::KubeadmFails,
+            "the ConfigMap kube-public/cluster-info is gone since kubeadm made it",
+        ));
+    }
     kubeadm(ports, &["addon", "all"], &local).await?;
     let done = json!({ "data": { "version": spec.version, "claimed-by": null, "claimed-until": null } });
     api::change(ports, admin, &format!("{CONFIG_MAPS}/{RECORD}"), Request::Patch(&done)).await.map(drop)

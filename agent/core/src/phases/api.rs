@@ -9,6 +9,10 @@ use crate::ports::{ApiAccess, Credential, Ports, Request};
 use ipnet::IpNet;
 use serde_json::Value;
 use std::net::IpAddr;
+use std::rc::Rc;
+use std::time::Duration;
+use tokio::sync::Mutex;
+use tokio::time::Instant;
 
 /// `None` if the object does not exist.
 pub async fn get(ports: &Ports, access: &ApiAccess, path: &str) -> Result<Option<Value>, Finding> {
@@ -118,6 +122,33 @@ pub async fn nodes(ports: &Ports, access: &ApiAccess, region: &str) -> Result<Ve
         from = url::form_urlencoded::byte_serialize(text(&page["metadata"]["continue"]).as_bytes()).collect();
         if from.is_empty() {
             return Ok(nodes);
+        }
+    }
+}
+
+/// The cluster's Nodes, as last listed by any of the phases that share this.
+#[derive(Clone, Default)]
+pub struct NodeList(Rc<Mutex<Option<(Vec<Listed>, Instant)>>>);
+
+impl NodeList {
+    const LEAST_LIFETIME: Duration = Duration::from_secs(5);
+    /// Keeps the traffic to about half a megabyte a second, however large the cluster.
+    const LIFETIME_PER_NODE: Duration = Duration::from_millis(20);
+
+    pub async fn get(&self, ports: &Ports, access: &ApiAccess, region: &str) -> Result<Vec<Listed>, Finding> {
+        let mut known = self.0.lock().await;
+        if let Some((nodes, _)) = known.as_ref().filter(|(_, expires)| Instant::now() < *expires) {
+            return Ok(nodes.clone());
+        }
+        let nodes = nodes(ports, access, region).await?;
+        let lifetime = Self::LEAST_LIFETIME.max(Self::LIFETIME_PER_NODE * nodes.len() as u32);
+        *known = Some((nodes.clone(), Instant::now() + lifetime));
+        Ok(nodes)
+    }
+
+    pub async fn forget(&self, uid: &str) {
+        if let Some((nodes, _)) = self.0.lock().await.as_mut() {
+            nodes.retain(|node| node.uid != uid);
         }
     }
 }

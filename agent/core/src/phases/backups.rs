@@ -1,4 +1,6 @@
 //! Scheduled snapshots. Each etcd cluster's leader takes them, and the store itself says when the last one was.
+//!
+//! The other members only watch the age of the newest, since a leader whose agent is dead cannot report itself.
 
 use super::etcd::Serving;
 use crate::config::Backups;
@@ -7,16 +9,27 @@ use crate::etcd::backups::{self, Backup};
 use crate::etcd::client::Client;
 use crate::fault::Fault;
 use crate::finding::{Code, Finding};
+use crate::names::Label;
 use crate::node::Node;
 use crate::ports::Ports;
 use crate::{paths, status, text};
-use std::{fmt, sync::Arc, time::Duration};
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+use std::{fmt, sync::Arc};
+use tokio::time::Instant;
 
-pub struct BackupsPhase;
+#[derive(Default)]
+pub struct BackupsPhase {
+    /// By etcd cluster, when a member that does not lead it next lists its snapshots.
+    next_check: BTreeMap<Label, Instant>,
+}
 
+#[derive(Default)]
 pub struct Seen {
     acts: Vec<Act>,
-    newest: Vec<String>,
+    /// A few words on each etcd cluster.
+    details: Vec<String>,
+    overdue: Vec<Finding>,
 }
 
 #[derive(Clone)]
@@ -40,6 +53,11 @@ fn failed(fault: Fault) -> Finding {
     Finding::new(Code::BackupFails, "etcd gives no snapshot").with("from", &fault.target).with_fault(&fault)
 }
 
+fn overdue(etcd_cluster: &Label, newest: Option<SystemTime>) -> Finding {
+    Finding::new(Code::BackupOverdue, format!("etcd cluster {etcd_cluster} has no recent snapshot"))
+        .with("newest", newest.map_or("none".into(), status::timestamp))
+}
+
 impl Phase for BackupsPhase {
     const ID: PhaseId = PhaseId::Backups;
     /// A retry may move gigabytes.
@@ -51,20 +69,40 @@ impl Phase for BackupsPhase {
     type Out = ();
 
     async fn observe(&mut self, ports: &Ports, (spec, node, etcd): &Input) -> Result<Seen, Finding> {
-        let (mut seen, mut expired) = (Seen { acts: Vec::new(), newest: Vec::new() }, Vec::new());
+        let every = spec.every.0;
+        let overdue_after = 2 * every;
+        let mut seen = Seen::default();
+        let mut expired = Vec::new();
         for (seat, client) in &etcd.own {
+            let name = &seat.etcd.name;
             // A member that does not answer is the finding of the phase `etcd`.
-            if client.is_leader(ports).await != Ok(true) {
+            let Ok(is_leader) = client.is_leader(ports).await else {
+                seen.details.push(format!("{name} does not say who leads it"));
+                continue;
+            };
+            let next_check = self.next_check.entry(name.clone()).or_insert_with(|| Instant::now() + overdue_after);
+            if !is_leader {
+                seen.details.push(format!("{name} is left to its leader"));
+                if Instant::now() < *next_check {
+                    continue;
+                }
+            }
+            let mut ours = backups::list(ports, &node.store, name).await?;
+            let now = ports.host.now();
+            // Those from before a restore are never expired. One from the future, by a wrong clock, delays nothing.
+            ours.retain(|backup| *backup.token == *seat.token && backup.taken <= now + every);
+            let newest = ours.last().map(|backup| backup.taken);
+            if !is_leader {
+                match newest.and_then(|newest| (newest + overdue_after).duration_since(now).ok()) {
+                    Some(left) => *next_check = Instant::now() + left,
+                    None => seen.overdue.push(overdue(name, newest)),
+                }
                 continue;
             }
-            let (mut ours, now) = (backups::list(ports, &node.store, &seat.etcd.name).await?, ports.host.now());
-            // Those from before a restore are never expired. One from the future, by a wrong clock, delays nothing.
-            ours.retain(|backup| *backup.token == *seat.token && backup.taken <= now + spec.every.0);
-            if ours.last().is_none_or(|last| last.taken + spec.every.0 <= now) {
-                seen.acts.push(Act::Take(client.clone(), Backup::new(&seat.etcd.name, now, &seat.token).key));
+            if newest.is_none_or(|newest| newest + every <= now) {
+                seen.acts.push(Act::Take(client.clone(), Backup::new(name, now, &seat.token).key));
             }
-            seen.newest
-                .extend(ours.last().map(|last| format!("{} at {}", seat.etcd.name, status::timestamp(last.taken))));
+            seen.details.extend(newest.map(|newest| format!("{name} at {}", status::timestamp(newest))));
             ours.truncate(ours.len().saturating_sub(spec.keep as usize));
             expired.extend(ours.into_iter().map(|backup| Act::Expire(backup.key)));
         }
@@ -73,11 +111,10 @@ impl Phase for BackupsPhase {
     }
 
     fn decide(_: &Input, seen: &Seen) -> Next<Act, ()> {
-        match (seen.acts.is_empty(), seen.newest.is_empty()) {
-            (false, _) => Next::Do(seen.acts.clone()),
-            (true, true) => Next::Ready((), "left to the leader".into()),
-            (true, false) => Next::Ready((), text::list(&seen.newest)),
+        if seen.acts.is_empty() {
+            return Next::Ready((), text::list(&seen.details));
         }
+        Next::in_any_order(seen.acts.clone())
     }
 
     async fn apply(&mut self, ports: &Ports, (_, node, _): &Input, act: &Act) -> Result<(), Finding> {
@@ -92,5 +129,9 @@ impl Phase for BackupsPhase {
                 uploaded
             }
         }
+    }
+
+    fn notes(_: &Input, seen: &Seen) -> Vec<Finding> {
+        seen.overdue.clone()
     }
 }

@@ -2,9 +2,13 @@
 
 use super::files;
 use crate::finding::{Code, Finding};
+use crate::names::InstanceId;
 use crate::pki::{Certificate, Issued, Secret, Standing, Wanted};
 use crate::ports::{Outcome, Ports};
-use std::{fmt, time::SystemTime};
+use sha2::{Digest, Sha256};
+use std::{fmt, time::Duration};
+
+const LONGEST_HEAD_START: Duration = Duration::from_secs(30 * 86_400);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Issue {
@@ -18,27 +22,39 @@ pub struct Issue {
 pub struct Verified(Vec<(Wanted, Issued, Option<Certificate>)>);
 
 impl Verified {
-    fn standing(&mut self, wanted: &Wanted, issued: &Issued, now: SystemTime) -> Standing {
+    fn certificate(&mut self, wanted: &Wanted, issued: &Issued) -> Option<Certificate> {
         if let Some((.., certificate)) = self.0.iter().find(|known| known.0 == *wanted && known.1 == *issued) {
-            return Standing::of(certificate.as_ref(), now);
+            return certificate.clone();
         }
         let certificate = wanted.authority.verify(&wanted.subject, issued);
-        let standing = Standing::of(certificate.as_ref(), now);
         self.0.retain(|known| known.0.holder != wanted.holder);
-        self.0.push((wanted.clone(), issued.clone(), certificate));
-        standing
+        self.0.push((wanted.clone(), issued.clone(), certificate.clone()));
+        certificate
     }
+}
+
+/// How much sooner than others this instance renews. A renewal restarts programs, and control planes that started
+/// together must not do that together. All of one node's certificates share it, so that the node restarts them once.
+fn head_start(instance: &InstanceId) -> Duration {
+    let [first, second, ..]: [u8; 32] = Sha256::digest(instance.as_bytes()).into();
+    LONGEST_HEAD_START * u32::from(u16::from_be_bytes([first, second])) / u32::from(u16::MAX)
 }
 
 impl Wanted {
     /// What is on the disk if that is good, and otherwise what to do.
-    pub(crate) async fn read(&self, ports: &Ports, verified: &mut Verified) -> Outcome<Result<Issued, Issue>> {
-        let found = self.holder.read(ports).await?;
+    pub(crate) async fn read(
+        &self,
+        ports: &Ports,
+        instance: &InstanceId,
+        verified: &mut Verified,
+    ) -> Outcome<Result<Issued, Issue>> {
         let issue = |renews| Err(Issue { wanted: self.clone().into(), renews });
-        Ok(match found.map(|issued| (verified.standing(self, &issued, ports.host.now()), issued)) {
-            Some((Standing::Good, issued)) => Ok(issued),
-            Some((Standing::Due, issued)) => issue(Some(issued.key)),
-            Some((Standing::Unusable, _)) | None => issue(None),
+        let Some(issued) = self.holder.read(ports).await? else { return Ok(issue(None)) };
+        let certificate = verified.certificate(self, &issued);
+        Ok(match Standing::of(certificate.as_ref(), ports.host.now(), head_start(instance)) {
+            Standing::Good => Ok(issued),
+            Standing::Due => issue(Some(issued.key)),
+            Standing::Unusable => issue(None),
         })
     }
 }

@@ -46,7 +46,6 @@ impl Phase for ChannelsPhase {
     const ID: PhaseId = PhaseId::Channels;
     const PACE: Pace = Pace::REMOTE;
     const IS_CHORE: bool = true;
-    const IS_SLOW_CHORE: bool = true;
     type In = Protokube;
     type Seen = Seen;
     type Act = Apply;

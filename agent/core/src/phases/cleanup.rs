@@ -1,6 +1,6 @@
 //! Deleting what terminated instances and removed members leave behind: Nodes, and addresses under the API's names.
 
-use super::api::{self, Listed};
+use super::api::{self, Listed, NodeList};
 use super::dns::{records, zone};
 use crate::config::MAIN_ETCD;
 use crate::engine::{Next, Pace, Phase, PhaseId};
@@ -19,8 +19,8 @@ const UNKNOWN_MEANS_GONE: Duration = Duration::from_secs(600);
 /// Route 53's allowance is the account's.
 const LIST_NAMES_EVERY: Duration = Duration::from_secs(300);
 
-#[derive(Default)]
 pub struct CleanupPhase {
+    nodes: NodeList,
     unknown_since: BTreeMap<InstanceId, Instant>,
     listed: Option<(Vec<OwnedSet>, Instant)>,
 }
@@ -48,6 +48,10 @@ impl fmt::Display for Act {
 type Input = (Arc<Node>, ApiAccess, bool);
 
 impl CleanupPhase {
+    pub fn new(nodes: &NodeList) -> Self {
+        Self { nodes: nodes.clone(), unknown_since: BTreeMap::new(), listed: None }
+    }
+
     async fn api_sets(&mut self, ports: &Ports, node: &Node) -> Result<Vec<OwnedSet>, Finding> {
         let Some(dns) = &node.dns else { return Ok(Vec::new()) };
         if let Some((sets, _)) = self.listed.as_ref().filter(|(_, at)| at.elapsed() < LIST_NAMES_EVERY) {
@@ -91,7 +95,7 @@ impl Phase for CleanupPhase {
 
     async fn observe(&mut self, ports: &Ports, (node, admin, is_published): &Input) -> Result<Vec<Act>, Finding> {
         let mut silent =
-            if node.tends_nodes() { api::nodes(ports, admin, &node.instance.region).await? } else { Vec::new() };
+            if node.tends_nodes() { self.nodes.get(ports, admin, &node.instance.region).await? } else { Vec::new() };
         silent.retain(|listed| !listed.is_ready);
         let sets = if *is_published { self.api_sets(ports, node).await } else { Ok(Vec::new()) };
         let instance_of = |owner: &str| owner.strip_prefix("instance/")?.parse::<InstanceId>().ok();
@@ -116,7 +120,7 @@ impl Phase for CleanupPhase {
     }
 
     fn decide(_: &Input, owed: &Vec<Act>) -> Next<Act, ()> {
-        if owed.is_empty() { Next::Ready((), "nothing is left over".into()) } else { Next::Do(owed.clone()) }
+        if owed.is_empty() { Next::Ready((), "nothing is left over".into()) } else { Next::in_any_order(owed.clone()) }
     }
 
     async fn apply(&mut self, ports: &Ports, (node, admin, _): &Input, act: &Act) -> Result<(), Finding> {
@@ -124,7 +128,9 @@ impl Phase for CleanupPhase {
             Act::DeleteNode(Listed { name, uid, .. }) => {
                 // A new instance may have taken the name since.
                 let only = json!({ "apiVersion": "v1", "kind": "DeleteOptions", "preconditions": { "uid": uid } });
-                api::change(ports, admin, &format!("/api/v1/nodes/{name}"), Request::Delete(&only)).await.map(drop)
+                api::change(ports, admin, &format!("/api/v1/nodes/{name}"), Request::Delete(&only)).await?;
+                self.nodes.forget(uid).await;
+                Ok(())
             }
             Act::DeleteSet(zone, set) => {
                 self.listed = None;

@@ -42,6 +42,7 @@ struct Made {
 
 impl state::Record for Made {
     const FILE: &str = "static-pods.json";
+    const IF_DAMAGED: &str = "Make sure that `kubernetes_version` is the minor version that this node runs, and delete the file. kubeadm then makes the pods again.";
 }
 
 pub struct Seen {

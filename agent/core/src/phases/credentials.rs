@@ -34,6 +34,7 @@ struct Enrolled(BTreeMap<String, Issued>);
 
 impl state::Record for Enrolled {
     const FILE: &str = "enrolment.json";
+    const IF_DAMAGED: &str = "Drain the Node, run `systemctl stop kubelet`, and delete the file. kops-controller gives new certificates only to a Node that is not Ready.";
 }
 
 #[derive(Clone)]
@@ -98,7 +99,7 @@ impl Phase for CredentialsPhase {
     async fn observe(&mut self, ports: &Ports, (wanted, node): &Input) -> Result<Self::Seen, Finding> {
         let (mut acts, mut good) = (Vec::new(), Vec::new());
         for wanted in &wanted.signed_here {
-            match wanted.read(ports, &mut self.verified).await? {
+            match wanted.read(ports, &node.instance.id, &mut self.verified).await? {
                 Ok(issued) => good.push((&wanted.holder, issued)),
                 Err(issue) => acts.push(Act::Issue(issue)),
             }
@@ -140,6 +141,10 @@ impl Phase for CredentialsPhase {
             (Act::Enrol, Some(enrolment)) => enrol(ports, node, enrolment).await,
             (Act::Enrol, None) => Ok(()),
         }
+    }
+
+    fn is_bookkeeping(act: &Act) -> bool {
+        matches!(act, Act::Issue(issue) if issue.is_renewal())
     }
 
     fn preview(_: &Input, (_, held, _): &Self::Seen) -> Option<Held> {

@@ -2,18 +2,22 @@
 //!
 //! It is blank again after each stop of the instance, so it carries no marks. It is still formatted only on proof.
 
+use super::filesystem::Checker;
 use super::marks;
 use super::service::{self, UnitSeen};
 use super::volumes::contents::{self, History, Verdict};
 use crate::engine::{Next, Pace, Phase, PhaseId};
 use crate::finding::{Code, Finding};
 use crate::node::{InstanceStore, Node};
-use crate::ports::{ARRAY_NAME, Checked, Disk, Filesystem, Format, Mount, Ports, Probe, SCRATCH_PREFIX, Stripes, Verb};
+use crate::ports::{ARRAY_NAME, Disk, Filesystem, Format, Mount, Ports, Probe, SCRATCH_PREFIX, Stripes, Verb};
 use crate::render::{containerd, kubelet};
 use crate::text;
 use std::{fmt, sync::Arc};
 
-pub struct EphemeralPhase;
+#[derive(Default)]
+pub struct EphemeralPhase {
+    checker: Checker,
+}
 
 pub enum Seen {
     NoDisks,
@@ -163,14 +167,15 @@ impl Phase for EphemeralPhase {
             Act::Stripe(disks) => ports.disks.stripe(disks, spec.stripes).await?,
             Act::Assemble(disks) => ports.disks.assemble(disks).await?,
             Act::Format(disk, seen) => ports.disks.format(disk, seen, &format(input)).await?,
-            Act::Mount(disk, filesystem, path) => match ports.disks.check(disk, *filesystem).await? {
-                Checked::Sound => ports.disks.mount(disk, *filesystem, path).await?,
-                Checked::Damaged(words) => {
-                    let finding =
-                        Finding::new(Code::FilesystemDamaged, format!("the instance store {disk} needs repair"));
-                    return Err(finding.with("checker", words).fixed_by("Replace the instance, or stop and start it."));
-                }
-            },
+            Act::Mount(disk, filesystem, path) => {
+                let name = format!("the instance store {disk}");
+                let checked = self.checker.require_sound(ports, disk, *filesystem, &name).await;
+                checked.map_err(|finding| match finding.code() {
+                    Code::FilesystemDamaged => finding.fixed_by("Replace the instance, or stop and start it."),
+                    _ => finding,
+                })?;
+                ports.disks.mount(disk, *filesystem, path).await?;
+            }
             Act::Stop(unit) => service::run(ports, Verb::Stop, unit).await?,
             Act::Copy(path, home) => {
                 let scratch = format!("{}/{SCRATCH_PREFIX}copy", spec.path);

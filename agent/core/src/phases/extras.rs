@@ -36,6 +36,7 @@ pub struct Made {
 
 impl state::Record for Made {
     const FILE: &str = "extras.json";
+    const IF_DAMAGED: &str = "Delete the file. The agent then forgets any file or unit that the config no longer lists: remove those yourself.";
 }
 
 pub async fn started_units(ports: &Ports, instance: &InstanceId) -> Result<Vec<String>, Finding> {

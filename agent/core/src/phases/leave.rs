@@ -96,8 +96,16 @@ async fn unclaimed(ports: &Ports, node: &Node) -> Result<Vec<(VolumeId, Disk)>, 
 
 async fn kubelet_and_pods(ports: &Ports) -> Result<Vec<Step>, Finding> {
     let mut steps = undo::stop_and_disable(&UnitSeen::read(ports, KUBELET).await?);
-    let pods = ports.network.pods(paths::CONTAINERD_SOCKET).await.unwrap_or_default();
-    steps.extend((!pods.is_empty()).then_some(Step::RemovePods));
+    match ports.network.pods(paths::CONTAINERD_SOCKET).await {
+        Ok(pods) if pods.is_empty() => {}
+        Ok(_) => steps.push(Step::RemovePods),
+        // kubelet is stopped first whatever the runtime does. Pods outlive containerd, so silence is no proof of none.
+        Err(_) if !steps.is_empty() => {}
+        Err(fault) => {
+            let summary = "containerd does not say whether pods are still running";
+            return Err(Finding::new(Code::UnitFailing, summary).with_fault(&fault));
+        }
+    }
     Ok(steps)
 }
 
@@ -149,7 +157,7 @@ impl Phase for LeavePhase {
     fn decide(_: &Input, seen: &Seen) -> Next<Act, ()> {
         match seen {
             // One that takes long says so itself.
-            Seen::OthersAreBusy => Next::Do(Vec::new()),
+            Seen::OthersAreBusy => Next::LookAgain,
             Seen::Owed(acts) if acts.is_empty() => Next::Ready((), "holds nothing that another needs".into()),
             Seen::Owed(acts) => Next::Do(acts.clone()),
             Seen::Detaching(ids) => {

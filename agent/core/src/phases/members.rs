@@ -24,6 +24,7 @@ struct Kept {
 
 impl state::Record for Kept {
     const FILE: &str = "rosters.json";
+    const IF_DAMAGED: &str = state::IS_REBUILT;
 }
 
 pub struct Seen {

@@ -19,6 +19,7 @@ mod ephemeral;
 mod etcd;
 pub(crate) mod extras;
 mod files;
+mod filesystem;
 mod forward;
 pub(crate) mod founding;
 mod gate;

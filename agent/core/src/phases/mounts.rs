@@ -4,17 +4,21 @@
 //! the disk again, since NVMe names change between boots. No slot is claimed until these are mounted, so that a name
 //! cannot lead to a volume that the agent has just attached for etcd.
 
+use super::filesystem::Checker;
 use super::volumes::contents::{self, History, Verdict};
 use super::{marks, slot};
 use crate::engine::{Next, Pace, Phase, PhaseId};
 use crate::finding::{Code, Finding};
 use crate::node::{Device, DeviceMount, Node};
-use crate::ports::{Checked, Disk, Filesystem, Format, Ports, Probe};
+use crate::ports::{Disk, Filesystem, Format, Ports, Probe};
 use crate::{state, text};
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
-pub struct MountsPhase;
+#[derive(Default)]
+pub struct MountsPhase {
+    checker: Checker,
+}
 
 /// By path, the disk that has been mounted there.
 #[derive(Default, Serialize, Deserialize)]
@@ -22,6 +26,7 @@ struct Used(BTreeMap<String, String>);
 
 impl state::Record for Used {
     const FILE: &str = "mounts.json";
+    const IF_DAMAGED: &str = "Replace the instance. The file is the only record of which disks hold data, and without it one that has lost its filesystem would be formatted.";
 }
 
 #[derive(Clone)]
@@ -151,14 +156,10 @@ impl Phase for MountsPhase {
                 used.0.insert(path.clone(), identity(disk).into());
                 state::save(ports, &node.instance.id, &used).await
             }
-            Act::Mount(disk, mount) => match ports.disks.check(disk, mount.filesystem).await? {
-                Checked::Sound => {
-                    Ok(ports.disks.mount_with(disk, mount.filesystem, &mount.path, &mount.options).await?)
-                }
-                Checked::Damaged(words) => {
-                    Err(Finding::new(Code::FilesystemDamaged, format!("{disk} needs repair")).with("checker", words))
-                }
-            },
+            Act::Mount(disk, mount) => {
+                self.checker.require_sound(ports, disk, mount.filesystem, &disk.to_string()).await?;
+                Ok(ports.disks.mount_with(disk, mount.filesystem, &mount.path, &mount.options).await?)
+            }
         }
     }
 

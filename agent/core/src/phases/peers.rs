@@ -41,6 +41,7 @@ pub struct Addresses {
 
 impl state::Record for Addresses {
     const FILE: &str = "peers.json";
+    const IF_DAMAGED: &str = state::IS_REBUILT;
 }
 
 pub struct Seen {

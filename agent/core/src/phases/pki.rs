@@ -46,6 +46,7 @@ pub struct Kept {
 
 impl state::Record for Kept {
     const FILE: &str = "pki.json";
+    const IF_DAMAGED: &str = state::IS_REBUILT;
 }
 
 pub struct Seen {
@@ -123,7 +124,9 @@ impl Pass<'_> {
         holder: Holder,
     ) -> Result<Option<Issued>, Finding> {
         self.count += 1;
-        let read = Wanted { authority: by.clone(), subject, holder }.read(self.ports, self.verified).await?;
+        let read = Wanted { authority: by.clone(), subject, holder }
+            .read(self.ports, &self.node.instance.id, self.verified)
+            .await?;
         Ok(read.map_err(|issue| self.issues.push(issue)).ok())
     }
 

@@ -21,6 +21,7 @@ struct Asked(SystemTime);
 
 impl state::Record for Asked {
     const FILE: &str = "prefix.json";
+    const IF_DAMAGED: &str = state::IS_REBUILT;
 }
 
 pub enum Seen {

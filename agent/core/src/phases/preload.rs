@@ -20,6 +20,7 @@ struct Imported(BTreeSet<String>);
 
 impl state::Record for Imported {
     const FILE: &str = "preloads.json";
+    const IF_DAMAGED: &str = state::IS_REBUILT;
 }
 
 #[derive(Clone)]

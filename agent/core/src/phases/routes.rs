@@ -3,7 +3,7 @@
 //! Every control-plane node does this, and all come to the same result. Only routes within the cluster's pod
 //! range that lead to a network interface are ours.
 
-use super::api::{self, Listed};
+use super::api::{Listed, NodeList};
 use super::marks;
 use crate::engine::{Next, Pace, Phase, PhaseId};
 use crate::finding::{Code, Finding};
@@ -19,9 +19,15 @@ const RECHECK: Duration = Duration::from_secs(60);
 
 type Owners = BTreeMap<IpNet, InstanceId>;
 
-#[derive(Default)]
 pub struct RoutesPhase {
+    nodes: NodeList,
     settled: Option<(Seen, Instant)>,
+}
+
+impl RoutesPhase {
+    pub fn new(nodes: &NodeList) -> Self {
+        Self { nodes: nodes.clone(), settled: None }
+    }
 }
 
 #[derive(Clone)]
@@ -115,8 +121,8 @@ impl Phase for RoutesPhase {
     type Out = ();
 
     async fn observe(&mut self, ports: &Ports, (node, admin): &Input) -> Result<Seen, Finding> {
-        let (region, owners) =
-            (&node.instance.region, owners(node, api::nodes(ports, admin, &node.instance.region).await?));
+        let region = &node.instance.region;
+        let owners = owners(node, self.nodes.get(ports, admin, region).await?);
         if let Some((seen, _)) =
             self.settled.as_ref().filter(|(seen, at)| seen.owners == owners && at.elapsed() < RECHECK)
         {
@@ -149,7 +155,7 @@ impl Phase for RoutesPhase {
             )
         });
         match (seen.changes(node), foreign) {
-            (changes, _) if !changes.is_empty() => Next::Do(changes),
+            (changes, _) if !changes.is_empty() => Next::in_any_order(changes),
             (_, Some(finding)) => Next::Refuse(finding),
             (_, None) => {
                 let tables = crate::text::list(seen.tables.iter().map(|table| &table.id));

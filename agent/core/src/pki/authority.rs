@@ -198,11 +198,12 @@ impl Authority {
 }
 
 impl Standing {
-    pub fn of(verified: Option<&Certificate>, now: SystemTime) -> Self {
+    /// A certificate is due `head_start` before two thirds of its life have passed.
+    pub fn of(verified: Option<&Certificate>, now: SystemTime, head_start: Duration) -> Self {
         let times =
             |it: &Certificate| now.duration_since(it.not_before).ok().zip(it.not_after.duration_since(now).ok());
         match verified.and_then(times) {
-            Some((age, left)) if age > 2 * left => Self::Due,
+            Some((age, left)) if age + head_start > (age + left) * 2 / 3 => Self::Due,
             Some(_) => Self::Good,
             None => Self::Unusable,
         }
@@ -242,7 +243,7 @@ mod tests {
 
     impl Authority {
         fn judge(&self, subject: &Subject, issued: &Issued, now: SystemTime) -> Standing {
-            Standing::of(self.verify(subject, issued).as_ref(), now)
+            Standing::of(self.verify(subject, issued).as_ref(), now, Duration::ZERO)
         }
     }
 

@@ -15,6 +15,9 @@ scenarios!(
     snapshot_is_damaged,
     restore_is_cut_short,
     restores_that_are_refused,
+    a_slow_snapshot_does_not_hold_up_the_node,
+    one_failing_snapshot_does_not_starve_the_other,
+    the_other_members_notice_that_the_leader_saves_nothing,
 );
 
 async fn list(world: &World) -> Vec<Backup> {
@@ -170,4 +173,43 @@ async fn restores_that_are_refused(world: World) {
     world.cloud(|cloud| ['a', 'b'].map(|member| cloud.renew_volume("main", member)));
     assert!(refusal(&["backups/main/typo.db".into()]).await.contains("typo.db does not exist"));
     assert!(refusal(&["pki/private/ca.pem".into()]).await.contains("not in the backups/ folder"));
+}
+
+async fn a_slow_snapshot_does_not_hold_up_the_node(world: World) {
+    world.manage(&example::with_one_member()).await;
+    let mut node = world.member('a');
+    node.converges().await;
+    let stall = Effect::Stall { after_effect: false, time: secs(900) };
+    world.cloud(|cloud| _ = cloud.faults.inject("etcd:Snapshot", stall));
+    world.with(|state| state.clock_step += secs(3600));
+    node.restart_agent();
+    let status = node.until(secs(10), "readiness", |status| status.ready).await;
+    assert!(status.phases.iter().any(|phase| phase.detail.starts_with("under way: save a snapshot")));
+}
+
+async fn one_failing_snapshot_does_not_starve_the_other(world: World) {
+    world.manage(&example::with_one_member()).await;
+    world.cloud(|cloud| _ = cloud.faults.refuse("etcd:Snapshot", 500, "", "too large").on(":2379"));
+    let node = world.member('a');
+    node.comes_to_name(Code::BackupFails, &["too large"]).await;
+    sleep(secs(120)).await;
+    let (ports, store) = world.operator();
+    assert_eq!(backups::list(&ports, &store, "events").await.unwrap().len(), 1);
+    heals(&world, &node).await;
+}
+
+async fn the_other_members_notice_that_the_leader_saves_nothing(world: World) {
+    let mut nodes = three_members(&world).await;
+    sleep(secs(60)).await;
+    let saver = world.cloud(|cloud| cloud.faults.calls.iter().rfind(|call| call.action == "etcd:Snapshot").cloned());
+    let leader = nodes.iter().position(|node| node.id == saver.as_ref().unwrap().caller).unwrap();
+    nodes.swap(0, leader);
+    let [leader, follower, _] = &mut nodes;
+    leader.kill_agent();
+    sleep(secs(3600)).await;
+    assert_eq!(follower.status().findings, []);
+    sleep(secs(4200)).await;
+    follower.names(Code::BackupOverdue, &["main"]).await;
+    leader.restart_agent();
+    follower.converges().await;
 }

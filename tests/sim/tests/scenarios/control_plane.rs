@@ -21,6 +21,9 @@ scenarios!(
     route_table_has_no_tag,
     route_table_is_full,
     node_claims_anothers_range,
+    nodes_that_started_together_renew_on_different_days,
+    cluster_info_is_deleted_during_the_install,
+    a_large_cluster_is_listed_seldom,
 );
 
 async fn one_node(world: &World, config: &str) -> Instance {
@@ -260,4 +263,41 @@ async fn node_claims_anothers_range(world: World) {
         sleep(secs(30)).await;
         assert_eq!(world.cloud(|cloud| cloud.vpc.routes.clone()), routes, "{range}");
     }
+}
+
+async fn nodes_that_started_together_renew_on_different_days(world: World) {
+    let nodes = three_control_planes(&world).await;
+    let renewed = || nodes.iter().filter(|node| node.machine(|it| it.pod_starts["kube-scheduler"] > 1)).count();
+    world.with(|state| state.clock_step += secs(205 * 86_400));
+    let mut counts = Vec::new();
+    for _ in 0..40 {
+        world.with(|state| state.clock_step += secs(86_400));
+        sleep(secs(60)).await;
+        counts.push(renewed());
+    }
+    counts.dedup();
+    assert!(matches!(counts[..], [0, _, .., 3]), "{counts:?}");
+}
+
+async fn cluster_info_is_deleted_during_the_install(world: World) {
+    const CLUSTER_INFO: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
+    world.manage(&example::with_one_member()).await;
+    let stall = Effect::Stall { after_effect: false, time: secs(5) };
+    world.cloud(|cloud| _ = cloud.faults.inject("api:Change", stall).on(CLUSTER_INFO).once());
+    let node = world.member('a');
+    let delete = || world.with(|state| state.cluster.objects.remove(CLUSTER_INFO));
+    node.until(secs(300), "cluster-info", |_| delete().is_some()).await;
+    node.converges().await;
+    assert!(delete().is_some_and(|info| info["data"]["kubeconfig"].as_str().unwrap().contains("api.internal")));
+}
+
+async fn a_large_cluster_is_listed_seldom(world: World) {
+    let _node = one_node(&world, &example::with_one_member()).await;
+    let ready = agent_sim::cluster::KubeNode { ready: true, ..Default::default() };
+    world.with(|state| state.cluster.nodes.extend((0..3000).map(|number| (format!("n{number}"), ready.clone()))));
+    world.cloud(|cloud| cloud.faults.calls.clear());
+    sleep(secs(600)).await;
+    let is_first_page = |call: &&agent_sim::faults::Call| call.target.ends_with("continue=");
+    let lists = world.cloud(|cloud| cloud.faults.calls.iter().filter(is_first_page).count());
+    assert!((5..=12).contains(&lists), "{lists}");
 }

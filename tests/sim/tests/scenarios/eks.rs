@@ -19,6 +19,8 @@ scenarios![
     the_subnet_is_full,
     the_sandbox_image_cannot_be_pulled,
     each_local_disk_is_mounted,
+    going_back_restores_all_that_the_config_is_rendered_from,
+    a_damaged_local_disk_is_left_to_whoever_repairs_it,
 ];
 
 const ARGUMENTS: &str = "/etc/eks/kubelet/environment";
@@ -210,5 +212,38 @@ async fn each_local_disk_is_mounted(world: World) {
         let paths = node.machine(|machine| Vec::from_iter(machine.mounts.iter().map(|mount| mount.path.clone())));
         assert_eq!(paths, ["/mnt/k8s-disks/1", "/mnt/k8s-disks/2"]);
         node.reboot();
+    }
+}
+
+async fn going_back_restores_all_that_the_config_is_rendered_from(world: World) {
+    let node = world.eks_worker_by_cluster_toml(&eks::cluster_toml(""));
+    node.converges().await;
+    let gathered = || {
+        let saved = node.machine(|machine| machine.text("/var/lib/bootstrap-agent/config.json")).unwrap();
+        serde_json::from_str::<Value>(&saved).unwrap()["record"]["gathered"].take()
+    };
+    let before = gathered();
+    let bad = eks::cluster_toml(example::BAD_FLAG).replace("1.34.3", "1.34.4");
+    world.cloud(|cloud| cloud.store("cluster.toml", bad));
+    assert!(node.apply().await.unwrap());
+    sleep(secs(30)).await;
+    assert_ne!(gathered(), before);
+    node.until(secs(600), "the way back", |status| status.config.as_ref().unwrap().rolled_back.is_some()).await;
+    assert_eq!(gathered(), before);
+}
+
+async fn a_damaged_local_disk_is_left_to_whoever_repairs_it(world: World) {
+    for strategy in ["Mount", "RAID0"] {
+        let mut node = world.eks_worker(node_config(&format!("instance: {{localStorage: {{strategy: {strategy}}}}}")));
+        node.give_instance_store(1);
+        node.converges().await;
+        let disk = node.machine(|machine| machine.instance_store[0].clone());
+        world.with(|state| state.platter(&disk).damaged = true);
+        world.cloud(|cloud| cloud.faults.calls.clear());
+        node.reboot();
+        node.names(Code::FilesystemDamaged, &["needs repair"]).await;
+        sleep(secs(300)).await;
+        assert_eq!(world.cloud(|cloud| cloud.faults.count("disks:Check")), 1, "{strategy}");
+        node.terminate();
     }
 }

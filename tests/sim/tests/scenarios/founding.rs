@@ -24,6 +24,8 @@ scenarios!(
     keys_are_damaged,
     reboot_without_aws,
     etcd_cluster_is_added_later,
+    etcd_starts_in_the_middle_of_a_look,
+    a_change_that_fails_holds_up_no_other_etcd_cluster,
 );
 
 #[test]
@@ -287,4 +289,32 @@ async fn etcd_cluster_is_added_later(world: World) {
     let authority = |path: &str| new.machine(|machine| machine.text(&format!("{}/{path}/ca.crt", paths::PKI)).unwrap());
     assert_ne!(authority("etcd"), authority("etcd-cilium"));
     assert_eq!(world.with(|state| state.etcd.clusters.values().map(|it| it.port).max()), Some(2382));
+}
+
+/// Until its start is recorded, the member would still be allowed to start empty.
+async fn etcd_starts_in_the_middle_of_a_look(world: World) {
+    world.manage(&etcd_only().replace(r#", "b", "c"]"#, "]")).await;
+    let node = world.launch("etcd", 'a');
+    node.machine(|machine| machine.broken_pods.insert("etcd-main".into(), "not yet".into()));
+    node.comes_to_name(Code::StaticPodFailing, &["not yet"]).await;
+
+    // A look lists etcd's log, reads the roster, and then asks etcd how it is.
+    let stall = Effect::Stall { after_effect: true, time: secs(320) };
+    world.cloud(|cloud| _ = cloud.faults.inject("s3:GetObject", stall).on("etcd/main.json"));
+    sleep(secs(10)).await;
+    node.machine(|machine| machine.broken_pods.clear());
+    let is_ready = |phase: &agent_core::status::PhaseStatus| phase.name == "etcd" && phase.state.is_done();
+    node.until(secs(600), "a ready etcd", |status| status.phases.iter().any(is_ready)).await;
+    let roster = world.cloud(|cloud| cloud.stored("etcd/main.json")).unwrap();
+    let roster: serde_json::Value = serde_json::from_slice(roster.as_ref()).unwrap();
+    assert_eq!(roster["members"]["a"]["started"], true);
+}
+
+async fn a_change_that_fails_holds_up_no_other_etcd_cluster(world: World) {
+    world.manage(&example::with_one_member()).await;
+    world.cloud(|cloud| _ = cloud.faults.refuse("files:Write", 5, "", "Input/output error").on("etcd-main.yaml"));
+    let node = world.member('a');
+    sleep(secs(180)).await;
+    assert!(node.machine(|machine| machine.pod_starts.contains_key("etcd-events")));
+    heals(&world, &node).await;
 }

@@ -29,6 +29,8 @@ scenarios![
     a_volume_that_etcd_manager_would_not_take_is_left,
     leaving_needs_no_detach,
     a_device_name_does_not_lead_to_etcds_data,
+    certificates_are_renewed_during_a_pause,
+    damaged_certificates_from_the_controller_get_their_own_advice,
 ];
 
 fn controller<T>(world: &World, change: impl FnOnce(&mut agent_sim::kops::Controller) -> T) -> T {
@@ -408,4 +410,24 @@ fn other_tools_nodes_converge_after_random_faults() {
             assert!(world.cloud(|cloud| !cloud.faults.calls.iter().any(|it| it.is_change())));
         });
     }
+}
+
+async fn certificates_are_renewed_during_a_pause(world: World) {
+    world.kops();
+    let node = world.kops_control_plane('a');
+    node.converges().await;
+    let before = node.machine(|machine| machine.text(KUBECONFIG));
+    node.pause(None).await.unwrap();
+    world.with(|state| state.clock_step += secs(350 * 86_400));
+    sleep(secs(120)).await;
+    assert_ne!(node.machine(|machine| machine.text(KUBECONFIG)), before);
+}
+
+async fn damaged_certificates_from_the_controller_get_their_own_advice(world: World) {
+    world.kops();
+    let node = world.kops_worker();
+    node.converges().await;
+    node.machine(|machine| machine.write("/var/lib/bootstrap-agent/enrolment.json", "{"));
+    let finding = node.names(Code::StateUnreadable, &["enrolment.json"]).await;
+    assert!(finding.fix.contains("systemctl stop kubelet") && !finding.fix.contains("from AWS"), "{}", finding.fix);
 }

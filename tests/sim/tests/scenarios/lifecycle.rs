@@ -23,6 +23,7 @@ scenarios!(
     volume_arrives_while_leaving,
     spot_notice,
     only_a_power_off_is_leaving,
+    the_runtime_does_not_answer_on_the_way_to_the_pool,
 );
 
 fn held_by(world: &World, node: &Instance) -> usize {
@@ -321,4 +322,16 @@ async fn only_a_power_off_is_leaving(world: World) {
         node.machine(|machine| machine.shutdown_job = job);
         assert_eq!(is_powering_off(&node.ports()).await, Ok(leaves));
     }
+}
+
+async fn the_runtime_does_not_answer_on_the_way_to_the_pool(world: World) {
+    hooked(&world);
+    let node = launch(&world, "nodes", 'a', "InService");
+    node.converges().await;
+    world.cloud(|cloud| _ = cloud.faults.refuse("runtime:ListPods", 1, "", "deadline exceeded"));
+    node.scale("Warmed:Running", Some("leave"));
+    sleep(secs(60)).await;
+    assert_ne!(node.scaling_state(), "Warmed:Running", "its pods may still be running");
+    world.cloud(|cloud| cloud.faults.clear());
+    node.reaches("Warmed:Running", secs(60)).await;
 }

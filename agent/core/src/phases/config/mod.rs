@@ -50,8 +50,18 @@ pub struct Kept {
 #[derive(Clone, Serialize, Deserialize)]
 struct Trial {
     last_good: String,
+    /// The first release did not save these.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    last_good_inputs: Option<Inputs>,
     began: SystemTime,
     ends: SystemTime,
+}
+
+/// What a node is rendered from beside the config's text.
+#[derive(Clone, Serialize, Deserialize)]
+struct Inputs {
+    network: gathered::Limits,
+    gathered: Option<Gathered>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -62,6 +72,7 @@ struct RolledBack {
 
 impl state::Record for Kept {
     const FILE: &str = "config.json";
+    const IF_DAMAGED: &str = "Delete the file. The node then takes the present config, with any change that was pending. A kOps worker gets that only while its Node is not Ready: drain it, and run `systemctl stop kubelet`.";
 }
 
 impl Kept {
@@ -112,16 +123,29 @@ impl Kept {
 
     /// With `new` on trial. A trial that is under way is abandoned, and its config is never the one to go back to.
     pub fn trying(&self, new: &Self, began: SystemTime, ends: SystemTime) -> Self {
-        let last_good = self.trial.as_ref().map_or(&self.text, |trial| &trial.last_good).clone();
-        let (text, network, gathered) = (new.text.clone(), new.network.clone(), new.gathered.clone());
+        let last_good = self.last_good();
+        let inputs = Inputs { network: last_good.network, gathered: last_good.gathered };
         Self {
-            text,
-            network,
-            gathered,
-            trial: Some(Trial { last_good, began, ends }),
+            text: new.text.clone(),
+            network: new.network.clone(),
+            gathered: new.gathered.clone(),
+            trial: Some(Trial { last_good: last_good.text, last_good_inputs: Some(inputs), began, ends }),
             rolled_back: None,
             ..self.clone()
         }
+    }
+
+    /// As it was before any trial.
+    fn last_good(&self) -> Self {
+        let mut kept = self.clone();
+        if let Some(trial) = kept.trial.take() {
+            kept.text = trial.last_good;
+            if let Some(inputs) = trial.last_good_inputs {
+                kept.network = inputs.network;
+                kept.gathered = inputs.gathered;
+            }
+        }
+        kept
     }
 
     fn summary(&self) -> String {
@@ -200,7 +224,8 @@ impl Phase for ConfigPhase {
             // Falling back to the store would let an upgrade of the agent roll out a pending config.
             Some((Err(finding), Kept { converged: true, .. })) => {
                 let summary = format!("this agent cannot use the config in {}/config.json", crate::paths::STATE);
-                return Err(Finding::new(Code::StateUnreadable, summary).with("error", finding));
+                let fix = format!("Install the agent that saved it. Or else: {}", <Kept as state::Record>::IF_DAMAGED);
+                return Err(Finding::new(Code::StateUnreadable, summary).with("error", finding).fixed_by(fix));
             }
             Some((Err(_), _)) | None => None,
         };
@@ -233,14 +258,14 @@ impl Phase for ConfigPhase {
             (None, Some(kept), _) => kept,
             (None, None, Some(Ok((new, _)))) => return Next::act(Act::Take(new.clone())),
             (None, None, Some(Err(finding))) => return Next::Wait(finding.clone()),
-            (None, None, None) => return Next::Do(Vec::new()),
+            (None, None, None) => return Next::LookAgain,
         };
         let held = || Kept { converged: true, trial: None, ..kept.clone() };
         match (kept.trial.as_ref().zip(seen.verdict.as_ref()), &seen.offered) {
             (Some((_, Ok(()))), _) => Next::act(Act::Hold(held())),
-            (Some((trial, Err(why))), _) => {
+            (Some((_, Err(why))), _) => {
                 let rolled_back = Some(RolledBack { sha256: text::sha256_hex(&kept.text), why: why.clone() });
-                Next::act(Act::RollBack(Kept { text: trial.last_good.clone(), rolled_back, ..held() }))
+                Next::act(Act::RollBack(Kept { converged: true, rolled_back, ..kept.last_good() }))
             }
             (None, _) if !kept.converged && seen.node_is_ready => Next::act(Act::Hold(held())),
             (None, Some(Ok((new, _)))) if !kept.converged && new.differs_from(kept) => {

@@ -221,7 +221,7 @@ impl Reader {
         // Keys that go missing do not make a cluster someone else's.
         let was_managed = config.is_managed().is_none() && old.is_some_and(|old| old.managed);
         let managed = matters && (was_managed || is_managed(ports, &store, config).await?);
-        // They are kept even when no longer asked for, since going back to the last good config may need them.
+        // They are kept even when no longer asked for, so that a saved config does not differ by them alone.
         let (mut limits, mut gathered) = old.map(|old| (old.network.clone(), old.gathered.clone())).unwrap_or_default();
         if config.eks.is_some() {
             // Only a node that is named by its id has never looked up its private name.

@@ -55,6 +55,7 @@ struct Kept<const API: bool> {
 
 impl<const API: bool> state::Record for Kept<API> {
     const FILE: &str = if API { "api-dns.json" } else { "dns.json" };
+    const IF_DAMAGED: &str = state::IS_REBUILT;
 }
 
 pub const OWN_NAMES: bool = false;

@@ -97,7 +97,8 @@ fn start_empty(own: &Own, entry: &Member, sight: &Sight) -> Next {
         (None, None) => IfEmpty::Found(founders),
     };
     match files(seat, sight, &if_empty) {
-        acts if acts.is_empty() => sight.trouble.clone().map_or(Next::Do(acts), Next::Wait),
+        // A member that is healthy and had no log has started between those two looks.
+        acts if acts.is_empty() => sight.trouble.clone().map_or(Next::LookAgain, Next::Wait),
         acts => Next::Do(acts),
     }
 }

@@ -72,7 +72,7 @@ pub async fn at_own(ports: &Ports, input: &EtcdInput, own: &Own, phase: &mut Etc
         },
         entry,
         issue: match wanted {
-            Some(wanted) => wanted.read(ports, &mut phase.verified).await?.err(),
+            Some(wanted) => wanted.read(ports, &node.instance.id, &mut phase.verified).await?.err(),
             None => None,
         },
         config: ports.files.read(&seat.config(&IfEmpty::Exit).path).await?,

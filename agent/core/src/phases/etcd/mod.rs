@@ -238,16 +238,18 @@ impl Phase for EtcdPhase {
         for (own, sight) in input.own.iter().zip(&seen.own) {
             match decide::next(own, sight) {
                 Next::Ready((), _) => {}
-                Next::Do(more) => acts.extend(more),
+                Next::Do(more) => acts.push(more),
+                Next::DoEach(lists) => acts.extend(lists),
+                Next::LookAgain => stopped = stopped.or(Some(Next::LookAgain)),
                 Next::Wait(finding) => stopped = stopped.or(Some(Next::Wait(finding))),
-                Next::Refuse(finding) if matches!(stopped, None | Some(Next::Wait(_))) => {
+                Next::Refuse(finding) if !matches!(stopped, Some(Next::Refuse(_))) => {
                     stopped = Some(Next::Refuse(finding))
                 }
                 Next::Refuse(_) => {}
             }
         }
         if !acts.is_empty() {
-            return Next::Do(acts);
+            return Next::DoEach(acts);
         }
         let serving = input.serving();
         let detail = format!("quorum in {}", text::list(serving.urls.keys()));

@@ -44,6 +44,7 @@ pub struct Claimed {
 
 impl state::Record for Claim {
     const FILE: &str = "slot.json";
+    const IF_DAMAGED: &str = state::IS_REBUILT;
 }
 
 impl Claim {

@@ -7,28 +7,25 @@ mod target;
 pub use target::Target;
 
 use super::device::{self, Found};
+use super::filesystem::Checker;
 use super::slot::{self, Claimed};
 use crate::engine::{Next, Pace, Phase, PhaseId};
 use crate::fault::Fault;
 use crate::finding::{Code, Finding};
 use crate::names::{Label, VolumeId};
 use crate::node::{Node, VolumeSpec};
-use crate::ports::{Checked, Disk, Filesystem, Format, Mount, Ports, Probe, Volume};
+use crate::ports::{Disk, Filesystem, Format, Mount, Ports, Probe, Volume};
 use crate::{state, text};
 use contents::{History, Verdict};
 use serde::{Deserialize, Serialize};
-use std::{collections::BTreeSet, fmt, sync::Arc, time::Duration};
-use tokio::time::Instant;
-
-/// A check writes to the disk, and whoever repairs a damaged one should have it to themselves.
-const RECHECK_DAMAGE: Duration = Duration::from_secs(600);
+use std::{collections::BTreeSet, fmt, sync::Arc};
 
 pub const ETCD: bool = true;
 pub const DATA: bool = false;
 
 #[derive(Default)]
 pub struct VolumesPhase<const OF_ETCD: bool> {
-    damage: Option<(VolumeId, Finding, Instant)>,
+    checker: Checker,
 }
 
 /// The volumes that this instance knows to be marked used. For them no AWS call is needed.
@@ -39,6 +36,7 @@ struct KnownUsed {
 
 impl state::Record for KnownUsed {
     const FILE: &str = "volumes.json";
+    const IF_DAMAGED: &str = state::IS_REBUILT;
 }
 
 pub struct Seen {
@@ -297,16 +295,7 @@ impl<const OF_ETCD: bool> Phase for VolumesPhase<OF_ETCD> {
                 state::save(ports, &node.instance.id, &known).await
             }
             Act::Mount { volume, disk, filesystem, path } => {
-                self.damage.take_if(|(damaged, _, since)| damaged != volume || since.elapsed() > RECHECK_DAMAGE);
-                if let Some((_, finding, _)) = &self.damage {
-                    return Err(finding.clone());
-                }
-                if let Checked::Damaged(words) = ports.disks.check(disk, *filesystem).await? {
-                    let summary = format!("the filesystem on {volume} ({disk}) needs repair");
-                    let finding = Finding::new(Code::FilesystemDamaged, summary).with("checker", words);
-                    self.damage = Some((volume.clone(), finding.clone(), Instant::now()));
-                    return Err(finding);
-                }
+                self.checker.require_sound(ports, disk, *filesystem, &format!("{volume} ({disk})")).await?;
                 Ok(ports.disks.mount(disk, *filesystem, path).await?)
             }
             Act::Unmount(path) => slot::unmount(ports, node, path).await,
