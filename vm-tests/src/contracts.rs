@@ -2,10 +2,8 @@
 
 use crate::guest::Guest;
 use crate::lab::{GATEWAY, Lab};
-use agent_core::paths;
-use agent_core::pki::Secret;
-use agent_core::ports::{ApiAccess, Credential};
 use agent_host::{Imds, LinuxDisks, LinuxFiles, LinuxHost, LinuxNetwork, SystemBus};
+use agent_ports::{ApiAccess, Credential, Secret, paths};
 use agent_sim::{contracts, example};
 use anyhow::{Result, anyhow, ensure};
 use tokio::signal::unix::{SignalKind, signal};

@@ -2,7 +2,7 @@
 
 use crate::lab::Lab;
 use crate::process::{Run, command, eventually};
-use agent_core::pki::{Authority, Subject, Usage};
+use agent_model::pki::{Authority, Subject, Usage};
 use anyhow::{Context, Result, anyhow, ensure};
 use base64::prelude::*;
 use serde_json::{Value, json};
@@ -18,7 +18,7 @@ pub struct Etcd {
 
 impl Etcd {
     pub fn new(lab: &Lab) -> Result<Self> {
-        let pem = lab.cloud.lock().stored(&agent_core::etcd::authority_key("main")).context("etcd has no CA")?;
+        let pem = lab.cloud.lock().stored(&agent_model::etcd_names::authority_key("main")).context("etcd has no CA")?;
         let authority = Authority::parse(pem.as_bytes()).map_err(|why| anyhow!(why))?;
         let issued = authority.issue(&Subject::new("lab", None, Usage::Client), None, SystemTime::now());
         std::fs::write(lab.place.path("etcd-client.pem"), issued.map_err(|why| anyhow!(why))?.identity().expose())?;

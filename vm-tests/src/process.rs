@@ -93,5 +93,5 @@ pub fn as_root(program: &str, words: &str) -> Command {
 }
 
 pub fn progress(message: impl std::fmt::Display) {
-    anstream::println!("{style}==>{style:#} {message}", style = agent_core::view::GOOD);
+    anstream::println!("{style}==>{style:#} {message}", style = agent_core::report::view::GOOD);
 }

@@ -1,6 +1,6 @@
 //! Serving HTTPS, and passing a port on to another.
 
-use agent_core::pki::Issued;
+use agent_model::pki::Issued;
 use anyhow::Result;
 use axum::Router;
 use std::net::SocketAddr;

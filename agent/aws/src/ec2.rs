@@ -1,9 +1,9 @@
 //! Volumes, instances and routes.
 
 use crate::Aws;
-use agent_core::fault::{Fault, Kind};
-use agent_core::names::{InstanceId, VolumeId};
-use agent_core::ports::{Attachment, Ec2, NetworkLimits, OtherInstance, Outcome, Route, RouteTable, Volume, arn};
+use agent_ports::fault::{Fault, Kind};
+use agent_ports::names::{InstanceId, VolumeId};
+use agent_ports::{Attachment, Ec2, NetworkLimits, OtherInstance, Outcome, Route, RouteTable, Volume, arn};
 use async_trait::async_trait;
 use aws_sdk_ec2::types::{self, AttributeBooleanValue, Filter, InstanceAttributeName, Tag};
 use ipnet::IpNet;

@@ -1,8 +1,8 @@
 //! From the SDK's errors to core's faults.
 
 use crate::lock;
-use agent_core::fault::{Fault, Kind, Step, chain};
-use agent_core::ports::Outcome;
+use agent_ports::Outcome;
+use agent_ports::fault::{Fault, Kind, Step, chain};
 use aws_smithy_runtime_api::box_error::BoxError;
 use aws_smithy_runtime_api::client::interceptors::Intercept;
 use aws_smithy_runtime_api::client::interceptors::context::BeforeTransmitInterceptorContextRef;

@@ -10,8 +10,8 @@ mod s3;
 mod scaling;
 mod sts;
 
-use agent_core::fault::Fault;
-use agent_core::ports::Outcome;
+use agent_ports::Outcome;
+use agent_ports::fault::Fault;
 use aws_config::default_provider::credentials::DefaultCredentialsChain;
 use aws_config::environment::EnvironmentVariableRegionProvider;
 use aws_config::imds::{self, client::EndpointMode};
@@ -168,8 +168,7 @@ impl Aws {
 /// kOps' variables for a state store that is not on S3 itself. EC2 and STS keep the instance's role.
 fn with_store_of_kops(s3: aws_sdk_s3::config::Builder) -> aws_sdk_s3::config::Builder {
     let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
-    let [Some(endpoint), region, Some(access_key), Some(secret_key)] = agent_core::kops::S3_VARIABLES.map(variable)
-    else {
+    let [Some(endpoint), region, Some(access_key), Some(secret_key)] = agent_ports::S3_VARIABLES.map(variable) else {
         return s3;
     };
     let keys = aws_credential_types::Credentials::new(access_key, secret_key, None, None, "kOps");

@@ -1,9 +1,9 @@
 //! Hosted zones and their records.
 
 use crate::Aws;
-use agent_core::fault::{Fault, Kind};
-use agent_core::names::{DnsName, ZoneId};
-use agent_core::ports::{Change, Outcome, RecordSet, Route53, Zone, arn};
+use agent_ports::fault::{Fault, Kind};
+use agent_ports::names::{DnsName, ZoneId};
+use agent_ports::{Change, Outcome, RecordSet, Route53, Zone, arn};
 use async_trait::async_trait;
 use aws_sdk_route53::error::BuildError;
 use aws_sdk_route53::types::{self, ChangeAction, ChangeBatch, ChangeStatus, ResourceRecord, ResourceRecordSet};

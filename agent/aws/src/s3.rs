@@ -2,8 +2,8 @@
 
 use crate::fault::{AwsError, SdkError};
 use crate::{Aws, CALL_DEADLINE, lock};
-use agent_core::fault::{Fault, Kind, Step, chain};
-use agent_core::ports::{Bucket, Condition, Object, Outcome, S3, arn};
+use agent_ports::fault::{Fault, Kind, Step, chain};
+use agent_ports::{Bucket, Condition, Object, Outcome, S3, arn};
 use async_trait::async_trait;
 use aws_config::timeout::TimeoutConfig;
 use aws_sdk_s3::operation::get_object::GetObjectOutput;

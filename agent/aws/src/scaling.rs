@@ -1,8 +1,8 @@
 //! Lifecycle hooks.
 
 use crate::Aws;
-use agent_core::names::InstanceId;
-use agent_core::ports::{AutoScaling, Hook, Outcome, Scaled, arn};
+use agent_ports::names::InstanceId;
+use agent_ports::{AutoScaling, Hook, Outcome, Scaled, arn};
 use async_trait::async_trait;
 
 /// Auto Scaling has no code of its own for an action that is not pending.

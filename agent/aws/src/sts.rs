@@ -1,9 +1,8 @@
 //! Signing calls of `GetCallerIdentity`. None is sent from here.
 
 use crate::Aws;
-use agent_core::fault::{Fault, Kind, chain};
-use agent_core::pki::Secret;
-use agent_core::ports::{CALLER_IDENTITY, Outcome, Sts, sts_host};
+use agent_ports::fault::{Fault, Kind, chain};
+use agent_ports::{CALLER_IDENTITY, Outcome, Secret, Sts, sts_host};
 use async_trait::async_trait;
 use aws_credential_types::provider::ProvideCredentials;
 use aws_sigv4::http_request::{

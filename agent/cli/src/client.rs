@@ -1,6 +1,6 @@
 //! Asking the daemon.
 
-use agent_core::status::Status;
+use agent_model::status::Status;
 use anyhow::{Context, anyhow};
 use reqwest::{Method, Response};
 use serde_json::Value;

@@ -6,7 +6,7 @@ mod daemon;
 mod output;
 mod wiring;
 
-use agent_core::paths;
+use agent_ports::paths;
 use clap::{Args, Parser, Subcommand};
 use commands::*;
 use output::Exit;

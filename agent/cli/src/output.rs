@@ -1,9 +1,9 @@
 //! Exit codes, and reading and printing that every command shares.
 
 use crate::Options;
-use agent_core::config::Problem;
-use agent_core::text::printable;
-use agent_core::view::{BAD, CAUTION};
+use agent_core::report::view::{BAD, CAUTION};
+use agent_model::problem::Problem;
+use agent_model::text::printable;
 use anstream::{eprintln, println};
 use anyhow::Context;
 use std::io::{IsTerminal, Read};

@@ -1,9 +1,8 @@
 //! The real world behind the ports.
 
 use agent_aws::{Aws, Reach};
-use agent_core::paths;
-use agent_core::ports::Ports;
 use agent_host::{Imds, LinuxDisks, LinuxDownloads, LinuxFiles, LinuxHost, LinuxNetwork, SystemBus, is_ipv6_only};
+use agent_ports::{Ports, paths};
 use std::sync::Arc;
 use tokio::signal::unix::{SignalKind, signal};
 

@@ -1,50 +1,22 @@
-//! Every decision that the agent makes, with no I/O of its own.
+//! The whole agent, with no I/O of its own: the daemon's [`Agent`], the operator's commands and the doctor.
 //!
-//! [`config`], [`kops`] and [`eks`] turn what users write into a [`node::Node`], the description of one machine.
-//! [`phases`] compare that description with what the [`ports`] report, and the [`engine`] repeats them.
-//! Nothing here starts a thread, reads the wall clock or iterates in hash order, so that a
-//! simulation replays exactly from its seed.
+//! Start reading at `graph.rs`, which is the whole boot. Nothing here or in the crates below reads the wall clock or
+//! iterates in hash order, so a simulation replays exactly from its seed.
 
 pub mod admin;
-pub mod boot;
-pub mod bundle;
-pub mod config;
-mod deadline;
+mod agent;
 pub mod doctor;
-pub mod eks;
-pub mod engine;
-pub mod enrol;
-pub mod etcd;
-pub mod fault;
-mod fields;
-pub mod finding;
-pub mod fleet;
-pub mod import;
-pub mod join_token;
-pub mod kops;
-pub mod kubeconfig;
-pub mod lifecycle;
-pub mod machine_facts;
-pub mod metrics;
-pub mod names;
-pub mod node;
-mod originals;
-pub mod paths;
-pub mod pause;
-pub mod phases;
-pub mod pki;
-pub mod policy;
-pub mod ports;
-pub mod redact;
-pub mod render;
+mod graph;
+pub mod offline;
 pub mod report;
-pub mod state;
-pub mod status;
-pub mod store;
-pub mod superblock;
-pub mod text;
-pub mod timings;
-mod undo;
-pub mod versions;
-pub mod view;
-pub mod yaml;
+mod startup;
+
+#[cfg(test)]
+#[path = "../../../tests/stored/fixtures.rs"]
+mod stored_fixtures;
+#[cfg(test)]
+use agent_clients::state::Record;
+
+pub use agent::Agent;
+pub use startup::config::is_managed;
+pub use startup::handle::Handle;

@@ -1,6 +1,6 @@
 //! Running the host's programs: never through a shell, and never with the agent's environment.
 
-use agent_core::paths::PROGRAMS as PATH;
+use agent_ports::paths::PROGRAMS as PATH;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};

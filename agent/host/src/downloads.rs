@@ -2,8 +2,8 @@
 
 use crate::network::http;
 use crate::{blocking, files};
-use agent_core::fault::{Fault, Kind, chain};
-use agent_core::ports::{Downloads, Entry, Outcome};
+use agent_ports::fault::{Fault, Kind, chain};
+use agent_ports::{Downloads, Entry, Outcome};
 use async_trait::async_trait;
 use flate2::read::MultiGzDecoder;
 use sha2::{Digest, Sha256};

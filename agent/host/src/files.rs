@@ -1,7 +1,7 @@
 //! Files, written so that a power cut leaves either the old content or the new.
 
 use crate::{blocking, if_exists, names_in};
-use agent_core::ports::{Content, Files, Outcome, SCRATCH_PREFIX};
+use agent_ports::{Content, Files, Outcome, SCRATCH_PREFIX};
 use async_trait::async_trait;
 use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};

@@ -2,10 +2,9 @@
 
 use crate::network::cri;
 use crate::{blocking, command, if_exists, packages, programs};
-use agent_core::fault::Fault;
-use agent_core::paths::CONTAINERD_SOCKET;
-use agent_core::pki::Secret;
-use agent_core::ports::{Host, Outcome, PackageManager, Resources};
+use agent_ports::fault::Fault;
+use agent_ports::paths::CONTAINERD_SOCKET;
+use agent_ports::{Host, Outcome, PackageManager, Resources, Secret};
 use async_trait::async_trait;
 use ipnet::IpNet;
 use std::collections::BTreeMap;

@@ -21,8 +21,8 @@ pub use metadata::Imds;
 pub use network::{LinuxNetwork, is_ipv6_only};
 pub use systemd::SystemBus;
 
-use agent_core::fault::Fault;
-use agent_core::ports::Outcome;
+use agent_ports::Outcome;
+use agent_ports::fault::Fault;
 use std::io;
 
 /// Runs blocking work off the engine's thread. The work goes on even if its caller stops waiting.

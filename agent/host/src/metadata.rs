@@ -1,8 +1,8 @@
 //! IMDSv2. The SDK's client will not do: it returns only UTF-8, and user data may be gzip.
 
 use crate::network::http;
-use agent_core::fault::{Fault, Kind};
-use agent_core::ports::{Metadata, Outcome, Reply};
+use agent_ports::fault::{Fault, Kind};
+use agent_ports::{Metadata, Outcome, Reply};
 use async_trait::async_trait;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use std::pin::pin;

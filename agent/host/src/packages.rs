@@ -1,7 +1,7 @@
 //! apt and dnf.
 
 use crate::command;
-use agent_core::ports::PackageManager;
+use agent_ports::PackageManager;
 use std::io;
 
 /// Without the version or the architecture that apt lets a name carry.

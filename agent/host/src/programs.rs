@@ -1,7 +1,7 @@
 //! kubeadm, ctr, iptables and kOps' channels.
 
 use crate::command;
-use agent_core::paths;
+use agent_ports::paths;
 use ipnet::IpNet;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
@@ -21,7 +21,7 @@ pub async fn apply_channel(program: &str, channel: &str, environment: &[(String,
     let mut channels = command::new(program)?;
     channels.args(["apply", "channel", channel, "--v=4", "--yes"]).env("HOME", "/root");
     // It reads the store in the same way as the agent.
-    let leads_to_store = |name: &str| name.starts_with("AWS_") || agent_core::kops::S3_VARIABLES.contains(&name);
+    let leads_to_store = |name: &str| name.starts_with("AWS_") || agent_ports::S3_VARIABLES.contains(&name);
     channels.envs(std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(leads_to_store)));
     channels.envs(environment.iter().cloned());
     command::stdout(command::output_within(channels, 300).await?).map(drop)

@@ -1,8 +1,8 @@
 //! systemd, over D-Bus.
 
 use crate::command;
-use agent_core::fault::Fault;
-use agent_core::ports::{INPUTS_VARIABLE, Job, Outcome, Process, Systemd, Unit, Verb};
+use agent_ports::fault::Fault;
+use agent_ports::{INPUTS_VARIABLE, Job, Outcome, Process, Systemd, Unit, Verb};
 use async_trait::async_trait;
 use futures_util::{StreamExt, try_join};
 use nix::time::{ClockId, clock_gettime};

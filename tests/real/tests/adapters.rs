@@ -1,9 +1,9 @@
 //! The adapters that ship, against moto and against servers that misbehave.
 
 use agent_aws::Aws;
-use agent_core::fault::{Kind, Step};
-use agent_core::ports::{Bucket, Condition, Ec2, Metadata, S3};
 use agent_host::{Imds, LinuxDownloads, LinuxFiles};
+use agent_ports::fault::{Kind, Step};
+use agent_ports::{Bucket, Condition, Ec2, Metadata, S3};
 use agent_real_tests::{Moto, serve};
 use agent_sim::contracts::{self, Ec2Fixture};
 use anyhow::{Error, Result};

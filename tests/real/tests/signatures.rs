@@ -1,7 +1,7 @@
 //! The agent's proofs of identity, beside those of AWS's own signer for Python, which comes with moto.
 
 use agent_aws::Aws;
-use agent_core::ports::Sts;
+use agent_ports::Sts;
 use anyhow::{Result, ensure};
 use reqwest::Url;
 use std::collections::BTreeMap;

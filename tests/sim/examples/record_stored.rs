@@ -1,7 +1,7 @@
 //! Records what this build stores, as the fixtures of a release. `tests/stored/README.md` says when to run it.
 #![allow(clippy::unwrap_used, reason = "a panic fails the recording")]
 
-use agent_core::paths;
+use agent_ports::paths;
 use agent_sim::kops::NODES;
 use agent_sim::{Instance, World, eks, example, secs, simulate};
 use std::fs;

@@ -2,7 +2,7 @@
 
 use crate::eks::{self, Mapping};
 use crate::example;
-use agent_core::ports::{Credential, Reply, Request};
+use agent_ports::{Credential, Reply, Request};
 use base64::prelude::*;
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
@@ -65,7 +65,7 @@ impl Default for Cluster {
 }
 
 fn merge_patch(object: &mut Value, patch: &Value) {
-    agent_core::render::merge(object, patch.clone());
+    agent_model::json::merge(object, patch.clone());
     object["data"].as_object_mut().into_iter().for_each(|data| data.retain(|_, value| !value.is_null()));
 }
 
@@ -107,7 +107,7 @@ impl Cluster {
         let body = match (request, path.strip_prefix("/api/v1/nodes/")) {
             (Request::Get, Some(name)) => self.nodes.get(name)?.json(name),
             (Request::Patch(patch), Some(name)) => {
-                agent_core::render::merge(&mut self.nodes.get_mut(name)?.labels, patch["metadata"]["labels"].clone());
+                agent_model::json::merge(&mut self.nodes.get_mut(name)?.labels, patch["metadata"]["labels"].clone());
                 json!({})
             }
             (Request::Delete(only), Some(name))

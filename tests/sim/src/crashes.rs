@@ -3,8 +3,7 @@
 use crate::faults::Effect;
 use crate::{Instance, World, example, secs, simulate};
 use agent_core::admin::member::Membership;
-use agent_core::paths;
-use agent_core::ports::Volume;
+use agent_ports::{Volume, paths};
 use std::time::Duration;
 use tokio::time::sleep;
 

@@ -3,7 +3,7 @@
 use crate::cloud::Cloud;
 use crate::kops::CA;
 use crate::{Instance, World};
-use agent_core::machine_facts::ECR_PROVIDER;
+use agent_frontends::machine_facts::ECR_PROVIDER;
 use base64::prelude::*;
 use serde_json::json;
 

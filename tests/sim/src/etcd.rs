@@ -3,8 +3,8 @@
 use crate::State;
 use crate::cluster::Cluster;
 use crate::rules::Rule;
-use agent_core::ports::{Content, Reply};
-use agent_core::text::sha256_hex;
+use agent_model::text::sha256_hex;
+use agent_ports::{Content, Reply};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::time::Duration;

@@ -1,8 +1,8 @@
 //! The project's example cluster, in a cloud.
 
 use crate::cloud::{Cloud, REGION};
-use agent_core::names::VolumeId;
-use agent_core::phases::marks;
+use agent_model::marks;
+use agent_ports::names::VolumeId;
 use std::collections::BTreeMap;
 
 pub const CONFIG: &str = include_str!("../../../examples/cluster.toml");
@@ -43,7 +43,7 @@ volumes = [{{ select = "role=cache", mount = "/srv/cache" }}]
 binaries.hello = {{ sha256 = "{}", urls = ["{STORE}/hello"] }}
 files."/etc/hello.conf" = {{ content = "hello\n", mode = "0640" }}
 units."hello.service" = "[Service]\nExecStart=hello\n[Install]\nWantedBy=multi-user.target\n""#,
-        agent_core::text::sha256_hex(PROGRAM)
+        agent_model::text::sha256_hex(PROGRAM)
     );
     config.replace("[groups.nodes]", &extras)
 }

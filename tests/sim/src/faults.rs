@@ -1,7 +1,7 @@
 //! Injected faults, and the log of calls.
 
 use crate::cloud::ApiError;
-use agent_core::fault::Step;
+use agent_ports::fault::Step;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 use tokio::time::Instant;

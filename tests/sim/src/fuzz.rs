@@ -2,9 +2,12 @@
 //! carry a control character to a terminal.
 
 use crate::{example, inputs};
-use agent_core::boot::BootConfig;
-use agent_core::pki::{self, Authority, Certificate, ServiceAccountKey};
-use agent_core::{config, etcd::Roster, import, kubeconfig, phases, superblock, text};
+use agent_clients::etcd::Roster;
+use agent_frontends::boot_config::BootConfig;
+use agent_frontends::{import, native};
+use agent_model::pki::{self, Authority, Certificate, ServiceAccountKey, kubeconfig};
+use agent_model::text;
+use agent_ports::superblock;
 
 /// Pieces that mean something to one format or another.
 #[rustfmt::skip]
@@ -45,13 +48,13 @@ pub fn is_printable(text: &str) -> bool {
 fn parse(kind: usize, bytes: &[u8]) -> bool {
     let lossy = String::from_utf8_lossy(bytes);
     let complaints = match kind {
-        0 => match config::load("cluster.toml", bytes) {
+        0 => match native::load("cluster.toml", bytes) {
             Ok(checked) => {
                 checked.config.groups.keys().filter_map(|it| inputs::rendered(&checked.config, it).err()).collect()
             }
             Err(problems) => problems.iter().map(ToString::to_string).collect(),
         },
-        1..4 => Vec::from_iter(BootConfig::from_user_data(bytes).err().map(|it| it.to_string())),
+        1..4 => Vec::from_iter(agent_frontends::boot::UserData::read(bytes).err().map(|it| it.to_string())),
         4 => Vec::from_iter(import::kops("manifests", bytes).err().map(|it| it.to_string())),
         5 => {
             _ = (Certificate::parse(&lossy), ServiceAccountKey::parse(bytes), pki::parse_ca(bytes));
@@ -59,7 +62,11 @@ fn parse(kind: usize, bytes: &[u8]) -> bool {
         }
         6 => Vec::from_iter(Roster::parse(bytes).err().map(|why| text::printable(&why))),
         _ => {
-            _ = (phases::name_servers(&lossy), kubeconfig::embedded(bytes), superblock::recognise(&bytes.repeat(40)));
+            _ = (
+                agent_ports::name_servers(&lossy),
+                kubeconfig::embedded(bytes),
+                superblock::recognise(&bytes.repeat(40)),
+            );
             Vec::from_iter(pki::parse_token(bytes).err().map(|why| text::printable(&format!("{why}{lossy}"))))
         }
     };
@@ -71,7 +78,7 @@ fn parse(kind: usize, bytes: &[u8]) -> bool {
 pub fn run(seed: u64, count: usize) -> usize {
     let (boot, authority) = (example::boot_config("nodes"), inputs::authority().pem());
     let (user_data, mime) =
-        (example::user_data("nodes"), inputs::mime(&[(agent_core::boot::MIME_TYPE, boot.as_bytes())]));
+        (example::user_data("nodes"), inputs::mime(&[(agent_frontends::boot::MIME_TYPE, boot.as_bytes())]));
     let texts =
         [inputs::EVERY_KEY, &boot, &user_data, "", inputs::MANIFESTS, authority.expose(), ROSTER, example::TOKEN];
     let mut random = fastrand::Rng::with_seed(seed);

@@ -1,13 +1,14 @@
 //! Samples of what users write, for the tests of parsers, writers and limits.
 
 use crate::example;
-use agent_core::boot::BootConfig;
-use agent_core::config::{self, ClusterConfig};
-use agent_core::node::Node;
-use agent_core::pki::Authority;
-use agent_core::render::etcd::{IfEmpty, Seat};
-use agent_core::render::offline::{self, Facts};
-use agent_core::render::{self, File};
+use agent_core::offline::{self, Facts};
+use agent_frontends::boot_config::BootConfig;
+use agent_frontends::native::{self, ClusterConfig};
+use agent_model::file::File;
+use agent_model::pki::Authority;
+use agent_model::plan::Node;
+use agent_model::render;
+use agent_model::render::etcd::{IfEmpty, Seat};
 use std::io::Write;
 use std::time::SystemTime;
 
@@ -39,9 +40,9 @@ pub fn mime(parts: &[(&str, &[u8])]) -> Vec<u8> {
 pub fn rendered(config: &ClusterConfig, group: &str) -> Result<(Node, Vec<File>), String> {
     let facts: Facts = serde_json::from_str(include_str!("../../../examples/facts.json")).unwrap();
     let boot = BootConfig::parse("agent.toml", example::boot_config(group).as_bytes()).unwrap();
-    let node = config::describe(config, &boot, &facts.instance(), facts.resources(), facts.known(true))
+    let node = native::describe(config, &boot, &facts.instance(), facts.resources(), facts.known(true))
         .map_err(|it| it.to_string())?;
-    let mut files = offline::all(&node, &facts, None).map_err(|why| agent_core::text::printable(&why))?.files;
+    let mut files = offline::all(&node, &facts, None).map_err(|why| agent_model::text::printable(&why))?.files;
     files.extend(node.control_plane.as_ref().map(|spec| render::kubeadm::config(&node, spec, &Default::default())));
     for etcd in node.etcd_clusters() {
         let (cluster, member, volume) = (node.cluster.clone(), etcd.founders[0].clone(), "vol-01".parse().unwrap());
@@ -112,9 +113,11 @@ pub const OVERSIZED: &[Oversized] = &[
 impl Reader {
     pub fn refusal(self, bytes: &[u8]) -> Option<String> {
         match self {
-            Self::Config => config::load("cluster.toml", bytes).err().map(|problems| problems[0].to_string()),
-            Self::UserData => BootConfig::from_user_data(bytes).err().map(|problem| problem.to_string()),
-            Self::Manifests => agent_core::import::kops("manifests", bytes).err().map(|problem| problem.to_string()),
+            Self::Config => native::load("cluster.toml", bytes).err().map(|problems| problems[0].to_string()),
+            Self::UserData => agent_frontends::boot::UserData::read(bytes).err().map(|problem| problem.to_string()),
+            Self::Manifests => {
+                agent_frontends::import::kops("manifests", bytes).err().map(|problem| problem.to_string())
+            }
         }
     }
 }

@@ -4,13 +4,13 @@ use crate::machine::{Agent, Machine};
 use crate::ports::SimPorts;
 use crate::world::words_of;
 use crate::{State, World, secs};
-use agent_core::admin::{Refusal, apply, reset::Reset};
-use agent_core::engine::{Board, Engine};
-use agent_core::finding::Code;
-use agent_core::paths;
-use agent_core::pause::{self, Pause};
-use agent_core::ports::{Outcome, Ports};
-use agent_core::status::{FindingStatus, Status};
+use agent_core::Handle;
+use agent_core::admin::reset::Reset;
+use agent_core::admin::{Refusal, apply};
+use agent_engine::pause;
+use agent_model::finding::Code;
+use agent_model::status::{FindingStatus, Pause, Status};
+use agent_ports::{Outcome, Ports, paths};
 use std::time::Duration;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
@@ -18,13 +18,13 @@ use tokio::time::{Instant, sleep};
 pub struct Instance {
     pub id: String,
     world: World,
-    board: Board,
+    handle: Handle,
     agent: Option<JoinHandle<()>>,
 }
 
 impl Instance {
     pub(crate) fn start(world: &World, id: String) -> Self {
-        let mut instance = Self { id, world: world.clone(), board: Board::default(), agent: None };
+        let mut instance = Self { id, world: world.clone(), handle: Handle::default(), agent: None };
         instance.restart_agent();
         instance
     }
@@ -48,10 +48,10 @@ impl Instance {
 
     pub fn restart_agent(&mut self) {
         self.kill_agent();
-        let engine = Engine::new(self.ports(), paths::BOOT_CONFIG, self.world.lock().random.u64(..));
-        self.board = engine.board();
-        self.machine(|machine| machine.agent = Agent { board: engine.board(), ..Agent::default() });
-        self.agent = Some(tokio::task::spawn_local(engine.run()));
+        let agent = agent_core::Agent::new(self.ports(), paths::BOOT_CONFIG, self.world.lock().random.u64(..));
+        self.handle = agent.handle();
+        self.machine(|machine| machine.agent = Agent { handle: agent.handle(), ..Agent::default() });
+        self.agent = Some(tokio::task::spawn_local(agent.run()));
     }
 
     pub fn reboot(&mut self) {
@@ -72,12 +72,12 @@ impl Instance {
 
     /// `agent pause`.
     pub async fn pause(&self, length: Option<Duration>) -> Outcome<Pause> {
-        pause::begin(&self.ports(), &self.board, length).await
+        pause::begin(&self.ports(), &self.handle.board, length).await
     }
 
     /// `agent resume`.
     pub async fn resume(&self) -> Outcome<bool> {
-        pause::end(&self.ports(), &self.board).await
+        pause::end(&self.ports(), &self.handle.board).await
     }
 
     /// The start of `agent apply`. Returns whether a config was pending.
@@ -87,12 +87,12 @@ impl Instance {
 
     pub async fn apply_within(&self, timeout: Duration) -> Result<bool, Refusal> {
         let Some(pending) = apply::pending(&self.ports(), paths::BOOT_CONFIG).await? else { return Ok(false) };
-        pending.request(&self.ports(), &self.board, timeout).map(|()| true)
+        pending.request(&self.ports(), &self.handle, timeout).map(|()| true)
     }
 
     /// The start of `agent leave`.
     pub async fn leave(&self) -> Outcome<()> {
-        agent_core::lifecycle::leave(&self.ports(), &self.board, "an operator asks").await
+        self.handle.leave(&self.ports(), "an operator asks").await
     }
 
     /// Has Auto Scaling move it, under a hook if there is one.
@@ -123,7 +123,7 @@ impl Instance {
     }
 
     pub fn is_ready(&self) -> bool {
-        self.board.is_ready()
+        self.handle.board.is_ready()
     }
 
     /// It keeps its volumes and its address. `reboot` starts it again.
@@ -142,7 +142,7 @@ impl Instance {
     }
 
     pub fn status(&self) -> Status {
-        self.board.status(self.world.lock().now())
+        self.handle.board.status(self.world.lock().now())
     }
 
     /// Waits until `test` accepts the status, and fails if that takes longer than `limit`.
@@ -157,7 +157,7 @@ impl Instance {
                 started.elapsed() < limit,
                 "{} saw no {what} within {limit:?}:\n{}",
                 self.id,
-                agent_core::view::status(&status)
+                agent_core::report::view::status(&status)
             );
             sleep(Duration::from_millis(250)).await;
         }

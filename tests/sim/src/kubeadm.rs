@@ -1,8 +1,7 @@
 //! kubeadm's phases, by their effects.
 
 use crate::State;
-use agent_core::paths;
-use agent_core::ports::Content;
+use agent_ports::{Content, paths};
 use serde_json::{Value, json};
 
 impl State {

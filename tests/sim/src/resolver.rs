@@ -1,7 +1,7 @@
 //! The VPC's caching resolver.
 
 use crate::cloud::Route53;
-use agent_core::ports::{Answer, Record};
+use agent_ports::{Answer, Record};
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;

@@ -3,9 +3,9 @@
 
 use crate::cloud::OPERATOR;
 use crate::{State, example, secs};
-use agent_core::names::VolumeId;
-use agent_core::phases::marks;
-use agent_core::ports::{Change, Condition, Disk};
+use agent_model::marks;
+use agent_ports::names::VolumeId;
+use agent_ports::{Change, Condition, Disk};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use tokio::sync::Notify;
@@ -89,8 +89,8 @@ impl State {
         let machine = &self.machines[instance];
         let mounted = machine.mounts.iter().filter(|mount| mount.path.starts_with("/mnt/master-")).count();
         let is_early =
-            target.starts_with(agent_core::paths::FLEETING_PODS) && mounted < crate::kops::ETCD_MANIFESTS.len();
-        let destroys = machine.files.contains_key(path) && !target.starts_with(agent_core::paths::FLEETING_PODS);
+            target.starts_with(agent_ports::paths::FLEETING_PODS) && mounted < crate::kops::ETCD_MANIFESTS.len();
+        let destroys = machine.files.contains_key(path) && !target.starts_with(agent_ports::paths::FLEETING_PODS);
         self.forbid(Rule::NoDiskNoEtcd, is_early, || format!("{instance} put {path} in place without its slot"));
         self.forbid(Rule::OnlyOurs, destroys, || format!("{instance} replaced {path} by a link"));
     }
@@ -116,7 +116,7 @@ impl State {
     }
 
     pub(crate) fn check_mount(&mut self, instance: &str, volume: &VolumeId, path: &str) {
-        let record = self.machines[instance].text(&format!("{}/mounts.json", agent_core::paths::STATE));
+        let record = self.machines[instance].text(&format!("{}/mounts.json", agent_ports::paths::STATE));
         let is_recorded = record.is_some_and(|text| text.contains(&volume.serial()));
         let is_unmarked = !self.is_marked_used(volume) && !is_recorded && self.cloud.ec2.find(volume).is_ok();
         self.forbid(Rule::UnknownIsNeverBlank, is_unmarked, || format!("{volume} was mounted before it was marked"));
@@ -190,7 +190,7 @@ impl State {
         let scaling = self.cloud.instances[instance].scaling.as_ref();
         let is_launch = scaling.is_some_and(|it| it.target == "InService" && it.hook == Some(hook));
         let machine = &self.machines[instance];
-        let only_holds = machine.agent.board.node().is_some_and(|node| node.etcd.is_some() && !node.is_member());
+        let only_holds = machine.agent.handle.plan().is_some_and(|node| node.etcd.is_some() && !node.is_member());
         // A load balancer takes an API server only after the hook, so its Node cannot be waited for.
         let serves = machine.runs(crate::machine::API_SERVER) || machine.pods.values().any(|pod| pod.etcd.is_some());
         let does_as_nodeup = self.kops.is_some() && machine.is_up("kubelet.service");
@@ -200,7 +200,8 @@ impl State {
 
     pub(crate) fn check_readiness(&mut self, instance: &str) {
         let machine = &self.machines[instance];
-        let boasts = !machine.was_verified && machine.agent.board.is_ready() && machine.has_something_to_verify();
+        let boasts =
+            !machine.was_verified && machine.agent.handle.board.is_ready() && machine.has_something_to_verify();
         self.forbid(Rule::ReadyMeansVerified, boasts, || format!("{instance} calls itself ready, and never was"));
     }
 }

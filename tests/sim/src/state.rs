@@ -6,10 +6,9 @@ use crate::etcd::Etcd;
 use crate::machine::{Machine, Platter};
 use crate::rules::{Referee, Rule};
 use crate::{Resolver, example, secs};
-use agent_core::engine::PhaseId;
-use agent_core::fault::Step;
-use agent_core::finding::Code;
-use agent_core::names::VolumeId;
+use agent_model::finding::Code;
+use agent_ports::fault::Step;
+use agent_ports::names::VolumeId;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
 use tokio::time::Instant;
@@ -134,7 +133,7 @@ impl State {
         let attached = self.cloud.ec2.plugged(instance);
         let machine = self.machines.get_mut(instance).unwrap();
         if machine.plug(attached) && self.events_arrive > 0.0 && self.random.f64() < self.events_arrive {
-            PhaseId::OF_DISKS.into_iter().for_each(|phase| machine.agent.board.hint(phase));
+            machine.agent.handle.board.disks_changed();
         }
     }
 

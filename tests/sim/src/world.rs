@@ -4,12 +4,13 @@ use crate::cloud::{Cloud, OPERATOR, REGION};
 use crate::machine::Machine;
 use crate::ports::SimPorts;
 use crate::{Instance, State, example};
+use agent_clients::store::Store;
 use agent_core::admin::init::{Imported, init};
-use agent_core::finding::Code;
-use agent_core::pki::ServiceAccountKey;
-use agent_core::ports::Ports;
-use agent_core::status::FindingStatus;
-use agent_core::store::{SERVICE_ACCOUNT_KEY, Store};
+use agent_model::finding::Code;
+use agent_model::pki::ServiceAccountKey;
+use agent_model::status::FindingStatus;
+use agent_model::store_layout::SERVICE_ACCOUNT_KEY;
+use agent_ports::Ports;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 use tokio::task::LocalSet;
 
@@ -77,7 +78,8 @@ impl World {
     pub async fn init(&self, config: &str) -> agent_core::admin::Done {
         // Making an RSA key takes longer than most scenarios do.
         static SIGNER: LazyLock<ServiceAccountKey> = LazyLock::new(|| ServiceAccountKey::generate().unwrap());
-        let ((ports, store), checked) = (self.operator(), agent_core::config::load("cluster.toml", config.as_bytes()));
+        let ((ports, store), checked) =
+            (self.operator(), agent_frontends::native::load("cluster.toml", config.as_bytes()));
         let imported = Imported::default().with(SERVICE_ACCOUNT_KEY, SIGNER.private.clone());
         init(&ports, &store, &checked.unwrap().config, config.as_bytes(), &imported).await
     }

@@ -1,7 +1,7 @@
 //! EC2's query protocol.
 
 use super::{Operation, Request, tag, text, unsupported};
-use agent_core::ports::{OtherInstance, RouteTable, Volume};
+use agent_ports::{OtherInstance, RouteTable, Volume};
 use agent_sim::cloud::{Api, Caller};
 use axum::response::IntoResponse;
 use std::collections::BTreeMap;

@@ -1,7 +1,7 @@
 //! Route 53's REST protocol.
 
 use super::{Operation, Request, tag, text, unsupported};
-use agent_core::ports::{Change, RecordSet, Zone};
+use agent_ports::{Change, RecordSet, Zone};
 use agent_sim::cloud::{Api, ApiError, Caller, REGION};
 use axum::http::Method;
 use axum::response::IntoResponse;

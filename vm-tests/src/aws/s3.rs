@@ -1,7 +1,7 @@
 //! S3, with the bucket in another region than the instances, so that every boot has to follow a redirect.
 
 use super::{Operation, Request, tag, text, unsupported};
-use agent_core::ports::Condition;
+use agent_ports::Condition;
 use agent_sim::cloud::{ApiError, Caller};
 use axum::http::Method;
 use axum::response::IntoResponse;

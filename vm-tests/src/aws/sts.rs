@@ -1,7 +1,7 @@
 //! STS's judgement of a signed `GetCallerIdentity`. It shares no code with the SDK's signer.
 
 use super::SharedCloud;
-use agent_core::text::sha256_hex;
+use agent_model::text::sha256_hex;
 use agent_sim::cloud::{Ec2Instance, REGION};
 use anyhow::{Context, Result, ensure};
 use aws_lc_rs::hmac;

@@ -4,7 +4,7 @@ use super::figures::{row, verdict};
 use crate::guest::{Guest, Launch};
 use crate::lab::Lab;
 use crate::process::{Run, command};
-use agent_core::paths;
+use agent_ports::paths;
 use agent_sim::example;
 use anyhow::{Context, Result};
 use std::time::{Duration, Instant};

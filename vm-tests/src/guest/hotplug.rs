@@ -5,7 +5,7 @@ use super::monitor::Monitor;
 use crate::aws::SharedCloud;
 use crate::lab::Lab;
 use crate::process::eventually;
-use agent_core::names::VolumeId;
+use agent_ports::names::VolumeId;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;

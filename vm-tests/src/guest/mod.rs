@@ -10,8 +10,8 @@ pub use hotplug::Wiring;
 use crate::lab::{GATEWAY, Lab};
 use crate::process::{Daemon, eventually};
 use crate::setup::Debian;
-use agent_core::finding::Code;
-use agent_core::status::{FindingStatus, Status};
+use agent_model::finding::Code;
+use agent_model::status::{FindingStatus, Status};
 use agent_sim::cloud::Ec2Instance;
 use anyhow::{Context, Result, ensure};
 use hotplug::Hotplug;
@@ -236,7 +236,7 @@ impl Guest {
     pub fn until(&self, what: &str, mut test: impl FnMut(&Status) -> bool) -> Result<Status> {
         eventually(2 * PATIENCE, what, || {
             let status = self.status()?;
-            ensure!(test(&status), "\n{}", anstream::adapter::strip_str(&agent_core::view::status(&status)));
+            ensure!(test(&status), "\n{}", anstream::adapter::strip_str(&agent_core::report::view::status(&status)));
             Ok(status)
         })
     }
@@ -255,14 +255,14 @@ impl Guest {
     /// Waits until the first finding has this code, and each of `evidence` is somewhere in it.
     pub fn names(&self, code: Code, evidence: &[&str]) -> Result<()> {
         let matches = |finding: &FindingStatus| {
-            let text = anstream::adapter::strip_str(&agent_core::view::finding(finding)).to_string();
+            let text = anstream::adapter::strip_str(&agent_core::report::view::finding(finding)).to_string();
             finding.code == code.id() && evidence.iter().all(|words| text.contains(words))
         };
         let what = format!("{} with {evidence:?}", code.id());
         let status = self.until(&what, |status| status.findings.first().is_some_and(matches))?;
         // Kept among the run's logs, since only a person can judge whether a finding reads well.
         let mut log = std::fs::File::options().create(true).append(true).open(self.console.with_extension("status"))?;
-        Ok(writeln!(log, "{}", anstream::adapter::strip_str(&agent_core::view::status(&status)))?)
+        Ok(writeln!(log, "{}", anstream::adapter::strip_str(&agent_core::report::view::status(&status)))?)
     }
 }
 

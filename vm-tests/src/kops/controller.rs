@@ -4,7 +4,7 @@ use super::{CLUSTER, NODES, Sample};
 use crate::aws::{SharedCloud, sts};
 use crate::lab::{GATEWAY, KUBECONFIG, Lab};
 use crate::process::{Run, command};
-use agent_core::pki::{Authority, Subject, Usage};
+use agent_model::pki::{Authority, Subject, Usage};
 use agent_sim::cloud::Ec2Instance;
 use anyhow::{Context, Result, bail, ensure};
 use axum::body::Bytes;

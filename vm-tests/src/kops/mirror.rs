@@ -4,7 +4,7 @@
 use crate::lab::{GATEWAY, Lab};
 use crate::process::{Run, command};
 use crate::setup::{Debian, containers};
-use agent_core::text::sha256_hex;
+use agent_model::text::sha256_hex;
 use anyhow::Result;
 use axum::http::{StatusCode, Uri};
 use serde_json::{Value, json};

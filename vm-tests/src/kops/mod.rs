@@ -6,7 +6,7 @@ mod mirror;
 use crate::guest::{Guest, Launch};
 use crate::lab::Lab;
 use crate::setup::project;
-use agent_core::text::sha256_hex;
+use agent_model::text::sha256_hex;
 use agent_sim::kops::config_hash;
 use anyhow::{Context, Result};
 use mirror::Mirror;

@@ -3,7 +3,7 @@
 use crate::guest::{Guest, PATIENCE};
 use crate::lab::Lab;
 use crate::process::{Run, eventually};
-use agent_core::paths;
+use agent_ports::paths;
 use anyhow::Result;
 use serde_json::json;
 

@@ -7,8 +7,8 @@ use crate::guest::{Guest, Launch, PATIENCE};
 use crate::lab::{GATEWAY, Lab};
 use crate::process::{Run, eventually};
 use crate::setup::containers::PAUSE_IMAGE;
-use agent_core::finding::Code;
-use agent_core::ports::{Change, RecordSet};
+use agent_model::finding::Code;
+use agent_ports::{Change, RecordSet};
 use agent_sim::cloud::Cloud;
 use agent_sim::example;
 use anyhow::{Context, Result, anyhow, ensure};
@@ -222,7 +222,7 @@ fn republish(
     guest.sh("resolvectl flush-caches; systemctl start bootstrap-agent")?;
     guest.until(code.id(), |status| {
         let mut findings = status.findings.iter().filter(|it| it.phase == "api-dns" && it.code == code.id());
-        findings.any(|it| agent_core::view::finding(it).contains(evidence))
+        findings.any(|it| agent_core::report::view::finding(it).contains(evidence))
     })?;
     ensure!(lab.cloud.lock().stored("join/token").is_none(), "there is a token for a name that does not work");
     Ok(())

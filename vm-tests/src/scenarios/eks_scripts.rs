@@ -6,7 +6,7 @@ use super::{Suite, ensure_eq};
 use crate::guest::{Guest, PATIENCE};
 use crate::lab::Lab;
 use crate::process::eventually;
-use agent_core::finding::Code;
+use agent_model::finding::Code;
 use anyhow::{Result, ensure};
 
 pub const SUITE: Suite = Suite {

@@ -5,7 +5,7 @@ use super::{Suite, ensure_eq};
 use crate::guest::{Guest, Launch, PATIENCE};
 use crate::lab::{GATEWAY, Lab};
 use crate::process::{Run, eventually};
-use agent_core::paths;
+use agent_ports::paths;
 use agent_sim::example;
 use anyhow::{Result, anyhow, ensure};
 use serde_json::json;

@@ -6,8 +6,8 @@ use crate::etcd::Etcd;
 use crate::guest::{Guest, Launch, PATIENCE};
 use crate::lab::Lab;
 use crate::process::eventually;
-use agent_core::finding::Code;
-use agent_core::paths;
+use agent_model::finding::Code;
+use agent_ports::paths;
 use agent_sim::example;
 use anyhow::{Result, ensure};
 

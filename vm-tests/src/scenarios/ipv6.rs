@@ -34,7 +34,8 @@ fn boot(lab: &Lab) -> Result<Guest> {
     );
     let endpoint = format!("AWS_ENDPOINT_URL=http://{}:4566\n", example::record("aws"));
     let mut files = Vec::new();
-    for (path, text) in [("/etc/systemd/network/10-lab.network", network), (agent_core::paths::ENVIRONMENT, endpoint)] {
+    for (path, text) in [("/etc/systemd/network/10-lab.network", network), (agent_ports::paths::ENVIRONMENT, endpoint)]
+    {
         let file = lab.place.path(&path.replace('/', "-"));
         std::fs::write(&file, text)?;
         files.push((path.into(), file));

@@ -8,8 +8,8 @@ use crate::kops::{CLUSTER, Group, MASTERS, MASTERS_WITH_CHANNELS_POD, STORE, Sam
 use crate::lab::{KUBECONFIG, Lab};
 use crate::process::{Run, eventually};
 use crate::setup::containers::PAUSE_IMAGE;
-use agent_core::phases::marks;
-use agent_core::pki::{Authority, Subject, Usage};
+use agent_model::marks;
+use agent_model::pki::{Authority, Subject, Usage};
 use agent_sim::{cloud::REGION, kops::keyset};
 use anyhow::{Context, Result, ensure};
 use base64::prelude::*;

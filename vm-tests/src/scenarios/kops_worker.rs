@@ -8,8 +8,8 @@ use crate::kops::controller::{self, KNOWN_ROLE, LOG};
 use crate::kops::{CLUSTER, NODES, Sample};
 use crate::lab::{GATEWAY, Lab};
 use crate::process::{Run, eventually};
-use agent_core::finding::Code;
-use agent_core::pki::Authority;
+use agent_model::finding::Code;
+use agent_model::pki::Authority;
 use anyhow::{Context, Result};
 use std::fs;
 

@@ -4,7 +4,7 @@ use super::Suite;
 use crate::guest::{Guest, Launch, PATIENCE};
 use crate::lab::{GATEWAY, Lab};
 use crate::process::{Run, eventually};
-use agent_core::finding::Code;
+use agent_model::finding::Code;
 use agent_sim::example;
 use anyhow::{Result, ensure};
 use serde_json::Value;

@@ -5,8 +5,8 @@ use super::{Suite, ensure_eq};
 use crate::guest::{Guest, Launch, PATIENCE};
 use crate::lab::Lab;
 use crate::process::{Run, eventually};
-use agent_core::finding::Code;
-use agent_core::paths;
+use agent_model::finding::Code;
+use agent_ports::paths;
 use agent_sim::example;
 use anyhow::{Result, ensure};
 

@@ -30,7 +30,7 @@ mod worker;
 use crate::guest::Guest;
 use crate::lab::Lab;
 use crate::setup::Cache;
-use agent_core::finding::Code;
+use agent_model::finding::Code;
 use anyhow::{Context, Result};
 use std::time::Instant;
 

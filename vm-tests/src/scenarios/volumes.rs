@@ -6,10 +6,10 @@ use super::{Suite, agent_pid, ensure_eq, heals};
 use crate::guest::{Guest, Launch, PATIENCE, Wiring, disks};
 use crate::lab::Lab;
 use crate::process::{Run, eventually};
-use agent_core::finding::Code;
-use agent_core::names::VolumeId;
-use agent_core::paths;
-use agent_core::phases::marks;
+use agent_model::finding::Code;
+use agent_model::marks;
+use agent_ports::names::VolumeId;
+use agent_ports::paths;
 use agent_sim::example;
 use anyhow::{Context, Result, ensure};
 use std::fs::OpenOptions;
@@ -92,7 +92,7 @@ impl<'a> Trial<'a> {
 
     /// Waits until the volume is mounted, found in this way, and checks that it is this very volume.
     fn is_mounted(&self, found_by: &str, filesystem: &str) -> Result<()> {
-        let says = |status: &agent_core::status::Status| {
+        let says = |status: &agent_model::status::Status| {
             status.phases.iter().any(|it| it.name == "volumes" && it.detail.contains(found_by))
         };
         self.guest.until(found_by, |status| status.ready && says(status))?;

@@ -5,8 +5,8 @@ use super::{Suite, agent_pid, ensure_eq};
 use crate::guest::{Guest, Launch, PATIENCE};
 use crate::lab::Lab;
 use crate::process::{Run, eventually};
-use agent_core::finding::Code;
-use agent_core::paths;
+use agent_model::finding::Code;
+use agent_ports::paths;
 use agent_sim::example;
 use anyhow::{Result, ensure};
 
@@ -45,7 +45,7 @@ fn boot(lab: &Lab) -> Result<Guest> {
     let user_data = format!(
         "Content-Type: multipart/mixed; boundary=\"part\"\nMIME-Version: 1.0\n\n\
          --part\nContent-Type: {}\n\n{}\n--part\nContent-Type: text/x-shellscript\n\n{script}\n--part--\n",
-        agent_core::boot::MIME_TYPE,
+        agent_frontends::boot::MIME_TYPE,
         example::boot_config("nodes"),
     );
     let guest = Guest::launch(lab, Launch { user_data: Some(user_data.into()), ..Launch::default() })?;

@@ -1,7 +1,7 @@
 //! The guests' container images. They hold little but links into the guest's own `/usr`.
 
 use super::{KUBERNETES, OLDER_KUBERNETES};
-use agent_core::text::sha256_hex;
+use agent_model::text::sha256_hex;
 use anyhow::Result;
 use serde_json::{Value, json};
 use std::io::Write;

@@ -141,5 +141,5 @@ pub fn digest(paths: &[&Path]) -> Result<String> {
     let sums = Command::new("find").args(paths).args("-type f -exec sha256sum {} +".split(' ')).text()?;
     let mut sums: Vec<&str> = sums.lines().filter_map(|line| line.split(' ').next()).collect();
     sums.sort_unstable();
-    Ok(agent_core::text::sha256_hex(sums.concat()))
+    Ok(agent_model::text::sha256_hex(sums.concat()))
 }

@@ -2,8 +2,8 @@
 
 use crate::Options;
 use crate::output::{self, Exit};
-use agent_core::config::{self, ClusterConfig, ROUTE_QUOTA};
-use agent_core::text::{list, printable};
+use agent_frontends::native::{self, ClusterConfig, ROUTE_QUOTA};
+use agent_model::text::{list, printable};
 use anstream::println;
 use serde_json::json;
 use std::path::Path;
@@ -11,17 +11,17 @@ use std::path::Path;
 /// A config that another command is to use, and its text. Its problems go to standard error.
 pub fn valid(file: &Path) -> anyhow::Result<(ClusterConfig, String)> {
     let bytes = output::read(file)?;
-    let checked = config::load(&file.display().to_string(), &bytes).map_err(|errors| {
+    let checked = native::load(&file.display().to_string(), &bytes).map_err(|errors| {
         output::problems(&errors, &[]);
         anyhow::anyhow!("{} is not valid", file.display())
     })?;
     output::problems(&[], &checked.warnings);
-    Ok((checked.config, agent_core::text::decode(&bytes).unwrap_or_default()))
+    Ok((checked.config, agent_model::text::decode(&bytes).unwrap_or_default()))
 }
 
 pub fn run(options: &Options, file: &Path, strict: bool) -> anyhow::Result<Exit> {
     let name = file.display().to_string();
-    let (config, errors, warnings) = match config::load(&name, &output::read(file)?) {
+    let (config, errors, warnings) = match native::load(&name, &output::read(file)?) {
         Ok(checked) => (Some(checked.config), Vec::new(), checked.warnings),
         Err(errors) => (None, errors, Vec::new()),
     };

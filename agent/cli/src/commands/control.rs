@@ -2,11 +2,11 @@
 
 use crate::output::{self, Exit};
 use crate::{Options, client};
-use agent_core::engine::PhaseId;
-use agent_core::pause::Pause;
-use agent_core::status::{ConfigStatus, State};
-use agent_core::text::printable;
-use agent_core::view::Progress;
+use agent_core::report::view::Progress;
+use agent_engine::Phase;
+use agent_model::status::{ConfigStatus, Pause, State};
+use agent_model::text::printable;
+use agent_phases::lifecycle::leave::LeavePhase;
 use anstream::{print, println};
 use anyhow::bail;
 use serde_json::json;
@@ -67,7 +67,7 @@ pub async fn leave(options: &Options, Leave { yes, if_powering_off, timeout }: L
             }
             status => status?,
         };
-        let phase = status.phases.iter().find(|phase| phase.name == PhaseId::Leave.name());
+        let phase = status.phases.iter().find(|phase| phase.name == LeavePhase::INFO.name);
         match phase.map(|phase| (phase.state, printable(&phase.detail))) {
             Some((State::Ready, detail)) => return output::done(options, &[format!("this node {detail}")]),
             Some((_, detail)) if began.elapsed() > if status.config.is_some() { timeout } else { STARTS_WITHIN } => {

@@ -3,9 +3,9 @@
 use crate::output::{self, Exit};
 use crate::{Options, client, wiring};
 use agent_core::doctor::{self, Report, Verdict};
-use agent_core::ports::Ports;
-use agent_core::status::{Status, timestamp};
-use agent_core::view::{self, BAD, CAUTION, GOOD, QUIET};
+use agent_core::report::view::{self, BAD, CAUTION, GOOD, QUIET};
+use agent_model::status::{Status, timestamp};
+use agent_ports::Ports;
 use anstream::adapter::strip_str;
 use anstream::{eprintln, print, println};
 use anyhow::Context;
@@ -86,9 +86,12 @@ pub async fn bundle(options: &Options, out: Option<PathBuf>) -> anyhow::Result<E
         ("doctor.json", serde_json::to_string_pretty(&report)?),
         ("doctor.txt", strip_str(&describe(&report, &status)).to_string()),
     ];
-    let entries =
-        agent_core::bundle::collect(&ports, &options.config, reports.map(|(name, text)| (name.into(), text)).into())
-            .await;
+    let entries = agent_core::report::bundle::collect(
+        &ports,
+        &options.config,
+        reports.map(|(name, text)| (name.into(), text)).into(),
+    )
+    .await;
 
     let mut archive = tar::Builder::new(flate2::write::GzEncoder::new(file, flate2::Compression::default()));
     for (entry, text) in &entries {

@@ -2,8 +2,10 @@
 
 use crate::output::{self, Exit};
 use crate::wiring;
-use agent_core::names::Label;
-use agent_core::{eks, status};
+use agent_clients::eks_token;
+use agent_frontends::eks;
+use agent_model::status;
+use agent_ports::names::Label;
 use serde_json::json;
 
 #[derive(clap::Subcommand)]
@@ -21,7 +23,7 @@ pub async fn run(Command::Token { cluster_name, region }: Command) -> anyhow::Re
     eks::check_name(&cluster_name).map_err(anyhow::Error::msg)?;
     let ports = wiring::ports()?.0;
     let expires = status::timestamp(ports.host.now() + eks::TOKEN_LIFE);
-    let token = eks::token(&ports, &region, &cluster_name).await?;
+    let token = eks_token::token(&ports, &region, &cluster_name).await?;
     // The caller says which version it speaks, and takes no other.
     let asked =
         std::env::var("KUBERNETES_EXEC_INFO").ok().and_then(|it| serde_json::from_str::<serde_json::Value>(&it).ok());

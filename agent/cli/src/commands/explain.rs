@@ -2,8 +2,8 @@
 
 use crate::Options;
 use crate::output::{self, Exit};
-use agent_core::finding::{Code, Entry};
-use agent_core::text::closest;
+use agent_model::finding::{Code, Entry};
+use agent_model::text::closest;
 use anstream::println;
 use anyhow::bail;
 use serde_json::json;

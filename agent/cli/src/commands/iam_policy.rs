@@ -1,9 +1,10 @@
 //! `agent iam-policy`.
 
 use crate::output::{self, Exit};
-use agent_core::names::{GroupName, Label};
-use agent_core::store::StoreUrl;
-use agent_core::{policy, text};
+use agent_frontends::native::policy;
+use agent_model::store_layout::StoreUrl;
+use agent_model::text;
+use agent_ports::names::{GroupName, Label};
 use anyhow::Context;
 use std::path::PathBuf;
 

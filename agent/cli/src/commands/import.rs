@@ -2,7 +2,7 @@
 
 use crate::Options;
 use crate::output::{self, Exit};
-use agent_core::import::{self, Imported};
+use agent_frontends::import::{self, Imported};
 use anstream::{eprintln, print};
 use serde_json::json;
 use std::path::Path;

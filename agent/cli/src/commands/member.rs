@@ -3,9 +3,9 @@
 use crate::output::{self, Exit};
 use crate::{Options, wiring};
 use agent_core::admin::member::{Membership, Row};
-use agent_core::names::Label;
-use agent_core::text::printable;
-use agent_core::view::QUIET;
+use agent_core::report::view::QUIET;
+use agent_model::text::printable;
+use agent_ports::names::Label;
 use anstream::println;
 
 #[derive(clap::Subcommand)]

@@ -2,9 +2,8 @@
 
 use crate::output::{self, Exit};
 use crate::{Options, wiring};
-use agent_core::paths;
-use agent_core::ports::{Content, Ports, Verb};
-use agent_core::render::quote;
+use agent_model::render::quote;
+use agent_ports::{Content, Ports, Verb, paths};
 use anyhow::{Context, Result, ensure};
 use clap::ArgAction;
 use std::ffi::OsString;
@@ -82,7 +81,7 @@ pub async fn run(options: &Options, arguments: Arguments) -> Result<Exit> {
         let unit = "[Unit]\nDescription=Hand kOps' bootstrap over to bootstrap-agent\n\n[Install]\nWantedBy=multi-user.target\n";
         // kOps' script exports them only for this one call.
         let variable = |name: &&str| Some(format!("{name}={}\n", std::env::var(name).ok()?));
-        let variables: String = agent_core::kops::S3_VARIABLES.iter().filter_map(variable).collect();
+        let variables: String = agent_ports::S3_VARIABLES.iter().filter_map(variable).collect();
         ports.files.write(paths::KOPS_ENVIRONMENT, &Content::private(variables)).await?;
         install(&ports, CONFIGURATION, format!("{unit}\n[Service]\nType=oneshot\nExecStart={command}\n")).await?;
         ports.systemd.enable(CONFIGURATION).await?;

@@ -2,11 +2,12 @@
 
 use crate::output::{self, Exit};
 use crate::{Options, wiring};
+use agent_core::Agent;
 use agent_core::admin::apply::{USUAL_TIMEOUT, pending};
-use agent_core::engine::{Engine, Planned, Step};
-use agent_core::finding::Severity;
-use agent_core::status::FindingStatus;
-use agent_core::view::{self, CAUTION, QUIET};
+use agent_core::report::view::{self, CAUTION, QUIET};
+use agent_engine::{Planned, Step};
+use agent_model::finding::Severity;
+use agent_model::status::FindingStatus;
 use anstream::print;
 use serde_json::{Value, json};
 use std::time::Duration;
@@ -14,16 +15,16 @@ use std::time::Duration;
 pub async fn run(options: &Options) -> anyhow::Result<Exit> {
     wiring::require_root("plan")?;
     let ports = wiring::ports()?.0;
-    let engine = || Engine::new(ports.clone(), &options.config, 0);
-    let now = show(&engine().plan().await);
+    let agent = || Agent::new(ports.clone(), &options.config, 0);
+    let now = show(&agent().plan().await);
     let mut json = json!({ "changes": now.changes, "phases": now.phases, "pending": null });
     let mut text = format!("{}\nChanges foreseen: {}. Nothing was changed.\n", now.text, now.changes);
     match pending(&ports, &options.config).await {
         Ok(None) => {}
         Ok(Some(pending)) => {
-            let engine = engine();
-            let request = pending.request(&ports, &engine.board(), USUAL_TIMEOUT);
-            let then = if request.is_ok() { show(&engine.plan().await) } else { Shown::default() };
+            let agent = agent();
+            let request = pending.request(&ports, &agent.handle(), USUAL_TIMEOUT);
+            let then = if request.is_ok() { show(&agent.plan().await) } else { Shown::default() };
             json["pending"] = json!({
                 "sha256": pending.sha256, "difference": pending.difference, "obstacle": pending.obstacle,
                 "changes": then.changes, "phases": then.phases,
@@ -58,14 +59,13 @@ struct Shown {
 fn show(plan: &[Planned]) -> Shown {
     let mut shown = Shown::default();
     for Planned { phase, step } in plan {
-        let name = phase.name();
+        let name = phase;
         let (value, text) = match step {
             Step::Ready(detail) => (json!({ "state": "ready" }), format!("{QUIET}nothing to do: {detail}{QUIET:#}\n")),
             Step::Skipped => (json!({ "state": "skipped" }), format!("{QUIET}not needed on this node{QUIET:#}\n")),
-            Step::Blocked(by) => (
-                json!({ "state": "blocked", "blocked_by": by.name() }),
-                format!("known only once {} is ready\n", by.name()),
-            ),
+            Step::Blocked(by) => {
+                (json!({ "state": "blocked", "blocked_by": by }), format!("known only once {} is ready\n", by))
+            }
             Step::Changes(acts) => {
                 shown.changes += acts.len();
                 let lines: Vec<_> = acts.iter().map(|act| format!("{CAUTION}would{CAUTION:#} {act}\n")).collect();
@@ -78,7 +78,7 @@ fn show(plan: &[Planned]) -> Shown {
             }
         };
         let mut entry = json!({ "name": name, "changes": [] });
-        agent_core::render::merge(&mut entry, value);
+        agent_model::json::merge(&mut entry, value);
         shown.phases.push(entry);
         shown.text += &format!("{name:<9} {text}");
     }

@@ -2,13 +2,14 @@
 
 use crate::Options;
 use crate::output::{self, Exit};
-use agent_core::boot::{Boot, BootConfig, DropIns, UserData, is_drop_in};
-use agent_core::config::Problem;
-use agent_core::ports::Files;
-use agent_core::render::offline::{self, Facts};
-use agent_core::store::{self, StoreUrl};
-use agent_core::{pki, text};
+use agent_core::offline::{self, Facts};
+use agent_frontends::boot::{Boot, DropIns, UserData, is_drop_in};
+use agent_frontends::boot_config::BootConfig;
 use agent_host::LinuxFiles;
+use agent_model::problem::Problem;
+use agent_model::store_layout::{self, StoreUrl};
+use agent_model::{pki, text};
+use agent_ports::Files;
 use anstream::{eprintln, println};
 use anyhow::{Context, anyhow, bail};
 use serde_json::json;
@@ -57,7 +58,7 @@ fn drop_ins(inputs: &Inputs, user_data: &UserData) -> anyhow::Result<DropIns> {
         bail!(
             "the user data writes to {} in a way that only running it would show; put what it writes in a directory, \
              and give that with --drop-ins DIR",
-            agent_core::paths::NODE_CONFIGS
+            agent_ports::paths::NODE_CONFIGS
         );
     }
     files.extend(user_data.foreseen_drop_ins());
@@ -74,8 +75,8 @@ fn boot_config(inputs: &Inputs, user_data: &UserData) -> anyhow::Result<Boot> {
              cloud-config with {} under write_files, kOps' script or a NodeConfig. Other scripts and templates take \
              effect only on a live boot",
             inputs.user_data.display(),
-            agent_core::boot::MIME_TYPE,
-            agent_core::paths::BOOT_CONFIG,
+            agent_frontends::boot::MIME_TYPE,
+            agent_ports::paths::BOOT_CONFIG,
         )
     })
 }
@@ -92,14 +93,15 @@ pub async fn run(options: &Options, inputs: &Inputs) -> anyhow::Result<Exit> {
             bail!("render works offline, so give a copy of the state store of the {boot} with --store DIR")
         }
     };
-    let (facts, ca_file) = (read_facts(inputs)?, store.join(store::CA));
+    let (facts, ca_file) = (read_facts(inputs)?, store.join(store_layout::CA));
     let is_own = matches!(boot, Boot::Own(_));
-    let config = is_own.then(|| super::check::valid(&store.join(store::CLUSTER_CONFIG))).transpose()?.map(|it| it.0);
+    let config =
+        is_own.then(|| super::check::valid(&store.join(store_layout::CLUSTER_CONFIG))).transpose()?.map(|it| it.0);
     let copy = StoreUrl::Directory(store.display().to_string());
     let ports = crate::wiring::ports()?.0;
     let node = facts.node(&ports, boot, &copy, config.as_ref(), found.has_parts_for_cloud_init()).await;
     let node = node.map_err(|why| anyhow!(why))?;
-    let warnings = Vec::from_iter(agent_core::eks::unusable_ca(&node).map(|why| text::printable(&why)));
+    let warnings = Vec::from_iter(agent_frontends::eks::unusable_ca(&node).map(|why| text::printable(&why)));
     let ca = match is_own && ca_file.try_exists()? {
         true => Some(pki::parse_ca(&output::read(&ca_file)?).map_err(|why| anyhow!("{}: {why}", ca_file.display()))?),
         false => None,

@@ -3,7 +3,7 @@
 use crate::output::{self, Exit};
 use crate::{Options, daemon, wiring};
 use agent_core::admin::reset::Reset;
-use agent_core::ports::Verb;
+use agent_ports::Verb;
 use anstream::{eprintln, println};
 
 const UNIT: &str = "bootstrap-agent.service";

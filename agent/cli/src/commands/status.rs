@@ -2,11 +2,11 @@
 
 use crate::output::{self, Exit};
 use crate::{Options, client};
-use agent_core::paths;
-use agent_core::status::Status;
-use agent_core::text::{duration, printable};
-use agent_core::timings;
-use agent_core::view::{self, BAD, Progress};
+use agent_core::report::timings;
+use agent_core::report::view::{self, BAD, Progress};
+use agent_model::status::Status;
+use agent_model::text::{duration, printable};
+use agent_ports::paths;
 use anstream::{eprintln, print, println};
 use anyhow::Context;
 use serde_json::{Value, json};
@@ -19,7 +19,7 @@ use tokio::time::{Instant, sleep};
 pub fn describe(options: &Options, answer: &anyhow::Result<Status>) -> (Value, String, Exit) {
     let extended = |status: &Status, fields| {
         let mut value = json!(status);
-        agent_core::render::merge(&mut value, fields);
+        agent_model::json::merge(&mut value, fields);
         value
     };
     let error = match answer {

@@ -2,10 +2,10 @@
 
 use super::notify;
 use crate::client;
-use agent_core::engine::Board;
-use agent_core::ports::{Content, Ports};
-use agent_core::report::Console;
-use agent_core::status::Status;
+use agent_core::report::outlets::Console;
+use agent_engine::Board;
+use agent_model::status::Status;
+use agent_ports::{Content, Ports};
 use sd_notify::NotifyState;
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;

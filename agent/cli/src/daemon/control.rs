@@ -3,7 +3,9 @@
 use super::server::Shared;
 use agent_core::admin::Refusal;
 use agent_core::admin::apply::{USUAL_TIMEOUT, pending};
-use agent_core::{lifecycle, pause, text};
+use agent_engine::pause;
+use agent_model::text;
+use agent_phases::stage;
 use axum::extract::{Query, State};
 use axum::http::StatusCode;
 use axum::routing::post;
@@ -40,18 +42,18 @@ fn refused(why: impl Into<Refusal>) -> (StatusCode, Json<Value>) {
 }
 
 async fn begin_pause(State(it): State<Shared>, Query(Length { seconds }): Query<Length>) -> Reply {
-    Ok(Json(json!(pause::begin(&it.ports, &it.board, seconds.map(Duration::from_secs)).await.map_err(refused)?)))
+    Ok(Json(json!(pause::begin(&it.ports, &it.handle.board, seconds.map(Duration::from_secs)).await.map_err(refused)?)))
 }
 
 async fn resume(State(it): State<Shared>) -> Reply {
-    Ok(Json(json!({ "was_paused": pause::end(&it.ports, &it.board).await.map_err(refused)? })))
+    Ok(Json(json!({ "was_paused": pause::end(&it.ports, &it.handle.board).await.map_err(refused)? })))
 }
 
 async fn leave(State(it): State<Shared>, Query(Occasion { if_powering_off }): Query<Occasion>) -> Reply {
-    let is_due = !if_powering_off || lifecycle::is_powering_off(&it.ports).await.map_err(refused)?;
+    let is_due = !if_powering_off || stage::is_powering_off(&it.ports).await.map_err(refused)?;
     if is_due {
         let why = if if_powering_off { "the machine is powering off" } else { "an operator ran `agent leave`" };
-        lifecycle::leave(&it.ports, &it.board, why).await.map_err(refused)?;
+        it.handle.leave(&it.ports, why).await.map_err(refused)?;
     }
     Ok(Json(json!({ "leaving": is_due })))
 }
@@ -60,6 +62,6 @@ async fn apply(State(it): State<Shared>, Query(Length { seconds }): Query<Length
     let Some(pending) = pending(&it.ports, &it.boot_config).await.map_err(refused)? else {
         return Ok(Json(json!({ "sha256": null, "difference": [] })));
     };
-    pending.request(&it.ports, &it.board, seconds.map_or(USUAL_TIMEOUT, Duration::from_secs)).map_err(refused)?;
+    pending.request(&it.ports, &it.handle, seconds.map_or(USUAL_TIMEOUT, Duration::from_secs)).map_err(refused)?;
     Ok(Json(json!({ "sha256": pending.sha256, "difference": pending.difference })))
 }

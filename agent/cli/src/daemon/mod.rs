@@ -8,7 +8,8 @@ mod server;
 
 use crate::output::Exit;
 use crate::{Options, wiring};
-use agent_core::engine::{Board, Engine, PhaseId};
+use agent_core::Agent;
+use agent_engine::Board;
 use agent_host::DiskEvents;
 use anyhow::Context;
 use sd_notify::NotifyState;
@@ -25,10 +26,11 @@ pub async fn run(options: &Options) -> anyhow::Result<Exit> {
     start_logging();
     let (_lock, listener) = (lock()?, listen(&options.socket)?);
     let (ports, aws) = wiring::ports()?;
-    let engine = Engine::new(ports.clone(), &options.config, fastrand::u64(..));
-    let board = engine.board();
+    let agent = Agent::new(ports.clone(), &options.config, fastrand::u64(..));
+    let handle = agent.handle();
+    let board = handle.board.clone();
     let shared =
-        server::Shared { board: board.clone(), ports: ports.clone(), aws, boot_config: options.config.clone() };
+        server::Shared { handle: handle.clone(), ports: ports.clone(), aws, boot_config: options.config.clone() };
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
 
     // Ready means "answers on its socket". Waiting for the node would hold up cloud-init,
@@ -36,12 +38,12 @@ pub async fn run(options: &Options) -> anyhow::Result<Exit> {
     notify(NotifyState::Ready);
     tracing::info!("bootstrap-agent {} started", env!("CARGO_PKG_VERSION"));
     tokio::select! {
-        () = engine.run() => {}
+        () = agent.run() => {}
         () = announce::forever(&ports, &board, &options.socket) => {}
         () = hint_at_disks(&board) => {}
         () = server::serve_metrics(&shared) => {}
         never = server::serve_socket(listener, &shared) => match never {},
-        error = environment::adopt(&board) => return Err(error).context("cannot start again with the boot config's variables"),
+        error = environment::adopt(&handle) => return Err(error).context("cannot start again with the boot config's variables"),
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
@@ -69,7 +71,7 @@ fn start_logging() {
 
 /// The lock is held for as long as the file is open, so that neither a second daemon nor a reset works beside one.
 pub fn lock() -> anyhow::Result<File> {
-    let lock_path = Path::new(agent_core::paths::SOCKET).with_file_name("lock");
+    let lock_path = Path::new(agent_ports::paths::SOCKET).with_file_name("lock");
     create_parent(&lock_path)?;
     let lock = File::create(&lock_path).with_context(|| format!("cannot open {}", lock_path.display()))?;
     // Anyone who can open the file can hold the lock.
@@ -97,7 +99,7 @@ async fn hint_at_disks(board: &Board) {
         let events = DiskEvents::open()?;
         loop {
             events.next().await?;
-            PhaseId::OF_DISKS.into_iter().for_each(|phase| board.hint(phase));
+            board.disks_changed();
         }
     };
     let Err(error): std::io::Result<std::convert::Infallible> = watch.await;

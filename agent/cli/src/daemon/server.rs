@@ -2,11 +2,11 @@
 
 use super::connections::{self, Peer};
 use agent_aws::Aws;
-use agent_core::engine::Board;
-use agent_core::pki::Certificate;
-use agent_core::ports::Ports;
-use agent_core::status::Status;
-use agent_core::{metrics, paths};
+use agent_core::Handle;
+use agent_core::report::metrics;
+use agent_model::pki::Certificate;
+use agent_model::status::Status;
+use agent_ports::{Ports, paths};
 use axum::extract::State;
 use axum::response::IntoResponse;
 use axum::routing::get;
@@ -18,7 +18,7 @@ use tokio::time::sleep;
 
 #[derive(Clone)]
 pub struct Shared {
-    pub board: Board,
+    pub handle: Handle,
     pub ports: Ports,
     pub aws: Arc<Aws>,
     pub boot_config: String,
@@ -32,7 +32,7 @@ pub async fn serve_socket(listener: UnixListener, shared: &Shared) -> std::conve
 
 /// Follows the config's `metrics_listen`. Never returns.
 pub async fn serve_metrics(shared: &Shared) {
-    let wanted = || shared.board.node().and_then(|node| node.reporting.metrics_listen);
+    let wanted = || shared.handle.plan().and_then(|node| node.reporting.metrics_listen);
     loop {
         let address = wanted();
         let changed = async {
@@ -57,12 +57,12 @@ pub async fn serve_metrics(shared: &Shared) {
 }
 
 async fn status(State(shared): State<Shared>) -> Json<Status> {
-    Json(shared.board.status(shared.ports.host.now()))
+    Json(shared.handle.board.status(shared.ports.host.now()))
 }
 
-async fn metrics(State(Shared { board, ports, aws, .. }): State<Shared>) -> impl IntoResponse {
+async fn metrics(State(Shared { handle, ports, aws, .. }): State<Shared>) -> impl IntoResponse {
     let mut expiries = Vec::new();
-    let signs_its_own = board.node().is_some_and(|node| node.control_plane.is_some());
+    let signs_its_own = handle.plan().is_some_and(|node| node.control_plane.is_some());
     let kubelet =
         if signs_its_own { format!("{}.crt", paths::KUBELET_OWN_PAIR) } else { paths::KUBELET_CERTIFICATE.into() };
     let (api_server, etcd) = (format!("{}/apiserver.crt", paths::PKI), format!("{}/etcd/member.crt", paths::PKI));
@@ -72,6 +72,6 @@ async fn metrics(State(Shared { board, ports, aws, .. }): State<Shared>) -> impl
         let file = ports.files.read(path).await.ok().flatten();
         expiries.extend(file.and_then(|file| Certificate::parse(&file.text())).map(|it| (name, it.not_after)));
     }
-    let text = metrics::render(&board.status(ports.host.now()), &aws.calls(), &expiries);
+    let text = metrics::render(&handle.board.status(ports.host.now()), &aws.calls(), &expiries);
     ([("content-type", "text/plain; version=0.0.4")], text)
 }

@@ -1,5 +1,5 @@
 use crate::{Ran, agent, assert_current};
-use agent_core::pki::{Authority, Certificate, ServiceAccountKey};
+use agent_model::pki::{Authority, Certificate, ServiceAccountKey};
 use agent_sim::example;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -48,7 +48,7 @@ fn kubeadms_keys_are_imported_and_sign_the_admins_certificate() {
 
     let kubeconfig = cluster(&store, &["kubeconfig", "--ttl", "10m", "--user", "ada"], "");
     assert_eq!(kubeconfig.json()["clusters"][0]["cluster"]["server"], "https://api.internal.demo.example.com:6443");
-    let issued = agent_core::kubeconfig::embedded(kubeconfig.out.as_bytes()).unwrap();
+    let issued = agent_model::pki::kubeconfig::embedded(kubeconfig.out.as_bytes()).unwrap();
     let certificate = Certificate::parse(&issued.certificate).unwrap();
     assert!(certificate.common_name == "ada" && certificate.not_after <= SystemTime::now() + Duration::from_secs(600));
 }

@@ -1,5 +1,5 @@
 use crate::{agent, assert_current, project};
-use agent_core::finding::Code;
+use agent_model::finding::Code;
 
 #[test]
 fn the_findings_page_comes_from_the_catalogue() {

@@ -1,6 +1,6 @@
 use crate::agent;
-use agent_core::finding::Code;
-use agent_core::status::Status;
+use agent_model::finding::Code;
+use agent_model::status::Status;
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixListener;
 
@@ -89,7 +89,7 @@ fn a_dead_daemon_leaves_its_last_status_and_its_age() {
     assert_eq!(agent(&["status", "--socket", &socket], "").code, 3);
     assert_eq!(agent(&["wait", "--timeout", "0s", "--socket", &socket], "").code, 3);
 
-    blocked.time = agent_core::status::timestamp(std::time::SystemTime::now() - agent_sim::secs(3 * 86_400));
+    blocked.time = agent_model::status::timestamp(std::time::SystemTime::now() - agent_sim::secs(3 * 86_400));
     std::fs::write(directory.path().join("status.json"), serde_json::to_vec(&blocked).unwrap()).unwrap();
     let ran = agent(&["status", "--socket", &socket], "");
     assert!(ran.code == 3 && ran.out.contains("saved 3d ago") && ran.out.contains("join/token"), "{}", ran.out);
@@ -99,7 +99,7 @@ fn a_dead_daemon_leaves_its_last_status_and_its_age() {
 #[test]
 fn cluster_status_reads_reports_and_admits_what_it_cannot_know() {
     let (store, [mut blocked, _]) = (tempfile::tempdir().unwrap(), statuses());
-    blocked.time = agent_core::status::timestamp(std::time::SystemTime::now());
+    blocked.time = agent_model::status::timestamp(std::time::SystemTime::now());
     blocked.findings[0].summary += "\x1b[2J";
     std::fs::create_dir(store.path().join("status")).unwrap();
     std::fs::write(store.path().join("status/i-0123.json"), serde_json::to_vec(&blocked).unwrap()).unwrap();
@@ -156,7 +156,7 @@ fn leaving_outlasts_an_answer_that_never_comes() {
         let node = world.worker();
         node.scale("Terminated", None);
         node.until(agent_sim::secs(60), "the end of leaving", |status| {
-            status.phases.iter().any(|it| it.name == "leave" && it.state == agent_core::status::State::Ready)
+            status.phases.iter().any(|it| it.name == "leave" && it.state == agent_model::status::State::Ready)
         })
         .await
     });

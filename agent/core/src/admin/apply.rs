@@ -1,12 +1,14 @@
 //! `agent apply`: checking that a running node can take the store's config. The daemon then puts it on trial.
 
 use super::{Refusal, output};
-use crate::engine::Board;
-use crate::node::Node;
-use crate::phases::IdentityPhase;
-use crate::phases::config::{Kept, Reader};
-use crate::ports::Ports;
-use crate::text;
+use crate::startup::config::ConfigPhase;
+use crate::startup::config::Reader;
+use crate::startup::handle::Handle;
+use crate::startup::identity::IdentityPhase;
+use crate::startup::saved_config::Kept;
+use agent_model::plan::Node;
+use agent_model::text;
+use agent_ports::Ports;
 use std::time::Duration;
 
 pub const USUAL_TIMEOUT: Duration = Duration::from_secs(300);
@@ -25,8 +27,10 @@ pub struct Pending {
 /// `None` if the node has that config, or still follows the store by itself.
 pub async fn pending(ports: &Ports, boot_config: &str) -> Result<Option<Pending>, Refusal> {
     let (identity, mut reader) =
-        (output(IdentityPhase::new(boot_config, &Board::default()), ports, &()).await?, Reader::default());
-    let Some(in_use) = Kept::load(ports, &identity).await?.filter(Kept::is_held) else { return Ok(None) };
+        (output(IdentityPhase::new(boot_config, &Handle::default()), ports, &()).await?, Reader::default());
+    let Some(in_use) = Kept::load(ports, &identity.instance.id, &identity.boot).await?.filter(Kept::is_held) else {
+        return Ok(None);
+    };
     let (old, (offered, new)) =
         (reader.node(&identity, &in_use)?, reader.offer(ports, &identity, Some(&in_use)).await?);
     Ok(offered.differs_from(&in_use).then(|| Pending {
@@ -70,21 +74,21 @@ fn obstacle(old: &Node, new: &Node) -> Option<&'static str> {
 /// `3.5` of `registry.k8s.io/etcd:3.5.24-0`, or the whole of an image that has no such tag.
 fn minor_of(image: &str) -> String {
     let tag = image.split('@').next().and_then(|name| name.rsplit_once(':')).map(|(_, tag)| tag);
-    let version = tag.and_then(|tag| tag.parse::<crate::names::Version>().ok());
+    let version = tag.and_then(|tag| tag.parse::<agent_ports::names::Version>().ok());
     version.map_or(image.into(), |version| format!("{}.{}", version.major, version.minor))
 }
 
 impl Pending {
-    /// Hands it to the engine behind `board`, which goes back if the node is not ready again within `timeout`.
-    pub fn request(&self, ports: &Ports, board: &Board, timeout: Duration) -> Result<(), Refusal> {
+    /// Hands it to the agent behind `handle`, which goes back if the node is not ready again within `timeout`.
+    pub fn request(&self, ports: &Ports, handle: &Handle, timeout: Duration) -> Result<(), Refusal> {
         if let Some(obstacle) = &self.obstacle {
             return Err(format!("{obstacle}; replace the instance").into());
-        } else if let Some(pause) = board.status(ports.host.now()).paused {
+        } else if let Some(pause) = handle.board.status(ports.host.now()).paused {
             return Err(format!("{}; run `agent resume` first", pause.describe()).into());
         }
         let now = ports.host.now();
         let ends = now.checked_add(timeout).ok_or(String::from("the timeout is too long"))?;
-        board.request(self.in_use.trying(&self.offered, now, ends));
+        ConfigPhase::request(handle, self.in_use.trying(&self.offered, now, ends));
         Ok(())
     }
 }

@@ -1,14 +1,14 @@
 //! `agent cluster kubeconfig` and `agent cluster token`.
 
 use super::{Done, Refusal, encrypted, stored_config};
-use crate::config::ApiEndpoint;
-use crate::join_token::{self, Stored};
-use crate::kubeconfig;
-use crate::phases::pki::{ADMINS, fetch};
-use crate::pki::{self, Authority, Secret, Subject, Usage};
-use crate::ports::{ApiAccess, Condition, Ports};
-use crate::status::timestamp;
-use crate::store::{self, CA, JOIN_TOKEN, Store};
+use agent_clients::join_token::{self, Stored};
+use agent_clients::store::Store;
+use agent_model::pki::{self, Authority, Subject, Usage, kubeconfig};
+use agent_model::status::timestamp;
+use agent_model::store_layout::{self, CA, JOIN_TOKEN};
+use agent_model::values::ApiEndpoint;
+use agent_phases::control_plane::pki::{ADMINS, fetch};
+use agent_ports::{ApiAccess, Condition, Ports, Secret};
 use std::time::Duration;
 
 /// Its rights come from a role binding, so unlike those of `system:masters` they can be taken away.
@@ -20,7 +20,7 @@ pub async fn admin_kubeconfig(
     server: Option<&ApiEndpoint>,
 ) -> Result<Secret, Refusal> {
     let cluster = stored_config(ports, store).await?.cluster;
-    let authority = fetch(ports, store, store::CLUSTER_AUTHORITY, Authority::parse).await?;
+    let authority = fetch(ports, store, store_layout::CLUSTER_AUTHORITY, Authority::parse).await?;
     let subject = Subject { lifetime, ..Subject::new(user, Some(ADMINS), Usage::Client) };
     let issued = authority.issue(&subject, None, ports.host.now())?;
     let server = (&**server.unwrap_or(&cluster.api_endpoint), authority.certificates.as_str());

@@ -1,13 +1,15 @@
 //! `agent cluster init`. Every write is conditional on absence, so nothing is ever replaced.
 
 use super::{Done, Refusal, encrypted};
-use crate::config::{ClusterConfig, MAIN_ETCD};
-use crate::etcd::{Roster, authority_key};
-use crate::phases::pki::fetch;
-use crate::pki::{self, Authority, Secret, ServiceAccountKey};
-use crate::ports::{Condition, Ports};
-use crate::store::{self, CA, CLUSTER_CONFIG, Store};
-use crate::text;
+use agent_clients::etcd::Roster;
+use agent_clients::store::Store;
+use agent_frontends::native::ClusterConfig;
+use agent_model::etcd_names::{MAIN_ETCD, authority_key};
+use agent_model::pki::{self, Authority, ServiceAccountKey};
+use agent_model::store_layout::{self, CA, CLUSTER_CONFIG};
+use agent_model::text;
+use agent_phases::control_plane::pki::fetch;
+use agent_ports::{Condition, Ports, Secret};
 use std::collections::{BTreeMap, BTreeSet};
 
 /// Existing keys, in the form in which they are stored, by their keys in the store.
@@ -26,7 +28,10 @@ impl Imported {
         // With an external etcd, kubeadm has no CA for it.
         let has_etcd = !ports.files.list(&path("etcd")).await?.iter().all(|name| name != "ca.key");
         let etcd = has_etcd.then(|| (authority_key(MAIN_ETCD), "etcd/ca"));
-        let usual = [(store::CLUSTER_AUTHORITY.into(), "ca"), (store::FRONT_PROXY_AUTHORITY.into(), "front-proxy-ca")];
+        let usual = [
+            (store_layout::CLUSTER_AUTHORITY.into(), "ca"),
+            (store_layout::FRONT_PROXY_AUTHORITY.into(), "front-proxy-ca"),
+        ];
         for (key, stem) in usual.into_iter().chain(etcd) {
             let both = format!("{}\n{}", read(&format!("{stem}.crt")).await?, read(&format!("{stem}.key")).await?);
             let authority =
@@ -35,7 +40,7 @@ impl Imported {
         }
         let signer = ServiceAccountKey::parse(read("sa.key").await?.as_bytes());
         imported.insert(
-            store::SERVICE_ACCOUNT_KEY.into(),
+            store_layout::SERVICE_ACCOUNT_KEY.into(),
             signer.map_err(|why| format!("{}: {why}", path("sa.key")))?.private,
         );
         Ok(Self(imported))
@@ -84,8 +89,9 @@ fn line(store: &Store, key: &str, created: bool) -> String {
 /// Makes whichever keys the store lacks.
 pub(super) async fn keys(ports: &Ports, store: &Store, config: &ClusterConfig, imported: &Imported) -> Done {
     let public = store.get(ports, CA).await?;
-    let private = store.get(ports, store::CLUSTER_AUTHORITY).await?;
-    let signer = private.as_deref().or(imported.0.get(store::CLUSTER_AUTHORITY).map(|pem| pem.expose().as_bytes()));
+    let private = store.get(ports, store_layout::CLUSTER_AUTHORITY).await?;
+    let signer =
+        private.as_deref().or(imported.0.get(store_layout::CLUSTER_AUTHORITY).map(|pem| pem.expose().as_bytes()));
     let signer = signer.and_then(|pem| Authority::parse(pem).ok());
     let is_trusted = |bundle: &[u8], signer: &Authority| {
         let first = signer.certificates.split_inclusive("-----END CERTIFICATE-----\n").next().unwrap_or_default();
@@ -97,7 +103,8 @@ pub(super) async fn keys(ports: &Ports, store: &Store, config: &ClusterConfig, i
         );
     }
     let mut wanted: BTreeMap<String, BTreeSet<&str>> = BTreeMap::new();
-    for key in [store::CLUSTER_AUTHORITY, store::FRONT_PROXY_AUTHORITY, store::SERVICE_ACCOUNT_KEY] {
+    for key in [store_layout::CLUSTER_AUTHORITY, store_layout::FRONT_PROXY_AUTHORITY, store_layout::SERVICE_ACCOUNT_KEY]
+    {
         wanted.entry(key.into()).or_default().insert(MAIN_ETCD);
     }
     config.etcd.keys().for_each(|name| _ = wanted.entry(authority_key(name)).or_default().insert(name));
@@ -121,16 +128,16 @@ pub(super) async fn keys(ports: &Ports, store: &Store, config: &ClusterConfig, i
         done.push(line(store, &key, created));
     }
     // From whichever CA won, which need not be ours.
-    let authority = fetch(ports, store, store::CLUSTER_AUTHORITY, Authority::parse).await?;
+    let authority = fetch(ports, store, store_layout::CLUSTER_AUTHORITY, Authority::parse).await?;
     done.push(line(store, CA, store.put_if(ports, CA, authority.certificates.as_bytes(), Condition::Absent).await?));
     Ok(done)
 }
 
 fn generate(ports: &Ports, key: &str) -> Result<Secret, String> {
     let name = match key {
-        store::SERVICE_ACCOUNT_KEY => return Ok(ServiceAccountKey::generate()?.private),
-        store::CLUSTER_AUTHORITY => "kubernetes",
-        store::FRONT_PROXY_AUTHORITY => "front-proxy-ca",
+        store_layout::SERVICE_ACCOUNT_KEY => return Ok(ServiceAccountKey::generate()?.private),
+        store_layout::CLUSTER_AUTHORITY => "kubernetes",
+        store_layout::FRONT_PROXY_AUTHORITY => "front-proxy-ca",
         _ => "etcd-ca",
     };
     Ok(Authority::generate(name, ports.host.now())?.pem())

@@ -4,19 +4,22 @@
 //! and so carries on after any fault.
 
 use super::{Done, Refusal, output, raced};
-use crate::config::MAIN_ETCD;
-use crate::engine::Board;
-use crate::etcd::client::{Client, Listed};
-use crate::etcd::{self, Member, Roster, Rosters, Stored};
-use crate::fault::{Fault, Kind};
-use crate::finding::{Code, Finding};
-use crate::names::{InstanceId, Label};
-use crate::node::Node;
-use crate::phases::founding::{tagged, trace_of_use};
-use crate::phases::{ConfigPhase, IdentityPhase, PkiPhase, marks};
-use crate::ports::{Outcome, Ports, Volume};
-use crate::render::etcd::peer_url;
-use crate::text;
+use crate::startup::config::ConfigPhase;
+use crate::startup::handle::Handle;
+use crate::startup::identity::IdentityPhase;
+use agent_clients::etcd::client::{Client, Listed};
+use agent_clients::etcd::{self, Member, Roster, Rosters, Stored};
+use agent_clients::store::Store;
+use agent_model::etcd_names::MAIN_ETCD;
+use agent_model::finding::{Code, Finding};
+use agent_model::plan::Node;
+use agent_model::render::etcd::peer_url;
+use agent_model::{marks, text};
+use agent_phases::control_plane::pki::PkiPhase;
+use agent_phases::etcd::founding::{tagged, trace_of_use};
+use agent_ports::fault::{Fault, Kind};
+use agent_ports::names::{InstanceId, Label};
+use agent_ports::{Outcome, Ports, Volume};
 use serde::Serialize;
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -66,9 +69,9 @@ async fn ask(ports: &Ports, client: &Client) -> Outcome<Vec<Listed>> {
 
 impl Membership {
     pub async fn read(ports: &Ports, boot_config: &str) -> Result<Self, Refusal> {
-        let board = Board::default();
-        let identity = output(IdentityPhase::new(boot_config, &board), ports, &()).await?;
-        let node = output(ConfigPhase::new(&board), ports, &identity).await?;
+        let handle = Handle::default();
+        let identity = output(IdentityPhase::new(boot_config, &handle), ports, &()).await?;
+        let node = output(ConfigPhase::new(&handle), ports, &identity).await?;
         if !node.is_member() {
             return Err(String::from("this node runs no etcd; run this on one that does").into());
         }
@@ -80,7 +83,7 @@ impl Membership {
         let mut clusters = Vec::new();
         for name in node.etcd_clusters().iter().rev().map(|cluster| &cluster.name) {
             let unfounded = || format!("etcd cluster {name} is not founded yet; until it is, edit `members` instead");
-            let stored = Roster::read(ports, &node.store, name).await?.ok_or_else(unfounded)?;
+            let stored = Roster::read(ports, &Store::of(&node), name).await?.ok_or_else(unfounded)?;
             let holders: Vec<_> = stored.roster.members.values().filter_map(holder).collect();
             let instances = ports.ec2.instances(region, &holders).await?;
             let client = |entry: &Member| {
@@ -169,7 +172,7 @@ impl Membership {
                 format!("{other} of etcd cluster {} {state}; wait for it, or remove it first", cluster.name).into()
             );
         }
-        if let Some(trace) = trace_of_use(ports, &self.node.store, volume).await? {
+        if let Some(trace) = trace_of_use(ports, &Store::of(&self.node), volume).await? {
             return Err(format!("a member joins on a new volume, and {} {trace}", volume.id).into());
         }
         let mut roster = cluster.stored.roster.clone();
@@ -181,9 +184,9 @@ impl Membership {
     }
 
     async fn write(&self, ports: &Ports, cluster: &Cluster, roster: &Roster) -> Result<(), Refusal> {
-        match roster.write(ports, &self.node.store, &cluster.name, Some(&cluster.stored)).await? {
+        match roster.write(ports, &Store::of(&self.node), &cluster.name, Some(&cluster.stored)).await? {
             true => Ok(()),
-            false => Err(raced(self.node.store.address(&Roster::key(&cluster.name)))),
+            false => Err(raced(Store::of(&self.node).address(&Roster::key(&cluster.name)))),
         }
     }
 

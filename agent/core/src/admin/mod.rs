@@ -8,11 +8,12 @@ pub mod publish;
 pub mod reset;
 pub mod restore;
 
-use crate::config::{self, ClusterConfig};
-use crate::engine::{Next, Phase};
-use crate::finding::Finding;
-use crate::ports::Ports;
-use crate::store::{CLUSTER_CONFIG, Store};
+use agent_clients::store::Store;
+use agent_engine::{Next, Phase};
+use agent_frontends::native::{self, ClusterConfig};
+use agent_model::finding::Finding;
+use agent_model::store_layout::CLUSTER_CONFIG;
+use agent_ports::Ports;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
@@ -29,8 +30,8 @@ impl From<Finding> for Refusal {
     }
 }
 
-impl From<crate::fault::Fault> for Refusal {
-    fn from(fault: crate::fault::Fault) -> Self {
+impl From<agent_ports::fault::Fault> for Refusal {
+    fn from(fault: agent_ports::fault::Fault) -> Self {
         Self::Failed(fault.into())
     }
 }
@@ -49,7 +50,7 @@ async fn output<P: Phase>(mut phase: P, ports: &Ports, input: &P::In) -> Result<
     match P::decide(input, &phase.observe(ports, input).await?) {
         Next::Ready(output, _) => Ok(output),
         Next::Do(_) | Next::DoEach(_) | Next::LookAgain => {
-            Err(format!("the agent on this node has not finished its phase {}", P::ID.name()).into())
+            Err(format!("the agent on this node has not finished its phase {}", P::INFO.name).into())
         }
         Next::Wait(finding) | Next::Refuse(finding) => Err(finding.into()),
     }
@@ -60,8 +61,8 @@ fn raced(address: String) -> Refusal {
 }
 
 pub async fn stored_config(ports: &Ports, store: &Store) -> Result<ClusterConfig, Refusal> {
-    let checked = config::load(&store.address(CLUSTER_CONFIG), &store.require(ports, CLUSTER_CONFIG).await?);
-    Ok(checked.map_err(crate::text::list)?.config)
+    let checked = native::load(&store.address(CLUSTER_CONFIG), &store.require(ports, CLUSTER_CONFIG).await?);
+    Ok(checked.map_err(agent_model::text::list)?.config)
 }
 
 /// The store, writing with the key that the config names unless it has one already.

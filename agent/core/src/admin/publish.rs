@@ -2,13 +2,15 @@
 
 use super::init::{self, Imported};
 use super::{Refusal, encrypted, raced};
-use crate::config::{self, ClusterConfig, MAIN_ETCD};
-use crate::etcd::Roster;
-use crate::names::Label;
-use crate::ports::{Condition, Ports};
-use crate::store::{self, CLUSTER_CONFIG, Store};
-use crate::text;
-use crate::versions::Running;
+use agent_clients::etcd::Roster;
+use agent_clients::store::Store;
+use agent_clients::versions::Running;
+use agent_frontends::native::{self, ClusterConfig};
+use agent_model::etcd_names::MAIN_ETCD;
+use agent_model::store_layout::{self, CLUSTER_CONFIG};
+use agent_model::text;
+use agent_ports::names::Label;
+use agent_ports::{Condition, Ports};
 use std::collections::BTreeSet;
 
 /// A config that may take the stored one's place.
@@ -24,7 +26,7 @@ pub async fn examine(ports: &Ports, store: &Store, config: &ClusterConfig, file:
     let absent = || format!("{address} does not exist; create the store with `agent cluster init`");
     let stored = store.object(ports, CLUSTER_CONFIG).await?.ok_or_else(absent)?;
     // Publishing is also how a broken config is mended.
-    let old = config::load(&address, &stored.bytes).ok().map(|checked| checked.config);
+    let old = native::load(&address, &stored.bytes).ok().map(|checked| checked.config);
     suits_the_cluster(ports, store, old.as_ref(), config).await?;
     let [before, after] = [&stored.bytes[..], file].map(|bytes| text::decode(bytes).unwrap_or_default());
     Ok(Change { difference: text::difference(&before, &after), is_needed: before != after, replaces: stored.version })
@@ -79,7 +81,7 @@ impl Change {
     ) -> Result<(), Refusal> {
         let store = &encrypted(store, config);
         // A new etcd cluster needs a CA.
-        if config.is_managed() != Some(false) && store.get(ports, store::CLUSTER_AUTHORITY).await?.is_some() {
+        if config.is_managed() != Some(false) && store.get(ports, store_layout::CLUSTER_AUTHORITY).await?.is_some() {
             init::keys(ports, store, config, &Imported::default()).await?;
         }
         match store.put_if(ports, CLUSTER_CONFIG, file, Condition::Unchanged(&self.replaces)).await? {

@@ -1,18 +1,22 @@
 //! `agent reset`: leaving the cluster. The daemon must not be running.
 
 use super::Refusal;
-use crate::engine::Board;
-use crate::node::{Instance, Node};
-use crate::originals::{self, Sysctls};
-use crate::phases::config::{Kept, Reader};
-use crate::phases::identity::{self, Identity};
-use crate::phases::service::UnitSeen;
-use crate::phases::{binaries, dns, extras, slot};
-use crate::ports::Ports;
-use crate::render::containerd::UNIT as CONTAINERD;
-use crate::render::kubelet::UNIT as KUBELET;
-use crate::undo::{self, Step};
-use crate::{paths, state, text};
+use crate::startup::config::Reader;
+use crate::startup::identity::{self, Identity};
+use crate::startup::saved_config::Kept;
+use agent_clients::originals::{self, Sysctls};
+use agent_clients::state;
+use agent_engine::Board;
+use agent_model::plan::{Instance, Node};
+use agent_model::render::containerd::UNIT as CONTAINERD;
+use agent_model::render::kubelet::UNIT as KUBELET;
+use agent_model::text;
+use agent_phases::machine::{binaries, extras};
+use agent_phases::network::dns;
+use agent_phases::shared::service::UnitSeen;
+use agent_phases::storage::claim;
+use agent_phases::undo::{self, Step};
+use agent_ports::{Ports, paths};
 use std::sync::Arc;
 
 pub struct Reset {
@@ -33,7 +37,7 @@ impl Reset {
     /// Reads only. Whatever is undone already is left out.
     pub async fn plan(ports: &Ports) -> Result<Self, Refusal> {
         let (instance, written) = (identity::read_instance(ports).await?, originals::list(ports).await?);
-        let held = slot::held(ports, &instance.id).await?;
+        let held = claim::held(ports, &instance.id).await?;
         // Clients leave before the server does. A member's name may be changed only while its lock is held.
         let withdrawals = dns::withdrawals(ports, &instance.id).await?.into_iter();
         let mut steps: Vec<_> =
@@ -79,12 +83,12 @@ impl Reset {
     /// Stops at the first step that fails, so that what the later ones need to know is still there for another run.
     pub async fn run(&self, ports: &Ports) -> Result<(), Refusal> {
         for step in &self.steps {
-            let failed = |why: crate::finding::Finding| {
+            let failed = |why: agent_model::finding::Finding| {
                 format!("cannot {step}: {}; run `agent reset` again to go on", why.described())
             };
             step.apply(ports, &self.instance).await.map_err(failed)?;
         }
         ports.files.remove(paths::LEAVING).await?;
-        Ok(crate::pause::end(ports, &Board::default()).await.map(drop)?)
+        Ok(agent_engine::pause::end(ports, &Board::default()).await.map(drop)?)
     }
 }

@@ -1,15 +1,15 @@
 //! `agent cluster restore`: a new roster, with a new token, whose founders all start from one snapshot.
 
 use super::{Done, Refusal, encrypted, raced, stored_config};
-use crate::config::{self, MAIN_ETCD};
-use crate::etcd::backups::{self, Backup};
-use crate::etcd::{self, Roster, Rosters, Stored};
-use crate::names::Label;
-use crate::phases::founding::{tagged, trace_of_use};
-use crate::phases::marks;
-use crate::ports::Ports;
-use crate::store::Store;
-use crate::text;
+use agent_clients::etcd::backups::{self, Backup};
+use agent_clients::etcd::{self, Roster, Rosters, Stored};
+use agent_clients::store::Store;
+use agent_frontends::native;
+use agent_model::etcd_names::MAIN_ETCD;
+use agent_model::{marks, text};
+use agent_phases::etcd::founding::{tagged, trace_of_use};
+use agent_ports::Ports;
+use agent_ports::names::Label;
 use std::collections::BTreeMap;
 
 /// What a restore would write.
@@ -21,7 +21,7 @@ pub struct Plan {
 /// `only` names etcd clusters, and `snapshots` keys in the store. Without them it is every one, from its newest.
 pub async fn plan(ports: &Ports, store: &Store, only: &[Label], snapshots: &[String]) -> Result<Plan, Refusal> {
     let config = stored_config(ports, store).await?;
-    let (store, clusters) = (encrypted(store, &config), config::etcd_clusters(&config));
+    let (store, clusters) = (encrypted(store, &config), native::etcd_clusters(&config));
     if let Some(unknown) = only.iter().find(|name| !config.etcd.contains_key(name)) {
         return Err(
             format!("there is no etcd cluster {unknown}; the config has {}", text::list(config.etcd.keys())).into()

@@ -1,18 +1,24 @@
 //! Metadata, credentials, the clock, AWS, the store, volumes and DNS.
 
 use super::{Check, Checked, Doctor, Not, needs, unless};
-use crate::boot::Boot;
-use crate::engine::{Board, Next, Phase};
-use crate::fault::{Fault, Kind};
-use crate::finding::{Code, Finding};
-use crate::node::{Instance, Node};
-use crate::phases::dns::{diagnosis, zone};
-use crate::phases::{
-    ConfigPhase, DnsInput, DnsPhase, ETCD, FoundingInput, FoundingPhase, IdentityPhase, MembersPhase, OWN_NAMES,
-    SlotPhase, Target, VolumesPhase, identity, kubelet, marks, slots,
-};
-use crate::ports::{Outcome, Ports};
-use crate::{pki, status, store, text};
+use crate::startup::config::ConfigPhase;
+use crate::startup::handle::Handle;
+use crate::startup::identity::{self, IdentityPhase};
+use agent_clients::metadata;
+use agent_clients::store::Store;
+use agent_engine::{Next, Phase};
+use agent_frontends::boot::Boot;
+use agent_model::finding::{Code, Finding};
+use agent_model::plan::{Instance, Node};
+use agent_model::{marks, pki, status, store_layout, text};
+use agent_phases::etcd::founding::{FoundingInput, FoundingPhase};
+use agent_phases::etcd::members::{MembersPhase, slots};
+use agent_phases::etcd::slot::SlotPhase;
+use agent_phases::network::dns::{DnsInput, DnsPhase, OWN_NAMES, diagnosis, zone};
+use agent_phases::node::kubelet;
+use agent_phases::storage::volumes::{ETCD, Target, VolumesPhase};
+use agent_ports::fault::{Fault, Kind};
+use agent_ports::{Outcome, Ports};
 use std::sync::Arc;
 
 /// Certificates suffer well before AWS's own limit of 15 minutes.
@@ -20,11 +26,12 @@ const TOLERATED_SKEW_SECONDS: u64 = 120;
 const NOT_OURS: &str = "this node has no boot config";
 
 pub(super) async fn checks(doctor: Doctor<'_>, boot_config: &str) -> Vec<Check> {
-    let (ports, board) = (doctor.ports, Board::default());
+    let ports = doctor.ports;
+    let handle = Handle::default();
     let instance = doctor.in_time(async { Ok(identity::read_instance(ports).await?) }).await;
     let identity = doctor.in_time(async {
         needs(&instance, "metadata")?;
-        match look(IdentityPhase::new(boot_config, &board), ports, &()).await {
+        match look(IdentityPhase::new(boot_config, &handle), ports, &()).await {
             // Without a kubelet from some other tool either, nothing is going to make this a node.
             Err(Not::Error(it)) if it.code() == Code::NoBootConfig && super::kubelet::discover(ports).await.is_ok() => {
                 Err(Not::Skipped(NOT_OURS))
@@ -36,7 +43,7 @@ pub(super) async fn checks(doctor: Doctor<'_>, boot_config: &str) -> Vec<Check> 
     let is_foreign = matches!(identity, Err(Not::Skipped(_)));
 
     let configured = async {
-        let config = async { look(ConfigPhase::new(&board), ports, &needs(&identity, "boot config")?.0).await };
+        let config = async { look(ConfigPhase::new(&handle), ports, &needs(&identity, "boot config")?.0).await };
         let config = doctor.in_time(config).await;
         let node = || needs(&config, "config").map(|(node, _)| node);
         // Our own nodes call only what they need. Another tool's needs are not known, so there both are tried.
@@ -61,7 +68,7 @@ pub(super) async fn checks(doctor: Doctor<'_>, boot_config: &str) -> Vec<Check> 
             doctor.check("ec2 endpoint", ec2),
             doctor.check("route53 endpoint", route53),
             doctor.check("zone", async { delegation(ports, node()?).await }),
-            slot_and_records(doctor, &board, node()),
+            slot_and_records(doctor, node()),
         );
         let config = Check::of("config", &config, |(_, detail)| detail.clone());
         [vec![config, store, ec2, route53], slot, vec![delegation, records]].concat()
@@ -97,7 +104,7 @@ async fn credentials(ports: &Ports, instance: &Instance, is_foreign: bool) -> Ch
         return Err(if is_foreign { Not::Warning(finding) } else { Not::Error(finding) });
     };
     let document = ports.metadata.get(&format!("meta-data/iam/security-credentials/{role}")).await;
-    let document = document.map_err(identity::unreachable)?.unwrap_or_default();
+    let document = document.map_err(metadata::unreachable)?.unwrap_or_default();
     match serde_json::from_slice::<serde_json::Value>(&document).unwrap_or_default()["Code"].as_str() {
         Some("Success") => Ok(format!("role {role}")),
         code => Err(Finding::new(Code::NoCredentials, format!("EC2 has no credentials for the role {role}"))
@@ -133,13 +140,14 @@ fn endpoint<T>(outcome: Outcome<T>) -> Checked {
 async fn store(ports: &Ports, node: &Node) -> Checked {
     let joins = async {
         if node.joins_by_token() {
-            kubelet::fetch(ports, node, store::CA, pki::parse_ca).await?;
-            kubelet::fetch(ports, node, store::JOIN_TOKEN, pki::parse_token).await?;
+            kubelet::fetch(ports, node, store_layout::CA, pki::parse_ca).await?;
+            kubelet::fetch(ports, node, store_layout::JOIN_TOKEN, pki::parse_token).await?;
         }
         Ok(())
     };
-    tokio::try_join!(node.store.require(ports, store::CLUSTER_CONFIG), joins)?;
-    Ok(format!("{} can be read", node.store.url))
+    let store = Store::of(node);
+    tokio::try_join!(store.require(ports, store_layout::CLUSTER_CONFIG), joins)?;
+    Ok(format!("{} can be read", node.store))
 }
 
 /// Looks up none of the node's own names, which a resolver might then cache as missing.
@@ -157,7 +165,7 @@ async fn delegation(ports: &Ports, node: &Node) -> Checked {
     Ok(format!("{} is delegated to {}", zone.name, text::list(&zone.name_servers)))
 }
 
-async fn slot_and_records(doctor: Doctor<'_>, board: &Board, node: Checked<&Arc<Node>>) -> (Vec<Check>, Check) {
+async fn slot_and_records(doctor: Doctor<'_>, node: Checked<&Arc<Node>>) -> (Vec<Check>, Check) {
     let (ports, node) = (doctor.ports, || node.clone().cloned());
     let slot = doctor.in_time(async {
         let node = node()?;
@@ -166,9 +174,9 @@ async fn slot_and_records(doctor: Doctor<'_>, board: &Board, node: Checked<&Arc<
             false => None,
         };
         let spec = slots(&node, rosters.as_deref()).ok_or(Not::Skipped("this node runs no etcd"))?;
-        let held = look(SlotPhase::new(board), ports, &(spec, node.clone())).await?;
+        let held = look(SlotPhase::default(), ports, &(spec, node.clone())).await?;
         if let Some(rosters) = rosters {
-            look(FoundingPhase::new(board), ports, &FoundingInput::new(node, held.0.clone(), &rosters)).await?;
+            look(FoundingPhase::default(), ports, &FoundingInput::new(node, held.0.clone(), &rosters)).await?;
         }
         Ok(held)
     });

@@ -2,12 +2,13 @@
 
 use super::kubelet::Setup;
 use super::{Check, Checked, Doctor, Not, needs, unless};
-use crate::finding::{Code, Finding};
-use crate::kubeconfig::Kubeconfig;
-use crate::phases::{api, join, runtime};
-use crate::pki::Certificate;
-use crate::ports::{ApiAccess, Credential, Ports, Request};
-use crate::{paths, status};
+use agent_clients::kubeconfig::Kubeconfig;
+use agent_clients::{kube, programs};
+use agent_model::finding::{Code, Finding};
+use agent_model::pki::Certificate;
+use agent_model::status;
+use agent_phases::node::join;
+use agent_ports::{ApiAccess, Credential, Ports, Request, paths};
 
 pub(super) async fn checks(doctor: Doctor<'_>, setup: &Checked<Setup>) -> Vec<Check> {
     let ports = doctor.ports;
@@ -45,9 +46,9 @@ async fn kubeconfig(ports: &Ports, setup: &Setup) -> Checked<Kubeconfig> {
 async fn reach(ports: &Ports, kubeconfig: &Kubeconfig) -> Checked {
     let server = &kubeconfig.server;
     let reply = ports.network.api(&kubeconfig.access(Credential::Anonymous), "/version", Request::Get).await;
-    match reply.map_err(|fault| api::unreachable(server, &fault))?.status {
+    match reply.map_err(|fault| kube::unreachable(server, &fault))?.status {
         200 | 401 | 403 => Ok(format!("{server} answers, with a trusted certificate")),
-        status => Err(api::out_of_service(server, format!("{server} answers with status {status}")).into()),
+        status => Err(kube::out_of_service(server, format!("{server} answers with status {status}")).into()),
     }
 }
 
@@ -78,17 +79,17 @@ fn certificates(ports: &Ports, kubeconfig: &Kubeconfig) -> Checked {
 }
 
 async fn skew(ports: &Ports, access: &ApiAccess) -> Checked {
-    let kubelet = runtime::version_of(ports, "kubelet").await?;
+    let kubelet = programs::version_of(ports, "kubelet").await?;
     // A refusal of the credentials is the next check's to report.
-    let server = api::version(ports, access).await.map_err(|finding| Not::Unknown(finding.to_string()))?;
+    let server = kube::version(ports, access).await.map_err(|finding| Not::Unknown(finding.to_string()))?;
     let server = server.ok_or(Not::Unknown("the API server does not tell its version".into()))?;
-    unless(api::skew(kubelet, server))?;
+    unless(kube::skew(kubelet, server))?;
     Ok(format!("kubelet {kubelet}, API server {server}"))
 }
 
 async fn node(ports: &Ports, setup: &Setup, kubeconfig: &Kubeconfig, access: &ApiAccess) -> Checked {
     if kubeconfig.path == paths::BOOTSTRAP_KUBECONFIG {
-        api::try_token(ports, access).await?;
+        kube::try_token(ports, access).await?;
         return Err(Finding::new(Code::CertificateNotIssued, "kubelet has not been given its certificate").into());
     }
     let certificate = kubeconfig.certificate.as_ref().and_then(|pem| Certificate::parse(pem.expose()));

@@ -2,12 +2,14 @@
 
 use super::kubelet::{Setup, unit_name};
 use super::{Check, Checked, Doctor, Not, needs, unless};
-use crate::config::Conflist;
-use crate::finding::{Code, Finding};
-use crate::phases::service::UnitSeen;
-use crate::phases::{cni, host, kubelet, runtime};
-use crate::ports::{Ports, RuntimeStatus};
-use crate::{paths, text};
+use agent_clients::programs;
+use agent_model::finding::{Code, Finding};
+use agent_model::text;
+use agent_model::values::Conflist;
+use agent_phases::machine::{host, runtime};
+use agent_phases::node::{cni, kubelet};
+use agent_phases::shared::service::UnitSeen;
+use agent_ports::{Ports, RuntimeStatus, paths};
 use serde_json::{Value, json};
 
 const CONTAINERD: &str = "containerd.service";
@@ -114,7 +116,7 @@ async fn cgroups(ports: &Ports, config: &Value, status: &RuntimeStatus) -> Check
         runtime::uses_systemd_cgroups(status).ok_or(Not::Unknown("the runtime does not tell its driver".into()))?;
     unless(runtime::cgroup_mismatch(
         config["cgroupDriver"] == "systemd",
-        runtime::version_of(ports, "containerd").await?,
+        programs::version_of(ports, "containerd").await?,
         status,
     ))?;
     Ok(if systemd { "systemd" } else { "cgroupfs" }.into())

@@ -1,12 +1,14 @@
 //! `agent doctor --image`: whether instances of this disk could become nodes. It asks neither AWS nor the metadata service.
 
 use super::{Check, Checked, DEADLINE, Doctor, Not, Report, unless};
-use crate::config::{ClusterConfig, CniMode, Conflist, Group, Role};
-use crate::finding::{Code, Finding};
-use crate::phases::service::UnitSeen;
-use crate::phases::{cni, runtime};
-use crate::ports::{Filesystem, Outcome, Ports};
-use crate::{paths, render, text};
+use agent_clients::programs;
+use agent_frontends::native::{ClusterConfig, CniMode, Group, Role};
+use agent_model::finding::{Code, Finding};
+use agent_model::values::Conflist;
+use agent_model::{render, text};
+use agent_phases::node::cni;
+use agent_phases::shared::service::UnitSeen;
+use agent_ports::{Filesystem, Outcome, Ports, paths};
 use std::collections::BTreeSet;
 use tokio::time::Instant;
 
@@ -77,7 +79,7 @@ fn plugins(names: &[&str]) -> Conflist {
 pub async fn examine(ports: &Ports, config: Option<&ClusterConfig>) -> Report {
     let doctor = Doctor { ports, deadline: Instant::now() + DEADLINE };
     let needs = config.map_or_else(Needs::usual, Needs::of);
-    let kubelet = async { Ok(format!("kubelet {}", runtime::version_of(ports, "kubelet").await?)) };
+    let kubelet = async { Ok(format!("kubelet {}", programs::version_of(ports, "kubelet").await?)) };
     let checks: [Check; 8] = tokio::join!(
         doctor.check("runtime", async { needs.unless_downloaded(containerd(ports).await) }),
         doctor.check("kubelet", async { needs.unless_downloaded(kubelet.await) }),
@@ -104,7 +106,7 @@ async fn unit(ports: &Ports, name: &str) -> Checked {
 }
 
 async fn containerd(ports: &Ports) -> Checked {
-    let version = runtime::version_of(ports, "containerd").await?;
+    let version = programs::version_of(ports, "containerd").await?;
     unit(ports, render::containerd::UNIT).await?;
     Ok(format!("containerd {version}, with its unit"))
 }

@@ -1,10 +1,10 @@
 //! Finding out how kubelet is set up, whichever tool did it.
 
 use super::{Checked, Not};
-use crate::kubeconfig::read_yaml;
-use crate::paths;
-use crate::ports::{Outcome, Ports};
-use crate::render::{self, kubelet::UNIT};
+use agent_clients::kubeconfig::read_yaml;
+use agent_model::json;
+use agent_model::render::kubelet::UNIT;
+use agent_ports::{Outcome, Ports, paths};
 use serde_json::{Value, json};
 
 const SNAP_UNIT: &str = "snap.kubelet-eks.daemon.service";
@@ -82,10 +82,10 @@ pub(super) async fn discover(ports: &Ports) -> Checked<Setup> {
         let Some(mut config) = read_yaml(ports, &config_path).await? else { continue };
         let drop_ins = flag("config-dir").unwrap_or_else(|| format!("{config_path}.d"));
         for name in ports.files.list(&drop_ins).await?.iter().filter(|name| name.ends_with(".conf")) {
-            render::merge(&mut config, read_yaml(ports, &format!("{drop_ins}/{name}")).await?.unwrap_or(json!({})));
+            json::merge(&mut config, read_yaml(ports, &format!("{drop_ins}/{name}")).await?.unwrap_or(json!({})));
         }
         for (field, value) in FLAGS.iter().filter_map(|(name, field)| Some((*field, flag(name)?))) {
-            render::merge(&mut config, json!({ field: value.parse::<bool>().map_or(json!(value), Value::Bool) }));
+            json::merge(&mut config, json!({ field: value.parse::<bool>().map_or(json!(value), Value::Bool) }));
         }
         return Ok(Setup { config_path, config, kubeconfig_path, node_name: flag("hostname-override") });
     }

@@ -9,10 +9,10 @@ mod host;
 pub mod image;
 mod kubelet;
 
-use crate::finding::{Code, Finding, Severity};
-use crate::ports::Ports;
-use crate::status::FindingStatus;
-use crate::text::printable;
+use agent_model::finding::{Code, Finding, Severity};
+use agent_model::status::FindingStatus;
+use agent_model::text::printable;
+use agent_ports::Ports;
 use serde::Serialize;
 use std::time::Duration;
 use tokio::time::{Instant, timeout_at};

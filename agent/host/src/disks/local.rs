@@ -3,7 +3,7 @@
 use super::pinned::Pinned;
 use super::sysfs;
 use crate::{command, names_in};
-use agent_core::ports::{ARRAY_NAME, Disk, Probe, Stripes};
+use agent_ports::{ARRAY_NAME, Disk, Probe, Stripes};
 use nix::mount::{MsFlags, mount};
 use std::path::Path;
 use std::{fs, io};

@@ -6,7 +6,7 @@ mod space;
 mod sysfs;
 
 use crate::{blocking, if_exists};
-use agent_core::ports::{Checked, Disk, Disks, Filesystem, Format, Mount, Outcome, Probe, Space, Stripes};
+use agent_ports::{Checked, Disk, Disks, Filesystem, Format, Mount, Outcome, Probe, Space, Stripes};
 use async_trait::async_trait;
 use pinned::Pinned;
 use std::{fs, io};

@@ -2,8 +2,8 @@
 
 use super::sysfs;
 use crate::{command, names_in};
-use agent_core::ports::{Checked, Disk, Filesystem, Format, Probe, Signature};
-use agent_core::superblock::{self, BLOCK};
+use agent_ports::superblock::{self, BLOCK};
+use agent_ports::{Checked, Disk, Filesystem, Format, Probe, Signature};
 use nix::libc::{O_DIRECT, O_EXCL};
 use nix::mount::MsFlags;
 use nix::sys::stat::{major, minor};

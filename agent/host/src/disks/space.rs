@@ -2,7 +2,7 @@
 
 use super::pinned::Pinned;
 use crate::command;
-use agent_core::ports::Space;
+use agent_ports::Space;
 use nix::sys::statfs::{EXT4_SUPER_MAGIC, statfs};
 use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom};

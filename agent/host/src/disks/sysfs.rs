@@ -2,7 +2,7 @@
 
 use crate::kernel::unescape;
 use crate::names_in;
-use agent_core::ports::{Disk, Mount};
+use agent_ports::{Disk, Mount};
 use std::path::Path;
 use std::{fs, io};
 

@@ -2,8 +2,8 @@
 //! which is not worth a gRPC stack and `protoc` in every build.
 
 use super::http;
-use agent_core::fault::{Fault, chain};
-use agent_core::ports::{Outcome, Pod, RuntimeStatus};
+use agent_ports::fault::{Fault, chain};
+use agent_ports::{Outcome, Pod, RuntimeStatus};
 use prost::Message;
 use std::collections::BTreeMap;
 use std::time::Duration;

@@ -1,6 +1,6 @@
 //! Single DNS queries, with no cache and no search list, so that an answer is the server's own.
 
-use agent_core::ports::{Answer, Record};
+use agent_ports::{Answer, Record};
 use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
 use hickory_proto::rr::{Name, RData};
 use std::io;

@@ -1,7 +1,7 @@
 //! HTTP to peers that must never be reached through a proxy.
 
-use agent_core::fault::{Fault, Kind, Step, chain};
-use agent_core::ports::{Outcome, Reply};
+use agent_ports::fault::{Fault, Kind, Step, chain};
+use agent_ports::{Outcome, Reply};
 use std::time::Duration;
 
 /// A node's list of pods is the largest answer that we ask for.

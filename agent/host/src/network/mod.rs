@@ -5,11 +5,9 @@ mod dns;
 pub mod http;
 mod snapshot;
 
-use agent_core::fault::{Fault, chain};
-use agent_core::paths;
-use agent_core::phases::name_servers;
-use agent_core::ports::{
-    Answer, ApiAccess, Credential, Network, Outcome, Pod, Recipient, Reply, Request, RuntimeStatus,
+use agent_ports::fault::{Fault, chain};
+use agent_ports::{
+    Answer, ApiAccess, Credential, Network, Outcome, Pod, Recipient, Reply, Request, RuntimeStatus, name_servers, paths,
 };
 use async_trait::async_trait;
 use std::net::{IpAddr, UdpSocket};

@@ -1,8 +1,8 @@
 //! etcd's snapshot stream: lines of JSON, each with a piece in base64. The last piece is the hash of the rest.
 
 use super::http;
-use agent_core::fault::{Fault, Kind};
-use agent_core::ports::Outcome;
+use agent_ports::Outcome;
+use agent_ports::fault::{Fault, Kind};
 use base64::prelude::*;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};

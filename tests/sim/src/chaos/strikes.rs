@@ -4,12 +4,11 @@ use super::{AWS, Life, Shape, ZONES};
 use crate::faults::Effect;
 use crate::{Instance, example};
 use agent_core::admin::member::Membership;
-use agent_core::fault::Step;
-use agent_core::finding::Code;
-use agent_core::names::VolumeId;
-use agent_core::paths;
-use agent_core::phases::marks;
-use agent_core::ports::Probe;
+use agent_model::finding::Code;
+use agent_model::marks;
+use agent_ports::fault::Step;
+use agent_ports::names::VolumeId;
+use agent_ports::{Probe, paths};
 use std::collections::BTreeMap;
 use tokio::time::{Instant, timeout};
 

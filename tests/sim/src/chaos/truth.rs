@@ -2,7 +2,7 @@
 
 use super::{Life, Node, Shape, ZONES};
 use crate::{State, example};
-use agent_core::paths;
+use agent_ports::paths;
 use std::collections::BTreeSet;
 
 fn require(holds: bool, what: impl FnOnce() -> String) -> Result<(), String> {

@@ -2,11 +2,11 @@
 
 use super::iam::Context;
 use super::{ACCOUNT, Api, ApiError, Cloud, REGION, ROLE, SCALING_GROUP};
-use agent_core::names::InstanceId;
-use agent_core::ports::{
+use agent_model::text::sha256_hex;
+use agent_ports::names::InstanceId;
+use agent_ports::{
     Change, Condition, NetworkLimits, Object, OtherInstance, RecordSet, RouteTable, Scaled, Volume, Zone, arn,
 };
-use agent_core::text::sha256_hex;
 use ipnet::IpNet;
 
 /// The caller who is not an instance, and may do anything.

@@ -1,8 +1,8 @@
 //! EBS: exclusive, asynchronous attachment, and reads that lag.
 
 use super::{Allowance, Api, ApiError};
-use agent_core::names::VolumeId;
-use agent_core::ports::{Attachment, Volume};
+use agent_ports::names::VolumeId;
+use agent_ports::{Attachment, Volume};
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 use tokio::time::Instant;

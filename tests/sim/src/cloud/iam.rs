@@ -1,7 +1,6 @@
 //! IAM: each instance has the policy that `agent iam-policy` prints for its group, and nothing else.
 
-use agent_core::config::{self, ClusterConfig};
-use agent_core::policy;
+use agent_frontends::native::{self, ClusterConfig, policy};
 use serde_json::Value;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -22,7 +21,7 @@ pub struct Iam {
 impl Iam {
     /// As an operator who regenerates the policies with each config. One that is not valid changes nothing.
     pub fn follow(&mut self, cluster_toml: &[u8]) {
-        let Ok(checked) = config::load("cluster.toml", cluster_toml) else { return };
+        let Ok(checked) = native::load("cluster.toml", cluster_toml) else { return };
         let mut config: ClusterConfig = checked.config;
         config.cni.routes = Some(config.routes_pods());
         config.control_plane.managed = config.control_plane.managed.or(self.only_joins.then_some(false));

@@ -1,7 +1,7 @@
 //! Instances, and what the metadata service tells each of them.
 
 use super::{ACCOUNT, Cloud, REGION, ROLE, Scaling, VPC};
-use agent_core::boot::BootConfig;
+use agent_frontends::boot::{Boot, UserData};
 use serde_json::json;
 use std::net::{Ipv4Addr, Ipv6Addr};
 
@@ -30,7 +30,7 @@ impl Cloud {
     /// `zone` is the letter after the region. `number` must be new, and decides the id and the addresses.
     pub fn launch(&mut self, number: u16, zone: char, user_data: Option<Vec<u8>>) -> &mut Ec2Instance {
         let [high, low] = (number + 10).to_be_bytes();
-        let boot = user_data.as_ref().and_then(|bytes| BootConfig::from_user_data(bytes).ok().flatten());
+        let boot = user_data.as_ref().and_then(|bytes| UserData::read(bytes).ok()?.own());
         let instance = Ec2Instance {
             id: format!("i-0a1b2c3d4e5f6{number:04x}"),
             zone: format!("{REGION}{zone}"),
@@ -39,7 +39,7 @@ impl Cloud {
             ipv6: None,
             user_data,
             has_role: true,
-            group: boot.map_or("nodes".into(), |boot| boot.group.to_string()),
+            group: boot.as_ref().and_then(Boot::group).unwrap_or("nodes").into(),
             public_ipv4: None,
             checks_addresses: true,
             has_ipv4: true,

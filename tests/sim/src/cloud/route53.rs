@@ -1,8 +1,8 @@
 //! Route 53: all-or-nothing batches, exact deletes, a delay before changes are served, and the account's rate limit.
 
 use super::{Allowance, Api, ApiError, VPC};
-use agent_core::names::{DnsName, ZoneId};
-use agent_core::ports::{Change, RecordSet, Zone};
+use agent_ports::names::{DnsName, ZoneId};
+use agent_ports::{Change, RecordSet, Zone};
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 use tokio::time::Instant;

@@ -1,8 +1,8 @@
 //! Route tables, and instances as EC2 describes them.
 
 use super::{Api, ApiError, Cloud};
-use agent_core::names::InstanceId;
-use agent_core::ports::{OtherInstance, Route, RouteTable};
+use agent_ports::names::InstanceId;
+use agent_ports::{OtherInstance, Route, RouteTable};
 use ipnet::IpNet;
 use std::collections::BTreeMap;
 use std::net::IpAddr;

@@ -1,9 +1,9 @@
 //! The ports to AWS.
 
 use super::soon;
-use agent_core::fault::Kind;
-use agent_core::names::{DnsName, InstanceId, VolumeId};
-use agent_core::ports::*;
+use agent_ports::fault::Kind;
+use agent_ports::names::{DnsName, InstanceId, VolumeId};
+use agent_ports::*;
 
 pub async fn metadata(port: &dyn Metadata, instance: &str, user_data: &[u8]) {
     let document = port.get("dynamic/instance-identity/document").await.unwrap().unwrap();

@@ -1,10 +1,8 @@
 //! The ports to the machine. All but `files` change it, so their real halves run only in a lab guest.
 
 use super::soon;
-use agent_core::fault::{Kind, Step};
-use agent_core::paths;
-use agent_core::pki::Secret;
-use agent_core::ports::*;
+use agent_ports::fault::{Kind, Step};
+use agent_ports::{Secret, paths, *};
 
 /// `directory` is empty.
 pub async fn files(port: &dyn Files, directory: &str) {
@@ -48,7 +46,7 @@ pub async fn downloads(port: &dyn Downloads, files: &dyn Files, base: &str, dire
         port.fetch(&format!("{base}/{name}"), &at(name)).await.unwrap();
         port.unpack(&at(name), &at(&format!("in/{name}")), "given").await.unwrap();
     }
-    assert_eq!(port.sha256(&at("archive")).await, Ok(agent_core::text::sha256_hex(archive())));
+    assert_eq!(port.sha256(&at("archive")).await, Ok(agent_model::text::sha256_hex(archive())));
     let unpacked = [
         "archive",
         "in/archive/absolute",

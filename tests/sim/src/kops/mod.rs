@@ -3,10 +3,9 @@
 use crate::cloud::Cloud;
 use crate::example::{CLUSTER, STORE};
 use crate::{Instance, State, World, secs};
-use agent_core::paths;
-use agent_core::pki::Authority;
-use agent_core::ports::{Recipient, Reply};
-use agent_core::text::sha256_hex;
+use agent_model::pki::Authority;
+use agent_model::text::sha256_hex;
+use agent_ports::{Recipient, Reply, paths};
 use base64::prelude::*;
 use serde_json::{Value, json};
 use std::collections::BTreeMap;

@@ -1,8 +1,8 @@
 //! Disks as the kernel shows them, and what is on them.
 
 use super::Machine;
-use agent_core::names::VolumeId;
-use agent_core::ports::{Disk, Probe};
+use agent_ports::names::VolumeId;
+use agent_ports::{Disk, Probe};
 use std::collections::BTreeMap;
 
 /// The contents of a volume. They go wherever the volume goes.

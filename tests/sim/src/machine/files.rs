@@ -2,9 +2,8 @@
 
 use crate::State;
 use crate::rules::Rule;
-use agent_core::names::VolumeId;
-use agent_core::paths;
-use agent_core::ports::{Content, Mount};
+use agent_ports::names::VolumeId;
+use agent_ports::{Content, Mount, paths};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 

@@ -3,8 +3,8 @@
 use super::Machine;
 use super::systemd::{CONTAINERD, KUBELET};
 use crate::cluster::{Cluster, KubeNode};
-use agent_core::pki::Certificate;
-use agent_core::{kubeconfig, paths};
+use agent_model::pki::{Certificate, kubeconfig};
+use agent_ports::paths;
 use std::time::{Duration, SystemTime};
 use tokio::time::Instant;
 

@@ -12,16 +12,15 @@ pub use pods::{API_SERVER, Pod};
 pub(crate) use power::Unsynced;
 pub use systemd::Service;
 
-use agent_core::engine::Board;
-use agent_core::names::VolumeId;
-use agent_core::paths;
-use agent_core::ports::{Content, Disk, Mount};
+use agent_core::Handle;
+use agent_ports::names::VolumeId;
+use agent_ports::{Content, Disk, Mount, paths};
 use std::collections::{BTreeMap, BTreeSet};
 
 /// What the world knows of the agent's present process.
 #[derive(Default)]
 pub(crate) struct Agent {
-    pub board: Board,
+    pub handle: Handle,
     /// None of its calls returns any more.
     pub has_crashed: bool,
     /// The disks whose last probe it got an answer to.
@@ -179,7 +178,7 @@ impl Machine {
 
     /// A node that only holds volumes for someone else's etcd has neither a Node nor a member.
     pub(crate) fn has_something_to_verify(&self) -> bool {
-        self.agent.board.node().is_none_or(|node| node.api.is_some() || node.is_member())
+        self.agent.handle.plan().is_none_or(|node| node.api.is_some() || node.is_member())
     }
 
     pub fn text(&self, path: &str) -> Option<String> {

@@ -4,7 +4,7 @@ use super::Machine;
 use super::systemd::{CONTAINERD, KUBELET};
 use crate::State;
 use crate::etcd::Process;
-use agent_core::paths;
+use agent_ports::paths;
 use serde_json::Value;
 use std::time::Duration;
 use tokio::time::Instant;

@@ -2,7 +2,7 @@
 
 use super::Machine;
 use super::power::Unsynced;
-use agent_core::ports::{INPUTS_VARIABLE, Job, Process, Unit, Verb};
+use agent_ports::{INPUTS_VARIABLE, Job, Process, Unit, Verb};
 use tokio::time::Instant;
 
 pub const CONTAINERD: &str = "containerd.service";

@@ -2,10 +2,9 @@
 
 use super::{SimPorts, local_error};
 use crate::cloud::{Api, Caller};
-use agent_core::fault::{Fault, Kind};
-use agent_core::names::{DnsName, InstanceId, VolumeId, ZoneId};
-use agent_core::pki::Secret;
-use agent_core::ports::*;
+use agent_ports::fault::{Fault, Kind};
+use agent_ports::names::{DnsName, InstanceId, VolumeId, ZoneId};
+use agent_ports::{Secret, *};
 use async_trait::async_trait;
 use ipnet::IpNet;
 use std::time::SystemTime;

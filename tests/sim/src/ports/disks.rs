@@ -3,8 +3,8 @@
 use super::{SimPorts, local_error};
 use crate::State;
 use crate::machine::Platter;
-use agent_core::names::VolumeId;
-use agent_core::ports::*;
+use agent_ports::names::VolumeId;
+use agent_ports::*;
 use async_trait::async_trait;
 
 impl SimPorts {

@@ -2,8 +2,8 @@
 
 use super::{SimPorts, local_error};
 use crate::cloud::ApiError;
-use agent_core::ports::{Content, Downloads, Entry, Outcome};
-use agent_core::text::sha256_hex;
+use agent_model::text::sha256_hex;
+use agent_ports::{Content, Downloads, Entry, Outcome};
 use async_trait::async_trait;
 use std::io::Read;
 

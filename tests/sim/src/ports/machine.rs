@@ -2,8 +2,7 @@
 
 use super::SimPorts;
 use crate::machine::{Machine, Unsynced};
-use agent_core::pki::Secret;
-use agent_core::ports::*;
+use agent_ports::{Secret, *};
 use async_trait::async_trait;
 use ipnet::IpNet;
 use std::time::SystemTime;

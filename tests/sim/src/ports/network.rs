@@ -3,8 +3,8 @@
 use super::SimPorts;
 use crate::State;
 use crate::etcd::Process;
-use agent_core::fault::{Fault, Kind, Step};
-use agent_core::ports::{Answer, ApiAccess, Network, Outcome, Pod, Recipient, Reply, Request, RuntimeStatus};
+use agent_ports::fault::{Fault, Kind, Step};
+use agent_ports::{Answer, ApiAccess, Network, Outcome, Pod, Recipient, Reply, Request, RuntimeStatus};
 use async_trait::async_trait;
 use serde_json::json;
 use std::net::IpAddr;
@@ -33,7 +33,7 @@ impl Network for SimPorts {
         self.local("runtime:GetStatus", socket, |machine| {
             machine.is_up("containerd.service").then_some(()).ok_or("Connection refused")?;
             let systemd = machine
-                .text(agent_core::paths::CONTAINERD_CONFIG)
+                .text(agent_ports::paths::CONTAINERD_CONFIG)
                 .is_some_and(|it| it.contains("SystemdCgroup = true"));
             let config =
                 json!({ "containerd": { "runtimes": { "runc": { "options": { "SystemdCgroup": systemd } } } } });

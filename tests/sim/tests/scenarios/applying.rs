@@ -1,8 +1,8 @@
 //! Taking a new config on a running node, going back, and pins.
 
 use crate::prelude::*;
-use agent_core::status::ConfigStatus;
-use agent_core::text::sha256_hex;
+use agent_model::status::ConfigStatus;
+use agent_model::text::sha256_hex;
 
 scenarios!(
     good_config_is_applied,

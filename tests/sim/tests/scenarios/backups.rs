@@ -1,8 +1,8 @@
 //! Snapshots, and the way back from one.
 
 use crate::prelude::*;
+use agent_clients::etcd::backups::{self, Backup};
 use agent_core::admin::restore;
-use agent_core::etcd::backups::{self, Backup};
 use agent_sim::machine::API_SERVER;
 
 scenarios!(

@@ -1,8 +1,8 @@
 //! `agent doctor --image`.
 
 use crate::prelude::*;
-use agent_core::config::ClusterConfig;
 use agent_core::doctor::{Report, Verdict, image};
+use agent_frontends::native::ClusterConfig;
 use agent_sim::machine::Machine;
 
 scenarios!(image_lacks_something, config_asks_for_more, image_has_been_a_node);

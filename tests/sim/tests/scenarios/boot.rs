@@ -1,8 +1,9 @@
 //! Healthy boots, the config, and leaving a converged node alone.
 
 use crate::prelude::*;
-use agent_core::engine::{Engine, Step as Planned};
-use agent_core::status::State;
+use agent_core::Agent;
+use agent_engine::Step as Planned;
+use agent_model::status::State;
 
 scenarios!(
     healthy_boots_raise_no_warning,
@@ -71,7 +72,7 @@ async fn reboot_without_aws(world: World) {
 async fn plan_lists_changes_and_makes_none(world: World) {
     let mut node = world.member('a');
     node.kill_agent();
-    let plan = async |node: &Instance| Engine::new(node.ports(), paths::BOOT_CONFIG, 0).plan().await;
+    let plan = async |node: &Instance| Agent::new(node.ports(), paths::BOOT_CONFIG, 0).plan().await;
     let changes = |step: Planned| if let Planned::Changes(changes) = step { changes } else { Vec::new() };
     let foreseen: Vec<String> = plan(&node).await.into_iter().flat_map(|planned| changes(planned.step)).collect();
     for change in ["attach vol-", "load the module br_netfilter", "restart containerd.service", "start kubelet.service"]

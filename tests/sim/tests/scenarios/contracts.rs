@@ -1,14 +1,14 @@
 //! The simulated half of each port's contract.
 
 use crate::prelude::*;
-use agent_core::ports::{ApiAccess, Bucket, Credential};
-use agent_core::{phases::marks, pki::Secret};
+use agent_model::marks;
+use agent_ports::{ApiAccess, Bucket, Credential, Secret};
 use agent_sim::cloud::REGION;
 use agent_sim::contracts::{self, Ec2Fixture};
 use agent_sim::simulate;
 
 /// An instance with no agent, and a blank volume in its zone.
-fn bare(world: &World) -> (Instance, agent_core::names::VolumeId) {
+fn bare(world: &World) -> (Instance, agent_ports::names::VolumeId) {
     let mut node = world.worker();
     node.kill_agent();
     world.with(agent_sim::State::dismiss_referee);

@@ -1,7 +1,7 @@
 //! The API servers, and what they do for the cluster: names, add-ons, tokens, routes and cleaning up.
 
 use crate::prelude::*;
-use agent_core::pki::Certificate;
+use agent_model::pki::Certificate;
 use agent_sim::machine::API_SERVER;
 
 scenarios!(

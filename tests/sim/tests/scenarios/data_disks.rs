@@ -1,8 +1,8 @@
 //! Volumes that grow, data volumes, and instance store.
 
 use crate::prelude::*;
-use agent_core::phases::marks;
-use agent_core::ports::Signature;
+use agent_model::marks;
+use agent_ports::Signature;
 use agent_sim::machine::Platter;
 
 scenarios!(

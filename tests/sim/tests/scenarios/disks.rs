@@ -1,9 +1,9 @@
 //! What is on a disk, and finding it.
 
 use crate::prelude::*;
-use agent_core::names::VolumeId;
-use agent_core::phases::marks;
-use agent_core::ports::{Mount, Probe, Signature};
+use agent_model::marks;
+use agent_ports::names::VolumeId;
+use agent_ports::{Mount, Probe, Signature};
 use agent_sim::machine::Platter;
 
 scenarios!(

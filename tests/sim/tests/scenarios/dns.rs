@@ -1,7 +1,7 @@
 //! Zones, records and resolvers.
 
 use crate::prelude::*;
-use agent_core::status::State;
+use agent_model::status::State;
 use agent_sim::cloud::{HostedZone, VPC};
 
 scenarios!(

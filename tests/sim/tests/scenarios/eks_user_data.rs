@@ -136,7 +136,7 @@ async fn flags_count_as_much_as_the_config(world: World) {
 }
 
 async fn the_image_lacks_the_credential_provider(world: World) {
-    let provider = agent_core::machine_facts::ECR_PROVIDER[0];
+    let provider = agent_frontends::machine_facts::ECR_PROVIDER[0];
     let node = world.eks_worker_by_cluster_toml(&eks::cluster_toml(""));
     node.machine(|machine| machine.files.remove(provider));
     node.names(Code::ConfigInvalid, &["ECR", provider]).await;

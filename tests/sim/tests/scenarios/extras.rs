@@ -1,7 +1,7 @@
 //! What a group adds: files, units, mirrors, a proxy, downloads and a pod limit.
 
 use crate::prelude::*;
-use agent_core::text::sha256_hex;
+use agent_model::text::sha256_hex;
 use agent_sim::contracts::archive;
 
 scenarios!(
@@ -197,7 +197,7 @@ fn what_would_fight_the_agent_is_refused() {
     ];
     for (lines, words) in cases {
         let text = example::CONFIG.replace("[groups.nodes]", &format!("[groups.nodes]\n{lines}"));
-        let problem = agent_core::config::load("cluster.toml", text.as_bytes()).unwrap_err()[0].to_string();
+        let problem = agent_frontends::native::load("cluster.toml", text.as_bytes()).unwrap_err()[0].to_string();
         assert!(problem.contains(words), "{lines}: {problem}");
     }
 }
@@ -207,7 +207,8 @@ fn policies_name_the_regions_own_partition() {
     let (config, store) = (parsed(agent_sim::inputs::EVERY_KEY), example::STORE.parse().unwrap());
     for (region, partition) in [("cn-north-1", "aws-cn"), ("us-gov-west-1", "aws-us-gov")] {
         let policy =
-            agent_core::policy::for_group(&config, config.groups.values().next().unwrap(), &store, region).to_string();
+            agent_frontends::native::policy::for_group(&config, config.groups.values().next().unwrap(), &store, region)
+                .to_string();
         // The store's key is the config's own text.
         let arns = Vec::from_iter(policy.split("arn:").skip(1).filter(|arn| !arn.starts_with("aws:kms:")));
         assert!(arns.len() > 20 && arns.iter().all(|arn| arn.starts_with(&format!("{partition}:"))), "{policy}");

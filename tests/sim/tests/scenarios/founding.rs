@@ -2,8 +2,8 @@
 //! a member starts empty after it has voted, or etcd runs on a root disk.
 
 use crate::prelude::*;
-use agent_core::phases::marks;
-use agent_core::ports::{Probe, Signature};
+use agent_model::marks;
+use agent_ports::{Probe, Signature};
 use agent_sim::machine::Platter;
 
 scenarios!(
@@ -199,7 +199,7 @@ async fn store_is_new_and_tags_are_gone_too(world: World) {
     assert_eq!(world.cloud(|cloud| cloud.stored("etcd/main.json")), None);
 }
 
-fn give_to_etcd_manager(world: &World, member: char) -> agent_core::names::VolumeId {
+fn give_to_etcd_manager(world: &World, member: char) -> agent_ports::names::VolumeId {
     let volume = world.cloud(|cloud| cloud.volume_of("main", member));
     let probe =
         Probe { signature: Some(Signature { kind: "ext4".into(), ..Signature::default() }), ..Probe::default() };
@@ -303,7 +303,7 @@ async fn etcd_starts_in_the_middle_of_a_look(world: World) {
     world.cloud(|cloud| _ = cloud.faults.inject("s3:GetObject", stall).on("etcd/main.json"));
     sleep(secs(10)).await;
     node.machine(|machine| machine.broken_pods.clear());
-    let is_ready = |phase: &agent_core::status::PhaseStatus| phase.name == "etcd" && phase.state.is_done();
+    let is_ready = |phase: &agent_model::status::PhaseStatus| phase.name == "etcd" && phase.state.is_done();
     node.until(secs(600), "a ready etcd", |status| status.phases.iter().any(is_ready)).await;
     let roster = world.cloud(|cloud| cloud.stored("etcd/main.json")).unwrap();
     let roster: serde_json::Value = serde_json::from_slice(roster.as_ref()).unwrap();

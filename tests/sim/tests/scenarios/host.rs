@@ -228,7 +228,7 @@ async fn dhcp_gives_another_hostname(world: World) {
         node.converges().await;
         let certificate = node.machine(|machine| machine.text(paths::KUBELET_CERTIFICATE)).unwrap();
         assert_eq!(
-            agent_core::pki::Certificate::parse(&certificate).unwrap().common_name,
+            agent_model::pki::Certificate::parse(&certificate).unwrap().common_name,
             format!("system:node:{name}")
         );
         assert!(world.with(|state| state.cluster.nodes[&name].ready));

@@ -1,9 +1,12 @@
 //! Users' text stays text: each file is read back as its own reader would, and must say just what the config did.
 
 use crate::prelude::*;
-use agent_core::node::Node;
-use agent_core::render::File;
-use agent_core::{config, report::Console, view, yaml};
+use agent_core::report::outlets::Console;
+use agent_core::report::view;
+use agent_frontends::native;
+use agent_model::file::File;
+use agent_model::plan::Node;
+use agent_model::yaml;
 use agent_sim::fuzz::{PIECES, is_printable};
 use agent_sim::inputs::{EVERY_KEY, rendered};
 use serde_json::Value;
@@ -42,7 +45,7 @@ fn documents(text: &str) -> Vec<Value> {
     yaml::documents("", text).ok().unwrap()
 }
 
-fn check_files(config: &config::ClusterConfig, node: &Node, files: &[File]) {
+fn check_files(config: &native::ClusterConfig, node: &Node, files: &[File]) {
     let text = |ending: &str| files.iter().find(|file| file.path.ends_with(ending)).unwrap().content.text();
     let lines =
         |ending| Vec::from_iter(text(ending).replace("\\\n", " ").split(['\n', '\r']).skip(1).map(String::from));
@@ -119,7 +122,7 @@ fn no_text_in_the_config_changes_what_a_file_means() {
     for place in (1..parts.len()).step_by(2).flat_map(|place| [place; 40]) {
         let escaped: String = hostile(&mut random).chars().map(|it| format!("\\U{:08x}", u32::from(it))).collect();
         let file = [&parts[..place], &[&escaped], &parts[place + 1..]].concat().join("\"");
-        match config::load("cluster.toml", file.as_bytes()) {
+        match native::load("cluster.toml", file.as_bytes()) {
             Err(problems) => assert!(problems.iter().all(|it| is_printable(&it.to_string())), "{problems:?}"),
             Ok(checked) => {
                 let (node, files) = rendered(&checked.config, checked.config.groups.keys().next().unwrap()).unwrap();

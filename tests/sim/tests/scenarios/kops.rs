@@ -379,7 +379,7 @@ async fn a_device_name_does_not_lead_to_etcds_data(world: World) {
     world.with(|state| {
         let main = state.cloud.volume_of("main", 'a');
         let platter = state.platter(&main);
-        platter.probe.signature = Some(agent_core::ports::Signature { kind: "ext4".into(), uuid: None, label: None });
+        platter.probe.signature = Some(agent_ports::Signature { kind: "ext4".into(), uuid: None, label: None });
         (platter.root, platter.precious) = (vec!["data".into(), "state".into()], true);
         state.cloud.attach(&main, &node.id, "/dev/xvdu").unwrap();
     });

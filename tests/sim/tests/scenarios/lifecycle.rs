@@ -1,7 +1,7 @@
 //! Warm pools, lifecycle hooks, and leaving.
 
 use crate::prelude::*;
-use agent_core::lifecycle::is_powering_off;
+use agent_phases::stage::is_powering_off;
 
 scenarios!(
     warm_member_waits,

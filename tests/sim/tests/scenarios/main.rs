@@ -60,7 +60,7 @@ mod slots;
 mod store;
 mod upgrades;
 
-use agent_core::finding::Code;
+use agent_model::finding::Code;
 
 type Codes = std::collections::BTreeSet<Code>;
 

@@ -1,8 +1,8 @@
 //! kOps' and EKS' documents, mutated at random, all the way to a node's files. Nothing may panic.
 
 use crate::prelude::*;
-use agent_core::boot::Boot;
-use agent_core::render::offline::{self, Facts};
+use agent_core::offline::{self, Facts};
+use agent_frontends::boot::Boot;
 use agent_sim::kops::{CONTROL_PLANE, config_hash};
 use agent_sim::{eks, fuzz, inputs};
 

@@ -1,16 +1,15 @@
 //! What most scenarios need.
 
-pub use agent_core::fault::Step;
-pub use agent_core::finding::Code;
-pub use agent_core::paths;
+use agent_core::admin::member::Membership;
+use agent_frontends::native::{self, ClusterConfig};
+pub use agent_model::finding::Code;
+pub use agent_ports::fault::Step;
+use agent_ports::names::Label;
+pub use agent_ports::paths;
 pub use agent_sim::example::with_dedicated_etcd as etcd_only;
 pub use agent_sim::faults::Effect;
 pub use agent_sim::{Instance, World, example, secs};
 pub use tokio::time::sleep;
-
-use agent_core::admin::member::Membership;
-use agent_core::config::{self, ClusterConfig};
-use agent_core::names::Label;
 
 /// Ends all injected faults, and asserts that the node then converges with no restart.
 pub async fn heals(world: &World, node: &Instance) {
@@ -51,7 +50,7 @@ pub async fn applies(node: &Instance) {
 }
 
 pub fn parsed(text: &str) -> ClusterConfig {
-    config::load("cluster.toml", text.as_bytes()).unwrap().config
+    native::load("cluster.toml", text.as_bytes()).unwrap().config
 }
 
 pub fn name(member: char) -> Label {

@@ -1,11 +1,12 @@
 //! What released agents stored, from `tests/stored`, under this agent.
 
 use crate::prelude::*;
-use agent_core::etcd::{Roster, backups};
-use agent_core::pki::{self, Authority, ServiceAccountKey};
-use agent_core::status::Status;
-use agent_core::versions::Running;
-use agent_core::{config, store};
+use agent_clients::etcd::{Roster, backups};
+use agent_clients::versions::Running;
+use agent_frontends::native;
+use agent_model::pki::{self, Authority, ServiceAccountKey};
+use agent_model::status::Status;
+use agent_model::store_layout;
 use agent_sim::eks;
 use serde_json::{Value, json};
 use std::collections::{BTreeMap, BTreeSet};
@@ -78,13 +79,13 @@ fn kops_worker_from(world: &World, kind: &str) -> Instance {
 
 async fn becomes_ready_on_its_saved_config(node: &Instance, kind: &str) {
     let status = node.until(secs(300), "readiness", |status| status.ready).await;
-    let saved = agent_core::text::sha256_hex(saved_config(kind)["text"].as_str().unwrap());
+    let saved = agent_model::text::sha256_hex(saved_config(kind)["text"].as_str().unwrap());
     assert_eq!(status.config.unwrap().sha256, saved);
 }
 
 fn assert_holds(written_back: Value, fixture: &[u8]) {
     let mut with_fixture = written_back.clone();
-    agent_core::render::merge(&mut with_fixture, serde_json::from_slice(fixture).unwrap());
+    agent_model::json::merge(&mut with_fixture, serde_json::from_slice(fixture).unwrap());
     assert_eq!(written_back, with_fixture);
 }
 
@@ -100,7 +101,7 @@ async fn the_store_opens_whole(world: World) {
     let (ports, store) = world.operator();
     for (key, bytes) in fixtures("store") {
         match key.split('/').collect::<Vec<_>>()[..] {
-            [store::CLUSTER_CONFIG] => assert_eq!(config::load(&key, &bytes).unwrap().config.groups.len(), 2),
+            [store_layout::CLUSTER_CONFIG] => assert_eq!(native::load(&key, &bytes).unwrap().config.groups.len(), 2),
             ["versions.json"] => assert_holds(json!(Running::read(&ports, &store).await.unwrap()), &bytes),
             ["etcd", _] => assert_holds(json!(Roster::parse(&bytes).unwrap()), &bytes),
             ["status", ..] => assert_holds(json!(serde_json::from_slice::<Status>(&bytes).unwrap()), &bytes),

@@ -1,9 +1,9 @@
 //! Word getting out: the console, the store, metrics and the bundle.
 
 use crate::prelude::*;
-use agent_core::fleet::{self, Health};
-use agent_core::report::Console;
-use agent_core::{bundle, metrics, view};
+use agent_core::report::fleet::{self, Health};
+use agent_core::report::outlets::Console;
+use agent_core::report::{bundle, metrics, view};
 
 scenarios!(
     console_hears_of_each_change_once,

@@ -1,8 +1,10 @@
 //! Files as people save and type them, files past the limits, and files mangled at random.
 
-use agent_core::boot::{Boot, BootConfig, MIME_TYPE, UserData};
-use agent_core::pki::{self, Authority, ServiceAccountKey};
-use agent_core::{config, import};
+use agent_frontends::boot::{Boot, MIME_TYPE, UserData};
+use agent_frontends::boot_config::BootConfig;
+use agent_frontends::{import, native};
+use agent_model::pki::{self, Authority, ServiceAccountKey};
+use agent_model::problem;
 use agent_sim::{eks, example, fuzz, inputs};
 use std::fmt::Debug;
 
@@ -28,8 +30,8 @@ fn reads_the_same<T: PartialEq + Debug, E: ToString>(text: &str, read: impl Fn(&
     }
 }
 
-fn load(bytes: &[u8]) -> Result<config::ClusterConfig, config::Problem> {
-    config::load("cluster.toml", bytes).map(|checked| checked.config).map_err(|mut problems| problems.remove(0))
+fn load(bytes: &[u8]) -> Result<native::ClusterConfig, problem::Problem> {
+    native::load("cluster.toml", bytes).map(|checked| checked.config).map_err(|mut problems| problems.remove(0))
 }
 
 #[test]
@@ -39,10 +41,11 @@ fn every_format_reads_the_same_however_it_is_saved() {
     reads_the_same(&boot, |bytes| BootConfig::parse("agent.toml", bytes));
     let mime =
         String::from_utf8(inputs::mime(&[("text/x-shellscript", b"#!/bin/sh"), (MIME_TYPE, boot.as_bytes())])).unwrap();
+    let own = |bytes: &[u8]| agent_frontends::boot::UserData::read(bytes).map(|user_data| user_data.own());
     for user_data in [&boot, &example::user_data("nodes"), &mime] {
-        assert!(BootConfig::from_user_data(user_data.as_bytes()).unwrap().is_some());
-        reads_the_same(user_data, BootConfig::from_user_data);
-        reads_the_same(user_data, |bytes| BootConfig::from_user_data(&inputs::gzip(bytes)));
+        assert!(own(user_data.as_bytes()).unwrap().is_some());
+        reads_the_same(user_data, own);
+        reads_the_same(user_data, |bytes| own(&inputs::gzip(bytes)));
     }
     reads_the_same(inputs::MANIFESTS, |bytes| import::kops("manifests", bytes).map(|imported| imported.config));
     reads_the_same(&format!("{}\n", example::TOKEN), pki::parse_token);

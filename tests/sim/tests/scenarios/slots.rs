@@ -1,7 +1,7 @@
 //! Claiming a slot, and EC2 misbehaving.
 
 use crate::prelude::*;
-use agent_core::names::VolumeId;
+use agent_ports::names::VolumeId;
 use agent_sim::cloud::Quirk;
 use std::collections::BTreeSet;
 

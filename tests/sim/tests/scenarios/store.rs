@@ -3,8 +3,8 @@
 use crate::prelude::*;
 use agent_core::admin::credentials::refresh_token;
 use agent_core::admin::publish::examine;
-use agent_core::pki::{Authority, Secret};
-use agent_core::ports::{ApiAccess, Change, Condition, Credential, RecordSet};
+use agent_model::pki::Authority;
+use agent_ports::{ApiAccess, Change, Condition, Credential, RecordSet, Secret};
 use agent_sim::cloud::Quirk;
 use std::collections::BTreeSet;
 

@@ -1,0 +1,100 @@
+//! The whole boot. A phase starts as soon as what it reads and what it comes after are ready, so many run side by side.
+//!
+//! `lane.after(earlier).add(phase, reads)`: the compiler checks `reads` against what the phase says that it reads.
+//! Each phase says in its own file which nodes need it. `agent status` lists the phases in this order.
+
+use crate::startup::identity::{Identity, IdentityPhase};
+use crate::startup::{cloud_init::CloudInitPhase, config::ConfigPhase, handle::Handle};
+use agent_clients::kube::NodeList;
+use agent_engine::{Graph, Heading, Progress, Shared, Waker};
+use agent_model::plan::Node;
+use agent_phases::control_plane::{addons::AddonsPhase, api::ApiPhase, channels::ChannelsPhase, cleanup::CleanupPhase};
+use agent_phases::control_plane::{pki::PkiPhase, tokens::TokensPhase, versions::VersionsPhase};
+use agent_phases::etcd::{backups::BackupsPhase, etcd::EtcdPhase, founding::FoundingPhase, gate::GatePhase};
+use agent_phases::etcd::{members::MembersPhase, peers::PeersPhase, slot::SlotPhase};
+use agent_phases::lifecycle::{hooks::HooksPhase, leave::LeavePhase, lifecycle::LifecyclePhase};
+use agent_phases::machine::{binaries::BinariesPhase, extras::ExtrasPhase, host::HostPhase, images::ImagesPhase};
+use agent_phases::machine::{packages::PackagesPhase, preload::PreloadPhase, runtime::RuntimePhase};
+use agent_phases::network::dns::{API_NAMES, DnsPhase, OWN_NAMES};
+use agent_phases::network::{forward::ForwardPhase, prefix::PrefixPhase, routes::RoutesPhase};
+use agent_phases::node::certs::{CredentialsPhase, Held};
+use agent_phases::node::{cni::CniPhase, join::JoinPhase, kubelet::KubeletPhase, labels::LabelsPhase};
+use agent_phases::node::{manifests::ManifestsPhase, register::RegisterPhase};
+use agent_phases::stage::Stage;
+use agent_phases::storage::volumes::{DATA, ETCD, VolumesPhase};
+use agent_phases::storage::{attach::AttachPhase, ephemeral::EphemeralPhase, mounts::MountsPhase, space::SpacePhase};
+
+pub fn build(graph: &Graph, handle: &Handle, boot_config: &str) {
+    // All that passes between phases outside their edges.
+    let progress = || Progress::of(&handle.board);
+    let wake_identity = Waker::of::<IdentityPhase>(&handle.board);
+    let wake_members = Waker::of::<MembersPhase>(&handle.board);
+    let held_hook = Shared::default();
+    let node_list = NodeList::default();
+
+    // What the node is to be. A warm instance only prepares its machine, and one that is leaving only lets go.
+    let identity = graph.add(IdentityPhase::new(boot_config, handle), ());
+    let cloud_init = graph.add(CloudInitPhase::new(wake_identity), &identity.only_if(Identity::is_on_eks));
+    let plan = graph.add(ConfigPhase::new(handle), &identity.held_up_by(&cloud_init, Identity::awaits_scripts));
+    let stage = graph.add(LifecyclePhase::new(progress()), &identity.map(drop));
+    let always = graph.lane(&plan);
+    let staying = always.behind(&stage.until(Stage::is_staying));
+    let serving = always.behind(&stage.until(Stage::is_in_service));
+    always.add(LeavePhase::new(progress()), &stage);
+    let mounts = staying.add(MountsPhase::default(), ());
+
+    // etcd's volumes and names. Where the agent runs etcd, a slot is used only once `founding` has admitted it.
+    let pki = serving.add(PkiPhase::default(), ());
+    let members = serving.after(&pki).add(MembersPhase::default(), ());
+    let attached =
+        serving.after(&mounts).add(SlotPhase::new(Heading::of(&handle.board), &held_hook), &members.optional());
+    let slot = serving.add(FoundingPhase::new(wake_members.clone()), (&attached, &members)).or(&attached);
+    let volumes = serving.add(VolumesPhase::<ETCD>::default(), &slot);
+    serving.add(GatePhase, &volumes.peek());
+    serving.add(DnsPhase::<OWN_NAMES>::default(), &slot.optional());
+
+    // The machine, up to kubelet.
+    let host = staying.add(HostPhase, ());
+    let packages = staying.add(PackagesPhase, ());
+    let binaries = staying.after(&mounts).add(BinariesPhase::default(), ());
+    let extras = staying.after((&packages, &binaries)).add(ExtrasPhase::default(), ());
+    let ephemeral = staying.after(&packages).add(EphemeralPhase::default(), ()).optional();
+    let runtime = staying.after(&extras).add(RuntimePhase, &ephemeral);
+    let preload = staying.after(&runtime).add(PreloadPhase::default(), ());
+    staying.after(&runtime).add(ImagesPhase, &stage);
+    let attach = serving.add(AttachPhase::default(), ());
+    let data = serving.add(VolumesPhase::<DATA>::default(), &attach);
+    serving.add(PrefixPhase, ());
+    let certs = serving.after(&mounts).add(CredentialsPhase::default(), ());
+    let keys = pki.when(&plan, Node::runs_kubeadm);
+    let login = certs.until(Held::has_kubelets).optional();
+    let prepared = serving.after((&runtime, &extras.until(|may_start_kubelet| *may_start_kubelet), &preload, &data));
+    let kubelet = prepared.add(KubeletPhase::default(), (&keys, &host, &login, &ephemeral));
+
+    // The static pods, then the Node.
+    let peers = serving.add(PeersPhase::default(), (&slot.optional(), &members));
+    let etcd = serving
+        .after((&volumes, &peers, &kubelet))
+        .add(EtcdPhase::new(wake_members), (&slot.optional(), &pki, &members));
+    let api = serving.add(ApiPhase::default(), (&pki, &etcd));
+    let manifests = serving.after((&volumes, &kubelet)).add(ManifestsPhase::default(), &certs);
+    serving.after(&manifests).add(LabelsPhase::default(), &certs.until(Held::has_protokubes));
+    let register = serving.after((&manifests, &api)).add(RegisterPhase::default(), &kubelet);
+    let cni = serving.add(CniPhase::default(), &register.when(&plan, Node::needs_pod_cidr));
+    serving.after(&cni).add(JoinPhase, &register);
+
+    // The cluster. Nothing that would look up the API's name is let loose before Route 53 serves it.
+    let api_dns = serving.after(&api).add(DnsPhase::<API_NAMES>::default(), &slot.optional());
+    let addons = serving.after((&register, &api_dns.when(&plan, Node::publishes_endpoint))).add(AddonsPhase, &api);
+
+    // In the background.
+    serving.after(&manifests).add(ChannelsPhase::default(), ());
+    serving.after(&addons).add(TokensPhase, &api);
+    serving.add(ForwardPhase::default(), ());
+    serving.add(RoutesPhase::new(&node_list), &api);
+    serving.add(CleanupPhase::new(&node_list), (&api, &api_dns.peek()));
+    serving.add(BackupsPhase::default(), &etcd);
+    serving.add(VersionsPhase, (&api, &addons));
+    serving.add(SpacePhase, (&volumes.optional(), &data.optional()));
+    always.add(HooksPhase::new(progress(), &held_hook), &stage);
+}

@@ -1,0 +1,88 @@
+//! Getting word out of a node that nobody can log in to.
+
+use crate::startup::config::ConfigPhase;
+use crate::startup::handle::Handle;
+use agent_clients::store::Store;
+use agent_engine::Phase;
+use agent_model::finding::Code;
+use agent_model::plan::Instance;
+use agent_model::status::Status;
+use agent_model::store_layout::STATUS_FOLDER;
+use agent_ports::{Ports, arn};
+use std::time::Duration;
+use tokio::time::{Instant, sleep};
+
+/// The console is slow, and EC2 keeps only its last 64 KB.
+const CONSOLE_GAP: Duration = Duration::from_secs(20);
+const STORE_GAP: Duration = Duration::from_secs(10);
+/// A report that is much older than this is from a node that is gone.
+pub const HEARTBEAT: Duration = Duration::from_secs(600);
+
+/// Decides what the serial console is told: each new blocker, and that it has cleared.
+#[derive(Default)]
+pub struct Console {
+    blocker: Option<String>,
+    spoke: Option<Instant>,
+}
+
+impl Console {
+    pub fn message(&mut self, status: &Status) -> Option<String> {
+        let blocker = status.blocker();
+        let code = blocker.map(|finding| finding.code.clone());
+        if code == self.blocker
+            || (code.is_none() && !status.ready)
+            || self.spoke.is_some_and(|at| at.elapsed() < CONSOLE_GAP)
+        {
+            return None;
+        }
+        (self.blocker, self.spoke) = (code, Some(Instant::now()));
+        let evidence = blocker.iter().flat_map(|it| &it.evidence).map(|it| format!("  {}: {}", it.name, it.value));
+        let lines =
+            [status.headline()].into_iter().chain(evidence).chain(blocker.map(|it| format!("  fix: {}", it.fix)));
+        Some(lines.map(|line| format!("bootstrap-agent: {line}\n")).collect())
+    }
+}
+
+/// IAM can confine an instance to a key that holds its ARN, and not to one that holds only its id.
+/// A node uses whichever its role allows.
+fn key(instance: &Instance, by_arn: bool) -> String {
+    let arn =
+        arn::ec2(&instance.region, "instance", &instance.id).replace('*', instance.account.as_deref().unwrap_or(""));
+    format!("{STATUS_FOLDER}{}.json", if by_arn { &arn } else { &*instance.id })
+}
+
+/// Keeps this node's object in the store current, if the config asks for that. Never returns.
+pub(crate) async fn to_store(ports: &Ports, handle: &Handle) {
+    let board = &handle.board;
+    let mut sent: Option<((bool, Vec<String>), Instant)> = None;
+    let mut by_arn = false;
+    loop {
+        sleep(STORE_GAP).await;
+        let Some(node) = handle.plan().filter(|node| node.reporting.report_to_store) else {
+            board.set_warning(ConfigPhase::INFO.name, None);
+            continue;
+        };
+        let status = board.status(ports.host.now());
+        let gist = (status.ready, status.findings.iter().map(|finding| finding.code.clone()).collect());
+        if sent.as_ref().is_some_and(|(last, at)| *last == gist && at.elapsed() < HEARTBEAT) {
+            continue;
+        }
+        let body = serde_json::to_vec(&status).unwrap_or_default();
+        let mut failure = Store::of(&node).put(ports, &key(&node.instance, by_arn), &body).await.err();
+        if failure.as_ref().is_some_and(|finding| finding.code() == Code::StoreDenied) {
+            by_arn = !by_arn;
+            failure = Store::of(&node).put(ports, &key(&node.instance, by_arn), &body).await.err();
+        }
+        let is_new = board.set_warning(ConfigPhase::INFO.name, failure.clone());
+        if let Some(finding) = failure.as_ref().filter(|_| is_new) {
+            tracing::warn!(code = finding.code().id(), "cannot report to the store: {finding}. {}", finding.fix());
+        }
+        match failure {
+            None => sent = Some((gist, Instant::now())),
+            Some(_) => {
+                sent = None;
+                sleep(5 * STORE_GAP).await;
+            }
+        }
+    }
+}

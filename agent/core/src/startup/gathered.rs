@@ -1,0 +1,42 @@
+//! Asking AWS for what a front end needs beside its config.
+
+use agent_model::finding::{Code, Finding};
+use agent_model::plan::Instance;
+use agent_ports::fault::Kind;
+use agent_ports::names::DnsName;
+use agent_ports::{NetworkLimits, Ports};
+
+/// With the instance type that they are of.
+pub type Limits = Option<(String, NetworkLimits)>;
+
+/// `known` is kept unless the instance's type has changed.
+pub async fn network_limits(ports: &Ports, instance: &Instance, known: Limits) -> agent_ports::Outcome<Limits> {
+    match instance.instance_type.as_ref().filter(|kind| known.as_ref().is_none_or(|known| known.0 != **kind)) {
+        Some(kind) => Ok(Some((kind.clone(), ports.ec2.network_limits(&instance.region, kind).await?))),
+        None => Ok(known),
+    }
+}
+
+/// For a node that has joined without them, and must not now be held up by a refusal.
+pub async fn network_limits_if_allowed(ports: &Ports, instance: &Instance, known: Limits) -> Result<Limits, Finding> {
+    match network_limits(ports, instance, known.clone()).await {
+        Err(fault) if matches!(fault.kind, Kind::Denied | Kind::Rejected) => Ok(known),
+        limits => Ok(limits?),
+    }
+}
+
+/// EKS names a Node by what EC2 says, which a VPC's own DHCP options do not change.
+pub async fn private_dns_name(ports: &Ports, instance: &Instance) -> Result<String, Finding> {
+    let found = ports.ec2.instances(&instance.region, std::slice::from_ref(&instance.id)).await?;
+    found.into_iter().find_map(|it| it.private_dns_name).ok_or_else(|| {
+        Finding::new(Code::AwsError, "EC2 gives this instance no private DNS name")
+            .fixed_by("That passes on a new instance. If it lasts, turn on enableDnsHostnames for the VPC, or the feature gate InstanceIdNodeName.")
+    })
+}
+
+/// With DHCP options that list several domains, there is one for each.
+pub async fn host_names(ports: &Ports) -> Result<Vec<String>, Finding> {
+    let answer = ports.metadata.get("meta-data/local-hostname").await.map_err(agent_clients::metadata::unreachable)?;
+    let answer = String::from_utf8_lossy(&answer.unwrap_or_default()).into_owned();
+    Ok(answer.split_whitespace().filter_map(|name| Some(name.parse::<DnsName>().ok()?.to_string())).collect())
+}

@@ -1,0 +1,39 @@
+//! What the daemon and its socket share with a running agent.
+
+use super::saved_config::Kept;
+use agent_engine::{Board, Shared, Waker};
+use agent_model::plan::Node;
+use agent_phases::lifecycle::lifecycle::LifecyclePhase;
+use agent_phases::stage;
+use agent_ports::{Outcome, Ports};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+/// The default belongs to no agent, and serves a command that runs one phase by itself.
+#[derive(Clone, Default)]
+pub struct Handle {
+    pub board: Board,
+    pub(super) plan: Shared<Option<Arc<Node>>>,
+    /// A config that an operator has asked to have tried.
+    pub(super) requested_config: Shared<Option<Kept>>,
+    pub(super) inherited_variables: Shared<BTreeMap<String, String>>,
+}
+
+impl Handle {
+    /// From the config in force.
+    pub fn plan(&self) -> Option<Arc<Node>> {
+        self.plan.get()
+    }
+
+    /// The proxy and the endpoints, where they come with the boot config. They may hold a password.
+    pub fn inherited_variables(&self) -> BTreeMap<String, String> {
+        self.inherited_variables.get()
+    }
+
+    /// Has the agent detach the node's etcd volumes and remove its DNS records.
+    pub async fn leave(&self, ports: &Ports, why: &str) -> Outcome<()> {
+        stage::begin_leaving(ports, why).await?;
+        Waker::of::<LifecyclePhase>(&self.board).wake();
+        Ok(())
+    }
+}

@@ -1,0 +1,147 @@
+//! A node's copy of its config, with all that it takes to make the node's plan again without AWS. This is a stored format.
+
+use super::gathered;
+use agent_clients::state;
+use agent_frontends::Gathered;
+use agent_frontends::boot::Boot;
+use agent_frontends::native::{EDITION, Known};
+use agent_model::finding::Finding;
+use agent_model::status::{ConfigStatus, timestamp};
+use agent_model::text;
+use agent_ports::Ports;
+use agent_ports::names::InstanceId;
+use serde::{Deserialize, Serialize};
+use std::time::SystemTime;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Kept {
+    pub boot: Boot,
+    pub text: String,
+    pub(super) converged: bool,
+    /// The agent runs the control plane. A copy from before it could has no such field.
+    #[serde(default)]
+    pub(super) managed: bool,
+    #[serde(default)]
+    pub(super) edition: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) network: gathered::Limits,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) gathered: Option<Gathered>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) trial: Option<Trial>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) rolled_back: Option<RolledBack>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Trial {
+    last_good: String,
+    /// The first release did not save these.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    last_good_inputs: Option<Inputs>,
+    pub(super) began: SystemTime,
+    pub(super) ends: SystemTime,
+}
+
+/// What a node is rendered from beside the config's text.
+#[derive(Clone, Serialize, Deserialize)]
+struct Inputs {
+    pub(super) network: gathered::Limits,
+    pub(super) gathered: Option<Gathered>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct RolledBack {
+    pub(super) sha256: String,
+    pub(super) why: String,
+}
+
+impl state::Record for Kept {
+    const FILE: &str = state::CONFIG_FILE;
+    const IF_DAMAGED: &str = "Delete the file. The node then takes the present config, with any change that was pending. A kOps worker gets that only while its Node is not Ready: drain it, and run `systemctl stop kubelet`.";
+}
+
+impl Kept {
+    pub fn new(
+        boot: &Boot,
+        text: String,
+        managed: bool,
+        network: gathered::Limits,
+        gathered: Option<Gathered>,
+    ) -> Self {
+        let (boot, edition) = (boot.clone(), EDITION);
+        Self { boot, text, converged: false, managed, edition, network, gathered, trial: None, rolled_back: None }
+    }
+
+    pub fn known(&self) -> Known {
+        Known { managed: self.managed, edition: self.edition, network: self.network.as_ref().map(|it| it.1) }
+    }
+
+    pub async fn load(ports: &Ports, instance: &InstanceId, boot: &Boot) -> Result<Option<Self>, Finding> {
+        let kept = state::load::<Self>(ports, instance).await?;
+        Ok(kept.filter(|kept| kept.boot.is_for_the_same_place(boot)))
+    }
+
+    pub fn differs_from(&self, other: &Self) -> bool {
+        (&self.text, self.managed, &self.network, &self.gathered)
+            != (&other.text, other.managed, &other.network, &other.gathered)
+    }
+
+    /// `boot` is as it was when the node first took a config, and an EKS node's is the config itself.
+    pub fn boot_in_force(&self) -> Boot {
+        match (&self.boot, serde_json::from_str(&self.text)) {
+            (Boot::Eks { .. }, Ok(eks)) => Boot::Eks { eks },
+            _ => self.boot.clone(),
+        }
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.converged
+    }
+
+    pub fn status(&self) -> ConfigStatus {
+        ConfigStatus {
+            sha256: text::sha256_hex(&self.text),
+            on_trial_until: self.trial.as_ref().map(|trial| timestamp(trial.ends)),
+            rolled_back: self.rolled_back.as_ref().map(|it| it.why.clone()),
+        }
+    }
+
+    /// With `new` on trial. A trial that is under way is abandoned, and its config is never the one to go back to.
+    pub fn trying(&self, new: &Self, began: SystemTime, ends: SystemTime) -> Self {
+        let last_good = self.last_good();
+        let inputs = Inputs { network: last_good.network, gathered: last_good.gathered };
+        Self {
+            text: new.text.clone(),
+            network: new.network.clone(),
+            gathered: new.gathered.clone(),
+            trial: Some(Trial { last_good: last_good.text, last_good_inputs: Some(inputs), began, ends }),
+            rolled_back: None,
+            ..self.clone()
+        }
+    }
+
+    /// As it was before any trial.
+    pub fn last_good(&self) -> Self {
+        let mut kept = self.clone();
+        if let Some(trial) = kept.trial.take() {
+            kept.text = trial.last_good;
+            if let Some(inputs) = trial.last_good_inputs {
+                kept.network = inputs.network;
+                kept.gathered = inputs.gathered;
+            }
+        }
+        kept
+    }
+
+    pub fn summary(&self) -> String {
+        let [managed, trial] = [(self.managed, ", managed"), (self.trial.is_some(), ", on trial")];
+        let notes: String = [managed, trial].iter().filter_map(|(holds, note)| holds.then_some(*note)).collect();
+        format!("sha256 {:.12}{notes}", text::sha256_hex(&self.text))
+    }
+}
+
+#[test]
+fn released_state_opens_whole() {
+    crate::stored_fixtures::assert_open_whole::<Kept>();
+}

@@ -1,0 +1,335 @@
+//! Runs one phase without end. This is the only place that retries.
+
+use crate::backoff::{Backoff, Mood};
+use crate::board::{Board, RowId};
+use crate::edge::{Edge, Idle};
+use crate::pause;
+use crate::phase::{Next, Phase};
+use crate::repairs::Repairs;
+use crate::row::Post;
+use agent_model::finding::{Code, Finding};
+use agent_model::text::{duration, printable};
+use agent_ports::Ports;
+use futures_util::future::{FutureExt, LocalBoxFuture};
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
+
+/// Each call has a deadline of its own. These catch what those cannot, such as a read from a hung disk.
+const OBSERVE_DEADLINE: Duration = Duration::from_secs(120);
+/// Long enough to check a large filesystem.
+const APPLY_DEADLINE: Duration = Duration::from_secs(3600);
+const BLIP: Duration = Duration::from_secs(40);
+const SLOW: Duration = Duration::from_secs(12);
+
+/// What one phase would do now.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Planned {
+    pub phase: &'static str,
+    pub step: Step,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Step {
+    Ready(String),
+    Changes(Vec<String>),
+    Stopped(Finding),
+    /// By the phase of this name.
+    Blocked(&'static str),
+    Skipped,
+}
+
+pub(crate) trait Runnable {
+    fn run(&mut self) -> LocalBoxFuture<'_, ()>;
+    fn plan(&mut self) -> LocalBoxFuture<'_, Planned>;
+}
+
+pub(crate) struct Runner<P: Phase> {
+    phase: P,
+    input: Edge<P::In>,
+    /// Present only while the phase is ready.
+    output: Rc<RefCell<Option<P::Out>>>,
+    ports: Ports,
+    board: Board,
+    row: RowId,
+    backoff: Backoff,
+    /// How often each change was made since the phase last had nothing to do.
+    made: BTreeMap<String, u32>,
+    /// How many changes have failed since the phase was last ready. It picks the list of changes whose turn it is.
+    failures: usize,
+    repairs: Repairs,
+    /// It was ready with this input and has made no change since, so its next change is a repair.
+    was_right: bool,
+    notes: Vec<Finding>,
+    /// What stops a background phase.
+    setback: Option<Finding>,
+    meanwhile: Option<P::Out>,
+    unready_since: Option<Instant>,
+}
+
+impl<P: Phase + 'static> Runner<P> {
+    pub fn new(phase: P, input: Edge<P::In>, ports: Ports, board: Board, seed: u64) -> Self {
+        Self {
+            phase,
+            input,
+            output: Rc::default(),
+            ports,
+            row: board.add_row(P::INFO),
+            board,
+            backoff: Backoff::new(P::INFO.pace, seed),
+            made: BTreeMap::new(),
+            failures: 0,
+            repairs: Repairs::default(),
+            was_right: false,
+            notes: Vec::new(),
+            setback: None,
+            meanwhile: None,
+            unready_since: None,
+        }
+    }
+
+    pub fn output(&self) -> Edge<P::Out> {
+        let output = self.output.clone();
+        Edge::new(vec![P::INFO.name], move || output.borrow().clone().ok_or(Idle::BlockedBy(P::INFO.name)))
+    }
+
+    fn set_output(&self, output: Option<P::Out>) {
+        if *self.output.borrow() != output {
+            self.output.replace(output);
+            self.board.wake_all();
+        }
+    }
+
+    async fn forever(&mut self) {
+        loop {
+            match self.input.get() {
+                Ok(input) => self.pursue(&input).await,
+                Err(idle) => {
+                    let post = if let Idle::BlockedBy(phase) = idle { Post::Blocked(phase) } else { Post::Skipped };
+                    self.board.post(self.row, post);
+                    self.set_output(None);
+                    self.board.woken(self.row).await;
+                }
+            }
+        }
+    }
+
+    /// Makes passes for as long as the input stays the same.
+    async fn pursue(&mut self, input: &P::In) {
+        self.board.post(self.row, Post::Starting);
+        self.set_output(None);
+        self.backoff.reset();
+        self.made.clear();
+        (self.notes, self.setback, self.was_right) = (Vec::new(), None, false);
+        while self.is_current(input) {
+            // The other phases get their turn even if every call here is answered at once.
+            tokio::task::yield_now().await;
+            self.board.take_hint(self.row);
+            let due = Instant::now() + self.pass(input).await;
+            self.board.count_pass(self.row);
+            while self.is_current(input) && !self.board.take_hint(self.row) {
+                tokio::select! {
+                    biased;
+                    () = sleep_until(due) => break,
+                    () = self.board.woken(self.row) => {}
+                }
+            }
+        }
+    }
+
+    fn is_current(&self, input: &P::In) -> bool {
+        self.input.get().as_ref() == Ok(input)
+    }
+
+    /// Returns how long to sleep.
+    async fn pass(&mut self, input: &P::In) -> Duration {
+        self.meanwhile = None;
+        let looking = self.phase.observe(&self.ports, input);
+        let seen = match watched::<P, _>(&self.board, self.row, "looking", OBSERVE_DEADLINE, looking).await {
+            Ok(seen) => seen,
+            Err(finding) => return self.wait(finding, Mood::Eager),
+        };
+        if !self.is_current(input) {
+            return Duration::ZERO;
+        }
+        let next = P::decide(input, &seen);
+        (self.notes, self.meanwhile) = (P::notes(input, &seen), P::meanwhile(input, &seen));
+        self.setback.take_if(|_| matches!(next, Next::Ready(..)));
+        self.post_notes();
+        if !matches!(next, Next::Do(_) | Next::DoEach(_) | Next::LookAgain) {
+            self.made.clear();
+        }
+        match next {
+            Next::Ready(output, detail) => {
+                (self.unready_since, self.was_right) = (None, true);
+                self.failures = 0;
+                self.set_output(Some(output));
+                self.board.post(self.row, Post::Ready(detail));
+                self.backoff.reset();
+                self.backoff.spread(self.phase.rest())
+            }
+            Next::Do(acts) => self.change_one_of(input, &[acts]).await,
+            Next::DoEach(lists) => self.change_one_of(input, &lists).await,
+            Next::LookAgain => self.backoff.next(Mood::Eager),
+            Next::Wait(finding) => self.wait(finding, Mood::Eager),
+            Next::Refuse(finding) => self.wait(finding, Mood::Patient),
+        }
+    }
+
+    fn post_notes(&self) {
+        self.board.post(self.row, Post::Notes(self.setback.iter().chain(&self.notes).cloned().collect()));
+    }
+
+    async fn change_one_of(&mut self, input: &P::In, lists: &[Vec<P::Act>]) -> Duration {
+        let firsts: Vec<&P::Act> = lists.iter().filter_map(|acts| acts.first()).collect();
+        match self.failures.checked_rem(firsts.len()) {
+            Some(turn) => self.change(input, firsts[turn]).await,
+            None => self.backoff.next(Mood::Eager),
+        }
+    }
+
+    async fn change(&mut self, input: &P::In, act: &P::Act) -> Duration {
+        let (phase, words) = (P::INFO.name, printable(&act.to_string()));
+        let is_quiet = P::INFO.is_background || P::is_bookkeeping(act);
+        if P::INFO.can_be_paused && !P::is_bookkeeping(act) {
+            let asking = async { Ok(pause::current(&self.ports, &self.board).await?) };
+            match watched::<P, _>(&self.board, self.row, "looking", OBSERVE_DEADLINE, asking).await {
+                Ok(None) if self.is_current(input) => {}
+                Ok(None) => return Duration::ZERO,
+                Ok(Some(pause)) => return self.wait(pause.holds_back(&words), Mood::Patient),
+                Err(finding) => return self.wait(finding, Mood::Eager),
+            }
+        }
+        let is_repair = P::INFO.backs_off_on_conflict && self.was_right && !is_quiet;
+        if let Some((times, left)) = self.repairs.held(&words).filter(|_| is_repair) {
+            // Later phases keep their input, since what they need of this one may well still work.
+            let finding = Finding::new(Code::ChangeDoesNotHold, format!("something keeps undoing this: {words}"));
+            let delay = left.min(self.phase.rest());
+            self.board.post(
+                self.row,
+                Post::Waiting(finding.with("times", times).with("next repair in", duration(left.as_secs())), delay),
+            );
+            return delay;
+        }
+        if !is_quiet {
+            self.set_output(self.meanwhile.clone());
+            self.board.post(self.row, Post::Acting(words.clone()));
+        }
+        if P::INFO.is_background {
+            self.board.post(self.row, Post::Ready(format!("under way: {words}")));
+        }
+        self.board.set_changing(self.row, true);
+        let done =
+            watched::<P, _>(&self.board, self.row, &words, APPLY_DEADLINE, self.phase.apply(&self.ports, input, act))
+                .await;
+        self.board.set_changing(self.row, false);
+        if let Err(finding) = done {
+            self.failures += 1;
+            let needs_a_person = finding.code().entry().grace.is_zero();
+            return self.wait(finding, if needs_a_person { Mood::Patient } else { Mood::Eager });
+        }
+        tracing::info!(phase, action = words, "{phase}: done: {words}");
+        if is_repair {
+            self.repairs.note(&words);
+            self.was_right = false;
+        }
+        if !is_quiet {
+            self.board.post(self.row, Post::Changed(words.clone()));
+        }
+        let made = self.made.entry(words.clone()).or_default();
+        *made += 1;
+        match *made {
+            1 => self.backoff.reset(),
+            // Reads may lag behind a change, and some changes are rightly made twice.
+            2 | 3 => return self.backoff.next(Mood::Eager),
+            _ => {
+                self.failures += 1;
+                let finding = Finding::new(Code::ChangeDoesNotHold, format!("this is needed again and again: {words}"));
+                return self.wait(finding, Mood::Patient);
+            }
+        }
+        Duration::ZERO
+    }
+
+    fn wait(&mut self, finding: Finding, mood: Mood) -> Duration {
+        let delay = self.backoff.next(if finding.code() == Code::AwsThrottled { Mood::Patient } else { mood });
+        let is_blip =
+            P::INFO.keeps_output_briefly && self.unready_since.get_or_insert_with(Instant::now).elapsed() < BLIP;
+        if self.meanwhile.is_some() || !is_blip {
+            self.set_output(self.meanwhile.clone());
+        }
+        if P::INFO.is_background {
+            let detail = format!("behind, and trying again: {finding}");
+            self.setback = Some(finding);
+            self.post_notes();
+            self.board.post(self.row, Post::Ready(detail));
+        } else {
+            self.board.post(self.row, Post::Waiting(finding, delay));
+        }
+        delay
+    }
+
+    async fn plan_once(&mut self) -> Step {
+        let input = match self.input.get() {
+            Ok(input) => input,
+            Err(Idle::BlockedBy(phase)) => return Step::Blocked(phase),
+            Err(Idle::Skipped) => return Step::Skipped,
+        };
+        let seen = match timeout(OBSERVE_DEADLINE, self.phase.observe(&self.ports, &input)).await {
+            Ok(Ok(seen)) => seen,
+            Ok(Err(finding)) => return Step::Stopped(finding),
+            Err(_) => return Step::Stopped(overdue("looking")),
+        };
+        let (output, step) = match P::decide(&input, &seen) {
+            Next::Ready(output, detail) => (Some(output), Step::Ready(printable(&detail))),
+            Next::Do(acts) => (P::preview(&input, &seen), changes(&acts)),
+            Next::DoEach(lists) => (P::preview(&input, &seen), changes(lists.iter().flatten())),
+            Next::LookAgain => (P::preview(&input, &seen), Step::Changes(Vec::new())),
+            Next::Wait(finding) | Next::Refuse(finding) => (None, Step::Stopped(finding)),
+        };
+        self.set_output(output);
+        step
+    }
+}
+
+fn changes(acts: impl IntoIterator<Item = impl ToString>) -> Step {
+    Step::Changes(acts.into_iter().map(|act| printable(&act.to_string())).collect())
+}
+
+fn overdue(doing: &str) -> Finding {
+    Finding::new(Code::StepOverdue, format!("this has not ended: {doing}"))
+}
+
+/// Awaits a step, says so if it is slow, and gives up at the deadline. Its outcome is then unknown.
+async fn watched<P: Phase, T>(
+    board: &Board,
+    row: RowId,
+    doing: &str,
+    deadline: Duration,
+    step: impl Future<Output = Result<T, Finding>>,
+) -> Result<T, Finding> {
+    let started = Instant::now();
+    let mut step = std::pin::pin!(step);
+    if let Ok(result) = timeout_at(started + SLOW, &mut step).await {
+        return result;
+    }
+    if P::INFO.is_background {
+        board.post(row, Post::Ready(format!("under way: {doing}")));
+    }
+    board.post(row, Post::Slow(overdue(doing)));
+    let result = timeout_at(started + deadline, step).await;
+    board.post(row, Post::Ended);
+    result.unwrap_or_else(|_| Err(overdue(doing)))
+}
+
+impl<P: Phase + 'static> Runnable for Runner<P> {
+    fn run(&mut self) -> LocalBoxFuture<'_, ()> {
+        self.forever().boxed_local()
+    }
+
+    fn plan(&mut self) -> LocalBoxFuture<'_, Planned> {
+        self.plan_once().map(|step| Planned { phase: P::INFO.name, step }).boxed_local()
+    }
+}

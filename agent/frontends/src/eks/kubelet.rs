@@ -1,0 +1,238 @@
+//! kubelet's config, flags and kubeconfig, at nodeadm's paths.
+
+use super::{Cluster, Inputs, host, max_pods, soci};
+use crate::fields::Fields;
+use crate::machine_facts::ECR_PROVIDER;
+use agent_model::file::File;
+use agent_model::json::merge;
+use agent_model::pki::kubeconfig;
+use agent_model::plan::{Given, Node};
+use agent_model::render::{self, quote};
+use agent_model::values::PlainPath;
+use agent_ports::names::{Version, nth_address};
+use agent_ports::{Content, paths};
+use ipnet::IpNet;
+use serde_json::{Map, Value, json};
+use std::net::IpAddr;
+
+pub(super) const CONFIG: &str = "/etc/kubernetes/kubelet/config.json";
+pub(super) const ENVIRONMENT: &str = "/etc/eks/kubelet/environment";
+pub(super) const PROVIDERS: &str = "/etc/eks/image-credential-provider/config.json";
+const KUBECONFIG: &str = "/var/lib/kubelet/kubeconfig";
+/// In `spec.instance.environment.default`, the path of the program that gets credentials for ECR.
+pub const PROVIDER_VARIABLE: &str = "ECR_CREDENTIAL_PROVIDER_BIN_PATH";
+/// kubelet's own, for an instance type whose limits are not known.
+const USUAL_PODS: i64 = 110;
+
+fn since(cluster: &Cluster, minor: u32) -> bool {
+    cluster.kubelet >= Version::new(1, minor, 0)
+}
+
+fn json_file(path: impl Into<String>, value: &Value) -> File {
+    File::new(path, Content::public(agent_model::yaml::write(value)))
+}
+
+fn most_pods(node: &mut Node, expression: Option<String>, it: &Inputs) -> i64 {
+    let Some(limits) = it.network else {
+        node.omissions.push(
+            "max pods by instance type: the role needs ec2:DescribeInstanceTypes, and `agent render` the facts \
+             \"network_interfaces\" and \"ipv4_per_interface\""
+                .into(),
+        );
+        return USUAL_PODS;
+    };
+    match expression.map(|expression| max_pods::evaluate(&expression, limits)) {
+        Some(Ok(pods)) => return pods,
+        Some(Err(why)) => node.omissions.push(format!("spec.kubelet.maxPodsExpression: {why}")),
+        None => {}
+    }
+    limits.most_pods()
+}
+
+/// As in nodeadm, an IPv4 range's last number becomes 10, whatever the length of its prefix.
+fn cluster_dns(services: IpNet) -> Option<IpAddr> {
+    match services.addr() {
+        IpAddr::V4(address) => {
+            let [first, second, third, _] = address.octets();
+            Some([first, second, third, 10].into())
+        }
+        IpAddr::V6(_) => nth_address(services, 10),
+    }
+}
+
+fn defaults(cluster: &Cluster, it: &Inputs, pods: i64) -> Value {
+    let ciphers = [
+        "ECDHE_ECDSA_WITH_AES_128_GCM_SHA256",
+        "ECDHE_ECDSA_WITH_AES_256_GCM_SHA384",
+        "ECDHE_ECDSA_WITH_CHACHA20_POLY1305",
+        "ECDHE_RSA_WITH_AES_128_GCM_SHA256",
+        "ECDHE_RSA_WITH_AES_256_GCM_SHA384",
+        "ECDHE_RSA_WITH_CHACHA20_POLY1305",
+        "RSA_WITH_AES_128_GCM_SHA256",
+        "RSA_WITH_AES_256_GCM_SHA384",
+    ];
+    let mut config = json!({
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "address": "0.0.0.0",
+        "authentication": {
+            "anonymous": { "enabled": false },
+            "webhook": { "enabled": true, "cacheTTL": "2m0s" },
+            "x509": { "clientCAFile": paths::CLUSTER_CA },
+        },
+        "authorization": { "mode": "Webhook", "webhook": { "cacheAuthorizedTTL": "5m0s", "cacheUnauthorizedTTL": "30s" } },
+        "cgroupDriver": "systemd",
+        "cgroupRoot": "/",
+        "clusterDNS": Vec::from_iter(cluster_dns(cluster.services)),
+        "clusterDomain": "cluster.local",
+        "containerRuntimeEndpoint": format!("unix://{}", paths::CONTAINERD_SOCKET),
+        "evictionHard": { "memory.available": "100Mi", "nodefs.available": "10%", "nodefs.inodesFree": "5%" },
+        "featureGates": { "RotateKubeletServerCertificate": true },
+        "hairpinMode": "hairpin-veth",
+        "kubeReserved": render::kubelet::reserved(it.resources.cpus, pods.unsigned_abs(), u64::MAX),
+        "kubeReservedCgroup": "/runtime",
+        "logging": { "verbosity": 2 },
+        "maxPods": pods,
+        "protectKernelDefaults": true,
+        "providerID": format!("aws:///{}/{}", it.instance.zone, it.instance.id),
+        "readOnlyPort": 0,
+        "serializeImagePulls": false,
+        "serverTLSBootstrap": true,
+        "systemReservedCgroup": "/system",
+        "tlsCipherSuites": ciphers.map(|cipher| format!("TLS_{cipher}")),
+    });
+    if cluster.uses_soci {
+        config["imageServiceEndpoint"] = format!("unix://{}", soci::SOCKET).into();
+    }
+    if since(cluster, 33) {
+        config["featureGates"]["DynamicResourceAllocation"] = true.into();
+    }
+    if since(cluster, 34) {
+        config["featureGates"]["MutableCSINodeAllocatableCount"] = true.into();
+        merge(&mut config, json!({ "shutdownGracePeriod": "2m30s", "shutdownGracePeriodCriticalPods": "30s" }));
+    }
+    config
+}
+
+fn credential_providers(cluster: &Cluster, program: &str) -> Value {
+    let private = [
+        "dkr.ecr.*.amazonaws.com",
+        "dkr-ecr.*.on.aws",
+        "dkr.ecr.*.amazonaws.com.cn",
+        "dkr-ecr.*.on.amazonwebservices.com.cn",
+        "dkr.ecr-fips.*.amazonaws.com",
+        "dkr-ecr-fips.*.on.aws",
+        "dkr.ecr.*.c2s.ic.gov",
+        "dkr.ecr.*.sc2s.sgov.gov",
+        "dkr.ecr.*.cloud.adc-e.uk",
+        "dkr.ecr.*.csp.hci.ic.gov",
+        "dkr.ecr.*.amazonaws.eu",
+    ];
+    let public = ["public.ecr.aws"].into_iter().chain(since(cluster, 32).then_some("ecr-public.aws.com"));
+    render::kubelet::providers_config(json!({
+        "name": program,
+        "apiVersion": "credentialprovider.kubelet.k8s.io/v1",
+        "matchImages": Vec::from_iter(private.iter().map(|host| format!("*.{host}")).chain(public.map(String::from))),
+        "defaultCacheDuration": "12h0m0s",
+    }))
+}
+
+fn kubeconfig(cluster: &Cluster, region: &str) -> File {
+    let exec = json!({
+        "apiVersion": "client.authentication.k8s.io/v1beta1",
+        "command": "agent",
+        "args": ["eks", "token", "--cluster-name", cluster.name, "--region", region],
+    });
+    let server = json!({ "server": cluster.endpoint, "certificate-authority": paths::CLUSTER_CA });
+    File::new(KUBECONFIG, Content::public(kubeconfig::document("kubelet", server, json!({ "exec": exec }))))
+}
+
+fn flags(node: &Node, cluster: &Cluster, it: &Inputs) -> Result<Vec<String>, String> {
+    let of_family = it.instance.addresses().into_iter().find(|it| it.is_ipv4() == cluster.services.addr().is_ipv4());
+    let address = of_family
+        .ok_or(format!("the instance has no address of the family of spec.cluster.cidr, {}", cluster.services))?;
+    let mut flags = vec![
+        "--cloud-provider=external".into(),
+        format!("--config={CONFIG}"),
+        format!("--hostname-override={}", node.name),
+        format!("--kubeconfig={KUBECONFIG}"),
+        format!("--node-ip={address}"),
+        "--runtime-cgroups=/runtime.slice/containerd.service".into(),
+    ];
+    flags.extend(
+        (it.facts.has_nvidia_gpu && since(cluster, 35)).then(|| "--node-labels=nvidia.com/gpu.present=true".into()),
+    );
+    Ok(flags)
+}
+
+/// `environment` is more lines for the unit, and `provider` the path that the config gives for ECR's credential provider.
+pub(super) fn describe(
+    node: &mut Node,
+    mut spec: Fields,
+    cluster: &Cluster,
+    it: &Inputs,
+    environment: String,
+    provider: Option<String>,
+) -> Result<(), String> {
+    let mut config = defaults(cluster, it, most_pods(node, spec.take_text("maxPodsExpression"), it));
+    let (mut flags, mut variables) = (flags(node, cluster, it)?, String::new());
+    let mut files = vec![
+        json_file(CONFIG, &config),
+        kubeconfig(cluster, &it.instance.region),
+        render::kubelet::ca_file(&cluster.ca),
+        render::kubelet::unit_file(),
+    ];
+    let given: Map<String, Value> = spec.take_as("config");
+    if !given.is_empty() {
+        let mut own = json!({ "apiVersion": config["apiVersion"], "kind": config["kind"] });
+        merge(&mut own, given.into());
+        files.push(json_file(format!("{CONFIG}.d/40-nodeadm.conf"), &own));
+        merge(&mut config, own);
+        flags.push(format!("--config-dir={CONFIG}.d"));
+        variables.extend((!since(cluster, 30)).then_some("KUBELET_CONFIG_DROPIN_DIR_ALPHA=on\n"));
+    }
+    // kubelet exits if it is told of a provider that is not there.
+    let provider = match provider.map(|path| path.parse::<PlainPath>()).transpose() {
+        Ok(provider) => provider,
+        Err(why) => {
+            node.omissions.push(format!("{PROVIDER_VARIABLE}: {why}"));
+            None
+        }
+    };
+    match provider.as_deref().or(it.facts.first_of(&ECR_PROVIDER)).and_then(|path| path.rsplit_once('/')) {
+        Some((folder, program)) => {
+            files.push(json_file(PROVIDERS, &credential_providers(cluster, program)));
+            flags.extend([
+                format!("--image-credential-provider-bin-dir={folder}"),
+                format!("--image-credential-provider-config={PROVIDERS}"),
+            ]);
+        }
+        None => node.omissions.push(format!("credentials for ECR: the image lacks {}", ECR_PROVIDER[0])),
+    }
+    // systemd splits these at blanks and honours their quotes, as it does under nodeadm.
+    let own = spec.strings("flags");
+    if own.iter().any(|flag| flag.trim().contains(char::is_control)) {
+        return Err("one of spec.kubelet.flags holds a line break".into());
+    }
+    flags.extend(own.iter().map(|flag| flag.trim().into()));
+    files.push(File::new(
+        ENVIRONMENT,
+        Content::public(format!("{variables}NODEADM_KUBELET_ARGS={}\n", flags.join(" "))),
+    ));
+
+    // Amazon Linux has no stub resolver. Elsewhere CoreDNS would forward to itself. A flag of the user's comes later, and wins.
+    let resolver = (it.facts.has_resolved && config["resolvConf"].is_null())
+        .then(|| format!("--resolv-conf={}", paths::RESOLVED_UPSTREAMS));
+    let verbatim = spec.strings(super::node_config::VERBATIM_FLAGS);
+    let words =
+        resolver.into_iter().chain(["$NODEADM_KUBELET_ARGS".into()]).chain(verbatim.iter().map(|flag| quote(flag)));
+    let settings = format!(
+        "Type=exec\nSlice=runtime.slice\nKillMode=process\nEnvironmentFile={ENVIRONMENT}\n{environment}\
+         ExecStartPre=-iptables -w 5 -P FORWARD ACCEPT\nExecStart=\nExecStart=kubelet {}\n",
+        words.collect::<Vec<_>>().join(" ")
+    );
+    node.kubelet.given = Some(Given { files, settings });
+    host::describe(node, config, &[own, verbatim].concat(), cluster, it);
+    node.omissions.extend(spec.unread());
+    Ok(())
+}

@@ -1,0 +1,154 @@
+//! The EKS front end: from a `NodeConfig` to the description of the node that nodeadm would make of it.
+
+mod containerd;
+mod host;
+mod instance;
+mod kubelet;
+mod max_pods;
+mod node_config;
+mod shape;
+mod soci;
+
+pub(crate) use kubelet::PROVIDER_VARIABLE;
+pub(crate) use node_config::{CNI_BIN_DIR, VERBATIM_FLAGS};
+pub use node_config::{MIME_TYPE, NodeConfig};
+
+use crate::fields::Fields;
+use crate::machine_facts::MachineFacts;
+use agent_model::pki;
+use agent_model::plan::{CniSpec, Instance, KubeletSpec, Node, RuntimeSetup, RuntimeSpec};
+use agent_model::problem::Problem;
+use agent_ports::names::{Version, is_word};
+use agent_ports::{ApiAccess, Credential, NetworkLimits, Outcome, Ports, Resources, Secret};
+use base64::prelude::*;
+use ipnet::IpNet;
+use std::time::Duration;
+
+/// Files that nodeadm writes before scripts run, each with the field that changes it.
+pub const GENERATED_FILES: [(&str, &str); 5] = [
+    (agent_ports::paths::CONTAINERD_CONFIG, "spec.containerd.config"),
+    (containerd::BASE_SPEC, "spec.containerd.baseRuntimeSpec"),
+    (kubelet::CONFIG, "spec.kubelet.config"),
+    (kubelet::ENVIRONMENT, "spec.kubelet.flags"),
+    (kubelet::PROVIDERS, "a file of your own, and name that with --image-credential-provider-config"),
+];
+
+/// The server takes a token for 15 minutes from its signing.
+pub const TOKEN_LIFE: Duration = Duration::from_secs(14 * 60);
+
+pub fn check_name(name: &str) -> Result<(), String> {
+    let is_valid = is_word(name.trim_end_matches(['-', '_']), "-_", 100);
+    is_valid.then_some(()).ok_or(format!("{name:?} is not an EKS cluster's name"))
+}
+
+/// From PEM, or PEM in base64.
+pub fn decode_ca(text: &str) -> Result<String, String> {
+    let decoded = BASE64_STANDARD.decode(text.split_whitespace().collect::<String>()).ok();
+    let pem =
+        decoded.and_then(|bytes| String::from_utf8(bytes).ok()).or(text.contains("-----BEGIN").then(|| text.into()));
+    pem.ok_or("it is neither PEM nor base64 of PEM".into())
+}
+
+/// Why kubelet could never trust its cluster. Offline that is only worth a warning.
+pub fn unusable_ca(node: &Node) -> Option<String> {
+    let access = node.iam_access.as_ref()?;
+    let why = pki::parse_ca(access.ca.as_bytes())
+        .err()
+        .map(|why| format!("the cluster's certificate authority cannot be used: {why}"));
+    why.or((!access.endpoint.starts_with("https://")).then(|| "the API server's endpoint is not https".into()))
+}
+
+/// All that a description takes beside the config.
+pub struct Inputs<'a> {
+    pub instance: &'a Instance,
+    pub resources: Resources,
+    pub facts: &'a MachineFacts,
+    /// `None` if EC2 would not tell.
+    pub network: Option<NetworkLimits>,
+    /// cloud-init has parts of the user data to run.
+    pub has_scripts: bool,
+}
+
+struct Cluster {
+    name: String,
+    endpoint: String,
+    ca: String,
+    services: IpNet,
+    kubelet: Version,
+    /// Images are pulled through the SOCI snapshotter.
+    uses_soci: bool,
+}
+
+fn cluster(mut it: Fields, facts: &MachineFacts, omissions: &mut Vec<String>) -> Result<Cluster, String> {
+    let mut required = |key| it.take_text(key).ok_or(format!("spec.cluster.{key} is missing"));
+    let (name, endpoint) = (required("name")?, required("apiServerEndpoint")?);
+    let ca = decode_ca(&required("certificateAuthority")?)
+        .map_err(|why| format!("spec.cluster.certificateAuthority: {why}"))?;
+    let services =
+        required("cidr")?.parse().map_err(|_| "spec.cluster.cidr is not a CIDR; write it like 10.100.0.0/16")?;
+    check_name(&name)?;
+    // kubelet takes an address with no scheme.
+    let endpoint = if endpoint.contains("://") { endpoint } else { format!("https://{endpoint}") };
+    let url = url::Url::parse(&endpoint)
+        .ok()
+        .filter(|url| url.has_host())
+        .ok_or("spec.cluster.apiServerEndpoint is not a URL")?;
+    if it.is_on("enableOutpost") {
+        return Err("spec.cluster.enableOutpost: the agent does not join local clusters on Outposts".into());
+    }
+    if url.path() != "/" {
+        omissions.push("the path in spec.cluster.apiServerEndpoint".into());
+    }
+    // It names only a cluster on Outposts.
+    it.ignore(&["id"]);
+    omissions.extend(it.unread());
+    let kubelet =
+        facts.kubelet.ok_or("kubelet's version is not known; for `agent render`, give \"kubelet_version\"")?;
+    Ok(Cluster { name, endpoint: url.origin().ascii_serialization(), ca, services, kubelet, uses_soci: false })
+}
+
+pub fn describe(config: &NodeConfig, it: &Inputs) -> Result<Node, Problem> {
+    draft(config, it).map_err(|why| Problem::new("NodeConfig", why))
+}
+
+fn draft(config: &NodeConfig, it: &Inputs) -> Result<Node, String> {
+    let (mut spec, mut omissions) = (config.spec(), Vec::new());
+    let mut cluster = cluster(spec.section("cluster"), it.facts, &mut omissions)?;
+    let mut gates = spec.section("featureGates");
+    let name = match gates.is_on("InstanceIdNodeName") {
+        true => it.instance.id.to_string(),
+        false => it
+            .facts
+            .private_dns_name
+            .as_deref()
+            .ok_or("the instance's private DNS name is not known")?
+            .parse::<agent_ports::names::DnsName>()?
+            .to_string(),
+    };
+    // It only names the cluster in a status. EKS allows more than DNS does.
+    let label = cluster.name.replace('_', "-").trim_end_matches('-').chars().take(63).collect::<String>();
+    let label = label.trim_end_matches('-').parse()?;
+    let mut node =
+        Node::plain(name, label, it.instance, RuntimeSpec::new(RuntimeSetup::NotOurs), KubeletSpec::default());
+    node.omissions = omissions;
+    node.cni = CniSpec::VpcAddOn { ipv6: cluster.services.addr().is_ipv6() };
+    node.api = Some(cluster.endpoint.replacen("http://", "https://", 1).parse()?);
+    let credential = Credential::Iam { cluster: cluster.name.clone(), region: it.instance.region.clone() };
+    node.iam_access = Some(ApiAccess { endpoint: cluster.endpoint.clone(), ca: cluster.ca.clone(), credential });
+
+    cluster.uses_soci = gates.is_on("FastImagePull") && soci::describe(&mut node, it)?;
+    let restart_marker = instance::describe(&mut node, spec.section("instance"), &cluster, it)?;
+    // At boot, systemd then leaves the start to the agent, which waits for cloud-init.
+    let condition = format!("[Unit]\nConditionPathExists={}\n[Service]\n", agent_ports::paths::SCRIPTS_DONE);
+    let unit_lines = |service| restart_marker(service) + if it.has_scripts { &condition } else { "" };
+    containerd::describe(&mut node, spec.section("containerd"), &cluster, it, unit_lines("containerd"))?;
+    let provider = config.environment().remove(PROVIDER_VARIABLE);
+    kubelet::describe(&mut node, spec.section("kubelet"), &cluster, it, unit_lines("kubelet"), provider)?;
+    for gate in gates.left_over() {
+        if gates.take(&gate).is_some_and(|value| value != false) {
+            node.omissions.push(format!("spec.featureGates.{gate}, which is not a gate that the agent knows"));
+        }
+    }
+    node.omissions.extend(spec.unread());
+    Ok(node)
+}

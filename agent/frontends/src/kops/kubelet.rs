@@ -1,0 +1,248 @@
+//! kubelet's flags, config, unit and certificates.
+
+use super::keys::{self, CLUSTER_CA};
+use super::{CA_FILE, Draft, flags, plain};
+use crate::fields::Fields;
+use crate::machine_facts::Distribution;
+use agent_model::file::File;
+use agent_model::json::{self, text};
+use agent_model::pki::Holder;
+use agent_model::plan::Given;
+use agent_model::{render, yaml};
+use agent_ports::names::Version;
+use agent_ports::{Content, paths};
+use serde_json::{Map, Value, json};
+
+pub const KUBECONFIG: &str = "/var/lib/kubelet/kubeconfig";
+const CONFIG: &str = "/var/lib/kubelet/kubelet.conf";
+const PROVIDERS: &str = "/var/lib/kubelet/credential-provider.conf";
+const ARGUMENTS: &str = "/etc/sysconfig/kubelet";
+const SERVING_PAIR: &str = "/srv/kubernetes/kubelet-server";
+
+/// The settings that go into the config as they are. `=` gives their path there, if it is another.
+/// Those with `!` are left out when they are zero, as kubelet then uses its default.
+const COPIED: &str = "
+    cgroupDriver cgroupRoot tlsMinVersion clusterDomain enableDebuggingHandlers hairpinMode
+    podManifestPath=staticPodPath volumePluginDirectory=volumePluginDir kubeletCgroups systemCgroups podCIDR resolvConf
+    serializeImagePulls maxParallelImagePulls cpuCFSQuota cpuCFSQuotaPeriod cpuManagerPolicy
+    registryPullQPS topologyManagerPolicy !rotateCertificates containerLogMaxSize containerLogMaxFiles podPidsLimit
+    imageGCHighThresholdPercent imageGCLowThresholdPercent !imageMinimumGCAge !imageMaximumGCAge !nodeStatusUpdateFrequency
+    !nodeLeaseDurationSeconds seccompDefault kubeReserved kubeReservedCgroup systemReserved systemReservedCgroup failSwapOn
+    !evictionPressureTransitionPeriod evictionMaxPodGracePeriod eventRecordQPS eventQPS=eventRecordQPS
+    !protectKernelDefaults !kernelMemcgNotification !maxPods !readOnlyPort memorySwapBehavior=memorySwap.swapBehavior
+    logFormat=logging.format crashLoopBackOffMaxContainerRestartPeriod=crashLoopBackOff.maxContainerRestartPeriod
+    !shutdownGracePeriod !shutdownGracePeriodCriticalPods anonymousAuth=authentication.anonymous.enabled
+    authenticationTokenWebhook=authentication.webhook.enabled authorizationMode=authorization.mode";
+
+fn copy(settings: &mut Fields, config: &mut Value) {
+    for entry in COPIED.split_whitespace() {
+        let names = entry.trim_start_matches('!');
+        let (key, path) = names.split_once('=').unwrap_or((names, names));
+        let is_zero = |value: &Value| entry.starts_with('!') && [json!(0), json!(false), json!("0s")].contains(value);
+        if let Some(value) = settings.take(key).filter(|value| !is_zero(value)) {
+            json::merge(config, path.rsplit('.').fold(value, |inner, name| json!({ name: inner })));
+        }
+    }
+}
+
+fn taint(text: &str) -> Value {
+    let (pair, effect) = text.split_once(':').unwrap_or((text, ""));
+    let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
+    let mut taint = json!({ "key": key, "effect": effect });
+    if !value.is_empty() {
+        taint["value"] = value.into();
+    }
+    taint
+}
+
+/// Those that kOps keeps in the form of flags.
+fn convert(settings: &mut Fields, config: &mut Value) -> Result<(), String> {
+    let lists = [
+        ("evictionHard", '<'),
+        ("evictionSoft", '<'),
+        ("evictionSoftGracePeriod", '='),
+        ("evictionMinimumReclaim", '='),
+    ];
+    let mut converted = Vec::new();
+    for (key, sign) in lists {
+        let list = settings.string(key);
+        let pair = |item: &str| item.split_once(sign).map(|(name, value)| (name.trim().into(), value.trim().into()));
+        let map: Option<Map<_, _>> = list.split(',').filter(|item| !item.is_empty()).map(pair).collect();
+        converted.push((key, Value::Object(map.ok_or(format!("KubeletConfig.{key} lacks a {sign}"))?)));
+    }
+    let gate = |(name, value): (String, Value)| match flags::word(&value).to_lowercase().as_str() {
+        "true" | "t" | "1" => Ok((name, true.into())),
+        "false" | "f" | "0" => Ok((name, false.into())),
+        _ => Err(format!("the feature gate {name} is neither true nor false")),
+    };
+    let split = |list: String| list.split(',').filter(|item| !item.is_empty()).collect();
+    // As flags, these took several items in one, with commas.
+    let mut items = |key: &str| settings.strings(key).join(",");
+    let (ciphers, sysctls, taints) = (items("tlsCipherSuites"), items("allowedUnsafeSysctls"), items("taints"));
+    converted.extend([
+        ("tlsCipherSuites", split(ciphers)),
+        ("allowedUnsafeSysctls", split(sysctls)),
+        (
+            "featureGates",
+            Value::Object(settings.take_map("featureGates").into_iter().map(gate).collect::<Result<_, _>>()?),
+        ),
+        ("enforceNodeAllocatable", split(settings.string("enforceNodeAllocatable"))),
+        ("clusterDNS", split(settings.string("clusterDNS"))),
+        ("registerWithTaints", taints.split(',').filter(|text| !text.is_empty()).map(taint).collect()),
+    ]);
+    converted.retain(|(_, value)| *value != json!({}) && *value != json!([]));
+    converted.into_iter().for_each(|(key, value)| config[key] = value);
+    Ok(())
+}
+
+impl Draft<'_> {
+    /// `mirrored` are the registries for which ECR's credentials are used too.
+    pub(super) fn kubelet(&mut self, mirrored: Vec<String>) -> Result<(), String> {
+        let mut settings = self.config.section("KubeletConfig");
+        // kops-controller sets the labels, and nodeup replaces or passes over the rest.
+        settings.ignore(&["nodeLabels", "clientCAFile", "tlsCertFile", "tlsPrivateKeyFile"]);
+        self.fit_to_version(&mut settings);
+        let config = self.kubelet_config(&mut settings)?;
+        let arguments = self.kubelet_flags(&mut settings)?;
+        self.done_with(settings);
+
+        let driver = text(&config["cgroupDriver"]);
+        let slice = self.slice(text(&config["kubeletCgroups"]), driver);
+        self.slice(text(&config["systemCgroups"]), driver);
+        let mut files = vec![
+            File::new(CONFIG, Content::public(yaml::write(&config))),
+            File::new(ARGUMENTS, Content::public(format!("DAEMON_ARGS=\"{arguments}\"\nHOME=\"/root\"\n"))),
+            File::new(PROVIDERS, Content::public(yaml::write(&self.credential_providers(mirrored)))),
+            File::new(CA_FILE, Content::private(self.keys.trusted(CLUSTER_CA)?)),
+            render::kubelet::unit_file(),
+        ];
+        files.extend(
+            config["staticPodPath"].as_str().map(plain).transpose()?.map(|it| render::kubelet::pods_directory(&it)),
+        );
+        let settings = format!(
+            "Type=exec\nEnvironmentFile={ARGUMENTS}\nExecStartPre=-systemd-tmpfiles --create {}\nExecStart=\n\
+             ExecStart=/usr/local/bin/kubelet $DAEMON_ARGS\nRestartSec=2\nKillMode=process\n{slice}",
+            super::host::MUST_EXIST
+        );
+        self.volume_plugins = config["volumePluginDir"].as_str().unwrap_or_default().into();
+        self.node.host.swap_allowed = config["failSwapOn"] == false;
+        self.node.kubelet.given = Some(Given { files: self.unless_assets(files), settings });
+        self.node.kubelet.config = config;
+        self.kubelet_certificates()
+    }
+
+    /// Takes out the settings that this version's kubelet would exit on or pass over.
+    fn fit_to_version(&mut self, settings: &mut Fields) {
+        let minor = self.version.minor;
+        let too_new = [("imageMaximumGCAge", 29), ("crashLoopBackOffMaxContainerRestartPeriod", 32)];
+        let too_new = too_new.into_iter().filter(|(_, since)| minor < *since).map(|(key, _)| key);
+        let mut unknown: Vec<&str> = flags::GONE_FROM_KUBELET.split_whitespace().chain(too_new).collect();
+        if settings.peek(&["cloudProvider"]) == "aws" {
+            unknown.push("cloudProvider");
+        }
+        if minor >= 34 && settings.peek(&["registerSchedulable"]) == "false" {
+            unknown.push("registerSchedulable");
+        }
+        for key in unknown {
+            if settings.take(key).is_some_and(|value| value != "" && value != "0s") {
+                let version = self.version;
+                self.node.omissions.push(format!("KubeletConfig.{key}, which kubelet {version} does not take"));
+            }
+        }
+        if minor >= 34 {
+            settings.ignore(&["registerSchedulable"]);
+        }
+        // containerd has the image. Up to 1.28, kubelet needs its name too, so as not to collect it.
+        if minor >= 29 {
+            settings.ignore(&["podInfraContainerImage"]);
+        }
+    }
+
+    fn kubelet_config(&mut self, settings: &mut Fields) -> Result<Value, String> {
+        let instance = self.it.instance;
+        let mut config = json!({
+            "apiVersion": "kubelet.config.k8s.io/v1beta1",
+            "kind": "KubeletConfiguration",
+            "authentication": { "webhook": { "enabled": true }, "x509": { "clientCAFile": CA_FILE } },
+            "authorization": { "mode": "Webhook" },
+            "containerRuntimeEndpoint": format!("unix://{}", self.node.runtime.socket),
+            "providerID": format!("aws:///{}/{}", instance.zone, instance.id),
+            "tlsCertFile": format!("{SERVING_PAIR}.crt"),
+            "tlsPrivateKeyFile": format!("{SERVING_PAIR}.key"),
+            "volumePluginDir": "/usr/libexec/kubernetes/kubelet-plugins/volume/exec/",
+        });
+        if self.it.facts.has_resolved || matches!(self.it.facts.distribution, Distribution::Ubuntu(_)) {
+            config["resolvConf"] = paths::RESOLVED_UPSTREAMS.into();
+        }
+        if self.networking.uses_interfaces() && !settings.has("maxPods") {
+            let limits = self.it.network.ok_or("the instance type's network limits are not known")?;
+            config["maxPods"] = limits.most_pods().min(110).into();
+        }
+        if self.is_control_plane() && self.version >= Version::new(1, 35, 0) {
+            settings.set("crashLoopBackOffMaxContainerRestartPeriod", "1m0s");
+        }
+        copy(settings, &mut config);
+        convert(settings, &mut config).map(|()| config)
+    }
+
+    fn kubelet_flags(&self, settings: &mut Fields) -> Result<String, String> {
+        settings.set("hostnameOverride", &*self.node.name);
+        if !settings.has("runtimeRequestTimeout") {
+            settings.set("runtimeRequestTimeout", "15m0s");
+        }
+        let mut all = flags::take(settings, flags::KUBELET);
+        all.retain(|flag| flag != "--v=0");
+        all.extend([
+            format!("--config={CONFIG}"),
+            format!("--image-credential-provider-config={PROVIDERS}"),
+            "--image-credential-provider-bin-dir=/usr/local/bin".into(),
+        ]);
+        let own = self.it.instance.ipv4.filter(|_| self.networking.uses_secondary_addresses());
+        all.extend(own.map(|address| format!("--node-ip={address}")));
+        // It sorts after any address, and the last one counts.
+        all.extend(self.networking.is_ipv6_only().then(|| "--node-ip=::".into()));
+        flags::on_one_line(all)
+    }
+
+    fn credential_providers(&self, mirrored: Vec<String>) -> Value {
+        let hosts = [
+            "ecr.*.amazonaws.com",
+            "ecr.*.amazonaws.com.cn",
+            "ecr-fips.*.amazonaws.com",
+            "ecr.us-iso-east-1.c2s.ic.gov",
+        ];
+        let is_in_secret_region = self.it.instance.region.starts_with("us-isob-");
+        let hosts = hosts.into_iter().chain(is_in_secret_region.then_some("ecr.us-isob-east-1.sc2s.sgov.gov"));
+        let provider = json!({
+            "name": "ecr-credential-provider",
+            "apiVersion": "credentialprovider.kubelet.k8s.io/v1",
+            "args": ["get-credentials"],
+            "env": [{ "name": "AWS_REGION", "value": self.it.instance.region }],
+            "matchImages": Vec::from_iter(hosts.map(|host| format!("*.dkr.{host}")).chain(mirrored)),
+            "defaultCacheDuration": "12h0m0s",
+        });
+        render::kubelet::providers_config(provider)
+    }
+
+    /// Defines the slice of a cgroup, and returns the line that puts a service in it. A nested cgroup, such as
+    /// `/systemd/system.slice`, is no slice's, and only kubelet gets its name.
+    pub(super) fn slice(&mut self, cgroup: &str, driver: &str) -> String {
+        let unit = format!("{}.slice", cgroup.trim_matches('/')).parse::<agent_model::values::UnitName>();
+        let Some(unit) = unit.ok().filter(|_| driver != "cgroupfs") else { return String::new() };
+        self.file(
+            format!("{}/{unit}", paths::UNITS),
+            Content::public("[Unit]\nDefaultDependencies=no\nBefore=slices.target\n"),
+        );
+        format!("Slice={unit}\n")
+    }
+
+    fn kubelet_certificates(&mut self) -> Result<(), String> {
+        let (instance, name) = (self.it.instance, self.node.name.clone());
+        let addresses =
+            instance.addresses().into_iter().chain(instance.public_ipv4.map(Into::into)).map(|it| it.to_string());
+        let names = [name.clone(), instance.id.to_string(), instance.private_dns_name()].into_iter().chain(addresses);
+        let names = std::collections::BTreeSet::from_iter(names.chain(self.it.facts.host_names.clone()));
+        self.certificate("kubelet-server", CLUSTER_CA, keys::server(&name, names), Holder::pair(SERVING_PAIR))?;
+        self.kubeconfig("kubelet", keys::client(&format!("system:node:{name}"), Some("system:nodes")), KUBECONFIG, None)
+    }
+}

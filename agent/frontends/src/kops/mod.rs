@@ -1,0 +1,187 @@
+//! The kOps front end: from `nodeupconfig.yaml` to the description of the node that nodeup would make of it.
+//!
+//! That file has no schema version. Each field is taken out as it is carried out, and what remains refuses the node.
+//! One way of rendering serves every release: it goes by the fields that the file has.
+
+mod api_server;
+mod assets;
+mod boot;
+mod containerd;
+mod containerd_config;
+mod control_plane;
+mod discovery;
+mod etcd;
+mod file_assets;
+mod flags;
+pub mod gather;
+mod hooks;
+mod host;
+mod keys;
+mod kubelet;
+mod limits;
+mod networking;
+mod pod;
+mod protokube;
+mod proxy;
+
+pub use boot::{KubeEnv, Role, Source};
+pub use limits::WHAT_WORKS;
+
+use crate::fields::Fields;
+use crate::machine_facts::MachineFacts;
+use agent_model::file::File;
+use agent_model::plan::{Hooks, Instance, KubeletSpec, Node, RuntimeSetup, RuntimeSpec};
+use agent_model::problem::Problem;
+use agent_model::values::PlainPath;
+use agent_model::yaml;
+use agent_ports::names::{Label, Version};
+use agent_ports::{Content, NetworkLimits};
+use gather::Objects;
+use keys::Keys;
+use networking::Networking;
+use std::collections::BTreeSet;
+
+const CA_FILE: &str = "/srv/kubernetes/ca.crt";
+
+/// All that a description takes beside the config.
+pub struct Inputs<'a> {
+    pub boot: &'a KubeEnv,
+    pub instance: &'a Instance,
+    pub facts: &'a MachineFacts,
+    pub network: Option<NetworkLimits>,
+    pub objects: &'a Objects,
+    pub members: &'a BTreeSet<Label>,
+}
+
+/// A node in the making.
+struct Draft<'a> {
+    it: &'a Inputs<'a>,
+    config: Fields,
+    node: Node,
+    version: Version,
+    networking: Networking,
+    keys: Keys,
+    has_selinux: bool,
+    own_packages: assets::OwnPackages,
+    /// kubelet and the controller manager share it.
+    volume_plugins: String,
+    /// For `systemd-tmpfiles`: what must exist before a pod starts, and is not ours to keep the same.
+    must_exist: Vec<String>,
+    /// The names of the files in `/var/log` that pods write to.
+    logs: Vec<String>,
+}
+
+type Done = Result<(), String>;
+
+/// Whether kubelet's `maxPods` depends on the instance type's network limits.
+pub fn needs_network_limits(text: &str) -> bool {
+    let mut config = Fields::new(String::new(), yaml::object("", text).unwrap_or_default());
+    Networking::read(&mut config, &mut Vec::new()).uses_interfaces() && !config.section("KubeletConfig").has("maxPods")
+}
+
+pub fn describe(text: &str, it: &Inputs) -> Result<Node, Problem> {
+    let file = it.boot.config_key();
+    let config = Fields::new(String::new(), yaml::object(&file, text)?);
+    let mut draft = Draft::begin(config, it).map_err(|why| Problem::new(&file, why).suggest(WHAT_WORKS))?;
+    draft.note_what_cannot_work();
+    let known_obstacles = draft.node.omissions.join("; ");
+    draft.finish().map_err(|why| {
+        // What else goes wrong on such a node is only a symptom.
+        let cause =
+            if known_obstacles.is_empty() { why } else { format!("the agent cannot carry out {known_obstacles}") };
+        Problem::new(&file, cause).suggest(WHAT_WORKS)
+    })
+}
+
+fn plain(path: &str) -> Result<String, String> {
+    path.parse::<PlainPath>().map(|path| path.to_string())
+}
+
+impl<'a> Draft<'a> {
+    fn begin(mut config: Fields, it: &'a Inputs<'a>) -> Result<Self, String> {
+        let name = match config.is_on("useIPBasedNodeNames") {
+            true => it.instance.private_dns_name(),
+            false => it.instance.id.to_string(),
+        };
+        let runtime = RuntimeSpec::new(RuntimeSetup::NotOurs);
+        let mut node = Node::plain(name, it.boot.cluster.clone(), it.instance, runtime, KubeletSpec::default());
+        node.omissions.clone_from(&it.boot.unread);
+        // The boot config has the first, and `gather` has read the others.
+        config.ignore(&["ClusterName", "configStore", "staticManifests"]);
+        // For gossip, for a metadata service that fails, and in 1.28 for what is the default from 1.29.
+        config.ignore(&["DNSZone", "DefaultMachineType", "useInstanceIDForNodeName"]);
+        Ok(Self {
+            version: limits::tolerant_version(&config.string("KubernetesVersion"))?,
+            networking: Networking::read(&mut config, &mut node.omissions),
+            keys: Keys::read(&mut config, it),
+            has_selinux: false,
+            own_packages: assets::OwnPackages::default(),
+            volume_plugins: String::new(),
+            must_exist: Vec::new(),
+            logs: Vec::new(),
+            it,
+            config,
+            node,
+        })
+    }
+
+    fn finish(mut self) -> Result<Node, String> {
+        self.node.api = Some(self.api_url().parse()?);
+        self.file_assets()?;
+        let mirrored = self.containerd()?;
+        self.kubelet(mirrored)?;
+        self.kube_proxy()?;
+        self.network_add_on()?;
+        self.control_plane()?;
+        self.discovery_service()?;
+        self.assets()?;
+        self.hooks()?;
+        self.host()?;
+        self.node.images = self.config.strings("warmPoolImages");
+        if self.config.is_on("EnableLifecycleHook") {
+            let unseen_group = Some(format!("{}.{}", self.it.boot.group, self.node.cluster));
+            self.node.hooks = Hooks { launch: Some("kops-warmpool".into()), termination: None, unseen_group };
+        }
+        self.node.credentials = Some(self.keys.credentials(kubelet::KUBECONFIG)?);
+        self.node.omissions.extend(self.config.unread());
+        Ok(self.node)
+    }
+
+    fn has_api_server(&self) -> bool {
+        self.it.boot.role != Role::Node
+    }
+
+    fn is_control_plane(&self) -> bool {
+        self.it.boot.role == Role::ControlPlane
+    }
+
+    fn internal_name(&self, service: &str) -> String {
+        format!("{service}.internal.{}", self.node.cluster)
+    }
+
+    fn api_url(&self) -> String {
+        format!("https://{}", if self.has_api_server() { "127.0.0.1".into() } else { self.internal_name("api") })
+    }
+
+    /// The first file for a path stays, so a file asset replaces what the agent would write there.
+    fn file(&mut self, path: impl Into<String>, content: Content) {
+        let file = File::new(path, content);
+        if self.node.extras.files.iter().all(|earlier| earlier.path != file.path) {
+            self.node.extras.files.push(file);
+        }
+    }
+
+    /// The files that a service does not share with a file asset, which would otherwise be written back and forth.
+    fn unless_assets(&self, mut files: Vec<File>) -> Vec<File> {
+        for file in &mut files {
+            if let Some(asset) = self.node.extras.files.iter().find(|asset| asset.path == file.path) {
+                file.clone_from(asset);
+            }
+        }
+        files
+    }
+
+    fn done_with(&mut self, section: Fields) {
+        self.node.omissions.extend(section.unread());
+    }
+}

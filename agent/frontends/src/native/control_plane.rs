@@ -1,0 +1,125 @@
+//! The part of a node's description that is about etcd and the API server.
+
+use super::schema::*;
+use agent_model::etcd_names::{self, MAIN_ETCD};
+use agent_model::plan::{ApiRecord, ControlPlaneSpec, EtcdCluster, Instance, QuorumSpec};
+use agent_model::values::*;
+use agent_model::values::{Cidrs, FlagName, Setting};
+use agent_ports::names::Version;
+use agent_ports::paths;
+use serde_json::{Value, json};
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+/// The first kubeadm that reads its config in the form `v1beta4`.
+const OLDEST_KUBEADM: Version = Version::new(1, 31, 0);
+/// It does not follow Kubernetes' version, so that no upgrade moves etcd's data to a new format unasked.
+const ETCD_TAG: &str = "3.5.24-0";
+
+pub(super) fn image_repository(cluster: &Cluster) -> &str {
+    cluster.image_repository.as_deref().unwrap_or("registry.k8s.io")
+}
+
+/// `main` first.
+pub fn etcd_clusters(config: &ClusterConfig) -> Vec<EtcdCluster> {
+    let usual_image = format!("{}/etcd:{ETCD_TAG}", image_repository(&config.cluster));
+    let clusters = config.etcd.iter().map(|(name, etcd)| EtcdCluster {
+        name: name.clone(),
+        founders: etcd.members.clone(),
+        filesystem: etcd.filesystem,
+        image: etcd.image.as_deref().unwrap_or(&usual_image).into(),
+        settings: json!(etcd.settings),
+    });
+    let mut clusters: Vec<_> = clusters.collect();
+    clusters.sort_by_key(|cluster| &*cluster.name != MAIN_ETCD);
+    clusters
+}
+
+pub(super) fn quorum(config: &ClusterConfig, group: &Group) -> QuorumSpec {
+    let mut clusters = etcd_clusters(config);
+    clusters.retain(|cluster| config.runs_etcd(group) || etcd_names::serves_kubernetes(&cluster.name));
+    QuorumSpec { clusters, backups: config.backups.clone() }
+}
+
+pub fn api_records(config: &ClusterConfig) -> Result<Vec<ApiRecord>, String> {
+    let Some(dns) = &config.dns else { return Ok(Vec::new()) };
+    let asked = [("api.internal", dns.api_internal != Some(false), false), ("api", dns.api_public, true)];
+    let record =
+        |(prefix, _, public)| Ok(ApiRecord { name: format!("{prefix}.{}", config.cluster.name).parse()?, public });
+    asked.into_iter().filter(|(_, wanted, _)| *wanted).map(record).collect()
+}
+
+pub(super) fn spec(config: &ClusterConfig, instance: &Instance, name: &str) -> Result<ControlPlaneSpec, String> {
+    let cluster = &config.cluster;
+    if cluster.kubernetes_version < OLDEST_KUBEADM {
+        return Err(format!("the agent runs control planes of Kubernetes {OLDEST_KUBEADM} and later"));
+    }
+    let (host, shared_port) = cluster.api_endpoint.host_and_port();
+    // With no load balancer in between, clients come to the endpoint's own port.
+    let is_direct = host.parse::<IpAddr>().is_ok() || api_records(config)?.iter().any(|it| *it.name == *host);
+    let port = config.control_plane.port.map_or(if is_direct { shared_port } else { 6443 }, u16::from);
+    let is_ipv4 = cluster.service_cidr.primary.addr().is_ipv4();
+    let address = instance.addresses().into_iter().find(|address| address.is_ipv4() == is_ipv4);
+    Ok(ControlPlaneSpec {
+        version: cluster.kubernetes_version,
+        shared_endpoint: cluster.api_endpoint.clone(),
+        address: address.ok_or("this instance has no address of the IP family of `service_cidr`")?,
+        names: names(config, instance, name),
+        kubeadm: kubeadm(config),
+        has_cloud_controller: cluster.cloud_provider == CloudProvider::External,
+        port,
+    })
+}
+
+fn dns_domain(cluster: &Cluster) -> &str {
+    cluster.dns_domain.as_deref().unwrap_or("cluster.local")
+}
+
+fn names(config: &ClusterConfig, instance: &Instance, node: &str) -> Vec<String> {
+    let cluster = &config.cluster;
+    let service = cluster.service_cidr.iter().map(|range| match range.network() {
+        IpAddr::V4(first) => IpAddr::from(Ipv4Addr::from_bits(first.to_bits() | 1)),
+        IpAddr::V6(first) => IpAddr::from(Ipv6Addr::from_bits(first.to_bits() | 1)),
+    });
+    let addresses = service.chain(instance.addresses()).chain(instance.public_ipv4.map(IpAddr::from));
+    let fixed = ["kubernetes", "kubernetes.default", "kubernetes.default.svc", "localhost", "127.0.0.1", "::1"];
+    let given = config.control_plane.extra_names.iter().map(|name| &**name);
+    let mut names: BTreeSet<String> = fixed
+        .into_iter()
+        .chain([node, cluster.api_endpoint.host_and_port().0])
+        .chain(given)
+        .map(String::from)
+        .collect();
+    names.insert(format!("kubernetes.default.svc.{}", dns_domain(cluster)));
+    names.extend(["api", "api.internal"].map(|prefix| format!("{prefix}.{}", cluster.name)));
+    names.extend(addresses.map(|address| address.to_string()));
+    names.into_iter().collect()
+}
+
+fn kubeadm(config: &ClusterConfig) -> Value {
+    let (cluster, given) = (&config.cluster, &config.control_plane);
+    // In a container's command, kubelet expands $(NAME) and takes $$ for one $.
+    let flags = |flags: &BTreeMap<FlagName, Setting>| -> Vec<Value> {
+        flags.iter().map(|(name, value)| json!({ "name": name, "value": value.0.replace('$', "$$") })).collect()
+    };
+    let ranges = |cidrs: &Cidrs| cidrs.iter().map(|range| range.to_string()).collect::<Vec<_>>().join(",");
+    let (host, port) = cluster.api_endpoint.host_and_port();
+    let endpoint = if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
+    let hosts = json!({ "name": "hosts", "hostPath": paths::ETCD_HOSTS, "mountPath": "/etc/hosts", "readOnly": true, "pathType": "File" });
+    json!({
+        "apiVersion": "kubeadm.k8s.io/v1beta4",
+        "kind": "ClusterConfiguration",
+        "clusterName": cluster.name,
+        "kubernetesVersion": format!("v{}", cluster.kubernetes_version),
+        "controlPlaneEndpoint": endpoint,
+        "imageRepository": image_repository(cluster),
+        "networking": {
+            "serviceSubnet": ranges(&cluster.service_cidr),
+            "podSubnet": cluster.pod_cidr.as_ref().map(ranges).unwrap_or_default(),
+            "dnsDomain": dns_domain(cluster),
+        },
+        "apiServer": { "certSANs": given.extra_names, "extraArgs": flags(&given.api_server_flags), "extraVolumes": [hosts] },
+        "controllerManager": { "extraArgs": flags(&given.controller_manager_flags) },
+        "scheduler": { "extraArgs": flags(&given.scheduler_flags) },
+    })
+}

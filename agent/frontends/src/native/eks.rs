@@ -1,0 +1,65 @@
+//! A group of a `cluster.toml` that names an EKS cluster, as the NodeConfig that says the same.
+
+use super::schema::*;
+use crate::eks::NodeConfig;
+use crate::machine_facts::MachineFacts;
+use agent_model::plan::Node;
+use agent_model::values::*;
+use serde_json::json;
+
+pub fn node_config(config: &ClusterConfig, eks: &Eks, group: &Group, facts: &MachineFacts) -> NodeConfig {
+    let (cluster, mut kubelet, mut containerd) =
+        (&config.cluster, json!(group.kubelet), json!(config.containerd.config));
+    let settings = [
+        ("registerWithTaints", group.taints.as_ref().map(|taints| json!(taints))),
+        ("clusterDNS", cluster.cluster_dns.map(|address| json!([address]))),
+        ("clusterDomain", cluster.dns_domain.as_ref().map(|domain| json!(domain))),
+    ];
+    for (key, value) in settings {
+        value.into_iter().filter(|_| !group.kubelet.contains_key(key)).for_each(|value| kubelet[key] = value);
+    }
+    if containerd == json!({}) {
+        containerd.take();
+    }
+    let labels: Vec<_> = group.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+    let labels = (!labels.is_empty()).then(|| format!("--node-labels={}", labels.join(",")));
+    let flags: Vec<_> = labels
+        .into_iter()
+        .chain(group.kubelet_flags.iter().map(|(flag, value)| format!("--{flag}={}", value.0)))
+        .collect();
+    // Unless the config chooses, the private name is looked up for every node but one that has joined under its id.
+    let is_named_by_id =
+        cluster.node_name.map_or(facts.private_dns_name.is_none(), |naming| naming == NodeNaming::InstanceId);
+    let provider = group.ecr_credential_provider.as_ref().map(|path| json!({ crate::eks::PROVIDER_VARIABLE: path }));
+    NodeConfig(json!({
+        "cluster": {
+            "name": eks.name,
+            "apiServerEndpoint": cluster.api_endpoint,
+            "certificateAuthority": eks.certificate_authority,
+            "cidr": cluster.service_cidr.primary,
+        },
+        "featureGates": { "InstanceIdNodeName": is_named_by_id },
+        "instance": { "environment": { "default": provider.unwrap_or(json!({})) } },
+        "kubelet": { "config": kubelet, crate::eks::VERBATIM_FLAGS: flags },
+        "containerd": { "config": containerd, crate::eks::CNI_BIN_DIR: config.cni.bin_dir },
+    }))
+}
+
+/// kubelet and containerd are nodeadm's, and all that a group adds to them stays.
+pub fn combine(own: Node, eks: Node, config: &ClusterConfig) -> Node {
+    let Node { name, runtime, kubelet, cni, iam_access, mut preloads, mut omissions, needed_programs, .. } = eks;
+    if config.cluster.service_cidr.iter().count() > 1 {
+        omissions.push("the second range of cluster.service_cidr: an EKS cluster has one IP family".into());
+    }
+    for preload in &mut preloads {
+        if let agent_model::plan::Preload::Alias { of, .. } = preload {
+            *of = super::describe::sandbox_image(config);
+        }
+    }
+    let mut host = own.host.clone();
+    host.sysctl_floors = eks.host.sysctl_floors;
+    for (key, value) in eks.host.sysctls {
+        host.sysctls.entry(key).or_insert(value);
+    }
+    Node { name, runtime, kubelet, cni, iam_access, preloads, omissions, needed_programs, host, ..own }
+}

@@ -1,0 +1,281 @@
+//! Certificate authorities, and what they issue. No error here repeats its input.
+
+use super::{Certificate, blocks, encode};
+use crate::text;
+use agent_ports::Secret;
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
+    KeyUsagePurpose, PublicKeyData,
+};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::time::{Duration, SystemTime};
+use x509_parser::extensions::GeneralName;
+use x509_parser::pem::Pem;
+use x509_parser::prelude::X509Certificate;
+
+const YEAR: Duration = Duration::from_secs(365 * 86_400);
+/// So that a peer whose clock is behind accepts a new certificate.
+const BACKDATED: Duration = Duration::from_secs(3600);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Authority {
+    /// PEM. The first signs, and any others are only trusted.
+    pub certificates: String,
+    pub key: Secret,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Subject {
+    pub name: String,
+    pub group: Option<&'static str>,
+    pub usage: Usage,
+    pub lifetime: Duration,
+}
+
+/// A server has names and addresses.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Usage {
+    Client,
+    Server(Vec<String>),
+    Peer(Vec<String>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Issued {
+    pub certificate: String,
+    pub key: Secret,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    Good,
+    /// It works, and two thirds of its life are over.
+    Due,
+    Unusable,
+}
+
+impl Subject {
+    pub fn new(name: impl Into<String>, group: Option<&'static str>, usage: Usage) -> Self {
+        Self { name: name.into(), group, usage, lifetime: YEAR }
+    }
+
+    fn hosts(&self) -> &[String] {
+        match &self.usage {
+            Usage::Client => &[],
+            Usage::Server(hosts) | Usage::Peer(hosts) => hosts,
+        }
+    }
+
+    fn is_named_by(&self, certificate: &X509Certificate) -> bool {
+        let subject = certificate.subject();
+        let alternatives = certificate.subject_alternative_name().ok().flatten();
+        let hosts = alternatives.iter().flat_map(|it| &it.value.general_names).map(|name| match name {
+            GeneralName::DNSName(name) => Some(name.to_string()),
+            GeneralName::IPAddress(bytes) => address(bytes).map(|address| address.to_string()),
+            _ => None,
+        });
+        subject.iter_common_name().next().and_then(|it| it.as_str().ok()) == Some(&self.name)
+            && subject.iter_organization().next().and_then(|it| it.as_str().ok()) == self.group
+            && hosts.flatten().collect::<BTreeSet<_>>() == self.hosts().iter().cloned().collect()
+    }
+
+    fn parameters(&self, now: SystemTime) -> Result<CertificateParams, rcgen::Error> {
+        let mut parameters = CertificateParams::new(self.hosts())?;
+        parameters.distinguished_name = DistinguishedName::new();
+        self.group.iter().for_each(|group| parameters.distinguished_name.push(DnType::OrganizationName, *group));
+        parameters.distinguished_name.push(DnType::CommonName, &self.name);
+        let since_1970 = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        // The clamp keeps any clock and any lifetime within what a certificate can say.
+        let date = |since: Duration| rcgen::date_time_ymd(1970, 1, 1) + since.min(1000 * YEAR);
+        parameters.not_before = date(since_1970.saturating_sub(BACKDATED));
+        parameters.not_after = date(since_1970.saturating_add(self.lifetime));
+        parameters.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        Ok(parameters)
+    }
+}
+
+fn address(bytes: &[u8]) -> Option<IpAddr> {
+    <[u8; 4]>::try_from(bytes).map(IpAddr::from).or(<[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()
+}
+
+fn failed(error: rcgen::Error) -> String {
+    format!("a certificate cannot be made: {error}")
+}
+
+/// P-256, as with kubeadm's ECDSA. A handshake with a larger curve costs several times as much.
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
+/// A private key, and its public half in DER, for someone else to sign.
+pub fn new_key_pair() -> Result<(Secret, Vec<u8>), String> {
+    new_key().map(|key| (Secret::new(key.serialize_pem()), key.subject_public_key_info())).map_err(failed)
+}
+
+fn only_key(blocks: &[Pem]) -> Result<(Secret, KeyPair), String> {
+    match blocks.iter().filter(|block| block.label.ends_with("PRIVATE KEY")).collect::<Vec<_>>()[..] {
+        [block] => match KeyPair::from_pem(&encode(block)) {
+            Ok(pair) => Ok((Secret::new(encode(block)), pair)),
+            Err(_) => Err("its key is damaged, encrypted, or neither RSA nor ECDSA".into()),
+        },
+        [] => Err("it holds no PEM private key".into()),
+        _ => Err("it holds more than one private key".into()),
+    }
+}
+
+fn is_key_of(key: &KeyPair, certificate: &X509Certificate) -> bool {
+    *certificate.public_key().subject_public_key.data == *key.der_bytes()
+}
+
+impl Authority {
+    /// It lasts ten years, as kubeadm's do.
+    pub fn generate(name: &str, now: SystemTime) -> Result<Self, String> {
+        let subject = Subject { lifetime: 10 * YEAR, ..Subject::new(name, None, Usage::Client) };
+        let (mut parameters, key) = (subject.parameters(now).map_err(failed)?, new_key().map_err(failed)?);
+        parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        parameters.key_usages.push(KeyUsagePurpose::KeyCertSign);
+        let certificates = parameters.self_signed(&key).map_err(failed)?.pem();
+        Ok(Self { certificates, key: Secret::new(key.serialize_pem()) })
+    }
+
+    /// Reads certificates and one key, in any order.
+    pub fn parse(bytes: &[u8]) -> Result<Self, String> {
+        let blocks = blocks(&text::decode(bytes)?)?;
+        let (key, pair) = only_key(&blocks)?;
+        let mut certificates = Vec::new();
+        for block in blocks.iter().filter(|block| block.label == "CERTIFICATE") {
+            let certificate = block.parse_x509().map_err(|_| "a certificate in it is damaged")?;
+            certificates.push((certificate.is_ca() && is_key_of(&pair, &certificate), encode(block)));
+        }
+        certificates.sort_by_key(|(signs, _)| !signs);
+        match certificates.first() {
+            Some((true, _)) => Ok(Self { certificates: certificates.into_iter().map(|(_, pem)| pem).collect(), key }),
+            Some((false, _)) => Err("its key does not belong to any CA certificate in it".into()),
+            None => Err("it holds no PEM certificate".into()),
+        }
+    }
+
+    pub fn pem(&self) -> Secret {
+        Secret::new(format!("{}{}", self.certificates, self.key.expose()))
+    }
+
+    pub fn certificate(&self) -> Option<Certificate> {
+        Certificate::parse(&self.certificates)
+    }
+
+    /// With a new key, unless one is given.
+    pub fn issue(&self, subject: &Subject, key: Option<&Secret>, now: SystemTime) -> Result<Issued, String> {
+        use ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
+        let issue = || {
+            let key = key.map_or_else(new_key, |key| KeyPair::from_pem(key.expose()))?;
+            let mut parameters = subject.parameters(now)?;
+            parameters.is_ca = IsCa::ExplicitNoCa;
+            parameters.use_authority_key_identifier_extension = true;
+            parameters.extended_key_usages = match subject.usage {
+                Usage::Client => vec![ClientAuth],
+                Usage::Server(_) => vec![ServerAuth],
+                Usage::Peer(_) => vec![ServerAuth, ClientAuth],
+            };
+            let issuer = Issuer::from_ca_cert_pem(&self.certificates, KeyPair::from_pem(self.key.expose())?)?;
+            Ok(Issued {
+                certificate: parameters.signed_by(&key, &issuer)?.pem(),
+                key: Secret::new(key.serialize_pem()),
+            })
+        };
+        issue().map_err(failed)
+    }
+
+    /// The certificate, if it is this authority's for exactly `subject`, and has its key.
+    pub fn verify(&self, subject: &Subject, issued: &Issued) -> Option<Certificate> {
+        let (ours, theirs) = (blocks(&self.certificates).ok()?, blocks(&issued.certificate).ok()?);
+        let (signer, certificate) = (ours.first()?.parse_x509().ok()?, theirs.first()?.parse_x509().ok()?);
+        let is_right = subject.is_named_by(&certificate)
+            && is_key_of(&KeyPair::from_pem(issued.key.expose()).ok()?, &certificate)
+            && certificate.verify_signature(Some(signer.public_key())).is_ok();
+        Certificate::parse(&issued.certificate).filter(|_| is_right)
+    }
+}
+
+impl Standing {
+    /// A certificate is due `head_start` before two thirds of its life have passed.
+    pub fn of(verified: Option<&Certificate>, now: SystemTime, head_start: Duration) -> Self {
+        let times =
+            |it: &Certificate| now.duration_since(it.not_before).ok().zip(it.not_after.duration_since(now).ok());
+        match verified.and_then(times) {
+            Some((age, left)) if age + head_start > (age + left) * 2 / 3 => Self::Due,
+            Some(_) => Self::Good,
+            None => Self::Unusable,
+        }
+    }
+}
+
+impl Issued {
+    /// Both in one PEM text, as a client presents them.
+    pub fn identity(&self) -> Secret {
+        Secret::new(format!("{}{}", self.certificate, self.key.expose()))
+    }
+}
+
+/// The key that signs service accounts' tokens.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ServiceAccountKey {
+    pub private: Secret,
+    pub public: String,
+}
+
+impl ServiceAccountKey {
+    /// RSA, since some of those who verify such tokens know nothing else.
+    pub fn generate() -> Result<Self, String> {
+        let pair = KeyPair::generate_rsa_for(&rcgen::PKCS_RSA_SHA256, rcgen::RsaKeySize::_2048).map_err(failed)?;
+        Self::parse(pair.serialize_pem().as_bytes())
+    }
+
+    pub fn parse(bytes: &[u8]) -> Result<Self, String> {
+        let (private, pair) = only_key(&blocks(&text::decode(bytes)?)?)?;
+        Ok(Self { private, public: pair.public_key_pem() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    impl Authority {
+        fn judge(&self, subject: &Subject, issued: &Issued, now: SystemTime) -> Standing {
+            Standing::of(self.verify(subject, issued).as_ref(), now, Duration::ZERO)
+        }
+    }
+
+    #[test]
+    fn a_certificate_is_good_only_for_its_subject_key_authority_and_time() {
+        let now = SystemTime::UNIX_EPOCH + 57 * YEAR;
+        let [ours, other] = ["ours"; 2].map(|name| Authority::generate(name, now).unwrap());
+        let at = |address: &str| Subject::new("etcd", None, Usage::Peer(vec!["a.test".into(), address.into()]));
+        let (subject, issued) = (at("10.0.0.1"), ours.issue(&at("10.0.0.1"), None, now).unwrap());
+        assert_eq!(ours.judge(&subject, &issued, now), Standing::Good);
+        assert_eq!(ours.judge(&subject, &issued, now + YEAR * 7 / 10), Standing::Due);
+        let mixed = Issued { key: other.key.clone(), ..issued.clone() };
+        let unusable = [
+            ours.judge(&at("10.0.0.2"), &issued, now),
+            ours.judge(&Subject { group: Some("system:masters"), ..subject.clone() }, &issued, now),
+            ours.judge(&subject, &mixed, now),
+            other.judge(&subject, &issued, now),
+            ours.judge(&subject, &issued, now + 2 * YEAR),
+            ours.judge(&subject, &issued, now - YEAR),
+        ];
+        assert_eq!(unusable, [Standing::Unusable; 6]);
+    }
+
+    #[test]
+    fn an_authority_needs_its_own_key() {
+        let [ours, other] = ["a", "b"].map(|name| Authority::generate(name, SystemTime::UNIX_EPOCH).unwrap());
+        let parse = |parts: &[&str]| Authority::parse(parts.concat().replace('\n', " \r\n").as_bytes());
+        assert_eq!(parse(&[ours.key.expose(), &ours.certificates]), Ok(ours.clone()));
+        let bundle = parse(&[&other.certificates, ours.pem().expose()]).unwrap();
+        assert_eq!(bundle.certificates, ours.certificates.clone() + &other.certificates);
+        assert!(parse(&[&ours.certificates, other.key.expose()]).unwrap_err().contains("does not belong"));
+        assert!(parse(&[&ours.certificates]).unwrap_err().contains("no PEM private key"));
+    }
+}

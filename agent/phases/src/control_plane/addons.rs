@@ -1,0 +1,180 @@
+//! What kubeadm puts into a cluster: its config, the roles for joining, kube-proxy and CoreDNS.
+//!
+//! That is done once for each version, by whichever node claims it first, and never for an older version.
+//! kube-proxy must be no newer than any API server, so a new minor version waits for the last control-plane node.
+
+use super::api::kubeadm;
+use super::pki::ADMINS;
+use agent_clients::kube::{self, ROLE_LABEL};
+use agent_engine::{Info, Next, NodePhase, Pace, Phase};
+use agent_model::finding::{Code, Finding};
+use agent_model::json::text;
+use agent_model::plan::{ControlPlaneSpec, Node};
+use agent_model::status;
+use agent_ports::names::Version;
+use agent_ports::{ApiAccess, Ports, Request, paths};
+use base64::prelude::*;
+use serde_json::{Value, json};
+use std::{fmt, sync::Arc, time::Duration};
+
+const CONFIG_MAPS: &str = "/api/v1/namespaces/kube-system/configmaps";
+/// The record of what is installed. This is a stored format.
+const RECORD: &str = "bootstrap-agent";
+/// After this, another node takes over from one that died halfway.
+const CLAIM_LASTS: Duration = Duration::from_secs(300);
+
+pub struct AddonsPhase;
+
+pub struct Seen {
+    is_labelled: bool,
+    record: Option<Value>,
+    /// Newer than the record's, if the cluster was upgraded by kubeadm itself.
+    kubeadms_version: Option<Version>,
+    is_claimed: bool,
+    /// The other control-plane nodes that are of an older minor version, if the add-ons are too.
+    laggards: Vec<String>,
+}
+
+pub enum Act {
+    Label,
+    /// Only if the record is still at this resource version.
+    Claim(Version, Option<Value>),
+    Install(Version),
+}
+
+impl fmt::Display for Act {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Label => write!(f, "label the Node as {ROLE_LABEL}"),
+            Self::Claim(version, _) => write!(f, "claim the installing of {version}'s add-ons"),
+            Self::Install(version) => write!(f, "install the config, roles and add-ons of {version}"),
+        }
+    }
+}
+
+type Input = (ControlPlaneSpec, Arc<Node>, ApiAccess);
+
+fn installed(record: Option<&Value>) -> Option<Version> {
+    text(&record?["data"]["version"]).parse().ok()
+}
+
+async fn install(ports: &Ports, (spec, _, admin): &Input) -> Result<(), Finding> {
+    let rbac = "rbac.authorization.k8s.io";
+    let binding = json!({
+        "metadata": { "name": ADMINS },
+        "roleRef": { "apiGroup": rbac, "kind": "ClusterRole", "name": "cluster-admin" },
+        "subjects": [{ "apiGroup": rbac, "kind": "Group", "name": ADMINS }],
+    });
+    kube::change(ports, admin, &format!("/apis/{rbac}/v1/clusterrolebindings"), Request::Post(&binding)).await?;
+    let local = ["--kubeconfig", paths::SUPER_ADMIN_KUBECONFIG];
+    kubeadm(ports, &["upload-config", "all"], &local).await?;
+    kubeadm(ports, &["bootstrap-token", "--skip-token-print"], &local).await?;
+    // kubeadm tells joining nodes the address that it used itself, which is on loopback.
+    let cluster =
+        json!({ "server": spec.shared_endpoint, "certificate-authority-data": BASE64_STANDARD.encode(&admin.ca) });
+    let discovery = json!({ "apiVersion": "v1", "kind": "Config", "clusters": [{ "name": "", "cluster": cluster }] });
+    let patch = json!({ "data": { "kubeconfig": format!("{discovery:#}\n") } });
+    let cluster_info = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
+    if !kube::change(ports, admin, cluster_info, Request::Patch(&patch)).await? {
+        return Err(Finding::new(
+            Code::KubeadmFails,
+            "the ConfigMap kube-public/cluster-info is gone since kubeadm made it",
+        ));
+    }
+    kubeadm(ports, &["addon", "all"], &local).await?;
+    let done = json!({ "data": { "version": spec.version, "claimed-by": null, "claimed-until": null } });
+    kube::change(ports, admin, &format!("{CONFIG_MAPS}/{RECORD}"), Request::Patch(&done)).await.map(drop)
+}
+
+impl NodePhase for AddonsPhase {
+    type Reads = ApiAccess;
+
+    fn is_needed(node: &Node) -> bool {
+        node.runs_kubeadm()
+    }
+
+    fn input(node: Arc<Node>, admin: Self::Reads) -> Option<Self::In> {
+        Some((node.control_plane.clone()?, node, admin))
+    }
+}
+
+impl Phase for AddonsPhase {
+    const INFO: Info = Info::new("addons", Pace::REMOTE);
+    type In = Input;
+    type Seen = Seen;
+    type Act = Act;
+    /// The version that is installed.
+    type Out = Version;
+
+    async fn observe(&mut self, ports: &Ports, (spec, node, admin): &Input) -> Result<Seen, Finding> {
+        let object = kube::node(ports, admin, &node.name).await?;
+        let record = kube::get(ports, admin, &format!("{CONFIG_MAPS}/{RECORD}")).await?;
+        let uploaded = kube::get(ports, admin, &format!("{CONFIG_MAPS}/kubeadm-config")).await?.unwrap_or_default();
+        let mut lines = text(&uploaded["data"]["ClusterConfiguration"]).lines();
+        let until = record.as_ref().and_then(|it| humantime::parse_rfc3339(text(&it["data"]["claimed-until"])).ok());
+        // A claim that ends too far ahead was made by a wrong clock.
+        let left = until.and_then(|until| until.duration_since(ports.host.now()).ok());
+        let is_older = |version: Option<Version>| version.is_some_and(|it| it.minor < spec.version.minor);
+        let mut laggards = match is_older(installed(record.as_ref())) {
+            true => kube::nodes(ports, admin, &node.instance.region).await?,
+            false => Vec::new(),
+        };
+        laggards.retain(|it| it.is_control_plane && it.name != node.name && is_older(it.kubelet));
+        Ok(Seen {
+            laggards: laggards.into_iter().map(|it| it.name).collect(),
+            is_labelled: object.is_none_or(|node| node["metadata"]["labels"].get(ROLE_LABEL).is_some()),
+            kubeadms_version: lines.find_map(|line| line.strip_prefix("kubernetesVersion:")?.parse().ok()),
+            is_claimed: left.is_some_and(|left| left < 2 * CLAIM_LASTS),
+            record,
+        })
+    }
+
+    fn decide((spec, node, _): &Input, seen: &Seen) -> Next<Act, Version> {
+        let data = seen.record.as_ref().map_or(&Value::Null, |record| &record["data"]);
+        let installed = installed(seen.record.as_ref());
+        if let Some(old) = installed.filter(|_| seen.is_labelled && !seen.laggards.is_empty()) {
+            let laggards = agent_model::text::list(&seen.laggards);
+            return Next::Ready(old, format!("those of {old} stay until these nodes are replaced: {laggards}"));
+        }
+        let installed = installed.filter(|it| *it >= spec.version);
+        match (installed.max(seen.kubeadms_version.filter(|it| *it > spec.version)), text(&data["claimed-by"])) {
+            _ if !seen.is_labelled => Next::act(Act::Label),
+            (Some(version), _) => Next::Ready(version, format!("those of {version} are installed")),
+            (None, by) if seen.is_claimed && by == node.name => Next::act(Act::Install(spec.version)),
+            (None, by) if seen.is_claimed => {
+                Next::Wait(Finding::new(Code::AddonsAwaited, format!("{by} is installing the cluster's add-ons")))
+            }
+            (None, _) => {
+                let read_at = seen.record.as_ref().map(|record| record["metadata"]["resourceVersion"].clone());
+                Next::Do(vec![Act::Claim(spec.version, read_at), Act::Install(spec.version)])
+            }
+        }
+    }
+
+    async fn apply(&mut self, ports: &Ports, input @ (_, node, admin): &Input, act: &Act) -> Result<(), Finding> {
+        match act {
+            Act::Label => {
+                let labels = json!({ ROLE_LABEL: "", "node.kubernetes.io/exclude-from-external-load-balancers": "" });
+                let patch = json!({ "metadata": { "labels": labels } });
+                kube::change(ports, admin, &format!("/api/v1/nodes/{}", node.name), Request::Patch(&patch))
+                    .await
+                    .map(drop)
+            }
+            Act::Claim(_, read_at) => {
+                let until = status::timestamp(ports.host.now() + CLAIM_LASTS);
+                let data = json!({ "format": "1", "claimed-by": node.name, "claimed-until": until });
+                let record = json!({ "metadata": { "name": RECORD, "resourceVersion": read_at }, "data": data });
+                let (path, request) = match read_at {
+                    Some(_) => (format!("{CONFIG_MAPS}/{RECORD}"), Request::Patch(&record)),
+                    None => (CONFIG_MAPS.into(), Request::Post(&record)),
+                };
+                kube::change(ports, admin, &path, request).await.map(drop)
+            }
+            Act::Install(_) => install(ports, input).await,
+        }
+    }
+
+    fn rest(&self) -> Duration {
+        Duration::from_secs(120)
+    }
+}

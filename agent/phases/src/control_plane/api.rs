@@ -1,0 +1,212 @@
+//! The API server, the controller manager and the scheduler: static pods, as kubeadm makes them.
+
+use crate::etcd::etcd::Serving;
+use crate::shared::files;
+use crate::shared::keys::Keys;
+use crate::shared::pods::Witness;
+use agent_clients::store::Store;
+use agent_clients::versions::Running;
+use agent_clients::{kubeconfig, state};
+use agent_engine::{Info, Next, NodePhase, Pace, Phase};
+use agent_model::file::File;
+use agent_model::finding::{Code, Finding};
+use agent_model::plan::{ControlPlaneSpec, Node};
+use agent_model::{render, text};
+use agent_ports::{ApiAccess, Ports, Request, SCRATCH_PREFIX, paths};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
+
+const API_SERVER: &str = "kube-apiserver";
+pub const COMPONENTS: [&str; 3] = [API_SERVER, "kube-controller-manager", "kube-scheduler"];
+
+#[derive(Default)]
+pub struct ApiPhase {
+    witness: Witness,
+}
+
+#[derive(PartialEq)]
+pub struct ApiInput {
+    pub node: Arc<Node>,
+    pub spec: ControlPlaneSpec,
+    pub keys: Arc<Keys>,
+    pub etcd: Serving,
+}
+
+/// What kubeadm made of a config, so that a pass need not run it.
+#[derive(Serialize, Deserialize)]
+struct Made {
+    config_digest: String,
+    /// A record of the first release has none.
+    minor: Option<u32>,
+    pods: BTreeMap<String, Value>,
+}
+
+impl state::Record for Made {
+    const FILE: &str = "static-pods.json";
+    const IF_DAMAGED: &str = "Make sure that `kubernetes_version` is the minor version that this node runs, and delete the file. kubeadm then makes the pods again.";
+}
+
+pub struct Seen {
+    acts: Vec<Act>,
+    trouble: Option<Finding>,
+}
+
+#[derive(Clone)]
+pub enum Act {
+    Write(File),
+    Make { config_digest: String },
+}
+
+impl fmt::Display for Act {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Write(file) => write!(f, "write {}", file.path),
+            Self::Make { .. } => write!(f, "have kubeadm make the control plane's static pods"),
+        }
+    }
+}
+
+fn scratch() -> String {
+    format!("{}/{SCRATCH_PREFIX}kubeadm", paths::STATE)
+}
+
+/// Runs `kubeadm init phase` with the node's config.
+pub async fn kubeadm(ports: &Ports, phase: &[&str], flags: &[&str]) -> Result<(), Finding> {
+    let words = [&["init", "phase"], phase, &["--config", paths::KUBEADM_CONFIG], flags].concat();
+    ports.host.kubeadm(&words, &scratch()).await.map_err(|fault| match fault.message.ends_with("is not installed") {
+        true => Finding::new(Code::ProgramMissing, &fault.message),
+        false => {
+            Finding::new(Code::KubeadmFails, format!("kubeadm's phase `{}` fails", phase.join(" "))).with_fault(&fault)
+        }
+    })
+}
+
+/// Asked before a new API server can write anything. A role that may not read the record cannot have kept it either.
+async fn objection(ports: &Ports, node: &Node, spec: &ControlPlaneSpec) -> Result<Option<Finding>, Finding> {
+    match Running::read(ports, &Store::of(node)).await {
+        Err(finding) if finding.code() == Code::StoreDenied => Ok(None),
+        running => Ok(running?.and_then(|running| running.objection(spec.version))),
+    }
+}
+
+/// Where the controller manager or the scheduler answers, which is where kubelet asks too.
+fn health_url(pod: &Value) -> Option<String> {
+    let container = &pod["spec"]["containers"][0];
+    let probe = &container["livenessProbe"]["httpGet"];
+    let port = probe["port"].as_u64().or(container["ports"][0]["containerPort"].as_u64())?;
+    Some(format!("https://127.0.0.1:{port}{}", probe["path"].as_str()?))
+}
+
+impl ApiPhase {
+    async fn trouble(&mut self, ports: &Ports, input: &ApiInput, pods: &[(&String, &Value)]) -> Option<Finding> {
+        for (name, pod) in pods {
+            let reply = match (name.as_str(), health_url(pod)) {
+                (API_SERVER, _) => ports.network.api(input.keys.admin.as_ref()?, "/readyz", Request::Get).await,
+                (_, Some(url)) => ports.network.get(&url).await,
+                (_, None) => continue,
+            };
+            let Some(finding) = crate::shared::pods::unready(name, reply) else {
+                self.witness.forget(name);
+                continue;
+            };
+            return Some(self.witness.explain(ports, name, &input.node.name, finding).await);
+        }
+        None
+    }
+}
+
+impl NodePhase for ApiPhase {
+    type Reads = (Arc<Keys>, Serving);
+
+    fn is_needed(node: &Node) -> bool {
+        node.runs_kubeadm()
+    }
+
+    fn input(node: Arc<Node>, (keys, etcd): Self::Reads) -> Option<Self::In> {
+        Some(ApiInput { spec: node.control_plane.clone()?, node, keys, etcd })
+    }
+}
+
+impl Phase for ApiPhase {
+    const INFO: Info =
+        Info::new("api", Pace::REMOTE).backs_off_on_conflict().keeps_output_briefly().takes_resources(true);
+    type In = ApiInput;
+    type Seen = Seen;
+    type Act = Act;
+    /// The way into this node's own API server.
+    type Out = ApiAccess;
+
+    async fn observe(&mut self, ports: &Ports, input: &ApiInput) -> Result<Seen, Finding> {
+        let ApiInput { node, spec, keys, etcd } = input;
+        let config = render::kubeadm::config(node, spec, &etcd.urls);
+        let config_digest = text::sha256_hex(&config.content.bytes);
+        let made = state::load::<Made>(ports, &node.instance.id).await?;
+        if made.as_ref().is_none_or(|it| it.minor.is_some_and(|minor| minor != spec.version.minor))
+            && let Some(finding) = objection(ports, node, spec).await?
+        {
+            return Ok(Seen { acts: Vec::new(), trouble: Some(finding) });
+        }
+        let made = made.filter(|it| it.config_digest == config_digest);
+        let manifest = |(name, pod): (&String, &Value)| {
+            render::kubeadm::manifest(name, pod, keys.read_at_start.get(name.as_str()).unwrap_or(&etcd.tokens))
+        };
+        let writes = |stale: Vec<File>| Vec::from_iter(stale.into_iter().map(Act::Write));
+        let mut acts = writes(files::stale(ports, &[config]).await?);
+        acts.extend(made.is_none().then_some(Act::Make { config_digest }));
+        let Some(made) = made.filter(|_| acts.is_empty()) else { return Ok(Seen { acts, trouble: None }) };
+        // The API server first. Started without it, the other two would exit, and kubelet would hold them back.
+        let (server, clients): (Vec<_>, Vec<_>) = made.pods.iter().partition(|(name, _)| *name == API_SERVER);
+        for pods in [server, clients] {
+            let acts = writes(files::stale(ports, &Vec::from_iter(pods.iter().copied().map(manifest))).await?);
+            let trouble = if acts.is_empty() { self.trouble(ports, input, &pods).await } else { None };
+            if !acts.is_empty() || trouble.is_some() {
+                return Ok(Seen { acts, trouble });
+            }
+        }
+        Ok(Seen { acts, trouble: None })
+    }
+
+    fn decide(input: &ApiInput, seen: &Seen) -> Next<Act, ApiAccess> {
+        match (&seen.trouble, &input.keys.admin) {
+            (Some(finding), _) => Next::Wait(finding.clone()),
+            (None, Some(admin)) if seen.acts.is_empty() => Next::Ready(
+                admin.clone(),
+                format!("Kubernetes {} serves on port {}", input.spec.version, input.spec.port),
+            ),
+            (None, _) => Next::Do(seen.acts.clone()),
+        }
+    }
+
+    async fn apply(&mut self, ports: &Ports, input: &ApiInput, act: &Act) -> Result<(), Finding> {
+        let config_digest = match act {
+            Act::Write(file) => return files::install(ports, file).await,
+            Act::Make { config_digest } => config_digest.clone(),
+        };
+        // kubeadm writes in place, where kubelet could read half a file. A dry run writes elsewhere.
+        ports.files.remove_scratch(&scratch()).await?;
+        kubeadm(ports, &["control-plane", "all"], &["--dry-run"]).await?;
+        let mut pods = BTreeMap::new();
+        for name in COMPONENTS {
+            let pod = kubeconfig::read_yaml(ports, &format!("{}/{name}.yaml", scratch())).await?;
+            let missing = || Finding::new(Code::KubeadmFails, format!("kubeadm has made no pod for {name}"));
+            pods.insert(name.into(), pod.ok_or_else(missing)?);
+        }
+        ports.files.remove_scratch(&scratch()).await?;
+        state::save(
+            ports,
+            &input.node.instance.id,
+            &Made { config_digest, minor: Some(input.spec.version.minor), pods },
+        )
+        .await
+    }
+
+    fn rest(&self) -> Duration {
+        Duration::from_secs(15)
+    }
+}
+
+#[test]
+fn released_state_opens_whole() {
+    crate::stored_fixtures::assert_open_whole::<Made>();
+}

@@ -1,0 +1,9 @@
+//! The API server, and what control planes do for the whole cluster.
+
+pub mod addons;
+pub mod api;
+pub mod channels;
+pub mod cleanup;
+pub mod pki;
+pub mod tokens;
+pub mod versions;

@@ -1,0 +1,176 @@
+//! Each etcd cluster's roster, and its last good copy.
+//!
+//! This is also the fence: a member's pod stays only while the roster has that member, volume and token.
+
+use crate::shared::pods;
+use agent_clients::etcd::{Roster, Rosters};
+use agent_clients::state;
+use agent_clients::store::Store;
+use agent_engine::{Info, Next, NodePhase, Pace, Phase};
+use agent_model::finding::{Code, Finding};
+use agent_model::plan::{EtcdSpec, Node};
+use agent_model::text;
+use agent_ports::Ports;
+use serde::{Deserialize, Serialize};
+use std::{collections::BTreeSet, fmt, sync::Arc, time::Duration};
+
+#[derive(Default)]
+pub struct MembersPhase {
+    is_changing: bool,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Kept {
+    rosters: Rosters,
+}
+
+impl state::Record for Kept {
+    const FILE: &str = "rosters.json";
+    const IF_DAMAGED: &str = state::IS_REBUILT;
+}
+
+pub struct Seen {
+    rosters: Rosters,
+    is_kept: bool,
+    /// The manifests of pods that the rosters do not allow.
+    fenced: Vec<String>,
+    notes: Vec<Finding>,
+}
+
+pub enum Act {
+    Fence(String),
+    Keep(Rosters),
+}
+
+impl fmt::Display for Act {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Fence(path) => write!(f, "remove {path}, whose member is not in the roster"),
+            Self::Keep(rosters) => write!(f, "keep the roster of {}", describe(rosters)),
+        }
+    }
+}
+
+/// The slots of which the node must hold one, if any.
+pub fn slots(node: &Node, rosters: Option<&Rosters>) -> Option<EtcdSpec> {
+    let listed = node.etcd.clone()?;
+    let founded =
+        rosters.and_then(|rosters| agent_clients::etcd::slots(&node.cluster, node.etcd_clusters(), rosters).ok());
+    Some(founded.unwrap_or(listed))
+}
+
+/// The rosters as this node last read them.
+pub async fn kept(ports: &Ports, node: &Node) -> Result<Rosters, Finding> {
+    Ok(state::load::<Kept>(ports, &node.instance.id).await?.unwrap_or_default().rosters)
+}
+
+fn describe(rosters: &Rosters) -> String {
+    let one = |(name, roster): (&_, &Roster)| {
+        let members =
+            roster.members.iter().map(|(name, it)| format!("{name}{}", if it.started { "" } else { " (new)" }));
+        format!("{name}: {}", text::list(members))
+    };
+    rosters.iter().map(one).collect::<Vec<_>>().join("; ")
+}
+
+impl NodePhase for MembersPhase {
+    type Reads = ();
+
+    fn is_needed(node: &Node) -> bool {
+        node.quorum.is_some()
+    }
+
+    fn input(node: Arc<Node>, (): Self::Reads) -> Option<Self::In> {
+        Some(node)
+    }
+}
+
+impl Phase for MembersPhase {
+    const INFO: Info = Info::new("members", Pace::REMOTE);
+    type In = Arc<Node>;
+    type Seen = Seen;
+    type Act = Act;
+    type Out = Arc<Rosters>;
+
+    async fn observe(&mut self, ports: &Ports, node: &Arc<Node>) -> Result<Seen, Finding> {
+        let kept = kept(ports, node).await?;
+        let (mut rosters, mut notes) = (kept.clone(), Vec::new());
+        let store = Store::of(node);
+        let reads = node.etcd_clusters().iter().map(|cluster| Roster::read(ports, &store, &cluster.name));
+        for (cluster, read) in node.etcd_clusters().iter().zip(futures_util::future::join_all(reads).await) {
+            let (name, meanwhile) = (&cluster.name, "the node uses its last good copy");
+            match (read, kept.contains_key(name)) {
+                (Ok(Some(stored)), _) => _ = rosters.insert(name.clone(), stored.roster),
+                (Ok(None), false) => {}
+                (Ok(None), true) => {
+                    let summary = format!("{} is gone", Store::of(node).address(&Roster::key(name)));
+                    notes.push(Finding::new(Code::EtcdRosterUnusable, summary).with("meanwhile", meanwhile));
+                }
+                (Err(finding), true) => notes.push(finding.with("meanwhile", meanwhile)),
+                (Err(finding), false) => return Err(finding),
+            }
+        }
+        notes.dedup_by_key(|note| note.code());
+        let mut fenced = Vec::new();
+        for (name, roster) in &rosters {
+            let is_allowed = |[token, member, volume]: &[String; 3]| {
+                let mut members = roster.members.iter();
+                *roster.token == *token && members.any(|(name, it)| **name == **member && *it.volume == **volume)
+            };
+            let pod = pods::etcd_seat(ports, name).await?;
+            fenced.extend(pod.filter(|(_, seat)| !is_allowed(seat)).map(|(path, _)| path));
+        }
+        let has_started = |roster: &Roster| roster.members.values().all(|member| member.started);
+        self.is_changing = !node.etcd_clusters().iter().all(|it| rosters.get(&it.name).is_some_and(has_started));
+        Ok(Seen { is_kept: rosters == kept, rosters, fenced, notes })
+    }
+
+    fn decide(_: &Arc<Node>, seen: &Seen) -> Next<Act, Arc<Rosters>> {
+        let keep = (!seen.is_kept).then(|| Act::Keep(seen.rosters.clone()));
+        // The fence comes first, since it works on a full disk too.
+        let acts: Vec<_> = seen.fenced.iter().cloned().map(Act::Fence).chain(keep).collect();
+        match (acts.is_empty(), seen.rosters.is_empty()) {
+            (false, _) => Next::Do(acts),
+            (true, true) => Next::Ready(Arc::default(), "etcd is not founded yet".into()),
+            (true, false) => Next::Ready(seen.rosters.clone().into(), describe(&seen.rosters)),
+        }
+    }
+
+    async fn apply(&mut self, ports: &Ports, node: &Arc<Node>, act: &Act) -> Result<(), Finding> {
+        match act {
+            Act::Fence(path) => Ok(ports.files.remove(path).await?),
+            Act::Keep(rosters) => state::save(ports, &node.instance.id, &Kept { rosters: rosters.clone() }).await,
+        }
+    }
+
+    fn notes(node: &Arc<Node>, seen: &Seen) -> Vec<Finding> {
+        let edited = node.etcd_clusters().iter().find_map(|cluster| {
+            let roster = seen.rosters.get(&cluster.name)?;
+            let listed: BTreeSet<_> = cluster.founders.iter().collect();
+            // A node that holds on to the config with which the cluster was founded has seen no edit.
+            (listed != roster.members.keys().collect() && listed != roster.founders.iter().collect()).then(|| {
+                Finding::new(Code::EtcdMembersEdited, format!("`etcd.{}.members` is ignored", cluster.name))
+                    .with("in cluster.toml", text::list(listed))
+                    .with("in the cluster", text::list(roster.members.keys()))
+            })
+        });
+        seen.notes.iter().cloned().chain(edited).collect()
+    }
+
+    fn preview(_: &Arc<Node>, seen: &Seen) -> Option<Arc<Rosters>> {
+        Some(seen.rosters.clone().into())
+    }
+
+    fn is_bookkeeping(act: &Act) -> bool {
+        matches!(act, Act::Keep(_))
+    }
+
+    fn rest(&self) -> Duration {
+        Duration::from_secs(if self.is_changing { 5 } else { 20 })
+    }
+}
+
+#[test]
+fn released_state_opens_whole() {
+    crate::stored_fixtures::assert_open_whole::<Kept>();
+}

@@ -1,0 +1,200 @@
+//! Letting go of all that a successor needs: the API's name, the static pods and the slot's volumes.
+//!
+//! Other pods go on, for whoever drains the node and for kubelet's graceful shutdown. In a warm pool they end too.
+
+use crate::control_plane::api::COMPONENTS;
+use crate::etcd::slot;
+use crate::network::dns::{self, Withdrawal};
+use crate::shared::service::UnitSeen;
+use crate::stage::Stage;
+use crate::storage::{claim, device};
+use crate::undo::{self, Step};
+use agent_engine::Progress;
+use agent_engine::{Info, Next, NodePhase, Pace, Phase};
+use agent_model::finding::{Code, Finding};
+use agent_model::plan::Node;
+use agent_model::render::kubelet::UNIT as KUBELET;
+use agent_model::{marks, render, text};
+use agent_ports::names::VolumeId;
+use agent_ports::{Disk, Ports, paths};
+use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
+use tokio::time::Instant;
+
+/// The successor replaces a member's record anyway, and cannot begin until it has the volumes.
+const WITHDRAWAL_PATIENCE: Duration = Duration::from_secs(15);
+const DETACH_PATIENCE: Duration = Duration::from_secs(60);
+
+pub struct LeavePhase {
+    progress: Progress,
+    withdrawing_since: Option<Instant>,
+    detached: BTreeMap<VolumeId, Instant>,
+    /// Since a lost reply, the lock may be gone at any moment, and with it the right to the API's name.
+    in_doubt_since: Option<Instant>,
+}
+
+pub enum Seen {
+    OthersAreBusy,
+    Owed(Vec<Act>),
+    Detaching(Vec<VolumeId>),
+}
+
+#[derive(Clone)]
+pub enum Act {
+    Withdraw(Vec<Withdrawal>),
+    Undo(Step),
+}
+
+impl fmt::Display for Act {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Withdraw(all) => f.write_str(&text::list(all)),
+            Self::Undo(step) => step.fmt(f),
+        }
+    }
+}
+
+type Input = (Arc<Node>, Stage);
+
+/// Clients end before their servers. Each manifest goes before its pod, or kubelet would start that again.
+async fn static_pods(ports: &Ports, node: &Node) -> Result<Vec<Step>, Finding> {
+    let servers = COMPONENTS.iter().rev().filter(|_| node.control_plane.is_some()).map(|name| name.to_string());
+    let members = node.etcd_clusters().iter().map(|cluster| render::etcd::pod_name(&cluster.name));
+    let managers = node.hosted_etcd.iter().flat_map(|it| it.managers.values());
+    let ours = servers.chain(members).map(|name| (format!("{}/{name}.yaml", paths::STATIC_PODS), name));
+    let names: Vec<_> = ours.chain(managers.map(|it| (it.manifest.path.clone(), it.pod.clone()))).collect();
+    if names.is_empty() {
+        return Ok(Vec::new());
+    }
+    // With the runtime down nothing can be ended. A volume that is still in use is not detached.
+    let pods = ports.network.pods(paths::CONTAINERD_SOCKET).await.unwrap_or_default();
+    let (manifests, mut steps) = (ports.files.list(paths::STATIC_PODS).await?, Vec::new());
+    for (path, name) in names {
+        let pod = format!("{name}-{}", node.name);
+        steps.extend(manifests.iter().any(|it| path.ends_with(&format!("/{it}"))).then_some(Step::Remove(path)));
+        steps.extend(pods.iter().filter(|it| it.name == pod).cloned().map(Step::EndPod));
+    }
+    Ok(steps)
+}
+
+/// Volumes that arrived too late to be claimed, the lock first.
+async fn unclaimed(ports: &Ports, node: &Node) -> Result<Vec<(VolumeId, Disk)>, Finding> {
+    let Some(spec) = &node.etcd else { return Ok(Vec::new()) };
+    let volumes = ports.ec2.volumes(&node.instance.region, &[marks::cluster_tag(&node.cluster)]).await?;
+    let (disks, mut here) = (ports.disks.list().await?, Vec::new());
+    for volume in volumes {
+        let Some((_, _, is_lock)) = slot::place(spec, &volume) else { continue };
+        let device = volume.attachment_to(&node.instance.id).map(|it| it.device.as_str());
+        if let Some(found) = device::find(ports, &disks, &volume.id, device).await? {
+            here.insert(if is_lock { 0 } else { here.len() }, (volume.id, found.disk));
+        }
+    }
+    Ok(here)
+}
+
+async fn kubelet_and_pods(ports: &Ports) -> Result<Vec<Step>, Finding> {
+    let mut steps = undo::stop_and_disable(&UnitSeen::read(ports, KUBELET).await?);
+    match ports.network.pods(paths::CONTAINERD_SOCKET).await {
+        Ok(pods) if pods.is_empty() => {}
+        Ok(_) => steps.push(Step::RemovePods),
+        // kubelet is stopped first whatever the runtime does. Pods outlive containerd, so silence is no proof of none.
+        Err(_) if !steps.is_empty() => {}
+        Err(fault) => {
+            let summary = "containerd does not say whether pods are still running";
+            return Err(Finding::new(Code::UnitFailing, summary).with_fault(&fault));
+        }
+    }
+    Ok(steps)
+}
+
+impl LeavePhase {
+    pub fn new(progress: Progress) -> Self {
+        Self { progress, withdrawing_since: None, detached: BTreeMap::new(), in_doubt_since: None }
+    }
+}
+
+impl NodePhase for LeavePhase {
+    type Reads = Stage;
+
+    fn is_needed(_: &Node) -> bool {
+        true
+    }
+
+    fn input(node: Arc<Node>, stage: Self::Reads) -> Option<Self::In> {
+        (stage != Stage::InService).then_some((node, stage))
+    }
+}
+
+impl Phase for LeavePhase {
+    const INFO: Info = Info::new("leave", Pace::REMOTE).can_be_paused(false).watches_disks();
+    type In = Input;
+    type Seen = Seen;
+    type Act = Act;
+    type Out = ();
+
+    async fn observe(&mut self, ports: &Ports, (node, stage): &Input) -> Result<Seen, Finding> {
+        // A change that began before the stage turned could take back what is being let go.
+        if self.progress.is_taking_resources() {
+            return Ok(Seen::OthersAreBusy);
+        }
+        self.detached.retain(|_, at| at.elapsed() < DETACH_PATIENCE);
+        self.in_doubt_since.take_if(|at| at.elapsed() > DETACH_PATIENCE);
+        let mut held = claim::held(ports, &node.instance.id).await?;
+        let mut withdrawals = dns::withdrawals(ports, &node.instance.id).await?;
+        let has_slot = !held.is_empty() && self.detached.is_empty() && self.in_doubt_since.is_none();
+        withdrawals.retain(|it| !it.needs_slot() || has_slot);
+        self.withdrawing_since.take_if(|_| withdrawals.is_empty());
+        let is_late = self.withdrawing_since.is_some_and(|since| since.elapsed() > WITHDRAWAL_PATIENCE);
+        if !withdrawals.is_empty() && (held.is_empty() || !is_late) {
+            return Ok(Seen::Owed(vec![Act::Withdraw(withdrawals)]));
+        }
+        let mut steps = static_pods(ports, node).await?;
+        if *stage == Stage::Warm {
+            steps.extend(kubelet_and_pods(ports).await?);
+        }
+        if held.is_empty() && steps.is_empty() {
+            held = unclaimed(ports, node).await?;
+        }
+        let (going, staying): (Vec<_>, _) = held.into_iter().partition(|(id, _)| self.detached.contains_key(id));
+        steps.extend(undo::release(ports, staying, node.hosted_etcd.is_none()).await?);
+        Ok(match steps.is_empty() && !going.is_empty() {
+            true => Seen::Detaching(going.into_iter().map(|(id, _)| id).collect()),
+            false => Seen::Owed(steps.into_iter().map(Act::Undo).collect()),
+        })
+    }
+
+    fn decide(_: &Input, seen: &Seen) -> Next<Act, ()> {
+        match seen {
+            // One that takes long says so itself.
+            Seen::OthersAreBusy => Next::LookAgain,
+            Seen::Owed(acts) if acts.is_empty() => Next::Ready((), "holds nothing that another needs".into()),
+            Seen::Owed(acts) => Next::Do(acts.clone()),
+            Seen::Detaching(ids) => {
+                Next::Wait(Finding::new(Code::VolumeStuck, format!("detaching {}", text::list(ids))))
+            }
+        }
+    }
+
+    async fn apply(&mut self, ports: &Ports, (node, _): &Input, act: &Act) -> Result<(), Finding> {
+        match act {
+            Act::Withdraw(all) => {
+                self.withdrawing_since.get_or_insert_with(Instant::now);
+                Ok(dns::withdraw(ports, &node.instance, all).await?)
+            }
+            Act::Undo(Step::Detach(volume, disk)) => {
+                claim::require_unused(ports, volume, disk).await?;
+                let detached = ports.ec2.detach(&node.instance.region, volume, &node.instance.id).await;
+                match &detached {
+                    Ok(()) => _ = self.detached.insert(volume.clone(), Instant::now()),
+                    Err(fault) if fault.outcome_is_unknown() => self.in_doubt_since = Some(Instant::now()),
+                    Err(_) => {}
+                }
+                Ok(detached?)
+            }
+            Act::Undo(step) => step.apply(ports, &node.instance).await,
+        }
+    }
+
+    fn rest(&self) -> Duration {
+        Duration::from_secs(15)
+    }
+}

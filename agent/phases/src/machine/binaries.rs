@@ -1,0 +1,253 @@
+//! Programs that the config lists by hash. Each download gets a directory, which exists only once it is verified
+//! and whole, and links lead into that. So a new version, and the way back from it, is a change of links.
+
+use agent_clients::state;
+use agent_engine::{Info, Next, NodePhase, Pace, Phase};
+use agent_model::finding::{Code, Finding};
+use agent_model::plan::Node;
+use agent_model::text;
+use agent_model::values::{Binary, Download, Placement};
+use agent_ports::names::InstanceId;
+use agent_ports::{Bucket, Content, Entry, Outcome, Ports, SCRATCH_PREFIX, paths};
+use futures_util::future::join_all;
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
+use std::{fmt, sync::Arc, time::Duration};
+use tokio::time::Instant;
+
+/// It comes before `/usr/bin` on systemd's search path.
+const USUAL_DIRECTORY: &str = "/usr/local/bin";
+/// A fleet that downloaded the wrong file at every retry would be a burden on its mirror.
+const RETRY_MISMATCH: Duration = Duration::from_secs(300);
+
+#[derive(Default)]
+pub struct BinariesPhase {
+    mismatches: Mismatches,
+}
+
+/// By address, the hash of what it gave instead, and when.
+pub type Mismatches = BTreeMap<Download, (String, Instant)>;
+
+/// Each is noted before it is made.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Links(BTreeSet<String>);
+
+impl state::Record for Links {
+    const FILE: &str = "binaries.json";
+    const IF_DAMAGED: &str =
+        "Delete the file. The agent then forgets any link that the config no longer lists: remove those yourself.";
+}
+
+#[derive(Clone)]
+pub enum Act {
+    Fetch(Vec<(String, Binary)>),
+    Note(Links),
+    Link { path: String, target: String },
+    Unlink(String),
+    SetAside(String),
+    Seed { path: String, source: String },
+}
+
+impl fmt::Display for Act {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Fetch(missing) => write!(f, "download {}", text::list(missing.iter().map(|(name, _)| name))),
+            Self::Note(_) => write!(f, "record which links are the agent's"),
+            Self::Link { path, target } => write!(f, "link {path} to {target}"),
+            Self::Unlink(path) => write!(f, "remove {path}"),
+            Self::SetAside(path) => write!(f, "move {path} to {}", set_aside(path)),
+            Self::Seed { path, .. } => write!(f, "install {path}"),
+        }
+    }
+}
+
+fn directory(name: &str, binary: &Binary) -> String {
+    format!("{}/{name}-{}", paths::BINARIES, binary.sha256)
+}
+
+/// The directory in which one of a download's programs is wanted, if it is.
+fn destination<'a>(binary: &'a Binary, program: &str) -> Option<&'a str> {
+    if binary.selection.is_empty() {
+        return Some(binary.directory.as_deref().unwrap_or(USUAL_DIRECTORY));
+    }
+    binary.selection.iter().find(|(start, _)| program.starts_with(start)).map(|(_, directory)| *directory)
+}
+
+fn is_ours(entry: &Entry) -> bool {
+    matches!(entry, Entry::Link(target) if target.starts_with(&format!("{}/", paths::BINARIES)))
+}
+
+/// Those that are still the agent's.
+pub async fn links(ports: &Ports, instance: &InstanceId) -> Result<Vec<String>, Finding> {
+    let mut links = Vec::new();
+    for path in state::load::<Links>(ports, instance).await?.unwrap_or_default().0 {
+        links.extend(is_ours(&ports.downloads.entry(&path).await?).then_some(path));
+    }
+    Ok(links)
+}
+
+/// Returns the hash of what the address gave.
+async fn download(ports: &Ports, node: &Node, url: &Download, to: &str) -> Result<String, Finding> {
+    match url {
+        Download::Web(url) => ports.downloads.fetch(url, to).await?,
+        Download::S3 { bucket, key } => {
+            ports.s3.download(Bucket { region: &node.instance.region, name: bucket, kms_key: None }, key, to).await?
+        }
+    }
+    Ok(ports.downloads.sha256(to).await?)
+}
+
+/// From the first mirror that gives the right file. Returns its path, which is in `scratch`.
+pub async fn verified(
+    ports: &Ports,
+    node: &Node,
+    name: &str,
+    binary: &Binary,
+    scratch: &str,
+    wrong: &mut Mismatches,
+) -> Result<String, Finding> {
+    let file = format!("{scratch}/download");
+    let mut finding =
+        Finding::new(Code::BinaryUnavailable, format!("no mirror gives {name}")).with("sha256", &binary.sha256);
+    wrong.retain(|_, (_, at)| at.elapsed() < RETRY_MISMATCH);
+    ports.files.remove_scratch(scratch).await?;
+    ports.files.write(&file, &Content::private("")).await?;
+    for url in &binary.urls {
+        let known = wrong.get(url).map(|it| it.0.clone()).filter(|hash| **hash != *binary.sha256);
+        let hash = match known {
+            Some(hash) => Ok(hash),
+            None => download(ports, node, url, &file).await,
+        };
+        match hash {
+            Ok(hash) if *hash == *binary.sha256 => return Ok(file),
+            Ok(hash) => {
+                finding = finding.with(url, format!("its hash is {hash}"));
+                wrong.entry(url.clone()).or_insert((hash, Instant::now()));
+            }
+            Err(why) => finding = finding.with(url, why.described()),
+        }
+    }
+    ports.files.remove_scratch(scratch).await?;
+    Err(finding)
+}
+
+async fn fetch(ports: &Ports, node: &Node, name: &str, binary: &Binary, wrong: &mut Mismatches) -> Result<(), Finding> {
+    let scratch = format!("{}/{SCRATCH_PREFIX}{name}", paths::BINARIES);
+    let (file, unpacked) = (verified(ports, node, name, binary, &scratch, wrong).await?, format!("{scratch}/unpacked"));
+    ports.downloads.unpack(&file, &unpacked, name).await?;
+    ports.files.move_directory(&unpacked, &directory(name, binary)).await?;
+    Ok(ports.files.remove_scratch(&scratch).await?)
+}
+
+fn set_aside(path: &str) -> String {
+    format!("{path}.before-bootstrap-agent")
+}
+
+/// Removes a link, and puts back the file that it replaced.
+pub async fn unlink(ports: &Ports, path: &str) -> Outcome<()> {
+    match ports.downloads.entry(&set_aside(path)).await? {
+        Entry::Absent => ports.files.remove(path).await,
+        _ => ports.downloads.rename(&set_aside(path), path).await,
+    }
+}
+
+impl NodePhase for BinariesPhase {
+    type Reads = ();
+
+    fn is_needed(_: &Node) -> bool {
+        true
+    }
+
+    fn input(node: Arc<Node>, (): Self::Reads) -> Option<Self::In> {
+        Some(node)
+    }
+}
+
+impl Phase for BinariesPhase {
+    const INFO: Info = Info::new("binaries", Pace::REMOTE).backs_off_on_conflict();
+    type In = Arc<Node>;
+    type Seen = Vec<Act>;
+    type Act = Act;
+    type Out = ();
+
+    async fn observe(&mut self, ports: &Ports, node: &Arc<Node>) -> Result<Vec<Act>, Finding> {
+        let (mut missing, mut wanted, mut acts) = (Vec::new(), BTreeMap::new(), Vec::new());
+        for (name, binary) in &node.binaries {
+            let from = directory(name, binary);
+            let programs = ports.files.list(&from).await?;
+            missing.extend(programs.is_empty().then(|| (name.clone(), binary.clone())));
+            for program in &programs {
+                let Some(to) = destination(binary, program) else { continue };
+                let (path, source) = (format!("{to}/{program}"), format!("{from}/{program}"));
+                if binary.placement != Placement::Seed {
+                    wanted.insert(path, (source, binary.placement));
+                } else if ports.downloads.entry(&path).await? == Entry::Absent {
+                    acts.push(Act::Seed { path, source });
+                }
+            }
+        }
+        if !missing.is_empty() {
+            return Ok(vec![Act::Fetch(missing)]);
+        }
+        let noted = state::load::<Links>(ports, &node.instance.id).await?.unwrap_or_default();
+        for path in noted.0.iter().filter(|path| !wanted.contains_key(*path)) {
+            acts.extend(is_ours(&ports.downloads.entry(path).await?).then(|| Act::Unlink(path.clone())));
+        }
+        let links = Links(wanted.keys().cloned().collect());
+        acts.extend((links != noted).then_some(Act::Note(links)));
+        for (path, (target, placement)) in wanted {
+            match ports.downloads.entry(&path).await? {
+                Entry::Link(found) if found == target => {}
+                entry if entry == Entry::Absent || is_ours(&entry) => acts.push(Act::Link { path, target }),
+                _ if placement == Placement::Replace => {
+                    acts.extend([Act::SetAside(path.clone()), Act::Link { path, target }])
+                }
+                _ => {
+                    return Err(
+                        Finding::new(Code::FileInTheWay, format!("{path} is not the agent's")).with("wanted", target)
+                    );
+                }
+            }
+        }
+        Ok(acts)
+    }
+
+    fn decide(node: &Arc<Node>, owed: &Vec<Act>) -> Next<Act, ()> {
+        match (owed.is_empty(), node.binaries.is_empty()) {
+            (false, _) => Next::Do(owed.clone()),
+            (true, true) => Next::Ready((), "all are the image's".into()),
+            (true, false) => Next::Ready((), text::list(node.binaries.keys())),
+        }
+    }
+
+    async fn apply(&mut self, ports: &Ports, node: &Arc<Node>, act: &Act) -> Result<(), Finding> {
+        match act {
+            Act::Fetch(missing) => {
+                let mut wrong = vec![self.mismatches.clone(); missing.len()];
+                let each =
+                    missing.iter().zip(&mut wrong).map(|((name, it), wrong)| fetch(ports, node, name, it, wrong));
+                let results = join_all(each).await;
+                self.mismatches = wrong.into_iter().flatten().collect();
+                results.into_iter().collect()
+            }
+            Act::Note(links) => state::save(ports, &node.instance.id, links).await,
+            Act::Link { path, target } => Ok(ports.downloads.link(path, target).await?),
+            Act::Unlink(path) => Ok(unlink(ports, path).await?),
+            Act::SetAside(path) => Ok(ports.downloads.rename(path, &set_aside(path)).await?),
+            Act::Seed { path, source } => Ok(ports.downloads.install(source, path).await?),
+        }
+    }
+
+    fn preview(_: &Arc<Node>, _: &Vec<Act>) -> Option<()> {
+        Some(())
+    }
+
+    fn rest(&self) -> Duration {
+        Duration::from_secs(60)
+    }
+}
+
+#[test]
+fn released_state_opens_whole() {
+    crate::stored_fixtures::assert_open_whole::<Links>();
+}

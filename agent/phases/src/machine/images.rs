@@ -1,0 +1,65 @@
+//! Pulling images while the instance waits in a warm pool.
+
+use crate::stage::Stage;
+use agent_engine::{Info, Next, NodePhase, Pace, Phase};
+use agent_model::finding::{Code, Finding};
+use agent_model::plan::Node;
+use agent_ports::Ports;
+use std::{fmt, sync::Arc, time::Duration};
+
+pub struct ImagesPhase;
+
+#[derive(Clone)]
+pub struct Pull(String);
+
+impl fmt::Display for Pull {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "pull {}", self.0)
+    }
+}
+
+impl NodePhase for ImagesPhase {
+    type Reads = Stage;
+
+    fn is_needed(_: &Node) -> bool {
+        true
+    }
+
+    fn input(node: Arc<Node>, stage: Self::Reads) -> Option<Self::In> {
+        (stage == Stage::Warm).then_some(node)
+    }
+}
+
+impl Phase for ImagesPhase {
+    const INFO: Info = Info::new("images", Pace::REMOTE).in_background();
+    type In = Arc<Node>;
+    type Seen = Vec<Pull>;
+    type Act = Pull;
+    type Out = ();
+
+    async fn observe(&mut self, ports: &Ports, node: &Arc<Node>) -> Result<Vec<Pull>, Finding> {
+        let mut missing = Vec::new();
+        for image in &node.images {
+            if !ports.network.has_image(&node.runtime.socket, image).await? {
+                missing.push(Pull(image.clone()));
+            }
+        }
+        Ok(missing)
+    }
+
+    fn decide(node: &Arc<Node>, missing: &Vec<Pull>) -> Next<Pull, ()> {
+        match missing.is_empty() {
+            true => Next::Ready((), format!("images at hand: {}", node.images.len())),
+            false => Next::Do(missing.clone()),
+        }
+    }
+
+    async fn apply(&mut self, ports: &Ports, node: &Arc<Node>, Pull(image): &Pull) -> Result<(), Finding> {
+        let failed = |fault| Finding::new(Code::ImageNotPulled, format!("cannot pull {image}")).with_fault(&fault);
+        ports.network.pull_image(&node.runtime.socket, image).await.map_err(failed)
+    }
+
+    fn rest(&self) -> Duration {
+        Duration::from_secs(300)
+    }
+}

@@ -1,0 +1,141 @@
+//! Why a published name does not resolve: not delegated, not in this VPC, cached, or none of these.
+
+use super::records::Wanted;
+use agent_model::finding::{Code, Finding};
+use agent_model::plan::Instance;
+use agent_model::text;
+use agent_ports::names::DnsName;
+use agent_ports::{Answer, Ports, Record, Zone};
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+/// A name for which the node's resolver does not give our address.
+#[derive(Clone, Debug)]
+pub struct Mismatch {
+    name: DnsName,
+    wanted: Vec<IpAddr>,
+    answer: Answer,
+}
+
+/// What the parent zone says about a zone's name servers.
+#[derive(Clone, Debug)]
+pub struct Delegation {
+    parent: DnsName,
+    name_servers: BTreeSet<String>,
+}
+
+fn values<'a>(records: impl IntoIterator<Item = &'a Record>, name: &str, kind: &str) -> BTreeSet<String> {
+    records.into_iter().filter(|it| it.name == name && it.kind == kind).map(|it| it.value.clone()).collect()
+}
+
+pub async fn first_mismatch(ports: &Ports, records: &[Wanted]) -> Option<Mismatch> {
+    for record in records {
+        for kind in ["A", "AAAA"] {
+            let wanted = record.addresses_of(kind);
+            if wanted.is_empty() {
+                continue;
+            }
+            let answer = ports.network.query(None, &record.name, kind).await;
+            let answer = answer.unwrap_or_else(|fault| Answer { failure: Some(fault.cause()), ..Answer::default() });
+            let (given, ours) =
+                (values(&answer.records, &record.name, kind), wanted.iter().map(IpAddr::to_string).collect());
+            // Route 53 answers with at most eight of a name's multivalue sets.
+            if !(given == ours || (record.shared && (given.is_superset(&ours) || given.len() == 8))) {
+                return Some(Mismatch { name: record.name.clone(), wanted, answer });
+            }
+        }
+    }
+    None
+}
+
+/// Asks the parent's own servers, so that no cache can mislead. `None` if none answers, or the zone is private.
+pub async fn delegation(ports: &Ports, zone: &Zone) -> Option<Delegation> {
+    let zone = &zone.name.parse::<DnsName>().ok().filter(|_| !zone.private)?;
+    let mut parent = zone.parent()?;
+    let servers = loop {
+        let servers = values(&ports.network.query(None, &parent, "NS").await.ok()?.records, &parent, "NS");
+        if !servers.is_empty() {
+            break servers;
+        }
+        parent = parent.parent()?;
+    };
+    for server in servers.iter().take(2) {
+        let addresses = ports.network.query(None, server, "A").await.ok()?.records;
+        let Some(address) = addresses.iter().find_map(|record| record.value.parse().ok()) else { continue };
+        if let Ok(answer @ Answer { failure: None, .. }) = ports.network.query(Some(address), zone, "NS").await {
+            let name_servers = values(answer.records.iter().chain(&answer.authority), zone, "NS");
+            return Some(Delegation { parent, name_servers });
+        }
+    }
+    None
+}
+
+impl Delegation {
+    pub fn trouble(&self, zone: &Zone) -> Option<Finding> {
+        let Self { parent, name_servers } = self;
+        let ours = text::list(&zone.name_servers);
+        let summary = match name_servers.is_empty() {
+            true => format!("{parent} has no NS records for {}", zone.name),
+            false if name_servers.iter().all(|server| zone.name_servers.contains(server)) => return None,
+            false => format!("{parent} delegates {} to other name servers than the hosted zone's", zone.name),
+        };
+        let finding = Finding::new(Code::ZoneNotDelegated, summary)
+            .with(format!("NS in {parent}"), text::list(name_servers))
+            .with(format!("NS of {}", zone.id), &ours);
+        Some(finding.fixed_by(format!("In the zone {parent}, set the NS records of {} to: {ours}", zone.name)))
+    }
+}
+
+pub fn not_in_vpc(zone: &Zone, region: &str, vpc: Option<&str>) -> Option<Finding> {
+    let vpc = vpc.filter(|vpc| zone.private && !zone.vpcs.iter().any(|known| known == vpc))?;
+    let finding =
+        Finding::new(Code::ZoneNotInVpc, format!("the private zone {} is not associated with {vpc}", zone.name));
+    let fix = format!(
+        "aws route53 associate-vpc-with-hosted-zone --hosted-zone-id {} --vpc VPCRegion={region},VPCId={vpc}",
+        zone.id
+    );
+    Some(finding.with("its VPCs", text::list(&zone.vpcs)).fixed_by(fix))
+}
+
+impl Mismatch {
+    pub fn gives_addresses(&self) -> bool {
+        !self.answer.records.is_empty()
+    }
+
+    /// How much longer the resolver may keep this answer, if it says.
+    pub fn cached_for(&self) -> Option<u32> {
+        let soa = || self.answer.authority.iter().find(|record| record.kind == "SOA");
+        self.answer.records.first().or_else(soa).map(|record| record.ttl).filter(|_| self.answer.failure.is_none())
+    }
+
+    /// `outlived_cache` says that the answer has stayed for longer than a cache would keep it.
+    pub fn explain(
+        &self,
+        zone: &Zone,
+        instance: &Instance,
+        delegation: Option<&Delegation>,
+        outlived_cache: bool,
+    ) -> Finding {
+        let name = &self.name;
+        if let Some(finding) =
+            not_in_vpc(zone, &instance.region, instance.vpc.as_deref()).or_else(|| delegation?.trouble(zone))
+        {
+            return finding;
+        }
+        let given = text::list(self.answer.records.iter().map(|record| &record.value));
+        let finding = match self.cached_for().filter(|_| !outlived_cache) {
+            Some(seconds) => {
+                let how = if self.answer.records.is_empty() { "as missing" } else { "with an old address" };
+                Finding::new(Code::RecordCached, format!("{name} is cached {how} for {seconds} more seconds"))
+            }
+            None => Finding::new(Code::RecordNotResolving, format!("{name} is published, but does not resolve here")),
+        };
+        finding
+            .with("published", text::list(&self.wanted))
+            .with("the resolver gives", self.answer.failure.as_ref().unwrap_or(&given))
+            .with_some(
+                "delegation",
+                (!zone.private && delegation.is_none()).then_some("unknown: the parent did not answer"),
+            )
+    }
+}

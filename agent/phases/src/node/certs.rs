@@ -1,0 +1,181 @@
+//! The certificates of a node whose kubelet does not ask for its own: signed here, or by kops-controller.
+//!
+//! That server turns a Ready Node away, so what it gave is kept, and lost files are made again from that.
+
+use crate::shared::certificates::{Issue, Verified};
+use crate::shared::files;
+use agent_clients::state;
+use agent_engine::{Info, Next, NodePhase, Pace, Phase};
+use agent_model::file::File;
+use agent_model::finding::{Code, Finding};
+use agent_model::pki::{self, Certificate, Holder, Issued};
+use agent_model::plan::{Credentials, Enrolment, Node};
+use agent_model::text;
+use agent_ports::{ApiAccess, Credential, Ports};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use std::{collections::BTreeMap, fmt, sync::Arc};
+use x509_parser::pem::Pem;
+
+#[derive(Default)]
+pub struct CredentialsPhase {
+    verified: Verified,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Held {
+    pub kubelet: Option<ApiAccess>,
+    pub protokube: Option<ApiAccess>,
+    /// Of every certificate, for the programs that read theirs only at start.
+    pub digest: String,
+}
+
+impl Held {
+    pub fn has_kubelets(&self) -> bool {
+        self.kubelet.is_some()
+    }
+
+    pub fn has_protokubes(&self) -> bool {
+        self.protokube.is_some()
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Enrolled(BTreeMap<String, Issued>);
+
+impl state::Record for Enrolled {
+    const FILE: &str = "enrolment.json";
+    const IF_DAMAGED: &str = "Drain the Node, run `systemctl stop kubelet`, and delete the file. kops-controller gives new certificates only to a Node that is not Ready.";
+}
+
+#[derive(Clone)]
+pub enum Act {
+    Issue(Issue),
+    Enrol,
+    Write(File),
+}
+
+impl fmt::Display for Act {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Issue(issue) => issue.fmt(f),
+            Self::Enrol => write!(f, "ask kops-controller for certificates"),
+            Self::Write(file) => write!(f, "write {}", file.path),
+        }
+    }
+}
+
+type Input = (Credentials, Arc<Node>);
+
+async fn enrol(ports: &Ports, node: &Node, enrolment: &Enrolment) -> Result<(), Finding> {
+    let (mut keys, mut requests) = (Vec::new(), BTreeMap::new());
+    for name in enrolment.holders.keys() {
+        let (key, contents) = pki::new_key_pair().map_err(|why| Finding::new(Code::PkiInvalid, why))?;
+        // The server wants this label on any kind of key, and PKIX inside.
+        requests.insert(name, pki::encode(&Pem { label: "RSA PUBLIC KEY".into(), contents }));
+        keys.push((name, key));
+    }
+    let request = json!({ "certs": requests, "keypairIDs": enrolment.signers });
+    let reply =
+        agent_clients::kops_controller::ask(ports, &enrolment.controller, &node.instance.region, request).await?;
+    let mut enrolled = Enrolled::default();
+    for (name, key) in keys {
+        let certificate = reply["Certs"][name].as_str().filter(|pem| Certificate::parse(pem).is_some());
+        let missing =
+            || Finding::new(Code::KopsControllerFails, format!("kops-controller gives no certificate for {name}"));
+        enrolled.0.insert(name.clone(), Issued { certificate: certificate.ok_or_else(missing)?.into(), key });
+    }
+    state::save(ports, &node.instance.id, &enrolled).await
+}
+
+/// What the kubeconfig at this path holds.
+fn access(held: &[(&Holder, Issued)], kubeconfig: &str) -> Option<ApiAccess> {
+    held.iter().find_map(|(holder, issued)| match holder {
+        Holder::Kubeconfig { path, server, ca, .. } if path == kubeconfig => Some(ApiAccess {
+            endpoint: server.clone(),
+            ca: ca.clone(),
+            credential: Credential::Certificate(issued.identity()),
+        }),
+        _ => None,
+    })
+}
+
+impl NodePhase for CredentialsPhase {
+    type Reads = ();
+
+    fn is_needed(node: &Node) -> bool {
+        node.credentials.is_some()
+    }
+
+    fn input(node: Arc<Node>, (): Self::Reads) -> Option<Self::In> {
+        Some((node.credentials.clone()?, node))
+    }
+}
+
+impl Phase for CredentialsPhase {
+    const INFO: Info = Info::new("certs", Pace::REMOTE);
+    type In = Input;
+    type Seen = (Vec<Act>, Held, usize);
+    type Act = Act;
+    type Out = Held;
+
+    async fn observe(&mut self, ports: &Ports, (wanted, node): &Input) -> Result<Self::Seen, Finding> {
+        let (mut acts, mut good) = (Vec::new(), Vec::new());
+        for wanted in &wanted.signed_here {
+            match self.verified.read(ports, &node.instance.id, wanted).await? {
+                Ok(issued) => good.push((&wanted.holder, issued)),
+                Err(issue) => acts.push(Act::Issue(issue)),
+            }
+        }
+        if let Some(enrolment) = &wanted.enrolment {
+            let mut enrolled = state::load::<Enrolled>(ports, &node.instance.id).await?.unwrap_or_default();
+            let is_valid =
+                |it: &Issued| Certificate::parse(&it.certificate).is_some_and(|it| it.not_after > ports.host.now());
+            let held = enrolment
+                .holders
+                .iter()
+                .map(|(name, holder)| Some((holder, enrolled.0.remove(name).filter(is_valid)?)));
+            match held.collect::<Option<Vec<_>>>() {
+                None => acts.push(Act::Enrol),
+                Some(held) => {
+                    let all: Vec<File> = held.iter().flat_map(|(holder, issued)| holder.files(issued)).collect();
+                    acts.extend(files::stale(ports, &all).await?.into_iter().map(Act::Write));
+                    good.extend(held);
+                }
+            }
+        }
+        let kubelet = access(&good, &wanted.kubelet);
+        let protokube = node.protokube.as_ref().and_then(|protokube| access(&good, protokube.kubeconfig));
+        let digest = text::sha256_hex(good.iter().map(|(_, issued)| &*issued.certificate).collect::<String>());
+        Ok((acts, Held { kubelet, protokube, digest }, good.len()))
+    }
+
+    fn decide(_: &Input, (acts, held, count): &Self::Seen) -> Next<Act, Held> {
+        match acts.is_empty() {
+            true => Next::Ready(held.clone(), format!("{count} certificates")),
+            false => Next::Do(acts.clone()),
+        }
+    }
+
+    async fn apply(&mut self, ports: &Ports, (wanted, node): &Input, act: &Act) -> Result<(), Finding> {
+        match (act, &wanted.enrolment) {
+            (Act::Issue(issue), _) => issue.apply(ports).await,
+            (Act::Write(file), _) => files::install(ports, file).await,
+            (Act::Enrol, Some(enrolment)) => enrol(ports, node, enrolment).await,
+            (Act::Enrol, None) => Ok(()),
+        }
+    }
+
+    fn is_bookkeeping(act: &Act) -> bool {
+        matches!(act, Act::Issue(issue) if issue.is_renewal())
+    }
+
+    fn preview(_: &Input, (_, held, _): &Self::Seen) -> Option<Held> {
+        Some(held.clone())
+    }
+}
+
+#[test]
+fn released_state_opens_whole() {
+    crate::stored_fixtures::assert_open_whole::<Enrolled>();
+}

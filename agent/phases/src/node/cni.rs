@@ -1,0 +1,159 @@
+//! The CNI config, and the plugins that it names.
+
+use super::register::Registered;
+use crate::shared::files;
+use crate::shared::service::{self, Act};
+use agent_engine::{Info, Next, NodePhase, Pace, Phase};
+use agent_model::file::File;
+use agent_model::finding::{Code, Finding};
+use agent_model::plan::{CniSpec, Node};
+use agent_model::values::Conflist;
+use agent_model::{render, text};
+use agent_ports::{Outcome, Ports, paths};
+use ipnet::IpNet;
+use std::{sync::Arc, time::Duration};
+use tokio::time::Instant;
+
+/// The runtime loads a config within moments of the event, unless it missed that.
+const NOTICED_WITHIN: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub struct CniPhase {
+    unloaded_since: Option<Instant>,
+    has_rewritten: bool,
+}
+
+pub struct Seen {
+    unusable_plugin: Option<Finding>,
+    stale_files: Vec<File>,
+    configs: Vec<String>,
+    /// What the runtime says, if it has not loaded a config.
+    unloaded: Option<String>,
+}
+
+type Input = (Arc<Node>, Vec<IpNet>);
+
+/// The paths of the configs in `directory`. The runtime uses the first.
+pub async fn configs(ports: &Ports, directory: &str) -> Outcome<Vec<String>> {
+    let is_config = |name: &String| [".conf", ".conflist", ".json"].iter().any(|ending| name.ends_with(ending));
+    Ok(ports
+        .files
+        .list(directory)
+        .await?
+        .into_iter()
+        .filter(is_config)
+        .map(|name| format!("{directory}/{name}"))
+        .collect())
+}
+
+pub async fn unusable_plugin(ports: &Ports, bin_dir: &str, conflist: &Conflist) -> Outcome<Option<Finding>> {
+    let unusable =
+        |path: &str, how: &str| Finding::new(Code::CniPluginUnusable, format!("the CNI plugin {path} {how}"));
+    for path in conflist.plugins.iter().map(|plugin| format!("{bin_dir}/{plugin}")) {
+        match ports.host.cni_versions(&path).await? {
+            None => return Ok(Some(unusable(&path, "does not exist"))),
+            Some(spoken) if !spoken.contains(&conflist.version) => {
+                let finding = unusable(&path, &format!("does not speak version {}", conflist.version));
+                return Ok(Some(finding.with("it speaks", text::list(spoken))));
+            }
+            Some(_) => {}
+        }
+    }
+    // The runtime adds loopback by itself, at a version of its own choosing.
+    let loopback = format!("{bin_dir}/loopback");
+    Ok((!ports.host.has_program(&loopback).await?).then(|| unusable(&loopback, "does not exist")))
+}
+
+/// A winning config that came with a runtime's package, and gives pods addresses that the cluster cannot route.
+pub fn bundled_winner(configs: &[String]) -> Option<Finding> {
+    let winner = configs.first()?;
+    ["podman", "crio", "containerd-net", "nerdctl"]
+        .iter()
+        .any(|maker| winner.contains(maker))
+        .then(|| shadowed(winner, configs))
+}
+
+pub fn shadowed(winner: &str, configs: &[String]) -> Finding {
+    Finding::new(Code::CniConfigShadowed, format!("the runtime uses the stray CNI config {winner}"))
+        .with("configs, in order", text::list(configs))
+}
+
+impl NodePhase for CniPhase {
+    type Reads = Option<Registered>;
+
+    fn is_needed(node: &Node) -> bool {
+        node.api.is_some()
+    }
+
+    fn input(node: Arc<Node>, registered: Self::Reads) -> Option<Self::In> {
+        Some((node, registered.map(|registered| registered.pod_cidrs).unwrap_or_default()))
+    }
+}
+
+impl Phase for CniPhase {
+    const INFO: Info = Info::new("cni", Pace::LOCAL).backs_off_on_conflict();
+    type In = Input;
+    type Seen = Seen;
+    type Act = Act;
+    type Out = ();
+
+    async fn observe(&mut self, ports: &Ports, (node, pod_cidrs): &Input) -> Result<Seen, Finding> {
+        let configs = configs(ports, paths::CNI_DIR).await?;
+        let conflist = match &node.cni {
+            CniSpec::NotOurs | CniSpec::VpcAddOn { .. } | CniSpec::FromTemplate => {
+                return Ok(Seen { unusable_plugin: None, stale_files: Vec::new(), configs, unloaded: None });
+            }
+            CniSpec::Given(conflist) => conflist.clone(),
+            CniSpec::FromPodCidr(spec) => match spec.mtu {
+                Some(mtu) => render::cni::generate(spec, pod_cidrs, mtu),
+                None => render::cni::generate(spec, pod_cidrs, ports.host.mtu().await?),
+            },
+        };
+        let file = render::cni::file(&conflist);
+        let mut stale_files = files::stale(ports, std::slice::from_ref(&file)).await?;
+        // A runtime that does not answer is another phase's finding.
+        let status = ports.network.runtime_status(paths::CONTAINERD_SOCKET).await.ok();
+        let unloaded = status.filter(|it| !it.network_ready && stale_files.is_empty()).map(|it| it.message);
+        self.unloaded_since = unloaded.as_ref().map(|_| self.unloaded_since.unwrap_or_else(Instant::now));
+        self.has_rewritten &= unloaded.is_some();
+        let was_missed =
+            !self.has_rewritten && self.unloaded_since.is_some_and(|since| since.elapsed() > NOTICED_WITHIN);
+        stale_files.extend(was_missed.then_some(file));
+        let unusable_plugin = unusable_plugin(ports, &node.runtime.cni_bin_dir, &conflist).await?;
+        Ok(Seen { unusable_plugin, stale_files, configs, unloaded })
+    }
+
+    fn decide((node, _): &Input, seen: &Seen) -> Next<Act, ()> {
+        if node.cni.is_an_add_ons() || node.cni == CniSpec::FromTemplate {
+            // Ours is there only if the mode has changed, and would shadow the add-on's.
+            return match seen.configs.iter().any(|path| path == paths::CNI_CONFIG) {
+                true => Next::act(Act::Remove(paths::CNI_CONFIG)),
+                false if node.cni == CniSpec::FromTemplate => Next::Ready((), "left to containerd".into()),
+                false => Next::Ready((), "left to the network add-on".into()),
+            };
+        }
+        // The config makes the Node Ready, so it is written only once pods could really start.
+        if let Some(finding) = &seen.unusable_plugin {
+            return Next::Wait(finding.clone());
+        }
+        match seen.configs.first() {
+            _ if !seen.stale_files.is_empty() => Next::Do(seen.stale_files.iter().cloned().map(Act::Write).collect()),
+            Some(winner) if winner != paths::CNI_CONFIG => Next::Refuse(shadowed(winner, &seen.configs)),
+            _ => match &seen.unloaded {
+                None => Next::Ready((), paths::CNI_CONFIG.into()),
+                Some(message) => {
+                    let summary = format!("the runtime has not loaded {}", paths::CNI_CONFIG);
+                    Next::Wait(Finding::new(Code::CniConfigNotLoaded, summary).with("it says", message))
+                }
+            },
+        }
+    }
+
+    async fn apply(&mut self, ports: &Ports, _: &Input, act: &Act) -> Result<(), Finding> {
+        service::apply(ports, act).await.map(|()| self.has_rewritten = self.unloaded_since.is_some())
+    }
+
+    fn notes((node, _): &Input, seen: &Seen) -> Vec<Finding> {
+        Vec::from_iter(bundled_winner(&seen.configs).filter(|_| node.cni.is_an_add_ons()))
+    }
+}

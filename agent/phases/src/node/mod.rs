@@ -1,0 +1,10 @@
+//! kubelet, and the way from its start to a Node that is Ready.
+
+pub mod certs;
+pub mod cni;
+pub mod join;
+pub mod kubelet;
+pub mod labels;
+pub mod manifests;
+pub mod register;
+mod vpc_cni;

@@ -1,0 +1,40 @@
+//! Checking a filesystem before it is mounted.
+
+use agent_model::finding::{Code, Finding};
+use agent_ports::{Checked, Disk, Filesystem, Ports};
+use std::time::Duration;
+use tokio::time::Instant;
+
+/// A check writes to the disk, and whoever repairs a damaged one should have it to themselves.
+const RECHECK_DAMAGE: Duration = Duration::from_secs(600);
+
+#[derive(Default)]
+pub struct Checker {
+    /// The last disk that was found damaged, with the checker's words and the time.
+    damage: Option<(Disk, String, Instant)>,
+}
+
+impl Checker {
+    /// `name` is what a finding calls the disk.
+    pub async fn require_sound(
+        &mut self,
+        ports: &Ports,
+        disk: &Disk,
+        filesystem: Filesystem,
+        name: &str,
+    ) -> Result<(), Finding> {
+        self.damage.take_if(|(damaged, _, since)| damaged != disk || since.elapsed() > RECHECK_DAMAGE);
+        if self.damage.is_none()
+            && let Checked::Damaged(words) = ports.disks.check(disk, filesystem).await?
+        {
+            self.damage = Some((disk.clone(), words, Instant::now()));
+        }
+        match &self.damage {
+            None => Ok(()),
+            Some((_, words, _)) => {
+                let summary = format!("the filesystem on {name} needs repair");
+                Err(Finding::new(Code::FilesystemDamaged, summary).with("checker", words))
+            }
+        }
+    }
+}

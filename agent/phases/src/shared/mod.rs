@@ -1,0 +1,8 @@
+//! What several phases do alike. No phase lives here.
+
+pub(crate) mod certificates;
+pub(crate) mod files;
+pub(crate) mod filesystem;
+pub(crate) mod keys;
+pub(crate) mod pods;
+pub mod service;

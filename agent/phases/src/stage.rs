@@ -1,0 +1,42 @@
+//! The stages of an instance's life. Leaving is latched by a file in `/run`, so it outlasts the agent and ends with the boot.
+
+use agent_ports::{Content, Outcome, Ports, paths};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Stage {
+    InService,
+    Warm,
+    /// With the reason.
+    Leaving(String),
+}
+
+impl Stage {
+    pub fn is_staying(&self) -> bool {
+        !matches!(self, Self::Leaving(_))
+    }
+
+    pub fn is_in_service(&self) -> bool {
+        *self == Self::InService
+    }
+}
+
+pub(crate) async fn latched(ports: &Ports) -> Outcome<Option<String>> {
+    Ok(ports.files.read(paths::LEAVING).await?.map(|file| file.text()))
+}
+
+pub(crate) async fn latch(ports: &Ports, why: &str) -> Outcome<()> {
+    ports.files.write(paths::LEAVING, &Content::public(why)).await
+}
+
+/// The first reason stays.
+pub async fn begin_leaving(ports: &Ports, why: &str) -> Outcome<()> {
+    if latched(ports).await?.is_none() {
+        latch(ports, why).await?;
+    }
+    Ok(())
+}
+
+/// Whether systemd is stopping the machine for good, and not for a reboot.
+pub async fn is_powering_off(ports: &Ports) -> Outcome<bool> {
+    Ok(ports.systemd.jobs().await?.iter().any(|job| matches!(job.unit.as_str(), "poweroff.target" | "halt.target")))
+}

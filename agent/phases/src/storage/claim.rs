@@ -1,0 +1,99 @@
+//! The slot that this instance holds: its record on disk, and letting go of its volumes.
+
+use super::device;
+use agent_clients::state;
+use agent_model::finding::{Code, Finding};
+use agent_model::plan::{EtcdSpec, Node, VolumeSpec};
+use agent_ports::names::{InstanceId, Label, VolumeId};
+use agent_ports::{Disk, Outcome, Ports};
+use serde::{Deserialize, Serialize};
+
+/// A slot whose every volume the kernel shows.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Slot {
+    pub member: Label,
+    /// The first is the lock.
+    pub volumes: Vec<(VolumeSpec, Claimed)>,
+}
+
+/// What is remembered of a slot, so that a reboot needs no EC2.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claim {
+    pub member: Label,
+    pub volumes: Vec<Claimed>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claimed {
+    pub etcd_cluster: Label,
+    pub id: VolumeId,
+    /// The attachment's device name, by which alone a Xen disk is known.
+    pub device: Option<String>,
+}
+
+impl state::Record for Claim {
+    const FILE: &str = "slot.json";
+    const IF_DAMAGED: &str = state::IS_REBUILT;
+}
+
+impl Claim {
+    /// The slot, if this claim covers all that the config now asks of the member.
+    pub fn slot(&self, spec: &EtcdSpec) -> Option<Slot> {
+        let claimed = |spec: &VolumeSpec| self.volumes.iter().find(|volume| volume.etcd_cluster == spec.etcd_cluster);
+        let volumes = spec.slots.get(&self.member)?.iter().map(|spec| Some((spec.clone(), claimed(spec)?.clone())));
+        Some(Slot { member: self.member.clone(), volumes: volumes.collect::<Option<_>>()? })
+    }
+}
+
+impl Slot {
+    /// Whether the kernel shows every volume at this moment.
+    pub async fn is_held(&self, ports: &Ports) -> Outcome<bool> {
+        let disks = ports.disks.list().await?;
+        for (_, volume) in &self.volumes {
+            if device::find(ports, &disks, &volume.id, volume.device.as_deref()).await?.is_none() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}
+
+/// The volumes of this instance's slot that the kernel shows, the lock first. None without the lock.
+pub async fn held(ports: &Ports, instance: &InstanceId) -> Result<Vec<(VolumeId, Disk)>, Finding> {
+    let (claim, disks) = (state::load::<Claim>(ports, instance).await?, ports.disks.list().await?);
+    let mut held = Vec::new();
+    for Claimed { id, device, .. } in claim.into_iter().flat_map(|claim| claim.volumes) {
+        match device::find(ports, &disks, &id, device.as_deref()).await? {
+            Some(found) => held.push((id, found.disk)),
+            None if held.is_empty() => break,
+            None => {}
+        }
+    }
+    Ok(held)
+}
+
+/// Unmounting on the host does not end a container's own mount of the same filesystem.
+pub async fn require_unused(ports: &Ports, volume: &VolumeId, disk: &Disk) -> Result<(), Finding> {
+    if ports.disks.is_in_use(disk).await? {
+        let summary = format!("{volume} ({disk}) must be released, but a container or a program still uses it");
+        return Err(Finding::new(Code::MountInTheWay, summary));
+    }
+    Ok(())
+}
+
+/// Also ends the etcd pod that has its data there.
+pub async fn unmount(ports: &Ports, node: &Node, path: &str) -> Result<(), Finding> {
+    for cluster in node.etcd_clusters() {
+        let pod = crate::shared::pods::etcd_seat(ports, &cluster.name).await?;
+        if let Some((manifest, _)) = pod.filter(|(_, [_, _, volume])| path.ends_with(volume.as_str())) {
+            ports.files.remove(&manifest).await?;
+        }
+    }
+    let in_use = |fault| Finding::new(Code::MountInTheWay, format!("{path} cannot be unmounted")).with_fault(&fault);
+    ports.disks.unmount(path).await.map_err(in_use)
+}
+
+#[test]
+fn released_state_opens_whole() {
+    crate::stored_fixtures::assert_open_whole::<Claim>();
+}

@@ -1,0 +1,83 @@
+//! Growing filesystems with their volumes, while they are in use, and warning of one that is nearly full.
+
+use super::volumes::Mounted;
+use agent_engine::{Info, Next, NodePhase, Pace, Phase};
+use agent_model::finding::{Code, Finding};
+use agent_model::plan::Node;
+use agent_model::text;
+use agent_ports::{Disk, Ports, Space};
+use std::sync::Arc;
+use std::{fmt, time::Duration};
+
+/// A filesystem leaves the end of a disk unused if that is too small for a block group. EBS grows by whole GiB.
+const SLACK: u64 = 32 << 20;
+const NEARLY_FULL: u64 = 90;
+
+pub struct SpacePhase;
+
+pub struct Grow(String, Disk, u64);
+
+impl fmt::Display for Grow {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "grow the filesystem at {} to {} MiB", self.0, self.2 >> 20)
+    }
+}
+
+fn percent_used(space: &Space) -> u64 {
+    space.used.saturating_mul(100) / space.used.saturating_add(space.available).max(1)
+}
+
+impl NodePhase for SpacePhase {
+    type Reads = (Option<Mounted>, Option<Mounted>);
+
+    fn is_needed(node: &Node) -> bool {
+        node.etcd.is_some() || !node.data_volumes.is_empty()
+    }
+
+    fn input(_: Arc<Node>, (for_etcd, for_data): Self::Reads) -> Option<Self::In> {
+        Some(for_etcd.into_iter().chain(for_data).flatten().collect())
+    }
+}
+
+impl Phase for SpacePhase {
+    const INFO: Info = Info::new("space", Pace::SCARCE).in_background().can_be_paused(true);
+    type In = Mounted;
+    type Seen = Vec<Space>;
+    type Act = Grow;
+    type Out = ();
+
+    async fn observe(&mut self, ports: &Ports, mounted: &Mounted) -> Result<Vec<Space>, Finding> {
+        let mut seen = Vec::new();
+        for (path, disk) in mounted {
+            seen.push(ports.disks.space(disk, path).await?);
+        }
+        Ok(seen)
+    }
+
+    fn decide(mounted: &Mounted, seen: &Vec<Space>) -> Next<Grow, ()> {
+        let outgrown =
+            mounted.iter().zip(seen).filter(|(_, space)| space.disk.saturating_sub(space.filesystem) > SLACK);
+        match Vec::from_iter(outgrown.map(|((path, disk), space)| Grow(path.clone(), disk.clone(), space.disk))) {
+            acts if !acts.is_empty() => Next::Do(acts),
+            _ => {
+                Next::Ready((), format!("{} used", text::list(seen.iter().map(|it| format!("{}%", percent_used(it))))))
+            }
+        }
+    }
+
+    async fn apply(&mut self, ports: &Ports, _: &Mounted, Grow(path, disk, _): &Grow) -> Result<(), Finding> {
+        Ok(ports.disks.grow(disk, path).await?)
+    }
+
+    fn notes(mounted: &Mounted, seen: &Vec<Space>) -> Vec<Finding> {
+        let warning = |((path, _), space): (&(String, Disk), &Space)| {
+            Finding::new(Code::VolumeNearlyFull, format!("{path} is {}% full", percent_used(space)))
+                .with("free", format!("{} MiB", space.available >> 20))
+        };
+        mounted.iter().zip(seen).filter(|(_, space)| percent_used(space) >= NEARLY_FULL).map(warning).collect()
+    }
+
+    fn rest(&self) -> Duration {
+        Duration::from_secs(60)
+    }
+}

@@ -1,0 +1,334 @@
+//! Formatting volumes on proof, marking them used, and mounting them: a slot's in one phase, and data volumes in another.
+
+pub mod contents;
+mod target;
+
+pub use target::Target;
+
+use super::claim::{self, Claimed};
+use super::device::{self, Found};
+use crate::shared::filesystem::Checker;
+use crate::storage::claim::Slot;
+use agent_clients::state;
+use agent_engine::{Info, Next, NodePhase, Pace, Phase};
+use agent_model::finding::{Code, Finding};
+use agent_model::plan::{Node, VolumeSpec};
+use agent_model::{marks, text};
+use agent_ports::fault::Fault;
+use agent_ports::names::{Label, VolumeId};
+use agent_ports::{Disk, Filesystem, Format, Mount, Ports, Probe, Volume};
+use contents::{History, Verdict};
+use serde::{Deserialize, Serialize};
+use std::{collections::BTreeSet, fmt, sync::Arc};
+
+pub const ETCD: bool = true;
+pub const DATA: bool = false;
+
+#[derive(Default)]
+pub struct VolumesPhase<const OF_ETCD: bool> {
+    checker: Checker,
+}
+
+/// The volumes that this instance knows to be marked used. For them no AWS call is needed.
+#[derive(Default, Serialize, Deserialize)]
+struct KnownUsed {
+    used: BTreeSet<VolumeId>,
+}
+
+impl state::Record for KnownUsed {
+    const FILE: &str = "volumes.json";
+    const IF_DAMAGED: &str = state::IS_REBUILT;
+}
+
+pub struct Seen {
+    target: Target,
+    found: Found,
+    history: History,
+    remembered: bool,
+    state: DiskState,
+}
+
+enum DiskState {
+    Mounted {
+        read_only: bool,
+    },
+    /// Another device is mounted at our path.
+    Covered {
+        by: Mount,
+        device_is_gone: bool,
+    },
+    Unmounted {
+        probe: Probe,
+        root: Option<Vec<String>>,
+    },
+}
+
+pub enum Act {
+    Announce(Target),
+    Format { volume: VolumeId, disk: Disk, seen: Box<Probe>, format: Format },
+    MarkInStore(Target),
+    MarkByTag(VolumeId),
+    Remember(VolumeId),
+    Mount { volume: VolumeId, disk: Disk, filesystem: Filesystem, path: String },
+    Unmount(String),
+}
+
+impl fmt::Display for Act {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Announce(Target { id, only_marks: None, .. }) => write!(f, "tag {id} with the UUID that it will get"),
+            Self::Announce(Target { id, .. }) => write!(f, "note in the store the UUID that {id} will get"),
+            Self::Format { volume, disk, format, .. } => {
+                write!(f, "format {volume} ({disk}) as {}", format.filesystem.name())
+            }
+            Self::MarkInStore(target) => write!(f, "mark {} as used, in the store", target.id),
+            Self::MarkByTag(volume) => write!(f, "mark {volume} as used, by a tag"),
+            Self::Remember(volume) => write!(f, "record that {volume} is marked as used"),
+            Self::Mount { disk, path, .. } => write!(f, "check {disk} and mount it at {path}"),
+            Self::Unmount(path) => write!(f, "unmount {path}, whose disk is gone"),
+        }
+    }
+}
+
+type Input = (Vec<Target>, Arc<Node>);
+/// Each path, and its disk.
+pub type Mounted = Vec<(String, Disk)>;
+
+fn unreadable(volume: &VolumeId, disk: &Disk, fault: &Fault) -> Finding {
+    Finding::new(Code::DiskUnreadable, format!("{volume} ({disk}) cannot be examined")).with_fault(fault)
+}
+
+/// Any source that cannot be read is an error here, and so can never pass for "not used".
+async fn history(
+    ports: &Ports,
+    node: &Node,
+    target: &Target,
+    disk: &Disk,
+    volumes: &[Volume],
+) -> Result<History, Finding> {
+    let id = &target.id;
+    let unconfirmed = |what: &str| Finding::new(Code::VolumeStuck, format!("EC2 does not yet confirm {what} {id}"));
+    let volume = volumes.iter().find(|volume| volume.id == *id).ok_or_else(|| unconfirmed("the tags of"))?;
+    let attachment = volume.attachment_to(&node.instance.id).filter(|attachment| attachment.state == "attached");
+    if disk.serial.is_none() && attachment.map(|attachment| &attachment.device) != target.device.as_ref() {
+        return Err(unconfirmed("the device name of"));
+    }
+    let used_by_tag = volume.tags.contains_key(marks::USED_TAG);
+    Ok(History {
+        used_by_tag,
+        // The store is marked first, so the tag vouches for both.
+        used_by_store: used_by_tag || target.is_marked_in_store(ports, node).await?,
+        announced: target.is_announced(ports, volume).await?,
+        snapshot: volume.snapshot.clone(),
+    })
+}
+
+async fn find(ports: &Ports, disks: &[Disk], Target { id, device, .. }: &Target) -> Result<Found, Finding> {
+    let gone = || Finding::new(Code::DeviceMissing, format!("the kernel no longer shows a disk for {id}"));
+    device::find(ports, disks, id, device.as_deref()).await?.ok_or_else(gone)
+}
+
+async fn examine(
+    ports: &Ports,
+    Target { id, format: ours, member, .. }: &Target,
+    disk: &Disk,
+    history: &History,
+) -> Result<(Probe, Option<Vec<String>>), Finding> {
+    let probe = ports.disks.probe(disk).await.map_err(|fault| unreadable(id, disk, &fault))?;
+    let root = match contents::needs_listing(&probe, history, ours) {
+        // A data volume may come with anybody's files, so none of them counts against it.
+        _ if member.is_none() => Some(Vec::new()),
+        true => Some(ports.disks.root_entries(disk).await.map_err(|fault| unreadable(id, disk, &fault))?),
+        false => None,
+    };
+    Ok((probe, root))
+}
+
+/// What is on a disk, whatever its marks say. `None` only on proof that it is empty.
+pub async fn holdings(
+    ports: &Ports,
+    node: &Node,
+    member: &Label,
+    spec: &VolumeSpec,
+    claimed: &Claimed,
+) -> Result<Option<String>, Finding> {
+    let target = Target::of_member(node, member, spec, claimed);
+    let disk = find(ports, &ports.disks.list().await?, &target).await?.disk;
+    if ports.disks.mounts().await?.iter().any(|mount| mount.number == disk.number) {
+        return Ok(Some("a filesystem that is mounted".into()));
+    }
+    let unmarked = History::default();
+    let (probe, root) = examine(ports, &target, &disk, &unmarked).await?;
+    Ok(match (contents::verdict(&probe, root.as_deref(), &unmarked, &target.format), root) {
+        (Verdict::Format, _) => None,
+        (Verdict::Mount(_), Some(names)) if names.iter().all(|name| name == "lost+found") => None,
+        (Verdict::Mount(_), Some(names)) => Some(format!("etcd-manager's or protokube's data: {}", text::list(names))),
+        (Verdict::Mount(_), None) => Some("a filesystem that the agent made for this member".into()),
+        (Verdict::Emptied(what) | Verdict::Foreign(what), _) => Some(what),
+    })
+}
+
+impl Seen {
+    fn changes(&self) -> Result<Vec<Act>, Finding> {
+        let (Target { id, path, format, .. }, disk) = (&self.target, &self.found.disk);
+        let mount = |filesystem| Act::Mount { volume: id.clone(), disk: disk.clone(), filesystem, path: path.clone() };
+        let marks = [
+            (!self.history.used_by_store).then(|| Act::MarkInStore(self.target.clone())),
+            (!self.history.used_by_tag && self.target.only_marks.is_none()).then(|| Act::MarkByTag(id.clone())),
+            (!self.remembered).then(|| Act::Remember(id.clone())),
+        ];
+        let marks = marks.into_iter().flatten();
+        let (probe, root) = match &self.state {
+            DiskState::Unmounted { probe, root } => (probe, root.as_deref()),
+            DiskState::Mounted { read_only: false } => return Ok(marks.collect()),
+            DiskState::Mounted { read_only: true } => {
+                return Err(Finding::new(Code::FilesystemDamaged, format!("{path} is read-only")).with("device", disk));
+            }
+            DiskState::Covered { device_is_gone: true, .. } => return Ok(vec![Act::Unmount(path.clone())]),
+            DiskState::Covered { by, .. } => {
+                return Err(Finding::new(
+                    Code::MountInTheWay,
+                    format!("{} is mounted at {path}, not {disk}", by.source),
+                ));
+            }
+        };
+        match contents::verdict(probe, root, &self.history, format) {
+            Verdict::Mount(filesystem) => Ok(marks.chain([mount(filesystem)]).collect()),
+            Verdict::Format => {
+                let announce = (!self.history.announced).then(|| Act::Announce(self.target.clone()));
+                let mount = mount(format.filesystem);
+                let format = Act::Format {
+                    volume: id.clone(),
+                    disk: disk.clone(),
+                    seen: probe.clone().into(),
+                    format: format.clone(),
+                };
+                Ok(announce.into_iter().chain([format]).chain(marks).chain([mount]).collect())
+            }
+            Verdict::Emptied(why) => {
+                Err(Finding::new(Code::VolumeEmptied, format!("{id} shows no filesystem, though {why}"))
+                    .with("device", disk))
+            }
+            Verdict::Foreign(what) => {
+                Err(Finding::new(Code::VolumeUnexpectedContents, format!("{id} holds {what}")).with("device", disk))
+            }
+        }
+    }
+}
+
+/// What EC2 says of them.
+async fn describe(ports: &Ports, node: &Node, targets: &[Target]) -> Result<Vec<Volume>, Finding> {
+    let (region, mut volumes) = (&node.instance.region, Vec::new());
+    if targets.iter().all(|target| target.member.is_some()) {
+        return Ok(ports.ec2.volumes(region, &[marks::cluster_tag(&node.cluster)]).await?);
+    }
+    for target in targets {
+        volumes.extend(ports.ec2.volume(region, &target.id).await?);
+    }
+    Ok(volumes)
+}
+
+impl NodePhase for VolumesPhase<ETCD> {
+    type Reads = Slot;
+
+    fn is_needed(node: &Node) -> bool {
+        node.etcd.is_some()
+    }
+
+    fn input(node: Arc<Node>, slot: Self::Reads) -> Option<Self::In> {
+        Some((Target::of_slot(&node, &slot), node))
+    }
+}
+
+impl NodePhase for VolumesPhase<DATA> {
+    type Reads = Vec<Target>;
+
+    fn is_needed(node: &Node) -> bool {
+        !node.data_volumes.is_empty()
+    }
+
+    fn input(node: Arc<Node>, targets: Self::Reads) -> Option<Self::In> {
+        Some((targets, node))
+    }
+}
+
+impl<const OF_ETCD: bool> Phase for VolumesPhase<OF_ETCD> {
+    const INFO: Info =
+        Info::new(if OF_ETCD { "volumes" } else { "data" }, Pace::REMOTE).watches_disks().takes_resources(OF_ETCD);
+    type In = Input;
+    type Seen = Vec<Seen>;
+    type Act = Act;
+    type Out = Mounted;
+
+    async fn observe(&mut self, ports: &Ports, (targets, node): &Input) -> Result<Vec<Seen>, Finding> {
+        let known = state::load::<KnownUsed>(ports, &node.instance.id).await?.unwrap_or_default();
+        let described = match targets.iter().all(|target| known.used.contains(&target.id)) {
+            true => Vec::new(),
+            false => describe(ports, node, targets).await?,
+        };
+        let (disks, mounts) = (ports.disks.list().await?, ports.disks.mounts().await?);
+        let mut seen = Vec::new();
+        for target in targets {
+            let found = find(ports, &disks, target).await?;
+            let (disk, remembered) = (&found.disk, known.used.contains(&target.id));
+            let history = match remembered {
+                true => History { used_by_tag: true, used_by_store: true, ..History::default() },
+                false => history(ports, node, target, disk, &described).await?,
+            };
+            let state = match mounts.iter().rfind(|mount| mount.path == target.path) {
+                Some(mount) if mount.number == disk.number => DiskState::Mounted { read_only: mount.read_only },
+                Some(mount) => {
+                    let vanished =
+                        mount.source.starts_with("/dev/") && ports.disks.follow(&mount.source).await?.is_none();
+                    let replaced = disks.iter().any(|it| it.to_string() == mount.source && it.number != mount.number);
+                    DiskState::Covered { by: mount.clone(), device_is_gone: vanished || replaced }
+                }
+                None => {
+                    let (probe, root) = examine(ports, target, disk, &history).await?;
+                    DiskState::Unmounted { probe, root }
+                }
+            };
+            seen.push(Seen { target: target.clone(), found, history, remembered, state });
+        }
+        Ok(seen)
+    }
+
+    /// If any volume of the slot is refused, none is touched.
+    fn decide(_: &Input, seen: &Vec<Seen>) -> Next<Act, Mounted> {
+        match seen.iter().map(Seen::changes).collect::<Result<Vec<_>, _>>() {
+            Err(finding) => Next::Refuse(finding),
+            Ok(changes) if changes.iter().all(Vec::is_empty) => {
+                let mount = |it: &Seen| format!("{} (found by {})", it.found.disk, it.found.by);
+                let mounted = seen.iter().map(|it| (it.target.path.clone(), it.found.disk.clone())).collect();
+                Next::Ready(mounted, format!("mounted {}", text::list(seen.iter().map(mount))))
+            }
+            Ok(changes) => Next::Do(changes.into_iter().flatten().collect()),
+        }
+    }
+
+    async fn apply(&mut self, ports: &Ports, (_, node): &Input, act: &Act) -> Result<(), Finding> {
+        match act {
+            Act::Announce(target) => target.announce(ports, node).await,
+            Act::Format { disk, seen, format, .. } => Ok(ports.disks.format(disk, seen, format).await?),
+            Act::MarkInStore(target) => target.mark_in_store(ports, node).await,
+            Act::MarkByTag(volume) => {
+                Ok(ports.ec2.tag(&node.instance.region, volume, marks::USED_TAG, marks::USED_VALUE).await?)
+            }
+            Act::Remember(volume) => {
+                let mut known = state::load::<KnownUsed>(ports, &node.instance.id).await?.unwrap_or_default();
+                known.used.insert(volume.clone());
+                state::save(ports, &node.instance.id, &known).await
+            }
+            Act::Mount { volume, disk, filesystem, path } => {
+                self.checker.require_sound(ports, disk, *filesystem, &format!("{volume} ({disk})")).await?;
+                Ok(ports.disks.mount(disk, *filesystem, path).await?)
+            }
+            Act::Unmount(path) => claim::unmount(ports, node, path).await,
+        }
+    }
+}
+
+#[test]
+fn released_state_opens_whole() {
+    crate::stored_fixtures::assert_open_whole::<KnownUsed>();
+}

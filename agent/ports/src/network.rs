@@ -1,0 +1,119 @@
+//! DNS, the container runtime, kubelet, the API server and etcd.
+
+use crate::{Outcome, Secret};
+use async_trait::async_trait;
+use serde_json::Value;
+use std::net::IpAddr;
+use std::time::Duration;
+
+#[async_trait]
+pub trait Network: Send + Sync {
+    /// Asks this node's own resolver, or `server` without recursion.
+    async fn query(&self, server: Option<IpAddr>, name: &str, kind: &str) -> Outcome<Answer>;
+    /// The addresses at which a program would try a host, `/etc/hosts` included. None if it does not resolve.
+    async fn addresses(&self, host: &str) -> Outcome<Vec<IpAddr>>;
+    /// Posts exactly these bytes of JSON.
+    async fn post(&self, to: &Recipient<'_>, body: &[u8]) -> Outcome<Reply>;
+    /// The runtime's own account of itself, over CRI.
+    async fn runtime_status(&self, socket: &str) -> Outcome<RuntimeStatus>;
+    /// The runtime's pods, running or not.
+    async fn pods(&self, socket: &str) -> Outcome<Vec<Pod>>;
+    /// Gives its containers `grace` to end, takes down its network and removes it.
+    async fn remove_pod(&self, socket: &str, id: &str, grace: Duration) -> Outcome<()>;
+    async fn has_image(&self, socket: &str, image: &str) -> Outcome<bool>;
+    /// Through the runtime's mirrors, and with no credentials but those in its config.
+    async fn pull_image(&self, socket: &str, image: &str) -> Outcome<()>;
+    /// A GET for health checks on loopback. It sends no credentials, and trusts any certificate.
+    async fn get(&self, url: &str) -> Outcome<Reply>;
+    /// One request to the API server, or to etcd's JSON gateway.
+    async fn api(&self, access: &ApiAccess, path: &str, request: Request<'_>) -> Outcome<Reply>;
+    /// Streams a snapshot into a private file, and checks the hash at its end.
+    async fn etcd_snapshot(&self, access: &ApiAccess, path: &str) -> Outcome<()>;
+}
+
+pub struct Recipient<'a> {
+    pub url: &'a str,
+    /// Where to connect. The certificate must be for the URL's host.
+    pub addresses: &'a [IpAddr],
+    /// PEM. Nothing else is trusted.
+    pub ca: &'a str,
+    pub authorization: &'a Secret,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pod {
+    pub id: String,
+    pub name: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Request<'a> {
+    Get,
+    /// A POST that changes nothing, as etcd's reads are.
+    Ask(&'a Value),
+    Post(&'a Value),
+    /// A JSON merge patch.
+    Patch(&'a Value),
+    Delete(&'a Value),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Answer {
+    /// The server answered with something other than "here it is" or "there is none".
+    pub failure: Option<String>,
+    pub records: Vec<Record>,
+    /// A referral's NS records, or a negative answer's SOA, whose TTL says how long that answer is kept.
+    pub authority: Vec<Record>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Record {
+    /// Names are in lower case, with no final dot.
+    pub name: String,
+    pub kind: String,
+    pub ttl: u32,
+    pub value: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct RuntimeStatus {
+    pub runtime_ready: bool,
+    /// It has loaded a CNI config.
+    pub network_ready: bool,
+    pub message: String,
+    /// The CRI plugin's settings in force, in containerd's own JSON.
+    pub config: Value,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reply {
+    pub status: u16,
+    pub body: Vec<u8>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ApiAccess {
+    pub endpoint: String,
+    /// PEM. Nothing else is trusted.
+    pub ca: String,
+    pub credential: Credential,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Credential {
+    Anonymous,
+    Token(Secret),
+    /// A certificate and its key, in PEM.
+    Certificate(Secret),
+    /// The instance's role. No port takes this: the caller makes a token of it for each request.
+    Iam {
+        cluster: String,
+        region: String,
+    },
+}
+
+/// The addresses in the text of a `resolv.conf`.
+pub fn name_servers(resolv_conf: &str) -> Vec<IpAddr> {
+    let address = |line: &str| line.trim().strip_prefix("nameserver")?.split_whitespace().next()?.parse().ok();
+    resolv_conf.lines().filter_map(address).collect()
+}
