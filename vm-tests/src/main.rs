@@ -1,27 +1,17 @@
 //! `cargo lab`: real guests, booted in QEMU beside a local cloud, in a network namespace of their own.
 
-mod aws;
 mod bench;
-mod contracts;
-mod control_plane;
+mod cloud;
 mod demo;
-mod dns;
-mod eks;
-mod etcd;
-mod guest;
-mod isolate;
-mod kops;
+mod harness;
 mod lab;
-mod process;
-mod router;
 mod runner;
 mod scenarios;
-mod setup;
-mod tls;
+mod tasks;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
-use setup::Cache;
+use harness::setup::Cache;
 use std::path::PathBuf;
 
 /// Runs bootstrap-agent in real guests, with no AWS account.
@@ -70,7 +60,7 @@ enum Command {
     },
     /// The part that runs as root, in namespaces of its own
     #[command(hide = true, subcommand)]
-    Inside(isolate::Task),
+    Inside(tasks::Task),
     /// The part of `shell` that runs in the demo's network namespace
     #[command(hide = true)]
     InGuest { script: String },
@@ -95,12 +85,21 @@ fn run(cli: Cli) -> Result<()> {
         Command::Demo { simulated: true, .. } => demo::simulated(),
         Command::Demo { keep, .. } => demo::real(&cache()?, keep),
         Command::Test(ref selection) => runner::test(&cache()?, selection),
-        Command::Bench(ref selection) => bench::run(&Cache { release: true, ..cache()? }, selection),
+        Command::Bench(ref selection) => bench::run(
+            &Cache {
+                release: true,
+                ..cache()?
+            },
+            selection,
+        ),
         Command::List => runner::list(),
         Command::Shell { ref command } => demo::shell(&cache()?, command),
         Command::Kubectl { ref arguments } => demo::kubectl(&cache()?, arguments),
         Command::InGuest { ref script } => demo::in_guest(script),
-        Command::Contracts { ref instance, ref serial } => contracts::inside_a_guest(instance, serial),
-        Command::Inside(ref task) => isolate::inside(&cache()?, task),
+        Command::Contracts {
+            ref instance,
+            ref serial,
+        } => lab::contracts::inside_a_guest(instance, serial),
+        Command::Inside(ref task) => tasks::inside(&cache()?, task),
     }
 }

@@ -1,9 +1,8 @@
 //! `cargo lab test`.
 
-use crate::isolate;
-use crate::process::{Run, progress};
+use crate::harness::process::{Run, progress};
+use crate::harness::setup::{self, Cache, Debian, isolate};
 use crate::scenarios::{AnySuite, SUITES};
-use crate::setup::{self, Cache, Debian};
 use anyhow::{Context, Result, ensure};
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -27,30 +26,49 @@ pub struct Selection {
 
 pub fn list() -> Result<()> {
     for suite in SUITES {
-        println!("{}{}", suite.name(), if suite.by_default() { "" } else { " (with --all)" });
+        println!(
+            "{}{}",
+            suite.name(),
+            if suite.by_default() { "" } else { " (with --all)" }
+        );
         suite.scenarios().iter().for_each(|name| println!("  {name}"));
     }
     Ok(())
 }
 
 pub fn test(cache: &Cache, selection: &Selection) -> Result<()> {
-    let known = || SUITES.iter().flat_map(|suite| suite.scenarios().into_iter().chain([suite.name()]));
+    let known = || {
+        SUITES
+            .iter()
+            .flat_map(|suite| suite.scenarios().into_iter().chain([suite.name()]))
+    };
     for name in &selection.names {
-        ensure!(known().any(|it| it == name), "there is no scenario `{name}`; `cargo lab list` shows them");
+        ensure!(
+            known().any(|it| it == name),
+            "there is no scenario `{name}`; `cargo lab list` shows them"
+        );
     }
     let _lock = cache.lock()?;
     if selection.names.is_empty() {
         let moto = setup::moto(cache)?;
         progress("Running the tests that need no guest");
-        setup::cargo("test --workspace --locked").env("MOTO_SERVER", moto).show()?;
+        setup::cargo("test --workspace --locked")
+            .env("MOTO_SERVER", moto)
+            .show()?;
         progress("Running the simulation's proofs, optimised");
         for proof in ["seeds", "crashes", "fleet"] {
             setup::cargo("sim").arg(proof).show()?;
         }
     }
-    let is_for_another_platform =
-        |name: &String| ["debian-12", "containerd-2", "kops"].iter().any(|it| name.starts_with(it));
-    setup::prepare(cache, selection.all || selection.names.iter().any(is_for_another_platform))?;
+    let is_for_another_platform = |name: &String| {
+        ["debian-12", "containerd-2", "kops"]
+            .iter()
+            .any(|it| name.starts_with(it))
+    };
+    setup::prepare(
+        cache,
+        selection.all || selection.names.iter().any(is_for_another_platform),
+    )?;
 
     let build = setup::digest(&[&setup::image::stamp(cache, Debian::Trixie), &cache.lab_program])?;
     let record = cache.root.join("passed");
@@ -63,17 +81,28 @@ pub fn test(cache: &Cache, selection: &Selection) -> Result<()> {
             [] => suite.by_default() || selection.all,
             names => names.iter().any(|it| it == name || it == suite.name()),
         };
-        suite.scenarios().into_iter().filter(is_asked).filter(|name| !earlier.lines().any(|it| it == *name)).collect()
+        suite
+            .scenarios()
+            .into_iter()
+            .filter(is_asked)
+            .filter(|name| !earlier.lines().any(|it| it == *name))
+            .collect()
     };
     let mut work: Vec<(&dyn AnySuite, Vec<&str>)> = SUITES.iter().map(|suite| (*suite, chosen(*suite))).collect();
     for (suite, names) in &mut work {
-        if suite.name().starts_with("kops") && !names.is_empty() && !crate::kops::has_samples() {
-            println!("skipped {}: kOps' own test data is not beside the checkout", suite.name());
+        if suite.name().starts_with("kops") && !names.is_empty() && !crate::lab::kops::has_samples() {
+            println!(
+                "skipped {}: kOps' own test data is not beside the checkout",
+                suite.name()
+            );
             names.clear();
         }
     }
     let total: usize = work.iter().map(|(_, names)| names.len()).sum();
-    if work.iter().any(|(suite, names)| !suite.by_default() && !names.is_empty()) {
+    if work
+        .iter()
+        .any(|(suite, names)| !suite.by_default() && !names.is_empty())
+    {
         setup::kubernetes(cache, setup::OLDER_KUBERNETES, &setup::PROGRAMS)?;
     }
     progress(format!("Running {total} guest scenarios"));
@@ -87,11 +116,17 @@ pub fn test(cache: &Cache, selection: &Selection) -> Result<()> {
     };
     let run = |(suite, names): &(&dyn AnySuite, Vec<&str>)| {
         if let Err(error) = run_suite(cache, *suite, names, note_pass) {
-            eprintln!("{}: {error}; its logs are in {}", suite.name(), cache.run_directory(suite.name()).display());
+            eprintln!(
+                "{}: {error}; its logs are in {}",
+                suite.name(),
+                cache.run_directory(suite.name()).display()
+            );
         }
     };
-    let (clusters, singles): (Vec<_>, Vec<_>) =
-        work.iter().filter(|it| !it.1.is_empty()).partition(|it| it.0.is_a_cluster());
+    let (clusters, singles): (Vec<_>, Vec<_>) = work
+        .iter()
+        .filter(|it| !it.1.is_empty())
+        .partition(|it| it.0.is_a_cluster());
     let queue = Mutex::new(singles.into_iter());
     std::thread::scope(|scope| {
         for _ in 0..AT_ONCE {
@@ -106,7 +141,11 @@ pub fn test(cache: &Cache, selection: &Selection) -> Result<()> {
 }
 
 fn run_suite(cache: &Cache, suite: &dyn AnySuite, names: &[&str], note_pass: impl Fn(&str)) -> Result<()> {
-    let mut child = isolate::command(cache, "suite").arg(suite.name()).args(names).stdout(Stdio::piped()).spawn()?;
+    let mut child = isolate::command(cache, "suite")
+        .arg(suite.name())
+        .args(names)
+        .stdout(Stdio::piped())
+        .spawn()?;
     for line in BufReader::new(child.stdout.take().context("no pipe")?).lines() {
         let line = line?;
         println!("{line}");

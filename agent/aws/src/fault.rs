@@ -1,7 +1,7 @@
 //! From the SDK's errors to core's faults.
 
 use crate::lock;
-use agent_ports::Outcome;
+use agent_ports::PortResult;
 use agent_ports::fault::{Fault, Kind, Step, chain};
 use aws_smithy_runtime_api::box_error::BoxError;
 use aws_smithy_runtime_api::client::interceptors::Intercept;
@@ -49,7 +49,10 @@ pub fn translate<E: AwsError>(action: &str, resource: &str, host: &LastHost, err
         let kind = match error {
             _ if cause.contains("credential") || cause.contains("identity") => Kind::NoCredentials,
             SdkError::ConstructionFailure(_) => Kind::Rejected,
-            _ => Kind::Unreachable { host: host.get(), step: Step::of(&cause) },
+            _ => Kind::Unreachable {
+                host: host.get(),
+                step: Step::of(&cause),
+            },
         };
         return Fault::new(kind, action, resource, cause);
     };
@@ -57,16 +60,25 @@ pub fn translate<E: AwsError>(action: &str, resource: &str, host: &LastHost, err
     let mut fault = match error.code() {
         Some(code) => Fault::from_aws(action, resource, status, code, error.message().unwrap_or_default()),
         // A proxy's error page, or a reply that was cut short. Either way the outcome is unknown.
-        None => Fault::new(Kind::Server, action, resource, format!("status {status} from {}: {cause}", host.get())),
+        None => Fault::new(
+            Kind::Server,
+            action,
+            resource,
+            format!("status {status} from {}: {cause}", host.get()),
+        ),
     };
-    let header = ["x-amzn-requestid", "x-amz-request-id"].into_iter().find_map(|name| response.headers().get(name));
+    let header = ["x-amzn-requestid", "x-amz-request-id"]
+        .into_iter()
+        .find_map(|name| response.headers().get(name));
     // EC2 may give it only in the body.
     let body = response.body().bytes().and_then(|bytes| str::from_utf8(bytes).ok());
-    fault.request_id = header.or_else(|| body?.split_once("<RequestID>")?.1.split('<').next()).map(String::from);
+    fault.request_id = header
+        .or_else(|| body?.split_once("<RequestID>")?.1.split('<').next())
+        .map(String::from);
     fault
 }
 
-pub fn outcome_name<T>(outcome: &Outcome<T>) -> &'static str {
+pub fn outcome_name<T>(outcome: &PortResult<T>) -> &'static str {
     match outcome.as_ref().err().map(|fault| &fault.kind) {
         None => "ok",
         Some(Kind::Unreachable { .. }) => "unreachable",

@@ -10,7 +10,7 @@ mod s3;
 mod scaling;
 mod sts;
 
-use agent_ports::Outcome;
+use agent_ports::PortResult;
 use agent_ports::fault::Fault;
 use aws_config::default_provider::credentials::DefaultCredentialsChain;
 use aws_config::environment::EnvironmentVariableRegionProvider;
@@ -55,7 +55,9 @@ impl Reach {
         }
         if self.metadata_by_ipv6 {
             let metadata = imds::Client::builder().endpoint_mode(EndpointMode::IpV6).build();
-            let chain = DefaultCredentialsChain::builder().region(region.clone()).imds_client(metadata);
+            let chain = DefaultCredentialsChain::builder()
+                .region(region.clone())
+                .imds_client(metadata);
             loader = loader.credentials_provider(chain.build().await);
         }
         loader.region(region)
@@ -89,7 +91,10 @@ fn defaults() -> ConfigLoader {
 impl Aws {
     /// Credentials, endpoints and proxies come from the SDK's usual variables, files and metadata service.
     pub fn from_environment(reach: impl Fn() -> Reach + Send + Sync + 'static) -> Self {
-        Self { reach: Box::new(reach), ..Self::new(Box::new(defaults)) }
+        Self {
+            reach: Box::new(reach),
+            ..Self::new(Box::new(defaults))
+        }
     }
 
     /// Sends every call to `endpoint`, with fixed keys. The metadata service is never asked.
@@ -100,19 +105,32 @@ impl Aws {
     pub fn at_in_session(endpoint: &str, access_key: &str, secret_key: &str, token: Option<&str>) -> Self {
         let keys = aws_credential_types::Credentials::new(access_key, secret_key, token.map(Into::into), None, "given");
         let endpoint = endpoint.to_owned();
-        Self::new(Box::new(move || defaults().endpoint_url(&endpoint).credentials_provider(keys.clone())))
+        Self::new(Box::new(move || {
+            defaults().endpoint_url(&endpoint).credentials_provider(keys.clone())
+        }))
     }
 
     fn new(loader: Box<dyn Fn() -> ConfigLoader + Send + Sync>) -> Self {
         let reach = Box::new(Reach::default);
         let (configs, regions, bucket_regions, calls) = Default::default();
-        Self { loader, reach, configs, regions, bucket_regions, calls }
+        Self {
+            loader,
+            reach,
+            configs,
+            regions,
+            bucket_regions,
+            calls,
+        }
     }
 
     /// The region that the user's variables or profile name. The metadata service is not asked.
     pub async fn usual_region() -> Option<String> {
         let providers = RegionProviderChain::first_try(EnvironmentVariableRegionProvider::new());
-        providers.or_else(ProfileFileRegionProvider::new()).region().await.map(|region| region.to_string())
+        providers
+            .or_else(ProfileFileRegionProvider::new())
+            .region()
+            .await
+            .map(|region| region.to_string())
     }
 
     /// How many calls were made, by IAM action and outcome.
@@ -120,35 +138,45 @@ impl Aws {
         lock(&self.calls).clone()
     }
 
-    async fn config(&self, region: &str) -> Outcome<SdkConfig> {
+    async fn config(&self, region: &str) -> PortResult<SdkConfig> {
         let mut configs = self.configs.lock().await;
         if let Some(config) = configs.get(region) {
             return Ok(config.clone());
         }
-        let timeouts = TimeoutConfig::builder().connect_timeout(CALL_DEADLINE / 2).operation_timeout(CALL_DEADLINE);
-        let loader = (self.loader)().retry_config(RetryConfig::disabled()).timeout_config(timeouts.build());
-        let (loader, runtime) =
-            ((self.reach)().adapt(loader, Region::new(region.to_owned())), tokio::runtime::Handle::current());
+        let timeouts = TimeoutConfig::builder()
+            .connect_timeout(CALL_DEADLINE / 2)
+            .operation_timeout(CALL_DEADLINE);
+        let loader = (self.loader)()
+            .retry_config(RetryConfig::disabled())
+            .timeout_config(timeouts.build());
+        let (loader, runtime) = (
+            (self.reach)().adapt(loader, Region::new(region.to_owned())),
+            tokio::runtime::Handle::current(),
+        );
         let config = async { loader.await.load().await };
         // Parsing the system's CA bundle takes long enough, on a starved machine, to time out every other call.
-        let config = tokio::task::spawn_blocking(move || runtime.block_on(config)).await.map_err(not_set_up)?;
+        let config = tokio::task::spawn_blocking(move || runtime.block_on(config))
+            .await
+            .map_err(not_set_up)?;
         Ok(configs.entry(region.into()).or_insert(config).clone())
     }
 
-    async fn credentials(&self, region: &str) -> Outcome<SharedCredentialsProvider> {
+    async fn credentials(&self, region: &str) -> PortResult<SharedCredentialsProvider> {
         self.config(region)
             .await?
             .credentials_provider()
             .ok_or_else(|| not_set_up("there is no provider of credentials"))
     }
 
-    async fn clients(&self, region: &str) -> Outcome<Arc<Clients>> {
+    async fn clients(&self, region: &str) -> PortResult<Arc<Clients>> {
         let mut regions = self.regions.lock().await;
         if let Some(clients) = regions.get(region) {
             return Ok(clients.clone());
         }
         let config = self.config(region).await?;
-        let clients = tokio::task::spawn_blocking(move || Clients::new(&config)).await.map_err(not_set_up)?;
+        let clients = tokio::task::spawn_blocking(move || Clients::new(&config))
+            .await
+            .map_err(not_set_up)?;
         Ok(regions.entry(region.into()).or_insert(clients.into()).clone())
     }
 
@@ -158,9 +186,11 @@ impl Aws {
         service: &Service<C>,
         (action, resource): (&'static str, &str),
         result: Result<T, fault::SdkError<E>>,
-    ) -> Outcome<T> {
+    ) -> PortResult<T> {
         let outcome = result.map_err(|error| fault::translate(action, resource, &service.host, &error));
-        *lock(&self.calls).entry((action, fault::outcome_name(&outcome))).or_default() += 1;
+        *lock(&self.calls)
+            .entry((action, fault::outcome_name(&outcome)))
+            .or_default() += 1;
         outcome
     }
 }
@@ -173,7 +203,11 @@ fn with_store_of_kops(s3: aws_sdk_s3::config::Builder) -> aws_sdk_s3::config::Bu
     };
     let keys = aws_credential_types::Credentials::new(access_key, secret_key, None, None, "kOps");
     let region = Region::new(region.unwrap_or("us-east-1".into()));
-    s3.endpoint_url(endpoint).use_dual_stack(false).force_path_style(true).region(region).credentials_provider(keys)
+    s3.endpoint_url(endpoint)
+        .use_dual_stack(false)
+        .force_path_style(true)
+        .region(region)
+        .credentials_provider(keys)
 }
 
 impl Clients {
@@ -181,16 +215,30 @@ impl Clients {
         let [s3_host, ec2_host, route53_host, scaling_host] = std::array::from_fn(|_| LastHost::default());
         // A custom endpoint seldom has a wildcard name for buckets.
         let custom = config.endpoint_url().is_some() || std::env::var_os("AWS_ENDPOINT_URL_S3").is_some();
-        let s3 = aws_sdk_s3::config::Builder::from(config).force_path_style(custom).interceptor(s3_host.clone());
+        let s3 = aws_sdk_s3::config::Builder::from(config)
+            .force_path_style(custom)
+            .interceptor(s3_host.clone());
         let s3 = with_store_of_kops(s3);
         let ec2 = aws_sdk_ec2::config::Builder::from(config).interceptor(ec2_host.clone());
         let route53 = aws_sdk_route53::config::Builder::from(config).interceptor(route53_host.clone());
         let scaling = aws_sdk_autoscaling::config::Builder::from(config).interceptor(scaling_host.clone());
         Self {
-            s3: Service { client: aws_sdk_s3::Client::from_conf(s3.build()), host: s3_host },
-            ec2: Service { client: aws_sdk_ec2::Client::from_conf(ec2.build()), host: ec2_host },
-            route53: Service { client: aws_sdk_route53::Client::from_conf(route53.build()), host: route53_host },
-            scaling: Service { client: aws_sdk_autoscaling::Client::from_conf(scaling.build()), host: scaling_host },
+            s3: Service {
+                client: aws_sdk_s3::Client::from_conf(s3.build()),
+                host: s3_host,
+            },
+            ec2: Service {
+                client: aws_sdk_ec2::Client::from_conf(ec2.build()),
+                host: ec2_host,
+            },
+            route53: Service {
+                client: aws_sdk_route53::Client::from_conf(route53.build()),
+                host: route53_host,
+            },
+            scaling: Service {
+                client: aws_sdk_autoscaling::Client::from_conf(scaling.build()),
+                host: scaling_host,
+            },
         }
     }
 }

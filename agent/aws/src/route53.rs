@@ -3,7 +3,7 @@
 use crate::Aws;
 use agent_ports::fault::{Fault, Kind};
 use agent_ports::names::{DnsName, ZoneId};
-use agent_ports::{Change, Outcome, RecordSet, Route53, Zone, arn};
+use agent_ports::{PortResult, RecordChange, RecordSet, Route53, Zone, arn};
 use async_trait::async_trait;
 use aws_sdk_route53::error::BuildError;
 use aws_sdk_route53::types::{self, ChangeAction, ChangeBatch, ChangeStatus, ResourceRecord, ResourceRecordSet};
@@ -21,15 +21,24 @@ fn zone_arn(region: &str, zone: &ZoneId) -> String {
 
 #[async_trait]
 impl Route53 for Aws {
-    async fn zones_named(&self, region: &str, name: &DnsName) -> Outcome<Vec<Zone>> {
+    async fn zones_named(&self, region: &str, name: &DnsName) -> PortResult<Vec<Zone>> {
         let route53 = &self.clients(region).await?.route53;
         let (mut zones, mut next) = (Vec::new(), None);
         loop {
-            let request =
-                route53.client.list_hosted_zones_by_name().dns_name(&**name).set_hosted_zone_id(next).max_items(PAGE);
+            let request = route53
+                .client
+                .list_hosted_zones_by_name()
+                .dns_name(&**name)
+                .set_hosted_zone_id(next)
+                .max_items(PAGE);
             let page = self.finish(route53, ("route53:ListHostedZonesByName", "*"), request.send().await)?;
             // The name is where the listing starts, not a filter.
-            zones.extend(page.hosted_zones().iter().filter_map(zone).filter(|zone| zone.name == **name));
+            zones.extend(
+                page.hosted_zones()
+                    .iter()
+                    .filter_map(zone)
+                    .filter(|zone| zone.name == **name),
+            );
             if !page.is_truncated() || page.next_dns_name().map(plain).as_deref() != Some(name) {
                 return Ok(zones);
             }
@@ -37,7 +46,7 @@ impl Route53 for Aws {
         }
     }
 
-    async fn zone(&self, region: &str, id: &ZoneId) -> Outcome<Zone> {
+    async fn zone(&self, region: &str, id: &ZoneId) -> PortResult<Zone> {
         let route53 = &self.clients(region).await?.route53;
         let call @ (action, resource) = ("route53:GetHostedZone", &*zone_arn(region, id));
         let reply = self.finish(route53, call, route53.client.get_hosted_zone().id(&**id).send().await)?;
@@ -49,14 +58,22 @@ impl Route53 for Aws {
                 .flat_map(|set| set.name_servers())
                 .map(|name| plain(name))
                 .collect(),
-            vpcs: reply.vpcs().iter().filter_map(|vpc| vpc.vpc_id().map(String::from)).collect(),
+            vpcs: reply
+                .vpcs()
+                .iter()
+                .filter_map(|vpc| vpc.vpc_id().map(String::from))
+                .collect(),
             ..reply.hosted_zone().and_then(zone).ok_or_else(empty)?
         })
     }
 
-    async fn records(&self, region: &str, zone: &ZoneId, name: &DnsName) -> Outcome<Vec<RecordSet>> {
+    async fn records(&self, region: &str, zone: &ZoneId, name: &DnsName) -> PortResult<Vec<RecordSet>> {
         let route53 = &self.clients(region).await?.route53;
-        let first = route53.client.list_resource_record_sets().hosted_zone_id(&**zone).start_record_name(&**name);
+        let first = route53
+            .client
+            .list_resource_record_sets()
+            .hosted_zone_id(&**zone)
+            .start_record_name(&**name);
         let (mut sets, mut request) = (Vec::new(), first.clone().max_items(PAGE));
         loop {
             let page = self.finish(
@@ -64,7 +81,12 @@ impl Route53 for Aws {
                 ("route53:ListResourceRecordSets", &zone_arn(region, zone)),
                 request.send().await,
             )?;
-            sets.extend(page.resource_record_sets().iter().map(record_set).filter(|set| set.name == **name));
+            sets.extend(
+                page.resource_record_sets()
+                    .iter()
+                    .map(record_set)
+                    .filter(|set| set.name == **name),
+            );
             if !page.is_truncated() || page.next_record_name().map(plain).as_deref() != Some(name) {
                 return Ok(sets);
             }
@@ -75,22 +97,33 @@ impl Route53 for Aws {
         }
     }
 
-    async fn change(&self, region: &str, zone: &ZoneId, changes: &[Change]) -> Outcome<String> {
+    async fn change(&self, region: &str, zone: &ZoneId, changes: &[RecordChange]) -> PortResult<String> {
         let route53 = &self.clients(region).await?.route53;
         let call @ (action, resource) = ("route53:ChangeResourceRecordSets", &*zone_arn(region, zone));
         let batch = batch(changes).map_err(|error| Fault::new(Kind::Rejected, action, resource, error))?;
-        let result =
-            route53.client.change_resource_record_sets().hosted_zone_id(&**zone).change_batch(batch).send().await;
+        let result = route53
+            .client
+            .change_resource_record_sets()
+            .hosted_zone_id(&**zone)
+            .change_batch(batch)
+            .send()
+            .await;
         let id = self.finish(route53, call, result)?.change_info.map(|change| change.id);
         let id = id.ok_or_else(|| Fault::new(Kind::Server, action, resource, "the reply has no change id"))?;
         Ok(id.trim_start_matches("/change/").into())
     }
 
-    async fn is_in_sync(&self, region: &str, change: &str) -> Outcome<bool> {
+    async fn is_in_sync(&self, region: &str, change: &str) -> PortResult<bool> {
         let route53 = &self.clients(region).await?.route53;
         let result = route53.client.get_change().id(change).send().await;
-        let reply = self.finish(route53, ("route53:GetChange", &arn::route53(region, "change/*")), result)?;
-        Ok(reply.change_info().is_some_and(|change| *change.status() == ChangeStatus::Insync))
+        let reply = self.finish(
+            route53,
+            ("route53:GetChange", &arn::route53(region, "change/*")),
+            result,
+        )?;
+        Ok(reply
+            .change_info()
+            .is_some_and(|change| *change.status() == ChangeStatus::Insync))
     }
 }
 
@@ -106,31 +139,53 @@ fn zone(zone: &types::HostedZone) -> Option<Zone> {
 }
 
 fn record_set(set: &ResourceRecordSet) -> RecordSet {
-    let alias = set.alias_target().map(|target| format!("an alias of {}", target.dns_name()));
+    let alias = set
+        .alias_target()
+        .map(|target| format!("an alias of {}", target.dns_name()));
     let is_multivalue = set.multi_value_answer() == Some(true) && set.health_check_id().is_none();
     RecordSet {
         name: plain(set.name()),
         kind: set.r#type().as_str().into(),
         ttl: set.ttl().and_then(|ttl| ttl.try_into().ok()).unwrap_or_default(),
-        values: set.resource_records().iter().map(|record| record.value().into()).collect(),
+        values: set
+            .resource_records()
+            .iter()
+            .map(|record| record.value().into())
+            .collect(),
         multivalue: set.set_identifier().filter(|_| is_multivalue).map(String::from),
-        routing: alias.or(set.set_identifier().filter(|_| !is_multivalue).map(|id| format!("the routed set {id}"))),
+        routing: alias.or(set
+            .set_identifier()
+            .filter(|_| !is_multivalue)
+            .map(|id| format!("the routed set {id}"))),
     }
 }
 
-fn batch(changes: &[Change]) -> Result<ChangeBatch, BuildError> {
+fn batch(changes: &[RecordChange]) -> Result<ChangeBatch, BuildError> {
     let mut batch = ChangeBatch::builder().comment("bootstrap-agent");
     for change in changes {
         let (action, set) = match change {
-            Change::Create(set) => (ChangeAction::Create, set),
-            Change::Delete(set) => (ChangeAction::Delete, set),
+            RecordChange::Create(set) => (ChangeAction::Create, set),
+            RecordChange::Delete(set) => (ChangeAction::Delete, set),
         };
-        let values = set.values.iter().map(|value| ResourceRecord::builder().value(value).build());
+        let values = set
+            .values
+            .iter()
+            .map(|value| ResourceRecord::builder().value(value).build());
         let routed = ResourceRecordSet::builder().set_multi_value_answer(set.multivalue.as_ref().map(|_| true));
         let routed = routed.set_set_identifier(set.multivalue.clone());
-        let set = routed.name(&set.name).r#type(set.kind.as_str().into()).ttl(set.ttl.into());
-        let set = set.set_resource_records(Some(values.collect::<Result<_, _>>()?)).build()?;
-        batch = batch.changes(types::Change::builder().action(action).resource_record_set(set).build()?);
+        let set = routed
+            .name(&set.name)
+            .r#type(set.kind.as_str().into())
+            .ttl(set.ttl.into());
+        let set = set
+            .set_resource_records(Some(values.collect::<Result<_, _>>()?))
+            .build()?;
+        batch = batch.changes(
+            types::Change::builder()
+                .action(action)
+                .resource_record_set(set)
+                .build()?,
+        );
     }
     batch.build()
 }

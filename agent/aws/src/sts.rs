@@ -2,7 +2,7 @@
 
 use crate::Aws;
 use agent_ports::fault::{Fault, Kind, chain};
-use agent_ports::{CALLER_IDENTITY, Outcome, Secret, Sts, sts_host};
+use agent_ports::{CALLER_IDENTITY, PortResult, Secret, Sts, sts_host};
 use async_trait::async_trait;
 use aws_credential_types::provider::ProvideCredentials;
 use aws_sigv4::http_request::{
@@ -25,20 +25,30 @@ impl Aws {
         request: SignableRequest<'_>,
         settings: SigningSettings,
         now: SystemTime,
-    ) -> Outcome<SigningInstructions> {
+    ) -> PortResult<SigningInstructions> {
         let none = |why: String| Fault::new(Kind::NoCredentials, ACTION, "*", why);
         let provider = self.credentials(region).await?;
         let credentials = tokio::time::timeout(crate::CALL_DEADLINE, provider.provide_credentials()).await;
-        let identity = credentials.map_err(|late| none(late.to_string()))?.map_err(|error| none(chain(&error)))?.into();
-        let parameters =
-            SigningParams::builder().identity(&identity).region(region).name("sts").time(now).settings(settings);
-        Ok(sign(request, &parameters.build().map_err(failed)?.into()).map_err(failed)?.into_parts().0)
+        let identity = credentials
+            .map_err(|late| none(late.to_string()))?
+            .map_err(|error| none(chain(&error)))?
+            .into();
+        let parameters = SigningParams::builder()
+            .identity(&identity)
+            .region(region)
+            .name("sts")
+            .time(now)
+            .settings(settings);
+        Ok(sign(request, &parameters.build().map_err(failed)?.into())
+            .map_err(failed)?
+            .into_parts()
+            .0)
     }
 }
 
 #[async_trait]
 impl Sts for Aws {
-    async fn signed_url(&self, region: &str, header: (&str, &str), now: SystemTime) -> Outcome<Secret> {
+    async fn signed_url(&self, region: &str, header: (&str, &str), now: SystemTime) -> PortResult<Secret> {
         let mut url = url::Url::parse(&format!("https://{}/?{CALLER_IDENTITY}", sts_host(region))).map_err(failed)?;
         let mut settings = SigningSettings::default();
         // The receiver goes by the date alone, and wants this to be there.
@@ -56,7 +66,7 @@ impl Sts for Aws {
         region: &str,
         header: (&str, &str),
         now: SystemTime,
-    ) -> Outcome<Vec<(String, Secret)>> {
+    ) -> PortResult<Vec<(String, Secret)>> {
         // kops-controller 1.28 and 1.29 compare the length with that of the body, before they call STS.
         let length = CALLER_IDENTITY.len().to_string();
         let headers = [
@@ -64,9 +74,16 @@ impl Sts for Aws {
             ("content-type", "application/x-www-form-urlencoded; charset=utf-8"),
             header,
         ];
-        let (url, body) = (format!("https://{}/", sts_host(region)), SignableBody::Bytes(CALLER_IDENTITY.as_bytes()));
+        let (url, body) = (
+            format!("https://{}/", sts_host(region)),
+            SignableBody::Bytes(CALLER_IDENTITY.as_bytes()),
+        );
         let request = SignableRequest::new("POST", url, headers.into_iter(), body).map_err(failed)?;
         let added = self.sign(region, request, SigningSettings::default(), now).await?;
-        Ok(headers.into_iter().chain(added.headers()).map(|(name, value)| (name.into(), Secret::new(value))).collect())
+        Ok(headers
+            .into_iter()
+            .chain(added.headers())
+            .map(|(name, value)| (name.into(), Secret::new(value)))
+            .collect())
     }
 }

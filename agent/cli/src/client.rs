@@ -26,9 +26,14 @@ pub fn saved_status_path(socket: &Path) -> PathBuf {
 }
 
 async fn send(socket: &Path, method: Method, route: &str, seconds: u64) -> anyhow::Result<Response> {
-    let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).unix_socket(socket);
-    let request =
-        client.timeout(Duration::from_secs(seconds)).build()?.request(method, format!("http://localhost/v1/{route}"));
+    let client = reqwest::Client::builder()
+        .no_proxy()
+        .tls_certs_only([])
+        .unix_socket(socket);
+    let request = client
+        .timeout(Duration::from_secs(seconds))
+        .build()?
+        .request(method, format!("http://localhost/v1/{route}"));
     let reply = request.send().await.map_err(|error| match error.is_timeout() {
         true => Slow.into(),
         false => anyhow!("{}", anyhow::Error::from(error).root_cause()),
@@ -37,7 +42,11 @@ async fn send(socket: &Path, method: Method, route: &str, seconds: u64) -> anyho
 }
 
 pub async fn status(socket: &Path) -> anyhow::Result<Status> {
-    Ok(send(socket, Method::GET, "status", 5).await?.error_for_status()?.json().await?)
+    Ok(send(socket, Method::GET, "status", 5)
+        .await?
+        .error_for_status()?
+        .json()
+        .await?)
 }
 
 pub async fn change(socket: &Path, route: &str) -> anyhow::Result<Value> {
@@ -47,7 +56,9 @@ pub async fn change(socket: &Path, route: &str) -> anyhow::Result<Value> {
         (404, _) => Err(anyhow!("the running daemon is older than this command; restart it")),
         (_, body) => Err(anyhow!(
             "{}",
-            serde_json::from_str::<Value>(&body).unwrap_or_default()["error"].as_str().unwrap_or(&body)
+            serde_json::from_str::<Value>(&body).unwrap_or_default()["error"]
+                .as_str()
+                .unwrap_or(&body)
         )),
     }
 }

@@ -63,14 +63,21 @@ pub fn failure(options: &Options, error: &anyhow::Error) -> Exit {
     if options.json {
         println!("{}", serde_json::json!({ "error": message }));
     }
-    if error.is::<crate::client::NoDaemon>() { Exit::NoDaemon } else { Exit::Problems }
+    if error.is::<crate::client::NoDaemon>() {
+        Exit::NoDaemon
+    } else {
+        Exit::Problems
+    }
 }
 
 pub fn problems(errors: &[Problem], warnings: &[Problem]) {
     for (style, word, problems) in [(BAD, "error", errors), (CAUTION, "warning", warnings)] {
         for problem in problems {
             eprintln!("{style}{word}{style:#}: {}", problem.located());
-            problem.suggestion.iter().for_each(|suggestion| eprintln!("  help: {suggestion}"));
+            problem
+                .suggestion
+                .iter()
+                .for_each(|suggestion| eprintln!("  help: {suggestion}"));
         }
     }
 }
@@ -85,6 +92,10 @@ pub fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
     };
     let mut bytes = Vec::new();
     source.take(LARGEST + 1).read_to_end(&mut bytes).with_context(cannot)?;
-    anyhow::ensure!(bytes.len() as u64 <= LARGEST, "{} is larger than the limit of 4 MiB", path.display());
+    anyhow::ensure!(
+        bytes.len() as u64 <= LARGEST,
+        "{} is larger than the limit of 4 MiB",
+        path.display()
+    );
     Ok(bytes)
 }

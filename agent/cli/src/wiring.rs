@@ -12,7 +12,10 @@ pub fn ports() -> anyhow::Result<(Ports, Arc<Aws>)> {
     drop(signal(SignalKind::child())?);
     let metadata = Arc::new(Imds::from_environment()?);
     let asked = metadata.clone();
-    let reach = move || Reach { metadata_by_ipv6: asked.answers_by_ipv6(), is_ipv6_only: is_ipv6_only() };
+    let reach = move || Reach {
+        metadata_by_ipv6: asked.answers_by_ipv6(),
+        is_ipv6_only: is_ipv6_only(),
+    };
     let aws = Arc::new(Aws::from_environment(reach));
     let ports = Ports {
         metadata,

@@ -28,10 +28,16 @@ pub enum Stored {
 }
 
 pub async fn read(ports: &Ports, store: &Store, admin: &ApiAccess, life: Duration) -> Result<Stored, Finding> {
-    let Some(object) = store.object(ports, JOIN_TOKEN).await? else { return Ok(Stored::Stale(None)) };
+    let Some(object) = store.object(ports, JOIN_TOKEN).await? else {
+        return Ok(Stored::Stale(None));
+    };
     let token = pki::parse_token(&object.bytes).unwrap_or(Secret::new(""));
-    let Some((id, secret)) = token.expose().split_once('.') else { return Ok(Stored::Stale(Some(object.version))) };
-    let known = kube::get(ports, admin, &format!("{SECRETS}/bootstrap-token-{id}")).await?.unwrap_or_default();
+    let Some((id, secret)) = token.expose().split_once('.') else {
+        return Ok(Stored::Stale(Some(object.version)));
+    };
+    let known = kube::get(ports, admin, &format!("{SECRETS}/bootstrap-token-{id}"))
+        .await?
+        .unwrap_or_default();
     let field = |name: &str| String::from_utf8(BASE64_STANDARD.decode(text(&known["data"][name])).ok()?).ok();
     let expires = field("expiration").and_then(|time| humantime::parse_rfc3339(&time).ok());
     Ok(match expires.filter(|expires| *expires > ports.host.now() + life / 2) {
@@ -49,8 +55,13 @@ pub async fn replace(
     old: Option<&str>,
 ) -> Result<(), Finding> {
     const LETTERS: &[u8; 32] = b"abcdefghijklmnopqrstuvwxyz234567";
-    let letters: String =
-        ports.host.random().await?.iter().map(|byte| char::from(LETTERS[usize::from(byte % 32)])).collect();
+    let letters: String = ports
+        .host
+        .random()
+        .await?
+        .iter()
+        .map(|byte| char::from(LETTERS[usize::from(byte % 32)]))
+        .collect();
     let (id, secret) = (&letters[..6], &letters[6..22]);
     let object = json!({
         "metadata": { "name": format!("bootstrap-token-{id}") },
@@ -66,8 +77,14 @@ pub async fn replace(
         },
     });
     if !kube::change(ports, admin, SECRETS, Request::Post(&object)).await? {
-        return Err(Finding::new(Code::ApiUnreachable, "the API server does not take a new token"));
+        return Err(Finding::new(
+            Code::ApiUnreachable,
+            "the API server does not take a new token",
+        ));
     }
     let condition = old.map_or(Condition::Absent, Condition::Unchanged);
-    store.put_if(ports, JOIN_TOKEN, format!("{id}.{secret}\n").as_bytes(), condition).await.map(drop)
+    store
+        .put_if(ports, JOIN_TOKEN, format!("{id}.{secret}\n").as_bytes(), condition)
+        .await
+        .map(drop)
 }

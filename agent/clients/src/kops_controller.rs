@@ -14,16 +14,31 @@ use url::Url;
 
 /// The server looks headers up by Go's spelling of their names.
 fn capitalised(header: &str) -> String {
-    let word = |word: &str| word.chars().take(1).flat_map(char::to_uppercase).chain(word.chars().skip(1)).collect();
+    let word = |word: &str| {
+        word.chars()
+            .take(1)
+            .flat_map(char::to_uppercase)
+            .chain(word.chars().skip(1))
+            .collect()
+    };
     header.split('-').map(word).collect::<Vec<String>>().join("-")
 }
 
 /// It is good for this one request, whose hash is among the signed headers.
 async fn authorization(ports: &Ports, region: &str, body: &[u8]) -> Result<Secret, Finding> {
     let hash = BASE64_STANDARD_NO_PAD.encode(Sha256::digest(body));
-    let headers = ports.sts.signed_headers(region, ("x-kops-request-sha", &hash), ports.host.now()).await?;
-    let lists: BTreeMap<_, _> = headers.iter().map(|(name, value)| (capitalised(name), [value.expose()])).collect();
-    Ok(Secret::new(format!("x-aws-sts {}", BASE64_STANDARD.encode(serde_json::json!(lists).to_string()))))
+    let headers = ports
+        .sts
+        .signed_headers(region, ("x-kops-request-sha", &hash), ports.host.now())
+        .await?;
+    let lists: BTreeMap<_, _> = headers
+        .iter()
+        .map(|(name, value)| (capitalised(name), [value.expose()]))
+        .collect();
+    Ok(Secret::new(format!(
+        "x-aws-sts {}",
+        BASE64_STANDARD.encode(serde_json::json!(lists).to_string())
+    )))
 }
 
 fn failure(server: &str, how: impl std::fmt::Display) -> Finding {
@@ -50,7 +65,9 @@ fn answer(server: &str, reply: &Reply) -> Result<Value, Finding> {
             "Read its log: kubectl -n kube-system logs ds/kops-controller. During a CA rotation, update the control plane first.",
         ),
     };
-    Err(finding.with("server", server).with("answer", String::from_utf8_lossy(&reply.body)))
+    Err(finding
+        .with("server", server)
+        .with("answer", String::from_utf8_lossy(&reply.body)))
 }
 
 /// The servers are tried in turn. Of their failures, an answer says more than silence.
@@ -92,6 +109,15 @@ async fn post(
     }
     let name = controller.certified_name.as_deref().unwrap_or(host);
     let url = &format!("https://{name}:{}/bootstrap", url.port().unwrap_or(443));
-    let recipient = Recipient { url, addresses: &addresses, ca: &controller.ca, authorization };
-    ports.network.post(&recipient, body).await.map_err(|fault| unreachable(server, &fault))
+    let recipient = Recipient {
+        url,
+        addresses: &addresses,
+        ca: &controller.ca,
+        authorization,
+    };
+    ports
+        .network
+        .post(&recipient, body)
+        .await
+        .map_err(|fault| unreachable(server, &fault))
 }

@@ -31,8 +31,15 @@ async fn send(ports: &Ports, access: &ApiAccess, path: &str, request: Request<'_
         Credential::Iam { cluster, region } => Some(eks_token::token(ports, region, cluster).await?),
         _ => None,
     };
-    let signed = signed.map(|token| ApiAccess { credential: Credential::Token(token), ..access.clone() });
-    let reply = match ports.network.api(signed.as_ref().unwrap_or(access), path, request).await {
+    let signed = signed.map(|token| ApiAccess {
+        credential: Credential::Token(token),
+        ..access.clone()
+    });
+    let reply = match ports
+        .network
+        .api(signed.as_ref().unwrap_or(access), path, request)
+        .await
+    {
         Ok(reply) => reply,
         Err(fault) => return Err(why_unreachable(ports, access, &fault).await),
     };
@@ -48,33 +55,44 @@ async fn send(ports: &Ports, access: &ApiAccess, path: &str, request: Request<'_
                 "Make the token with `kubeadm token create`, or bind its group to the role system:node-bootstrapper.",
             )
         }
-        (401 | 403, Credential::Certificate(_)) => {
-            Finding::new(Code::CredentialRejected, "the API server rejects this node's certificate")
-        }
+        (401 | 403, Credential::Certificate(_)) => Finding::new(
+            Code::CredentialRejected,
+            "the API server rejects this node's certificate",
+        ),
         (status @ (401 | 403), Credential::Iam { cluster, .. }) => role_unmapped(cluster, status == 403, path),
         (status, _) => out_of_service(endpoint, format!("{endpoint} answers with status {status}")),
     };
-    Err(finding.with("endpoint", endpoint).with_some("answer", body.as_ref().and_then(|body| body["message"].as_str())))
+    Err(finding
+        .with("endpoint", endpoint)
+        .with_some("answer", body.as_ref().and_then(|body| body["message"].as_str())))
 }
 
 /// An access entry's type decides the name under which the cluster knows a node, and cannot be changed.
 fn role_unmapped(cluster: &str, has_entry: bool, path: &str) -> Finding {
-    let is_named_by_id = path.strip_prefix("/api/v1/nodes/").is_some_and(|name| name.parse::<InstanceId>().is_ok());
+    let is_named_by_id = path
+        .strip_prefix("/api/v1/nodes/")
+        .is_some_and(|name| name.parse::<InstanceId>().is_ok());
     let kind = if is_named_by_id { "EC2" } else { "EC2_LINUX" };
     let create = format!("aws eks create-access-entry --cluster-name {cluster} --principal-arn ROLE_ARN --type {kind}");
     if has_entry {
-        let naming = if is_named_by_id { "its instance id" } else { "its private DNS name" };
+        let naming = if is_named_by_id {
+            "its instance id"
+        } else {
+            "its private DNS name"
+        };
         let summary = format!("the cluster {cluster} knows this instance's role, but not as this Node");
         return Finding::new(Code::EksRoleUnmapped, summary).fixed_by(format!(
             "A Node that is named by {naming} needs an access entry of type {kind}. Delete the role's entry, and run `{create}`."
         ));
     }
-    Finding::new(Code::EksRoleUnmapped, format!("the cluster {cluster} does not know this instance's role")).fixed_by(
-        format!(
-            "Run `{create}`, or map the role in aws-auth. Nodes that are named by their instance id need the type EC2. \
-             Check too that the cluster's name is exact."
-        ),
+    Finding::new(
+        Code::EksRoleUnmapped,
+        format!("the cluster {cluster} does not know this instance's role"),
     )
+    .fixed_by(format!(
+        "Run `{create}`, or map the role in aws-auth. Nodes that are named by their instance id need the type EC2. \
+             Check too that the cluster's name is exact."
+    ))
 }
 
 pub async fn node(ports: &Ports, access: &ApiAccess, name: &str) -> Result<Option<Value>, Finding> {
@@ -98,27 +116,46 @@ pub struct Listed {
 }
 
 pub fn pod_cidrs(node: &Value) -> Vec<IpNet> {
-    items(&node["spec"]["podCIDRs"]).filter_map(|cidr| text(cidr).parse().ok()).collect()
+    items(&node["spec"]["podCIDRs"])
+        .filter_map(|cidr| text(cidr).parse().ok())
+        .collect()
 }
 
 pub fn ready_condition(node: &Value) -> &Value {
-    items(&node["status"]["conditions"]).find(|condition| condition["type"] == "Ready").unwrap_or(&Value::Null)
+    items(&node["status"]["conditions"])
+        .find(|condition| condition["type"] == "Ready")
+        .unwrap_or(&Value::Null)
 }
 
 /// In small pages, since a Node is some 10 KB.
 pub async fn nodes(ports: &Ports, access: &ApiAccess, region: &str) -> Result<Vec<Listed>, Finding> {
     let listed = |node: &Value| {
-        let place = text(&node["spec"]["providerID"]).strip_prefix("aws:///").and_then(|it| it.split_once('/'));
+        let place = text(&node["spec"]["providerID"])
+            .strip_prefix("aws:///")
+            .and_then(|it| it.split_once('/'));
         let [name, uid, created] = ["name", "uid", "creationTimestamp"].map(|key| text(&node["metadata"][key]).into());
-        let instance = place.filter(|(zone, _)| zone.starts_with(region)).and_then(|(_, id)| id.parse().ok());
+        let instance = place
+            .filter(|(zone, _)| zone.starts_with(region))
+            .and_then(|(_, id)| id.parse().ok());
         let is_ready = ready_condition(node)["status"] == "True";
         let is_control_plane = node["metadata"]["labels"].get(ROLE_LABEL).is_some();
         let kubelet = kubelet_version(node);
-        Listed { name, uid, created, instance, pod_cidrs: pod_cidrs(node), is_ready, is_control_plane, kubelet }
+        Listed {
+            name,
+            uid,
+            created,
+            instance,
+            pod_cidrs: pod_cidrs(node),
+            is_ready,
+            is_control_plane,
+            kubelet,
+        }
     };
     let (mut nodes, mut from) = (Vec::new(), String::new());
     loop {
-        let page = get(ports, access, &format!("/api/v1/nodes?limit=50&continue={from}")).await?.unwrap_or_default();
+        let page = get(ports, access, &format!("/api/v1/nodes?limit=50&continue={from}"))
+            .await?
+            .unwrap_or_default();
         nodes.extend(items(&page["items"]).map(listed));
         from = url::form_urlencoded::byte_serialize(text(&page["metadata"]["continue"]).as_bytes()).collect();
         if from.is_empty() {
@@ -155,7 +192,9 @@ impl NodeList {
 }
 
 pub async fn version(ports: &Ports, access: &ApiAccess) -> Result<Option<Version>, Finding> {
-    Ok(get(ports, access, "/version").await?.and_then(|version| version["gitVersion"].as_str()?.parse().ok()))
+    Ok(get(ports, access, "/version")
+        .await?
+        .and_then(|version| version["gitVersion"].as_str()?.parse().ok()))
 }
 
 pub fn kubelet_version(node: &Value) -> Option<Version> {
@@ -164,7 +203,13 @@ pub fn kubelet_version(node: &Value) -> Option<Version> {
 
 /// A bootstrapper may list certificate requests, so this shows whether a join token works.
 pub async fn try_token(ports: &Ports, access: &ApiAccess) -> Result<(), Finding> {
-    get(ports, access, "/apis/certificates.k8s.io/v1/certificatesigningrequests?limit=1").await.map(drop)
+    get(
+        ports,
+        access,
+        "/apis/certificates.k8s.io/v1/certificatesigningrequests?limit=1",
+    )
+    .await
+    .map(drop)
 }
 
 pub fn skew(kubelet: Version, server: Version) -> Option<Finding> {
@@ -173,14 +218,22 @@ pub fn skew(kubelet: Version, server: Version) -> Option<Finding> {
         Some(4..) => "more than three minor versions older than",
         Some(_) => return None,
     };
-    let finding = Finding::new(Code::VersionSkew, format!("kubelet {kubelet} is {how} the API server, {server}"));
+    let finding = Finding::new(
+        Code::VersionSkew,
+        format!("kubelet {kubelet} is {how} the API server, {server}"),
+    );
     Some(finding.with("kubelet", kubelet).with("API server", server))
 }
 
 /// kOps creates its records with these, until dns-controller knows better.
 pub fn placeholder(host: &str, addresses: &[IpAddr]) -> Option<Finding> {
-    let address = addresses.iter().find(|it| ["203.0.113.123", "fd00:dead:add::"].contains(&&*it.to_string()))?;
-    Some(Finding::new(Code::PlaceholderAddress, format!("{host} still has kOps' placeholder address, {address}")))
+    let address = addresses
+        .iter()
+        .find(|it| ["203.0.113.123", "fd00:dead:add::"].contains(&&*it.to_string()))?;
+    Some(Finding::new(
+        Code::PlaceholderAddress,
+        format!("{host} still has kOps' placeholder address, {address}"),
+    ))
 }
 
 /// The addresses that the name leads to often say more than the error does.
@@ -223,7 +276,10 @@ async fn why_unreachable(ports: &Ports, access: &ApiAccess, fault: &Fault) -> Fi
 pub fn out_of_service(endpoint: &str, summary: String) -> Finding {
     let is_loopback = |host: &str| host == "localhost" || host.parse::<IpAddr>().is_ok_and(|it| it.is_loopback());
     let finding = Finding::new(Code::ApiUnreachable, summary);
-    if !endpoint.parse::<ApiEndpoint>().is_ok_and(|it| is_loopback(it.host_and_port().0)) {
+    if !endpoint
+        .parse::<ApiEndpoint>()
+        .is_ok_and(|it| is_loopback(it.host_and_port().0))
+    {
         return finding;
     }
     finding.fixed_by("The endpoint is on this node: read the log of its API server, or of the proxy that leads to one.")
@@ -234,9 +290,10 @@ pub fn unreachable(endpoint: &str, fault: &Fault) -> Finding {
         Kind::Unreachable { host, step: Step::Dns } => {
             Finding::new(Code::ApiNameUnresolved, format!("{host} does not resolve"))
         }
-        Kind::Unreachable { step: Step::Tls, .. } if fault.message.contains("certificate") => {
-            Finding::new(Code::ApiUntrusted, format!("the certificate of {endpoint} cannot be trusted"))
-        }
+        Kind::Unreachable { step: Step::Tls, .. } if fault.message.contains("certificate") => Finding::new(
+            Code::ApiUntrusted,
+            format!("the certificate of {endpoint} cannot be trusted"),
+        ),
         Kind::Unreachable { step, .. } => {
             out_of_service(endpoint, format!("cannot reach {endpoint}: the {step} fails"))
         }
@@ -251,9 +308,21 @@ mod tests {
 
     #[test]
     fn security_groups_are_blamed_only_for_an_endpoint_elsewhere() {
-        let kind = Kind::Unreachable { host: String::new(), step: Step::Tcp };
-        let fix = |endpoint| unreachable(endpoint, &Fault::new(kind.clone(), "GET", "", "refused")).fix().to_owned();
-        for own in ["https://127.0.0.1", "https://127.0.0.1:6443", "https://[::1]:6443", "https://localhost:6443"] {
+        let kind = Kind::Unreachable {
+            host: String::new(),
+            step: Step::Tcp,
+        };
+        let fix = |endpoint| {
+            unreachable(endpoint, &Fault::new(kind.clone(), "GET", "", "refused"))
+                .fix()
+                .to_owned()
+        };
+        for own in [
+            "https://127.0.0.1",
+            "https://127.0.0.1:6443",
+            "https://[::1]:6443",
+            "https://localhost:6443",
+        ] {
             assert!(fix(own).contains("on this node"), "{own}");
         }
         for other in ["https://172.20.0.1:6443", "https://api.internal.demo.example.com"] {

@@ -4,7 +4,10 @@ use agent_model::finding::{Code, Finding};
 use agent_ports::fault::Fault;
 
 pub fn unreachable(fault: Fault) -> Finding {
-    Finding::new(Code::MetadataUnreachable, "the instance metadata service does not answer")
-        .with("address", &fault.target)
-        .with_fault(&fault)
+    Finding::new(
+        Code::MetadataUnreachable,
+        "the instance metadata service does not answer",
+    )
+    .with("address", &fault.target)
+    .with_fault(&fault)
 }

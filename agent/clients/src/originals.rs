@@ -3,7 +3,7 @@
 use crate::state;
 use agent_model::finding::Finding;
 use agent_ports::names::InstanceId;
-use agent_ports::{Content, Outcome, Ports, paths};
+use agent_ports::{Content, PortResult, Ports, paths};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -14,7 +14,7 @@ fn copy_of(path: &str) -> String {
 }
 
 /// Only the first call for a path does anything.
-pub async fn save(ports: &Ports, path: &str) -> Outcome<()> {
+pub async fn save(ports: &Ports, path: &str) -> PortResult<()> {
     let (copy, absent) = (copy_of(path), copy_of(path) + ABSENT);
     if ports.files.read(&copy).await?.is_some() || ports.files.read(&absent).await?.is_some() {
         return Ok(());
@@ -26,15 +26,23 @@ pub async fn save(ports: &Ports, path: &str) -> Outcome<()> {
 }
 
 /// Each path that the agent has written, and whether a file was there before.
-pub async fn list(ports: &Ports) -> Outcome<BTreeMap<String, bool>> {
+pub async fn list(ports: &Ports) -> PortResult<BTreeMap<String, bool>> {
     let (root, copies) = (copy_of(""), ports.files.walk(&copy_of("")).await?);
     // A crash can leave the half-made copy of a file that was never replaced.
-    let paths = copies.iter().filter_map(|copy| copy.strip_prefix(&root)).filter(|path| !path.ends_with(".agent-new"));
-    Ok(paths.map(|path| path.strip_suffix(ABSENT).map_or((path.into(), true), |path| (path.into(), false))).collect())
+    let paths = copies
+        .iter()
+        .filter_map(|copy| copy.strip_prefix(&root))
+        .filter(|path| !path.ends_with(".agent-new"));
+    Ok(paths
+        .map(|path| {
+            path.strip_suffix(ABSENT)
+                .map_or((path.into(), true), |path| (path.into(), false))
+        })
+        .collect())
 }
 
 /// The copy goes last, so that this can be repeated after a crash.
-pub async fn put_back(ports: &Ports, path: &str) -> Outcome<()> {
+pub async fn put_back(ports: &Ports, path: &str) -> PortResult<()> {
     let (copy, absent) = (copy_of(path), copy_of(path) + ABSENT);
     if let Some(content) = ports.files.read(&copy).await? {
         ports.files.write(path, &content).await?;

@@ -4,7 +4,7 @@
 
 use agent_model::finding::{Code, Finding};
 use agent_ports::names::InstanceId;
-use agent_ports::{Content, Outcome, Ports, paths};
+use agent_ports::{Content, PortResult, Ports, paths};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 const FORMAT: u32 = 1;
@@ -36,7 +36,9 @@ fn unreadable<R: Record>(why: impl std::fmt::Display) -> Finding {
 }
 
 pub async fn load<R: Record>(ports: &Ports, instance: &InstanceId) -> Result<Option<R>, Finding> {
-    let Some(file) = ports.files.read(&path::<R>()).await? else { return Ok(None) };
+    let Some(file) = ports.files.read(&path::<R>()).await? else {
+        return Ok(None);
+    };
     let envelope: Envelope = serde_json::from_slice(&file.bytes).map_err(unreadable::<R>)?;
     if envelope.instance_id != *instance {
         return Ok(None);
@@ -45,22 +47,30 @@ pub async fn load<R: Record>(ports: &Ports, instance: &InstanceId) -> Result<Opt
         let why = format!("it has format {}, and this agent reads {FORMAT}", envelope.format);
         return Err(unreadable::<R>(why).fixed_by("Install the newer agent that wrote it."));
     }
-    serde_json::from_value(envelope.record).map(Some).map_err(unreadable::<R>)
+    serde_json::from_value(envelope.record)
+        .map(Some)
+        .map_err(unreadable::<R>)
 }
 
 /// The instance whose disk this is, if one has saved a config on it.
-pub async fn owner(ports: &Ports) -> Outcome<Option<InstanceId>> {
+pub async fn owner(ports: &Ports) -> PortResult<Option<InstanceId>> {
     let file = ports.files.read(&format!("{}/{CONFIG_FILE}", paths::STATE)).await?;
-    Ok(file.and_then(|file| serde_json::from_slice::<Envelope>(&file.bytes).ok()).map(|envelope| envelope.instance_id))
+    Ok(file
+        .and_then(|file| serde_json::from_slice::<Envelope>(&file.bytes).ok())
+        .map(|envelope| envelope.instance_id))
 }
 
-pub async fn forget<R: Record>(ports: &Ports) -> Outcome<()> {
+pub async fn forget<R: Record>(ports: &Ports) -> PortResult<()> {
     ports.files.remove(&path::<R>()).await
 }
 
 pub async fn save<R: Record>(ports: &Ports, instance: &InstanceId, record: &R) -> Result<(), Finding> {
     let record = serde_json::to_value(record).map_err(unreadable::<R>)?;
-    let envelope = Envelope { format: FORMAT, instance_id: instance.clone(), record };
+    let envelope = Envelope {
+        format: FORMAT,
+        instance_id: instance.clone(),
+        record,
+    };
     let bytes = serde_json::to_vec_pretty(&envelope).map_err(unreadable::<R>)?;
     Ok(ports.files.write(&path::<R>(), &Content::private(bytes)).await?)
 }

@@ -1,7 +1,7 @@
 //! The cluster's store: an S3 prefix, or a directory that stands in for one.
 
 use agent_model::finding::{Code, Finding, allow};
-use agent_model::plan::Node;
+use agent_model::plan::NodePlan;
 use agent_model::store_layout::{JOIN_TOKEN, PRIVATE, StoreUrl};
 use agent_model::text::sha256_hex;
 use agent_ports::fault::{Fault, Kind};
@@ -22,11 +22,19 @@ enum Place<'a> {
 
 impl Store {
     pub fn new(url: StoreUrl, region: &str) -> Self {
-        Self { url, region: region.into(), kms_key: None }
+        Self {
+            url,
+            region: region.into(),
+            kms_key: None,
+        }
     }
 
-    pub fn of(node: &Node) -> Self {
-        Self { url: node.store.clone(), region: node.instance.region.clone(), kms_key: node.store_kms_key.clone() }
+    pub fn of(node: &NodePlan) -> Self {
+        Self {
+            url: node.store.clone(),
+            region: node.instance.region.clone(),
+            kms_key: node.store_kms_key.clone(),
+        }
     }
 
     pub fn address(&self, key: &str) -> String {
@@ -36,7 +44,11 @@ impl Store {
     fn place(&self, key: &str) -> Place<'_> {
         match &self.url {
             StoreUrl::S3 { bucket, prefix } => {
-                let bucket = Bucket { region: &self.region, name: bucket, kms_key: self.kms_key.as_deref() };
+                let bucket = Bucket {
+                    region: &self.region,
+                    name: bucket,
+                    kms_key: self.kms_key.as_deref(),
+                };
                 Place::S3(bucket, format!("{prefix}{key}"))
             }
             StoreUrl::Directory(path) => Place::File(format!("{path}/{key}")),
@@ -45,7 +57,10 @@ impl Store {
 
     /// `None` only if the store says that there is no such object. A refusal is never absence.
     pub async fn object(&self, ports: &Ports, key: &str) -> Result<Option<Object>, Finding> {
-        let object = |file: Content| Object { version: sha256_hex(&file.bytes), bytes: file.bytes };
+        let object = |file: Content| Object {
+            version: sha256_hex(&file.bytes),
+            bytes: file.bytes,
+        };
         match self.place(key) {
             Place::S3(bucket, key) => ports.s3.get(bucket, &key).await,
             Place::File(path) => ports.files.read(&path).await.map(|file| file.map(object)),
@@ -58,18 +73,32 @@ impl Store {
     }
 
     pub async fn require(&self, ports: &Ports, key: &str) -> Result<Vec<u8>, Finding> {
-        let missing = || Finding::new(Code::StoreObjectMissing, format!("{} does not exist", self.address(key)));
+        let missing = || {
+            Finding::new(
+                Code::StoreObjectMissing,
+                format!("{} does not exist", self.address(key)),
+            )
+        };
         self.get(ports, key).await?.ok_or_else(missing)
     }
 
     /// One version of an object in a bucket that keeps them.
     pub async fn version(&self, ports: &Ports, key: &str, version: &str) -> Result<Vec<u8>, Finding> {
         let missing = || {
-            Finding::new(Code::StoreObjectMissing, format!("{} has no version {version}", self.address(key)))
-                .fixed_by("The user data is stale, or the bucket does not keep versions. Correct `config_version`.")
+            Finding::new(
+                Code::StoreObjectMissing,
+                format!("{} has no version {version}", self.address(key)),
+            )
+            .fixed_by("The user data is stale, or the bucket does not keep versions. Correct `config_version`.")
         };
-        let Place::S3(bucket, full) = self.place(key) else { return Err(missing()) };
-        let object = ports.s3.get_version(bucket, &full, version).await.map_err(|fault| self.explain(key, fault))?;
+        let Place::S3(bucket, full) = self.place(key) else {
+            return Err(missing());
+        };
+        let object = ports
+            .s3
+            .get_version(bucket, &full, version)
+            .await
+            .map_err(|fault| self.explain(key, fault))?;
         object.map(|object| object.bytes).ok_or_else(missing)
     }
 
@@ -82,11 +111,19 @@ impl Store {
         let path = match self.place(key) {
             Place::File(path) => path,
             Place::S3(bucket, full) => {
-                return ports.s3.put(bucket, &full, body, only).await.map_err(|fault| self.explain(key, fault));
+                return ports
+                    .s3
+                    .put(bucket, &full, body, only)
+                    .await
+                    .map_err(|fault| self.explain(key, fault));
             }
         };
         let is_secret = key.starts_with(PRIVATE) || key == JOIN_TOKEN;
-        let content = if is_secret { Content::private(body) } else { Content::public(body) };
+        let content = if is_secret {
+            Content::private(body)
+        } else {
+            Content::public(body)
+        };
         Ok(match only {
             Condition::Always => ports.files.write(&path, &content).await.map(|()| true)?,
             Condition::Absent => ports.files.write_if(&path, &content, None).await?,
@@ -102,7 +139,10 @@ impl Store {
         let names = match self.place(folder) {
             Place::S3(bucket, prefix) => {
                 let keys = ports.s3.list(bucket, &prefix).await?;
-                keys.iter().filter_map(|key| key.strip_prefix(&prefix)).map(String::from).collect()
+                keys.iter()
+                    .filter_map(|key| key.strip_prefix(&prefix))
+                    .map(String::from)
+                    .collect()
             }
             Place::File(path) => ports.files.list(&path).await?,
         };
@@ -135,7 +175,9 @@ impl Store {
 
     /// S3's 403 has three meanings: the policy, the KMS key, or no such object.
     fn explain(&self, key: &str, fault: Fault) -> Finding {
-        let StoreUrl::S3 { bucket, .. } = &self.url else { return fault.into() };
+        let StoreUrl::S3 { bucket, .. } = &self.url else {
+            return fault.into();
+        };
         let address = self.address(key);
         let says = |words: &str| fault.message.contains(words);
         let may_list = allow("s3:ListBucket", &arn::s3(&self.region, bucket));
@@ -178,8 +220,20 @@ mod tests {
         for text in ["s3://state/prod", "s3://state/prod/", " S3://state/prod// "] {
             assert_eq!(text.parse::<StoreUrl>().unwrap().to_string(), "s3://state/prod");
         }
-        assert_eq!("s3://state/".parse(), Ok(StoreUrl::S3 { bucket: "state".into(), prefix: String::new() }));
-        for bad in ["state/prod", "s3://", "file://relative", "https://state", "s3://state/cluster.toml"] {
+        assert_eq!(
+            "s3://state/".parse(),
+            Ok(StoreUrl::S3 {
+                bucket: "state".into(),
+                prefix: String::new()
+            })
+        );
+        for bad in [
+            "state/prod",
+            "s3://",
+            "file://relative",
+            "https://state",
+            "s3://state/cluster.toml",
+        ] {
             assert!(bad.parse::<StoreUrl>().is_err(), "{bad}");
         }
     }

@@ -20,17 +20,28 @@ pub struct Running {
 
 impl Running {
     pub fn new(control_plane: Version, oldest_kubelet: Version) -> Self {
-        Self { format: FORMAT, control_plane, oldest_kubelet }
+        Self {
+            format: FORMAT,
+            control_plane,
+            oldest_kubelet,
+        }
     }
 
     /// `None` also for an object that makes no sense, which the control plane then writes anew.
     pub async fn read(ports: &Ports, store: &Store) -> Result<Option<Self>, Finding> {
-        Ok(store.get(ports, KEY).await?.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
+        Ok(store
+            .get(ports, KEY)
+            .await?
+            .and_then(|bytes| serde_json::from_slice(&bytes).ok()))
     }
 
     /// Why an API server of this version must not join, if it must not.
     pub fn objection(&self, version: Version) -> Option<Finding> {
-        let Self { control_plane, oldest_kubelet, .. } = self;
+        let Self {
+            control_plane,
+            oldest_kubelet,
+            ..
+        } = self;
         let (summary, fix) = if version.minor.abs_diff(control_plane.minor) > 1 {
             (
                 format!("Kubernetes {version} is more than one minor version from the control plane's {control_plane}"),

@@ -7,7 +7,7 @@ use crate::startup::identity::{Identity, IdentityPhase};
 use crate::startup::{cloud_init::CloudInitPhase, config::ConfigPhase, handle::Handle};
 use agent_clients::kube::NodeList;
 use agent_engine::{Graph, Heading, Progress, Shared, Waker};
-use agent_model::plan::Node;
+use agent_model::plan::NodePlan;
 use agent_phases::control_plane::{addons::AddonsPhase, api::ApiPhase, channels::ChannelsPhase, cleanup::CleanupPhase};
 use agent_phases::control_plane::{pki::PkiPhase, tokens::TokensPhase, versions::VersionsPhase};
 use agent_phases::etcd::{backups::BackupsPhase, etcd::EtcdPhase, founding::FoundingPhase, gate::GatePhase};
@@ -17,7 +17,7 @@ use agent_phases::machine::{binaries::BinariesPhase, extras::ExtrasPhase, host::
 use agent_phases::machine::{packages::PackagesPhase, preload::PreloadPhase, runtime::RuntimePhase};
 use agent_phases::network::dns::{API_NAMES, DnsPhase, OWN_NAMES};
 use agent_phases::network::{forward::ForwardPhase, prefix::PrefixPhase, routes::RoutesPhase};
-use agent_phases::node::certs::{CredentialsPhase, Held};
+use agent_phases::node::certs::{CertsPhase, Held};
 use agent_phases::node::{cni::CniPhase, join::JoinPhase, kubelet::KubeletPhase, labels::LabelsPhase};
 use agent_phases::node::{manifests::ManifestsPhase, register::RegisterPhase};
 use agent_phases::stage::Stage;
@@ -34,8 +34,14 @@ pub fn build(graph: &Graph, handle: &Handle, boot_config: &str) {
 
     // What the node is to be. A warm instance only prepares its machine, and one that is leaving only lets go.
     let identity = graph.add(IdentityPhase::new(boot_config, handle), ());
-    let cloud_init = graph.add(CloudInitPhase::new(wake_identity), &identity.only_if(Identity::is_on_eks));
-    let plan = graph.add(ConfigPhase::new(handle), &identity.held_up_by(&cloud_init, Identity::awaits_scripts));
+    let cloud_init = graph.add(
+        CloudInitPhase::new(wake_identity),
+        &identity.only_if(Identity::is_on_eks),
+    );
+    let plan = graph.add(
+        ConfigPhase::new(handle),
+        &identity.held_up_by(&cloud_init, Identity::awaits_scripts),
+    );
     let stage = graph.add(LifecyclePhase::new(progress()), &identity.map(drop));
     let always = graph.lane(&plan);
     let staying = always.behind(&stage.until(Stage::is_staying));
@@ -46,9 +52,13 @@ pub fn build(graph: &Graph, handle: &Handle, boot_config: &str) {
     // etcd's volumes and names. Where the agent runs etcd, a slot is used only once `founding` has admitted it.
     let pki = serving.add(PkiPhase::default(), ());
     let members = serving.after(&pki).add(MembersPhase::default(), ());
-    let attached =
-        serving.after(&mounts).add(SlotPhase::new(Heading::of(&handle.board), &held_hook), &members.optional());
-    let slot = serving.add(FoundingPhase::new(wake_members.clone()), (&attached, &members)).or(&attached);
+    let attached = serving.after(&mounts).add(
+        SlotPhase::new(Heading::of(&handle.board), &held_hook),
+        &members.optional(),
+    );
+    let slot = serving
+        .add(FoundingPhase::new(wake_members.clone()), (&attached, &members))
+        .or(&attached);
     let volumes = serving.add(VolumesPhase::<ETCD>::default(), &slot);
     serving.add(GatePhase, &volumes.peek());
     serving.add(DnsPhase::<OWN_NAMES>::default(), &slot.optional());
@@ -65,10 +75,15 @@ pub fn build(graph: &Graph, handle: &Handle, boot_config: &str) {
     let attach = serving.add(AttachPhase::default(), ());
     let data = serving.add(VolumesPhase::<DATA>::default(), &attach);
     serving.add(PrefixPhase, ());
-    let certs = serving.after(&mounts).add(CredentialsPhase::default(), ());
-    let keys = pki.when(&plan, Node::runs_kubeadm);
+    let certs = serving.after(&mounts).add(CertsPhase::default(), ());
+    let keys = pki.when(&plan, NodePlan::runs_kubeadm);
     let login = certs.until(Held::has_kubelets).optional();
-    let prepared = serving.after((&runtime, &extras.until(|may_start_kubelet| *may_start_kubelet), &preload, &data));
+    let prepared = serving.after((
+        &runtime,
+        &extras.until(|may_start_kubelet| *may_start_kubelet),
+        &preload,
+        &data,
+    ));
     let kubelet = prepared.add(KubeletPhase::default(), (&keys, &host, &login, &ephemeral));
 
     // The static pods, then the Node.
@@ -77,15 +92,25 @@ pub fn build(graph: &Graph, handle: &Handle, boot_config: &str) {
         .after((&volumes, &peers, &kubelet))
         .add(EtcdPhase::new(wake_members), (&slot.optional(), &pki, &members));
     let api = serving.add(ApiPhase::default(), (&pki, &etcd));
-    let manifests = serving.after((&volumes, &kubelet)).add(ManifestsPhase::default(), &certs);
-    serving.after(&manifests).add(LabelsPhase::default(), &certs.until(Held::has_protokubes));
-    let register = serving.after((&manifests, &api)).add(RegisterPhase::default(), &kubelet);
-    let cni = serving.add(CniPhase::default(), &register.when(&plan, Node::needs_pod_cidr));
+    let manifests = serving
+        .after((&volumes, &kubelet))
+        .add(ManifestsPhase::default(), &certs);
+    serving
+        .after(&manifests)
+        .add(LabelsPhase::default(), &certs.until(Held::has_protokubes));
+    let register = serving
+        .after((&manifests, &api))
+        .add(RegisterPhase::default(), &kubelet);
+    let cni = serving.add(CniPhase::default(), &register.when(&plan, NodePlan::needs_pod_cidr));
     serving.after(&cni).add(JoinPhase, &register);
 
     // The cluster. Nothing that would look up the API's name is let loose before Route 53 serves it.
-    let api_dns = serving.after(&api).add(DnsPhase::<API_NAMES>::default(), &slot.optional());
-    let addons = serving.after((&register, &api_dns.when(&plan, Node::publishes_endpoint))).add(AddonsPhase, &api);
+    let api_dns = serving
+        .after(&api)
+        .add(DnsPhase::<API_NAMES>::default(), &slot.optional());
+    let addons = serving
+        .after((&register, &api_dns.when(&plan, NodePlan::publishes_endpoint)))
+        .add(AddonsPhase, &api);
 
     // In the background.
     serving.after(&manifests).add(ChannelsPhase::default(), ());

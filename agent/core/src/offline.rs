@@ -2,7 +2,7 @@
 
 use crate::startup::config::{describe, is_managed};
 use crate::startup::identity::{Identity, Scripts};
-use crate::startup::saved_config::Kept;
+use crate::startup::saved_config::SavedConfig;
 use agent_clients::store::Store;
 use agent_frontends::boot::Boot;
 use agent_frontends::machine_facts::{
@@ -11,7 +11,7 @@ use agent_frontends::machine_facts::{
 use agent_frontends::{Gathered, refusal};
 use agent_frontends::{kops, native};
 use agent_model::file::File;
-use agent_model::plan::{CniSpec, Instance, Node};
+use agent_model::plan::{CniSpec, Instance, NodePlan};
 use agent_model::store_layout::StoreUrl;
 use agent_model::values;
 use agent_ports::names::{DnsName, InstanceId, Label, Version};
@@ -72,18 +72,26 @@ impl Facts {
     }
 
     pub fn resources(&self) -> Resources {
-        Resources { cpus: self.cpus, memory_mib: self.memory_mib }
+        Resources {
+            cpus: self.cpus,
+            memory_mib: self.memory_mib,
+        }
     }
 
-    pub fn known(&self, managed: bool) -> native::Known {
-        let limits = |(interfaces, ipv4_per_interface)| NetworkLimits { interfaces, ipv4_per_interface };
+    pub fn known(&self, managed: bool) -> native::PlanOptions {
+        let limits = |(interfaces, ipv4_per_interface)| NetworkLimits {
+            interfaces,
+            ipv4_per_interface,
+        };
         let network = self.network_interfaces.zip(self.ipv4_per_interface).map(limits);
-        native::Known { managed, edition: native::EDITION, network }
+        native::PlanOptions { managed, network }
     }
 
     /// Unless the facts list the image's programs, it is taken to have all that a config may need.
     fn machine(&self) -> MachineFacts {
-        let usual = [USUAL_RUNC, ECR_PROVIDER[0], GVISOR_RUNTIME].into_iter().chain(SOCI_SNAPSHOTTER);
+        let usual = [USUAL_RUNC, ECR_PROVIDER[0], GVISOR_RUNTIME]
+            .into_iter()
+            .chain(SOCI_SNAPSHOTTER);
         let usual = usual.chain(self.nvidia_gpu.then_some(NVIDIA_RUNTIME));
         let distribution = Distribution::named(self.distribution.as_deref().unwrap_or_default());
         MachineFacts {
@@ -92,11 +100,18 @@ impl Facts {
             has_resolved: self
                 .resolv_conf
                 .as_deref()
-                .map_or(matches!(distribution, Distribution::Ubuntu(_)), |it| it == paths::RESOLVED_UPSTREAMS),
+                .map_or(matches!(distribution, Distribution::Ubuntu(_)), |it| {
+                    it == paths::RESOLVED_UPSTREAMS
+                }),
             has_nvidia_gpu: self.nvidia_gpu,
-            programs: self.programs.clone().unwrap_or_else(|| usual.map(String::from).collect()),
+            programs: self
+                .programs
+                .clone()
+                .unwrap_or_else(|| usual.map(String::from).collect()),
             private_dns_name: Some(
-                self.private_dns_name.as_ref().map_or(self.instance().private_dns_name(), |it| it.to_string()),
+                self.private_dns_name
+                    .as_ref()
+                    .map_or(self.instance().private_dns_name(), |it| it.to_string()),
             ),
             kubelet: self.kubelet_version,
             distribution,
@@ -112,12 +127,22 @@ impl Facts {
         copy: &StoreUrl,
         own: Option<&native::ClusterConfig>,
         has_scripts: bool,
-    ) -> Result<Node, String> {
-        let (mut gathered, mut managed) = (Gathered { facts: self.machine(), ..Gathered::default() }, false);
+    ) -> Result<NodePlan, String> {
+        let (mut gathered, mut managed) = (
+            Gathered {
+                facts: self.machine(),
+                ..Gathered::default()
+            },
+            false,
+        );
         let mut text = String::new();
         match (&boot, own) {
             (Boot::Kops { kops }, _) => {
-                let reader = kops::gather::Reader { ports, region: &self.region, copy: Some(copy) };
+                let reader = kops::gather::Reader {
+                    ports,
+                    region: &self.region,
+                    copy: Some(copy),
+                };
                 (text, gathered.objects) = reader.read(kops).await.map_err(|finding| finding.described())?;
             }
             (Boot::Eks { eks }, _) => {
@@ -126,64 +151,107 @@ impl Facts {
             }
             (Boot::Own(_), Some(config)) => {
                 gathered.facts.kubelet = Some(config.cluster.kubernetes_version);
-                managed =
-                    is_managed(ports, &Store::new(copy.clone(), ""), config).await.map_err(|it| it.described())?;
+                managed = is_managed(ports, &Store::new(copy.clone(), ""), config)
+                    .await
+                    .map_err(|it| it.described())?;
             }
             (Boot::Own(_), None) => {}
         }
         let limits = self.known(managed).network.map(|limits| (String::new(), limits));
-        let kept = Kept::new(&boot, text, managed, limits, Some(gathered));
-        let identity =
-            Identity { instance: self.instance(), resources: self.resources(), boot, scripts: Scripts::None };
-        let node = describe(&identity, &kept, own).map_err(|problem| problem.to_string())?;
+        let saved = SavedConfig::new(&boot, text, managed, limits, Some(gathered));
+        let identity = Identity {
+            instance: self.instance(),
+            resources: self.resources(),
+            boot,
+            scripts: Scripts::None,
+        };
+        let node = describe(&identity, &saved, own).map_err(|problem| problem.to_string())?;
         refusal(&identity.boot, &node).map_or(Ok(node), |problem| Err(problem.to_string()))
     }
 
     /// These distributions' cloud images run systemd-resolved.
     fn resolv_conf(&self) -> &str {
         let distribution = self.distribution.as_deref().unwrap_or_default().to_lowercase();
-        let has_stub =
-            ["debian", "ubuntu", "amzn", "amazon", "al2023"].iter().any(|name| distribution.starts_with(name));
-        self.resolv_conf.as_deref().unwrap_or(if has_stub { paths::RESOLVED_UPSTREAMS } else { paths::RESOLV_CONF })
+        let has_stub = ["debian", "ubuntu", "amzn", "amazon", "al2023"]
+            .iter()
+            .any(|name| distribution.starts_with(name));
+        self.resolv_conf.as_deref().unwrap_or(if has_stub {
+            paths::RESOLVED_UPSTREAMS
+        } else {
+            paths::RESOLV_CONF
+        })
     }
 }
 
 /// `ca` is the store's CA bundle, if it has one yet.
-pub fn all(node: &Node, facts: &Facts, ca: Option<&str>) -> Result<Rendered, String> {
-    let on_instance_store = node.instance_store.is_some();
+pub fn all(node: &NodePlan, facts: &Facts, ca: Option<&str>) -> Result<Rendered, String> {
+    let on_instance_store = node.storage.instance_store.is_some();
     let runtime = agent_model::render::containerd::service(node, facts.containerd_version, on_instance_store)?;
     let kubelet = agent_model::render::kubelet::service(node, facts.resolv_conf(), on_instance_store, "");
-    let mut files = [agent_model::render::host::files(&node.host), node.extras.files.clone(), kubelet.files].concat();
+    let mut files = [
+        agent_model::render::host::files(&node.machine.host),
+        node.machine.extras.files.clone(),
+        kubelet.files,
+    ]
+    .concat();
     files.extend(runtime.into_iter().flat_map(|runtime| runtime.files));
-    files.extend(node.static_pods.iter().map(|pod| agent_model::render::static_pod(pod, None)));
-    files.extend(node.hosted_etcd.iter().flat_map(|it| it.managers.values()).map(|it| it.manifest.clone()));
-    let mut left_out =
-        Vec::from_iter((!node.binaries.is_empty()).then_some((paths::BINARIES, "binaries are downloaded on the node")));
-    left_out.extend(node.needed_programs.iter().map(|path| (*path, "the image must have it, or the node is refused")));
-    left_out
-        .extend((!node.host.hosts.is_empty()).then_some((paths::HOSTS, "the agent adds a block to the machine's own")));
-    left_out.extend(
-        node.credentials
-            .as_ref()
-            .map(|_| ("/srv/kubernetes", "keys, certificates and kubeconfigs come to be on the node")),
+    files.extend(
+        node.static_pods
+            .iter()
+            .map(|pod| agent_model::render::static_pod(pod, None)),
     );
+    files.extend(
+        node.etcd
+            .hosted()
+            .into_iter()
+            .flat_map(|it| it.managers.values())
+            .map(|it| it.manifest.clone()),
+    );
+    let mut left_out = Vec::from_iter(
+        (!node.machine.binaries.is_empty()).then_some((paths::BINARIES, "binaries are downloaded on the node")),
+    );
+    left_out.extend(
+        node.machine
+            .needed_programs
+            .iter()
+            .map(|path| (*path, "the image must have it, or the node is refused")),
+    );
+    left_out.extend(
+        (!node.machine.host.hosts.is_empty()).then_some((paths::HOSTS, "the agent adds a block to the machine's own")),
+    );
+    left_out.extend(node.login.certificates().map(|_| {
+        (
+            "/srv/kubernetes",
+            "keys, certificates and kubeconfigs come to be on the node",
+        )
+    }));
     if node.joins_by_token() || node.control_plane.is_some() {
         files.extend(ca.map(agent_model::render::kubelet::ca_file));
-        left_out.extend(ca.is_none().then_some((paths::CLUSTER_CA, "the store has no pki/ca.crt")));
+        left_out.extend(
+            ca.is_none()
+                .then_some((paths::CLUSTER_CA, "the store has no pki/ca.crt")),
+        );
     }
     match &node.control_plane {
-        Some(_) => left_out.push((paths::KUBEADM_CONFIG, "it names etcd's members, which only the live cluster knows")),
-        None => {
-            left_out.extend(node.joins_by_token().then_some((paths::BOOTSTRAP_KUBECONFIG, "it holds the join token")))
-        }
+        Some(_) => left_out.push((
+            paths::KUBEADM_CONFIG,
+            "it names etcd's members, which only the live cluster knows",
+        )),
+        None => left_out.extend(
+            node.joins_by_token()
+                .then_some((paths::BOOTSTRAP_KUBECONFIG, "it holds the join token")),
+        ),
     }
-    if node.quorum.is_some() {
+    if node.etcd.quorum().is_some() {
         left_out.push((paths::PKI, "certificates, keys and kubeconfigs are issued on the node"));
-        left_out.push((paths::STATIC_PODS, "the static pods depend on the slot that the instance gets"));
+        left_out.push((
+            paths::STATIC_PODS,
+            "the static pods depend on the slot that the instance gets",
+        ));
         left_out.push((paths::ETCD_HOSTS, "the addresses come from EC2"));
     }
-    match &node.cni {
-        CniSpec::NotOurs | CniSpec::VpcAddOn { .. } | CniSpec::FromTemplate => {}
+    match &node.network.cni {
+        CniSpec::External | CniSpec::VpcAddOn { .. } | CniSpec::FromTemplate => {}
         CniSpec::Given(conflist) => files.push(agent_model::render::cni::file(conflist)),
         CniSpec::FromPodCidr(_) if facts.pod_cidrs.is_empty() => {
             left_out.push((
@@ -192,7 +260,10 @@ pub fn all(node: &Node, facts: &Facts, ca: Option<&str>) -> Result<Rendered, Str
             ));
         }
         CniSpec::FromPodCidr(spec) => {
-            let mtu = spec.mtu.or(facts.mtu).ok_or("the CNI config needs \"mtu\" among the facts")?;
+            let mtu = spec
+                .mtu
+                .or(facts.mtu)
+                .ok_or("the CNI config needs \"mtu\" among the facts")?;
             files.push(agent_model::render::cni::file(&agent_model::render::cni::generate(
                 spec,
                 &facts.pod_cidrs,

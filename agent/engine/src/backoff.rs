@@ -9,7 +9,7 @@ const EAGER_FOR: Duration = Duration::from_secs(300);
 const PATIENT: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Mood {
+pub(super) enum RetrySpeed {
     Eager,
     /// Throttled, refused, or trying for minutes.
     Patient,
@@ -18,25 +18,43 @@ pub(super) enum Mood {
 pub(super) struct Backoff {
     pace: Pace,
     random: fastrand::Rng,
-    run: Option<(Mood, ExponentialBackoff)>,
+    run: Option<(RetrySpeed, ExponentialBackoff)>,
     since: Option<Instant>,
 }
 
 impl Backoff {
     pub fn new(pace: Pace, seed: u64) -> Self {
-        Self { pace, random: fastrand::Rng::with_seed(seed), run: None, since: None }
+        Self {
+            pace,
+            random: fastrand::Rng::with_seed(seed),
+            run: None,
+            since: None,
+        }
     }
 
-    pub fn next(&mut self, mood: Mood) -> Duration {
-        let mood = if self.since.get_or_insert_with(Instant::now).elapsed() > EAGER_FOR { Mood::Patient } else { mood };
-        let (first, longest) = match mood {
-            Mood::Eager => (self.pace.first, self.pace.eager),
-            Mood::Patient => (self.pace.eager, PATIENT),
+    pub fn next(&mut self, speed: RetrySpeed) -> Duration {
+        let speed = if self.since.get_or_insert_with(Instant::now).elapsed() > EAGER_FOR {
+            RetrySpeed::Patient
+        } else {
+            speed
         };
-        let delays = ExponentialBuilder::new().with_min_delay(first).with_max_delay(longest).without_max_times();
-        let fresh = || (mood, delays.with_jitter().with_jitter_seed(self.random.u64(..)).build());
+        let (first, longest) = match speed {
+            RetrySpeed::Eager => (self.pace.first, self.pace.eager),
+            RetrySpeed::Patient => (self.pace.eager, PATIENT),
+        };
+        let delays = ExponentialBuilder::new()
+            .with_min_delay(first)
+            .with_max_delay(longest)
+            .without_max_times();
+        let fresh = || {
+            (
+                speed,
+                delays.with_jitter().with_jitter_seed(self.random.u64(..)).build(),
+            )
+        };
         // Once throttled, stay patient until something works.
-        self.run.take_if(|(current, _)| *current == Mood::Eager && mood == Mood::Patient);
+        self.run
+            .take_if(|(current, _)| *current == RetrySpeed::Eager && speed == RetrySpeed::Patient);
         self.run.get_or_insert_with(fresh).1.next().unwrap_or(longest)
     }
 

@@ -108,7 +108,11 @@ impl Board {
     }
 
     pub(crate) fn state(&self, phase: &str) -> State {
-        self.lock().rows.iter().find(|row| row.info.name == phase).map_or(State::Blocked, |row| row.state)
+        self.lock()
+            .rows
+            .iter()
+            .find(|row| row.info.name == phase)
+            .map_or(State::Blocked, |row| row.state)
     }
 
     pub(crate) fn count_pass(&self, row: RowId) {
@@ -121,14 +125,21 @@ impl Board {
 
     /// Whether a change of one of these phases is under way.
     pub(crate) fn is_changing(&self, is_concerned: impl Fn(&Info) -> bool) -> bool {
-        self.lock().rows.iter().any(|row| row.is_changing && is_concerned(&row.info))
+        self.lock()
+            .rows
+            .iter()
+            .any(|row| row.is_changing && is_concerned(&row.info))
     }
 
     /// Sets or clears the warning from work that goes on beside the phases. Returns whether there was none before.
     pub fn set_warning(&self, phase: &'static str, finding: Option<Finding>) -> bool {
         let mut inner = self.lock();
         let earlier = inner.warning.take().map(|warning| warning.since);
-        inner.warning = finding.map(|finding| Warning { finding, phase, since: earlier.unwrap_or_else(Instant::now) });
+        inner.warning = finding.map(|finding| Warning {
+            finding,
+            phase,
+            since: earlier.unwrap_or_else(Instant::now),
+        });
         earlier.is_none()
     }
 
@@ -143,12 +154,19 @@ impl Board {
     pub(crate) fn holdup(&self, time: SystemTime) -> String {
         let status = self.status(time);
         // A short trial can end before its cause has lasted long enough to be a finding.
-        let early = self.lock().rows.iter().find_map(|row| row.trouble.clone()).filter(|_| status.blocker().is_none());
+        let early = self
+            .lock()
+            .rows
+            .iter()
+            .find_map(|row| row.trouble.clone())
+            .filter(|_| status.blocker().is_none());
         if let Some(trouble) = early {
             return format!("not ready: {}", trouble.described());
         }
         let evidence = status.blocker().into_iter().flat_map(|finding| &finding.evidence);
-        evidence.fold(status.headline(), |line, evidence| format!("{line}; {}: {}", evidence.name, evidence.value))
+        evidence.fold(status.headline(), |line, evidence| {
+            format!("{line}; {}: {}", evidence.name, evidence.value)
+        })
     }
 
     pub(crate) fn post(&self, row: RowId, post: Post) {
@@ -176,7 +194,12 @@ impl Board {
         }
         if let (Some((pause, since)), Some(first)) = (&inner.pause, inner.rows.first()) {
             let finding = Finding::new(Code::Paused, pause.describe());
-            findings.push(FindingStatus::new(&finding, Severity::Notice, first.info.name, since.elapsed()));
+            findings.push(FindingStatus::new(
+                &finding,
+                Severity::Notice,
+                first.info.name,
+                since.elapsed(),
+            ));
         }
         findings.sort_by_key(|finding| finding.severity);
         Status {

@@ -1,6 +1,6 @@
 //! How one phase's output reaches later ones.
 
-use agent_model::plan::Node;
+use agent_model::plan::NodePlan;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -22,13 +22,19 @@ pub struct Edge<T> {
 
 impl<T> Clone for Edge<T> {
     fn clone(&self) -> Self {
-        Self { sources: self.sources.clone(), read: self.read.clone() }
+        Self {
+            sources: self.sources.clone(),
+            read: self.read.clone(),
+        }
     }
 }
 
 impl<T: 'static> Edge<T> {
     pub(crate) fn new(sources: Vec<&'static str>, read: impl Fn() -> Result<T, Idle> + 'static) -> Self {
-        Self { sources, read: Rc::new(read) }
+        Self {
+            sources,
+            read: Rc::new(read),
+        }
     }
 
     pub(crate) fn get(&self) -> Result<T, Idle> {
@@ -62,9 +68,10 @@ impl<T: 'static> Edge<T> {
     }
 
     /// `None`, with no waiting, unless the node's plan passes the test.
-    pub fn when(&self, plan: &Edge<Arc<Node>>, test: fn(&Node) -> bool) -> Edge<Option<T>> {
+    pub fn when(&self, plan: &Edge<Arc<NodePlan>>, test: fn(&NodePlan) -> bool) -> Edge<Option<T>> {
         let plan = plan.clone();
-        self.optional().derive(move |value| if test(&*plan.get()?) { value } else { Ok(None) })
+        self.optional()
+            .derive(move |value| if test(&*plan.get()?) { value } else { Ok(None) })
     }
 
     /// `None` unless the phase is ready. It never waits.
@@ -76,7 +83,13 @@ impl<T: 'static> Edge<T> {
     pub fn or(&self, other: &Self) -> Self {
         let sources = [self.sources(), other.sources()].concat();
         let other = other.clone();
-        let edge = self.derive(move |value| if matches!(value, Err(Idle::Skipped)) { other.get() } else { value });
+        let edge = self.derive(move |value| {
+            if matches!(value, Err(Idle::Skipped)) {
+                other.get()
+            } else {
+                value
+            }
+        });
         Self { sources, ..edge }
     }
 
@@ -96,12 +109,17 @@ impl<T: 'static> Edge<T> {
         let blocked = other.blocked();
         let edge =
             self.derive(move |value| value.and_then(|value| if test(&value) { Err(blocked) } else { Ok(value) }));
-        Self { sources: [self.sources(), other.sources()].concat(), ..edge }
+        Self {
+            sources: [self.sources(), other.sources()].concat(),
+            ..edge
+        }
     }
 
     /// The first that is not ready is the one that the reader is blocked by.
     fn and<U: 'static>(self, other: Edge<U>) -> Edge<(T, U)> {
-        Edge::new([self.sources(), other.sources()].concat(), move || Ok((self.get()?, other.get()?)))
+        Edge::new([self.sources(), other.sources()].concat(), move || {
+            Ok((self.get()?, other.get()?))
+        })
     }
 }
 
@@ -168,7 +186,9 @@ impl<A: Edges, B: Edges, C: Edges, D: Edges> Edges for (A, B, C, D) {
     type Values = (A::Values, B::Values, C::Values, D::Values);
 
     fn values(self) -> Edge<Self::Values> {
-        ((self.0, self.1, self.2), self.3).values().map(|((a, b, c), d)| (a, b, c, d))
+        ((self.0, self.1, self.2), self.3)
+            .values()
+            .map(|((a, b, c), d)| (a, b, c, d))
     }
 
     fn all_done(self) -> Edge<()> {
@@ -190,7 +210,10 @@ mod tests {
     #[test]
     fn a_skipped_phase_is_not_waited_for_and_a_blocked_one_is() {
         assert_eq!((&edge(SKIPPED), &edge(Ok(1))).all_done().get(), Ok(()));
-        assert_eq!((&edge(SKIPPED), &edge(BLOCKED)).all_done().get(), Err(Idle::BlockedBy("a")));
+        assert_eq!(
+            (&edge(SKIPPED), &edge(BLOCKED)).all_done().get(),
+            Err(Idle::BlockedBy("a"))
+        );
         assert_eq!(edge(SKIPPED).optional().get(), Ok(None));
         assert_eq!(edge(BLOCKED).optional().get(), Err(Idle::BlockedBy("a")));
         assert_eq!(edge(BLOCKED).peek().get(), Ok(None));

@@ -4,7 +4,7 @@ use crate::board::Board;
 use crate::edge::{Edge, Edges, Idle};
 use crate::phase::{NodePhase, Phase};
 use crate::runner::{Planned, Runnable, Runner};
-use agent_model::plan::Node;
+use agent_model::plan::NodePlan;
 use agent_ports::Ports;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use std::cell::RefCell;
@@ -28,13 +28,21 @@ pub struct Link {
 impl Graph {
     /// `seed` drives the jitter.
     pub fn new(ports: Ports, board: Board, seed: u64) -> Self {
-        Self { ports, board, random: fastrand::Rng::with_seed(seed).into(), phases: RefCell::default() }
+        Self {
+            ports,
+            board,
+            random: fastrand::Rng::with_seed(seed).into(),
+            phases: RefCell::default(),
+        }
     }
 
     /// Adds a phase that needs no plan.
     pub fn add<P: Phase + 'static>(&self, phase: P, input: impl Edges<Values = P::In>) -> Edge<P::Out> {
         let input = input.values();
-        let link = Link { phase: P::INFO.name, sources: input.sources().to_vec() };
+        let link = Link {
+            phase: P::INFO.name,
+            sources: input.sources().to_vec(),
+        };
         let seed = self.random.borrow_mut().u64(..);
         let runner = Runner::new(phase, input, self.ports.clone(), self.board.clone(), seed);
         let output = runner.output();
@@ -42,8 +50,13 @@ impl Graph {
         output
     }
 
-    pub fn lane(&self, plan: &Edge<Arc<Node>>) -> Lane<'_> {
-        Lane { graph: self, plan: plan.clone(), gate: ().values(), earlier: ().values() }
+    pub fn lane(&self, plan: &Edge<Arc<NodePlan>>) -> Lane<'_> {
+        Lane {
+            graph: self,
+            plan: plan.clone(),
+            gate: ().values(),
+            earlier: ().values(),
+        }
     }
 
     pub fn links(&self) -> Vec<Link> {
@@ -72,7 +85,7 @@ impl Graph {
 #[derive(Clone)]
 pub struct Lane<'a> {
     graph: &'a Graph,
-    plan: Edge<Arc<Node>>,
+    plan: Edge<Arc<NodePlan>>,
     gate: Edge<()>,
     earlier: Edge<()>,
 }
@@ -80,16 +93,27 @@ pub struct Lane<'a> {
 impl Lane<'_> {
     /// Its phases are blocked while `gate` has no value, whether or not the node needs them.
     pub fn behind<T: 'static>(&self, gate: &Edge<T>) -> Self {
-        Self { gate: gate.map(drop), ..self.clone() }
+        Self {
+            gate: gate.map(drop),
+            ..self.clone()
+        }
     }
 
     /// Its phases also wait for these, without reading them. A skipped one is not waited for.
     pub fn after(&self, earlier: impl Edges) -> Self {
-        Self { earlier: earlier.all_done(), ..self.clone() }
+        Self {
+            earlier: earlier.all_done(),
+            ..self.clone()
+        }
     }
 
     pub fn add<P: NodePhase + 'static>(&self, phase: P, reads: impl Edges<Values = P::Reads>) -> Edge<P::Out> {
-        let Self { graph, plan, gate, earlier } = self.clone();
+        let Self {
+            graph,
+            plan,
+            gate,
+            earlier,
+        } = self.clone();
         let reads = reads.values();
         let sources = [reads.sources(), earlier.sources()].concat();
         let input = Edge::new(sources, move || {
@@ -105,9 +129,12 @@ impl Lane<'_> {
         let output = graph.add(phase, &input);
         let plan = self.plan.clone();
         // "Skipped" comes from the present plan and not from the phase's state, which may be from an earlier plan.
-        Edge::new(
-            vec![P::INFO.name],
-            move || if P::is_needed(&*plan.get()?) { output.get() } else { Err(Idle::Skipped) },
-        )
+        Edge::new(vec![P::INFO.name], move || {
+            if P::is_needed(&*plan.get()?) {
+                output.get()
+            } else {
+                Err(Idle::Skipped)
+            }
+        })
     }
 }

@@ -15,7 +15,10 @@ pub struct Waker {
 
 impl Waker {
     pub fn of<P: Phase>(board: &Board) -> Self {
-        Self { board: board.clone(), phase: P::INFO.name }
+        Self {
+            board: board.clone(),
+            phase: P::INFO.name,
+        }
     }
 
     pub fn wake(&self) {

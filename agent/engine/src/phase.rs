@@ -1,7 +1,7 @@
 //! What a phase is.
 
 use agent_model::finding::Finding;
-use agent_model::plan::Node;
+use agent_model::plan::NodePlan;
 use agent_ports::Ports;
 use std::fmt::Display;
 use std::sync::Arc;
@@ -38,7 +38,11 @@ impl Info {
 
     /// The node is ready without this work, and what stops it is a warning. It goes on during `agent pause`.
     pub const fn in_background(self) -> Self {
-        Self { is_background: true, can_be_paused: false, ..self }
+        Self {
+            is_background: true,
+            can_be_paused: false,
+            ..self
+        }
     }
 
     pub const fn can_be_paused(self, can_be_paused: bool) -> Self {
@@ -48,28 +52,43 @@ impl Info {
     /// It repairs things that another tool may also manage, and slows down if its repairs keep being undone.
     /// What etcd's data depends on must not have this.
     pub const fn backs_off_on_conflict(self) -> Self {
-        Self { backs_off_on_conflict: true, ..self }
+        Self {
+            backs_off_on_conflict: true,
+            ..self
+        }
     }
 
     /// Its output only says where a service is. One late health check then does not make later phases start over,
     /// which would add to the load that made it late.
     pub const fn keeps_output_briefly(self) -> Self {
-        Self { keeps_output_briefly: true, ..self }
+        Self {
+            keeps_output_briefly: true,
+            ..self
+        }
     }
 
     /// It looks again at once when a disk comes or goes.
     pub const fn watches_disks(self) -> Self {
-        Self { watches_disks: true, ..self }
+        Self {
+            watches_disks: true,
+            ..self
+        }
     }
 
     /// It looks again at once when the node becomes ready.
     pub const fn watches_readiness(self) -> Self {
-        Self { watches_readiness: true, ..self }
+        Self {
+            watches_readiness: true,
+            ..self
+        }
     }
 
     /// Its changes take something that a leaving node must let go of, so leaving waits for one that is under way.
     pub const fn takes_resources(self, takes_resources: bool) -> Self {
-        Self { takes_resources, ..self }
+        Self {
+            takes_resources,
+            ..self
+        }
     }
 }
 
@@ -81,16 +100,16 @@ pub trait Phase {
     const INFO: Info;
     type In: PartialEq;
     type Seen;
-    type Act: Display;
+    type Change: Display;
     type Out: Clone + PartialEq;
 
     /// Reads only.
     async fn observe(&mut self, ports: &Ports, input: &Self::In) -> Result<Self::Seen, Finding>;
 
-    fn decide(input: &Self::In, seen: &Self::Seen) -> Next<Self::Act, Self::Out>;
+    fn decide(input: &Self::In, seen: &Self::Seen) -> Next<Self::Change, Self::Out>;
 
     /// One attempt, no loop.
-    async fn apply(&mut self, ports: &Ports, input: &Self::In, act: &Self::Act) -> Result<(), Finding>;
+    async fn apply(&mut self, ports: &Ports, input: &Self::In, change: &Self::Change) -> Result<(), Finding>;
 
     /// Findings that do not stop the phase.
     fn notes(_input: &Self::In, _seen: &Self::Seen) -> Vec<Finding> {
@@ -103,17 +122,17 @@ pub trait Phase {
     }
 
     /// An output that later phases can use although this one is not ready.
-    fn meanwhile(_input: &Self::In, _seen: &Self::Seen) -> Option<Self::Out> {
+    fn partial_output(_input: &Self::In, _seen: &Self::Seen) -> Option<Self::Out> {
         None
     }
 
     /// Whether a change is only a note to self, during which a ready phase stays ready.
-    fn is_bookkeeping(_act: &Self::Act) -> bool {
+    fn keeps_ready(_act: &Self::Change) -> bool {
         false
     }
 
     /// How soon to look again when ready.
-    fn rest(&self) -> Duration {
+    fn recheck_after(&self) -> Duration {
         Duration::from_secs(30)
     }
 }
@@ -124,20 +143,20 @@ pub trait NodePhase: Phase {
     type Reads;
 
     /// Otherwise it is skipped, and no later phase waits for it.
-    fn is_needed(node: &Node) -> bool;
+    fn is_needed(node: &NodePlan) -> bool;
 
     /// The phase starts over whenever this changes. `None` skips it too.
-    fn input(node: Arc<Node>, reads: Self::Reads) -> Option<Self::In>;
+    fn input(node: Arc<NodePlan>, reads: Self::Reads) -> Option<Self::In>;
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Next<Act, Out> {
+pub enum Next<Change, Out> {
     /// With a few words for the status.
     Ready(Out, String),
     /// The changes foreseen, in order. The engine makes the first and looks again; a plan lists them all.
-    Do(Vec<Act>),
+    Do(Vec<Change>),
     /// Several such lists that do not depend on each other. When a change fails, the engine turns to the next list.
-    DoEach(Vec<Vec<Act>>),
+    DoEach(Vec<Vec<Change>>),
     /// What was seen is not to be acted on, since it was changing.
     LookAgain,
     /// Likely to pass by itself.
@@ -146,14 +165,14 @@ pub enum Next<Act, Out> {
     Refuse(Finding),
 }
 
-impl<Act, Out> Next<Act, Out> {
-    pub fn act(act: Act) -> Self {
-        Self::Do(vec![act])
+impl<Change, Out> Next<Change, Out> {
+    pub fn change(change: Change) -> Self {
+        Self::Do(vec![change])
     }
 
     /// Changes of which none depends on another.
-    pub fn in_any_order(acts: impl IntoIterator<Item = Act>) -> Self {
-        Self::DoEach(acts.into_iter().map(|act| vec![act]).collect())
+    pub fn in_any_order(changes: impl IntoIterator<Item = Change>) -> Self {
+        Self::DoEach(changes.into_iter().map(|change| vec![change]).collect())
     }
 }
 
@@ -167,9 +186,18 @@ pub struct Pace {
 
 impl Pace {
     /// For looks that cost only this machine.
-    pub const LOCAL: Self = Self { first: Duration::from_millis(100), eager: Duration::from_secs(1) };
+    pub const LOCAL: Self = Self {
+        first: Duration::from_millis(100),
+        eager: Duration::from_secs(1),
+    };
     /// For calls to a regional service or the API server.
-    pub const REMOTE: Self = Self { first: Duration::from_millis(250), eager: Duration::from_secs(2) };
+    pub const REMOTE: Self = Self {
+        first: Duration::from_millis(250),
+        eager: Duration::from_secs(2),
+    };
     /// For Route 53, which allows a whole account ten calls a second.
-    pub const SCARCE: Self = Self { first: Duration::from_secs(2), eager: Duration::from_secs(6) };
+    pub const SCARCE: Self = Self {
+        first: Duration::from_secs(2),
+        eager: Duration::from_secs(6),
+    };
 }

@@ -20,7 +20,9 @@ impl Repairs {
     pub fn held(&mut self, words: &str) -> Option<(u32, Duration)> {
         self.0.retain(|_, (_, last)| last.elapsed() < MEMORY);
         let (times, last) = self.0.get(words)?;
-        let hold = FIRST_HOLD.saturating_mul(2_u32.saturating_pow(times.checked_sub(PROMPT)?)).min(LONGEST_HOLD);
+        let hold = FIRST_HOLD
+            .saturating_mul(2_u32.saturating_pow(times.checked_sub(PROMPT)?))
+            .min(LONGEST_HOLD);
         Some((*times, hold.checked_sub(last.elapsed())?))
     }
 

@@ -2,6 +2,7 @@
 
 use crate::phase::Info;
 use agent_model::finding::{Code, Finding, Severity};
+use agent_model::status::LOOKING;
 use agent_model::status::{FindingStatus, NodeStatus, PhaseStatus, State};
 use agent_model::text::printable;
 use std::collections::BTreeMap;
@@ -59,7 +60,7 @@ impl Row {
             waker: Arc::default(),
             state: State::Working,
             since: Instant::now(),
-            detail: "looking".into(),
+            detail: LOOKING.into(),
             blocked_by: None,
             trouble: None,
             slow: None,
@@ -90,16 +91,16 @@ impl Row {
                 if self.first_ready.is_none() && (self.first_start.is_none() || self.blocked_by.is_some()) {
                     self.first_start = Some((now, self.blocked_by));
                 }
-                self.start_over(State::Working, "looking".into());
+                self.start_over(State::Working, LOOKING.into());
             }
             // While it retries a change that failed, the failure stays on show.
             Post::Acting(_) if self.trouble.is_some() => self.next_retry = None,
-            Post::Acting(act) => self.enter(State::Working, act),
-            Post::Changed(act) => {
+            Post::Acting(change) => self.enter(State::Working, change),
+            Post::Changed(change) => {
                 self.trouble = None;
                 self.changes += 1;
                 self.attempts += 1;
-                self.enter(State::Working, act);
+                self.enter(State::Working, change);
             }
             Post::Waiting(finding, retry) => {
                 let was_named = self.trouble.as_ref().is_some_and(|old| self.was_due(old));
@@ -126,7 +127,8 @@ impl Row {
                 self.enter(State::Ready, printable(&detail));
                 self.first_ready.get_or_insert(now);
                 self.trouble = None;
-                self.episodes.retain(|code, _| self.notes.iter().any(|note| note.code() == *code));
+                self.episodes
+                    .retain(|code, _| self.notes.iter().any(|note| note.code() == *code));
             }
             Post::Notes(notes) => {
                 for note in &notes {
@@ -156,7 +158,11 @@ impl Row {
 
     fn remember(&mut self, code: Code) {
         let now = Instant::now();
-        let on_show = self.trouble.iter().chain(&self.notes).any(|finding| finding.code() == code);
+        let on_show = self
+            .trouble
+            .iter()
+            .chain(&self.notes)
+            .any(|finding| finding.code() == code);
         let (first, last) = self.episodes.entry(code).or_insert((now, now));
         if !on_show && now - *last > SAME_EPISODE {
             *first = now;
@@ -166,7 +172,9 @@ impl Row {
 
     /// Whether its grace was over when it was last seen.
     fn was_due(&self, finding: &Finding) -> bool {
-        self.episodes.get(&finding.code()).is_some_and(|(first, last)| *last - *first >= finding.code().entry().grace)
+        self.episodes
+            .get(&finding.code())
+            .is_some_and(|(first, last)| *last - *first >= finding.code().entry().grace)
     }
 
     /// How long it has lasted, if that is longer than its grace.
@@ -176,7 +184,13 @@ impl Row {
     }
 
     pub fn findings(&self, node: &NodeStatus) -> Vec<FindingStatus> {
-        let mild = |note: &Finding| if note.code().is_benign() { Severity::Notice } else { Severity::Warning };
+        let mild = |note: &Finding| {
+            if note.code().is_benign() {
+                Severity::Notice
+            } else {
+                Severity::Warning
+            }
+        };
         let trouble = self.trouble.iter().map(|finding| (finding, Severity::Error));
         let all = trouble.chain(self.notes.iter().map(|note| (note, mild(note))));
         let named = all.filter_map(|(finding, severity)| {
@@ -188,15 +202,26 @@ impl Row {
                 self.overdue(finding)?,
             ))
         });
-        let slow = self.slow.iter().filter(|(finding, since)| since.elapsed() >= finding.code().entry().grace);
-        let severity = if self.state.is_done() { Severity::Warning } else { Severity::Error };
+        let slow = self
+            .slow
+            .iter()
+            .filter(|(finding, since)| since.elapsed() >= finding.code().entry().grace);
+        let severity = if self.state.is_done() {
+            Severity::Warning
+        } else {
+            Severity::Error
+        };
         named
             .chain(slow.map(|(finding, since)| FindingStatus::new(finding, severity, self.info.name, since.elapsed())))
             .collect()
     }
 
     pub fn status(&self, started: Instant) -> PhaseStatus {
-        let failing = self.trouble.as_ref().and_then(|finding| self.overdue(finding)).is_some();
+        let failing = self
+            .trouble
+            .as_ref()
+            .and_then(|finding| self.overdue(finding))
+            .is_some();
         let seconds = |at: Instant| (at - started).as_millis() as f64 / 1000.0;
         PhaseStatus {
             name: self.info.name.into(),
@@ -205,7 +230,9 @@ impl Row {
             blocked_by: self.blocked_by.map(String::from),
             age_seconds: self.since.elapsed().as_secs(),
             attempts: self.attempts,
-            next_retry_seconds: self.next_retry.map(|due| (due - Instant::now()).as_secs_f64().ceil() as u64),
+            next_retry_seconds: self
+                .next_retry
+                .map(|due| (due - Instant::now()).as_secs_f64().ceil() as u64),
             started_after_seconds: self.first_start.map(|(at, _)| seconds(at)),
             waited_for: self.first_start.and_then(|(_, by)| by.map(String::from)),
             ready_after_seconds: self.first_ready.map(seconds),
@@ -217,5 +244,11 @@ impl Row {
 }
 
 fn log_finding(phase: &str, code: &str, finding: &Finding) {
-    tracing::warn!(phase, code, fix = finding.fix(), "{phase}: [{code}] {}", finding.described());
+    tracing::warn!(
+        phase,
+        code,
+        fix = finding.fix(),
+        "{phase}: [{code}] {}",
+        finding.described()
+    );
 }

@@ -1,6 +1,6 @@
 //! Runs one phase without end. This is the only place that retries.
 
-use crate::backoff::{Backoff, Mood};
+use crate::backoff::{Backoff, RetrySpeed};
 use crate::board::{Board, RowId};
 use crate::edge::{Edge, Idle};
 use crate::pause;
@@ -8,6 +8,7 @@ use crate::phase::{Next, Phase};
 use crate::repairs::Repairs;
 use crate::row::Post;
 use agent_model::finding::{Code, Finding};
+use agent_model::status::LOOKING;
 use agent_model::text::{duration, printable};
 use agent_ports::Ports;
 use futures_util::future::{FutureExt, LocalBoxFuture};
@@ -65,7 +66,7 @@ pub(crate) struct Runner<P: Phase> {
     notes: Vec<Finding>,
     /// What stops a background phase.
     setback: Option<Finding>,
-    meanwhile: Option<P::Out>,
+    partial_output: Option<P::Out>,
     unready_since: Option<Instant>,
 }
 
@@ -85,14 +86,16 @@ impl<P: Phase + 'static> Runner<P> {
             was_right: false,
             notes: Vec::new(),
             setback: None,
-            meanwhile: None,
+            partial_output: None,
             unready_since: None,
         }
     }
 
     pub fn output(&self) -> Edge<P::Out> {
         let output = self.output.clone();
-        Edge::new(vec![P::INFO.name], move || output.borrow().clone().ok_or(Idle::BlockedBy(P::INFO.name)))
+        Edge::new(vec![P::INFO.name], move || {
+            output.borrow().clone().ok_or(Idle::BlockedBy(P::INFO.name))
+        })
     }
 
     fn set_output(&self, output: Option<P::Out>) {
@@ -107,7 +110,11 @@ impl<P: Phase + 'static> Runner<P> {
             match self.input.get() {
                 Ok(input) => self.pursue(&input).await,
                 Err(idle) => {
-                    let post = if let Idle::BlockedBy(phase) = idle { Post::Blocked(phase) } else { Post::Skipped };
+                    let post = if let Idle::BlockedBy(phase) = idle {
+                        Post::Blocked(phase)
+                    } else {
+                        Post::Skipped
+                    };
                     self.board.post(self.row, post);
                     self.set_output(None);
                     self.board.woken(self.row).await;
@@ -145,17 +152,17 @@ impl<P: Phase + 'static> Runner<P> {
 
     /// Returns how long to sleep.
     async fn pass(&mut self, input: &P::In) -> Duration {
-        self.meanwhile = None;
+        self.partial_output = None;
         let looking = self.phase.observe(&self.ports, input);
-        let seen = match watched::<P, _>(&self.board, self.row, "looking", OBSERVE_DEADLINE, looking).await {
+        let seen = match watched::<P, _>(&self.board, self.row, LOOKING, OBSERVE_DEADLINE, looking).await {
             Ok(seen) => seen,
-            Err(finding) => return self.wait(finding, Mood::Eager),
+            Err(finding) => return self.wait(finding, RetrySpeed::Eager),
         };
         if !self.is_current(input) {
             return Duration::ZERO;
         }
         let next = P::decide(input, &seen);
-        (self.notes, self.meanwhile) = (P::notes(input, &seen), P::meanwhile(input, &seen));
+        (self.notes, self.partial_output) = (P::notes(input, &seen), P::partial_output(input, &seen));
         self.setback.take_if(|_| matches!(next, Next::Ready(..)));
         self.post_notes();
         if !matches!(next, Next::Do(_) | Next::DoEach(_) | Next::LookAgain) {
@@ -168,67 +175,90 @@ impl<P: Phase + 'static> Runner<P> {
                 self.set_output(Some(output));
                 self.board.post(self.row, Post::Ready(detail));
                 self.backoff.reset();
-                self.backoff.spread(self.phase.rest())
+                self.backoff.spread(self.phase.recheck_after())
             }
-            Next::Do(acts) => self.change_one_of(input, &[acts]).await,
+            Next::Do(changes) => self.change_one_of(input, &[changes]).await,
             Next::DoEach(lists) => self.change_one_of(input, &lists).await,
-            Next::LookAgain => self.backoff.next(Mood::Eager),
-            Next::Wait(finding) => self.wait(finding, Mood::Eager),
-            Next::Refuse(finding) => self.wait(finding, Mood::Patient),
+            Next::LookAgain => self.backoff.next(RetrySpeed::Eager),
+            Next::Wait(finding) => self.wait(finding, RetrySpeed::Eager),
+            Next::Refuse(finding) => self.wait(finding, RetrySpeed::Patient),
         }
     }
 
     fn post_notes(&self) {
-        self.board.post(self.row, Post::Notes(self.setback.iter().chain(&self.notes).cloned().collect()));
+        self.board.post(
+            self.row,
+            Post::Notes(self.setback.iter().chain(&self.notes).cloned().collect()),
+        );
     }
 
-    async fn change_one_of(&mut self, input: &P::In, lists: &[Vec<P::Act>]) -> Duration {
-        let firsts: Vec<&P::Act> = lists.iter().filter_map(|acts| acts.first()).collect();
+    async fn change_one_of(&mut self, input: &P::In, lists: &[Vec<P::Change>]) -> Duration {
+        let firsts: Vec<&P::Change> = lists.iter().filter_map(|changes| changes.first()).collect();
         match self.failures.checked_rem(firsts.len()) {
             Some(turn) => self.change(input, firsts[turn]).await,
-            None => self.backoff.next(Mood::Eager),
+            None => self.backoff.next(RetrySpeed::Eager),
         }
     }
 
-    async fn change(&mut self, input: &P::In, act: &P::Act) -> Duration {
-        let (phase, words) = (P::INFO.name, printable(&act.to_string()));
-        let is_quiet = P::INFO.is_background || P::is_bookkeeping(act);
-        if P::INFO.can_be_paused && !P::is_bookkeeping(act) {
+    async fn change(&mut self, input: &P::In, change: &P::Change) -> Duration {
+        let (phase, words) = (P::INFO.name, printable(&change.to_string()));
+        let is_quiet = P::INFO.is_background || P::keeps_ready(change);
+        if P::INFO.can_be_paused && !P::keeps_ready(change) {
             let asking = async { Ok(pause::current(&self.ports, &self.board).await?) };
-            match watched::<P, _>(&self.board, self.row, "looking", OBSERVE_DEADLINE, asking).await {
+            match watched::<P, _>(&self.board, self.row, LOOKING, OBSERVE_DEADLINE, asking).await {
                 Ok(None) if self.is_current(input) => {}
                 Ok(None) => return Duration::ZERO,
-                Ok(Some(pause)) => return self.wait(pause.holds_back(&words), Mood::Patient),
-                Err(finding) => return self.wait(finding, Mood::Eager),
+                Ok(Some(pause)) => return self.wait(pause.holds_back(&words), RetrySpeed::Patient),
+                Err(finding) => return self.wait(finding, RetrySpeed::Eager),
             }
         }
         let is_repair = P::INFO.backs_off_on_conflict && self.was_right && !is_quiet;
         if let Some((times, left)) = self.repairs.held(&words).filter(|_| is_repair) {
             // Later phases keep their input, since what they need of this one may well still work.
-            let finding = Finding::new(Code::ChangeDoesNotHold, format!("something keeps undoing this: {words}"));
-            let delay = left.min(self.phase.rest());
+            let finding = Finding::new(
+                Code::ChangeDoesNotHold,
+                format!("something keeps undoing this: {words}"),
+            );
+            let delay = left.min(self.phase.recheck_after());
             self.board.post(
                 self.row,
-                Post::Waiting(finding.with("times", times).with("next repair in", duration(left.as_secs())), delay),
+                Post::Waiting(
+                    finding
+                        .with("times", times)
+                        .with("next repair in", duration(left.as_secs())),
+                    delay,
+                ),
             );
             return delay;
         }
         if !is_quiet {
-            self.set_output(self.meanwhile.clone());
+            self.set_output(self.partial_output.clone());
             self.board.post(self.row, Post::Acting(words.clone()));
         }
         if P::INFO.is_background {
             self.board.post(self.row, Post::Ready(format!("under way: {words}")));
         }
         self.board.set_changing(self.row, true);
-        let done =
-            watched::<P, _>(&self.board, self.row, &words, APPLY_DEADLINE, self.phase.apply(&self.ports, input, act))
-                .await;
+        let done = watched::<P, _>(
+            &self.board,
+            self.row,
+            &words,
+            APPLY_DEADLINE,
+            self.phase.apply(&self.ports, input, change),
+        )
+        .await;
         self.board.set_changing(self.row, false);
         if let Err(finding) = done {
             self.failures += 1;
             let needs_a_person = finding.code().entry().grace.is_zero();
-            return self.wait(finding, if needs_a_person { Mood::Patient } else { Mood::Eager });
+            return self.wait(
+                finding,
+                if needs_a_person {
+                    RetrySpeed::Patient
+                } else {
+                    RetrySpeed::Eager
+                },
+            );
         }
         tracing::info!(phase, action = words, "{phase}: done: {words}");
         if is_repair {
@@ -243,22 +273,29 @@ impl<P: Phase + 'static> Runner<P> {
         match *made {
             1 => self.backoff.reset(),
             // Reads may lag behind a change, and some changes are rightly made twice.
-            2 | 3 => return self.backoff.next(Mood::Eager),
+            2 | 3 => return self.backoff.next(RetrySpeed::Eager),
             _ => {
                 self.failures += 1;
-                let finding = Finding::new(Code::ChangeDoesNotHold, format!("this is needed again and again: {words}"));
-                return self.wait(finding, Mood::Patient);
+                let finding = Finding::new(
+                    Code::ChangeDoesNotHold,
+                    format!("this is needed again and again: {words}"),
+                );
+                return self.wait(finding, RetrySpeed::Patient);
             }
         }
         Duration::ZERO
     }
 
-    fn wait(&mut self, finding: Finding, mood: Mood) -> Duration {
-        let delay = self.backoff.next(if finding.code() == Code::AwsThrottled { Mood::Patient } else { mood });
+    fn wait(&mut self, finding: Finding, speed: RetrySpeed) -> Duration {
+        let delay = self.backoff.next(if finding.code() == Code::AwsThrottled {
+            RetrySpeed::Patient
+        } else {
+            speed
+        });
         let is_blip =
             P::INFO.keeps_output_briefly && self.unready_since.get_or_insert_with(Instant::now).elapsed() < BLIP;
-        if self.meanwhile.is_some() || !is_blip {
-            self.set_output(self.meanwhile.clone());
+        if self.partial_output.is_some() || !is_blip {
+            self.set_output(self.partial_output.clone());
         }
         if P::INFO.is_background {
             let detail = format!("behind, and trying again: {finding}");
@@ -280,12 +317,12 @@ impl<P: Phase + 'static> Runner<P> {
         let seen = match timeout(OBSERVE_DEADLINE, self.phase.observe(&self.ports, &input)).await {
             Ok(Ok(seen)) => seen,
             Ok(Err(finding)) => return Step::Stopped(finding),
-            Err(_) => return Step::Stopped(overdue("looking")),
+            Err(_) => return Step::Stopped(overdue(LOOKING)),
         };
         let (output, step) = match P::decide(&input, &seen) {
             Next::Ready(output, detail) => (Some(output), Step::Ready(printable(&detail))),
-            Next::Do(acts) => (P::preview(&input, &seen), changes(&acts)),
-            Next::DoEach(lists) => (P::preview(&input, &seen), changes(lists.iter().flatten())),
+            Next::Do(changes) => (P::preview(&input, &seen), listed(&changes)),
+            Next::DoEach(lists) => (P::preview(&input, &seen), listed(lists.iter().flatten())),
             Next::LookAgain => (P::preview(&input, &seen), Step::Changes(Vec::new())),
             Next::Wait(finding) | Next::Refuse(finding) => (None, Step::Stopped(finding)),
         };
@@ -294,8 +331,13 @@ impl<P: Phase + 'static> Runner<P> {
     }
 }
 
-fn changes(acts: impl IntoIterator<Item = impl ToString>) -> Step {
-    Step::Changes(acts.into_iter().map(|act| printable(&act.to_string())).collect())
+fn listed(changes: impl IntoIterator<Item = impl ToString>) -> Step {
+    Step::Changes(
+        changes
+            .into_iter()
+            .map(|change| printable(&change.to_string()))
+            .collect(),
+    )
 }
 
 fn overdue(doing: &str) -> Finding {
@@ -330,6 +372,11 @@ impl<P: Phase + 'static> Runnable for Runner<P> {
     }
 
     fn plan(&mut self) -> LocalBoxFuture<'_, Planned> {
-        self.plan_once().map(|step| Planned { phase: P::INFO.name, step }).boxed_local()
+        self.plan_once()
+            .map(|step| Planned {
+                phase: P::INFO.name,
+                step,
+            })
+            .boxed_local()
     }
 }

@@ -88,7 +88,10 @@ impl Settings {
 
 fn settings(add_on: AddOn, facts: &MachineFacts) -> Settings {
     let takes_interfaces = add_on == AddOn::Interfaces;
-    let mut settings = Settings { commands: vec!["udevadm control --reload"], ..Settings::default() };
+    let mut settings = Settings {
+        commands: vec!["udevadm control --reload"],
+        ..Settings::default()
+    };
     match facts.distribution {
         Ubuntu(22..) | Debian(12..) | AmazonLinux => {
             settings.for_routes();
@@ -113,7 +116,10 @@ pub fn prepare(extras: &mut Extras, add_on: AddOn, facts: &MachineFacts) {
     if files.is_empty() {
         return;
     }
-    let commands: String = commands.iter().map(|command| format!("ExecStart={command}\n")).collect();
+    let commands: String = commands
+        .iter()
+        .map(|command| format!("ExecStart={command}\n"))
+        .collect();
     let unit = format!(
         "[Unit]\nDescription=Take up the network add-on's settings\nBefore=kubelet.service\n\n\
              [Service]\nType=oneshot\n{commands}"

@@ -29,7 +29,9 @@ checked_string!(ObjectVersion, |text| {
 checked_string!(Sha256, |text| {
     let hash = text.to_ascii_lowercase().trim_start_matches("sha256:").to_owned();
     let is_valid = hash.len() == 64 && hash.bytes().all(|byte| byte.is_ascii_hexdigit());
-    is_valid.then_some(hash).ok_or("this is not a SHA-256 hash; give the 64 digits that `sha256sum` prints".into())
+    is_valid
+        .then_some(hash)
+        .ok_or("this is not a SHA-256 hash; give the 64 digits that `sha256sum` prints".into())
 });
 
 impl BootConfig {

@@ -19,7 +19,10 @@ impl Fields {
     }
 
     pub fn take_text(&mut self, path: &str) -> Option<String> {
-        self.take(path).as_ref().and_then(scalar).filter(|text| !text.is_empty())
+        self.take(path)
+            .as_ref()
+            .and_then(scalar)
+            .filter(|text| !text.is_empty())
     }
 
     pub fn take_list(&mut self, path: &str) -> Vec<Value> {
@@ -54,7 +57,9 @@ impl Fields {
 /// A parent goes with its last child.
 fn take(value: &mut Value, path: &str) -> Option<Value> {
     let map = value.as_object_mut()?;
-    let Some((key, rest)) = path.split_once('.') else { return map.remove(path) };
+    let Some((key, rest)) = path.split_once('.') else {
+        return map.remove(path);
+    };
     let taken = take(map.get_mut(key)?, rest)?;
     map.retain(|name, parent| name != key || parent.as_object().is_none_or(|children| !children.is_empty()));
     Some(taken)
@@ -74,7 +79,9 @@ pub fn scalar(value: &Value) -> Option<String> {
 /// For documents that a program wrote. A value of another type than expected stays, and so is among the left-overs.
 impl Fields {
     pub fn take_as<T: serde::de::DeserializeOwned + Default>(&mut self, key: &str) -> T {
-        let Some(typed) = self.spec.get(key).and_then(|value| T::deserialize(value).ok()) else { return T::default() };
+        let Some(typed) = self.spec.get(key).and_then(|value| T::deserialize(value).ok()) else {
+            return T::default();
+        };
         self.take(key);
         typed
     }
@@ -127,11 +134,18 @@ impl Fields {
 
     pub fn sections(&mut self, key: &str) -> Vec<Self> {
         let items: Vec<Value> = self.take_as(key);
-        items.into_iter().enumerate().map(|(index, spec)| self.child(format!("{key}[{index}]"), spec)).collect()
+        items
+            .into_iter()
+            .enumerate()
+            .map(|(index, spec)| self.child(format!("{key}[{index}]"), spec))
+            .collect()
     }
 
     /// The whole paths of the left-overs of one that was reached through [`Self::section`].
     pub fn unread(self) -> Vec<String> {
-        self.left_over().iter().map(|key| format!("{}{key}", self.name)).collect()
+        self.left_over()
+            .iter()
+            .map(|key| format!("{}{key}", self.name))
+            .collect()
     }
 }

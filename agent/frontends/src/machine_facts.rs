@@ -2,7 +2,7 @@
 
 use agent_model::values::PlainPath;
 use agent_ports::names::Version;
-use agent_ports::{Entry, Outcome, PackageManager, Ports, paths};
+use agent_ports::{Entry, PackageManager, PortResult, Ports, paths};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 
@@ -13,7 +13,12 @@ pub const SOCI_SNAPSHOTTER: [&str; 2] = ["/usr/bin/soci-snapshotter-grpc", "/usr
 /// Each in the order of preference. The first is where EKS' own images have it.
 pub const USUAL_RUNC: &str = "/usr/sbin/runc";
 /// In the order of systemd's search path.
-pub const RUNC: [&str; 4] = ["/usr/local/sbin/runc", "/usr/local/bin/runc", USUAL_RUNC, "/usr/bin/runc"];
+pub const RUNC: [&str; 4] = [
+    "/usr/local/sbin/runc",
+    "/usr/local/bin/runc",
+    USUAL_RUNC,
+    "/usr/bin/runc",
+];
 pub const ECR_PROVIDER: [&str; 3] = [
     "/etc/eks/image-credential-provider/ecr-credential-provider",
     "/usr/local/bin/ecr-credential-provider",
@@ -65,11 +70,18 @@ impl Distribution {
     /// From a name such as `debian-13`, `ubuntu-24.04` or `amzn-2023`.
     pub fn named(name: &str) -> Self {
         let name = name.to_ascii_lowercase();
-        let digits: String =
-            name.chars().skip_while(|c| !c.is_ascii_digit()).take_while(char::is_ascii_digit).collect();
+        let digits: String = name
+            .chars()
+            .skip_while(|c| !c.is_ascii_digit())
+            .take_while(char::is_ascii_digit)
+            .collect();
         // Debian's testing suite has no number.
         let version = digits.parse().unwrap_or(u32::MAX);
-        match name.split(|c: char| !c.is_ascii_alphabetic()).next().unwrap_or_default() {
+        match name
+            .split(|c: char| !c.is_ascii_alphabetic())
+            .next()
+            .unwrap_or_default()
+        {
             "debian" => Self::Debian(version),
             "ubuntu" => Self::Ubuntu(if digits.len() == 4 { version / 100 } else { version }),
             "amzn" | "amazon" | "amazonlinux" | "al" if version >= 2023 => Self::AmazonLinux,
@@ -94,13 +106,24 @@ impl Distribution {
 
 impl MachineFacts {
     /// Those that every config needs, which are all up to `programs`.
-    pub async fn read(ports: &Ports) -> Outcome<Self> {
+    pub async fn read(ports: &Ports) -> PortResult<Self> {
         let text =
-            async |path: &str| Outcome::Ok(ports.files.read(path).await?.map(|it| it.text()).unwrap_or_default());
+            async |path: &str| PortResult::Ok(ports.files.read(path).await?.map(|it| it.text()).unwrap_or_default());
         let release = text("/etc/os-release").await?;
-        let value = |key| release.lines().find_map(|line| line.strip_prefix(key)).unwrap_or_default().trim_matches('"');
+        let value = |key| {
+            release
+                .lines()
+                .find_map(|line| line.strip_prefix(key))
+                .unwrap_or_default()
+                .trim_matches('"')
+        };
         let mut facts = Self {
-            architecture: if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" }.into(),
+            architecture: if cfg!(target_arch = "aarch64") {
+                "arm64"
+            } else {
+                "amd64"
+            }
+            .into(),
             distribution: Distribution::named(&format!("{}-{}", value("ID="), value("VERSION_ID="))),
             interface: ports.host.interface().await?,
             has_resolved: ports.files.read(paths::RESOLVED_UPSTREAMS).await?.is_some(),
@@ -110,9 +133,15 @@ impl MachineFacts {
             facts.has_nvidia_gpu |=
                 text(&format!("/sys/bus/pci/devices/{device}/vendor")).await?.trim() == NVIDIA_VENDOR;
         }
-        for path in [NVIDIA_RUNTIME, GVISOR_RUNTIME].into_iter().chain(SOCI_SNAPSHOTTER).chain(RUNC).chain(ECR_PROVIDER)
+        for path in [NVIDIA_RUNTIME, GVISOR_RUNTIME]
+            .into_iter()
+            .chain(SOCI_SNAPSHOTTER)
+            .chain(RUNC)
+            .chain(ECR_PROVIDER)
         {
-            facts.programs.extend((ports.downloads.entry(path).await? != Entry::Absent).then(|| path.into()));
+            facts
+                .programs
+                .extend((ports.downloads.entry(path).await? != Entry::Absent).then(|| path.into()));
         }
         Ok(facts)
     }
@@ -125,12 +154,18 @@ impl MachineFacts {
 impl Login {
     const USUAL_NAMES: [&str; 5] = ["ubuntu", "admin", "ec2-user", "rocky", "centos"];
 
-    pub async fn find(ports: &Ports) -> Outcome<Option<Self>> {
-        let accounts = ports.files.read("/etc/passwd").await?.map(|file| file.text()).unwrap_or_default();
+    pub async fn find(ports: &Ports) -> PortResult<Option<Self>> {
+        let accounts = ports
+            .files
+            .read("/etc/passwd")
+            .await?
+            .map(|file| file.text())
+            .unwrap_or_default();
         let login = |line: &str| match line.split(':').collect::<Vec<_>>()[..] {
-            [name, _, user_id, _, _, home, _] if Self::USUAL_NAMES.contains(&name) => {
-                Some(Self { user_id: user_id.parse().ok()?, home: home.parse::<PlainPath>().ok()?.to_string() })
-            }
+            [name, _, user_id, _, _, home, _] if Self::USUAL_NAMES.contains(&name) => Some(Self {
+                user_id: user_id.parse().ok()?,
+                home: home.parse::<PlainPath>().ok()?.to_string(),
+            }),
             _ => None,
         };
         Ok(accounts.lines().find_map(login))

@@ -5,9 +5,9 @@ use crate::boot::Boot;
 use crate::boot_config::BootConfig;
 use crate::kops::gather::Objects;
 use crate::machine_facts::MachineFacts;
-use crate::native::{ClusterConfig, CniMode, Known, Role};
+use crate::native::{ClusterConfig, CniMode, PlanOptions, Role};
 use crate::{eks, kops, native};
-use agent_model::plan::{Instance, Node};
+use agent_model::plan::{Instance, NodePlan};
 use agent_model::problem::Problem;
 use agent_ports::Resources;
 use agent_ports::names::Label;
@@ -30,30 +30,60 @@ pub struct Inputs<'a> {
     pub instance: &'a Instance,
     pub resources: Resources,
     pub gathered: &'a Gathered,
-    pub known: Known,
+    pub known: PlanOptions,
 }
 
 /// Pure. `text` is the config that `boot` leads to, and `own` is that text parsed, if it is a `cluster.toml`.
-pub fn plan(boot: &Boot, text: &str, own: Option<&ClusterConfig>, inputs: &Inputs) -> Result<Node, Problem> {
-    let Inputs { instance, resources, gathered, known } = *inputs;
-    let Gathered { facts, objects, members, has_scripts } = gathered;
+pub fn plan(boot: &Boot, text: &str, own: Option<&ClusterConfig>, inputs: &Inputs) -> Result<NodePlan, Problem> {
+    let Inputs {
+        instance,
+        resources,
+        gathered,
+        known,
+    } = *inputs;
+    let Gathered {
+        facts,
+        objects,
+        members,
+        has_scripts,
+    } = gathered;
     let network = known.network;
-    let for_eks = eks::Inputs { instance, resources, facts, network, has_scripts: *has_scripts };
+    let for_eks = eks::Inputs {
+        instance,
+        resources,
+        facts,
+        network,
+        has_scripts: *has_scripts,
+    };
     let damaged = || Problem::new(boot.document(), "the copy of it is damaged");
     match boot {
-        Boot::Kops { kops: boot } => {
-            kops::describe(text, &kops::Inputs { boot, instance, facts, network, objects, members })
-        }
+        Boot::Kops { kops: boot } => kops::describe(
+            text,
+            &kops::Inputs {
+                boot,
+                instance,
+                facts,
+                network,
+                objects,
+                members,
+            },
+        ),
         Boot::Eks { .. } => eks::describe(&serde_json::from_str(text).map_err(|_| damaged())?, &for_eks),
         Boot::Own(boot) => {
             let config = own.ok_or_else(damaged)?;
             let mut node = native::describe(config, boot, instance, resources, known)?;
             if has_network_add_on(config, boot) {
-                add_on_network::prepare(&mut node.extras, AddOn::Interfaces, facts);
+                add_on_network::prepare(&mut node.machine.extras, AddOn::Interfaces, facts);
             }
-            let Some((eks, group)) = config.eks.as_ref().zip(config.groups.get(&boot.group)) else { return Ok(node) };
+            let Some((eks, group)) = config.eks.as_ref().zip(config.groups.get(&boot.group)) else {
+                return Ok(node);
+            };
             let node_config = native::eks::node_config(config, eks, group, facts);
-            Ok(native::eks::combine(node, eks::describe(&node_config, &for_eks)?, config))
+            Ok(native::eks::combine(
+                node,
+                eks::describe(&node_config, &for_eks)?,
+                config,
+            ))
         }
     }
 }
@@ -61,14 +91,24 @@ pub fn plan(boot: &Boot, text: &str, own: Option<&ClusterConfig>, inputs: &Input
 /// The config does not say which add-on it is, so it may be one that takes network interfaces.
 pub fn has_network_add_on(config: &ClusterConfig, boot: &BootConfig) -> bool {
     config.cni.mode == CniMode::Daemonset
-        && config.groups.get(&boot.group).is_some_and(|group| group.role != Role::Etcd)
+        && config
+            .groups
+            .get(&boot.group)
+            .is_some_and(|group| group.role != Role::Etcd)
 }
 
 /// Why a node must not take this config, if it asks for something that the agent does not do.
-pub fn refusal(boot: &Boot, node: &Node) -> Option<Problem> {
-    if node.omissions.is_empty() {
+pub fn refusal(boot: &Boot, node: &NodePlan) -> Option<Problem> {
+    if node.unsupported.is_empty() {
         return None;
     }
-    let problem = Problem::new(boot.document(), format!("the agent cannot carry out {}", node.omissions.join("; ")));
-    Some(if matches!(boot, Boot::Kops { .. }) { problem.suggest(kops::WHAT_WORKS) } else { problem })
+    let problem = Problem::new(
+        boot.document(),
+        format!("the agent cannot carry out {}", node.unsupported.join("; ")),
+    );
+    Some(if matches!(boot, Boot::Kops { .. }) {
+        problem.suggest(kops::WHAT_WORKS)
+    } else {
+        problem
+    })
 }

@@ -2,7 +2,7 @@
 
 use agent_model::problem::Problem;
 use agent_model::text;
-use serde::{Serialize, de::DeserializeOwned};
+use serde::de::DeserializeOwned;
 use std::{collections::BTreeMap, fmt};
 use toml::de::{DeTable, DeValue};
 
@@ -29,12 +29,14 @@ impl Keys {
             DeValue::Table(table) => {
                 for (key, value) in table {
                     let (name, at) = (key.get_ref().to_ascii_lowercase(), key.span().start);
-                    keys.0.entry(name).or_insert((at, Self::of(value.get_ref(), at, depth + 1)?));
+                    keys.0
+                        .entry(name)
+                        .or_insert((at, Self::of(value.get_ref(), at, depth + 1)?));
                 }
             }
-            DeValue::Array(items) => {
-                items.iter().try_for_each(|it| Self::of(it.get_ref(), offset, depth + 1).map(drop))?
-            }
+            DeValue::Array(items) => items
+                .iter()
+                .try_for_each(|it| Self::of(it.get_ref(), offset, depth + 1).map(drop))?,
             _ => {}
         }
         Ok(keys)
@@ -53,12 +55,19 @@ impl Source {
             Some(error) => Err(error.span().unwrap_or_default().start),
             None => Keys::of(&DeValue::Table(root.into_inner()), 0, 0),
         };
-        let source = Self { file: file.into(), text, keys: Keys::default() };
+        let source = Self {
+            file: file.into(),
+            text,
+            keys: Keys::default(),
+        };
         match keys {
             Ok(keys) => Ok(Self { keys, ..source }),
             Err(offset) => {
                 let problem = Problem::new(file, format!("it is nested past the limit of {DEEPEST} levels"));
-                Err(Problem { line: Some(source.line_of(offset)), ..problem })
+                Err(Problem {
+                    line: Some(source.line_of(offset)),
+                    ..problem
+                })
             }
         }
     }
@@ -74,7 +83,11 @@ impl Source {
             let found = table.and_then(|table| table.0.get(&name.to_ascii_lowercase()));
             (offset, table) = (found.map(|(at, _)| *at).or(offset), found.map(|(_, inner)| inner));
         }
-        Problem { line: offset.map(|at| self.line_of(at)), key: dotted(path), ..Problem::new(&self.file, message) }
+        Problem {
+            line: offset.map(|at| self.line_of(at)),
+            key: dotted(path),
+            ..Problem::new(&self.file, message)
+        }
     }
 
     fn line_of(&self, offset: usize) -> usize {
@@ -83,12 +96,22 @@ impl Source {
 
     fn explain(&self, error: &toml::de::Error) -> Problem {
         let (message, suggestion) = reword(error.message());
-        let Some(span) = error.span() else { return Problem::new(&self.file, message) };
+        let Some(span) = error.span() else {
+            return Problem::new(&self.file, message);
+        };
         let (root, syntax_errors) = DeTable::parse_recoverable(&self.text);
         let line = self.line_of(span.start);
-        let path = if span.is_empty() { None } else { path_at(root.get_ref(), span.start) };
+        let path = if span.is_empty() {
+            None
+        } else {
+            path_at(root.get_ref(), span.start)
+        };
         let key = path.and_then(|path| dotted(&path));
-        let problem = Problem { line: Some(line), key, ..Problem::new(&self.file, message) };
+        let problem = Problem {
+            line: Some(line),
+            key,
+            ..Problem::new(&self.file, message)
+        };
         let suggestion = match syntax_errors.is_empty() {
             true => suggestion,
             false => syntax_advice(self.text.lines().nth(line - 1).unwrap_or_default(), error.message()),
@@ -120,16 +143,21 @@ fn reword(message: &str) -> (String, Option<String>) {
     let quoted: Vec<&str> = message.split('`').skip(1).step_by(2).collect();
     let (problem, advice) = match quoted.split_first() {
         Some((wrong, known)) if message.starts_with("unknown ") => {
-            let noun = if message.starts_with("unknown field") { "key" } else { "value" };
+            let noun = if message.starts_with("unknown field") {
+                "key"
+            } else {
+                "value"
+            };
             let advice = match text::closest(wrong, known.iter().copied()) {
                 Some(near) => format!("did you mean `{near}`?"),
                 None => format!("expected one of: {}", text::list(known)),
             };
             (format!("unknown {noun} `{wrong}`"), advice)
         }
-        Some((key, _)) if message.starts_with("missing field") => {
-            (format!("missing key `{key}`"), format!("add `{key}`, or check the spelling of the table's name"))
-        }
+        Some((key, _)) if message.starts_with("missing field") => (
+            format!("missing key `{key}`"),
+            format!("add `{key}`, or check the spelling of the table's name"),
+        ),
         _ if message.ends_with("map, expected a string") => {
             (message.into(), "put a key that has dots in quotes".into())
         }

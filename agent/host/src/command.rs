@@ -7,13 +7,19 @@ use std::process::{Command, Output, Stdio};
 use std::time::Duration;
 
 pub fn find(program: &str) -> Option<PathBuf> {
-    PATH.split(':').map(|directory| Path::new(directory).join(program)).find(|path| path.is_file())
+    PATH.split(':')
+        .map(|directory| Path::new(directory).join(program))
+        .find(|path| path.is_file())
 }
 
 pub fn new(program: &str) -> io::Result<Command> {
     let path = find(program).ok_or_else(|| io::Error::other(format!("{program} is not installed")))?;
     let mut command = Command::new(path);
-    command.env_clear().env("PATH", PATH).env("LC_ALL", "C").stdin(Stdio::null());
+    command
+        .env_clear()
+        .env("PATH", PATH)
+        .env("LC_ALL", "C")
+        .stdin(Stdio::null());
     Ok(command)
 }
 
@@ -21,7 +27,14 @@ pub fn new(program: &str) -> io::Result<Command> {
 pub fn unconfined(name: &str, program: &str) -> io::Result<Command> {
     let (path, mut command) = (new(program)?.get_program().to_owned(), new("systemd-run")?);
     command
-        .args(["--quiet", "--wait", "--pipe", "--collect", &format!("--unit=bootstrap-agent-{name}"), "--"])
+        .args([
+            "--quiet",
+            "--wait",
+            "--pipe",
+            "--collect",
+            &format!("--unit=bootstrap-agent-{name}"),
+            "--",
+        ])
         .arg(path);
     Ok(command)
 }
@@ -30,7 +43,9 @@ pub fn unconfined(name: &str, program: &str) -> io::Result<Command> {
 pub async fn output_within(command: Command, seconds: u64) -> io::Result<Output> {
     let output = tokio::process::Command::from(command).kill_on_drop(true).output();
     let late = |_| io::Error::other(format!("it did not end within {seconds} seconds"));
-    tokio::time::timeout(Duration::from_secs(seconds), output).await.map_err(late)?
+    tokio::time::timeout(Duration::from_secs(seconds), output)
+        .await
+        .map_err(late)?
 }
 
 /// What the program printed, if it succeeded.
@@ -44,5 +59,9 @@ pub fn stdout(output: Output) -> io::Result<String> {
 pub fn last_words(output: &Output) -> String {
     let text = String::from_utf8_lossy(&[&output.stdout[..], &output.stderr].concat()).into_owned();
     let lines: Vec<&str> = text.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
-    format!("{} ({})", lines[lines.len().saturating_sub(4)..].join(" "), output.status)
+    format!(
+        "{} ({})",
+        lines[lines.len().saturating_sub(4)..].join(" "),
+        output.status
+    )
 }

@@ -3,7 +3,7 @@
 use crate::network::http;
 use crate::{blocking, files};
 use agent_ports::fault::{Fault, Kind, chain};
-use agent_ports::{Downloads, Entry, Outcome};
+use agent_ports::{Downloads, Entry, PortResult};
 use async_trait::async_trait;
 use flate2::read::MultiGzDecoder;
 use sha2::{Digest, Sha256};
@@ -22,17 +22,27 @@ pub struct LinuxDownloads;
 
 #[async_trait]
 impl Downloads for LinuxDownloads {
-    async fn fetch(&self, url: &str, to: &str) -> Outcome<()> {
+    async fn fetch(&self, url: &str, to: &str) -> PortResult<()> {
         // A query may hold a signature.
         let shown = url.split('?').next().unwrap_or_default();
-        let (unreachable, unwritten) =
-            (|error| http::unreachable("GET", shown, error), |error| Fault::local("write", to, error));
-        let client =
-            reqwest::Client::builder().connect_timeout(Duration::from_secs(10)).read_timeout(Duration::from_secs(30));
-        let client = client.build().map_err(|error| Fault::local("download", shown, chain(&error)))?;
+        let (unreachable, unwritten) = (
+            |error| http::unreachable("GET", shown, error),
+            |error| Fault::local("write", to, error),
+        );
+        let client = reqwest::Client::builder()
+            .connect_timeout(Duration::from_secs(10))
+            .read_timeout(Duration::from_secs(30));
+        let client = client
+            .build()
+            .map_err(|error| Fault::local("download", shown, chain(&error)))?;
         let mut reply = client.get(url).send().await.map_err(unreachable)?;
         if !reply.status().is_success() {
-            return Err(Fault::new(Kind::Local, "download", shown, format!("status {}", reply.status())));
+            return Err(Fault::new(
+                Kind::Local,
+                "download",
+                shown,
+                format!("status {}", reply.status()),
+            ));
         }
         let (mut file, mut length) = (tokio::fs::File::create(to).await.map_err(unwritten)?, 0);
         while let Some(chunk) = reply.chunk().await.map_err(unreachable)? {
@@ -45,24 +55,24 @@ impl Downloads for LinuxDownloads {
         file.flush().await.map_err(unwritten)
     }
 
-    async fn sha256(&self, path: &str) -> Outcome<String> {
+    async fn sha256(&self, path: &str) -> PortResult<String> {
         let owned = PathBuf::from(path);
         let work = move || {
             let (mut file, mut hash, mut buffer) = (File::open(owned)?, Sha256::new(), vec![0; 1 << 16]);
             while let length @ 1.. = file.read(&mut buffer)? {
                 hash.update(&buffer[..length]);
             }
-            Ok(hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
+            Ok(hex::encode(hash.finalize()))
         };
         blocking("read", path, work).await
     }
 
-    async fn unpack(&self, path: &str, directory: &str, name: &str) -> Outcome<()> {
+    async fn unpack(&self, path: &str, directory: &str, name: &str) -> PortResult<()> {
         let [file, directory, name] = [path, directory, name].map(PathBuf::from);
         blocking("unpack", path, move || unpack(&file, &directory, &name)).await
     }
 
-    async fn entry(&self, path: &str) -> Outcome<Entry> {
+    async fn entry(&self, path: &str) -> PortResult<Entry> {
         match tokio::fs::read_link(path).await {
             Ok(target) => Ok(Entry::Link(target.to_string_lossy().into())),
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(Entry::Absent),
@@ -71,19 +81,28 @@ impl Downloads for LinuxDownloads {
         }
     }
 
-    async fn link(&self, path: &str, target: &str) -> Outcome<()> {
+    async fn link(&self, path: &str, target: &str) -> PortResult<()> {
         let [link, target] = [path, target].map(PathBuf::from);
-        blocking("link", path, move || files::replace(&link, |temporary| symlink(target, temporary))).await
+        blocking("link", path, move || {
+            files::replace(&link, |temporary| symlink(target, temporary))
+        })
+        .await
     }
 
-    async fn install(&self, from: &str, to: &str) -> Outcome<()> {
+    async fn install(&self, from: &str, to: &str) -> PortResult<()> {
         let [source, target] = [from, to].map(PathBuf::from);
-        blocking("install", to, move || files::write(&target, File::open(source)?, 0o755, None)).await
+        blocking("install", to, move || {
+            files::write(&target, File::open(source)?, 0o755, None)
+        })
+        .await
     }
 
-    async fn rename(&self, from: &str, to: &str) -> Outcome<()> {
+    async fn rename(&self, from: &str, to: &str) -> PortResult<()> {
         let [source, target] = [from, to].map(PathBuf::from);
-        blocking("rename", from, move || fs::rename(source, &target).and_then(|()| files::sync_parent(&target))).await
+        blocking("rename", from, move || {
+            fs::rename(source, &target).and_then(|()| files::sync_parent(&target))
+        })
+        .await
     }
 }
 
@@ -94,8 +113,9 @@ fn unpack(path: &Path, directory: &Path, name: &Path) -> io::Result<()> {
     let mut install = |name: &Path, program: &mut dyn Read| {
         let mut file =
             File::create_new(directory.join(name)).map_err(|error| io::Error::other(format!("{name:?}: {error}")))?;
-        room =
-            room.checked_sub(io::copy(&mut program.take(room + 1), &mut file)?).ok_or(io::Error::other(TOO_LARGE))?;
+        room = room
+            .checked_sub(io::copy(&mut program.take(room + 1), &mut file)?)
+            .ok_or(io::Error::other(TOO_LARGE))?;
         file.set_permissions(Permissions::from_mode(0o755))
     };
     if !source.fill_buf()?.starts_with(&[0x1f, 0x8b]) {
@@ -104,10 +124,17 @@ fn unpack(path: &Path, directory: &Path, name: &Path) -> io::Result<()> {
     for member in tar::Archive::new(MultiGzDecoder::new(source)).entries()? {
         let mut member = member?;
         let is_program = member.header().entry_type().is_file() && member.header().mode()? & 0o111 != 0;
-        let name = member.path()?.file_name().and_then(|name| name.to_str()).map(PathBuf::from);
+        let name = member
+            .path()?
+            .file_name()
+            .and_then(|name| name.to_str())
+            .map(PathBuf::from);
         if let Some(name) = name.filter(|_| is_program) {
             install(&name, &mut member)?;
         }
     }
-    fs::read_dir(directory)?.next().map(drop).ok_or(io::Error::other("the archive holds no executable file"))
+    fs::read_dir(directory)?
+        .next()
+        .map(drop)
+        .ok_or(io::Error::other("the archive holds no executable file"))
 }

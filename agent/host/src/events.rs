@@ -11,7 +11,12 @@ impl DiskEvents {
     pub fn open() -> io::Result<Self> {
         const FROM_THE_KERNEL: u32 = 1;
         let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
-        let socket = socket(AddressFamily::Netlink, SockType::Datagram, flags, SockProtocol::NetlinkKObjectUEvent)?;
+        let socket = socket(
+            AddressFamily::Netlink,
+            SockType::Datagram,
+            flags,
+            SockProtocol::NetlinkKObjectUEvent,
+        )?;
         bind(socket.as_raw_fd(), &NetlinkAddr::new(0, FROM_THE_KERNEL))?;
         // SAFETY: an `OwnedFd` is one open descriptor until it is dropped, and the `AsyncFd` now owns it.
         #[allow(unsafe_code)]

@@ -1,7 +1,7 @@
 //! Files, written so that a power cut leaves either the old content or the new.
 
 use crate::{blocking, if_exists, names_in};
-use agent_ports::{Content, Files, Outcome, SCRATCH_PREFIX};
+use agent_ports::{Content, Files, PortResult, SCRATCH_PREFIX};
 use async_trait::async_trait;
 use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
@@ -19,17 +19,20 @@ pub struct LinuxFiles;
 
 #[async_trait]
 impl Files for LinuxFiles {
-    async fn read(&self, path: &str) -> Outcome<Option<Content>> {
+    async fn read(&self, path: &str) -> PortResult<Option<Content>> {
         let owned = PathBuf::from(path);
         blocking("read", path, move || if_exists(read(&owned))).await
     }
 
-    async fn write(&self, path: &str, content: &Content) -> Outcome<()> {
+    async fn write(&self, path: &str, content: &Content) -> PortResult<()> {
         let (owned, content) = (PathBuf::from(path), content.clone());
-        blocking("write", path, move || write(&owned, &content.bytes[..], content.mode, content.owner)).await
+        blocking("write", path, move || {
+            write(&owned, &content.bytes[..], content.mode, content.owner)
+        })
+        .await
     }
 
-    async fn write_if(&self, path: &str, content: &Content, expected: Option<&[u8]>) -> Outcome<bool> {
+    async fn write_if(&self, path: &str, content: &Content, expected: Option<&[u8]>) -> PortResult<bool> {
         let (owned, content, expected) = (PathBuf::from(path), content.clone(), expected.map(Vec::from));
         let work = move || {
             create_parents(&owned)?;
@@ -45,7 +48,7 @@ impl Files for LinuxFiles {
         blocking("write", path, work).await
     }
 
-    async fn overwrite(&self, path: &str, content: &Content) -> Outcome<()> {
+    async fn overwrite(&self, path: &str, content: &Content) -> PortResult<()> {
         let (owned, bytes) = (PathBuf::from(path), content.bytes.clone());
         let work = move || {
             // Cut to length afterwards, so that no reader finds it empty.
@@ -57,12 +60,15 @@ impl Files for LinuxFiles {
         blocking("write", path, work).await
     }
 
-    async fn copy(&self, from: &str, to: &str) -> Outcome<()> {
+    async fn copy(&self, from: &str, to: &str) -> PortResult<()> {
         let paths = [from, to].map(PathBuf::from);
-        blocking("copy", from, move || write(&paths[1], File::open(&paths[0])?, 0o600, None)).await
+        blocking("copy", from, move || {
+            write(&paths[1], File::open(&paths[0])?, 0o600, None)
+        })
+        .await
     }
 
-    async fn move_directory(&self, from: &str, to: &str) -> Outcome<()> {
+    async fn move_directory(&self, from: &str, to: &str) -> PortResult<()> {
         let [source, target] = [from, to].map(PathBuf::from);
         let work = move || {
             nix::unistd::syncfs(File::open(&source)?)?;
@@ -72,17 +78,19 @@ impl Files for LinuxFiles {
         blocking("move", from, work).await
     }
 
-    async fn remove_scratch(&self, path: &str) -> Outcome<()> {
+    async fn remove_scratch(&self, path: &str) -> PortResult<()> {
         let owned = PathBuf::from(path);
-        let work =
-            move || match owned.file_name().is_some_and(|name| name.to_string_lossy().starts_with(SCRATCH_PREFIX)) {
-                true => if_exists(fs::remove_dir_all(owned)).map(drop),
-                false => Err(io::Error::other("it is not a scratch directory")),
-            };
+        let work = move || match owned
+            .file_name()
+            .is_some_and(|name| name.to_string_lossy().starts_with(SCRATCH_PREFIX))
+        {
+            true => if_exists(fs::remove_dir_all(owned)).map(drop),
+            false => Err(io::Error::other("it is not a scratch directory")),
+        };
         blocking("remove", path, work).await
     }
 
-    async fn tail(&self, path: &str) -> Outcome<String> {
+    async fn tail(&self, path: &str) -> PortResult<String> {
         let owned = PathBuf::from(path);
         let work = move || {
             let (mut file, mut bytes) = (File::open(owned)?, Vec::new());
@@ -93,24 +101,33 @@ impl Files for LinuxFiles {
         blocking("read", path, work).await
     }
 
-    async fn remove(&self, path: &str) -> Outcome<()> {
+    async fn remove(&self, path: &str) -> PortResult<()> {
         let owned = PathBuf::from(path);
-        blocking("remove", path, move || if_exists(fs::remove_file(&owned))?.map_or(Ok(()), |()| sync_parent(&owned)))
-            .await
+        blocking("remove", path, move || {
+            if_exists(fs::remove_file(&owned))?.map_or(Ok(()), |()| sync_parent(&owned))
+        })
+        .await
     }
 
-    async fn list(&self, directory: &str) -> Outcome<Vec<String>> {
+    async fn list(&self, directory: &str) -> PortResult<Vec<String>> {
         let owned = PathBuf::from(directory);
         blocking("list", directory, move || names_in(owned)).await
     }
 
-    async fn walk(&self, directory: &str) -> Outcome<Vec<String>> {
+    async fn walk(&self, directory: &str) -> PortResult<Vec<String>> {
         let mut unread = vec![directory.to_owned()];
         let work = move || {
             let mut files = Vec::new();
             while let Some(directory) = unread.pop() {
-                for path in names_in(&directory)?.into_iter().map(|name| format!("{directory}/{name}")) {
-                    if fs::symlink_metadata(&path)?.is_dir() { unread.push(path) } else { files.push(path) }
+                for path in names_in(&directory)?
+                    .into_iter()
+                    .map(|name| format!("{directory}/{name}"))
+                {
+                    if fs::symlink_metadata(&path)?.is_dir() {
+                        unread.push(path)
+                    } else {
+                        files.push(path)
+                    }
                 }
             }
             files.sort();
@@ -133,7 +150,11 @@ fn read(path: &Path) -> io::Result<Content> {
 
 pub(crate) fn write(path: &Path, mut content: impl Read, mode: u32, owner: Option<u32>) -> io::Result<()> {
     replace(path, |temporary| {
-        let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(temporary)?;
+        let mut file = OpenOptions::new()
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(temporary)?;
         io::copy(&mut content, &mut file)?;
         if owner.is_some() {
             fchown(&file, owner, None)?;
@@ -153,7 +174,9 @@ struct Turn<'a>(&'a Path);
 impl<'a> Turn<'a> {
     fn wait_for(path: &'a Path) -> Self {
         let busy = BEING_REPLACED.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut busy = TURN_ENDED.wait_while(busy, |busy| busy.contains(path)).unwrap_or_else(PoisonError::into_inner);
+        let mut busy = TURN_ENDED
+            .wait_while(busy, |busy| busy.contains(path))
+            .unwrap_or_else(PoisonError::into_inner);
         busy.insert(path.into());
         Self(path)
     }
@@ -161,14 +184,19 @@ impl<'a> Turn<'a> {
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        BEING_REPLACED.lock().unwrap_or_else(PoisonError::into_inner).remove(self.0);
+        BEING_REPLACED
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .remove(self.0);
         TURN_ENDED.notify_all();
     }
 }
 
 /// Gives `path` to what `make` makes beside it.
 pub(crate) fn replace(path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
-    let name = path.file_name().ok_or_else(|| io::Error::other("the path has no file name"))?;
+    let name = path
+        .file_name()
+        .ok_or_else(|| io::Error::other("the path has no file name"))?;
     // In the same directory, or containerd would miss the rename. Its ending is one that no program loads,
     // and it is always the same, so that a crash leaves at most one behind.
     let temporary = path.with_file_name(format!(".{}.agent-new", name.display()));
@@ -181,7 +209,10 @@ pub(crate) fn replace(path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -
 }
 
 fn create_parents(path: &Path) -> io::Result<()> {
-    let Some(parent) = path.parent().filter(|parent| !parent.as_os_str().is_empty() && !parent.is_dir()) else {
+    let Some(parent) = path
+        .parent()
+        .filter(|parent| !parent.as_os_str().is_empty() && !parent.is_dir())
+    else {
         return Ok(());
     };
     create_parents(parent)?;
@@ -190,7 +221,9 @@ fn create_parents(path: &Path) -> io::Result<()> {
 }
 
 fn parent(path: &Path) -> &Path {
-    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    path.parent()
+        .filter(|parent| !parent.as_os_str().is_empty())
+        .unwrap_or(Path::new("."))
 }
 
 pub(crate) fn sync_parent(path: &Path) -> io::Result<()> {
@@ -229,6 +262,9 @@ mod tests {
         LinuxFiles.write(&path, &Content::private("new")).await.unwrap();
         assert_eq!(LinuxFiles.read(&path).await, Ok(Some(Content::private("new"))));
         assert_eq!(LinuxFiles.list(&folder).await.unwrap(), ["file"]);
-        assert!(LinuxFiles.read(&folder).await.is_err(), "an unreadable path is not an absent one");
+        assert!(
+            LinuxFiles.read(&folder).await.is_err(),
+            "an unreadable path is not an absent one"
+        );
     }
 }

@@ -4,7 +4,7 @@ use crate::network::cri;
 use crate::{blocking, command, if_exists, packages, programs};
 use agent_ports::fault::Fault;
 use agent_ports::paths::CONTAINERD_SOCKET;
-use agent_ports::{Host, Outcome, PackageManager, Resources, Secret};
+use agent_ports::{Host, PackageManager, PortResult, Resources, Secret};
 use async_trait::async_trait;
 use ipnet::IpNet;
 use std::collections::BTreeMap;
@@ -24,7 +24,7 @@ pub struct LinuxHost {
     answers: Mutex<BTreeMap<PathBuf, (Stamp, String)>>,
 }
 
-fn read(path: &str) -> Outcome<String> {
+fn read(path: &str) -> PortResult<String> {
     fs::read_to_string(path).map_err(|error| Fault::local("read", path, error))
 }
 
@@ -40,9 +40,17 @@ async fn run(program: &str, argument: &str) -> io::Result<()> {
 
 impl LinuxHost {
     async fn ask(&self, program: &str, prepare: fn(&mut std::process::Command)) -> io::Result<Option<String>> {
-        let Some(path) = command::find(program) else { return Ok(None) };
+        let Some(path) = command::find(program) else {
+            return Ok(None);
+        };
         let stamp = fs::metadata(&path).map(|file| (file.ino(), file.ctime(), file.ctime_nsec()))?;
-        if let Some((_, answer)) = self.answers.lock().await.get(&path).filter(|(known, _)| *known == stamp) {
+        if let Some((_, answer)) = self
+            .answers
+            .lock()
+            .await
+            .get(&path)
+            .filter(|(known, _)| *known == stamp)
+        {
             return Ok(Some(answer.clone()));
         }
         let mut command = command::new(program)?;
@@ -59,86 +67,120 @@ impl Host for LinuxHost {
         SystemTime::now()
     }
 
-    async fn random(&self) -> Outcome<[u8; 32]> {
+    async fn random(&self) -> PortResult<[u8; 32]> {
         const SOURCE: &str = "/dev/random";
         let mut bytes = [0; 32];
-        blocking("read", SOURCE, move || fs::File::open(SOURCE)?.read_exact(&mut bytes).map(|()| bytes)).await
+        blocking("read", SOURCE, move || {
+            fs::File::open(SOURCE)?.read_exact(&mut bytes).map(|()| bytes)
+        })
+        .await
     }
 
-    async fn kubeadm(&self, words: &[&str], scratch: &str) -> Outcome<()> {
-        programs::kubeadm(words, scratch).await.map_err(|error| Fault::local("run", "kubeadm", error))
+    async fn kubeadm(&self, words: &[&str], scratch: &str) -> PortResult<()> {
+        programs::kubeadm(words, scratch)
+            .await
+            .map_err(|error| Fault::local("run", "kubeadm", error))
     }
 
-    async fn apply_channel(&self, program: &str, channel: &str, environment: &[(String, String)]) -> Outcome<()> {
+    async fn apply_channel(&self, program: &str, channel: &str, environment: &[(String, String)]) -> PortResult<()> {
         programs::apply_channel(program, channel, environment)
             .await
             .map_err(|error| Fault::local("run", program, error))
     }
 
-    async fn run_in_image(&self, image: &str, directory: &str, words: &[String]) -> Outcome<()> {
+    async fn run_in_image(&self, image: &str, directory: &str, words: &[String]) -> PortResult<()> {
         let id = match cri::image(CONTAINERD_SOCKET, image).await? {
             Some(id) => id,
             None => cri::pull(CONTAINERD_SOCKET, image).await?,
         };
-        programs::run_in_image(&id, directory, words).await.map_err(|error| Fault::local("run", image, error))
+        programs::run_in_image(&id, directory, words)
+            .await
+            .map_err(|error| Fault::local("run", image, error))
     }
 
-    async fn import_images(&self, socket: &str, path: &str) -> Outcome<()> {
+    async fn import_images(&self, socket: &str, path: &str) -> PortResult<()> {
         let [socket, archive] = [socket, path].map(String::from);
         blocking("import", path, move || programs::import_images(&socket, &archive)).await
     }
 
-    async fn alias_image(&self, socket: &str, image: &str, alias: &str) -> Outcome<()> {
-        programs::alias_image(socket, image, alias).await.map_err(|error| Fault::local("tag", image, error))
+    async fn alias_image(&self, socket: &str, image: &str, alias: &str) -> PortResult<()> {
+        programs::alias_image(socket, image, alias)
+            .await
+            .map_err(|error| Fault::local("tag", image, error))
     }
 
-    async fn missing_packages(&self, manager: PackageManager, names: &[String]) -> Outcome<Vec<String>> {
-        packages::missing(manager, names).await.map_err(|error| Fault::local("list", "the installed packages", error))
+    async fn missing_packages(&self, manager: PackageManager, names: &[String]) -> PortResult<Vec<String>> {
+        packages::missing(manager, names)
+            .await
+            .map_err(|error| Fault::local("list", "the installed packages", error))
     }
 
-    async fn install_packages(&self, manager: PackageManager, names: &[String]) -> Outcome<()> {
-        packages::install(manager, names).await.map_err(|error| Fault::local("install", names.join(" "), error))
+    async fn install_packages(&self, manager: PackageManager, names: &[String]) -> PortResult<()> {
+        packages::install(manager, names)
+            .await
+            .map_err(|error| Fault::local("install", names.join(" "), error))
     }
 
-    async fn keeps_sources(&self, range: IpNet) -> Outcome<bool> {
-        programs::has_exemption(range).await.map_err(|error| Fault::local("read the NAT rule for", range, error))
+    async fn keeps_sources(&self, range: IpNet) -> PortResult<bool> {
+        programs::has_exemption(range)
+            .await
+            .map_err(|error| Fault::local("read the NAT rule for", range, error))
     }
 
-    async fn keep_sources(&self, range: IpNet) -> Outcome<()> {
-        programs::add_exemption(range).await.map_err(|error| Fault::local("add a NAT rule for", range, error))
+    async fn keep_sources(&self, range: IpNet) -> PortResult<()> {
+        programs::add_exemption(range)
+            .await
+            .map_err(|error| Fault::local("add a NAT rule for", range, error))
     }
 
-    async fn stop_keeping_sources(&self, range: IpNet) -> Outcome<()> {
-        programs::remove_exemption(range).await.map_err(|error| Fault::local("remove the NAT rule for", range, error))
+    async fn stop_keeping_sources(&self, range: IpNet) -> PortResult<()> {
+        programs::remove_exemption(range)
+            .await
+            .map_err(|error| Fault::local("remove the NAT rule for", range, error))
     }
 
-    async fn resources(&self) -> Outcome<Resources> {
+    async fn resources(&self) -> PortResult<Resources> {
         // Not our own affinity or quota: kubelet's reservations are for the machine.
-        let cpus = read("/proc/cpuinfo")?.lines().filter(|line| line.starts_with("processor")).count();
-        let kib = |line: &str| line.strip_prefix("MemTotal:")?.split_whitespace().next()?.parse::<u64>().ok();
+        let cpus = read("/proc/cpuinfo")?
+            .lines()
+            .filter(|line| line.starts_with("processor"))
+            .count();
+        let kib = |line: &str| {
+            line.strip_prefix("MemTotal:")?
+                .split_whitespace()
+                .next()?
+                .parse::<u64>()
+                .ok()
+        };
         let kib = read("/proc/meminfo")?.lines().find_map(kib);
         let kib = kib.ok_or_else(|| Fault::local("read", "/proc/meminfo", "it has no MemTotal"))?;
         // The total moves a little between boots, and that must not change kubelet's config.
-        Ok(Resources { cpus: cpus.try_into().unwrap_or(u32::MAX), memory_mib: (kib / 1024).next_multiple_of(128) })
+        Ok(Resources {
+            cpus: cpus.try_into().unwrap_or(u32::MAX),
+            memory_mib: (kib / 1024).next_multiple_of(128),
+        })
     }
 
-    async fn interface(&self) -> Outcome<String> {
+    async fn interface(&self) -> PortResult<String> {
         let routes6 = read("/proc/net/ipv6_route").unwrap_or_default();
         let interface = default_interface(&read("/proc/net/route")?, &routes6);
         interface.ok_or_else(|| Fault::local("find", "the primary interface", "there is no default route"))
     }
 
-    async fn mtu(&self) -> Outcome<u32> {
+    async fn mtu(&self) -> PortResult<u32> {
         let path = format!("/sys/class/net/{}/mtu", self.interface().await?);
-        read(&path)?.trim().parse().map_err(|error| Fault::local("read", path, error))
+        read(&path)?
+            .trim()
+            .parse()
+            .map_err(|error| Fault::local("read", path, error))
     }
 
-    async fn has_cgroup_v2(&self) -> Outcome<bool> {
+    async fn has_cgroup_v2(&self) -> PortResult<bool> {
         let path = "/sys/fs/cgroup/cgroup.controllers";
         fs::exists(path).map_err(|error| Fault::local("look for", path, error))
     }
 
-    async fn has_module(&self, name: &str) -> Outcome<bool> {
+    async fn has_module(&self, name: &str) -> PortResult<bool> {
         let name = name.replace('-', "_");
         if Path::new("/sys/module").join(&name).exists() {
             return Ok(true);
@@ -148,19 +190,21 @@ impl Host for LinuxHost {
         Ok(built_in.replace('-', "_").contains(&format!("/{name}.ko\n")))
     }
 
-    async fn load_module(&self, name: &str) -> Outcome<()> {
-        run("modprobe", name).await.map_err(|error| Fault::local("load", name, error))
+    async fn load_module(&self, name: &str) -> PortResult<()> {
+        run("modprobe", name)
+            .await
+            .map_err(|error| Fault::local("load", name, error))
     }
 
-    async fn sysctl(&self, key: &str) -> Outcome<Option<String>> {
+    async fn sysctl(&self, key: &str) -> PortResult<Option<String>> {
         if_exists(fs::read_to_string(sysctl_path(key))).map_err(|error| Fault::local("read", key, error))
     }
 
-    async fn set_sysctl(&self, key: &str, value: &str) -> Outcome<()> {
+    async fn set_sysctl(&self, key: &str, value: &str) -> PortResult<()> {
         fs::write(sysctl_path(key), value).map_err(|error| Fault::local("set", key, error))
     }
 
-    async fn swaps(&self) -> Outcome<Vec<String>> {
+    async fn swaps(&self) -> PortResult<Vec<String>> {
         let swaps =
             if_exists(fs::read_to_string("/proc/swaps")).map_err(|error| Fault::local("read", "/proc/swaps", error))?;
         Ok(swaps
@@ -172,30 +216,36 @@ impl Host for LinuxHost {
             .collect())
     }
 
-    async fn swap_off(&self, path: &str) -> Outcome<()> {
-        run("swapoff", path).await.map_err(|error| Fault::local("stop swapping to", path, error))
+    async fn swap_off(&self, path: &str) -> PortResult<()> {
+        run("swapoff", path)
+            .await
+            .map_err(|error| Fault::local("stop swapping to", path, error))
     }
 
-    async fn has_program(&self, program: &str) -> Outcome<bool> {
+    async fn has_program(&self, program: &str) -> PortResult<bool> {
         Ok(command::find(program).is_some())
     }
 
-    async fn version_of(&self, program: &str) -> Outcome<Option<String>> {
+    async fn version_of(&self, program: &str) -> PortResult<Option<String>> {
         self.ask(program, |command| _ = command.arg("--version"))
             .await
             .map_err(|error| Fault::local("run", program, error))
     }
 
-    async fn cni_versions(&self, plugin: &str) -> Outcome<Option<Vec<String>>> {
-        let answer = self.ask(plugin, |command| _ = command.env("CNI_COMMAND", "VERSION")).await;
+    async fn cni_versions(&self, plugin: &str) -> PortResult<Option<Vec<String>>> {
+        let answer = self
+            .ask(plugin, |command| _ = command.env("CNI_COMMAND", "VERSION"))
+            .await;
         let versions = |answer: String| {
             let answer: serde_json::Value = serde_json::from_str(&answer).unwrap_or_default();
             serde_json::from_value(answer["supportedVersions"].clone()).unwrap_or_default()
         };
-        Ok(answer.map_err(|error| Fault::local("run", plugin, error))?.map(versions))
+        Ok(answer
+            .map_err(|error| Fault::local("run", plugin, error))?
+            .map(versions))
     }
 
-    async fn run_credential_plugin(&self, words: &[String], environment: &[(String, String)]) -> Outcome<Secret> {
+    async fn run_credential_plugin(&self, words: &[String], environment: &[(String, String)]) -> PortResult<Secret> {
         let program = words.first().map_or("", String::as_str);
         let run = async {
             let mut command = command::new(program)?;
@@ -206,28 +256,37 @@ impl Host for LinuxHost {
             }
             command::stdout(output)
         };
-        run.await.map(Secret::new).map_err(|error| Fault::local("run", program, error))
+        run.await
+            .map(Secret::new)
+            .map_err(|error| Fault::local("run", program, error))
     }
 }
 
 /// The interface of the best default route, from `/proc/net/route` and else `/proc/net/ipv6_route`.
 fn default_interface(routes: &str, routes6: &str) -> Option<String> {
-    let v4 = routes.lines().filter_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
-        [name, "00000000", _, _, _, _, metric, "00000000", ..] => Some((metric.parse::<u32>().ok()?, name)),
-        _ => None,
-    });
-    let v6 = routes6.lines().filter_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
-        [_, "00", _, _, _, metric, _, _, _, name] if name != "lo" => {
-            Some((u32::from_str_radix(metric, 16).ok()?, name))
-        }
-        _ => None,
-    });
+    let v4 = routes
+        .lines()
+        .filter_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
+            [name, "00000000", _, _, _, _, metric, "00000000", ..] => Some((metric.parse::<u32>().ok()?, name)),
+            _ => None,
+        });
+    let v6 = routes6
+        .lines()
+        .filter_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
+            [_, "00", _, _, _, metric, _, _, _, name] if name != "lo" => {
+                Some((u32::from_str_radix(metric, 16).ok()?, name))
+            }
+            _ => None,
+        });
     v4.min().or(v6.min()).map(|(_, name)| name.into())
 }
 
 /// Undoes the escapes in paths under `/proc`.
 pub(crate) fn unescape(path: &str) -> String {
-    path.replace("\\040", " ").replace("\\011", "\t").replace("\\012", "\n").replace("\\134", "\\")
+    path.replace("\\040", " ")
+        .replace("\\011", "\t")
+        .replace("\\012", "\n")
+        .replace("\\134", "\\")
 }
 
 #[cfg(test)]

@@ -21,7 +21,7 @@ pub use metadata::Imds;
 pub use network::{LinuxNetwork, is_ipv6_only};
 pub use systemd::SystemBus;
 
-use agent_ports::Outcome;
+use agent_ports::PortResult;
 use agent_ports::fault::Fault;
 use std::io;
 
@@ -30,8 +30,10 @@ async fn blocking<T: Send + 'static>(
     call: &str,
     target: impl std::fmt::Display,
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
-) -> Outcome<T> {
-    let result = tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| Err(io::Error::other(error)));
+) -> PortResult<T> {
+    let result = tokio::task::spawn_blocking(work)
+        .await
+        .unwrap_or_else(|error| Err(io::Error::other(error)));
     result.map_err(|error| Fault::local(call, target, error))
 }
 
@@ -46,8 +48,9 @@ fn if_exists<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 /// The names in a directory, sorted. A missing directory has none.
 fn names_in(directory: impl AsRef<std::path::Path>) -> io::Result<Vec<String>> {
     let entries = if_exists(std::fs::read_dir(directory))?.into_iter().flatten();
-    let mut names =
-        entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect::<io::Result<Vec<_>>>()?;
+    let mut names = entries
+        .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
+        .collect::<io::Result<Vec<_>>>()?;
     names.sort();
     Ok(names)
 }

@@ -11,25 +11,42 @@ fn bare(name: &str) -> &str {
 
 pub async fn missing(manager: PackageManager, names: &[String]) -> io::Result<Vec<String>> {
     let (program, arguments) = match manager {
-        PackageManager::Apt => {
-            ("dpkg-query", ["--show", "--showformat", "${db:Status-Status} ${Package} ${Provides}\n"])
-        }
-        PackageManager::Dnf => {
-            ("rpm", ["-qa", "--queryformat", "installed %{NAME} %{NAME}-%{VERSION}[ %{PROVIDENAME}]\n"])
-        }
+        PackageManager::Apt => (
+            "dpkg-query",
+            ["--show", "--showformat", "${db:Status-Status} ${Package} ${Provides}\n"],
+        ),
+        PackageManager::Dnf => (
+            "rpm",
+            [
+                "-qa",
+                "--queryformat",
+                "installed %{NAME} %{NAME}-%{VERSION}[ %{PROVIDENAME}]\n",
+            ],
+        ),
     };
     let mut query = command::new(program)?;
     query.args(arguments);
     let listing = command::stdout(command::output_within(query, 100).await?)?;
-    let installed =
-        || listing.lines().filter_map(|line| line.strip_prefix("installed ")).flat_map(|line| line.split([' ', ',']));
-    Ok(names.iter().filter(|name| !installed().any(|it| it == bare(name))).cloned().collect())
+    let installed = || {
+        listing
+            .lines()
+            .filter_map(|line| line.strip_prefix("installed "))
+            .flat_map(|line| line.split([' ', ',']))
+    };
+    Ok(names
+        .iter()
+        .filter(|name| !installed().any(|it| it == bare(name)))
+        .cloned()
+        .collect())
 }
 
 /// In a unit of its own, which goes on if the agent stops: a package manager must not be killed half way.
 async fn run(words: &str, names: &[String]) -> io::Result<()> {
     let mut command = command::unconfined("packages", "env")?;
-    command.arg("DEBIAN_FRONTEND=noninteractive").args(words.split(' ')).args(names);
+    command
+        .arg("DEBIAN_FRONTEND=noninteractive")
+        .args(words.split(' '))
+        .args(names);
     command::stdout(command::output_within(command, 1800).await?).map(drop)
 }
 

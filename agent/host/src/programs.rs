@@ -19,7 +19,9 @@ pub async fn kubeadm(words: &[&str], scratch: &str) -> io::Result<()> {
 /// It is safe to kill: it notes an add-on as applied only once that is whole.
 pub async fn apply_channel(program: &str, channel: &str, environment: &[(String, String)]) -> io::Result<()> {
     let mut channels = command::new(program)?;
-    channels.args(["apply", "channel", channel, "--v=4", "--yes"]).env("HOME", "/root");
+    channels
+        .args(["apply", "channel", channel, "--v=4", "--yes"])
+        .env("HOME", "/root");
     // It reads the store in the same way as the agent.
     let leads_to_store = |name: &str| name.starts_with("AWS_") || agent_ports::S3_VARIABLES.contains(&name);
     channels.envs(std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(leads_to_store)));
@@ -38,13 +40,19 @@ pub fn import_images(socket: &str, path: &str) -> io::Result<()> {
     let (mut source, mut plain) = (BufReader::new(File::open(path)?), path.to_owned());
     if source.fill_buf()?.starts_with(&[0x1f, 0x8b]) {
         plain += ".tar";
-        io::copy(&mut flate2::read::MultiGzDecoder::new(source), &mut File::create(&plain)?)?;
+        io::copy(
+            &mut flate2::read::MultiGzDecoder::new(source),
+            &mut File::create(&plain)?,
+        )?;
     }
     command::stdout(ctr(socket)?.args(["images", "import", &plain]).output()?).map(drop)
 }
 
 pub async fn alias_image(socket: &str, image: &str, alias: &str) -> io::Result<()> {
-    for words in [&["tag", "--force", image, alias][..], &["label", alias, "io.cri-containerd.pinned=pinned"]] {
+    for words in [
+        &["tag", "--force", image, alias][..],
+        &["label", alias, "io.cri-containerd.pinned=pinned"],
+    ] {
         let mut ctr = ctr(socket)?;
         ctr.arg("images").args(words);
         command::stdout(command::output_within(ctr, 60).await?)?;
@@ -56,15 +64,23 @@ pub async fn run_in_image(image_id: &str, directory: &str, words: &[String]) -> 
     let mut ctr = ctr(paths::CONTAINERD_SOCKET)?;
     ctr.args(["run", "--rm", "--read-only", "--mount"]);
     ctr.arg(format!("type=bind,src={directory},dst={directory},options=rbind:rw"));
-    ctr.arg(image_id).arg(format!("bootstrap-agent-{:08x}", fastrand::u32(..))).args(words);
+    ctr.arg(image_id)
+        .arg(format!("bootstrap-agent-{:08x}", fastrand::u32(..)))
+        .args(words);
     command::stdout(command::output_within(ctr, 3000).await?).map(drop)
 }
 
 /// The rule goes first in its chain. It passes over what kube-proxy and portmap have marked for masquerading.
 async fn exemption(verb: &str, range: IpNet) -> io::Result<Output> {
-    let mut iptables = command::new(if range.addr().is_ipv4() { "iptables" } else { "ip6tables" })?;
+    let mut iptables = command::new(if range.addr().is_ipv4() {
+        "iptables"
+    } else {
+        "ip6tables"
+    })?;
     let rule = format!("-s {range} -d {range} -m mark --mark 0/0x6000 -m comment --comment bootstrap-agent -j ACCEPT");
-    iptables.args(["--wait", "10", "-t", "nat", verb, "POSTROUTING"]).args(rule.split(' '));
+    iptables
+        .args(["--wait", "10", "-t", "nat", verb, "POSTROUTING"])
+        .args(rule.split(' '));
     command::output_within(iptables, 30).await
 }
 

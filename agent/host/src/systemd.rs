@@ -2,7 +2,7 @@
 
 use crate::command;
 use agent_ports::fault::Fault;
-use agent_ports::{INPUTS_VARIABLE, Job, Outcome, Process, Systemd, Unit, Verb};
+use agent_ports::{INPUTS_VARIABLE, Job, PortResult, Process, Systemd, Unit, Verb};
 use async_trait::async_trait;
 use futures_util::{StreamExt, try_join};
 use nix::time::{ClockId, clock_gettime};
@@ -30,13 +30,16 @@ impl SystemBus {
             return Ok(manager.clone());
         }
         let connection = zbus::connection::Builder::system().build().await?;
-        let manager = ManagerProxy::builder(&connection).cache_properties(CacheProperties::No).build().await?;
+        let manager = ManagerProxy::builder(&connection)
+            .cache_properties(CacheProperties::No)
+            .build()
+            .await?;
         // Without a subscriber systemd sends no JobRemoved. The subscription lasts as long as the connection.
         manager.subscribe().await?;
         Ok(cached.insert(manager).clone())
     }
 
-    async fn call<T, F>(&self, call: &str, target: &str, work: impl FnOnce(ManagerProxy<'static>) -> F) -> Outcome<T>
+    async fn call<T, F>(&self, call: &str, target: &str, work: impl FnOnce(ManagerProxy<'static>) -> F) -> PortResult<T>
     where
         F: Future<Output = zbus::Result<T>>,
     {
@@ -54,11 +57,18 @@ impl SystemBus {
 
 /// Whether the peer answered with an error, as opposed to the connection failing.
 fn is_refusal(error: &zbus::Error) -> bool {
-    matches!(error, zbus::Error::MethodError(..) | zbus::Error::FDO(_) | zbus::Error::DBus(_))
+    matches!(
+        error,
+        zbus::Error::MethodError(..) | zbus::Error::FDO(_) | zbus::Error::DBus(_)
+    )
 }
 
 async fn unit_at(connection: &Connection, path: OwnedObjectPath) -> zbus::Result<UnitProxy<'static>> {
-    UnitProxy::builder(connection).path(path).cache_properties(CacheProperties::No).build().await
+    UnitProxy::builder(connection)
+        .path(path)
+        .cache_properties(CacheProperties::No)
+        .build()
+        .await
 }
 
 fn inputs<'a>(environment: impl IntoIterator<Item = &'a str>) -> Option<String> {
@@ -78,14 +88,18 @@ async fn process(pid: u32, started_micros: u64) -> Option<Process> {
     let now = Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC).ok()?);
     Some(Process {
         inputs: inputs(environment.split('\0')),
-        arguments: read("cmdline").await?.split_terminator('\0').map(String::from).collect(),
+        arguments: read("cmdline")
+            .await?
+            .split_terminator('\0')
+            .map(String::from)
+            .collect(),
         age: now.saturating_sub(Duration::from_micros(started_micros)),
     })
 }
 
 #[async_trait]
 impl Systemd for SystemBus {
-    async fn unit(&self, name: &str) -> Outcome<Unit> {
+    async fn unit(&self, name: &str) -> PortResult<Unit> {
         self.call("inspect", name, |manager| async move {
             let (connection, path) = (manager.inner().connection(), manager.load_unit(name.into()).await?);
             let unit = unit_at(connection, path.clone()).await?;
@@ -106,13 +120,23 @@ impl Systemd for SystemBus {
                 unit.sub_state()
             )?;
             let has_job = job != 0;
-            let common =
-                Unit { load_state, file_state, needs_reload, has_job, active_state, sub_state, ..Unit::default() };
+            let common = Unit {
+                load_state,
+                file_state,
+                needs_reload,
+                has_job,
+                active_state,
+                sub_state,
+                ..Unit::default()
+            };
             if !name.ends_with(".service") {
                 return Ok(common);
             }
-            let service =
-                ServiceProxy::builder(connection).path(path).cache_properties(CacheProperties::No).build().await?;
+            let service = ServiceProxy::builder(connection)
+                .path(path)
+                .cache_properties(CacheProperties::No)
+                .build()
+                .await?;
             let (environment, result, restarts, pid, started) = try_join!(
                 service.environment(),
                 service.result(),
@@ -121,12 +145,18 @@ impl Systemd for SystemBus {
                 service.exec_main_start_timestamp_monotonic()
             )?;
             let loaded_inputs = inputs(environment.iter().map(String::as_str));
-            Ok(Unit { loaded_inputs, result, restarts, process: process(pid, started).await, ..common })
+            Ok(Unit {
+                loaded_inputs,
+                result,
+                restarts,
+                process: process(pid, started).await,
+                ..common
+            })
         })
         .await
     }
 
-    async fn jobs(&self) -> Outcome<Vec<Job>> {
+    async fn jobs(&self) -> PortResult<Vec<Job>> {
         self.call("list", "systemd's jobs", |manager| async move {
             let mut jobs = Vec::new();
             for (_, unit, kind, state, _, path) in manager.list_jobs().await? {
@@ -135,73 +165,91 @@ impl Systemd for SystemBus {
                     "stop" => Vec::new(),
                     _ => unit_at(manager.inner().connection(), path).await?.after().await?,
                 };
-                jobs.push(Job { unit, running: state == "running", after });
+                jobs.push(Job {
+                    unit,
+                    running: state == "running",
+                    after,
+                });
             }
             Ok(jobs)
         })
         .await
     }
 
-    async fn reload(&self) -> Outcome<()> {
-        self.call("reload", "systemd", |manager| async move { manager.reload().await }).await
+    async fn reload(&self) -> PortResult<()> {
+        self.call("reload", "systemd", |manager| async move { manager.reload().await })
+            .await
     }
 
-    async fn enable(&self, name: &str) -> Outcome<()> {
+    async fn enable(&self, name: &str) -> PortResult<()> {
         self.call("enable", name, |manager| async move {
-            manager.enable_unit_files(vec![name.into()], false, false).await.map(drop)
+            manager
+                .enable_unit_files(vec![name.into()], false, false)
+                .await
+                .map(drop)
         })
         .await
     }
 
-    async fn disable(&self, name: &str) -> Outcome<()> {
+    async fn disable(&self, name: &str) -> PortResult<()> {
         self.call("disable", name, |manager| async move {
             manager.disable_unit_files(vec![name.into()], false).await.map(drop)
         })
         .await
     }
 
-    async fn run(&self, verb: Verb, name: &str) -> Outcome<Option<String>> {
-        self.call(if verb == Verb::Stop { "stop" } else { "start" }, name, |manager| async move {
-            // The job can end before its path is returned, so listen first.
-            let mut ended = manager.receive_job_removed().await?;
-            if verb != Verb::Stop {
-                // This fails for a unit that is not in memory, which then has no limit to clear.
-                manager.reset_failed_unit(name.into()).await.ok();
-            }
-            let job = match verb {
-                Verb::Start => manager.start_unit(name.into(), "replace".into()).await?,
-                Verb::Restart => manager.restart_unit(name.into(), "replace".into()).await?,
-                Verb::Stop => manager.stop_unit(name.into(), "replace".into()).await?,
-            };
-            let result = async {
-                while let Some(signal) = ended.next().await {
-                    if let Some(signal) = signal.args().ok().filter(|signal| signal.job == job) {
-                        return Some(signal.result);
-                    }
+    async fn run(&self, verb: Verb, name: &str) -> PortResult<Option<String>> {
+        self.call(
+            if verb == Verb::Stop { "stop" } else { "start" },
+            name,
+            |manager| async move {
+                // The job can end before its path is returned, so listen first.
+                let mut ended = manager.receive_job_removed().await?;
+                if verb != Verb::Stop {
+                    // This fails for a unit that is not in memory, which then has no limit to clear.
+                    manager.reset_failed_unit(name.into()).await.ok();
                 }
-                None
-            };
-            Ok(timeout(JOB_PATIENCE, result).await.ok().flatten())
-        })
+                let job = match verb {
+                    Verb::Start => manager.start_unit(name.into(), "replace".into()).await?,
+                    Verb::Restart => manager.restart_unit(name.into(), "replace".into()).await?,
+                    Verb::Stop => manager.stop_unit(name.into(), "replace".into()).await?,
+                };
+                let result = async {
+                    while let Some(signal) = ended.next().await {
+                        if let Some(signal) = signal.args().ok().filter(|signal| signal.job == job) {
+                            return Some(signal.result);
+                        }
+                    }
+                    None
+                };
+                Ok(timeout(JOB_PATIENCE, result).await.ok().flatten())
+            },
+        )
         .await
     }
 
-    async fn journal(&self, name: &str, lines: usize) -> Outcome<String> {
+    async fn journal(&self, name: &str, lines: usize) -> PortResult<String> {
         journalctl(name, lines, &["--output=short-iso-precise", &format!("--unit={name}")]).await
     }
 
-    async fn log(&self, name: &str, lines: usize) -> Outcome<Vec<String>> {
-        let text = journalctl(name, lines, &["--boot", "--output=cat", &format!("_SYSTEMD_UNIT={name}")]).await?;
+    async fn log(&self, name: &str, lines: usize) -> PortResult<Vec<String>> {
+        let text = journalctl(
+            name,
+            lines,
+            &["--boot", "--output=cat", &format!("_SYSTEMD_UNIT={name}")],
+        )
+        .await?;
         Ok(text.lines().map(String::from).collect())
     }
 }
 
 /// The journal has no D-Bus interface for reading.
-async fn journalctl(unit: &str, lines: usize, arguments: &[&str]) -> Outcome<String> {
+async fn journalctl(unit: &str, lines: usize, arguments: &[&str]) -> PortResult<String> {
     let read = async {
         let mut command = command::new("journalctl")?;
         command.args(["--quiet", &format!("--lines={lines}")]).args(arguments);
         command::stdout(command::output_within(command, 20).await?)
     };
-    read.await.map_err(|error| Fault::local("read the journal of", unit, error))
+    read.await
+        .map_err(|error| Fault::local("read the journal of", unit, error))
 }

@@ -11,5 +11,8 @@ pub fn has_passed(began: SystemTime, ends: SystemTime, now: SystemTime) -> bool 
 #[test]
 fn only_a_large_step_back_ends_it() {
     let at = |seconds| SystemTime::UNIX_EPOCH + Duration::from_secs(seconds);
-    assert_eq!([0, 950, 1050, 1100].map(|now| has_passed(at(1000), at(1100), at(now))), [true, false, false, true]);
+    assert_eq!(
+        [0, 950, 1050, 1100].map(|now| has_passed(at(1000), at(1100), at(now))),
+        [true, false, false, true]
+    );
 }

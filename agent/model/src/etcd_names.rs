@@ -16,7 +16,11 @@ pub fn serves_kubernetes(etcd_cluster: &str) -> bool {
 /// The store's key for an etcd cluster's CA. The API server takes one CA for both of its clusters. Any other has
 /// its own, so that its clients cannot read Kubernetes' data.
 pub fn authority_key(etcd_cluster: &str) -> String {
-    let prefix = if serves_kubernetes(etcd_cluster) { String::new() } else { format!("{etcd_cluster}-") };
+    let prefix = if serves_kubernetes(etcd_cluster) {
+        String::new()
+    } else {
+        format!("{etcd_cluster}-")
+    };
     format!("{}{prefix}ca.pem", store_layout::ETCD_AUTHORITIES)
 }
 
@@ -26,6 +30,10 @@ pub fn record_name(cluster: &DnsName, etcd_cluster: &str, member: &Label) -> Res
 
 /// The name by which a member's peers know it, in DNS or not.
 pub fn host_name(cluster: &str, etcd_cluster: &str, member: &str) -> String {
-    let infix = if etcd_cluster == MAIN_ETCD { String::new() } else { format!("{etcd_cluster}-") };
+    let infix = if etcd_cluster == MAIN_ETCD {
+        String::new()
+    } else {
+        format!("{etcd_cluster}-")
+    };
     format!("etcd-{infix}{member}.internal.{cluster}")
 }

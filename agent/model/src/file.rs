@@ -12,7 +12,10 @@ pub struct File {
 
 impl File {
     pub fn new(path: impl Into<String>, content: Content) -> Self {
-        Self { path: path.into(), content }
+        Self {
+            path: path.into(),
+            content,
+        }
     }
 
     /// A file in a format whose comments begin with `#`.

@@ -50,7 +50,10 @@ pub const INSTANCE_STORE_LABEL: &str = "ba-local";
 
 /// Says whose data a filesystem holds, in a way that survives a snapshot. XFS allows 12 characters.
 pub fn label(cluster: &str, etcd_cluster: &str, member: &str) -> String {
-    format!("{LABEL_PREFIX}{:.8}", crate::text::sha256_hex(format!("{cluster}/{etcd_cluster}/{member}")))
+    format!(
+        "{LABEL_PREFIX}{:.8}",
+        crate::text::sha256_hex(format!("{cluster}/{etcd_cluster}/{member}"))
+    )
 }
 
 /// The device names of data volumes, after `/dev/sd`. They are apart from etcd's, and from the range that AWS recommends to people.

@@ -17,11 +17,20 @@ pub struct Problem {
 impl Problem {
     pub fn new(file: &str, message: impl fmt::Display) -> Self {
         let message = text::printable(&message.to_string());
-        Self { file: text::printable(file), line: None, key: None, message, suggestion: None }
+        Self {
+            file: text::printable(file),
+            line: None,
+            key: None,
+            message,
+            suggestion: None,
+        }
     }
 
     pub fn suggest(self, suggestion: impl fmt::Display) -> Self {
-        Self { suggestion: Some(text::printable(&suggestion.to_string())), ..self }
+        Self {
+            suggestion: Some(text::printable(&suggestion.to_string())),
+            ..self
+        }
     }
 
     /// `file:line: key: message`, as far as those are known.
@@ -35,6 +44,8 @@ impl Problem {
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.located())?;
-        self.suggestion.iter().try_for_each(|suggestion| write!(f, "; {suggestion}"))
+        self.suggestion
+            .iter()
+            .try_for_each(|suggestion| write!(f, "; {suggestion}"))
     }
 }

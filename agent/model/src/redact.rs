@@ -6,13 +6,25 @@ use std::sync::LazyLock;
 
 /// A cue that is there if `=` or `:` follows one of [`NAME_ENDINGS`].
 const SECRET_NAMES: &[&str] = &[];
-const NAME_ENDINGS: &[&str] =
-    &["password", "passwd", "secret", "token", "signature", "authorization", "auth", "key", "key-data"];
+const NAME_ENDINGS: &[&str] = &[
+    "password",
+    "passwd",
+    "secret",
+    "token",
+    "signature",
+    "authorization",
+    "auth",
+    "key",
+    "key-data",
+];
 
 /// Each pattern keeps its first group and loses the rest. It is tried only on text that has one of its cues,
 /// in any case, since every line of every status passes through here.
 const PATTERNS: &[(&[&str], &str)] = &[
-    (&["private key"], r"(?s)()-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*PRIVATE KEY-----|$)"),
+    (
+        &["private key"],
+        r"(?s)()-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*PRIVATE KEY-----|$)",
+    ),
     // An end that is still there has lost its beginning, as in the tail of a log.
     (&["private key"], r"(?s)()\A.*-----END [A-Z ]*PRIVATE KEY-----"),
     (&["akia", "asia"], r"()\b(?:AKIA|ASIA)[A-Z0-9]{16}\b"),
@@ -30,18 +42,29 @@ const PATTERNS: &[(&[&str], &str)] = &[
     ),
 ];
 
-static COMPILED: LazyLock<Vec<(&[&str], Regex)>> =
-    LazyLock::new(|| PATTERNS.iter().filter_map(|(cues, pattern)| Some((*cues, Regex::new(pattern).ok()?))).collect());
+static COMPILED: LazyLock<Vec<(&[&str], Regex)>> = LazyLock::new(|| {
+    PATTERNS
+        .iter()
+        .filter_map(|(cues, pattern)| Some((*cues, Regex::new(pattern).ok()?)))
+        .collect()
+});
 
 const REMOVED: &str = "[removed]";
 
 pub fn secrets(text: &str) -> String {
     let lower = text.to_ascii_lowercase();
-    let names = lower.split_inclusive(['=', ':']).filter_map(|piece| piece.strip_suffix(['=', ':']));
+    let names = lower
+        .split_inclusive(['=', ':'])
+        .filter_map(|piece| piece.strip_suffix(['=', ':']));
     let mut names = names.map(|name| name.trim_end().trim_end_matches(['"', '\'', '\\']));
     let assigns = names.any(|name| NAME_ENDINGS.iter().any(|ending| name.ends_with(ending)));
-    let is_cued =
-        |cues: &[&str]| if cues == SECRET_NAMES { assigns } else { cues.iter().any(|cue| lower.contains(cue)) };
+    let is_cued = |cues: &[&str]| {
+        if cues == SECRET_NAMES {
+            assigns
+        } else {
+            cues.iter().any(|cue| lower.contains(cue))
+        }
+    };
     let cued = COMPILED.iter().filter(|(cues, _)| is_cued(cues));
     cued.fold(bootstrap_tokens(text), |text, (_, pattern)| {
         pattern.replace_all(&text, format!("${{1}}{REMOVED}")).into()
@@ -78,7 +101,10 @@ mod tests {
     fn secrets_go() {
         for (text, secret) in [
             ("using abcdef.0123456789abcdef now", "0123456789abcdef"),
-            ("-----BEGIN EC PRIVATE KEY-----\nMHcCAQ\n-----END EC PRIVATE KEY-----", "MHcCAQ"),
+            (
+                "-----BEGIN EC PRIVATE KEY-----\nMHcCAQ\n-----END EC PRIVATE KEY-----",
+                "MHcCAQ",
+            ),
             ("-----BEGIN PRIVATE KEY-----\ncutShort", "cutShort"),
             ("theTail==\n-----END EC PRIVATE KEY-----\nnext", "theTail"),
             ("key ASIAABCDEFGHIJKLMNOP", "ABCDEFGHIJKLMNOP"),
@@ -98,7 +124,11 @@ mod tests {
 
     #[test]
     fn evidence_stays() {
-        for text in ["s3://state/prod/join/token: access denied", "https://api.example.com:6443/version", "vol-0123"] {
+        for text in [
+            "s3://state/prod/join/token: access denied",
+            "https://api.example.com:6443/version",
+            "vol-0123",
+        ] {
             assert_eq!(secrets(text), text);
         }
     }

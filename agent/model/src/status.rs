@@ -5,6 +5,8 @@ use serde::{Deserialize, Serialize};
 use std::time::{Duration, SystemTime};
 
 pub const FORMAT: u32 = 1;
+/// The detail of a phase that has nothing to say yet.
+pub const LOOKING: &str = "looking";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Status {
@@ -15,9 +17,7 @@ pub struct Status {
     pub uptime_seconds: u64,
     pub ready: bool,
     pub node: NodeStatus,
-    #[serde(default)]
     pub config: Option<ConfigStatus>,
-    #[serde(default)]
     pub paused: Option<Pause>,
     /// Errors first, and among them the furthest upstream.
     pub findings: Vec<FindingStatus>,
@@ -75,10 +75,8 @@ pub struct PhaseStatus {
     pub attempts: u64,
     pub next_retry_seconds: Option<u64>,
     /// Seconds from the agent's start until the input came with which it first got ready.
-    #[serde(default)]
     pub started_after_seconds: Option<f64>,
     /// The phase that was the last to give it that input.
-    #[serde(default)]
     pub waited_for: Option<String>,
     /// Seconds from the agent's start until it was first ready.
     pub ready_after_seconds: Option<f64>,
@@ -86,7 +84,6 @@ pub struct PhaseStatus {
     pub changes: u64,
     pub retries: u64,
     /// All its passes since then. A count that stands still shows a phase that hangs.
-    #[serde(default)]
     pub passes: u64,
 }
 
@@ -124,8 +121,10 @@ impl State {
 
 impl FindingStatus {
     pub fn new(finding: &Finding, severity: Severity, phase: &str, lasted: Duration) -> Self {
-        let evidence =
-            finding.evidence().iter().map(|(name, value)| Evidence { name: name.clone(), value: value.clone() });
+        let evidence = finding.evidence().iter().map(|(name, value)| Evidence {
+            name: name.clone(),
+            value: value.clone(),
+        });
         Self {
             code: finding.code().id().into(),
             severity,
@@ -141,17 +140,26 @@ impl FindingStatus {
 impl Status {
     /// The root cause, if the node is held up by one.
     pub fn blocker(&self) -> Option<&FindingStatus> {
-        self.findings.first().filter(|finding| finding.severity == Severity::Error)
+        self.findings
+            .first()
+            .filter(|finding| finding.severity == Severity::Error)
     }
 
     /// Why the node is not meant to be ready, if it is not.
     pub fn out_of_service(&self) -> Option<&FindingStatus> {
-        self.findings.iter().find(|it| [Code::InWarmPool, Code::Leaving].iter().any(|code| it.code == code.id()))
+        self.findings.iter().find(|it| {
+            [Code::InWarmPool, Code::Leaving]
+                .iter()
+                .any(|code| it.code == code.id())
+        })
     }
 
     /// One line, for systemd's status and the console.
     pub fn headline(&self) -> String {
-        match (self.blocker().or(self.out_of_service()), self.phases.iter().find(|phase| !phase.state.is_done())) {
+        match (
+            self.blocker().or(self.out_of_service()),
+            self.phases.iter().find(|phase| !phase.state.is_done()),
+        ) {
             (Some(finding), _) => format!("not ready: {} [{}]", finding.summary, finding.code),
             (None, Some(phase)) => format!("starting: {}: {}", phase.name, phase.detail),
             (None, None) if self.paused.is_some() => "ready, with repairs paused".into(),
@@ -160,7 +168,10 @@ impl Status {
     }
 
     pub fn age(&self, now: SystemTime) -> Option<Duration> {
-        Some(now.duration_since(humantime::parse_rfc3339(&self.time).ok()?).unwrap_or_default())
+        Some(
+            now.duration_since(humantime::parse_rfc3339(&self.time).ok()?)
+                .unwrap_or_default(),
+        )
     }
 }
 
@@ -179,7 +190,10 @@ pub struct Pause {
 
 impl Pause {
     pub fn describe(&self) -> String {
-        format!("repairs are paused until {}", self.until.as_deref().unwrap_or("`agent resume` or a reboot"))
+        format!(
+            "repairs are paused until {}",
+            self.until.as_deref().unwrap_or("`agent resume` or a reboot")
+        )
     }
 
     pub fn holds_back(&self, change: &str) -> Finding {

@@ -43,11 +43,20 @@ impl FromStr for StoreUrl {
                 Err("the store is a prefix, not a file; remove /cluster.toml".into())
             }
             "s3" if is_word(bucket, "-._", 255) => {
-                let prefix = if prefix.is_empty() { String::new() } else { format!("{prefix}/") };
-                Ok(Self::S3 { bucket: bucket.into(), prefix })
+                let prefix = if prefix.is_empty() {
+                    String::new()
+                } else {
+                    format!("{prefix}/")
+                };
+                Ok(Self::S3 {
+                    bucket: bucket.into(),
+                    prefix,
+                })
             }
             "file" if rest.starts_with('/') => Ok(Self::Directory(rest.into())),
-            _ => Err(format!("{text:?} is not a store; write \"s3://BUCKET/PREFIX\" or \"file:///DIRECTORY\"")),
+            _ => Err(format!(
+                "{text:?} is not a store; write \"s3://BUCKET/PREFIX\" or \"file:///DIRECTORY\""
+            )),
         }
     }
 }

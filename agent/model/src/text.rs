@@ -3,15 +3,9 @@
 use sha2::{Digest, Sha256};
 use similar::algorithms::{Capture, Replace, myers};
 
-/// Decodes a file as editors save it: UTF-8 or UTF-16, with any line ending.
+/// Decodes a file as editors save it: UTF-8, or UTF-16 with a byte-order mark, and with any line ending.
 pub fn decode(bytes: &[u8]) -> Result<String, &'static str> {
-    // A byte-order mark overrides this guess.
-    let encoding = match bytes {
-        [1..0x80, 0, 1..0x80, 0, ..] => encoding_rs::UTF_16LE,
-        [0, 1..0x80, 0, 1..0x80, ..] => encoding_rs::UTF_16BE,
-        _ => encoding_rs::UTF_8,
-    };
-    let (text, _, malformed) = encoding.decode(bytes);
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
     if malformed || text.contains('\0') {
         return Err("it is not UTF-8 text");
     }
@@ -19,7 +13,7 @@ pub fn decode(bytes: &[u8]) -> Result<String, &'static str> {
 }
 
 pub fn sha256_hex(bytes: impl AsRef<[u8]>) -> String {
-    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+    hex::encode(Sha256::digest(bytes))
 }
 
 /// The candidate that `word` is most likely a slip for.
@@ -27,13 +21,20 @@ pub fn closest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
     let word = word.to_lowercase();
     let likeness = |candidate: &str| strsim::normalized_damerau_levenshtein(&word, &candidate.to_lowercase());
     let scored = candidates.into_iter().map(|candidate| (likeness(candidate), candidate));
-    scored.filter(|(score, _)| *score >= 0.6).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, candidate)| candidate)
+    scored
+        .filter(|(score, _)| *score >= 0.6)
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map(|(_, candidate)| candidate)
 }
 
 /// `a, b, c`, or `none`.
 pub fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
     let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
-    if items.is_empty() { "none".into() } else { items.join(", ") }
+    if items.is_empty() {
+        "none".into()
+    } else {
+        items.join(", ")
+    }
 }
 
 /// `45s`, `3m 20s` or `2h 5m`.
@@ -76,10 +77,15 @@ pub fn difference(before: &str, after: &str) -> Vec<String> {
     for hunk in similar::group_diff_ops(changes.into_inner().into_ops(), 2) {
         lines.push(similar::udiff::UnifiedHunkHeader::new(&hunk).to_string());
         lines.extend(
-            hunk.iter().flat_map(|op| op.iter_changes(&before, &after)).map(|it| format!("{}{}", it.tag(), it.value())),
+            hunk.iter()
+                .flat_map(|op| op.iter_changes(&before, &after))
+                .map(|it| format!("{}{}", it.tag(), it.value())),
         );
     }
-    lines.iter().map(|line| line.chars().take_while(|c| *c == ' ').collect::<String>() + &printable(line)).collect()
+    lines
+        .iter()
+        .map(|line| line.chars().take_while(|c| *c == ' ').collect::<String>() + &printable(line))
+        .collect()
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! The stages of an instance's life. Leaving is latched by a file in `/run`, so it outlasts the agent and ends with the boot.
 
-use agent_ports::{Content, Outcome, Ports, paths};
+use agent_ports::{Content, PortResult, Ports, paths};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Stage {
@@ -20,16 +20,16 @@ impl Stage {
     }
 }
 
-pub(crate) async fn latched(ports: &Ports) -> Outcome<Option<String>> {
+pub(crate) async fn latched(ports: &Ports) -> PortResult<Option<String>> {
     Ok(ports.files.read(paths::LEAVING).await?.map(|file| file.text()))
 }
 
-pub(crate) async fn latch(ports: &Ports, why: &str) -> Outcome<()> {
+pub(crate) async fn latch(ports: &Ports, why: &str) -> PortResult<()> {
     ports.files.write(paths::LEAVING, &Content::public(why)).await
 }
 
 /// The first reason stays.
-pub async fn begin_leaving(ports: &Ports, why: &str) -> Outcome<()> {
+pub async fn begin_leaving(ports: &Ports, why: &str) -> PortResult<()> {
     if latched(ports).await?.is_none() {
         latch(ports, why).await?;
     }
@@ -37,6 +37,11 @@ pub async fn begin_leaving(ports: &Ports, why: &str) -> Outcome<()> {
 }
 
 /// Whether systemd is stopping the machine for good, and not for a reboot.
-pub async fn is_powering_off(ports: &Ports) -> Outcome<bool> {
-    Ok(ports.systemd.jobs().await?.iter().any(|job| matches!(job.unit.as_str(), "poweroff.target" | "halt.target")))
+pub async fn is_powering_off(ports: &Ports) -> PortResult<bool> {
+    Ok(ports
+        .systemd
+        .jobs()
+        .await?
+        .iter()
+        .any(|job| matches!(job.unit.as_str(), "poweroff.target" | "halt.target")))
 }

@@ -11,7 +11,7 @@ use agent_model::finding::Finding;
 use agent_model::plan::Instance;
 use agent_model::render::kubelet::UNIT as KUBELET;
 use agent_ports::names::{InstanceId, VolumeId};
-use agent_ports::{Disk, Outcome, Pod, Ports, Verb, paths};
+use agent_ports::{Disk, Pod, PortResult, Ports, Verb, paths};
 use ipnet::IpNet;
 use std::collections::BTreeMap;
 use std::{fmt, time::Duration};
@@ -65,13 +65,23 @@ impl Step {
             Self::Stop(unit) => {
                 service::run(ports, Verb::Stop, unit).await?;
                 let seen = UnitSeen::read(ports, unit).await?;
-                seen.is_stopped().then_some(()).ok_or_else(|| seen.failing("has not stopped yet"))?;
+                seen.is_stopped()
+                    .then_some(())
+                    .ok_or_else(|| seen.failing("has not stopped yet"))?;
             }
             Self::Disable(unit) => ports.systemd.disable(unit).await?,
-            Self::EndPod(pod) => ports.network.remove_pod(paths::CONTAINERD_SOCKET, &pod.id, GRACE).await?,
+            Self::EndPod(pod) => {
+                ports
+                    .network
+                    .remove_pod(paths::CONTAINERD_SOCKET, &pod.id, GRACE)
+                    .await?
+            }
             Self::RemovePods => {
                 for pod in ports.network.pods(paths::CONTAINERD_SOCKET).await? {
-                    ports.network.remove_pod(paths::CONTAINERD_SOCKET, &pod.id, Duration::ZERO).await?;
+                    ports
+                        .network
+                        .remove_pod(paths::CONTAINERD_SOCKET, &pod.id, Duration::ZERO)
+                        .await?;
                 }
             }
             Self::Unmount(path) => ports.disks.unmount(path).await?,
@@ -93,53 +103,89 @@ impl Step {
 
 pub fn stop_and_disable(unit: &UnitSeen) -> Vec<Step> {
     let stop = (!unit.is_stopped()).then(|| Step::Stop(unit.name.clone()));
-    stop.into_iter().chain((unit.state.file_state == "enabled").then(|| Step::Disable(unit.name.clone()))).collect()
+    stop.into_iter()
+        .chain((unit.state.file_state == "enabled").then(|| Step::Disable(unit.name.clone())))
+        .collect()
 }
 
 /// For a slot's volumes. The lock is the first, and goes last.
 /// Where the role may not detach them, they come free when the instance ends.
-pub async fn release(ports: &Ports, held: Vec<(VolumeId, Disk)>, may_detach: bool) -> Outcome<Vec<Step>> {
+pub async fn release(ports: &Ports, held: Vec<(VolumeId, Disk)>, may_detach: bool) -> PortResult<Vec<Step>> {
     let (mounts, mut steps) = (ports.disks.mounts().await?, Vec::new());
     for (volume, disk) in held.into_iter().rev() {
         let path = paths::mount_point(&volume);
-        steps.extend(mounts.iter().any(|mount| mount.path == path).then_some(Step::Unmount(path)));
+        steps.extend(
+            mounts
+                .iter()
+                .any(|mount| mount.path == path)
+                .then_some(Step::Unmount(path)),
+        );
         steps.extend(may_detach.then_some(Step::Detach(volume, disk)));
     }
     Ok(steps)
 }
 
 /// The credentials that kubelet made for itself, if it did so for a cluster that the agent joined it to.
-pub async fn kubelets_credentials(ports: &Ports, written: &BTreeMap<String, bool>) -> Outcome<Vec<Step>> {
+pub async fn kubelets_credentials(ports: &Ports, written: &BTreeMap<String, bool>) -> PortResult<Vec<Step>> {
     if written.get(paths::CLUSTER_CA) != Some(&false) {
         return Ok(Vec::new());
     }
-    let names = ports.files.list(paths::KUBELET_PKI).await?.into_iter().filter(|name| name.starts_with("kubelet"));
+    let names = ports
+        .files
+        .list(paths::KUBELET_PKI)
+        .await?
+        .into_iter()
+        .filter(|name| name.starts_with("kubelet"));
     let mut paths: Vec<_> = names.map(|name| format!("{}/{name}", paths::KUBELET_PKI)).collect();
-    paths.extend(ports.files.read(paths::KUBECONFIG).await?.map(|_| paths::KUBECONFIG.into()));
-    Ok(paths.into_iter().filter(|path| !written.contains_key(path)).map(Step::Remove).collect())
+    paths.extend(
+        ports
+            .files
+            .read(paths::KUBECONFIG)
+            .await?
+            .map(|_| paths::KUBECONFIG.into()),
+    );
+    Ok(paths
+        .into_iter()
+        .filter(|path| !written.contains_key(path))
+        .map(Step::Remove)
+        .collect())
 }
 
 /// The agent's records. The config goes last, since it says whose disk this is.
-pub async fn records(ports: &Ports) -> Outcome<Vec<Step>> {
+pub async fn records(ports: &Ports) -> PortResult<Vec<Step>> {
     let mut names = ports.files.list(paths::STATE).await?;
     names.retain(|name| name.ends_with(".json") || name == "snapshot.db");
     names.sort_by_key(|name| name == state::CONFIG_FILE);
-    Ok(names.iter().map(|name| Step::Remove(format!("{}/{name}", paths::STATE))).collect())
+    Ok(names
+        .iter()
+        .map(|name| Step::Remove(format!("{}/{name}", paths::STATE)))
+        .collect())
 }
 
 /// What it takes for a disk that was another node's to start as a new one, with none of that node's keys.
-pub async fn of_a_clone(ports: &Ports, instance: &InstanceId) -> Outcome<Vec<Step>> {
+pub async fn of_a_clone(ports: &Ports, instance: &InstanceId) -> PortResult<Vec<Step>> {
     if state::owner(ports).await?.is_none_or(|writer| writer == *instance) {
         return Ok(Vec::new());
     }
     let written = originals::list(ports).await?;
-    let folders = ["/etc/kubernetes/", "/srv/kubernetes/", paths::KUBELET_PKI, paths::CNI_DIR];
+    let folders = [
+        "/etc/kubernetes/",
+        "/srv/kubernetes/",
+        paths::KUBELET_PKI,
+        paths::CNI_DIR,
+    ];
     let is_personal = |path: &str| folders.iter().any(|it| path.starts_with(it)) || path.ends_with("/kubeconfig");
     let mut files: Vec<_> = written.iter().filter(|(path, _)| is_personal(path)).collect();
     // The CA's absence is how kubelet's credentials are known to be ours.
     files.sort_by_key(|(path, _)| *path == paths::CLUSTER_CA);
-    let files = files.into_iter().map(|(path, existed)| Step::PutBack(path.clone(), *existed));
-    let mut steps: Vec<_> = kubelets_credentials(ports, &written).await?.into_iter().chain(files).collect();
+    let files = files
+        .into_iter()
+        .map(|(path, existed)| Step::PutBack(path.clone(), *existed));
+    let mut steps: Vec<_> = kubelets_credentials(ports, &written)
+        .await?
+        .into_iter()
+        .chain(files)
+        .collect();
     if !steps.is_empty() && !UnitSeen::read(ports, KUBELET).await?.is_stopped() {
         steps.insert(0, Step::Stop(KUBELET.into()));
     }

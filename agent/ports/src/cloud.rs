@@ -1,7 +1,7 @@
 //! AWS. Calls take the instance's region, which also selects the partition.
 
 use crate::names::{DnsName, InstanceId, VolumeId, ZoneId};
-use crate::{Outcome, Secret};
+use crate::{PortResult, Secret};
 use async_trait::async_trait;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -12,24 +12,24 @@ use std::time::SystemTime;
 #[async_trait]
 pub trait Metadata: Send + Sync {
     /// The item at `path` under `/latest/`, or `None` if the service says that there is none.
-    async fn get(&self, path: &str) -> Outcome<Option<Vec<u8>>>;
+    async fn get(&self, path: &str) -> PortResult<Option<Vec<u8>>>;
     /// The time by the service's clock, which is the hypervisor's.
-    async fn time(&self) -> Outcome<SystemTime>;
+    async fn time(&self) -> PortResult<SystemTime>;
 }
 
 #[async_trait]
 pub trait S3: Send + Sync {
     /// `None` only if S3 says that the key does not exist.
-    async fn get(&self, bucket: Bucket<'_>, key: &str) -> Outcome<Option<Object>>;
+    async fn get(&self, bucket: Bucket<'_>, key: &str) -> PortResult<Option<Object>>;
     /// By S3's own version id. `None` only if S3 says that there is no such version.
-    async fn get_version(&self, bucket: Bucket<'_>, key: &str, id: &str) -> Outcome<Option<Object>>;
+    async fn get_version(&self, bucket: Bucket<'_>, key: &str, id: &str) -> PortResult<Option<Object>>;
     /// `false` if the condition did not hold, and nothing was written.
-    async fn put(&self, bucket: Bucket<'_>, key: &str, body: &[u8], condition: Condition<'_>) -> Outcome<bool>;
-    async fn list(&self, bucket: Bucket<'_>, prefix: &str) -> Outcome<Vec<String>>;
-    async fn delete(&self, bucket: Bucket<'_>, key: &str) -> Outcome<()>;
+    async fn put(&self, bucket: Bucket<'_>, key: &str, body: &[u8], condition: Condition<'_>) -> PortResult<bool>;
+    async fn list(&self, bucket: Bucket<'_>, prefix: &str) -> PortResult<Vec<String>>;
+    async fn delete(&self, bucket: Bucket<'_>, key: &str) -> PortResult<()>;
     /// These two stream, for objects that are too large to hold in memory.
-    async fn upload(&self, bucket: Bucket<'_>, key: &str, path: &str) -> Outcome<()>;
-    async fn download(&self, bucket: Bucket<'_>, key: &str, path: &str) -> Outcome<()>;
+    async fn upload(&self, bucket: Bucket<'_>, key: &str, path: &str) -> PortResult<()>;
+    async fn download(&self, bucket: Bucket<'_>, key: &str, path: &str) -> PortResult<()>;
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -58,23 +58,23 @@ pub enum Condition<'a> {
 #[async_trait]
 pub trait Ec2: Send + Sync {
     /// The volumes that have every one of `tag_keys`. The answer may be out of date.
-    async fn volumes(&self, region: &str, tag_keys: &[String]) -> Outcome<Vec<Volume>>;
-    async fn volume(&self, region: &str, id: &VolumeId) -> Outcome<Option<Volume>>;
-    async fn attach(&self, region: &str, volume: &VolumeId, instance: &InstanceId, device: &str) -> Outcome<()>;
+    async fn volumes(&self, region: &str, tag_keys: &[String]) -> PortResult<Vec<Volume>>;
+    async fn volume(&self, region: &str, id: &VolumeId) -> PortResult<Option<Volume>>;
+    async fn attach(&self, region: &str, volume: &VolumeId, instance: &InstanceId, device: &str) -> PortResult<()>;
     /// Never forced, and only from `instance`.
-    async fn detach(&self, region: &str, volume: &VolumeId, instance: &InstanceId) -> Outcome<()>;
-    async fn tag(&self, region: &str, volume: &VolumeId, key: &str, value: &str) -> Outcome<()>;
+    async fn detach(&self, region: &str, volume: &VolumeId, instance: &InstanceId) -> PortResult<()>;
+    async fn tag(&self, region: &str, volume: &VolumeId, key: &str, value: &str) -> PortResult<()>;
     /// Those of `ids` that EC2 knows. It may not know a new one yet, and forgets a terminated one after an hour.
-    async fn instances(&self, region: &str, ids: &[InstanceId]) -> Outcome<Vec<OtherInstance>>;
+    async fn instances(&self, region: &str, ids: &[InstanceId]) -> PortResult<Vec<OtherInstance>>;
     /// Whether EC2 drops the instance's packets that are neither from nor to its own address.
-    async fn checks_addresses(&self, region: &str, instance: &InstanceId) -> Outcome<bool>;
-    async fn stop_checking_addresses(&self, region: &str, instance: &InstanceId) -> Outcome<()>;
-    async fn route_tables(&self, region: &str, tag_key: &str) -> Outcome<Vec<RouteTable>>;
-    async fn create_route(&self, region: &str, table: &str, destination: IpNet, interface: &str) -> Outcome<()>;
-    async fn delete_route(&self, region: &str, table: &str, destination: IpNet) -> Outcome<()>;
-    async fn network_limits(&self, region: &str, instance_type: &str) -> Outcome<NetworkLimits>;
+    async fn checks_addresses(&self, region: &str, instance: &InstanceId) -> PortResult<bool>;
+    async fn stop_checking_addresses(&self, region: &str, instance: &InstanceId) -> PortResult<()>;
+    async fn route_tables(&self, region: &str, tag_key: &str) -> PortResult<Vec<RouteTable>>;
+    async fn create_route(&self, region: &str, table: &str, destination: IpNet, interface: &str) -> PortResult<()>;
+    async fn delete_route(&self, region: &str, table: &str, destination: IpNet) -> PortResult<()>;
+    async fn network_limits(&self, region: &str, instance_type: &str) -> PortResult<NetworkLimits>;
     /// Each call that takes effect adds one more.
-    async fn assign_ipv6_prefix(&self, region: &str, interface: &str) -> Outcome<()>;
+    async fn assign_ipv6_prefix(&self, region: &str, interface: &str) -> PortResult<()>;
 }
 
 /// Proofs of who this instance is: calls of `GetCallerIdentity` that are signed, and left for someone else to send.
@@ -82,14 +82,14 @@ pub trait Ec2: Send + Sync {
 #[async_trait]
 pub trait Sts: Send + Sync {
     /// A presigned GET.
-    async fn signed_url(&self, region: &str, header: (&str, &str), now: SystemTime) -> Outcome<Secret>;
+    async fn signed_url(&self, region: &str, header: (&str, &str), now: SystemTime) -> PortResult<Secret>;
     /// The headers for a POST of [`CALLER_IDENTITY`], with their names in lower case.
     async fn signed_headers(
         &self,
         region: &str,
         header: (&str, &str),
         now: SystemTime,
-    ) -> Outcome<Vec<(String, Secret)>>;
+    ) -> PortResult<Vec<(String, Secret)>>;
 }
 
 pub const CALLER_IDENTITY: &str = "Action=GetCallerIdentity&Version=2011-06-15";
@@ -117,17 +117,20 @@ pub struct NetworkLimits {
 impl NetworkLimits {
     /// With the VPC CNI, each interface keeps one address for itself, and two pods need none.
     pub fn most_pods(self) -> i64 {
-        i64::from(self.interfaces.saturating_mul(self.ipv4_per_interface.saturating_sub(1))) + 2
+        i64::from(
+            self.interfaces
+                .saturating_mul(self.ipv4_per_interface.saturating_sub(1)),
+        ) + 2
     }
 }
 
 #[async_trait]
 pub trait AutoScaling: Send + Sync {
     /// `None` if no group has it, or none has it yet.
-    async fn instance(&self, region: &str, id: &InstanceId) -> Outcome<Option<Scaled>>;
+    async fn instance(&self, region: &str, id: &InstanceId) -> PortResult<Option<Scaled>>;
     /// These two return `false` if the hook does not hold the instance.
-    async fn heartbeat(&self, region: &str, hook: Hook<'_>) -> Outcome<bool>;
-    async fn complete(&self, region: &str, hook: Hook<'_>) -> Outcome<bool>;
+    async fn heartbeat(&self, region: &str, hook: Hook<'_>) -> PortResult<bool>;
+    async fn complete(&self, region: &str, hook: Hook<'_>) -> PortResult<bool>;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -201,24 +204,28 @@ pub struct Attachment {
 
 impl Volume {
     pub fn holder(&self) -> Option<&Attachment> {
-        self.attachments.iter().find(|attachment| attachment.state != "detached")
+        self.attachments
+            .iter()
+            .find(|attachment| attachment.state != "detached")
     }
 
     pub fn attachment_to(&self, instance: &InstanceId) -> Option<&Attachment> {
-        self.attachments.iter().find(|attachment| attachment.instance == **instance && attachment.state != "detached")
+        self.attachments
+            .iter()
+            .find(|attachment| attachment.instance == **instance && attachment.state != "detached")
     }
 }
 
 #[async_trait]
 pub trait Route53: Send + Sync {
     /// Zones with exactly this name, without their name servers and VPCs.
-    async fn zones_named(&self, region: &str, name: &DnsName) -> Outcome<Vec<Zone>>;
-    async fn zone(&self, region: &str, id: &ZoneId) -> Outcome<Zone>;
+    async fn zones_named(&self, region: &str, name: &DnsName) -> PortResult<Vec<Zone>>;
+    async fn zone(&self, region: &str, id: &ZoneId) -> PortResult<Zone>;
     /// The sets at exactly this name, read without scanning the zone.
-    async fn records(&self, region: &str, zone: &ZoneId, name: &DnsName) -> Outcome<Vec<RecordSet>>;
+    async fn records(&self, region: &str, zone: &ZoneId, name: &DnsName) -> PortResult<Vec<RecordSet>>;
     /// Applies all of the changes or none, and returns the change's id.
-    async fn change(&self, region: &str, zone: &ZoneId, changes: &[Change]) -> Outcome<String>;
-    async fn is_in_sync(&self, region: &str, change: &str) -> Outcome<bool>;
+    async fn change(&self, region: &str, zone: &ZoneId, changes: &[RecordChange]) -> PortResult<String>;
+    async fn is_in_sync(&self, region: &str, change: &str) -> PortResult<bool>;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -246,7 +253,7 @@ pub struct RecordSet {
 
 /// There is no upsert: a delete must repeat the current values, which makes a batch a compare-and-swap.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Change {
+pub enum RecordChange {
     Create(RecordSet),
     Delete(RecordSet),
 }
@@ -262,7 +269,10 @@ pub fn partition(region: &str) -> &'static str {
         ("us-isof-", "aws-iso-f"),
         ("eusc-", "aws-eusc"),
     ];
-    PREFIXES.iter().find(|(prefix, _)| region.starts_with(prefix)).map_or("aws", |(_, partition)| partition)
+    PREFIXES
+        .iter()
+        .find(|(prefix, _)| region.starts_with(prefix))
+        .map_or("aws", |(_, partition)| partition)
 }
 
 /// The resources that a fault names, in the form that an IAM policy takes.
@@ -279,7 +289,10 @@ pub mod arn {
     }
 
     pub fn scaling_group(region: &str, name: &str) -> String {
-        format!("arn:{}:autoscaling:{region}:*:autoScalingGroup:*:autoScalingGroupName/{name}", partition(region))
+        format!(
+            "arn:{}:autoscaling:{region}:*:autoScalingGroup:*:autoScalingGroupName/{name}",
+            partition(region)
+        )
     }
 
     pub fn route53(region: &str, path: &str) -> String {

@@ -1,6 +1,6 @@
 //! Block devices and mounts.
 
-use crate::Outcome;
+use crate::PortResult;
 use async_trait::async_trait;
 use serde::Deserialize;
 use std::fmt;
@@ -11,39 +11,39 @@ use uuid::Uuid;
 #[async_trait]
 pub trait Disks: Send + Sync {
     /// The whole disks that the kernel shows now.
-    async fn list(&self) -> Outcome<Vec<Disk>>;
+    async fn list(&self) -> PortResult<Vec<Disk>>;
     /// The kernel name that a path under `/dev` leads to.
-    async fn follow(&self, path: &str) -> Outcome<Option<String>>;
+    async fn follow(&self, path: &str) -> PortResult<Option<String>>;
     /// The PCI addresses of NVMe controllers to which no driver is bound.
-    async fn driverless_controllers(&self) -> Outcome<Vec<String>>;
+    async fn driverless_controllers(&self) -> PortResult<Vec<String>>;
     /// The mounts that PID 1 sees, in the order of mounting.
-    async fn mounts(&self) -> Outcome<Vec<Mount>>;
+    async fn mounts(&self) -> PortResult<Vec<Mount>>;
     /// Whether anything has it mounted or open exclusively, in any mount namespace.
-    async fn is_in_use(&self, disk: &Disk) -> Outcome<bool>;
+    async fn is_in_use(&self, disk: &Disk) -> PortResult<bool>;
     /// Reads, never writes. Any read error, or another exclusive user, is an error.
-    async fn probe(&self, disk: &Disk) -> Outcome<Probe>;
+    async fn probe(&self, disk: &Disk) -> PortResult<Probe>;
     /// The names in the root directory of an ext4 filesystem, read without mounting it.
-    async fn root_entries(&self, disk: &Disk) -> Outcome<Vec<String>>;
+    async fn root_entries(&self, disk: &Disk) -> PortResult<Vec<String>>;
     /// Probes again under a lock, and formats only if the disk still looks like `seen`.
-    async fn format(&self, disk: &Disk, seen: &Probe, format: &Format) -> Outcome<()>;
+    async fn format(&self, disk: &Disk, seen: &Probe, format: &Format) -> PortResult<()>;
     /// Replays the journal and makes the repairs that are always safe, as a boot would.
-    async fn check(&self, disk: &Disk, filesystem: Filesystem) -> Outcome<Checked>;
-    async fn mount(&self, disk: &Disk, filesystem: Filesystem, path: &str) -> Outcome<()>;
+    async fn check(&self, disk: &Disk, filesystem: Filesystem) -> PortResult<Checked>;
+    async fn mount(&self, disk: &Disk, filesystem: Filesystem, path: &str) -> PortResult<()>;
     /// With the options of `mount -o`, and none of the agent's own.
-    async fn mount_with(&self, disk: &Disk, filesystem: Filesystem, path: &str, options: &[String]) -> Outcome<()>;
+    async fn mount_with(&self, disk: &Disk, filesystem: Filesystem, path: &str, options: &[String]) -> PortResult<()>;
     /// Neither lazy nor forced: a filesystem in use stays mounted.
-    async fn unmount(&self, path: &str) -> Outcome<()>;
+    async fn unmount(&self, path: &str) -> PortResult<()>;
     /// These two are about the filesystem of `disk` that is mounted at `path`.
-    async fn space(&self, disk: &Disk, path: &str) -> Outcome<Space>;
-    async fn grow(&self, disk: &Disk, path: &str) -> Outcome<()>;
+    async fn space(&self, disk: &Disk, path: &str) -> PortResult<Space>;
+    async fn grow(&self, disk: &Disk, path: &str) -> PortResult<()>;
     /// The disks whose model is that of instance store, each with the array that it is a part of.
-    async fn instance_store(&self) -> Outcome<Vec<(Disk, Option<Disk>)>>;
+    async fn instance_store(&self) -> PortResult<Vec<(Disk, Option<Disk>)>>;
     /// Probes again, and makes an array named [`ARRAY_NAME`] only if the disks still look as they did.
-    async fn stripe(&self, disks: &[(Disk, Probe)], stripes: Stripes) -> Outcome<()>;
-    async fn assemble(&self, disks: &[Disk]) -> Outcome<()>;
+    async fn stripe(&self, disks: &[(Disk, Probe)], stripes: Stripes) -> PortResult<()>;
+    async fn assemble(&self, disks: &[Disk]) -> PortResult<()>;
     /// With owners, attributes and device files. A missing directory counts as an empty one.
-    async fn copy_tree(&self, from: &str, to: &str) -> Outcome<()>;
-    async fn bind(&self, directory: &str, path: &str) -> Outcome<()>;
+    async fn copy_tree(&self, from: &str, to: &str) -> PortResult<()>;
+    async fn bind(&self, directory: &str, path: &str) -> PortResult<()>;
 }
 
 pub const ARRAY_NAME: &str = "bootstrap-agent";
@@ -139,7 +139,9 @@ impl Filesystem {
     }
 
     pub fn named(name: &str) -> Option<Self> {
-        [Self::Ext4, Self::Xfs].into_iter().find(|filesystem| filesystem.name() == name)
+        [Self::Ext4, Self::Xfs]
+            .into_iter()
+            .find(|filesystem| filesystem.name() == name)
     }
 }
 

@@ -1,24 +1,24 @@
 //! Programs that are not in the image. No file here is ever held in memory.
 
-use crate::Outcome;
+use crate::PortResult;
 use async_trait::async_trait;
 
 #[async_trait]
 pub trait Downloads: Send + Sync {
     /// Follows redirects, and uses the agent's proxy.
-    async fn fetch(&self, url: &str, to: &str) -> Outcome<()>;
-    async fn sha256(&self, path: &str) -> Outcome<String>;
+    async fn fetch(&self, url: &str, to: &str) -> PortResult<()>;
+    async fn sha256(&self, path: &str) -> PortResult<String>;
     /// Makes `directory`, and puts there the executable files of a gzipped tar archive, without their folders.
     /// Any other file is one program, and gets `name`.
-    async fn unpack(&self, path: &str, directory: &str, name: &str) -> Outcome<()>;
+    async fn unpack(&self, path: &str, directory: &str, name: &str) -> PortResult<()>;
     /// Does not follow a link.
-    async fn entry(&self, path: &str) -> Outcome<Entry>;
+    async fn entry(&self, path: &str) -> PortResult<Entry>;
     /// Makes or replaces a symbolic link, in one step.
-    async fn link(&self, path: &str, target: &str) -> Outcome<()>;
+    async fn link(&self, path: &str, target: &str) -> PortResult<()>;
     /// Copies a program, in one step.
-    async fn install(&self, from: &str, to: &str) -> Outcome<()>;
+    async fn install(&self, from: &str, to: &str) -> PortResult<()>;
     /// Within one directory. It replaces what is at `to`, and follows no link.
-    async fn rename(&self, from: &str, to: &str) -> Outcome<()>;
+    async fn rename(&self, from: &str, to: &str) -> PortResult<()>;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -47,7 +47,14 @@ pub enum Step {
 impl Fault {
     pub fn new(kind: Kind, call: &str, target: impl fmt::Display, message: impl fmt::Display) -> Self {
         let (target, message) = (target.to_string(), message.to_string());
-        Self { kind, call: call.into(), target, code: String::new(), message, request_id: None }
+        Self {
+            kind,
+            call: call.into(),
+            target,
+            code: String::new(),
+            message,
+            request_id: None,
+        }
     }
 
     pub fn local(call: &str, target: impl fmt::Display, message: impl fmt::Display) -> Self {
@@ -66,7 +73,10 @@ impl Fault {
             _ if status >= 500 => Kind::Server,
             _ => Kind::Rejected,
         };
-        Self { code: code.into(), ..Self::new(kind, call, target, message) }
+        Self {
+            code: code.into(),
+            ..Self::new(kind, call, target, message)
+        }
     }
 
     /// Whether the call may have taken effect in spite of the error.
@@ -75,7 +85,11 @@ impl Fault {
     }
 
     pub fn cause(&self) -> String {
-        if self.code.is_empty() { self.message.clone() } else { format!("{}: {}", self.code, self.message) }
+        if self.code.is_empty() {
+            self.message.clone()
+        } else {
+            format!("{}: {}", self.code, self.message)
+        }
     }
 }
 
@@ -109,7 +123,9 @@ impl fmt::Display for Step {
 
 /// An error and its causes on one line.
 pub fn chain(error: &dyn std::error::Error) -> String {
-    let mut parts: Vec<String> = std::iter::successors(Some(error), |e| e.source()).map(ToString::to_string).collect();
+    let mut parts: Vec<String> = std::iter::successors(Some(error), |e| e.source())
+        .map(ToString::to_string)
+        .collect();
     parts.dedup();
     parts.join(": ")
 }

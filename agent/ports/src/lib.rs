@@ -22,7 +22,7 @@ pub use secret::Secret;
 
 use std::sync::Arc;
 
-pub type Outcome<T> = Result<T, crate::fault::Fault>;
+pub type PortResult<T> = Result<T, crate::fault::Fault>;
 
 #[derive(Clone)]
 pub struct Ports {

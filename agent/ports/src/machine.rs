@@ -1,6 +1,6 @@
 //! Files, the kernel and systemd.
 
-use crate::{Outcome, Secret};
+use crate::{PortResult, Secret};
 use async_trait::async_trait;
 use ipnet::IpNet;
 use std::time::{Duration, SystemTime};
@@ -8,26 +8,26 @@ use std::time::{Duration, SystemTime};
 #[async_trait]
 pub trait Files: Send + Sync {
     /// Follows links. `None` only if there is no such file.
-    async fn read(&self, path: &str) -> Outcome<Option<Content>>;
+    async fn read(&self, path: &str) -> PortResult<Option<Content>>;
     /// Writes beside the file, syncs, renames and syncs the directory, which it creates if need be.
-    async fn write(&self, path: &str, content: &Content) -> Outcome<()>;
+    async fn write(&self, path: &str, content: &Content) -> PortResult<()>;
     /// The same, if the file holds `expected`, where `None` is no file. Atomic among callers of this method.
-    async fn write_if(&self, path: &str, content: &Content, expected: Option<&[u8]>) -> Outcome<bool>;
+    async fn write_if(&self, path: &str, content: &Content, expected: Option<&[u8]>) -> PortResult<bool>;
     /// Writes in place, for a file that containers have mounted and would not see replaced.
-    async fn overwrite(&self, path: &str, content: &Content) -> Outcome<()>;
+    async fn overwrite(&self, path: &str, content: &Content) -> PortResult<()>;
     /// Like `write`, for a file of any size. The copy is private.
-    async fn copy(&self, from: &str, to: &str) -> Outcome<()>;
+    async fn copy(&self, from: &str, to: &str) -> PortResult<()>;
     /// Syncs a directory's filesystem and renames the directory. It never replaces one that has contents.
-    async fn move_directory(&self, from: &str, to: &str) -> Outcome<()>;
+    async fn move_directory(&self, from: &str, to: &str) -> PortResult<()>;
     /// Removes a directory and its contents, and refuses unless its name begins with [`SCRATCH_PREFIX`].
-    async fn remove_scratch(&self, path: &str) -> Outcome<()>;
+    async fn remove_scratch(&self, path: &str) -> PortResult<()>;
     /// The end of a file of any size.
-    async fn tail(&self, path: &str) -> Outcome<String>;
-    async fn remove(&self, path: &str) -> Outcome<()>;
+    async fn tail(&self, path: &str) -> PortResult<String>;
+    async fn remove(&self, path: &str) -> PortResult<()>;
     /// The names in a directory, sorted bytewise. A missing directory has none.
-    async fn list(&self, directory: &str) -> Outcome<Vec<String>>;
+    async fn list(&self, directory: &str) -> PortResult<Vec<String>>;
     /// The paths of the files at any depth in a directory, sorted bytewise. It follows no links.
-    async fn walk(&self, directory: &str) -> Outcome<Vec<String>>;
+    async fn walk(&self, directory: &str) -> PortResult<Vec<String>>;
 }
 
 pub const SCRATCH_PREFIX: &str = "scratch-";
@@ -42,7 +42,11 @@ pub struct Content {
 
 impl Content {
     pub fn new(bytes: impl Into<Vec<u8>>, mode: u32) -> Self {
-        Self { bytes: bytes.into(), mode, owner: None }
+        Self {
+            bytes: bytes.into(),
+            mode,
+            owner: None,
+        }
     }
 
     pub fn public(bytes: impl Into<Vec<u8>>) -> Self {
@@ -78,45 +82,45 @@ impl std::fmt::Debug for Content {
 pub trait Host: Send + Sync {
     fn now(&self) -> SystemTime;
     /// Bytes that are fit for a secret.
-    async fn random(&self) -> Outcome<[u8; 32]>;
-    async fn resources(&self) -> Outcome<Resources>;
+    async fn random(&self) -> PortResult<[u8; 32]>;
+    async fn resources(&self) -> PortResult<Resources>;
     /// These two are of the interface that carries the default route.
-    async fn interface(&self) -> Outcome<String>;
-    async fn mtu(&self) -> Outcome<u32>;
-    async fn has_cgroup_v2(&self) -> Outcome<bool>;
+    async fn interface(&self) -> PortResult<String>;
+    async fn mtu(&self) -> PortResult<u32>;
+    async fn has_cgroup_v2(&self) -> PortResult<bool>;
     /// Whether a module is loaded or built in.
-    async fn has_module(&self, name: &str) -> Outcome<bool>;
-    async fn load_module(&self, name: &str) -> Outcome<()>;
+    async fn has_module(&self, name: &str) -> PortResult<bool>;
+    async fn load_module(&self, name: &str) -> PortResult<()>;
     /// `None` if this kernel has no such setting.
-    async fn sysctl(&self, key: &str) -> Outcome<Option<String>>;
-    async fn set_sysctl(&self, key: &str, value: &str) -> Outcome<()>;
-    async fn swaps(&self) -> Outcome<Vec<String>>;
-    async fn swap_off(&self, path: &str) -> Outcome<()>;
+    async fn sysctl(&self, key: &str) -> PortResult<Option<String>>;
+    async fn set_sysctl(&self, key: &str, value: &str) -> PortResult<()>;
+    async fn swaps(&self) -> PortResult<Vec<String>>;
+    async fn swap_off(&self, path: &str) -> PortResult<()>;
     /// Whether it is at this path or on systemd's search path. It is not run.
-    async fn has_program(&self, program: &str) -> Outcome<bool>;
+    async fn has_program(&self, program: &str) -> PortResult<bool>;
     /// What a program on systemd's search path prints for `--version`, or `None` if it is not installed.
-    async fn version_of(&self, program: &str) -> Outcome<Option<String>>;
+    async fn version_of(&self, program: &str) -> PortResult<Option<String>>;
     /// The CNI versions that a plugin speaks, or `None` if it is not installed.
-    async fn cni_versions(&self, plugin: &str) -> Outcome<Option<Vec<String>>>;
+    async fn cni_versions(&self, plugin: &str) -> PortResult<Option<Vec<String>>>;
     /// Runs a kubeconfig's credential plugin as kubelet would, and returns what it prints.
-    async fn run_credential_plugin(&self, words: &[String], environment: &[(String, String)]) -> Outcome<Secret>;
+    async fn run_credential_plugin(&self, words: &[String], environment: &[(String, String)]) -> PortResult<Secret>;
     /// Runs the program that applies one of kOps' channels of add-ons, to its end.
-    async fn apply_channel(&self, program: &str, channel: &str, environment: &[(String, String)]) -> Outcome<()>;
+    async fn apply_channel(&self, program: &str, channel: &str, environment: &[(String, String)]) -> PortResult<()>;
     /// Runs kubeadm to its end. With `--dry-run`, its files go to `scratch`.
-    async fn kubeadm(&self, words: &[&str], scratch: &str) -> Outcome<()>;
+    async fn kubeadm(&self, words: &[&str], scratch: &str) -> PortResult<()>;
     /// Runs a command to its end in a container that shares only `directory` with the host. Pulls the image if need be.
-    async fn run_in_image(&self, image: &str, directory: &str, words: &[String]) -> Outcome<()>;
+    async fn run_in_image(&self, image: &str, directory: &str, words: &[String]) -> PortResult<()>;
     /// Loads an archive of images, gzipped or not, into the runtime.
-    async fn import_images(&self, socket: &str, path: &str) -> Outcome<()>;
+    async fn import_images(&self, socket: &str, path: &str) -> PortResult<()>;
     /// Gives an image a second name, and keeps kubelet from collecting it.
-    async fn alias_image(&self, socket: &str, image: &str, alias: &str) -> Outcome<()>;
+    async fn alias_image(&self, socket: &str, image: &str, alias: &str) -> PortResult<()>;
     /// Those of `names` that are not wholly installed.
-    async fn missing_packages(&self, manager: PackageManager, names: &[String]) -> Outcome<Vec<String>>;
-    async fn install_packages(&self, manager: PackageManager, names: &[String]) -> Outcome<()>;
+    async fn missing_packages(&self, manager: PackageManager, names: &[String]) -> PortResult<Vec<String>>;
+    async fn install_packages(&self, manager: PackageManager, names: &[String]) -> PortResult<()>;
     /// Whether packets that stay within `range` are exempt from the CNI plugins' masquerading.
-    async fn keeps_sources(&self, range: IpNet) -> Outcome<bool>;
-    async fn keep_sources(&self, range: IpNet) -> Outcome<()>;
-    async fn stop_keeping_sources(&self, range: IpNet) -> Outcome<()>;
+    async fn keeps_sources(&self, range: IpNet) -> PortResult<bool>;
+    async fn keep_sources(&self, range: IpNet) -> PortResult<()>;
+    async fn stop_keeping_sources(&self, range: IpNet) -> PortResult<()>;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -136,18 +140,18 @@ pub const INPUTS_VARIABLE: &str = "BOOTSTRAP_AGENT_INPUTS";
 
 #[async_trait]
 pub trait Systemd: Send + Sync {
-    async fn unit(&self, name: &str) -> Outcome<Unit>;
-    async fn jobs(&self) -> Outcome<Vec<Job>>;
-    async fn reload(&self) -> Outcome<()>;
-    async fn enable(&self, name: &str) -> Outcome<()>;
-    async fn disable(&self, name: &str) -> Outcome<()>;
+    async fn unit(&self, name: &str) -> PortResult<Unit>;
+    async fn jobs(&self) -> PortResult<Vec<Job>>;
+    async fn reload(&self) -> PortResult<()>;
+    async fn enable(&self, name: &str) -> PortResult<()>;
+    async fn disable(&self, name: &str) -> PortResult<()>;
     /// Queues a job and awaits it for a short while. Returns its result, or `None` if it is still queued.
     /// Starting also clears the unit's start limit.
-    async fn run(&self, verb: Verb, name: &str) -> Outcome<Option<String>>;
+    async fn run(&self, verb: Verb, name: &str) -> PortResult<Option<String>>;
     /// The unit's journal, with times and systemd's own lines about it.
-    async fn journal(&self, name: &str, lines: usize) -> Outcome<String>;
+    async fn journal(&self, name: &str, lines: usize) -> PortResult<String>;
     /// The last lines that the unit's own processes logged.
-    async fn log(&self, name: &str, lines: usize) -> Outcome<Vec<String>>;
+    async fn log(&self, name: &str, lines: usize) -> PortResult<Vec<String>>;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

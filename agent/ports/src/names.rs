@@ -131,7 +131,8 @@ impl VolumeId {
 
 impl DnsName {
     pub fn is_within(&self, zone: &str) -> bool {
-        self.strip_suffix(zone).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+        self.strip_suffix(zone)
+            .is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
     }
 
     pub fn parent(&self) -> Option<Self> {
@@ -163,10 +164,22 @@ impl FromStr for Version {
 
     /// Ignores a leading `v`, and suffixes such as `-eks-1234` and `~ds1`.
     fn from_str(text: &str) -> Result<Self, String> {
-        let numbers = text.trim().trim_start_matches(['v', 'V']).split(['-', '+', '~']).next().unwrap_or_default();
-        match numbers.split('.').map(str::parse).collect::<Result<Vec<u32>, _>>().as_deref() {
+        let numbers = text
+            .trim()
+            .trim_start_matches(['v', 'V'])
+            .split(['-', '+', '~'])
+            .next()
+            .unwrap_or_default();
+        match numbers
+            .split('.')
+            .map(str::parse)
+            .collect::<Result<Vec<u32>, _>>()
+            .as_deref()
+        {
             Ok(&[major, minor, patch]) => Ok(Self { major, minor, patch }),
-            _ => Err(format!("{text:?} is not a version; write all three numbers, like \"1.34.3\"")),
+            _ => Err(format!(
+                "{text:?} is not a version; write all three numbers, like \"1.34.3\""
+            )),
         }
     }
 }
@@ -216,7 +229,13 @@ mod tests {
     fn versions_are_found_in_what_programs_print() {
         let debian = "containerd github.com/containerd/containerd 1.7.24~ds1 1.7.24~ds1-6";
         assert_eq!(Version::find(debian), Some(Version::new(1, 7, 24)));
-        assert_eq!(Version::find("containerd github.com/containerd/containerd/v2 v2.1.4"), Some(Version::new(2, 1, 4)));
-        assert_eq!(Version::find("Kubernetes v1.34.3-eks-1a2b"), Some(Version::new(1, 34, 3)));
+        assert_eq!(
+            Version::find("containerd github.com/containerd/containerd/v2 v2.1.4"),
+            Some(Version::new(2, 1, 4))
+        );
+        assert_eq!(
+            Version::find("Kubernetes v1.34.3-eks-1a2b"),
+            Some(Version::new(1, 34, 3))
+        );
     }
 }

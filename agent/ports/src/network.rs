@@ -1,6 +1,6 @@
 //! DNS, the container runtime, kubelet, the API server and etcd.
 
-use crate::{Outcome, Secret};
+use crate::{PortResult, Secret};
 use async_trait::async_trait;
 use serde_json::Value;
 use std::net::IpAddr;
@@ -9,26 +9,26 @@ use std::time::Duration;
 #[async_trait]
 pub trait Network: Send + Sync {
     /// Asks this node's own resolver, or `server` without recursion.
-    async fn query(&self, server: Option<IpAddr>, name: &str, kind: &str) -> Outcome<Answer>;
+    async fn query(&self, server: Option<IpAddr>, name: &str, kind: &str) -> PortResult<Answer>;
     /// The addresses at which a program would try a host, `/etc/hosts` included. None if it does not resolve.
-    async fn addresses(&self, host: &str) -> Outcome<Vec<IpAddr>>;
+    async fn addresses(&self, host: &str) -> PortResult<Vec<IpAddr>>;
     /// Posts exactly these bytes of JSON.
-    async fn post(&self, to: &Recipient<'_>, body: &[u8]) -> Outcome<Reply>;
+    async fn post(&self, to: &Recipient<'_>, body: &[u8]) -> PortResult<Reply>;
     /// The runtime's own account of itself, over CRI.
-    async fn runtime_status(&self, socket: &str) -> Outcome<RuntimeStatus>;
+    async fn runtime_status(&self, socket: &str) -> PortResult<RuntimeStatus>;
     /// The runtime's pods, running or not.
-    async fn pods(&self, socket: &str) -> Outcome<Vec<Pod>>;
+    async fn pods(&self, socket: &str) -> PortResult<Vec<Pod>>;
     /// Gives its containers `grace` to end, takes down its network and removes it.
-    async fn remove_pod(&self, socket: &str, id: &str, grace: Duration) -> Outcome<()>;
-    async fn has_image(&self, socket: &str, image: &str) -> Outcome<bool>;
+    async fn remove_pod(&self, socket: &str, id: &str, grace: Duration) -> PortResult<()>;
+    async fn has_image(&self, socket: &str, image: &str) -> PortResult<bool>;
     /// Through the runtime's mirrors, and with no credentials but those in its config.
-    async fn pull_image(&self, socket: &str, image: &str) -> Outcome<()>;
+    async fn pull_image(&self, socket: &str, image: &str) -> PortResult<()>;
     /// A GET for health checks on loopback. It sends no credentials, and trusts any certificate.
-    async fn get(&self, url: &str) -> Outcome<Reply>;
+    async fn get(&self, url: &str) -> PortResult<Reply>;
     /// One request to the API server, or to etcd's JSON gateway.
-    async fn api(&self, access: &ApiAccess, path: &str, request: Request<'_>) -> Outcome<Reply>;
+    async fn api(&self, access: &ApiAccess, path: &str, request: Request<'_>) -> PortResult<Reply>;
     /// Streams a snapshot into a private file, and checks the hash at its end.
-    async fn etcd_snapshot(&self, access: &ApiAccess, path: &str) -> Outcome<()>;
+    async fn etcd_snapshot(&self, access: &ApiAccess, path: &str) -> PortResult<()>;
 }
 
 pub struct Recipient<'a> {
@@ -114,6 +114,13 @@ pub enum Credential {
 
 /// The addresses in the text of a `resolv.conf`.
 pub fn name_servers(resolv_conf: &str) -> Vec<IpAddr> {
-    let address = |line: &str| line.trim().strip_prefix("nameserver")?.split_whitespace().next()?.parse().ok();
+    let address = |line: &str| {
+        line.trim()
+            .strip_prefix("nameserver")?
+            .split_whitespace()
+            .next()?
+            .parse()
+            .ok()
+    };
     resolv_conf.lines().filter_map(address).collect()
 }

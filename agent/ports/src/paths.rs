@@ -16,7 +16,7 @@ pub const SCRIPTS_DONE: &str = "/run/bootstrap-agent/scripts-done";
 /// nodeadm's drop-ins.
 pub const NODE_CONFIGS: &str = "/etc/eks/nodeadm.d";
 /// Manifests that must not outlast the boot. Links lead here.
-pub const FLEETING_PODS: &str = "/run/bootstrap-agent/manifests";
+pub const RUNTIME_MANIFESTS: &str = "/run/bootstrap-agent/manifests";
 /// A directory for each download.
 pub const BINARIES: &str = "/opt/bootstrap-agent";
 pub const INSTANCE_STORE: &str = "/mnt/instance-store";

@@ -26,10 +26,19 @@ pub fn sites(size: u64) -> Vec<(u64, u64)> {
     // and volumes come in whole GiB, so with the default four groups that is a multiple of 256 MiB.
     offsets.extend([2, 4, 8, 16, 32].map(|groups| size / groups));
     offsets.extend((1..=256).map(|step| step * 256 * MIB));
-    let inner = offsets.into_iter().map(|offset| offset / BLOCK * BLOCK).filter(|at| (edge..size - edge).contains(at));
-    let pieces =
-        |start| (0..edge).step_by(LONGEST_READ as usize).map(move |at| (start + at, LONGEST_READ.min(edge - at)));
-    pieces(0).chain(pieces(size - edge)).chain(inner.map(|offset| (offset, BLOCK))).collect()
+    let inner = offsets
+        .into_iter()
+        .map(|offset| offset / BLOCK * BLOCK)
+        .filter(|at| (edge..size - edge).contains(at));
+    let pieces = |start| {
+        (0..edge)
+            .step_by(LONGEST_READ as usize)
+            .map(move |at| (start + at, LONGEST_READ.min(edge - at)))
+    };
+    pieces(0)
+        .chain(pieces(size - edge))
+        .chain(inner.map(|offset| (offset, BLOCK)))
+        .collect()
 }
 
 /// What the bytes read from one site show.
@@ -60,7 +69,11 @@ fn sector(bytes: &[u8]) -> Option<Signature> {
         () if has(0x40, b"_BHRfS_M") => ("btrfs", None),
         () => return None,
     };
-    Some(Signature { kind: kind.into(), uuid, label: None })
+    Some(Signature {
+        kind: kind.into(),
+        uuid,
+        label: None,
+    })
 }
 
 #[cfg(test)]
@@ -71,7 +84,10 @@ mod tests {
     fn sites_are_aligned_and_on_the_disk() {
         for size in [0, 4096, 5 * MIB + 512, 1 << 30, 1 << 44] {
             for (offset, length) in sites(size) {
-                assert!(offset % BLOCK == 0 && length % BLOCK == 0 && offset + length <= size, "{size}: {offset}");
+                assert!(
+                    offset % BLOCK == 0 && length % BLOCK == 0 && offset + length <= size,
+                    "{size}: {offset}"
+                );
             }
         }
         assert!(sites(1 << 30).contains(&(128 * MIB, BLOCK)), "ext4's first backup");
@@ -82,7 +98,11 @@ mod tests {
         for size in [BLOCK, MIB + BLOCK, 5 * MIB, 1 << 30] {
             let sites = sites(size);
             assert!(sites.iter().all(|(_, length)| *length <= LONGEST_READ));
-            let is_read = |at: u64| sites.iter().any(|(offset, length)| (*offset..offset + length).contains(&at));
+            let is_read = |at: u64| {
+                sites
+                    .iter()
+                    .any(|(offset, length)| (*offset..offset + length).contains(&at))
+            };
             let mut blocks = (0..size.min(4 * MIB)).step_by(BLOCK as usize);
             assert!(blocks.all(|at| is_read(at) && is_read(size - 1 - at)), "{size}");
         }

@@ -34,14 +34,19 @@ pub struct Moto {
 
 impl Moto {
     pub async fn start() -> Result<Option<Self>> {
-        let Some(program) = moto_program()? else { return Ok(None) };
+        let Some(program) = moto_program()? else {
+            return Ok(None);
+        };
         let address = TcpListener::bind("127.0.0.1:0").await?.local_addr()?;
         let mut command = Command::new(program);
         command
             .args(["-H", "127.0.0.1", "-p", &address.port().to_string()])
             .stdout(Stdio::null())
             .stderr(Stdio::null());
-        let mut moto = Self { url: format!("http://{address}"), process: command.spawn()? };
+        let mut moto = Self {
+            url: format!("http://{address}"),
+            process: command.spawn()?,
+        };
         while TcpStream::connect(address).await.is_err() {
             ensure!(moto.process.try_wait()?.is_none(), "moto has ended");
             tokio::time::sleep(Duration::from_millis(100)).await;
@@ -54,19 +59,30 @@ impl Moto {
         let scope = format!(
             "AWS4-HMAC-SHA256 Credential=test/20260101/us-east-1/{service}/aws4_request, SignedHeaders=host, Signature=0"
         );
-        let kind = if body.starts_with("Version=") { "application/x-www-form-urlencoded" } else { "application/xml" };
-        let request =
-            reqwest::Client::builder().no_proxy().build()?.request(method.parse()?, format!("{}{path}", self.url));
-        let reply =
-            request.header("authorization", scope).header("content-type", kind).body(body.to_owned()).send().await?;
+        let kind = if body.starts_with("Version=") {
+            "application/x-www-form-urlencoded"
+        } else {
+            "application/xml"
+        };
+        let request = reqwest::Client::builder()
+            .no_proxy()
+            .build()?
+            .request(method.parse()?, format!("{}{path}", self.url));
+        let reply = request
+            .header("authorization", scope)
+            .header("content-type", kind)
+            .body(body.to_owned())
+            .send()
+            .await?;
         Ok(reply.error_for_status()?.text().await?)
     }
 
     /// The same, returning the text of the first `element` in the reply.
     pub async fn create(&self, service: &str, path: &str, body: &str, element: &str) -> Result<String> {
         let reply = self.send(service, "POST", path, body).await?;
-        let (_, rest) =
-            reply.split_once(&format!("<{element}>")).with_context(|| format!("no {element} in {reply}"))?;
+        let (_, rest) = reply
+            .split_once(&format!("<{element}>"))
+            .with_context(|| format!("no {element} in {reply}"))?;
         Ok(rest.split('<').next().unwrap_or_default().into())
     }
 }

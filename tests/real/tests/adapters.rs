@@ -18,43 +18,109 @@ const REGION: &str = "us-east-1";
 /// One server for all, since moto is slow to start.
 #[tokio::test]
 async fn ports_to_aws_keep_their_contracts() -> Result<()> {
-    let Some(moto) = Moto::start().await? else { return Ok(()) };
+    let Some(moto) = Moto::start().await? else {
+        return Ok(());
+    };
     let (aws, directory) = (Aws::at(&moto.url, "test", "test"), tempfile::tempdir()?);
     moto.send("s3", "PUT", "/state", "").await?;
-    let bucket = Bucket { region: REGION, name: "state", kms_key: Some("arn:aws:kms:us-east-1:123456789012:key/1") };
+    let bucket = Bucket {
+        region: REGION,
+        name: "state",
+        kms_key: Some("arn:aws:kms:us-east-1:123456789012:key/1"),
+    };
     contracts::s3(&aws, bucket, &LinuxFiles, &directory.path().to_string_lossy()).await;
-    let missing_bucket = S3::get(&aws, Bucket { name: "nowhere", ..bucket }, "key").await.err().map(|fault| fault.code);
-    assert_eq!(missing_bucket.as_deref(), Some("NoSuchBucket"), "a missing bucket is not a missing key");
+    let missing_bucket = S3::get(
+        &aws,
+        Bucket {
+            name: "nowhere",
+            ..bucket
+        },
+        "key",
+    )
+    .await
+    .err()
+    .map(|fault| fault.code);
+    assert_eq!(
+        missing_bucket.as_deref(),
+        Some("NoSuchBucket"),
+        "a missing bucket is not a missing key"
+    );
 
     let keep_versions = "<VersioningConfiguration><Status>Enabled</Status></VersioningConfiguration>";
     moto.send("s3", "PUT", "/state?versioning", keep_versions).await?;
     aws.put(bucket, "pinned", b"first", Condition::Always).await?;
     let versions = moto.send("s3", "GET", "/state?versions&prefix=pinned", "").await?;
-    let first = versions.split("<VersionId>").nth(1).and_then(|rest| rest.split('<').next()).unwrap_or_default();
+    let first = versions
+        .split("<VersionId>")
+        .nth(1)
+        .and_then(|rest| rest.split('<').next())
+        .unwrap_or_default();
     aws.put(bucket, "pinned", b"second", Condition::Always).await?;
-    assert_eq!(aws.get_version(bucket, "pinned", first).await?.map(|object| object.bytes), Some(b"first".into()));
+    assert_eq!(
+        aws.get_version(bucket, "pinned", first)
+            .await?
+            .map(|object| object.bytes),
+        Some(b"first".into())
+    );
     assert!(aws.get_version(bucket, "pinned", "no-such").await?.is_none());
 
     let create = async |query: &str, element| {
-        moto.create("ec2", "/", &format!("Version=2016-11-15&Action={query}"), element).await
+        moto.create("ec2", "/", &format!("Version=2016-11-15&Action={query}"), element)
+            .await
     };
     let run = "RunInstances&ImageId=ami-12c6146b&MinCount=1&MaxCount=1&Placement.AvailabilityZone=us-east-1a";
     let instance = create(run, "instanceId").await?.parse().map_err(Error::msg)?;
-    let volume = create("CreateVolume&Size=1&AvailabilityZone=us-east-1a&Encrypted=true", "volumeId").await?;
+    let volume = create(
+        "CreateVolume&Size=1&AvailabilityZone=us-east-1a&Encrypted=true",
+        "volumeId",
+    )
+    .await?;
     let tags = "TagSpecification.1.ResourceType=route-table&TagSpecification.1.Tag.1.Key=ours&TagSpecification.1.Tag.1.Value=x";
-    create(&format!("CreateRouteTable&VpcId={}&{tags}", create("DescribeVpcs", "vpcId").await?), "routeTableId")
-        .await?;
+    create(
+        &format!(
+            "CreateRouteTable&VpcId={}&{tags}",
+            create("DescribeVpcs", "vpcId").await?
+        ),
+        "routeTableId",
+    )
+    .await?;
     let volume = volume.parse().map_err(Error::msg)?;
-    contracts::ec2(&aws, Ec2Fixture { region: REGION, instance, volume, table_tag: "ours" }).await;
-    assert!(aws.volumes(REGION, &["kubernetes.io/cluster/contract".into()]).await?[0].kms_key.is_some());
+    contracts::ec2(
+        &aws,
+        Ec2Fixture {
+            region: REGION,
+            instance,
+            volume,
+            table_tag: "ours",
+        },
+    )
+    .await;
+    assert!(
+        aws.volumes(REGION, &["kubernetes.io/cluster/contract".into()]).await?[0]
+            .kms_key
+            .is_some()
+    );
 
-    let scale =
-        async |query: &str| moto.send("autoscaling", "POST", "/", &format!("Version=2011-01-01&Action={query}")).await;
+    let scale = async |query: &str| {
+        moto.send(
+            "autoscaling",
+            "POST",
+            "/",
+            &format!("Version=2011-01-01&Action={query}"),
+        )
+        .await
+    };
     scale("CreateLaunchConfiguration&LaunchConfigurationName=demo&ImageId=ami-12c6146b&InstanceType=m5.large").await?;
     let group = "AutoScalingGroupName=demo&LaunchConfigurationName=demo&MinSize=1&MaxSize=1&AvailabilityZones.member.1=us-east-1a";
     scale(&format!("CreateAutoScalingGroup&{group}")).await?;
-    let member =
-        moto.create("autoscaling", "/", "Version=2011-01-01&Action=DescribeAutoScalingInstances", "InstanceId").await?;
+    let member = moto
+        .create(
+            "autoscaling",
+            "/",
+            "Version=2011-01-01&Action=DescribeAutoScalingInstances",
+            "InstanceId",
+        )
+        .await?;
     contracts::scaling(&aws, REGION, &member.parse().map_err(Error::msg)?).await;
 
     let request = "<CreateHostedZoneRequest xmlns=\"https://route53.amazonaws.com/doc/2013-04-01/\">\
@@ -78,8 +144,13 @@ async fn downloads_keep_their_contract() -> Result<()> {
         .route("/moved", get(async || contracts::archive()))
         .route("/program", get(async || "program"));
     let directory = tempfile::tempdir()?;
-    contracts::downloads(&LinuxDownloads, &LinuxFiles, &serve(routes).await?, &directory.path().to_string_lossy())
-        .await;
+    contracts::downloads(
+        &LinuxDownloads,
+        &LinuxFiles,
+        &serve(routes).await?,
+        &directory.path().to_string_lossy(),
+    )
+    .await;
     Ok(())
 }
 
@@ -104,11 +175,19 @@ async fn a_failed_call_is_made_once_and_names_its_cause() -> Result<()> {
     // A socket that is bound and does not listen refuses connections, and keeps its port from others.
     let closed = tokio::net::TcpSocket::new_v4()?;
     closed.bind("127.0.0.1:0".parse()?)?;
-    for (url, step) in
-        [(url.replace("http:", "https:"), Step::Tls), (format!("http://{}", closed.local_addr()?), Step::Tcp)]
-    {
+    for (url, step) in [
+        (url.replace("http:", "https:"), Step::Tls),
+        (format!("http://{}", closed.local_addr()?), Step::Tcp),
+    ] {
         let fault = Aws::at(&url, "test", "test").volumes(REGION, &[]).await.unwrap_err();
-        assert_eq!(fault.kind, Kind::Unreachable { host: url.rsplit('/').next().unwrap().into(), step }, "{fault}");
+        assert_eq!(
+            fault.kind,
+            Kind::Unreachable {
+                host: url.rsplit('/').next().unwrap().into(),
+                step
+            },
+            "{fault}"
+        );
     }
     Ok(())
 }
@@ -121,7 +200,10 @@ async fn metadata_client_passes_a_dead_address_renews_its_token_and_keeps_bytes(
         _ => Err(StatusCode::UNAUTHORIZED),
     };
     let routes = Router::new()
-        .route("/latest/api/token", put(async move || format!("token-{}", tokens.fetch_add(1, Ordering::Relaxed))))
+        .route(
+            "/latest/api/token",
+            put(async move || format!("token-{}", tokens.fetch_add(1, Ordering::Relaxed))),
+        )
         .route("/latest/user-data", get(user_data))
         .route("/latest/busy", get(async || StatusCode::SERVICE_UNAVAILABLE));
     let silent = serve(Router::new().fallback(std::future::pending::<()>)).await?;
@@ -136,6 +218,13 @@ async fn metadata_client_passes_a_dead_address_renews_its_token_and_keeps_bytes(
         &serve(Router::new().fallback(async || StatusCode::FORBIDDEN)).await?,
         &serve(Router::new()).await?,
     ])?;
-    assert!(switched_off.get("user-data").await.unwrap_err().message.contains("switched off"));
+    assert!(
+        switched_off
+            .get("user-data")
+            .await
+            .unwrap_err()
+            .message
+            .contains("switched off")
+    );
     Ok(())
 }

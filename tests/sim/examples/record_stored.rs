@@ -85,17 +85,23 @@ impl Recorder {
     async fn kops_with_omissions(&self, world: World) {
         world.kops();
         world.edit_kops(NODES, "  cgroupDriver", "  novelty: 1\n  cgroupDriver");
-        world.edit_kops(NODES, "UpdatePolicy", "GVisor: {enabled: true}\nusesLegacyGossip: true\nUpdatePolicy");
+        world.edit_kops(
+            NODES,
+            "UpdatePolicy",
+            "GVisor: {enabled: true}\nusesLegacyGossip: true\nUpdatePolicy",
+        );
         self.once_ready("kops-worker-with-omissions", world.kops_worker()).await;
     }
 
     async fn eks(&self, world: World) {
-        self.once_ready("eks", world.eks_worker(eks::node_config("kubelet: {flags: [--v=1]}"))).await;
+        self.once_ready("eks", world.eks_worker(eks::node_config("kubelet: {flags: [--v=1]}")))
+            .await;
     }
 
     async fn eks_with_omissions(&self, world: World) {
         let more = "featureGates: {FastImagePull: true}\n  novelty: 1\n  kubelet: {maxPodsExpression: '1 +'}";
-        self.once_ready("eks-with-omissions", world.eks_worker(eks::node_config(more))).await;
+        self.once_ready("eks-with-omissions", world.eks_worker(eks::node_config(more)))
+            .await;
     }
 
     async fn eks_by_cluster_toml(&self, world: World) {
@@ -109,7 +115,9 @@ fn main() {
         eprintln!("usage: record_stored DIRECTORY");
         std::process::exit(2);
     };
-    let recorder = Recorder { directory: Path::new(&directory).into() };
+    let recorder = Recorder {
+        directory: Path::new(&directory).into(),
+    };
     simulate(1, async |world| recorder.own_cluster(world).await);
     simulate(1, async |world| recorder.trial_and_rollback(world).await);
     simulate(1, async |world| recorder.kops(world).await);

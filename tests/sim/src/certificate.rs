@@ -15,14 +15,36 @@ fn der(tag: u8, parts: &[&[u8]]) -> Vec<u8> {
 
 pub fn certificate(common_name: &str, not_after: SystemTime) -> String {
     const SEQUENCE: u8 = 0x30;
-    let time = |time| der(0x18, &[agent_model::status::timestamp(time).replace(['-', ':', 'T'], "").as_bytes()]);
+    let time = |time| {
+        der(
+            0x18,
+            &[agent_model::status::timestamp(time)
+                .replace(['-', ':', 'T'], "")
+                .as_bytes()],
+        )
+    };
     let ed25519 = der(SEQUENCE, &[&der(0x06, &[&[0x2b, 0x65, 0x70]])]);
-    let attribute = der(SEQUENCE, &[&der(0x06, &[&[0x55, 0x04, 0x03]]), &der(0x0c, &[common_name.as_bytes()])]);
+    let attribute = der(
+        SEQUENCE,
+        &[
+            &der(0x06, &[&[0x55, 0x04, 0x03]]),
+            &der(0x0c, &[common_name.as_bytes()]),
+        ],
+    );
     let name = der(SEQUENCE, &[&der(0x31, &[&attribute])]);
     let validity = der(SEQUENCE, &[&time(SystemTime::UNIX_EPOCH), &time(not_after)]);
     let bits = der(0x03, &[&[0; 33]]);
-    let signed =
-        der(SEQUENCE, &[&der(0x02, &[&[1]]), &ed25519, &name, &validity, &name, &der(SEQUENCE, &[&ed25519, &bits])]);
+    let signed = der(
+        SEQUENCE,
+        &[
+            &der(0x02, &[&[1]]),
+            &ed25519,
+            &name,
+            &validity,
+            &name,
+            &der(SEQUENCE, &[&ed25519, &bits]),
+        ],
+    );
     let encoded = BASE64_STANDARD.encode(der(SEQUENCE, &[&signed, &ed25519, &bits]));
     format!("-----BEGIN CERTIFICATE-----\n{encoded}\n-----END CERTIFICATE-----\n")
 }

@@ -90,8 +90,15 @@ impl Boot {
             }
             Self::Extras => {
                 world.with(|state| {
-                    state.cloud.store("cluster.toml", example::with_hooks(&example::with_extras(example::CONFIG)));
-                    state.cloud.provide_extras(2, 'a').iter().for_each(|it| state.platter(it).enlarged_by = 1 << 30);
+                    state.cloud.store(
+                        "cluster.toml",
+                        example::with_hooks(&example::with_extras(example::CONFIG)),
+                    );
+                    state
+                        .cloud
+                        .provide_extras(2, 'a')
+                        .iter()
+                        .for_each(|it| state.platter(it).enlarged_by = 1 << 30);
                 });
                 let node = world.worker();
                 node.give_instance_store(2);
@@ -144,7 +151,12 @@ impl Boot {
                 if self == Self::ReplacementOfLostDisk {
                     world.cloud(|cloud| cloud.renew_volume("main", 'c'));
                     let (ports, lost) = (a.ports(), "c".parse().unwrap());
-                    Membership::read(&ports, paths::BOOT_CONFIG).await.unwrap().replace(&ports, &lost).await.unwrap();
+                    Membership::read(&ports, paths::BOOT_CONFIG)
+                        .await
+                        .unwrap()
+                        .replace(&ports, &lost)
+                        .await
+                        .unwrap();
                 }
                 vec![a, b, world.launch("etcd", 'c')]
             }
@@ -178,12 +190,25 @@ impl Boot {
             world.cloud(|cloud| cloud.faults.calls.clear());
             self.ends(&world, &nodes).await;
             world.cloud(|cloud| {
-                cloud.faults.calls.iter().filter(|it| it.caller == node.id).map(|it| it.is_change()).collect()
+                cloud
+                    .faults
+                    .calls
+                    .iter()
+                    .filter(|it| it.caller == node.id)
+                    .map(|it| it.is_change())
+                    .collect()
             })
         });
         let at = |(call, is_change)| {
-            let ways = [(false, false), (true, false), (true, true)].into_iter().take(if is_change { 3 } else { 1 });
-            ways.map(move |(after_effect, cuts_power)| Crash { boot: self, call, after_effect, cuts_power })
+            let ways = [(false, false), (true, false), (true, true)]
+                .into_iter()
+                .take(if is_change { 3 } else { 1 });
+            ways.map(move |(after_effect, cuts_power)| Crash {
+                boot: self,
+                call,
+                after_effect,
+                cuts_power,
+            })
         };
         changes.into_iter().enumerate().flat_map(at).collect()
     }
@@ -195,7 +220,12 @@ impl Crash {
         simulate(1, async |world| {
             world.cloud(|cloud| cloud.faults.is_terse = true);
             let mut nodes = self.boot.start(&world).await;
-            let (node, effect) = (nodes.last_mut().unwrap(), Effect::Crash { after_effect: self.after_effect });
+            let (node, effect) = (
+                nodes.last_mut().unwrap(),
+                Effect::Crash {
+                    after_effect: self.after_effect,
+                },
+            );
             world.cloud(|cloud| _ = cloud.faults.inject("", effect).by(&node.id).after(self.call).once());
             for _ in 0..6000 {
                 if node.has_crashed() {
@@ -218,7 +248,11 @@ impl Crash {
                 );
                 assert!(
                     state.etcd.clusters.len()
-                        <= if matches!(self.boot, Boot::ControlPlane | Boot::Leaving) { 2 } else { 1 },
+                        <= if matches!(self.boot, Boot::ControlPlane | Boot::Leaving) {
+                            2
+                        } else {
+                            1
+                        },
                     "{self:?}"
                 );
             });

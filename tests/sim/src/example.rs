@@ -5,21 +5,26 @@ use agent_model::marks;
 use agent_ports::names::VolumeId;
 use std::collections::BTreeMap;
 
+pub use crate::cloud::{CLUSTER, STORE};
+
 pub const CONFIG: &str = include_str!("../../../examples/cluster.toml");
 const USER_DATA: &str = include_str!("../../../examples/user-data.yaml");
-pub const CLUSTER: &str = "demo.example.com";
-pub const STORE: &str = "s3://example-state/demo";
 /// In a group's table, it keeps kubelet from starting.
 pub const BAD_FLAG: &str = "kubelet_flags = { no-such-flag = true }";
 pub const TOKEN: &str = "lab001.s3cr3ts3cr3ts3cr";
 
 pub fn with_one_member() -> String {
-    CONFIG.replace(r#"["a", "b", "c"]"#, r#"["a"]"#).replace("instances = 3", "instances = 1")
+    CONFIG
+        .replace(r#"["a", "b", "c"]"#, r#"["a"]"#)
+        .replace("instances = 3", "instances = 1")
 }
 
 /// One etcd cluster, on a group of its own.
 pub fn with_dedicated_etcd() -> String {
-    CONFIG.replace("[etcd.events]\nmembers = [\"a\", \"b\", \"c\"]", "[groups.etcd]\nrole = \"etcd\"")
+    CONFIG.replace(
+        "[etcd.events]\nmembers = [\"a\", \"b\", \"c\"]",
+        "[groups.etcd]\nrole = \"etcd\"",
+    )
 }
 
 /// Each worker publishes its own name.
@@ -29,7 +34,10 @@ pub fn with_node_records(config: &str) -> String {
 
 /// Every group has the hooks `launch` and `leave`.
 pub fn with_hooks(config: &str) -> String {
-    config.replace("role = ", "launch_hook = \"launch\"\ntermination_hook = \"leave\"\nrole = ")
+    config.replace(
+        "role = ",
+        "launch_hook = \"launch\"\ntermination_hook = \"leave\"\nrole = ",
+    )
 }
 
 pub const PROGRAM: &str = "#!/bin/sh\nexec sleep infinity\n";
@@ -87,7 +95,9 @@ impl Cloud {
     }
 
     pub fn stored(&self, key: &str) -> Option<String> {
-        self.objects.get(&object_path(key)).map(|bytes| String::from_utf8_lossy(bytes).into())
+        self.objects
+            .get(&object_path(key))
+            .map(|bytes| String::from_utf8_lossy(bytes).into())
     }
 
     /// Leaves the bucket empty, and the roles fit for a cluster that the agent runs from `config`.
@@ -126,7 +136,10 @@ impl Cloud {
     pub fn create_volume(&mut self, etcd_cluster: &str, member: char, zone: char) -> VolumeId {
         let tags = BTreeMap::from([
             (marks::cluster_tag(CLUSTER), "owned".to_owned()),
-            (format!("{}{etcd_cluster}", marks::ETCD_TAG_PREFIX), format!("{member}/a,b,c")),
+            (
+                format!("{}{etcd_cluster}", marks::ETCD_TAG_PREFIX),
+                format!("{member}/a,b,c"),
+            ),
         ]);
         self.ec2.create(&format!("{REGION}{zone}"), tags)
     }
@@ -135,7 +148,10 @@ impl Cloud {
     pub fn provide_extras(&mut self, workers: usize, zone: char) -> Vec<VolumeId> {
         self.store("hello", PROGRAM);
         (0..workers)
-            .map(|_| self.ec2.create(&format!("{REGION}{zone}"), [("role".into(), "cache".into())].into()))
+            .map(|_| {
+                self.ec2
+                    .create(&format!("{REGION}{zone}"), [("role".into(), "cache".into())].into())
+            })
             .collect()
     }
 

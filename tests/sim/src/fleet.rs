@@ -33,7 +33,10 @@ async fn converge(world: &World, size: usize) -> Vec<Instance> {
     });
     let nodes: Vec<_> = (0..size).map(|_| world.worker()).collect();
     for node in &nodes {
-        node.until(secs(3600), "convergence", |status| status.ready && status.findings.is_empty()).await;
+        node.until(secs(3600), "convergence", |status| {
+            status.ready && status.findings.is_empty()
+        })
+        .await;
         let name = example::record(&format!("{}.nodes", node.id));
         let served = world.cloud(|cloud| cloud.route53.first_zone().served(&name, "A"));
         assert_eq!(served.unwrap_or_default().1, [node.address()]);
@@ -45,11 +48,21 @@ pub fn launch(size: usize) -> Launch {
     simulate(1, async |world| {
         let statuses: Vec<_> = converge(&world, size).await.iter().map(Instance::status).collect();
         let slowest = |phase: &str| {
-            let phases = statuses.iter().flat_map(|status| &status.phases).filter(|it| it.name == phase);
-            phases.map(|it| Duration::from_secs_f64(it.ready_after_seconds.unwrap())).max().unwrap()
+            let phases = statuses
+                .iter()
+                .flat_map(|status| &status.phases)
+                .filter(|it| it.name == phase);
+            phases
+                .map(|it| Duration::from_secs_f64(it.ready_after_seconds.unwrap()))
+                .max()
+                .unwrap()
         };
         let rate = world.cloud(|cloud| cloud.route53.requests.per_second);
-        Launch { floor: secs(3 * size as u64).div_f64(rate), published: slowest("dns"), joined: slowest("join") }
+        Launch {
+            floor: secs(3 * size as u64).div_f64(rate),
+            published: slowest("dns"),
+            joined: slowest("join"),
+        }
     })
 }
 

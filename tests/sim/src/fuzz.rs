@@ -3,19 +3,81 @@
 
 use crate::{example, inputs};
 use agent_clients::etcd::Roster;
-use agent_frontends::boot_config::BootConfig;
 use agent_frontends::{import, native};
 use agent_model::pki::{self, Authority, Certificate, ServiceAccountKey, kubeconfig};
 use agent_model::text;
 use agent_ports::superblock;
 
 /// Pieces that mean something to one format or another.
-#[rustfmt::skip]
 pub const PIECES: &[&str] = &[
-    "\"", "'", "'''", "\\", "\n", "\r\n", "\t", " ", "%", "%n", "%%", "$", "$$", "$(HOME)", "${HOME}", "`", "..", "../", "/", ".",
-    "\x1b[2J", "\x1b]0;x\x07", "\0", "\x7f", "\u{85}", "\u{9b}", "\u{2028}", "\u{202e}", "\u{feff}", "\u{ffff}", "é", "İ", "🦀", "#", ";",
-    "=", ":", ": ", ",", "-", "--", "---\n", "[", "]", "{", "}", "&a ", "*a", "*", "<<: ", "!!binary ", "|", "?", "@", "0", "-1",
-    "65536", "4294967296", "99999999999999999999", "1e999", "/0", "/31", "/128", "::", "null", "true", "x", "\n[Service]\nExecStartPre=x\n",
+    "\"",
+    "'",
+    "'''",
+    "\\",
+    "\n",
+    "\r\n",
+    "\t",
+    " ",
+    "%",
+    "%n",
+    "%%",
+    "$",
+    "$$",
+    "$(HOME)",
+    "${HOME}",
+    "`",
+    "..",
+    "../",
+    "/",
+    ".",
+    "\x1b[2J",
+    "\x1b]0;x\x07",
+    "\0",
+    "\x7f",
+    "\u{85}",
+    "\u{9b}",
+    "\u{2028}",
+    "\u{202e}",
+    "\u{feff}",
+    "\u{ffff}",
+    "é",
+    "İ",
+    "🦀",
+    "#",
+    ";",
+    "=",
+    ":",
+    ": ",
+    ",",
+    "-",
+    "--",
+    "---\n",
+    "[",
+    "]",
+    "{",
+    "}",
+    "&a ",
+    "*a",
+    "*",
+    "<<: ",
+    "!!binary ",
+    "|",
+    "?",
+    "@",
+    "0",
+    "-1",
+    "65536",
+    "4294967296",
+    "99999999999999999999",
+    "1e999",
+    "/0",
+    "/31",
+    "/128",
+    "::",
+    "null",
+    "true",
+    "x",
+    "\n[Service]\nExecStartPre=x\n",
 ];
 
 const ROSTER: &str = r#"{"format":1,"token":"0f3a","port":2379,"snapshot":"backups/main/x.db","founders":["a"],
@@ -25,7 +87,11 @@ pub fn mutate(random: &mut fastrand::Rng, bytes: &mut Vec<u8>) {
     let start = random.usize(..=bytes.len());
     let end = (start + random.usize(..[2, 8, 60][start % 3])).min(bytes.len());
     // Replacing a whole word gets past the syntax, to the values' own parsers.
-    let word = start + bytes[start..].iter().take_while(|byte| byte.is_ascii_alphanumeric()).count();
+    let word = start
+        + bytes[start..]
+            .iter()
+            .take_while(|byte| byte.is_ascii_alphanumeric())
+            .count();
     let piece = PIECES[random.usize(..PIECES.len())].bytes();
     match random.u8(..8) {
         0 => drop(bytes.drain(start..end)),
@@ -49,15 +115,26 @@ fn parse(kind: usize, bytes: &[u8]) -> bool {
     let lossy = String::from_utf8_lossy(bytes);
     let complaints = match kind {
         0 => match native::load("cluster.toml", bytes) {
-            Ok(checked) => {
-                checked.config.groups.keys().filter_map(|it| inputs::rendered(&checked.config, it).err()).collect()
-            }
+            Ok(checked) => checked
+                .config
+                .groups
+                .keys()
+                .filter_map(|it| inputs::rendered(&checked.config, it).err())
+                .collect(),
             Err(problems) => problems.iter().map(ToString::to_string).collect(),
         },
-        1..4 => Vec::from_iter(agent_frontends::boot::UserData::read(bytes).err().map(|it| it.to_string())),
+        1..4 => Vec::from_iter(
+            agent_frontends::boot::UserData::read(bytes)
+                .err()
+                .map(|it| it.to_string()),
+        ),
         4 => Vec::from_iter(import::kops("manifests", bytes).err().map(|it| it.to_string())),
         5 => {
-            _ = (Certificate::parse(&lossy), ServiceAccountKey::parse(bytes), pki::parse_ca(bytes));
+            _ = (
+                Certificate::parse(&lossy),
+                ServiceAccountKey::parse(bytes),
+                pki::parse_ca(bytes),
+            );
             Vec::from_iter(Authority::parse(bytes).err())
         }
         6 => Vec::from_iter(Roster::parse(bytes).err().map(|why| text::printable(&why))),
@@ -67,7 +144,11 @@ fn parse(kind: usize, bytes: &[u8]) -> bool {
                 kubeconfig::embedded(bytes),
                 superblock::recognise(&bytes.repeat(40)),
             );
-            Vec::from_iter(pki::parse_token(bytes).err().map(|why| text::printable(&format!("{why}{lossy}"))))
+            Vec::from_iter(
+                pki::parse_token(bytes)
+                    .err()
+                    .map(|why| text::printable(&format!("{why}{lossy}"))),
+            )
         }
     };
     assert!(complaints.iter().all(|it| is_printable(it)), "{complaints:?}");
@@ -77,10 +158,20 @@ fn parse(kind: usize, bytes: &[u8]) -> bool {
 /// Returns how many of the inputs were accepted.
 pub fn run(seed: u64, count: usize) -> usize {
     let (boot, authority) = (example::boot_config("nodes"), inputs::authority().pem());
-    let (user_data, mime) =
-        (example::user_data("nodes"), inputs::mime(&[(agent_frontends::boot::MIME_TYPE, boot.as_bytes())]));
-    let texts =
-        [inputs::EVERY_KEY, &boot, &user_data, "", inputs::MANIFESTS, authority.expose(), ROSTER, example::TOKEN];
+    let (user_data, mime) = (
+        example::user_data("nodes"),
+        inputs::mime(&[(agent_frontends::boot::MIME_TYPE, boot.as_bytes())]),
+    );
+    let texts = [
+        inputs::EVERY_KEY,
+        &boot,
+        &user_data,
+        "",
+        inputs::MANIFESTS,
+        authority.expose(),
+        ROSTER,
+        example::TOKEN,
+    ];
     let mut random = fastrand::Rng::with_seed(seed);
     let one = |number: &usize| {
         let kind = [0, 0, 0, 0, 0, 1, 2, 3, 4, 4, 4, 5, 6, 7][number % 14];

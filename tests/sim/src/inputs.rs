@@ -6,9 +6,9 @@ use agent_frontends::boot_config::BootConfig;
 use agent_frontends::native::{self, ClusterConfig};
 use agent_model::file::File;
 use agent_model::pki::Authority;
-use agent_model::plan::Node;
+use agent_model::plan::NodePlan;
 use agent_model::render;
-use agent_model::render::etcd::{IfEmpty, Seat};
+use agent_model::render::etcd::{IfEmpty, MemberSpec};
 use std::io::Write;
 use std::time::SystemTime;
 
@@ -37,16 +37,33 @@ pub fn mime(parts: &[(&str, &[u8])]) -> Vec<u8> {
 }
 
 /// A group's node, and every file that it gets from the config, those of a live control plane included.
-pub fn rendered(config: &ClusterConfig, group: &str) -> Result<(Node, Vec<File>), String> {
+pub fn rendered(config: &ClusterConfig, group: &str) -> Result<(NodePlan, Vec<File>), String> {
     let facts: Facts = serde_json::from_str(include_str!("../../../examples/facts.json")).unwrap();
     let boot = BootConfig::parse("agent.toml", example::boot_config(group).as_bytes()).unwrap();
     let node = native::describe(config, &boot, &facts.instance(), facts.resources(), facts.known(true))
         .map_err(|it| it.to_string())?;
-    let mut files = offline::all(&node, &facts, None).map_err(|why| agent_model::text::printable(&why))?.files;
-    files.extend(node.control_plane.as_ref().map(|spec| render::kubeadm::config(&node, spec, &Default::default())));
+    let mut files = offline::all(&node, &facts, None)
+        .map_err(|why| agent_model::text::printable(&why))?
+        .files;
+    files.extend(
+        node.control_plane
+            .as_ref()
+            .map(|spec| render::kubeadm::config(&node, spec, &Default::default())),
+    );
     for etcd in node.etcd_clusters() {
-        let (cluster, member, volume) = (node.cluster.clone(), etcd.founders[0].clone(), "vol-01".parse().unwrap());
-        let seat = Seat { cluster, etcd: etcd.clone(), member, volume, token: "0f3a".parse().unwrap(), port: 2379 };
+        let (cluster, member, volume) = (
+            node.cluster.clone(),
+            etcd.founders[0].clone(),
+            "vol-01".parse().unwrap(),
+        );
+        let seat = MemberSpec {
+            cluster,
+            etcd: etcd.clone(),
+            member,
+            volume,
+            token: "0f3a".parse().unwrap(),
+            port: 2379,
+        };
         files.extend([seat.config(&IfEmpty::Exit), seat.manifest()]);
     }
     Ok((node, files))
@@ -80,17 +97,49 @@ fn cloud_config(more: &str) -> Vec<u8> {
 
 pub const OVERSIZED: &[Oversized] = &[
     ("large config", Reader::Config, || with_groups(20_000).into(), "1 MiB"),
-    ("nested arrays", Reader::Config, || format!("a = {}", "[".repeat(1_000_000)).into(), "32 levels"),
-    ("nested keys", Reader::Config, || format!("{}a = 1", "a.".repeat(500_000)).into(), "32 levels"),
+    (
+        "nested arrays",
+        Reader::Config,
+        || format!("a = {}", "[".repeat(1_000_000)).into(),
+        "32 levels",
+    ),
+    (
+        "nested keys",
+        Reader::Config,
+        || format!("{}a = 1", "a.".repeat(500_000)).into(),
+        "32 levels",
+    ),
     (
         "nested tables",
         Reader::Config,
-        || format!("{}1{}", ("a.".repeat(70) + "a = {b.").repeat(70) + "c = ", "}".repeat(70)).into(),
+        || {
+            format!(
+                "{}1{}",
+                ("a.".repeat(70) + "a = {b.").repeat(70) + "c = ",
+                "}".repeat(70)
+            )
+            .into()
+        },
         "32 levels",
     ),
-    ("gzip bomb", Reader::UserData, || gzip(&gzip(&vec![0; 1 << 20]).repeat(150)), "1 MiB"),
-    ("gzip in gzip", Reader::UserData, || (0..50).fold(b"x".into(), |inner, _| gzip(&inner)), "4 layers"),
-    ("many MIME parts", Reader::UserData, || gzip(&mime(&[("text/plain", &b"x"[..]); 20_000])), "100 MIME parts"),
+    (
+        "gzip bomb",
+        Reader::UserData,
+        || gzip(&gzip(&vec![0; 1 << 20]).repeat(150)),
+        "1 MiB",
+    ),
+    (
+        "gzip in gzip",
+        Reader::UserData,
+        || (0..50).fold(b"x".into(), |inner, _| gzip(&inner)),
+        "4 layers",
+    ),
+    (
+        "many MIME parts",
+        Reader::UserData,
+        || gzip(&mime(&[("text/plain", &b"x"[..]); 20_000])),
+        "100 MIME parts",
+    ),
     (
         "nested MIME",
         Reader::UserData,
@@ -103,21 +152,50 @@ pub const OVERSIZED: &[Oversized] = &[
         || mime(&[("application/gzip", &gzip(&[b' '; 900_000])[..]); 90]),
         "1 MiB",
     ),
-    ("aliases in cloud-config", Reader::UserData, || cloud_config(&laughs("x", 30)), "100000 values"),
-    ("aliases in manifests", Reader::Manifests, || laughs("x", 30).into(), "100000 values"),
-    ("aliases of long text", Reader::Manifests, || laughs(&"x".repeat(1 << 20), 4).into(), "8 MiB"),
-    ("nested YAML", Reader::Manifests, || "[".repeat(1_000_000).into(), "32 levels"),
-    ("many values", Reader::Manifests, || "- {}\n".repeat(800_000).into(), "100000 values"),
+    (
+        "aliases in cloud-config",
+        Reader::UserData,
+        || cloud_config(&laughs("x", 30)),
+        "100000 values",
+    ),
+    (
+        "aliases in manifests",
+        Reader::Manifests,
+        || laughs("x", 30).into(),
+        "100000 values",
+    ),
+    (
+        "aliases of long text",
+        Reader::Manifests,
+        || laughs(&"x".repeat(1 << 20), 4).into(),
+        "8 MiB",
+    ),
+    (
+        "nested YAML",
+        Reader::Manifests,
+        || "[".repeat(1_000_000).into(),
+        "32 levels",
+    ),
+    (
+        "many values",
+        Reader::Manifests,
+        || "- {}\n".repeat(800_000).into(),
+        "100000 values",
+    ),
 ];
 
 impl Reader {
     pub fn refusal(self, bytes: &[u8]) -> Option<String> {
         match self {
-            Self::Config => native::load("cluster.toml", bytes).err().map(|problems| problems[0].to_string()),
-            Self::UserData => agent_frontends::boot::UserData::read(bytes).err().map(|problem| problem.to_string()),
-            Self::Manifests => {
-                agent_frontends::import::kops("manifests", bytes).err().map(|problem| problem.to_string())
-            }
+            Self::Config => native::load("cluster.toml", bytes)
+                .err()
+                .map(|problems| problems[0].to_string()),
+            Self::UserData => agent_frontends::boot::UserData::read(bytes)
+                .err()
+                .map(|problem| problem.to_string()),
+            Self::Manifests => agent_frontends::import::kops("manifests", bytes)
+                .err()
+                .map(|problem| problem.to_string()),
         }
     }
 }

@@ -12,30 +12,21 @@
 mod certificate;
 pub mod chaos;
 pub mod cloud;
-pub mod cluster;
 pub mod contracts;
 pub mod crashes;
-pub mod eks;
-pub mod etcd;
 pub mod example;
-pub mod faults;
 pub mod fleet;
 pub mod fuzz;
 pub mod inputs;
-mod instance;
-pub mod kops;
-mod kubeadm;
-pub mod machine;
-mod ports;
 mod resolver;
-mod rules;
 mod state;
 mod world;
 
 pub use certificate::certificate;
-pub use instance::Instance;
+pub use cloud::faults;
 pub use resolver::{NEGATIVE_TTL, Resolver};
-pub use state::State;
+pub use state::{State, cluster, eks, etcd, kops, machine};
+pub use world::instance::Instance;
 pub use world::{World, simulate};
 
 pub const fn secs(seconds: u64) -> std::time::Duration {

@@ -26,11 +26,19 @@ impl Resolver {
         let records = |kind: &str, ttl, values: &[String]| {
             values
                 .iter()
-                .map(|value| Record { name: name.into(), kind: kind.into(), ttl, value: value.clone() })
+                .map(|value| Record {
+                    name: name.into(),
+                    kind: kind.into(),
+                    ttl,
+                    value: value.clone(),
+                })
                 .collect()
         };
         if server.is_some() {
-            let zone = route53.zones.values().find(|it| it.zone.name == name && !it.zone.private);
+            let zone = route53
+                .zones
+                .values()
+                .find(|it| it.zone.name == name && !it.zone.private);
             return Answer {
                 authority: records("NS", 300, zone.map_or(&[], |it| &it.delegated_to)),
                 ..Answer::default()
@@ -44,11 +52,18 @@ impl Resolver {
                 _ => route53.zone_for(name).and_then(|zone| zone.served(name, kind)),
             };
             let answer = match &found {
-                Some((ttl, values)) => Answer { records: records(kind, *ttl, values), ..Answer::default() },
-                None => Answer { authority: records("SOA", NEGATIVE_TTL, &[String::new()]), ..Answer::default() },
+                Some((ttl, values)) => Answer {
+                    records: records(kind, *ttl, values),
+                    ..Answer::default()
+                },
+                None => Answer {
+                    authority: records("SOA", NEGATIVE_TTL, &[String::new()]),
+                    ..Answer::default()
+                },
             };
             let ttl = found.map_or(NEGATIVE_TTL, |(ttl, _)| ttl);
-            self.cache.insert(key.clone(), (answer, Instant::now() + Duration::from_secs(ttl.into())));
+            self.cache
+                .insert(key.clone(), (answer, Instant::now() + Duration::from_secs(ttl.into())));
         }
         let (mut answer, ends) = self.cache[&key].clone();
         answer

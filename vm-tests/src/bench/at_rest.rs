@@ -1,9 +1,9 @@
 //! What a converged agent costs. It holds a slot as well as being a worker, so that most phases run.
 
 use super::figures::{row, verdict};
-use crate::guest::{Guest, Launch};
+use crate::harness::process::{Run, command};
 use crate::lab::Lab;
-use crate::process::{Run, command};
+use crate::lab::guest::{Guest, Launch};
 use agent_ports::paths;
 use agent_sim::example;
 use anyhow::{Context, Result};
@@ -35,7 +35,11 @@ fn cpu_seconds(guest: &Guest) -> Result<f64> {
 
 /// The end of a pause makes every phase look again.
 fn hurry(guest: &Guest, count: f64) -> Result<()> {
-    let passes = || guest.status().map(|status| status.phases.iter().map(|it| it.passes as f64).sum::<f64>());
+    let passes = || {
+        guest
+            .status()
+            .map(|status| status.phases.iter().map(|it| it.passes as f64).sum::<f64>())
+    };
     let first = passes()?;
     while passes()? - first < count {
         guest.ask_agent("POST /v1/pause")?;
@@ -47,7 +51,9 @@ fn hurry(guest: &Guest, count: f64) -> Result<()> {
 
 /// How many times slower the guest runs the agent's own code than the host does.
 fn slowdown(lab: &Lab, guest: &Guest) -> Result<f64> {
-    let groups: String = (0..1000).map(|number| format!("[groups.g{number}]\nrole = \"worker\"\n")).collect();
+    let groups: String = (0..1000)
+        .map(|number| format!("[groups.g{number}]\nrole = \"worker\"\n"))
+        .collect();
     let file = lab.place.path("large.toml");
     std::fs::write(&file, format!("{}{groups}", example::CONFIG))?;
     guest.upload(&file, "/run/large.toml")?;
@@ -63,19 +69,31 @@ fn slowdown(lab: &Lab, guest: &Guest) -> Result<f64> {
 
 pub fn measure(lab: &Lab) -> Result<()> {
     let size = lab.place.cache.agent().metadata()?.len() as f64 / 1e6;
-    row("Stripped binary", &format!("{size:.1} MB; {}", verdict(size, 20.0, " MB")));
+    row(
+        "Stripped binary",
+        &format!("{size:.1} MB; {}", verdict(size, 20.0, " MB")),
+    );
 
     let guest = Guest::launch(lab, Launch::from_image("control-plane", 'a').without_cloud_init())?;
     guest.converges()?;
-    guest.sh(&format!("until grep '\"converged\": true' {}/config.json; do sleep 1; done", paths::STATE))?;
+    guest.sh(&format!(
+        "until grep '\"converged\": true' {}/config.json; do sleep 1; done",
+        paths::STATE
+    ))?;
     let (before, started) = (cpu_seconds(&guest)?, Instant::now());
     std::thread::sleep(QUIET);
     let share = 100.0 * (cpu_seconds(&guest)? - before) / started.elapsed().as_secs_f64();
-    row("CPU at rest, emulated", &format!("{share:.2}% of a core; {}", verdict(share, 0.1, "%")));
+    row(
+        "CPU at rest, emulated",
+        &format!("{share:.2}% of a core; {}", verdict(share, 0.1, "%")),
+    );
     let slowdown = slowdown(lab, &guest)?;
     row(
         "The same without emulation",
-        &format!("about {:.3}%, as `agent check` is {slowdown:.0} times faster", share / slowdown),
+        &format!(
+            "about {:.3}%, as `agent check` is {slowdown:.0} times faster",
+            share / slowdown
+        ),
     );
 
     // A leak climbs at every reading. A new thread's stack is a step, so the threads are counted too.
@@ -84,11 +102,21 @@ pub fn measure(lab: &Lab) -> Result<()> {
             hurry(&guest, PASSES_BETWEEN_READINGS)?;
         }
         row(
-            &format!("Heap and stacks after {} passes", f64::from(reading) * PASSES_BETWEEN_READINGS),
-            &format!("{:.3} MB, {} threads", megabytes(&guest, "RssAnon")?, status_field(&guest, "Threads")?),
+            &format!(
+                "Heap and stacks after {} passes",
+                f64::from(reading) * PASSES_BETWEEN_READINGS
+            ),
+            &format!(
+                "{:.3} MB, {} threads",
+                megabytes(&guest, "RssAnon")?,
+                status_field(&guest, "Threads")?
+            ),
         );
     }
     let peak = megabytes(&guest, "VmHWM")?;
-    row("Peak resident memory", &format!("{peak:.1} MB; {}", verdict(peak, 25.0, " MB")));
+    row(
+        "Peak resident memory",
+        &format!("{peak:.1} MB; {}", verdict(peak, 25.0, " MB")),
+    );
     Ok(())
 }

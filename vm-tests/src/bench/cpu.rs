@@ -1,7 +1,7 @@
 //! Who has used a guest's CPU.
 
 use super::figures::{Seconds, row};
-use crate::guest::Guest;
+use crate::lab::guest::Guest;
 use anyhow::{Context, Result};
 
 /// Control groups, each with its children. containerd's is made anew when it restarts, so it counts among the rest.
@@ -23,8 +23,11 @@ impl Reading {
             "for group in {groups}; do read -r _ used < /sys/fs/cgroup/$group/cpu.stat || used=0; echo $used; done 2> /dev/null
              read -r up idle < /proc/uptime; echo $up $idle"
         ))?;
-        let numbers: Vec<f64> =
-            text.split_whitespace().map(str::parse).collect::<Result<_, _>>().context(text.clone())?;
+        let numbers: Vec<f64> = text
+            .split_whitespace()
+            .map(str::parse)
+            .collect::<Result<_, _>>()
+            .context(text.clone())?;
         let (micros, [up, idle]) = numbers.split_last_chunk().context(text)?;
         let mut seconds: Vec<f64> = micros.iter().map(|used| used / 1e6).collect();
         seconds.extend([up - idle - seconds.iter().sum::<f64>(), *idle]);
@@ -38,12 +41,18 @@ pub struct Shares([Seconds; GROUPS.len() + 2]);
 impl Shares {
     pub fn add(&mut self, before: &Reading, after: &Reading) {
         let used = before.0.iter().zip(&after.0).map(|(before, after)| after - before);
-        self.0.iter_mut().zip(used).for_each(|(share, seconds)| share.add(seconds));
+        self.0
+            .iter_mut()
+            .zip(used)
+            .for_each(|(share, seconds)| share.add(seconds));
     }
 
     pub fn print(&self) {
         let names = GROUPS.iter().map(|(name, _)| *name).chain(["the rest", "idle"]);
-        let shares: Vec<_> = names.zip(&self.0).map(|(name, it)| format!("{name} {:.1}", it.median())).collect();
+        let shares: Vec<_> = names
+            .zip(&self.0)
+            .map(|(name, it)| format!("{name} {:.1}", it.median()))
+            .collect();
         row("  CPU seconds", &shares.join(", "));
     }
 }

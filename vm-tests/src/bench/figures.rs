@@ -16,7 +16,11 @@ impl Seconds {
 
     fn describe(&self) -> String {
         let [least, most] = [self.0.first(), self.0.last()].map(|it| it.copied().unwrap_or(f64::NAN));
-        format!("{:.2} s ({least:.2} to {most:.2}, {} runs)", self.median(), self.0.len())
+        format!(
+            "{:.2} s ({least:.2} to {most:.2}, {} runs)",
+            self.median(),
+            self.0.len()
+        )
     }
 
     pub fn print(&self, name: &str) {
@@ -24,7 +28,10 @@ impl Seconds {
     }
 
     pub fn print_against(&self, name: &str, limit: f64) {
-        row(name, &format!("{}; {}", self.describe(), verdict(self.median(), limit, " s")));
+        row(
+            name,
+            &format!("{}; {}", self.describe(), verdict(self.median(), limit, " s")),
+        );
     }
 
     /// For the other side of a comparison.
@@ -32,7 +39,11 @@ impl Seconds {
         let ratio = agent.median() / self.median();
         row(
             name,
-            &format!("{}; the agent takes {ratio:.2} times that; {}", self.describe(), verdict(ratio, limit, "")),
+            &format!(
+                "{}; the agent takes {ratio:.2} times that; {}",
+                self.describe(),
+                verdict(ratio, limit, "")
+            ),
         );
     }
 }
@@ -42,7 +53,10 @@ pub fn row(name: &str, text: &str) {
 }
 
 pub fn verdict(value: f64, limit: f64, unit: &str) -> String {
-    format!("target {limit}{unit}: {}", if value <= limit { "met" } else { "MISSED" })
+    format!(
+        "target {limit}{unit}: {}",
+        if value <= limit { "met" } else { "MISSED" }
+    )
 }
 
 #[cfg(test)]

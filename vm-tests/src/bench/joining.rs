@@ -3,9 +3,10 @@
 use super::cpu::{Reading, Shares};
 use super::figures::Seconds;
 use super::{booted, copy_of};
-use crate::guest::{Guest, Launch, PATIENCE};
-use crate::lab::{GATEWAY, Lab};
-use crate::process::{Daemon, Run};
+use crate::harness::addresses::GATEWAY;
+use crate::harness::process::{Daemon, Run};
+use crate::lab::Lab;
+use crate::lab::guest::{Guest, Launch, PATIENCE};
 use crate::scenarios::kubeadm::{CONFLIST, join_script};
 use agent_sim::example;
 use anyhow::{Context, Result};
@@ -21,7 +22,10 @@ const START_AT_ONCE: &str = "modprobe -a overlay br_netfilter; sysctl -q net.ipv
 
 /// kubeadm leaves the network to its user, so every side gets the same fixed CNI config.
 fn with_fixed_network() -> String {
-    example::CONFIG.replace("mode = \"bridge\"", &format!("mode = \"conflist\"\nconflist = '{CONFLIST}'"))
+    example::CONFIG.replace(
+        "mode = \"bridge\"",
+        &format!("mode = \"conflist\"\nconflist = '{CONFLIST}'"),
+    )
 }
 
 fn kubeadm() -> String {
@@ -34,7 +38,10 @@ fn time_to_ready<T>(lab: &Lab, begin: impl FnOnce() -> Result<T>) -> Result<(f64
     let mut watch = Daemon(watch.stdout(Stdio::piped()).spawn()?);
     let lines = BufReader::new(watch.0.stdout.take().context("no pipe")?).lines();
     let (started, begun) = (Instant::now(), begin()?);
-    lines.map_while(Result::ok).find(|line| line.contains(" Ready ")).context("no Node became Ready")?;
+    lines
+        .map_while(Result::ok)
+        .find(|line| line.contains(" Ready "))
+        .context("no Node became Ready")?;
     Ok((started.elapsed().as_secs_f64(), begun))
 }
 
@@ -46,7 +53,13 @@ struct Side {
 
 /// Every run starts from one snapshot of a booted guest.
 pub fn from_bootstrap(lab: &Lab, rounds: u8) -> Result<()> {
-    let mut guest = booted(lab, Launch { can_be_saved: true, ..Launch::from_image("nodes", 'a') })?;
+    let mut guest = booted(
+        lab,
+        Launch {
+            can_be_saved: true,
+            ..Launch::from_image("nodes", 'a')
+        },
+    )?;
     guest.save(lab)?;
     let run = |guest: &mut Guest, side: &mut Side, script: &str| {
         guest.cut_power()?;
@@ -54,7 +67,8 @@ pub fn from_bootstrap(lab: &Lab, rounds: u8) -> Result<()> {
         guest.sh(&format!("cat > /run/begin <<'SCRIPT'\n{script}\nSCRIPT"))?;
         lab.kubectl("delete nodes --all").text()?;
         let before = Reading::take(guest)?;
-        side.seconds.add(time_to_ready(lab, || guest.sh("bash -e /run/begin &> /dev/console &"))?.0);
+        side.seconds
+            .add(time_to_ready(lab, || guest.sh("bash -e /run/begin &> /dev/console &"))?.0);
         Reading::take(guest).map(|after| side.cpu.add(&before, &after))
     };
     let run_agent = |guest: &mut Guest, side: &mut Side, config: String, name: &str| {
@@ -94,7 +108,10 @@ pub fn from_power_on(lab: &Lab, rounds: u8) -> Result<()> {
     for _ in 0..rounds {
         agent.add(run(Launch::from_image("nodes", 'a'))?);
         let user_data = Some(format!("#!/bin/bash -e\n{}\n", kubeadm()).into());
-        by_kubeadm.add(run(Launch { user_data, ..Launch::default() })?);
+        by_kubeadm.add(run(Launch {
+            user_data,
+            ..Launch::default()
+        })?);
     }
     agent.print("The agent, enabled in the image");
     by_kubeadm.print_beside("kubeadm join, from user data", &agent, 0.8);

@@ -2,10 +2,11 @@
 
 use super::figures::Seconds;
 use super::{booted, copy_of, time_until};
-use crate::etcd::Etcd;
-use crate::guest::{Guest, Launch, PATIENCE};
-use crate::lab::{GATEWAY, Lab};
-use crate::process::eventually;
+use crate::harness::addresses::GATEWAY;
+use crate::harness::process::eventually;
+use crate::lab::Lab;
+use crate::lab::etcd::Etcd;
+use crate::lab::guest::{Guest, Launch, PATIENCE};
 use crate::scenarios::cluster::{SLOW_MACHINES, start};
 use agent_model::finding::Code;
 use agent_model::status::State;
@@ -26,7 +27,11 @@ fn hold(random: &mut fastrand::Rng) {
 
 fn time_to_call(lab: &Lab, action: &str) -> Result<f64> {
     lab.cloud.lock().faults.calls.clear();
-    time_until(action, || (lab.cloud.lock().faults.count(action) > 0).then_some(()).context("there was no call"))
+    time_until(action, || {
+        (lab.cloud.lock().faults.count(action) > 0)
+            .then_some(())
+            .context("there was no call")
+    })
 }
 
 pub fn from_allowed_config(lab: &Lab, rounds: u8) -> Result<()> {
@@ -34,7 +39,10 @@ pub fn from_allowed_config(lab: &Lab, rounds: u8) -> Result<()> {
     // With no group of this name, the agent gets no further than the config.
     let guest = booted(lab, Launch::from_image("nobody", 'a'))?;
     for _ in 0..rounds * SAMPLES {
-        lab.cloud.lock().faults.refuse("s3:GetObject", 403, "AccessDenied", "Access Denied");
+        lab.cloud
+            .lock()
+            .faults
+            .refuse("s3:GetObject", 403, "AccessDenied", "Access Denied");
         guest.sh("systemctl restart bootstrap-agent")?;
         time_to_call(lab, "s3:GetObject")?;
         hold(&mut random);
@@ -69,16 +77,30 @@ fn disk_to_mount(guest: &Guest) -> Result<f64> {
 pub fn from_free_volume(lab: &Lab, rounds: u8) -> Result<()> {
     let config = example::with_dedicated_etcd().replace(r#"["a", "b", "c"]"#, r#"["a"]"#) + SLOW_MACHINES;
     let launch = |can_be_saved| {
-        Guest::launch(lab, Launch { can_be_saved, ..Launch::from_image("etcd", 'a') }.without_cloud_init())
+        Guest::launch(
+            lab,
+            Launch {
+                can_be_saved,
+                ..Launch::from_image("etcd", 'a')
+            }
+            .without_cloud_init(),
+        )
     };
     let mut founder = start(lab, &config, || Ok(vec![launch(false)?]))?.remove(0);
     founder.converges()?;
     founder.cut_power()?;
     let (etcd, volume) = (Etcd::new(lab)?, lab.cloud.lock().volume_of("main", 'a'));
     let mut guest = launch(true)?;
-    guest.until("kubelet", |status| status.phases.iter().any(|it| it.name == "kubelet" && it.state == State::Ready))?;
+    guest.until("kubelet", |status| {
+        status
+            .phases
+            .iter()
+            .any(|it| it.name == "kubelet" && it.state == State::Ready)
+    })?;
     guest.names(Code::NoFreeSlot, &[&founder.id])?;
-    eventually(PATIENCE, "the images", || guest.sh("not systemctl is-active lab-images"))?;
+    eventually(PATIENCE, "the images", || {
+        guest.sh("not systemctl is-active lab-images")
+    })?;
     guest.sh("stdbuf -oL udevadm monitor --kernel --subsystem-match block &> /run/events &")?;
     guest.save(lab)?;
 
@@ -87,7 +109,9 @@ pub fn from_free_volume(lab: &Lab, rounds: u8) -> Result<()> {
         guest.cut_power()?;
         let mut cloud = lab.cloud.lock();
         cloud.ec2.release(&volume);
-        cloud.attach(&volume, &founder.id, "/dev/xvdca").map_err(|error| anyhow!(error.message))?;
+        cloud
+            .attach(&volume, &founder.id, "/dev/xvdca")
+            .map_err(|error| anyhow!(error.message))?;
         drop(cloud);
         guest.restore(lab)?;
         guest.sh(preparation).map(|_| hold(&mut random))
@@ -106,11 +130,20 @@ pub fn from_free_volume(lab: &Lab, rounds: u8) -> Result<()> {
         agent.add(attached_after + time_to_health(&guest)?);
         noticed.add(attached_after);
         mount.add(disk_to_mount(&guest)?);
-        std::fs::write(lab.place.path("profile.txt"), guest.sh("journalctl -o short-monotonic -n 300")?)?;
+        std::fs::write(
+            lab.place.path("profile.txt"),
+            guest.sh("journalctl -o short-monotonic -n 300")?,
+        )?;
         let files = copy_of(&guest, "etc/kubernetes/{etcd-hosts,manifests,pki}")?;
 
-        let aside = format!("pkill -STOP -x kubelet\n{files}\nmv {}/etcd-main.yaml /run", paths::STATIC_PODS);
-        wait_again(&mut guest, &format!("systemctl stop bootstrap-agent; {aside}; pkill -CONT -x kubelet"))?;
+        let aside = format!(
+            "pkill -STOP -x kubelet\n{files}\nmv {}/etcd-main.yaml /run",
+            paths::STATIC_PODS
+        );
+        wait_again(
+            &mut guest,
+            &format!("systemctl stop bootstrap-agent; {aside}; pkill -CONT -x kubelet"),
+        )?;
         lab.cloud.lock().ec2.release(&volume);
         let scripted = time_until("the script", || guest.sh(&by_script(&guest, &volume)))?;
         floor.add(scripted + time_to_health(&guest)?);
@@ -118,13 +151,19 @@ pub fn from_free_volume(lab: &Lab, rounds: u8) -> Result<()> {
     }
 
     // For more samples of the first step alone, the volume is taken back before the agent gets it.
-    lab.cloud.lock().faults.refuse("ec2:AttachVolume", 400, "VolumeInUse", "in use");
+    lab.cloud
+        .lock()
+        .faults
+        .refuse("ec2:AttachVolume", 400, "VolumeInUse", "in use");
     wait_again(&mut guest, "systemctl restart bootstrap-agent")?;
     for _ in 0..rounds * (SAMPLES - 1) {
         hold(&mut fastrand::Rng::new());
         lab.cloud.lock().ec2.release(&volume);
         noticed.add(time_to_call(lab, "ec2:AttachVolume")?);
-        ensure!(lab.cloud.lock().attach(&volume, &founder.id, "/dev/xvdca").is_ok(), "the volume is not free");
+        ensure!(
+            lab.cloud.lock().attach(&volume, &founder.id, "/dev/xvdca").is_ok(),
+            "the volume is not free"
+        );
     }
     noticed.print_against("Volume free, to the attach", 2.0);
     mount.print("Disk shown, to checked and mounted");

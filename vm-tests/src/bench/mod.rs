@@ -6,11 +6,10 @@ mod figures;
 mod joining;
 mod member;
 
-use crate::guest::{Guest, Launch, PATIENCE};
-use crate::isolate;
+use crate::harness::process::{Run, eventually, progress};
+use crate::harness::setup::{self, Cache, isolate};
 use crate::lab::Lab;
-use crate::process::{Run, eventually, progress};
-use crate::setup::{self, Cache};
+use crate::lab::guest::{Guest, Launch, PATIENCE};
 use anyhow::Result;
 use clap::ValueEnum;
 use std::time::{Duration, Instant};
@@ -42,10 +41,17 @@ pub enum Part {
 pub fn run(cache: &Cache, selection: &Selection) -> Result<()> {
     let _lock = cache.lock()?;
     setup::prepare(cache, false)?;
-    let parts = if selection.parts.is_empty() { Part::value_variants() } else { &selection.parts };
+    let parts = if selection.parts.is_empty() {
+        Part::value_variants()
+    } else {
+        &selection.parts
+    };
     for part in parts.iter().filter_map(Part::to_possible_value) {
         progress(part.get_help().map(ToString::to_string).unwrap_or_default());
-        isolate::command(cache, "bench").arg(part.get_name()).arg(selection.rounds.to_string()).show()?;
+        isolate::command(cache, "bench")
+            .arg(part.get_name())
+            .arg(selection.rounds.to_string())
+            .show()?;
     }
     Ok(())
 }
@@ -69,8 +75,18 @@ impl Part {
 
 /// A guest that has finished booting, and whose agent is not running.
 fn booted(lab: &Lab, launch: Launch) -> Result<Guest> {
-    let guest = Guest::launch(lab, Launch { unit_enabled: false, ..launch }.without_cloud_init())?;
-    eventually(PATIENCE, "the boot", || guest.sh("systemctl is-active multi-user.target")).map(|_| guest)
+    let guest = Guest::launch(
+        lab,
+        Launch {
+            unit_enabled: false,
+            ..launch
+        }
+        .without_cloud_init(),
+    )?;
+    eventually(PATIENCE, "the boot", || {
+        guest.sh("systemctl is-active multi-user.target")
+    })
+    .map(|_| guest)
 }
 
 /// How long it takes until `look` succeeds. It must cost the guest next to nothing.

@@ -2,24 +2,30 @@
 
 use super::member::ready_node;
 use super::{Suite, ensure_eq, kubeadm};
-use crate::dns::{PARENT, PARENTS_OWN_SERVER};
-use crate::guest::{Guest, Launch, PATIENCE};
-use crate::lab::{GATEWAY, Lab};
-use crate::process::{Run, eventually};
-use crate::setup::containers::PAUSE_IMAGE;
+use crate::cloud::dns::{PARENT, PARENTS_OWN_SERVER};
+use crate::harness::addresses::GATEWAY;
+use crate::harness::process::progress;
+use crate::harness::process::{Run, eventually};
+use crate::harness::setup::containers::PAUSE_IMAGE;
+use crate::lab::Lab;
+use crate::lab::guest;
+use crate::lab::guest::{Guest, Launch, PATIENCE};
+use agent_core::report::view::Progress;
 use agent_model::finding::Code;
-use agent_ports::{Change, RecordSet};
+use agent_model::status::Status;
+use agent_ports::{RecordChange, RecordSet};
 use agent_sim::cloud::Cloud;
 use agent_sim::example;
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::json;
+use std::time::Instant;
 
 pub const SUITE: Suite<Vec<Guest>> = Suite {
     name: "cluster",
     by_default: false,
     boot,
     scenarios: &[
-        ("from-an-empty-bucket", |lab, guests| crate::demo::narrate(lab, guests)),
+        ("from-an-empty-bucket", |lab, guests| narrate(lab, guests)),
         ("worker-cannot-reach-secrets", stolen_worker),
         ("public-address-changes", public_address),
         ("terminated-worker-is-cleaned-up", terminated_worker),
@@ -79,7 +85,10 @@ pub fn start(lab: &Lab, config: &str, launch: impl FnOnce() -> Result<Vec<Guest>
 /// The control-plane node, and then the worker.
 pub fn boot(lab: &Lab) -> Result<Vec<Guest>> {
     start(lab, &config(), || {
-        ["control-plane", "nodes"].iter().map(|group| Guest::launch(lab, Launch::from_image(group, 'a'))).collect()
+        ["control-plane", "nodes"]
+            .iter()
+            .map(|group| Guest::launch(lab, Launch::from_image(group, 'a')))
+            .collect()
     })
 }
 
@@ -92,14 +101,20 @@ fn run_pod(lab: &Lab, name: &str, guest: &Guest, script: &str) -> Result<String>
             "terminationGracePeriodSeconds": 0, "containers": [container],
         },
     });
-    eventually(PATIENCE, "the pod's creation", || lab.kubectl("apply -f -").text_from(&pod.to_string()))?;
-    lab.kubectl(&format!("wait pod/{name} --for condition=Ready --timeout {PATIENCE}s")).text()?;
-    lab.kubectl(&format!("get pod/{name} -o jsonpath={{.status.podIP}}")).text()
+    eventually(PATIENCE, "the pod's creation", || {
+        lab.kubectl("apply -f -").text_from(&pod.to_string())
+    })?;
+    lab.kubectl(&format!("wait pod/{name} --for condition=Ready --timeout {PATIENCE}s"))
+        .text()?;
+    lab.kubectl(&format!("get pod/{name} -o jsonpath={{.status.podIP}}"))
+        .text()
 }
 
 /// Checks the cluster by other means than the agents' word, and tells `report` each fact.
 pub fn verify(lab: &Lab, guests: &[Guest], mut report: impl FnMut(String)) -> Result<()> {
-    let [control_plane, worker] = guests else { anyhow::bail!("this needs both guests") };
+    let [control_plane, worker] = guests else {
+        anyhow::bail!("this needs both guests")
+    };
     control_plane.converges()?;
     worker.converges()?;
     lab.use_api_of(control_plane)?;
@@ -107,8 +122,15 @@ pub fn verify(lab: &Lab, guests: &[Guest], mut report: impl FnMut(String)) -> Re
         ready_node(lab, guest)?;
         report(format!("the Node {} is Ready", guest.id));
     }
-    ensure_eq!(lab.dns.resolve(&example::record("api"))?, [control_plane.address.to_string()]);
-    report(format!("{} resolves to {}", example::record("api"), control_plane.address));
+    ensure_eq!(
+        lab.dns.resolve(&example::record("api"))?,
+        [control_plane.address.to_string()]
+    );
+    report(format!(
+        "{} resolves to {}",
+        example::record("api"),
+        control_plane.address
+    ));
     control_plane.sh("pgrep -f -- '--etcd-servers-overrides=/events#https://127.0.0.1:2382' && pgrep -f -- --leader-elect-lease-duration=90s")?;
     report("Events go to the second etcd cluster, and the extra flags are in force".into());
 
@@ -117,7 +139,8 @@ pub fn verify(lab: &Lab, guests: &[Guest], mut report: impl FnMut(String)) -> Re
     lab.kubectl("expose pod server --port 80").text()?;
     let client = run_pod(lab, "client", worker, "/busybox sleep 1d")?;
     let seen_as = eventually(PATIENCE, "an answer through the Service", || {
-        lab.kubectl("exec client -- curl -sSf -m 20 http://server.default.svc.cluster.local/cgi-bin/who").text()
+        lab.kubectl("exec client -- curl -sSf -m 20 http://server.default.svc.cluster.local/cgi-bin/who")
+            .text()
     })?;
     ensure_eq!(seen_as, client);
     report(format!(
@@ -129,14 +152,28 @@ pub fn verify(lab: &Lab, guests: &[Guest], mut report: impl FnMut(String)) -> Re
 fn stolen_worker(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
     let worker = &guests[1];
     guests[0].converges()?;
-    let backup = lab.agent("cluster backups").text()?.split_whitespace().last().context("no backup")?.to_owned();
+    let backup = lab
+        .agent("cluster backups")
+        .text()?
+        .split_whitespace()
+        .last()
+        .context("no backup")?
+        .to_owned();
     let curl = |service: &str, path: &str, more: &str| {
-        let signed = format!("--aws-sigv4 aws:amz:eu-west-1:{service} --user {}:lab-secret-access-key", worker.id);
-        worker.sh(&format!("curl -s -o /dev/null -w '%{{http_code}}' {signed} {more} http://{GATEWAY}:4566/{path}"))
+        let signed = format!(
+            "--aws-sigv4 aws:amz:eu-west-1:{service} --user {}:lab-secret-access-key",
+            worker.id
+        );
+        worker.sh(&format!(
+            "curl -s -o /dev/null -w '%{{http_code}}' {signed} {more} http://{GATEWAY}:4566/{path}"
+        ))
     };
-    for (key, status) in
-        [("join/token", "200"), ("pki/private/ca.pem", "403"), ("pki/private/etcd/ca.pem", "403"), (&backup, "403")]
-    {
+    for (key, status) in [
+        ("join/token", "200"),
+        ("pki/private/ca.pem", "403"),
+        ("pki/private/etcd/ca.pem", "403"),
+        (&backup, "403"),
+    ] {
         ensure!(lab.cloud.lock().stored(key).is_some(), "there is no {key}");
         ensure_eq!(curl("s3", &format!("example-state/demo/{key}"), "")?, status);
     }
@@ -144,10 +181,15 @@ fn stolen_worker(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
     for name in ["api", "etcd-a"].map(example::record) {
         let set = format!("<Name>{name}</Name><Type>AAAA</Type><TTL>1</TTL><Value>::1</Value>");
         let batch = format!("-d '<Change><Action>CREATE</Action>{set}</Change>'");
-        ensure_eq!(curl("route53", &format!("2013-04-01/hostedzone/{zone}/rrset"), &batch)?, "403");
+        ensure_eq!(
+            curl("route53", &format!("2013-04-01/hostedzone/{zone}/rrset"), &batch)?,
+            "403"
+        );
     }
     eventually(120, "the worker's own report", || {
-        lab.agent("cluster status").text().and_then(|it| it.find(&worker.id).context(it))
+        lab.agent("cluster status")
+            .text()
+            .and_then(|it| it.find(&worker.id).context(it))
     })
     .map(drop)
 }
@@ -157,10 +199,19 @@ fn public_address(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
     guest.converges()?;
     let process = guest.sh("pgrep -x kube-apiserver")?;
     for address in ["198.51.100.7", "198.51.100.8"] {
-        lab.cloud.lock().instances.get_mut(&guest.id).context("no instance")?.public_ipv4 = Some(address.parse()?);
+        lab.cloud
+            .lock()
+            .instances
+            .get_mut(&guest.id)
+            .context("no instance")?
+            .public_ipv4 = Some(address.parse()?);
         eventually(PATIENCE, "the record and the certificate", || {
             ensure_eq!(
-                lab.cloud.lock().route53.first_zone().listed(&format!("api.{}", example::CLUSTER), "A"),
+                lab.cloud
+                    .lock()
+                    .route53
+                    .first_zone()
+                    .listed(&format!("api.{}", example::CLUSTER), "A"),
                 [address]
             );
             let ask = |name| {
@@ -180,10 +231,15 @@ fn terminated_worker(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
     let routes = || lab.cloud.lock().vpc.routes.values().flatten().count();
     guests[1].converges()?;
     lab.use_api_of(&guests[0])?;
-    eventually(PATIENCE, "both routes", || (routes() == 2).then_some(()).context("one is missing"))?;
+    eventually(PATIENCE, "both routes", || {
+        (routes() == 2).then_some(()).context("one is missing")
+    })?;
     guests.remove(1).terminate(lab)?;
     eventually(PATIENCE, "the clean-up", || {
-        ensure_eq!(lab.kubectl("get nodes -o name").text()?, format!("node/{}", guests[0].id));
+        ensure_eq!(
+            lab.kubectl("get nodes -o name").text()?,
+            format!("node/{}", guests[0].id)
+        );
         ensure_eq!(routes(), 1);
         Ok(())
     })
@@ -197,7 +253,8 @@ fn stock_join(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
     let name = guest.sh("hostname")?;
     // kubeadm ends when kubelet has its certificate, which is before there is a Node.
     eventually(PATIENCE, "the Node", || lab.kubectl(&format!("get node/{name}")).text())?;
-    lab.kubectl(&format!("wait node/{name} --for condition=Ready --timeout {PATIENCE}s")).text()?;
+    lab.kubectl(&format!("wait node/{name} --for condition=Ready --timeout {PATIENCE}s"))
+        .text()?;
     guest.sh(&format!(
         "grep {} /etc/kubernetes/kubelet.conf; not test -e /var/lib/bootstrap-agent",
         example::record("api")
@@ -215,27 +272,46 @@ fn republish(
 ) -> Result<()> {
     guest.converges()?;
     guest.sh("systemctl stop bootstrap-agent; rm /var/lib/bootstrap-agent/{api-dns,config}.json")?;
-    lab.cloud.lock().route53.first_zone().remove(&example::record("api"), "A");
+    lab.cloud
+        .lock()
+        .route53
+        .first_zone()
+        .remove(&example::record("api"), "A");
     lab.cloud.lock().unstore("join/token");
     lab.dns.flush_cache()?;
     spoil(&mut lab.cloud.lock())?;
     guest.sh("resolvectl flush-caches; systemctl start bootstrap-agent")?;
     guest.until(code.id(), |status| {
-        let mut findings = status.findings.iter().filter(|it| it.phase == "api-dns" && it.code == code.id());
+        let mut findings = status
+            .findings
+            .iter()
+            .filter(|it| it.phase == "api-dns" && it.code == code.id());
         findings.any(|it| agent_core::report::view::finding(it).contains(evidence))
     })?;
-    ensure!(lab.cloud.lock().stored("join/token").is_none(), "there is a token for a name that does not work");
+    ensure!(
+        lab.cloud.lock().stored("join/token").is_none(),
+        "there is a token for a name that does not work"
+    );
     Ok(())
 }
 
 fn recovers(lab: &Lab, guest: &Guest) -> Result<()> {
     eventually(PATIENCE, "the record", || {
-        lab.cloud.lock().route53.first_zone().served(&example::record("api"), "A").context("none")
+        lab.cloud
+            .lock()
+            .route53
+            .first_zone()
+            .served(&example::record("api"), "A")
+            .context("none")
     })?;
     // The node's own kube-proxy has been asking for the name.
     lab.dns.flush_cache()?;
     guest.converges()?;
-    lab.cloud.lock().stored("join/token").map(drop).context("there is no token")
+    lab.cloud
+        .lock()
+        .stored("join/token")
+        .map(drop)
+        .context("there is no token")
 }
 
 fn not_delegated(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
@@ -244,7 +320,13 @@ fn not_delegated(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
         (vec![], format!("{PARENT} has no NS records")),
         (vec![PARENTS_OWN_SERVER.to_owned()], "other name servers".into()),
     ] {
-        republish(lab, &guests[0], |_| lab.dns.delegate(&servers), Code::ZoneNotDelegated, &evidence)?;
+        republish(
+            lab,
+            &guests[0],
+            |_| lab.dns.delegate(&servers),
+            Code::ZoneNotDelegated,
+            &evidence,
+        )?;
         lab.dns.delegate(&own)?;
         recovers(lab, &guests[0])?;
     }
@@ -260,7 +342,11 @@ fn cached_as_missing(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
     republish(lab, guest, late, Code::RecordNotInSync, "change")?;
     lab.dns.flush_cache()?;
     eventually(30, "a look-up", || {
-        lab.dns.resolve(&example::record("api"))?.is_empty().then_some(()).context("it resolves")
+        lab.dns
+            .resolve(&example::record("api"))?
+            .is_empty()
+            .then_some(())
+            .context("it resolves")
     })?;
     lab.cloud.lock().route53.catch_up(std::time::Duration::from_secs(3));
     guest.names(Code::RecordCached, &["api.internal", "is cached as missing for"])?;
@@ -268,7 +354,10 @@ fn cached_as_missing(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
 }
 
 fn another_clusters(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
-    let (name, multivalue) = (example::record("api"), Some("bootstrap-agent/v1/00000000/member/a".into()));
+    let (name, multivalue) = (
+        example::record("api"),
+        Some("bootstrap-agent/v1/00000000/member/a".into()),
+    );
     let theirs = RecordSet {
         name: name.clone(),
         kind: "A".into(),
@@ -279,7 +368,11 @@ fn another_clusters(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
     };
     let plant = |cloud: &mut Cloud| {
         let zone = cloud.route53.first_zone().zone.id.clone();
-        cloud.route53.change(&zone, &[Change::Create(theirs)]).map(drop).map_err(|error| anyhow!(error.message))
+        cloud
+            .route53
+            .change(&zone, &[RecordChange::Create(theirs)])
+            .map(drop)
+            .map_err(|error| anyhow!(error.message))
     };
     republish(lab, &guests[0], plant, Code::RecordForeign, "172.20.9.9")?;
     ensure_eq!(lab.cloud.lock().route53.first_zone().listed(&name, "A"), ["172.20.9.9"]);
@@ -296,4 +389,40 @@ fn outside_the_zone(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
     let published = lab.agent("cluster publish -").text_from(&config())?;
     ensure!(published.contains("+zone = \"demo.example.com\""), "{published}");
     recovers(lab, &guests[0])
+}
+
+pub const NAMES: [&str; 2] = ["control", "worker "];
+
+/// What has changed on a node, with the node's name on each line.
+pub fn news(progress: &mut Progress, name: &str, status: &Status) -> String {
+    progress
+        .update(status)
+        .lines()
+        .map(|line| format!("{name} {line}\n"))
+        .collect()
+}
+
+/// Follows two guests from power-on to a working cluster. It is also a scenario, so that the demo is tested.
+pub fn narrate(lab: &Lab, guests: &[Guest]) -> Result<()> {
+    let (started, mut accounts) = (Instant::now(), [(); 2].map(|()| Progress::default()));
+    eventually(2 * guest::PATIENCE, "the cluster", || {
+        let statuses = guests.iter().map(Guest::status).collect::<Result<Vec<_>>>()?;
+        statuses
+            .iter()
+            .zip(NAMES)
+            .zip(&mut accounts)
+            .for_each(|((it, name), progress)| print!("{}", news(progress, name, it)));
+        statuses
+            .iter()
+            .all(|status| status.ready)
+            .then_some(())
+            .context("it is not ready")
+    })?;
+    let seconds = started.elapsed().as_secs();
+    progress(format!(
+        "Both are ready, {seconds} seconds after power-on. On the control-plane node, `agent status` says:"
+    ));
+    println!("\n{}\n", guests[0].sh("agent status || true")?);
+    progress("Checking the cluster from outside the agent");
+    verify(lab, guests, |fact| println!("    {fact}"))
 }

@@ -1,11 +1,11 @@
 //! A control-plane node that cannot come up names the cause, and heals once that is repaired.
 
 use super::{Suite, ensure_eq, heals};
-use crate::dns::{PARENT, PARENTS_OWN_SERVER};
-use crate::guest::{Guest, Launch, PATIENCE};
+use crate::cloud::dns::{PARENT, PARENTS_OWN_SERVER};
+use crate::harness::process::eventually;
+use crate::harness::setup::{KUBERNETES, OLDER_KUBERNETES};
 use crate::lab::Lab;
-use crate::process::eventually;
-use crate::setup::{KUBERNETES, OLDER_KUBERNETES};
+use crate::lab::guest::{Guest, Launch, PATIENCE};
 use agent_model::finding::Code;
 use agent_ports::paths;
 use agent_sim::cloud::{ACCOUNT, Cloud, REGION, ROLE};
@@ -32,12 +32,21 @@ pub const SUITE: Suite = Suite {
 };
 
 fn config() -> String {
-    example::CONFIG.replace("[cni]", "[status]\nreport_to_store = true\nmetrics_listen = \"0.0.0.0:9181\"\n\n[cni]")
+    example::CONFIG.replace(
+        "[cni]",
+        "[status]\nreport_to_store = true\nmetrics_listen = \"0.0.0.0:9181\"\n\n[cni]",
+    )
 }
 
 fn boot(lab: &Lab) -> Result<Guest> {
     let user_data = example::user_data("control-plane") + "  - [echo, s3cr3t-in-user-data]\n";
-    let guest = Guest::launch(lab, Launch { user_data: Some(user_data.into()), ..Launch::by_cloud_config("") })?;
+    let guest = Guest::launch(
+        lab,
+        Launch {
+            user_data: Some(user_data.into()),
+            ..Launch::by_cloud_config("")
+        },
+    )?;
     guest.converges()?;
     Ok(guest)
 }
@@ -50,21 +59,30 @@ fn start_afresh(lab: &Lab, guest: &Guest, spoil: impl FnOnce(&mut Cloud) -> Resu
     eventually(PATIENCE, "the unplug", || guest.sh("[ $(lsblk -dn | wc -l) = 1 ]"))?;
     let mut cloud = lab.cloud.lock();
     for name in ["etcd-a", "etcd-events-a"] {
-        ["A", "TXT"].iter().for_each(|kind| cloud.route53.first_zone().remove(&example::record(name), kind));
+        ["A", "TXT"]
+            .iter()
+            .for_each(|kind| cloud.route53.first_zone().remove(&example::record(name), kind));
     }
     cloud.store("cluster.toml", config());
     cloud.faults.calls.clear();
     drop(cloud);
     lab.dns.flush_cache()?;
     spoil(&mut lab.cloud.lock())?;
-    guest.sh("resolvectl flush-caches; systemctl start bootstrap-agent").map(drop)
+    guest
+        .sh("resolvectl flush-caches; systemctl start bootstrap-agent")
+        .map(drop)
 }
 
 /// Gives members' slots to instances that exist only in the cloud's books, and returns their ids.
 fn occupy(cloud: &mut Cloud, members: &str) -> Result<Vec<String>> {
     let take = |member: char| {
-        let (volume, holder) = (cloud.volume_of("main", member), cloud.launch(member as u16, member, None).id.clone());
-        cloud.attach(&volume, &holder, "/dev/sdf").map_err(|error| anyhow!(error.message))?;
+        let (volume, holder) = (
+            cloud.volume_of("main", member),
+            cloud.launch(member as u16, member, None).id.clone(),
+        );
+        cloud
+            .attach(&volume, &holder, "/dev/sdf")
+            .map_err(|error| anyhow!(error.message))?;
         Ok(holder)
     };
     members.chars().map(take).collect()
@@ -76,12 +94,24 @@ fn slots_are_taken(lab: &Lab, guest: &Guest, members: &str, code: Code, evidence
     heals(guest, code, &[evidence, &format!("held by {}", holders[0])], || {
         ensure_eq!(lab.cloud.lock().faults.count("route53:"), 0);
         let marker = format!("[{}]", code.id());
-        eventually(60, "the console", || guest.console()?.contains(&marker).then_some(()).context("it says nothing"))?;
+        eventually(60, "the console", || {
+            guest
+                .console()?
+                .contains(&marker)
+                .then_some(())
+                .context("it says nothing")
+        })?;
         eventually(60, "the report in the store", || {
             let shown = lab.agent("cluster status").output()?.stdout;
-            String::from_utf8_lossy(&shown).find(&format!("error{marker}")).context("it does not show")
+            String::from_utf8_lossy(&shown)
+                .find(&format!("error{marker}"))
+                .context("it does not show")
         })?;
-        guest.sh(&format!("curl -sSf http://{}:9181/metrics | grep '{}'", guest.address, code.id()))?;
+        guest.sh(&format!(
+            "curl -sSf http://{}:9181/metrics | grep '{}'",
+            guest.address,
+            code.id()
+        ))?;
         holders.iter().for_each(|holder| lab.cloud.lock().terminate(holder));
         Ok(())
     })
@@ -96,11 +126,23 @@ fn other_zone(lab: &Lab, guest: &mut Guest) -> Result<()> {
 }
 
 fn s3_refuses(lab: &Lab, guest: &Guest, message: &str, code: Code, action: &str) -> Result<()> {
-    start_afresh(lab, guest, |cloud| Ok(_ = cloud.faults.refuse("s3:GetObject", 403, "AccessDenied", message)))?;
-    heals(guest, code, &[action, "s3://example-state/demo/cluster.toml", ROLE, crate::aws::REQUEST_ID], || {
-        lab.cloud.lock().faults.clear();
-        Ok(())
-    })
+    start_afresh(lab, guest, |cloud| {
+        Ok(_ = cloud.faults.refuse("s3:GetObject", 403, "AccessDenied", message))
+    })?;
+    heals(
+        guest,
+        code,
+        &[
+            action,
+            "s3://example-state/demo/cluster.toml",
+            ROLE,
+            crate::cloud::aws::REQUEST_ID,
+        ],
+        || {
+            lab.cloud.lock().faults.clear();
+            Ok(())
+        },
+    )
 }
 
 fn s3_denied(lab: &Lab, guest: &mut Guest) -> Result<()> {
@@ -121,14 +163,23 @@ fn parent_lists(lab: &Lab, guest: &Guest, servers: &[String], shown: &str) -> Re
     lab.dns.delegate(servers)?;
     start_afresh(lab, guest, |_| Ok(()))?;
     let own = lab.cloud.lock().route53.first_zone().zone.name_servers.clone();
-    heals(guest, Code::ZoneNotDelegated, &[&format!("NS in {PARENT}: {shown}"), &own.join(", ")], || {
-        ensure_eq!(
-            lab.cloud.lock().route53.first_zone().listed(&example::record("etcd-a"), "A"),
-            [guest.address.to_string()]
-        );
-        ensure_eq!(lab.dns.resolve(&example::record("etcd-a"))?.len(), 0);
-        lab.dns.delegate(&own)
-    })
+    heals(
+        guest,
+        Code::ZoneNotDelegated,
+        &[&format!("NS in {PARENT}: {shown}"), &own.join(", ")],
+        || {
+            ensure_eq!(
+                lab.cloud
+                    .lock()
+                    .route53
+                    .first_zone()
+                    .listed(&example::record("etcd-a"), "A"),
+                [guest.address.to_string()]
+            );
+            ensure_eq!(lab.dns.resolve(&example::record("etcd-a"))?.len(), 0);
+            lab.dns.delegate(&own)
+        },
+    )
 }
 
 fn no_delegation(lab: &Lab, guest: &mut Guest) -> Result<()> {
@@ -143,35 +194,57 @@ fn wrong_delegation(lab: &Lab, guest: &mut Guest) -> Result<()> {
 fn cached_nxdomain(lab: &Lab, guest: &mut Guest) -> Result<()> {
     start_afresh(lab, guest, |_| Ok(()))?;
     ensure_eq!(lab.dns.resolve(&example::record("etcd-a"))?.len(), 0);
-    heals(guest, Code::RecordCached, &["is cached as missing for", "more seconds"], || Ok(()))
+    heals(
+        guest,
+        Code::RecordCached,
+        &["is cached as missing for", "more seconds"],
+        || Ok(()),
+    )
 }
 
 fn two_clusters(lab: &Lab, guest: &mut Guest) -> Result<()> {
-    let (name, mark) =
-        (example::record("etcd-a"), "\"heritage=bootstrap-agent,format=1,cluster=other.example.com,owner=member/a\"");
+    let (name, mark) = (
+        example::record("etcd-a"),
+        "\"heritage=bootstrap-agent,format=1,cluster=other.example.com,owner=member/a\"",
+    );
     start_afresh(lab, guest, |cloud| {
         [("A", "172.20.9.9"), ("TXT", mark)]
             .iter()
             .for_each(|(kind, value)| cloud.route53.first_zone().set(&name, kind, &[value]));
         Ok(())
     })?;
-    heals(guest, Code::RecordForeign, &["172.20.9.9", "cluster=other.example.com"], || {
-        ensure_eq!(lab.cloud.lock().faults.count("route53:Change"), 0);
-        ["A", "TXT"].iter().for_each(|kind| lab.cloud.lock().route53.first_zone().remove(&name, kind));
-        Ok(())
-    })
+    heals(
+        guest,
+        Code::RecordForeign,
+        &["172.20.9.9", "cluster=other.example.com"],
+        || {
+            ensure_eq!(lab.cloud.lock().faults.count("route53:Change"), 0);
+            ["A", "TXT"]
+                .iter()
+                .for_each(|kind| lab.cloud.lock().route53.first_zone().remove(&name, kind));
+            Ok(())
+        },
+    )
 }
 
 fn wrong_zone(lab: &Lab, guest: &mut Guest) -> Result<()> {
     start_afresh(lab, guest, |cloud| {
         let id = cloud.route53.create_zone("example.net", false).zone.id.clone();
-        cloud.edit_config("zone = \"demo.example.com\"", &format!("zone_id = \"/hostedzone/{id}\""));
+        cloud.edit_config(
+            "zone = \"demo.example.com\"",
+            &format!("zone_id = \"/hostedzone/{id}\""),
+        );
         Ok(())
     })?;
-    heals(guest, Code::NameOutsideZone, &["etcd-a.internal.demo.example.com", "example.net"], || {
-        lab.cloud.lock().store("cluster.toml", config());
-        Ok(())
-    })
+    heals(
+        guest,
+        Code::NameOutsideZone,
+        &["etcd-a.internal.demo.example.com", "example.net"],
+        || {
+            lab.cloud.lock().store("cluster.toml", config());
+            Ok(())
+        },
+    )
 }
 
 fn newer_kubelet(lab: &Lab, guest: &mut Guest) -> Result<()> {
@@ -185,7 +258,10 @@ fn newer_kubelet(lab: &Lab, guest: &mut Guest) -> Result<()> {
 
 /// Plants every kind of secret, has a failing kubelet print some, and looks wherever the agent speaks.
 fn secrets(lab: &Lab, guest: &mut Guest) -> Result<()> {
-    let key = guest.sh(&format!("sed -n '/BEGIN.*PRIVATE KEY/,/END/p' {} | grep -v ^-", paths::KUBELET_CERTIFICATE))?;
+    let key = guest.sh(&format!(
+        "sed -n '/BEGIN.*PRIVATE KEY/,/END/p' {} | grep -v ^-",
+        paths::KUBELET_CERTIFICATE
+    ))?;
     guest.sh(&format!(
         "echo HTTPS_PROXY=http://me:s3cr3t-proxy@127.0.0.1:1 >> {}
          printf '#!/bin/sh\\n[ $1 = --version ] && exec /usr/bin/kubelet $1\\ngrep -A4 BEGIN.*PRIVATE {}; echo using {}; sleep 1; exit 1\\n' > /usr/local/bin/kubelet
@@ -200,19 +276,31 @@ fn secrets(lab: &Lab, guest: &mut Guest) -> Result<()> {
         cloud.edit_config("[cni]", &format!("{table}\npassword = \"s3cr3t-registry\"\n[cni]"));
         Ok(())
     })?;
-    heals(guest, Code::UnitFailing, &["kubelet.service", "log: using lab001."], || {
-        eventually(60, "the console", || {
-            guest.console()?.contains("using lab001.").then_some(()).context("it says nothing")
-        })?;
-        let bundle = guest.sh("cd $(mktemp -d); agent bundle --out b.tgz; tar tf b.tgz; tar xOf b.tgz")?;
-        for expected in
-            ["/status.json", "/doctor.json", "/cluster.toml", "/journal/kubelet.service.log", "password = [removed]"]
-        {
-            ensure!(bundle.contains(expected), "the bundle lacks {expected}");
-        }
-        let path = format!("status/arn:aws:ec2:{REGION}:{ACCOUNT}:instance/{}.json", guest.id);
-        let report = lab.cloud.lock().stored(&path).context("there is no report")?;
-        let outputs = [
+    heals(
+        guest,
+        Code::UnitFailing,
+        &["kubelet.service", "log: using lab001."],
+        || {
+            eventually(60, "the console", || {
+                guest
+                    .console()?
+                    .contains("using lab001.")
+                    .then_some(())
+                    .context("it says nothing")
+            })?;
+            let bundle = guest.sh("cd $(mktemp -d); agent bundle --out b.tgz; tar tf b.tgz; tar xOf b.tgz")?;
+            for expected in [
+                "/status.json",
+                "/doctor.json",
+                "/cluster.toml",
+                "/journal/kubelet.service.log",
+                "password = [removed]",
+            ] {
+                ensure!(bundle.contains(expected), "the bundle lacks {expected}");
+            }
+            let path = format!("status/arn:aws:ec2:{REGION}:{ACCOUNT}:instance/{}.json", guest.id);
+            let report = lab.cloud.lock().stored(&path).context("there is no report")?;
+            let outputs = [
             ("bundle", bundle),
             ("journal", guest.sh("journalctl -u bootstrap-agent -o json --all")?),
             ("status", guest.sh("agent status || agent status --json || agent doctor || agent plan || systemctl status bootstrap-agent")?),
@@ -220,14 +308,20 @@ fn secrets(lab: &Lab, guest: &mut Guest) -> Result<()> {
             ("console", guest.console()?.lines().filter(|line| line.contains("bootstrap-agent")).collect()),
             ("report", report),
         ];
-        for (name, text) in outputs {
-            for secret in ["s3cr3t", "lab-secret-access-key", "lab-session-token", "lab-metadata-token"]
+            for (name, text) in outputs {
+                for secret in [
+                    "s3cr3t",
+                    "lab-secret-access-key",
+                    "lab-session-token",
+                    "lab-metadata-token",
+                ]
                 .into_iter()
                 .chain(key.lines())
-            {
-                ensure!(!text.contains(secret), "the {name} holds {secret}");
+                {
+                    ensure!(!text.contains(secret), "the {name} holds {secret}");
+                }
             }
-        }
-        guest.sh("rm /usr/local/bin/kubelet").map(drop)
-    })
+            guest.sh("rm /usr/local/bin/kubelet").map(drop)
+        },
+    )
 }

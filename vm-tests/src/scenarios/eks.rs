@@ -3,9 +3,9 @@
 use super::cloud_node::adopt;
 use super::member::{ready_node_named, run_pod_on};
 use super::{Suite, ensure_eq, heals};
-use crate::eks::{ACCESS_ENTRY, authenticate, bearer};
-use crate::guest::{Guest, Launch};
 use crate::lab::Lab;
+use crate::lab::eks::{ACCESS_ENTRY, authenticate, bearer};
+use crate::lab::guest::{Guest, Launch};
 use agent_frontends::machine_facts::ECR_PROVIDER;
 use agent_model::finding::Code;
 use agent_sim::cloud::{REGION, ROLE};
@@ -37,7 +37,10 @@ fn boot(lab: &Lab) -> Result<Guest> {
 pub fn launch(lab: &Lab, parts: &str, mut files: Vec<(String, PathBuf)>) -> Result<Guest> {
     authenticate(lab)?;
     lab.cloud.lock().give_eks_role();
-    let (api, ca) = (example::record("api"), BASE64_STANDARD.encode(fs::read(lab.place.path("pki/ca.crt"))?));
+    let (api, ca) = (
+        example::record("api"),
+        BASE64_STANDARD.encode(fs::read(lab.place.path("pki/ca.crt"))?),
+    );
     let part =
         "--B\nContent-Type: application/node.eks.aws\n\napiVersion: node.eks.aws/v1alpha1\nkind: NodeConfig\nspec:";
     let user_data = format!(
@@ -49,12 +52,27 @@ pub fn launch(lab: &Lab, parts: &str, mut files: Vec<(String, PathBuf)>) -> Resu
     files.push((ECR_PROVIDER[0].into(), "/usr/bin/false".into()));
     let image = Some(lab.image_with(&files)?);
     let (user_data, kernel) = (Some(user_data.into()), "systemd.wants=lab-images.service".into());
-    let guest = Guest::launch(lab, Launch { user_data, image, kernel, unit_enabled: true, ..Launch::default() })?;
+    let guest = Guest::launch(
+        lab,
+        Launch {
+            user_data,
+            image,
+            kernel,
+            unit_enabled: true,
+            ..Launch::default()
+        },
+    )?;
     guest.assume_role(lab, "eks-nodes").map(|()| guest)
 }
 
 pub fn node_name(lab: &Lab, guest: &Guest) -> Result<String> {
-    Ok(lab.cloud.lock().instances.get(&guest.id).context("no such instance")?.private_dns_name())
+    Ok(lab
+        .cloud
+        .lock()
+        .instances
+        .get(&guest.id)
+        .context("no such instance")?
+        .private_dns_name())
 }
 
 pub fn map_role(lab: &Lab, guest: &Guest) -> Result<()> {
@@ -63,7 +81,12 @@ pub fn map_role(lab: &Lab, guest: &Guest) -> Result<()> {
 }
 
 fn role_unmapped(lab: &Lab, guest: &mut Guest) -> Result<()> {
-    heals(guest, Code::EksRoleUnmapped, &[ROLE, NAME, "create-access-entry"], || map_role(lab, guest))
+    heals(
+        guest,
+        Code::EksRoleUnmapped,
+        &[ROLE, NAME, "create-access-entry"],
+        || map_role(lab, guest),
+    )
 }
 
 fn joins(lab: &Lab, guest: &mut Guest) -> Result<()> {
@@ -83,15 +106,26 @@ fn token(lab: &Lab, guest: &mut Guest) -> Result<()> {
     guest.await_shell()?;
     let credential = guest.sh(&format!("agent eks token --cluster-name {NAME} --region {REGION}"))?;
     let credential: Value = serde_json::from_str(&credential)?;
-    let (token, now) = (credential["status"]["token"].as_str().context("no token")?, SystemTime::now());
+    let (token, now) = (
+        credential["status"]["token"].as_str().context("no token")?,
+        SystemTime::now(),
+    );
     ensure_eq!(bearer(&lab.cloud, token, NAME, now)?.id, guest.id);
     let url = String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(token.trim_start_matches("k8s-aws-v1."))?)?;
-    let altered = format!("k8s-aws-v1.{}", BASE64_URL_SAFE_NO_PAD.encode(url.replace("Expires=60", "Expires=61")));
+    let altered = format!(
+        "k8s-aws-v1.{}",
+        BASE64_URL_SAFE_NO_PAD.encode(url.replace("Expires=60", "Expires=61"))
+    );
     let later = now + Duration::from_secs(16 * 60);
-    for (token, cluster, time, why) in
-        [(token, "other", now, "not match"), (&altered, NAME, now, "not match"), (token, NAME, later, "expired")]
-    {
-        ensure!(bearer(&lab.cloud, token, cluster, time).is_err_and(|it| it.to_string().contains(why)), "not `{why}`");
+    for (token, cluster, time, why) in [
+        (token, "other", now, "not match"),
+        (&altered, NAME, now, "not match"),
+        (token, NAME, later, "expired"),
+    ] {
+        ensure!(
+            bearer(&lab.cloud, token, cluster, time).is_err_and(|it| it.to_string().contains(why)),
+            "not `{why}`"
+        );
     }
     Ok(())
 }
@@ -102,6 +136,9 @@ fn reboot(lab: &Lab, guest: &mut Guest) -> Result<()> {
     guest.reboot()?;
     guest.converges()?;
     let node = ready_node_named(lab, &node_name(lab, guest)?)?;
-    ensure_eq!(node["status"]["nodeInfo"]["bootID"], guest.sh("cat /proc/sys/kernel/random/boot_id")?);
+    ensure_eq!(
+        node["status"]["nodeInfo"]["bootID"],
+        guest.sh("cat /proc/sys/kernel/random/boot_id")?
+    );
     Ok(())
 }

@@ -3,9 +3,9 @@
 use super::eks::{launch, map_role, node_name};
 use super::member::ready_node_named;
 use super::{Suite, ensure_eq};
-use crate::guest::{Guest, PATIENCE};
+use crate::harness::process::eventually;
 use crate::lab::Lab;
-use crate::process::eventually;
+use crate::lab::guest::{Guest, PATIENCE};
 use agent_model::finding::Code;
 use anyhow::{Result, ensure};
 
@@ -55,7 +55,11 @@ const SECOND_MAC: &str = "02:00:00:00:01:01";
 fn boot(lab: &Lab) -> Result<Guest> {
     let file = lab.place.path("catch-all.network");
     std::fs::write(&file, CATCH_ALL)?;
-    launch(lab, PARTS, vec![("/etc/systemd/network/80-catch-all.network".into(), file)])
+    launch(
+        lab,
+        PARTS,
+        vec![("/etc/systemd/network/80-catch-all.network".into(), file)],
+    )
 }
 
 fn joins(lab: &Lab, guest: &Guest) -> Result<()> {
@@ -67,7 +71,10 @@ fn joins(lab: &Lab, guest: &Guest) -> Result<()> {
 
 /// A containerd that is stopped while it starts ends as `failed`.
 fn nothing_ran_before_the_script(guest: &mut Guest) -> Result<()> {
-    ensure_eq!(guest.sh("cat /run/services-before")?.replacen("failed", "inactive", 1), "inactive\ninactive");
+    ensure_eq!(
+        guest.sh("cat /run/services-before")?.replacen("failed", "inactive", 1),
+        "inactive\ninactive"
+    );
     Ok(())
 }
 
@@ -77,7 +84,12 @@ fn script_writes_a_taint(lab: &Lab, guest: &mut Guest) -> Result<()> {
     nothing_ran_before_the_script(guest)?;
     let node = ready_node_named(lab, &node_name(lab, guest)?)?;
     let taints = &node["spec"]["taints"];
-    ensure!(taints.to_string().contains(r#""key":"example.com/dedicated","value":"batch""#), "{taints}");
+    ensure!(
+        taints
+            .to_string()
+            .contains(r#""key":"example.com/dedicated","value":"batch""#),
+        "{taints}"
+    );
     ensure_eq!(guest.sh("sysctl -n fs.inotify.max_user_instances")?, "8192");
     Ok(())
 }
@@ -88,11 +100,22 @@ fn new_interface_is_left_alone(lab: &Lab, guest: &mut Guest) -> Result<()> {
     let routes = guest.sh("ip route show default")?;
     guest.plug_interface(SECOND_MAC)?;
     let name = eventually(PATIENCE, "networkd's verdict", || {
-        let name = guest.sh(&format!("basename $(dirname $(grep -l {SECOND_MAC} /sys/class/net/en*/address))"))?;
-        guest.sh(&format!("networkctl list --no-legend {name} | grep unmanaged")).map(|_| name)
+        let name = guest.sh(&format!(
+            "basename $(dirname $(grep -l {SECOND_MAC} /sys/class/net/en*/address))"
+        ))?;
+        guest
+            .sh(&format!("networkctl list --no-legend {name} | grep unmanaged"))
+            .map(|_| name)
     })?;
-    eventually(PATIENCE, "cloud-init's verdict", || guest.sh("grep -i 'hotplug not enabled' /var/log/cloud-init.log"))?;
-    ensure_eq!(guest.sh(&format!("ip -o address show {name}; cat /sys/class/net/{name}/operstate"))?, "down");
+    eventually(PATIENCE, "cloud-init's verdict", || {
+        guest.sh("grep -i 'hotplug not enabled' /var/log/cloud-init.log")
+    })?;
+    ensure_eq!(
+        guest.sh(&format!(
+            "ip -o address show {name}; cat /sys/class/net/{name}/operstate"
+        ))?,
+        "down"
+    );
     ensure_eq!(guest.sh("ip route show default")?, routes);
     // udev gives a new veth a MAC address of its own unless the policy is `none`. 3 would mean that it has.
     let veth = "ip link add eni0 type veth peer name eni1; udevadm settle; cat /sys/class/net/eni0/addr_assign_type";
@@ -103,7 +126,9 @@ fn new_interface_is_left_alone(lab: &Lab, guest: &mut Guest) -> Result<()> {
 fn script_waits_for_the_agent(lab: &Lab, guest: &mut Guest) -> Result<()> {
     joins(lab, guest)?;
     guest.reboot()?;
-    eventually(PATIENCE, "the script's end", || guest.sh("test -e /run/script-saw-the-node"))?;
+    eventually(PATIENCE, "the script's end", || {
+        guest.sh("test -e /run/script-saw-the-node")
+    })?;
     nothing_ran_before_the_script(guest)?;
     guest.converges().map(drop)
 }

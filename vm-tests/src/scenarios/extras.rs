@@ -2,9 +2,10 @@
 
 use super::member::{ready_node, run_pod};
 use super::{Suite, ensure_eq};
-use crate::guest::{Guest, Launch, PATIENCE};
-use crate::lab::{GATEWAY, Lab};
-use crate::process::{Run, eventually};
+use crate::harness::addresses::GATEWAY;
+use crate::harness::process::{Run, eventually};
+use crate::lab::Lab;
+use crate::lab::guest::{Guest, Launch, PATIENCE};
 use agent_ports::paths;
 use agent_sim::example;
 use anyhow::{Result, anyhow, ensure};
@@ -56,12 +57,20 @@ fn config() -> String {
 fn boot(lab: &Lab) -> Result<Guest> {
     lab.cloud.lock().store("cluster.toml", config());
     let user_data = example::user_data("nodes").split("runcmd:").next().map(Vec::from);
-    let guest = Guest::launch(lab, Launch { user_data, ..Launch::default() })?;
+    let guest = Guest::launch(
+        lab,
+        Launch {
+            user_data,
+            ..Launch::default()
+        },
+    )?;
     let mut cloud = lab.cloud.lock();
     cloud.provide_extras(1, 'a');
     for device in ["/dev/sdb", "/dev/sdc"] {
         let disk = cloud.ec2.create("us-west-2a", Default::default());
-        cloud.attach(&disk, &guest.id, device).map_err(|error| anyhow!(error.message))?;
+        cloud
+            .attach(&disk, &guest.id, device)
+            .map_err(|error| anyhow!(error.message))?;
     }
     drop(cloud);
     start(lab, &guest).map(|()| guest)
@@ -70,8 +79,14 @@ fn boot(lab: &Lab) -> Result<Guest> {
 /// QEMU's disks all have one model, so instance store's is laid over that of the two with no tags.
 fn start(lab: &Lab, guest: &Guest) -> Result<()> {
     let volumes = lab.cloud.lock().ec2.all();
-    eventually(PATIENCE, "the end of cloud-init", || guest.sh("test -e /run/cloud-init/result.json"))?;
-    for serial in volumes.iter().filter(|volume| volume.tags.is_empty()).map(|volume| volume.id.serial()) {
+    eventually(PATIENCE, "the end of cloud-init", || {
+        guest.sh("test -e /run/cloud-init/result.json")
+    })?;
+    for serial in volumes
+        .iter()
+        .filter(|volume| volume.tags.is_empty())
+        .map(|volume| volume.id.serial())
+    {
         guest.sh(&format!(
             "echo 'Amazon EC2 NVMe Instance Storage' > /run/model
              mount --bind /run/model $(dirname $(grep -l {serial} /sys/block/nvme?n1/device/serial))/model"
@@ -83,10 +98,16 @@ fn start(lab: &Lab, guest: &Guest) -> Result<()> {
 
 fn files(lab: &Lab, guest: &mut Guest) -> Result<()> {
     guest.sh("systemctl is-active hello tick.timer; systemctl is-enabled hello once; test -e /run/ticked")?;
-    ensure_eq!(guest.sh("stat -c %a /etc/hello.conf; cat /etc/hello.conf /run/once")?, "640\nhello\nran");
+    ensure_eq!(
+        guest.sh("stat -c %a /etc/hello.conf; cat /etc/hello.conf /run/once")?,
+        "640\nhello\nran"
+    );
     ensure_eq!(guest.sh("cat /usr/local/bin/hello")?, example::PROGRAM.trim());
     ensure_eq!(ready_node(lab, guest)?["status"]["capacity"]["pods"], "29");
-    ensure!(guest.sh("agent plan")?.contains("Changes foreseen: 0."), "the plan is not empty");
+    ensure!(
+        guest.sh("agent plan")?.contains("Changes foreseen: 0."),
+        "the plan is not empty"
+    );
     Ok(())
 }
 
@@ -94,20 +115,27 @@ fn files(lab: &Lab, guest: &mut Guest) -> Result<()> {
 fn registries(lab: &Lab, guest: &mut Guest) -> Result<()> {
     let (listener, (sender, requests)) = (TcpListener::bind((GATEWAY, PORT))?, mpsc::channel());
     std::thread::spawn(move || {
-        let mut lines = listener.incoming().flatten().filter_map(|stream| BufReader::new(stream).lines().next()?.ok());
+        let mut lines = listener
+            .incoming()
+            .flatten()
+            .filter_map(|stream| BufReader::new(stream).lines().next()?.ok());
         lines.try_for_each(|line| sender.send(line))
     });
     run_pod(lab, guest)?;
     let ecr = "123456789012.dkr.ecr.us-west-2.amazonaws.com";
-    for (registry, request) in
-        [("mirrored.example.net", "HEAD /v2/cache/x/manifests/1"), (ecr, &*format!("CONNECT {ecr}:443"))]
-    {
+    for (registry, request) in [
+        ("mirrored.example.net", "HEAD /v2/cache/x/manifests/1"),
+        (ecr, &*format!("CONNECT {ecr}:443")),
+    ] {
         let containers = [json!({ "name": "x", "image": format!("{registry}/x:1") })];
         let spec = json!({ "nodeName": guest.id, "containers": containers });
         let pod = json!({ "apiVersion": "v1", "kind": "Pod", "metadata": { "generateName": "pull-" }, "spec": spec });
         lab.kubectl("create -f -").text_from(&pod.to_string())?;
         eventually(PATIENCE, request, || {
-            requests.try_iter().find(|line| line.starts_with(request)).ok_or(anyhow!("none came"))
+            requests
+                .try_iter()
+                .find(|line| line.starts_with(request))
+                .ok_or(anyhow!("none came"))
         })?;
     }
     guest.sh(&format!("grep {ecr}/x /run/asked-for-credentials")).map(drop)
@@ -118,13 +146,18 @@ fn disks(lab: &Lab, guest: &mut Guest) -> Result<()> {
     let is_in_place = || {
         let kinds = guest.sh("for path in /var/lib/{containerd,kubelet} /srv/cache; do lsblk -dno TYPE /dev/block/$(mountpoint -d $path); done")?;
         ensure_eq!(kinds, "raid0\nraid0\ndisk");
-        ensure_eq!(guest.sh(&format!("cat /var/lib/containerd/from-the-image {kept}"))?, "baked\nkept\nkept");
+        ensure_eq!(
+            guest.sh(&format!("cat /var/lib/containerd/from-the-image {kept}"))?,
+            "baked\nkept\nkept"
+        );
         Ok(())
     };
     guest.sh(&format!("echo kept | tee {kept}"))?;
     is_in_place()?;
     guest.reboot()?;
-    eventually(PATIENCE, "the boot", || guest.sh("systemctl is-active multi-user.target"))?;
+    eventually(PATIENCE, "the boot", || {
+        guest.sh("systemctl is-active multi-user.target")
+    })?;
     // udev has assembled the array. Without udev the agent has to.
     guest.sh("not systemctl is-active containerd; not systemctl is-active kubelet; mdadm --stop --scan")?;
     start(lab, guest)?;
@@ -132,8 +165,15 @@ fn disks(lab: &Lab, guest: &mut Guest) -> Result<()> {
 }
 
 fn taken_away(lab: &Lab, guest: &mut Guest) -> Result<()> {
-    let is_extra = |line: &&str| ["files.\"/etc", "units.", "binaries."].iter().any(|start| line.starts_with(start));
-    lab.cloud.lock().store("cluster.toml", Vec::from_iter(config().lines().filter(|line| !is_extra(line))).join("\n"));
+    let is_extra = |line: &&str| {
+        ["files.\"/etc", "units.", "binaries."]
+            .iter()
+            .any(|start| line.starts_with(start))
+    };
+    lab.cloud.lock().store(
+        "cluster.toml",
+        Vec::from_iter(config().lines().filter(|line| !is_extra(line))).join("\n"),
+    );
     guest.sh(&format!(
         "agent apply; not systemctl is-active hello tick.timer; [ -z \"$(find /etc/hello.conf /usr/local/bin/hello {} \\
          -name 'hello*' -o -name 'tick*' -o -name 'once*' 2> /dev/null)\" ]",

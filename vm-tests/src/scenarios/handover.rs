@@ -2,10 +2,10 @@
 
 use super::cluster::{SLOW_MACHINES, start};
 use super::{Suite, agent_pid, ensure_eq};
-use crate::etcd::Etcd;
-use crate::guest::{Guest, Launch, PATIENCE};
+use crate::harness::process::eventually;
 use crate::lab::Lab;
-use crate::process::eventually;
+use crate::lab::etcd::Etcd;
+use crate::lab::guest::{Guest, Launch, PATIENCE};
 use agent_model::finding::Code;
 use agent_ports::paths;
 use agent_sim::example;
@@ -35,7 +35,9 @@ fn launch(lab: &Lab, target: &'static str) -> Result<Guest> {
 }
 
 fn reaches(lab: &Lab, guest: &Guest, state: &str) -> Result<()> {
-    guest.until(state, |_| lab.cloud.lock().scaling_state(&guest.id) == Some(state)).map(drop)
+    guest
+        .until(state, |_| lab.cloud.lock().scaling_state(&guest.id) == Some(state))
+        .map(drop)
 }
 
 fn holder(lab: &Lab) -> Option<String> {
@@ -51,7 +53,14 @@ fn processes(guest: &Guest) -> Result<String> {
 fn launch_hook(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
     reaches(lab, &guests[0], "InService")?;
     Etcd::new(lab)?.put(guests[0].address, "at-once")?;
-    ensure!(lab.cloud.lock().faults.count("autoscaling:RecordLifecycleActionHeartbeat") > 0, "there was no heartbeat");
+    ensure!(
+        lab.cloud
+            .lock()
+            .faults
+            .count("autoscaling:RecordLifecycleActionHeartbeat")
+            > 0,
+        "there was no heartbeat"
+    );
     guests[0].converges().map(drop)
 }
 
@@ -63,7 +72,10 @@ fn package(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
     // The lab's shell ignores SIGCHLD, which dpkg cannot work with.
     guest.sh("systemd-run --wait --pipe dpkg --force-confold -i /root/agent.deb")?;
     guest.until("a quiet minute", |status| status.ready && status.uptime_seconds > 45)?;
-    ensure!(agent_pid(guest)? != agent && before.lines().count() == 3, "the agent was not restarted");
+    ensure!(
+        agent_pid(guest)? != agent && before.lines().count() == 3,
+        "the agent was not restarted"
+    );
     ensure_eq!(processes(guest)?, before);
     Ok(())
 }
@@ -95,7 +107,13 @@ fn shutdown(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
         lab.cloud.lock().instances.remove(&old.id);
         reaches(lab, new, "InService")
     })?;
-    ensure_eq!((etcd.ids(new.address)?, written.difference(&etcd.keys(new.address)?).count()), (ids, 0));
+    ensure_eq!(
+        (
+            etcd.ids(new.address)?,
+            written.difference(&etcd.keys(new.address)?).count()
+        ),
+        (ids, 0)
+    );
     println!("       {} writes were acknowledged meanwhile", written.len());
     // The old address is in the resolver's cache.
     lab.dns.flush_cache()?;
@@ -106,14 +124,23 @@ fn shutdown(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
 fn certificates(_: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
     let guest = &guests[0];
     guest.converges()?;
-    let issued = || guest.sh(&format!("find {} -name '*.crt' -not -name '*ca.crt' -exec sha256sum {{}} +", paths::PKI));
+    let issued = || {
+        guest.sh(&format!(
+            "find {} -name '*.crt' -not -name '*ca.crt' -exec sha256sum {{}} +",
+            paths::PKI
+        ))
+    };
     let before = processes(guest)?;
     for days in [300, 800] {
         let old = issued()?;
-        guest
-            .sh(&format!("systemctl stop bootstrap-agent; date -s '+{days} days'; systemctl start bootstrap-agent"))?;
+        guest.sh(&format!(
+            "systemctl stop bootstrap-agent; date -s '+{days} days'; systemctl start bootstrap-agent"
+        ))?;
         eventually(PATIENCE, "new certificates", || {
-            ensure!(old.lines().count() > 1 && issued()?.lines().all(|line| !old.contains(line)), "some are the same");
+            ensure!(
+                old.lines().count() > 1 && issued()?.lines().all(|line| !old.contains(line)),
+                "some are the same"
+            );
             Ok(())
         })?;
         guest.converges()?;

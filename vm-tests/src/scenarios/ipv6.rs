@@ -2,13 +2,18 @@
 
 use super::member::{ready_node, run_pod};
 use super::{Suite, ensure_eq};
-use crate::guest::{Guest, Launch};
-use crate::lab::{GATEWAY, GATEWAY_6, Lab};
+use crate::harness::addresses::{GATEWAY, GATEWAY_6};
+use crate::lab::Lab;
+use crate::lab::guest::{Guest, Launch};
 use agent_sim::example;
 use anyhow::{Result, ensure};
 
-pub const SUITE: Suite =
-    Suite { name: "ipv6", by_default: false, boot, scenarios: &[("only-ipv6-and-dead-addresses", only_ipv6)] };
+pub const SUITE: Suite = Suite {
+    name: "ipv6",
+    by_default: false,
+    boot,
+    scenarios: &[("only-ipv6-and-dead-addresses", only_ipv6)],
+};
 
 const OWN: &str = "2001:db8::a";
 /// It shares a longer prefix with the guest's own, and so is tried first.
@@ -22,7 +27,9 @@ fn boot(lab: &Lab) -> Result<Guest> {
     let mut cloud = lab.cloud.lock();
     cloud.store(
         "cluster.toml",
-        config.replace("100.64.0.0/13", "fd00:100::/108").replace("100.96.0.0/11", "fd00:200::/56"),
+        config
+            .replace("100.64.0.0/13", "fd00:100::/108")
+            .replace("100.96.0.0/11", "fd00:200::/56"),
     );
     for name in ["api", "aws"].map(example::record) {
         cloud.route53.first_zone().set(&name, "A", &[GATEWAY]);
@@ -34,14 +41,24 @@ fn boot(lab: &Lab) -> Result<Guest> {
     );
     let endpoint = format!("AWS_ENDPOINT_URL=http://{}:4566\n", example::record("aws"));
     let mut files = Vec::new();
-    for (path, text) in [("/etc/systemd/network/10-lab.network", network), (agent_ports::paths::ENVIRONMENT, endpoint)]
-    {
+    for (path, text) in [
+        ("/etc/systemd/network/10-lab.network", network),
+        (agent_ports::paths::ENVIRONMENT, endpoint),
+    ] {
         let file = lab.place.path(&path.replace('/', "-"));
         std::fs::write(&file, text)?;
         files.push((path.into(), file));
     }
     let (image, only_ipv6) = (Some(lab.image_with(&files)?), Some(OWN.parse()?));
-    Guest::launch(lab, Launch { image, only_ipv6, ..Launch::from_image("nodes", 'a') }.without_cloud_init())
+    Guest::launch(
+        lab,
+        Launch {
+            image,
+            only_ipv6,
+            ..Launch::from_image("nodes", 'a')
+        }
+        .without_cloud_init(),
+    )
 }
 
 fn only_ipv6(lab: &Lab, guest: &mut Guest) -> Result<()> {
@@ -51,7 +68,10 @@ fn only_ipv6(lab: &Lab, guest: &mut Guest) -> Result<()> {
     guest.sh(&format!("ip -6 neighbour | grep '^{DEAD} '"))?;
     ensure_eq!(ready_node(lab, guest)?["status"]["addresses"][0]["address"], OWN);
     let name = example::record(&format!("{}.nodes", guest.id));
-    ensure_eq!(["A", "AAAA"].map(|kind| lab.cloud.lock().route53.first_zone().listed(&name, kind).concat()), ["", OWN]);
+    ensure_eq!(
+        ["A", "AAAA"].map(|kind| lab.cloud.lock().route53.first_zone().listed(&name, kind).concat()),
+        ["", OWN]
+    );
     let pod = run_pod(lab, guest)?;
     ensure!(pod.starts_with("fd00:200::"), "the pod has {pod}");
     Ok(())

@@ -3,11 +3,13 @@
 use super::cloud_node::{adopt, allow_logs};
 use super::member::ready_node;
 use super::{Suite, ensure_eq};
-use crate::guest::{Guest, Launch, PATIENCE};
-use crate::kops::{CLUSTER, Group, MASTERS, MASTERS_WITH_CHANNELS_POD, STORE, Sample};
-use crate::lab::{KUBECONFIG, Lab};
-use crate::process::{Run, eventually};
-use crate::setup::containers::PAUSE_IMAGE;
+use crate::harness::addresses::KOPS_CLUSTER;
+use crate::harness::place::KUBECONFIG;
+use crate::harness::process::{Run, eventually};
+use crate::harness::setup::containers::PAUSE_IMAGE;
+use crate::lab::Lab;
+use crate::lab::guest::{Guest, Launch, PATIENCE};
+use crate::lab::kops::{Group, MASTERS, MASTERS_WITH_CHANNELS_POD, STORE, Sample};
 use agent_model::marks;
 use agent_model::pki::{Authority, Subject, Usage};
 use agent_sim::{cloud::REGION, kops::keyset};
@@ -36,7 +38,9 @@ const PODS: &str =
 /// RSA in PKCS #1, as kOps makes them.
 fn authority(lab: &Lab, name: &str) -> Result<Authority> {
     let key = lab.place.tool("openssl genrsa -traditional 2048").text()? + "\n";
-    let certificate = lab.place.tool(&format!("openssl req -x509 -days 3650 -subj /CN={name} -key /run/ca.key"));
+    let certificate = lab.place.tool(&format!(
+        "openssl req -x509 -days 3650 -subj /CN={name} -key /run/ca.key"
+    ));
     std::fs::write(lab.place.path("ca.key"), &key)?;
     Authority::parse((key + &{ certificate }.text()?).as_bytes()).map_err(anyhow::Error::msg)
 }
@@ -44,9 +48,11 @@ fn authority(lab: &Lab, name: &str) -> Result<Authority> {
 fn give_volumes(lab: &Lab) {
     let mut cloud = lab.cloud.lock();
     for name in ["main", "events"] {
-        ['a', 'b', 'c'].into_iter().for_each(|member| cloud.destroy_volume(name, member));
+        ['a', 'b', 'c']
+            .into_iter()
+            .for_each(|member| cloud.destroy_volume(name, member));
         let tags = [
-            (marks::cluster_tag(CLUSTER), "owned".into()),
+            (marks::cluster_tag(KOPS_CLUSTER), "owned".into()),
             (format!("k8s.io/etcd/{name}"), "a/a".into()),
             ("k8s.io/role/control-plane".into(), "1".into()),
         ];
@@ -59,7 +65,7 @@ fn write_kubeconfig(lab: &Lab, guest: &Guest, ca: &Authority) -> Result<()> {
     let admin = ca.issue(&admin, None, SystemTime::now()).map_err(anyhow::Error::msg)?;
     let [ca, certificate, key] =
         [&ca.certificates, &admin.certificate, admin.key.expose()].map(|pem| BASE64_STANDARD.encode(pem));
-    let (server, name) = (format!("https://{}", guest.address), format!("api.{CLUSTER}"));
+    let (server, name) = (format!("https://{}", guest.address), format!("api.{KOPS_CLUSTER}"));
     let config = json!({
         "clusters": [{ "name": "kops", "cluster": { "server": server, "tls-server-name": name, "certificate-authority-data": ca } }],
         "users": [{ "name": "admin", "user": { "client-certificate-data": certificate, "client-key-data": key } }],
@@ -74,7 +80,9 @@ fn boot(lab: &Lab, group: Group) -> Result<Vec<Guest>> {
     for (name, id) in sample.config["KeypairIDs"].as_object().cloned().context("no keysets")? {
         let ca = authority(lab, &name)?;
         let keyset = keyset(id.as_str().unwrap_or_default(), &ca.certificates, ca.key.expose());
-        lab.cloud.lock().put(&format!("{STORE}/pki/private/{name}/keyset.yaml"), keyset.into());
+        lab.cloud
+            .lock()
+            .put(&format!("{STORE}/pki/private/{name}/keyset.yaml"), keyset.into());
         if name == "service-account" {
             let public = lab.place.tool("openssl rsa -pubout -in /run/ca.key").text()?;
             sample.config["APIServerConfig"]["ServiceAccountPublicKeys"] =
@@ -86,7 +94,14 @@ fn boot(lab: &Lab, group: Group) -> Result<Vec<Guest>> {
     }
     give_volumes(lab);
     let kernel = "systemd.mask=lab-images.service".into();
-    let guest = sample.launch(lab, Launch { kernel, ..Launch::default() }.slowed(lab, 2.0)?)?;
+    let guest = sample.launch(
+        lab,
+        Launch {
+            kernel,
+            ..Launch::default()
+        }
+        .slowed(lab, 2.0)?,
+    )?;
     write_kubeconfig(lab, &guest, &cluster_ca.context("no cluster CA")?)?;
     Ok(vec![guest])
 }
@@ -99,12 +114,15 @@ fn is_whole(lab: &Lab, guest: &Guest, pods: &str) -> Result<()> {
         let path = r#"{.items[*].status.conditions[?(@.type=="Ready")].status}"#;
         let names: String = pods.split(' ').map(|name| format!(" {name}-{}", guest.id)).collect();
         ensure_eq!(
-            lab.kubectl(&format!("-n kube-system get pods{names} -o jsonpath={path}")).text()?,
+            lab.kubectl(&format!("-n kube-system get pods{names} -o jsonpath={path}"))
+                .text()?,
             vec!["True"; pods.split(' ').count()].join(" ")
         );
         Ok(())
     })?;
-    guest.sh("not test -e /var/log/nodeup-ran; not test -e /var/log/etcd-manager-would-have-claimed").map(drop)
+    guest
+        .sh("not test -e /var/log/nodeup-ran; not test -e /var/log/etcd-manager-would-have-claimed")
+        .map(drop)
 }
 
 /// It takes the controller manager, the scheduler, the service-account key and kubelet, each by its own certificate.
@@ -113,7 +131,9 @@ fn runs_a_job(lab: &Lab, name: &str) -> Result<()> {
     let pod = json!({ "restartPolicy": "Never", "tolerations": [{ "operator": "Exists" }], "containers": [container] });
     let job = json!({ "apiVersion": "batch/v1", "kind": "Job", "metadata": { "name": name }, "spec": { "template": { "spec": pod } } });
     allow_logs(lab, "kubelet-api")?;
-    eventually(PATIENCE, "the Job", || lab.kubectl("apply -f -").text_from(&job.to_string()))?;
+    eventually(PATIENCE, "the Job", || {
+        lab.kubectl("apply -f -").text_from(&job.to_string())
+    })?;
     eventually(PATIENCE, "a token that the API accepts, from the Job's log", || {
         let token = lab.kubectl(&format!("logs job/{name}")).text()?;
         let review =
@@ -152,17 +172,27 @@ fn serves(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
     does_protokubes_job(lab, &guests[0])?;
     runs_a_job(lab, "first")?;
     let cloud = lab.cloud.lock();
-    ensure!(cloud.faults.count("ec2:AttachVolume") >= 2, "the agent attached no volume");
-    ensure_eq!(["ec2:CreateTags", "ec2:DetachVolume", "route53:"].map(|it| cloud.faults.count(it)), [0; 3]);
+    ensure!(
+        cloud.faults.count("ec2:AttachVolume") >= 2,
+        "the agent attached no volume"
+    );
+    ensure_eq!(
+        ["ec2:CreateTags", "ec2:DetachVolume", "route53:"].map(|it| cloud.faults.count(it)),
+        [0; 3]
+    );
     Ok(())
 }
 
 fn reboot(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
     is_whole(lab, &guests[0], PODS)?;
-    lab.kubectl("create configmap marker --from-literal it=precious").text()?;
+    lab.kubectl("create configmap marker --from-literal it=precious")
+        .text()?;
     guests[0].reboot()?;
     is_whole(lab, &guests[0], PODS)?;
     does_protokubes_job(lab, &guests[0])?;
-    ensure_eq!(lab.kubectl("get configmap marker -o jsonpath={.data.it}").text()?, "precious");
+    ensure_eq!(
+        lab.kubectl("get configmap marker -o jsonpath={.data.it}").text()?,
+        "precious"
+    );
     runs_a_job(lab, "second")
 }

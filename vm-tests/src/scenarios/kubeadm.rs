@@ -1,9 +1,10 @@
 //! `agent doctor` on a node that plain `kubeadm join` made, and that the daemon never touched.
 
 use super::Suite;
-use crate::guest::{Guest, Launch, PATIENCE};
-use crate::lab::{GATEWAY, Lab};
-use crate::process::{Run, eventually};
+use crate::harness::addresses::GATEWAY;
+use crate::harness::process::{Run, eventually};
+use crate::lab::Lab;
+use crate::lab::guest::{Guest, Launch, PATIENCE};
 use agent_model::finding::Code;
 use agent_sim::example;
 use anyhow::{Result, ensure};
@@ -65,7 +66,10 @@ fn report(guest: &Guest) -> Result<Value> {
 fn is_healthy(guest: &Guest) -> Result<()> {
     eventually(PATIENCE, "a clean report", || {
         let report = guest.sh("agent doctor")?;
-        ensure!(report.contains("Findings: 0. Checks that could not run: 0."), "{report}");
+        ensure!(
+            report.contains("Findings: 0. Checks that could not run: 0."),
+            "{report}"
+        );
         Ok(())
     })?;
     guest.sh("not test -e /var/lib/bootstrap-agent").map(drop)
@@ -88,7 +92,13 @@ fn finds(guest: &Guest, spoil: &str, code: Code, evidence: &str, repair: &str) -
 
 fn masked_kubelet(_: &Lab, guest: &mut Guest) -> Result<()> {
     let repair = "systemctl unmask kubelet; systemctl start kubelet";
-    finds(guest, "systemctl mask --now kubelet", Code::UnitMasked, "systemctl unmask kubelet.service", repair)
+    finds(
+        guest,
+        "systemctl mask --now kubelet",
+        Code::UnitMasked,
+        "systemctl unmask kubelet.service",
+        repair,
+    )
 }
 
 /// kubeadm leaves the runtime's socket empty in kubelet's config, and that must not be blamed on containerd.
@@ -98,9 +108,17 @@ fn kubelet_exits(_: &Lab, guest: &mut Guest) -> Result<()> {
                 echo 'KUBELET_KUBEADM_ARGS="--no-such-flag"' > kubeadm-flags.env; systemctl restart kubelet"#)?;
     eventually(PATIENCE, "kubelet's own error, first", || {
         let report = report(guest)?;
-        ensure!(report["findings"][0].to_string().contains("unknown flag: --no-such-flag"), "{report:#}");
+        ensure!(
+            report["findings"][0]
+                .to_string()
+                .contains("unknown flag: --no-such-flag"),
+            "{report:#}"
+        );
         let mut checks = report["checks"].as_array().into_iter().flatten();
-        ensure!(checks.any(|check| check["name"] == "runtime" && check["result"] == "fine"), "{report:#}");
+        ensure!(
+            checks.any(|check| check["name"] == "runtime" && check["result"] == "fine"),
+            "{report:#}"
+        );
         Ok(())
     })?;
     guest.sh("cp /tmp/config.yaml /tmp/kubeadm-flags.env /var/lib/kubelet; systemctl reset-failed; systemctl restart kubelet")?;
@@ -109,7 +127,13 @@ fn kubelet_exits(_: &Lab, guest: &mut Guest) -> Result<()> {
 
 fn missing_cni(_: &Lab, guest: &mut Guest) -> Result<()> {
     let repair = "cp /tmp/10-mine.conflist /etc/cni/net.d";
-    finds(guest, "mv /etc/cni/net.d/10-mine.conflist /tmp", Code::CniConfigMissing, "/etc/cni/net.d", repair)
+    finds(
+        guest,
+        "mv /etc/cni/net.d/10-mine.conflist /tmp",
+        Code::CniConfigMissing,
+        "/etc/cni/net.d",
+        repair,
+    )
 }
 
 /// The cluster's own CA signs kubelet's own certificate again, for a time in the past.
@@ -118,7 +142,13 @@ fn expired_certificate(lab: &Lab, guest: &mut Guest) -> Result<()> {
     let sign = "openssl x509 -CA /run/pki/ca.crt -CAkey /run/pki/ca.key -not_before 20200101000000Z -not_after 20210101000000Z";
     let expired = lab.place.tool(sign).text_from(&guest.sh(&format!("cat {CURRENT}"))?)?;
     let spoil = format!("cp {CURRENT} /tmp/good.pem; (echo '{expired}'; openssl pkey -in /tmp/good.pem) > {CURRENT}");
-    finds(guest, &spoil, Code::CertificateExpired, "expired at 2021-01-01", &format!("cat /tmp/good.pem > {CURRENT}"))
+    finds(
+        guest,
+        &spoil,
+        Code::CertificateExpired,
+        "expired at 2021-01-01",
+        &format!("cat /tmp/good.pem > {CURRENT}"),
+    )
 }
 
 /// The deadline itself is asserted in simulated time. Here the real clients must give up, and claim nothing.
@@ -126,14 +156,28 @@ fn everything_hangs(_: &Lab, guest: &mut Guest) -> Result<()> {
     const RULE: &str = "OUTPUT -m multiport -p tcp --dports 80,4566,6443,10248 -j DROP";
     guest.sh(&format!("iptables -I {RULE}; pkill -STOP -x containerd"))?;
     let (started, report) = (std::time::Instant::now(), report(guest)?);
-    println!("       with every endpoint silent, doctor ended after {:.1?}", started.elapsed());
+    println!(
+        "       with every endpoint silent, doctor ended after {:.1?}",
+        started.elapsed()
+    );
     for check in report["checks"].as_array().into_iter().flatten() {
-        let is_remote = ["metadata", "clock", "ec2 endpoint", "runtime", "kubelet", "api server", "node"]
-            .iter()
-            .any(|it| check["name"] == *it);
+        let is_remote = [
+            "metadata",
+            "clock",
+            "ec2 endpoint",
+            "runtime",
+            "kubelet",
+            "api server",
+            "node",
+        ]
+        .iter()
+        .any(|it| check["name"] == *it);
         ensure!(!is_remote || check["result"] != "fine", "{check}");
     }
-    ensure!(report["findings"][0]["code"] == Code::MetadataUnreachable.id(), "{report:#}");
+    ensure!(
+        report["findings"][0]["code"] == Code::MetadataUnreachable.id(),
+        "{report:#}"
+    );
     guest.sh(&format!("iptables -D {RULE}; pkill -CONT -x containerd"))?;
     is_healthy(guest)
 }

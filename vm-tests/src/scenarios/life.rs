@@ -2,9 +2,9 @@
 
 use super::member::{ready_node, run_pod};
 use super::{Suite, ensure_eq};
-use crate::guest::{Guest, Launch, PATIENCE};
+use crate::harness::process::{Run, eventually};
 use crate::lab::Lab;
-use crate::process::{Run, eventually};
+use crate::lab::guest::{Guest, Launch, PATIENCE};
 use agent_model::finding::Code;
 use agent_ports::paths;
 use agent_sim::example;
@@ -29,19 +29,38 @@ const MACHINE: &str = "(find /etc /var/lib/kubelet/config.yaml /var/lib/kubelet/
     -printf '%p %m %s\\n' 2> /dev/null || true) | sort; cat /proc/sys/net/ipv4/ip_forward; iptables -t nat -S POSTROUTING | grep -c bootstrap-agent || true";
 
 fn boot(lab: &Lab) -> Result<Guest> {
-    let user_data = example::user_data("control-plane").split("runcmd:").next().map(Vec::from);
-    let guest = Guest::launch(lab, Launch { user_data, ..Launch::default() })?;
-    eventually(PATIENCE, "the end of cloud-init", || guest.sh("test -e /run/cloud-init/result.json"))?;
-    guest.sh(&format!("({MACHINE}) > /root/untouched; systemctl start bootstrap-agent"))?;
+    let user_data = example::user_data("control-plane")
+        .split("runcmd:")
+        .next()
+        .map(Vec::from);
+    let guest = Guest::launch(
+        lab,
+        Launch {
+            user_data,
+            ..Launch::default()
+        },
+    )?;
+    eventually(PATIENCE, "the end of cloud-init", || {
+        guest.sh("test -e /run/cloud-init/result.json")
+    })?;
+    guest.sh(&format!(
+        "({MACHINE}) > /root/untouched; systemctl start bootstrap-agent"
+    ))?;
     guest.converges().map(|_| guest)
 }
 
 fn marker(lab: &Lab) -> String {
-    format!("{}/marker", paths::mount_point(&lab.cloud.lock().volume_of("main", 'a')))
+    format!(
+        "{}/marker",
+        paths::mount_point(&lab.cloud.lock().volume_of("main", 'a'))
+    )
 }
 
 fn drift(lab: &Lab, guest: &mut Guest) -> Result<()> {
-    let (name, events) = (example::record("etcd-a"), paths::mount_point(&lab.cloud.lock().volume_of("events", 'a')));
+    let (name, events) = (
+        example::record("etcd-a"),
+        paths::mount_point(&lab.cloud.lock().volume_of("events", 'a')),
+    );
     let bystanders =
         || guest.sh("systemctl show -p InvocationID containerd; stat -c '%i %z' /etc/containerd/config.toml");
     let (before, machine) = (bystanders()?, guest.sh(MACHINE)?);
@@ -61,8 +80,13 @@ fn drift(lab: &Lab, guest: &mut Guest) -> Result<()> {
     eventually(PATIENCE, "the repairs", || {
         // The name was missing, and is now cached as that.
         lab.dns.flush_cache()?;
-        guest.sh(&format!("resolvectl flush-caches; agent wait --timeout 20s; mountpoint {events}"))?;
-        ensure_eq!(lab.cloud.lock().route53.first_zone().listed(&name, "A"), [guest.address.to_string()]);
+        guest.sh(&format!(
+            "resolvectl flush-caches; agent wait --timeout 20s; mountpoint {events}"
+        ))?;
+        ensure_eq!(
+            lab.cloud.lock().route53.first_zone().listed(&name, "A"),
+            [guest.address.to_string()]
+        );
         ensure_eq!(guest.sh(MACHINE)?, machine);
         Ok(())
     })?;
@@ -84,7 +108,10 @@ fn drift(lab: &Lab, guest: &mut Guest) -> Result<()> {
 
 fn publish(lab: &Lab, lines: &str) {
     let table = "[groups.control-plane]";
-    lab.cloud.lock().store("cluster.toml", example::CONFIG.replace(table, &format!("{table}\n{lines}")));
+    lab.cloud.lock().store(
+        "cluster.toml",
+        example::CONFIG.replace(table, &format!("{table}\n{lines}")),
+    );
 }
 
 fn bad_config(lab: &Lab, guest: &mut Guest) -> Result<()> {
@@ -92,21 +119,33 @@ fn bad_config(lab: &Lab, guest: &mut Guest) -> Result<()> {
         guest.sh("systemctl show -p InvocationID kubelet; cat /proc/sys/vm/swappiness /etc/systemd/system/kubelet.service.d/*")
     };
     let before = state()?;
-    publish(lab, &format!("{}\nsysctls = {{ \"vm.swappiness\" = 1 }}", example::BAD_FLAG));
+    publish(
+        lab,
+        &format!("{}\nsysctls = {{ \"vm.swappiness\" = 1 }}", example::BAD_FLAG),
+    );
     guest.sh("systemctl restart bootstrap-agent")?;
     guest.names(Code::ConfigPending, &["agent apply"])?;
     let plan = guest.sh("agent plan")?;
-    for words in
-        ["Changes foreseen: 0.", "+kubelet_flags", "would set vm.swappiness to 1", "would restart kubelet.service"]
-    {
+    for words in [
+        "Changes foreseen: 0.",
+        "+kubelet_flags",
+        "would set vm.swappiness to 1",
+        "would restart kubelet.service",
+    ] {
         ensure!(plan.contains(words), "no {words:?} in:\n{plan}");
     }
     ensure_eq!(state()?, before);
     let said = guest.sh("not agent apply --timeout 45s")?;
-    ensure!(said.contains("going back to its last good config") && said.contains("no-such-flag"), "{said}");
+    ensure!(
+        said.contains("going back to its last good config") && said.contains("no-such-flag"),
+        "{said}"
+    );
     guest.converges()?;
     guest.names(Code::ConfigRolledBack, &["no-such-flag"])?;
-    ensure!(state()?.lines().skip(1).eq(before.lines().skip(1)), "the old settings are not back");
+    ensure!(
+        state()?.lines().skip(1).eq(before.lines().skip(1)),
+        "the old settings are not back"
+    );
     ready_node(lab, guest).map(drop)
 }
 
@@ -144,7 +183,10 @@ fn package(lab: &Lab, guest: &mut Guest) -> Result<()> {
     ensure!(timings.contains("Critical path (#): identity > "), "{timings}");
     std::fs::write(lab.place.path("timings.txt"), timings)?;
     let report = guest.sh("not agent doctor --image")?;
-    ensure!(report.starts_with("error[image-not-clean]") && report.contains(paths::KUBECONFIG), "{report}");
+    ensure!(
+        report.starts_with("error[image-not-clean]") && report.contains(paths::KUBECONFIG),
+        "{report}"
+    );
     // systemd and the CNI plugins keep files of their own under our name, until the reboot.
     let left = guest.sh("agent reset --yes &> /dev/null; rm -r /etc/bootstrap-agent
         systemd-run --quiet --wait --pipe dpkg --purge bootstrap-agent > /dev/null
@@ -154,6 +196,9 @@ fn package(lab: &Lab, guest: &mut Guest) -> Result<()> {
     let report = guest.sh("systemd-run --quiet --wait --pipe dpkg -i /root/agent.deb > /dev/null
         not systemctl is-enabled bootstrap-agent; not systemctl is-active bootstrap-agent
         truncate -s 0 /etc/machine-id; agent doctor --image")?;
-    ensure!(report.ends_with("Findings: 0. Checks that could not run: 0."), "{report}");
+    ensure!(
+        report.ends_with("Findings: 0. Checks that could not run: 0."),
+        "{report}"
+    );
     Ok(())
 }

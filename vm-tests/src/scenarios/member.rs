@@ -1,10 +1,11 @@
 //! An etcd member's first boot, and what its data survives.
 
 use super::{Suite, agent_pid, ensure_eq};
-use crate::guest::{Guest, Launch, PATIENCE};
-use crate::lab::{Lab, MTU};
-use crate::process::{Run, eventually};
-use crate::setup::containers::{ARCHIVE, PAUSE_IMAGE};
+use crate::harness::addresses::MTU;
+use crate::harness::process::{Run, eventually};
+use crate::harness::setup::containers::{ARCHIVE, PAUSE_IMAGE};
+use crate::lab::Lab;
+use crate::lab::guest::{Guest, Launch, PATIENCE};
 use agent_ports::fault::Step;
 use agent_ports::paths;
 use agent_sim::example;
@@ -27,9 +28,17 @@ fn no_udev_rule(lab: &Lab, guest: &mut Guest) -> Result<()> {
     guest.converges()?;
     verify(lab, guest)?;
     let fields = guest.sh("journalctl -u bootstrap-agent PHASE=volumes -o json --output-fields=ACTION")?;
-    ensure!(fields.contains("\"ACTION\":\"format vol-"), "the journal has no structured fields: {fields}");
-    ensure_eq!(guest.sh("systemctl show --value -p WatchdogUSec bootstrap-agent")?, "1min");
-    eventually(60, "the status line", || guest.sh("systemctl show -p StatusText bootstrap-agent | grep =ready"))?;
+    ensure!(
+        fields.contains("\"ACTION\":\"format vol-"),
+        "the journal has no structured fields: {fields}"
+    );
+    ensure_eq!(
+        guest.sh("systemctl show --value -p WatchdogUSec bootstrap-agent")?,
+        "1min"
+    );
+    eventually(60, "the status line", || {
+        guest.sh("systemctl show -p StatusText bootstrap-agent | grep =ready")
+    })?;
     guest.sh("agent wait --timeout 5s").map(drop)
 }
 
@@ -39,18 +48,25 @@ fn verify(lab: &Lab, guest: &Guest) -> Result<()> {
     for (etcd_cluster, prefix) in [("main", "etcd-a"), ("events", "etcd-events-a")] {
         let volume = lab.cloud.lock().volume_of(etcd_cluster, 'a');
         let (path, name) = (paths::mount_point(&volume), example::record(prefix));
-        let mounted = guest.sh(&format!("lsblk -nro SERIAL,FSTYPE $(findmnt --task 1 -no SOURCE {path})"))?;
+        let mounted = guest.sh(&format!(
+            "lsblk -nro SERIAL,FSTYPE $(findmnt --task 1 -no SOURCE {path})"
+        ))?;
         ensure_eq!(mounted, format!("{} ext4", volume.serial()));
         ensure_eq!(lab.dns.resolve(&name)?, [guest.address.to_string()]);
     }
     let node = ready_node(lab, guest)?;
     ensure_eq!(node["spec"]["providerID"], format!("aws:///us-west-2a/{}", guest.id));
-    let (address, range) = (run_pod(lab, guest)?, node["spec"]["podCIDR"].as_str().context("no pod CIDR")?);
+    let (address, range) = (
+        run_pod(lab, guest)?,
+        node["spec"]["podCIDR"].as_str().context("no pod CIDR")?,
+    );
     let config: Value = serde_json::from_str(&guest.sh(&format!("cat {}", paths::CNI_CONFIG))?)?;
     ensure_eq!(config["plugins"][0]["ipam"]["ranges"][0][0]["subnet"], range);
     ensure_eq!(config["plugins"][0]["mtu"], MTU);
     ensure!(
-        range.strip_suffix("0/24").is_some_and(|prefix| address.starts_with(prefix)),
+        range
+            .strip_suffix("0/24")
+            .is_some_and(|prefix| address.starts_with(prefix)),
         "{address} is not in {range}"
     );
     Ok(())
@@ -64,7 +80,10 @@ pub fn ready_node(lab: &Lab, guest: &Guest) -> Result<Value> {
 pub fn ready_node_named(lab: &Lab, name: &str) -> Result<Value> {
     let node: Value = serde_json::from_str(&lab.kubectl(&format!("get node {name} -o json")).text()?)?;
     let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
-    ensure!(conditions.any(|it| it["type"] == "Ready" && it["status"] == "True"), "the Node is not Ready");
+    ensure!(
+        conditions.any(|it| it["type"] == "Ready" && it["status"] == "True"),
+        "the Node is not Ready"
+    );
     Ok(node)
 }
 
@@ -81,8 +100,14 @@ pub fn run_pod_on(lab: &Lab, guest: &Guest, node: &str) -> Result<String> {
     });
     let name = lab.kubectl("create -o name -f -").text_from(&pod.to_string())?;
     let address = eventually(PATIENCE, "a running pod", || {
-        let state = lab.kubectl(&format!("get {name} -o jsonpath={{.status.phase}},{{.status.podIP}}")).text()?;
-        Ok(state.strip_prefix("Running,").filter(|address| !address.is_empty()).context(state.clone())?.to_owned())
+        let state = lab
+            .kubectl(&format!("get {name} -o jsonpath={{.status.phase}},{{.status.podIP}}"))
+            .text()?;
+        Ok(state
+            .strip_prefix("Running,")
+            .filter(|address| !address.is_empty())
+            .context(state.clone())?
+            .to_owned())
     })?;
     guest.sh(&format!("busybox ping -c 1 -W 20 {address}"))?;
     Ok(address)
@@ -107,9 +132,15 @@ fn restart_changes_nothing(lab: &Lab, guest: &mut Guest) -> Result<()> {
     guest.until("a quiet minute", |status| status.ready && status.uptime_seconds > 45)?;
     ensure!(agent_pid(guest)? != pid, "the agent was not restarted");
     ensure_eq!(fingerprint()?, before);
-    ensure!(lab.cloud.lock().faults.count("s3:GetObject") > 0, "the cloud's log of calls is not working");
+    ensure!(
+        lab.cloud.lock().faults.count("s3:GetObject") > 0,
+        "the cloud's log of calls is not working"
+    );
     ensure_eq!(lab.cloud.lock().faults.changes().len(), 0);
-    ensure!(guest.sh("agent plan")?.contains("Changes foreseen: 0."), "the plan is not empty");
+    ensure!(
+        guest.sh("agent plan")?.contains("Changes foreseen: 0."),
+        "the plan is not empty"
+    );
     // The fingerprint must be able to differ.
     guest.sh("systemctl daemon-reload")?;
     ensure!(fingerprint()? != before, "a reload goes unnoticed");
@@ -118,7 +149,10 @@ fn restart_changes_nothing(lab: &Lab, guest: &mut Guest) -> Result<()> {
 
 fn marker_survives(lab: &Lab, guest: &mut Guest) -> Result<()> {
     guest.converges()?;
-    let marker = format!("{}/marker", paths::mount_point(&lab.cloud.lock().volume_of("main", 'a')));
+    let marker = format!(
+        "{}/marker",
+        paths::mount_point(&lab.cloud.lock().volume_of("main", 'a'))
+    );
     guest.sh(&format!("echo precious > {marker}; sync {marker}"))?;
     let is_intact = |guest: &Guest| {
         // With AWS cut off there is rightly a warning, so readiness is all that is asked.

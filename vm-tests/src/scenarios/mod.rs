@@ -1,7 +1,10 @@
 //! Guest scenarios. A boot is slow, so the scenarios of a suite share their guests; each can also run alone.
 
 mod cloud_node;
-#[expect(clippy::ptr_arg, reason = "a suite's scenarios share one signature, and some add or remove guests")]
+#[expect(
+    clippy::ptr_arg,
+    reason = "a suite's scenarios share one signature, and some add or remove guests"
+)]
 pub mod cluster;
 mod diagnosis;
 mod eks;
@@ -27,9 +30,9 @@ mod upgrade;
 mod volumes;
 mod worker;
 
-use crate::guest::Guest;
+use crate::harness::setup::Cache;
 use crate::lab::Lab;
-use crate::setup::Cache;
+use crate::lab::guest::Guest;
 use agent_model::finding::Code;
 use anyhow::{Context, Result};
 use std::time::Instant;
@@ -102,7 +105,11 @@ pub const SUITES: &[&dyn AnySuite] = &[
 ];
 
 pub fn play(cache: &Cache, name: &str, only: &[String]) -> Result<()> {
-    SUITES.iter().find(|suite| suite.name() == name).context("no such suite")?.play(cache, only)
+    SUITES
+        .iter()
+        .find(|suite| suite.name() == name)
+        .context("no such suite")?
+        .play(cache, only)
 }
 
 impl<G: Guests> AnySuite for Suite<G> {
@@ -126,12 +133,23 @@ impl<G: Guests> AnySuite for Suite<G> {
         let lab = Lab::start(cache, self.name, !G::ARE_A_CLUSTER)?;
         let mut started = Instant::now();
         let mut guests = (self.boot)(&lab)?;
-        for (name, scenario) in self.scenarios.iter().filter(|(name, _)| only.iter().any(|it| it == name)) {
+        for (name, scenario) in self
+            .scenarios
+            .iter()
+            .filter(|(name, _)| only.iter().any(|it| it == name))
+        {
             let result = scenario(&lab, &mut guests);
-            println!("{:<6} {name} ({}s)", if result.is_ok() { "ok" } else { "FAILED" }, started.elapsed().as_secs());
+            println!(
+                "{:<6} {name} ({}s)",
+                if result.is_ok() { "ok" } else { "FAILED" },
+                started.elapsed().as_secs()
+            );
             for guest in guests.all().iter().filter(|_| result.is_err()) {
                 let logs = guest.sh("journalctl -o short-monotonic; tail -n 40 /var/log/pods/*/*/*.log || true");
-                std::fs::write(lab.place.path(&format!("{}.journal", guest.id)), logs.unwrap_or_default())?;
+                std::fs::write(
+                    lab.place.path(&format!("{}.journal", guest.id)),
+                    logs.unwrap_or_default(),
+                )?;
             }
             result.context(*name)?;
             started = Instant::now();
@@ -144,7 +162,11 @@ impl<G: Guests> AnySuite for Suite<G> {
 macro_rules! ensure_eq {
     ($actual:expr, $expected:expr) => {{
         let (actual, expected) = (&$actual, &$expected);
-        anyhow::ensure!(actual == expected, "{} is {actual:?}, not {expected:?}", stringify!($actual));
+        anyhow::ensure!(
+            actual == expected,
+            "{} is {actual:?}, not {expected:?}",
+            stringify!($actual)
+        );
     }};
 }
 use ensure_eq;

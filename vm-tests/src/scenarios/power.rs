@@ -3,10 +3,10 @@
 use super::cluster::{SLOW_MACHINES, start};
 use super::member::ready_node;
 use super::{Suite, ensure_eq};
-use crate::etcd::Etcd;
-use crate::guest::{Guest, Launch, PATIENCE, disks};
+use crate::harness::process::{Run, eventually};
 use crate::lab::Lab;
-use crate::process::{Run, eventually};
+use crate::lab::etcd::Etcd;
+use crate::lab::guest::{Guest, Launch, PATIENCE, disks};
 use agent_ports::names::VolumeId;
 use agent_ports::superblock;
 use agent_sim::example;
@@ -19,10 +19,14 @@ pub const JOINING: Suite = Suite {
     name: "power-cuts-joining",
     by_default: false,
     boot: |lab| {
-        lab.cloud.lock().edit_config("[etcd.events]", "[etcd.events]\nfilesystem = \"xfs\"");
+        lab.cloud
+            .lock()
+            .edit_config("[etcd.events]", "[etcd.events]\nfilesystem = \"xfs\"");
         saved(lab, launch(lab, "control-plane")?, "true")
     },
-    scenarios: &[("twenty-cuts-while-joining", |lab, guest| Cuts::new(lab, guest, &["main", "events"]).run(20))],
+    scenarios: &[("twenty-cuts-while-joining", |lab, guest| {
+        Cuts::new(lab, guest, &["main", "events"]).run(20)
+    })],
 };
 
 pub const FOUNDING: Suite<Vec<Guest>> = Suite {
@@ -33,10 +37,18 @@ pub const FOUNDING: Suite<Vec<Guest>> = Suite {
         let guests = start(lab, &config, || Ok(vec![launch(lab, "etcd")?]))?;
         guests
             .into_iter()
-            .map(|it| saved(lab, it, "ctr -n k8s.io images ls -q | grep etcd; not systemctl is-active lab-images"))
+            .map(|it| {
+                saved(
+                    lab,
+                    it,
+                    "ctr -n k8s.io images ls -q | grep etcd; not systemctl is-active lab-images",
+                )
+            })
             .collect()
     },
-    scenarios: &[("ten-cuts-while-founding", |lab, guests| Cuts::new(lab, &mut guests[0], &["main"]).run(10))],
+    scenarios: &[("ten-cuts-while-founding", |lab, guests| {
+        Cuts::new(lab, &mut guests[0], &["main"]).run(10)
+    })],
 };
 
 /// Once a second, a file on each volume. It is named on the console when it is safe on the disk.
@@ -46,7 +58,14 @@ done; done"#;
 
 fn launch(lab: &Lab, group: &str) -> Result<Guest> {
     let user_data = example::user_data(group).split("runcmd:").next().map(Vec::from);
-    Guest::launch(lab, Launch { user_data, can_be_saved: true, ..Launch::default() })
+    Guest::launch(
+        lab,
+        Launch {
+            user_data,
+            can_be_saved: true,
+            ..Launch::default()
+        },
+    )
 }
 
 /// What the boot so far has written is synced, but for the boot config, so that a cut tests the agent and not the image.
@@ -75,7 +94,13 @@ enum Moment {
 
 impl<'a> Cuts<'a> {
     fn new(lab: &'a Lab, guest: &'a mut Guest, etcd_clusters: &'a [&'a str]) -> Self {
-        Self { store: lab.cloud.lock().objects.clone(), lab, guest, etcd_clusters, volumes: Vec::new() }
+        Self {
+            store: lab.cloud.lock().objects.clone(),
+            lab,
+            guest,
+            etcd_clusters,
+            volumes: Vec::new(),
+        }
     }
 
     fn run(mut self, count: usize) -> Result<()> {
@@ -85,7 +110,10 @@ impl<'a> Cuts<'a> {
             // A format is too short for chance alone to hit. The other cuts are spread over the boot and a little beyond.
             let share = 1.4 * (number as f64 + random.f64()) / count as f64;
             let moment = match number % 3 {
-                0 => Moment::IntoTheFormat(number % self.etcd_clusters.len(), Duration::from_millis(random.u64(..150))),
+                0 => Moment::IntoTheFormat(
+                    number % self.etcd_clusters.len(),
+                    Duration::from_millis(random.u64(..150)),
+                ),
                 _ if share < 1.0 => Moment::After(whole_boot.mul_f64(share)),
                 // On a machine that has got busier, no fixed time is sure to come after the first write.
                 _ => Moment::AfterConverging(whole_boot.mul_f64(share - 1.0)),
@@ -100,7 +128,10 @@ impl<'a> Cuts<'a> {
             );
             (cut_short, kept) = (cut_short + half_made, kept + data.len());
         }
-        ensure!(cut_short > 0 && kept > 0, "no cut fell into a format, or none came after a write");
+        ensure!(
+            cut_short > 0 && kept > 0,
+            "no cut fell into a format, or none came after a write"
+        );
         Ok(())
     }
 
@@ -108,15 +139,26 @@ impl<'a> Cuts<'a> {
     fn reset(&mut self) -> Result<()> {
         self.guest.cut_power()?;
         if self.lab.control_plane.is_some() {
-            self.lab.kubectl(&format!("delete node {} --ignore-not-found", self.guest.id)).text()?;
+            self.lab
+                .kubectl(&format!("delete node {} --ignore-not-found", self.guest.id))
+                .text()?;
         }
         let mut cloud = self.lab.cloud.lock();
         cloud.objects = self.store.clone();
-        for (prefix, kind) in ["etcd-a", "etcd-events-a"].into_iter().flat_map(|it| [(it, "A"), (it, "TXT")]) {
+        for (prefix, kind) in ["etcd-a", "etcd-events-a"]
+            .into_iter()
+            .flat_map(|it| [(it, "A"), (it, "TXT")])
+        {
             cloud.route53.first_zone().remove(&example::record(prefix), kind);
         }
-        self.etcd_clusters.iter().for_each(|cluster| cloud.destroy_volume(cluster, 'a'));
-        let new = self.etcd_clusters.iter().map(|cluster| cloud.create_volume(cluster, 'a', 'a')).collect();
+        self.etcd_clusters
+            .iter()
+            .for_each(|cluster| cloud.destroy_volume(cluster, 'a'));
+        let new = self
+            .etcd_clusters
+            .iter()
+            .map(|cluster| cloud.create_volume(cluster, 'a', 'a'))
+            .collect();
         drop(cloud);
         for old in std::mem::replace(&mut self.volumes, new) {
             std::fs::remove_file(disks::file(&self.lab.place.directory, &old)?)?;
@@ -128,7 +170,11 @@ impl<'a> Cuts<'a> {
     fn first_boot(&mut self, moment: &Moment) -> Result<(Duration, BTreeSet<String>)> {
         self.reset()?;
         let (lab, mut lasted) = (self.lab, Duration::ZERO);
-        let files = self.volumes.iter().map(|it| disks::file(&lab.place.directory, it)).collect::<Result<Vec<_>>>()?;
+        let files = self
+            .volumes
+            .iter()
+            .map(|it| disks::file(&lab.place.directory, it))
+            .collect::<Result<Vec<_>>>()?;
         self.guest.restore(lab)?;
         let writer = if lab.control_plane.is_some() { WRITER } else { "true" };
         self.guest.sh(&format!(
@@ -156,7 +202,11 @@ impl<'a> Cuts<'a> {
             Some(_) => {
                 boot()?;
                 let console = self.guest.console()?;
-                console.split("stored ").skip(1).filter_map(|rest| Some(rest.split_once(';')?.0.into())).collect()
+                console
+                    .split("stored ")
+                    .skip(1)
+                    .filter_map(|rest| Some(rest.split_once(';')?.0.into()))
+                    .collect()
             }
         };
         Ok((lasted, data))
@@ -168,7 +218,11 @@ impl<'a> Cuts<'a> {
         for volume in &self.volumes {
             let (file, mut start) = (disks::file(&self.lab.place.directory, volume)?, [0; 512]);
             std::fs::File::open(&file)?.read_exact(&mut start)?;
-            let kind = self.lab.place.tool(&format!("blkid -p -o value -s TYPE /run/disks/{volume}.img")).text();
+            let kind = self
+                .lab
+                .place
+                .tool(&format!("blkid -p -o value -s TYPE /run/disks/{volume}.img"))
+                .text();
             let is_whole = kind.is_ok_and(|kind| !kind.is_empty()) && !superblock::is_unfinished(&start);
             count += usize::from(disks::is_written(&file)? && !is_whole);
         }
@@ -177,16 +231,23 @@ impl<'a> Cuts<'a> {
 
     /// cloud-init has nothing left to do, and would double the time.
     fn recovers(&mut self, data: &BTreeSet<String>) -> Result<()> {
-        self.guest.power_on(self.lab, "systemd.wants=bootstrap-agent.service cloud-init=disabled")?;
+        self.guest
+            .power_on(self.lab, "systemd.wants=bootstrap-agent.service cloud-init=disabled")?;
         self.guest.converges()?;
-        ensure_eq!(self.guest.sh("grep -c /mnt/master- /proc/1/mountinfo")?, self.volumes.len().to_string());
+        ensure_eq!(
+            self.guest.sh("grep -c /mnt/master- /proc/1/mountinfo")?,
+            self.volumes.len().to_string()
+        );
         if self.lab.control_plane.is_none() {
             let etcd = Etcd::new(self.lab)?;
             ensure_eq!(data.difference(&etcd.keys(self.guest.address)?).count(), 0);
             return etcd.put(self.guest.address, "after").map(drop);
         }
         let files = Vec::from_iter(data.iter().map(String::as_str));
-        ensure_eq!(self.guest.sh(&format!("cat /dev/null {}", files.join(" ")))?, files.join("\n"));
+        ensure_eq!(
+            self.guest.sh(&format!("cat /dev/null {}", files.join(" ")))?,
+            files.join("\n")
+        );
         ready_node(self.lab, self.guest).map(drop)
     }
 }

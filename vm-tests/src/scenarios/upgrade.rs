@@ -3,16 +3,20 @@
 use super::cluster::{SLOW_MACHINES, start, verify};
 use super::member::ready_node;
 use super::{Suite, ensure_eq};
-use crate::guest::{Guest, Launch, PATIENCE};
+use crate::harness::process::{Run, eventually};
+use crate::harness::setup::{KUBERNETES, OLDER_KUBERNETES, PROGRAMS};
 use crate::lab::Lab;
-use crate::process::{Run, eventually};
-use crate::setup::{KUBERNETES, OLDER_KUBERNETES, PROGRAMS};
+use crate::lab::guest::{Guest, Launch, PATIENCE};
 use agent_sim::example;
 use anyhow::{Context, Result, ensure};
 use std::path::PathBuf;
 
-pub const SUITE: Suite<Vec<Guest>> =
-    Suite { name: "upgrade", by_default: false, boot, scenarios: &[("next-minor-version", next_minor)] };
+pub const SUITE: Suite<Vec<Guest>> = Suite {
+    name: "upgrade",
+    by_default: false,
+    boot,
+    scenarios: &[("next-minor-version", next_minor)],
+};
 
 const GROUPS: [&str; 2] = ["control-plane", "nodes"];
 
@@ -25,17 +29,30 @@ fn config(version: &str) -> String {
 
 /// At its own pace, an emulated API server cannot take on a running cluster and answer kubeadm in time.
 fn launch(lab: &Lab, group: &str, image: Option<PathBuf>) -> Result<Guest> {
-    let launch = Launch { image, ..Launch::from_image(group, 'a') }.without_cloud_init();
+    let launch = Launch {
+        image,
+        ..Launch::from_image(group, 'a')
+    }
+    .without_cloud_init();
     Guest::launch(lab, launch.slowed(lab, 2.0)?)
 }
 
 fn boot(lab: &Lab) -> Result<Vec<Guest>> {
     let older = PROGRAMS.map(|program| {
-        let directory = if program.starts_with("kube-") { "/usr/local/bin" } else { "/usr/bin" };
-        (format!("{directory}/{program}"), lab.place.cache.kubernetes_of(OLDER_KUBERNETES, program))
+        let directory = if program.starts_with("kube-") {
+            "/usr/local/bin"
+        } else {
+            "/usr/bin"
+        };
+        (
+            format!("{directory}/{program}"),
+            lab.place.cache.kubernetes_of(OLDER_KUBERNETES, program),
+        )
     });
     let image = Some(lab.image_with(&older)?);
-    start(lab, &config(OLDER_KUBERNETES), || GROUPS.iter().map(|group| launch(lab, group, image.clone())).collect())
+    start(lab, &config(OLDER_KUBERNETES), || {
+        GROUPS.iter().map(|group| launch(lab, group, image.clone())).collect()
+    })
 }
 
 /// By the API server's account, and the store's.
@@ -43,10 +60,18 @@ fn runs(lab: &Lab, guests: &[Guest], version: &str) -> Result<()> {
     guests.iter().try_for_each(|guest| guest.converges().map(drop))?;
     lab.use_api_of(&guests[0])?;
     eventually(PATIENCE, version, || {
-        let proxy = lab.kubectl("get -n kube-system daemonset/kube-proxy -o jsonpath={..image}").text()?;
-        let (server, stored) = (lab.kubectl("get --raw /version").text()?, lab.cloud.lock().stored("versions.json"));
+        let proxy = lab
+            .kubectl("get -n kube-system daemonset/kube-proxy -o jsonpath={..image}")
+            .text()?;
+        let (server, stored) = (
+            lab.kubectl("get --raw /version").text()?,
+            lab.cloud.lock().stored("versions.json"),
+        );
         let stored = stored.unwrap_or_default();
-        ensure!([&proxy, &server, &stored].iter().all(|it| it.contains(version)), "{proxy}\n{server}\n{stored}");
+        ensure!(
+            [&proxy, &server, &stored].iter().all(|it| it.contains(version)),
+            "{proxy}\n{server}\n{stored}"
+        );
         Ok(())
     })?;
     for guest in guests {
@@ -58,10 +83,18 @@ fn runs(lab: &Lab, guests: &[Guest], version: &str) -> Result<()> {
 
 fn next_minor(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
     runs(lab, guests, OLDER_KUBERNETES)?;
-    lab.kubectl("create configmap precious --from-literal=key=value").text()?;
-    let precious = || lab.kubectl("get configmap/precious -o jsonpath={.metadata.uid},{.data}").text();
+    lab.kubectl("create configmap precious --from-literal=key=value")
+        .text()?;
+    let precious = || {
+        lab.kubectl("get configmap/precious -o jsonpath={.metadata.uid},{.data}")
+            .text()
+    };
     let before = precious()?;
-    let refusal = lab.agent("cluster publish -").text_from(&config("1.35.0")).err().context("it skipped a version")?;
+    let refusal = lab
+        .agent("cluster publish -")
+        .text_from(&config("1.35.0"))
+        .err()
+        .context("it skipped a version")?;
     ensure!(refusal.to_string().contains("one minor version at a time"), "{refusal}");
     lab.agent("cluster publish -").text_from(&config(KUBERNETES))?;
     for (guest, group) in guests.iter_mut().zip(GROUPS) {

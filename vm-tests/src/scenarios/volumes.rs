@@ -3,9 +3,9 @@
 //! The guest has role `etcd`, its unit is enabled in the image, and its user data is gzipped TOML.
 
 use super::{Suite, agent_pid, ensure_eq, heals};
-use crate::guest::{Guest, Launch, PATIENCE, Wiring, disks};
+use crate::harness::process::{Run, eventually};
 use crate::lab::Lab;
-use crate::process::{Run, eventually};
+use crate::lab::guest::{Guest, Launch, PATIENCE, Wiring, disks};
 use agent_model::finding::Code;
 use agent_model::marks;
 use agent_ports::names::VolumeId;
@@ -41,12 +41,21 @@ const AMAZON_LINK: &str = "/dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_";
 fn boot(lab: &Lab) -> Result<Guest> {
     let mut cloud = lab.cloud.lock();
     cloud.edit_config("[dns]\nzone = \"demo.example.com\"", "");
-    cloud.edit_config("[etcd.events]\nmembers = [\"a\", \"b\", \"c\"]", "[groups.etcd]\nrole = \"etcd\"");
+    cloud.edit_config(
+        "[etcd.events]\nmembers = [\"a\", \"b\", \"c\"]",
+        "[groups.etcd]\nrole = \"etcd\"",
+    );
     drop(cloud);
     let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
     gzip.write_all(example::boot_config("etcd").as_bytes())?;
-    let guest =
-        Guest::launch(lab, Launch { user_data: Some(gzip.finish()?), unit_enabled: true, ..Launch::default() })?;
+    let guest = Guest::launch(
+        lab,
+        Launch {
+            user_data: Some(gzip.finish()?),
+            unit_enabled: true,
+            ..Launch::default()
+        },
+    )?;
     guest.converges()?;
     Ok(guest)
 }
@@ -69,21 +78,36 @@ impl<'a> Trial<'a> {
         drop(cloud);
         eventually(PATIENCE, "the unplug", || guest.sh("[ $(lsblk -dn | wc -l) = 1 ]"))?;
         std::fs::remove_file(disks::file(&lab.place.directory, &old)?)?;
-        Ok(Self { file: disks::file(&lab.place.directory, &volume)?, lab, guest, volume })
+        Ok(Self {
+            file: disks::file(&lab.place.directory, &volume)?,
+            lab,
+            guest,
+            volume,
+        })
     }
 
     /// Runs a tool on the volume's file, which `DISK` stands for.
     fn tool(&self, words: &str, input: &str) -> Result<String> {
-        self.lab.place.tool(&words.replace("DISK", &format!("/run/disks/{}.img", self.volume))).text_from(input)
+        self.lab
+            .place
+            .tool(&words.replace("DISK", &format!("/run/disks/{}.img", self.volume)))
+            .text_from(input)
     }
 
     fn overwrite(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        Ok(OpenOptions::new().write(true).open(&self.file)?.write_all_at(bytes, offset)?)
+        Ok(OpenOptions::new()
+            .write(true)
+            .open(&self.file)?
+            .write_all_at(bytes, offset)?)
     }
 
     /// As an operator would, behind the agent's back.
     fn attach(&self, volume: &VolumeId) -> Result<()> {
-        self.lab.cloud.lock().attach(volume, &self.guest.id, "/dev/sdf").map_err(|error| anyhow::anyhow!(error.message))
+        self.lab
+            .cloud
+            .lock()
+            .attach(volume, &self.guest.id, "/dev/sdf")
+            .map_err(|error| anyhow::anyhow!(error.message))
     }
 
     fn start(&self) -> Result<()> {
@@ -93,15 +117,23 @@ impl<'a> Trial<'a> {
     /// Waits until the volume is mounted, found in this way, and checks that it is this very volume.
     fn is_mounted(&self, found_by: &str, filesystem: &str) -> Result<()> {
         let says = |status: &agent_model::status::Status| {
-            status.phases.iter().any(|it| it.name == "volumes" && it.detail.contains(found_by))
+            status
+                .phases
+                .iter()
+                .any(|it| it.name == "volumes" && it.detail.contains(found_by))
         };
         self.guest.until(found_by, |status| status.ready && says(status))?;
         let path = paths::mount_point(&self.volume);
         ensure_eq!(
-            self.guest.sh(&format!("touch {path}/written; sync; findmnt --task 1 -no FSTYPE {path}"))?,
+            self.guest.sh(&format!(
+                "touch {path}/written; sync; findmnt --task 1 -no FSTYPE {path}"
+            ))?,
             filesystem
         );
-        ensure_eq!(self.tool("blkid -p -o value -s UUID DISK", "")?, marks::uuid(&self.volume).to_string());
+        ensure_eq!(
+            self.tool("blkid -p -o value -s UUID DISK", "")?,
+            marks::uuid(&self.volume).to_string()
+        );
         Ok(())
     }
 
@@ -109,7 +141,8 @@ impl<'a> Trial<'a> {
         let before = disks::checksum(&self.file)?;
         self.start()?;
         self.guest.names(code, &[&self.volume, evidence])?;
-        self.guest.sh(&format!("sync; not grep {} /proc/1/mountinfo", self.volume))?;
+        self.guest
+            .sh(&format!("sync; not grep {} /proc/1/mountinfo", self.volume))?;
         ensure_eq!(disks::checksum(&self.file)?, before);
         ensure_eq!(self.lab.cloud.lock().ec2.volume(&self.volume).tags.len(), 2);
         Ok(())
@@ -122,7 +155,14 @@ fn atari_noise(lab: &Lab, guest: &mut Guest) -> Result<()> {
     let sectors = u32::try_from(disks::SIZE / 512)?.to_be_bytes();
     trial.overwrite(
         0x1c2,
-        &[&sectors[..], b"\x01LNX", &2_u32.to_be_bytes(), &1000_u32.to_be_bytes(), &[0; 46]].concat(),
+        &[
+            &sectors[..],
+            b"\x01LNX",
+            &2_u32.to_be_bytes(),
+            &1000_u32.to_be_bytes(),
+            &[0; 46],
+        ]
+        .concat(),
     )?;
     ensure_eq!(trial.tool("blkid -p -o value -s PTTYPE DISK", "")?, "atari");
     trial.start()?;
@@ -134,24 +174,32 @@ fn data_is_refused(lab: &Lab, guest: &mut Guest) -> Result<()> {
     type Fill<'a> = &'a dyn Fn(&Trial) -> Result<String>;
     let cases: [(&str, Fill); 5] = [
         ("the remains of ext4", &|it| {
-            it.tool("mkfs.ext4 -qF -E nodiscard DISK", "").and(it.overwrite(0, &[0; 4096]).map(|()| String::new()))
+            it.tool("mkfs.ext4 -qF -E nodiscard DISK", "")
+                .and(it.overwrite(0, &[0; 4096]).map(|()| String::new()))
         }),
-        ("a gpt partition table", &|it| it.tool("sfdisk -q DISK", "label: gpt\n,\n")),
+        ("a gpt partition table", &|it| {
+            it.tool("sfdisk -q DISK", "label: gpt\n,\n")
+        }),
         ("crypto_LUKS", &|it| {
             it.tool(
                 "cryptsetup -q --disable-locks luksFormat --pbkdf pbkdf2 --pbkdf-force-iterations 1000 DISK -",
                 "key",
             )
         }),
-        ("another cluster's", &|it| it.tool(&format!("mkfs.ext4 -qF -L {others_label} DISK"), "")),
+        ("another cluster's", &|it| {
+            it.tool(&format!("mkfs.ext4 -qF -L {others_label} DISK"), "")
+        }),
         ("lost+found, member", &|it| {
-            it.tool("mkfs.ext4 -qF DISK", "").and_then(|_| it.tool("debugfs -w -f - DISK", "mkdir member\n"))
+            it.tool("mkfs.ext4 -qF DISK", "")
+                .and_then(|_| it.tool("debugfs -w -f - DISK", "mkdir member\n"))
         }),
     ];
     for (evidence, fill) in cases {
         let trial = Trial::new(lab, guest)?;
         fill(&trial)?;
-        trial.is_refused(Code::VolumeUnexpectedContents, evidence).context(evidence)?;
+        trial
+            .is_refused(Code::VolumeUnexpectedContents, evidence)
+            .context(evidence)?;
     }
     Ok(())
 }
@@ -159,7 +207,10 @@ fn data_is_refused(lab: &Lab, guest: &mut Guest) -> Result<()> {
 fn read_errors(lab: &Lab, guest: &mut Guest) -> Result<()> {
     let trial = Trial::new(lab, guest)?;
     let label = marks::label(example::CLUSTER, "main", "a");
-    trial.tool(&format!("mkfs.ext4 -qF -L {label} -U {} DISK", marks::uuid(&trial.volume)), "")?;
+    trial.tool(
+        &format!("mkfs.ext4 -qF -L {label} -U {} DISK", marks::uuid(&trial.volume)),
+        "",
+    )?;
     trial.tool("debugfs -w -f - DISK", "mkdir precious\n")?;
     guest.hotplug.wire(&trial.volume, Wiring::Failing);
     trial.is_refused(Code::DiskUnreadable, "error")?;
@@ -167,7 +218,9 @@ fn read_errors(lab: &Lab, guest: &mut Guest) -> Result<()> {
     guest.hotplug.wire(&trial.volume, Wiring::Nvme);
     trial.is_mounted("sysfs", "ext4")?;
     ensure_eq!(agent_pid(guest)?, pid);
-    guest.sh(&format!("test -d {}/precious", paths::mount_point(&trial.volume))).map(drop)
+    guest
+        .sh(&format!("test -d {}/precious", paths::mount_point(&trial.volume)))
+        .map(drop)
 }
 
 /// What mke2fs leaves when it is stopped before its last write.
@@ -187,9 +240,13 @@ fn format_cut_short(lab: &Lab, guest: &mut Guest) -> Result<()> {
 
 /// Runs `scenario` with a udev rule in place.
 fn with_rule(guest: &Guest, rule: &str, scenario: impl FnOnce() -> Result<()>) -> Result<()> {
-    guest.sh(&format!("echo '{rule}' > /etc/udev/rules.d/70-lab.rules; udevadm control --reload"))?;
+    guest.sh(&format!(
+        "echo '{rule}' > /etc/udev/rules.d/70-lab.rules; udevadm control --reload"
+    ))?;
     scenario()?;
-    guest.sh("rm /etc/udev/rules.d/70-lab.rules; udevadm control --reload").map(drop)
+    guest
+        .sh("rm /etc/udev/rules.d/70-lab.rules; udevadm control --reload")
+        .map(drop)
 }
 
 fn amazon_rule() -> String {
@@ -218,15 +275,21 @@ fn stale_link(lab: &Lab, guest: &mut Guest) -> Result<()> {
     with_rule(guest, &amazon_rule(), || {
         trial.attach(&trial.volume)?;
         eventually(PATIENCE, "the link", || {
-            guest.sh(&format!("test -e {link}; udevadm settle; udevadm control --stop-exec-queue"))
+            guest.sh(&format!(
+                "test -e {link}; udevadm settle; udevadm control --stop-exec-queue"
+            ))
         })?;
         lab.cloud.lock().ec2.release(&trial.volume);
         eventually(PATIENCE, "the unplug", || {
-            guest.sh(&format!("test -L {link}; not test -e {link}; not test -e /sys/class/nvme/nvme1"))
+            guest.sh(&format!(
+                "test -L {link}; not test -e {link}; not test -e /sys/class/nvme/nvme1"
+            ))
         })?;
         trial.attach(&stranger)?;
-        let leads_to_stranger =
-            format!("grep {} /sys/block/$(basename $(readlink -f {link}))/device/serial", stranger.serial());
+        let leads_to_stranger = format!(
+            "grep {} /sys/block/$(basename $(readlink -f {link}))/device/serial",
+            stranger.serial()
+        );
         eventually(PATIENCE, "the link to lead astray", || guest.sh(&leads_to_stranger))?;
         let file = disks::file(&lab.place.directory, &stranger)?;
         let before = disks::checksum(&file)?;
@@ -254,12 +317,18 @@ fn no_driver(lab: &Lab, guest: &mut Guest) -> Result<()> {
     const DRIVER: &str = "/sys/bus/pci/drivers/nvme";
     let trial = Trial::new(lab, guest)?;
     trial.attach(&trial.volume)?;
-    let find = format!("cat $(dirname $(grep -l {} /sys/class/nvme/*/serial))/address", trial.volume.serial());
+    let find = format!(
+        "cat $(dirname $(grep -l {} /sys/class/nvme/*/serial))/address",
+        trial.volume.serial()
+    );
     let address = eventually(PATIENCE, "the controller", || guest.sh(&find))?;
     guest.sh(&format!("echo {address} > {DRIVER}/unbind"))?;
     trial.start()?;
     let lacks = format!("the image lacks: an NVMe driver for the controller at {address}");
-    guest.names(Code::DeviceMissing, &["EC2 says: attached", "the kernel shows: nvme0n1 (vol0root)", &lacks])?;
+    guest.names(
+        Code::DeviceMissing,
+        &["EC2 says: attached", "the kernel shows: nvme0n1 (vol0root)", &lacks],
+    )?;
     guest.sh(&format!("echo {address} > {DRIVER}/bind"))?;
     trial.is_mounted("sysfs", "ext4")
 }
@@ -269,7 +338,12 @@ fn enlarged(lab: &Lab, guest: &mut Guest, filesystem: &str) -> Result<()> {
     let trial = Trial::new(lab, guest)?;
     let table = format!("[etcd.main]\nfilesystem = {filesystem:?}");
     let config = lab.cloud.lock().stored("cluster.toml").context("no config")?;
-    lab.cloud.lock().store("cluster.toml", config.replace("filesystem = \"xfs\"\n", "").replace("[etcd.main]", &table));
+    lab.cloud.lock().store(
+        "cluster.toml",
+        config
+            .replace("filesystem = \"xfs\"\n", "")
+            .replace("[etcd.main]", &table),
+    );
     guest.sh("rm /var/lib/bootstrap-agent/config.json")?;
     guest.hotplug.wire(&trial.volume, Wiring::Xen);
     with_rule(guest, XEN_RULE, || {
@@ -281,7 +355,9 @@ fn enlarged(lab: &Lab, guest: &mut Guest, filesystem: &str) -> Result<()> {
              systemd-run --quiet --unit busy -p StandardOutput=append:{path}/log sh -c 'while sleep 1; do date; done'
              systemctl restart bootstrap-agent"
         ))?;
-        heals(guest, Code::VolumeNearlyFull, &[&path], || guest.enlarge(&trial.volume, 3 * disks::SIZE))?;
+        heals(guest, Code::VolumeNearlyFull, &[&path], || {
+            guest.enlarge(&trial.volume, 3 * disks::SIZE)
+        })?;
         let after = format!(
             "systemctl -q is-active busy; systemctl stop busy; fallocate -l 400M {path}/more; findmnt -no ID {path}"
         );
@@ -294,7 +370,9 @@ fn enlarged(lab: &Lab, guest: &mut Guest, filesystem: &str) -> Result<()> {
 
 fn xfs(lab: &Lab, guest: &mut Guest) -> Result<()> {
     let trial = Trial::new(lab, guest)?;
-    lab.cloud.lock().edit_config("[etcd.main]", "[etcd.main]\nfilesystem = \"xfs\"");
+    lab.cloud
+        .lock()
+        .edit_config("[etcd.main]", "[etcd.main]\nfilesystem = \"xfs\"");
     guest.sh("rm /var/lib/bootstrap-agent/config.json")?;
     trial.start()?;
     trial.is_mounted("sysfs", "xfs")

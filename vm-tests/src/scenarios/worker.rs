@@ -2,9 +2,9 @@
 
 use super::member::{ready_node, run_pod};
 use super::{Suite, agent_pid, ensure_eq};
-use crate::guest::{Guest, Launch, PATIENCE};
+use crate::harness::process::{Run, eventually};
 use crate::lab::Lab;
-use crate::process::{Run, eventually};
+use crate::lab::guest::{Guest, Launch, PATIENCE};
 use agent_model::finding::Code;
 use agent_ports::paths;
 use agent_sim::example;
@@ -25,7 +25,7 @@ pub const SUITE: Suite = Suite {
         ("credentials-left-blank", credentials_blank),
         ("socket-is-open-and-read-only", socket),
         ("ports-keep-their-contracts", |lab, guest| {
-            joins(lab, guest).and_then(|()| crate::contracts::check(lab, guest))
+            joins(lab, guest).and_then(|()| crate::lab::contracts::check(lab, guest))
         }),
     ],
 };
@@ -34,7 +34,9 @@ const HOSTILE: &str = r#"/tmp/%n $HOME ${HOME} 'a' "b" ; \n é\"#;
 
 /// containerd is ordered after cloud-final, which starts the agent with a blocking call and then lingers.
 fn boot(lab: &Lab) -> Result<Guest> {
-    lab.cloud.lock().edit_config("mode = \"bridge\"", "mode = \"ptp\"\nroutes = false");
+    lab.cloud
+        .lock()
+        .edit_config("mode = \"bridge\"", "mode = \"ptp\"\nroutes = false");
     let flags = format!("[groups.nodes.kubelet_flags]\nvolume-plugin-dir = {HOSTILE:?}\n[groups.nodes.kubelet]");
     lab.cloud.lock().edit_config("[groups.nodes.kubelet]", &flags);
     let script = "#!/bin/sh\nmkdir -p /etc/systemd/system/containerd.service.d\n\
@@ -48,7 +50,13 @@ fn boot(lab: &Lab) -> Result<Guest> {
         agent_frontends::boot::MIME_TYPE,
         example::boot_config("nodes"),
     );
-    let guest = Guest::launch(lab, Launch { user_data: Some(user_data.into()), ..Launch::default() })?;
+    let guest = Guest::launch(
+        lab,
+        Launch {
+            user_data: Some(user_data.into()),
+            ..Launch::default()
+        },
+    )?;
     guest.await_shell()?;
     Ok(guest)
 }
@@ -68,7 +76,10 @@ fn joins(lab: &Lab, guest: &Guest) -> Result<()> {
 }
 
 fn blocking_start(lab: &Lab, guest: &mut Guest) -> Result<()> {
-    guest.names(Code::UnitJobWaiting, &["containerd.service cannot start until cloud-final.service has finished"])?;
+    guest.names(
+        Code::UnitJobWaiting,
+        &["containerd.service cannot start until cloud-final.service has finished"],
+    )?;
     guest.sh("test -e /run/start-returned")?;
     eventually(60, "the status line", || {
         guest.sh("systemctl show -p StatusText bootstrap-agent | grep unit-job-waiting")
@@ -79,7 +90,10 @@ fn blocking_start(lab: &Lab, guest: &mut Guest) -> Result<()> {
     let node = ready_node(lab, guest)?;
     ensure_eq!(node["metadata"]["labels"]["team"], "payments");
     ensure_eq!(node["status"]["capacity"]["pods"], "58");
-    ensure_eq!(["route53:", "ec2:"].map(|service| lab.cloud.lock().faults.count(service)), [0, 0]);
+    ensure_eq!(
+        ["route53:", "ec2:"].map(|service| lab.cloud.lock().faults.count(service)),
+        [0, 0]
+    );
     run_pod(lab, guest).map(drop)
 }
 
@@ -119,9 +133,17 @@ fn killed_before_reload(lab: &Lab, guest: &mut Guest) -> Result<()> {
 fn credentials_deleted(lab: &Lab, guest: &mut Guest) -> Result<()> {
     joins(lab, guest)?;
     let pid = agent_pid(guest)?;
-    guest.sh(&format!("rm -r {} {} /var/lib/kubelet/pki", paths::KUBECONFIG, paths::CLUSTER_CA))?;
+    guest.sh(&format!(
+        "rm -r {} {} /var/lib/kubelet/pki",
+        paths::KUBECONFIG,
+        paths::CLUSTER_CA
+    ))?;
     joins(lab, guest)?;
-    guest.sh(&format!("test -s {}; test -s {}", paths::CLUSTER_CA, paths::KUBELET_CERTIFICATE))?;
+    guest.sh(&format!(
+        "test -s {}; test -s {}",
+        paths::CLUSTER_CA,
+        paths::KUBELET_CERTIFICATE
+    ))?;
     ensure_eq!(agent_pid(guest)?, pid);
     Ok(())
 }
@@ -139,7 +161,12 @@ fn unit_disabled(lab: &Lab, guest: &mut Guest) -> Result<()> {
 fn flag_stays_text(lab: &Lab, guest: &mut Guest) -> Result<()> {
     joins(lab, guest)?;
     let words = guest.sh("cat /proc/$(systemctl show --value -p MainPID kubelet)/cmdline")?;
-    ensure!(words.split('\0').any(|word| word == format!("--volume-plugin-dir={HOSTILE}")), "{words}");
+    ensure!(
+        words
+            .split('\0')
+            .any(|word| word == format!("--volume-plugin-dir={HOSTILE}")),
+        "{words}"
+    );
     Ok(())
 }
 
@@ -147,10 +174,18 @@ fn flag_stays_text(lab: &Lab, guest: &mut Guest) -> Result<()> {
 fn credentials_blank(lab: &Lab, guest: &mut Guest) -> Result<()> {
     joins(lab, guest)?;
     guest.sh("systemctl stop bootstrap-agent; truncate -s 0 /var/lib/kubelet/pki/*; systemctl restart kubelet")?;
-    eventually(PATIENCE, "kubelet's exit", || guest.sh("[ $(systemctl show --value -p NRestarts kubelet) -gt 0 ]"))?;
+    eventually(PATIENCE, "kubelet's exit", || {
+        guest.sh("[ $(systemctl show --value -p NRestarts kubelet) -gt 0 ]")
+    })?;
     guest.sh("systemctl start bootstrap-agent")?;
     joins(lab, guest)?;
-    guest.sh(&format!("test -s {}; test -s {}", paths::KUBELET_CERTIFICATE, paths::KUBELET_SERVING_PAIR[1])).map(drop)
+    guest
+        .sh(&format!(
+            "test -s {}; test -s {}",
+            paths::KUBELET_CERTIFICATE,
+            paths::KUBELET_SERVING_PAIR[1]
+        ))
+        .map(drop)
 }
 
 fn socket(lab: &Lab, guest: &mut Guest) -> Result<()> {

@@ -33,7 +33,10 @@ pub fn run(options: &Options, file: &Path, strict: bool) -> anyhow::Result<Exit>
     output::problems(&errors, &warnings);
     if let Some(config) = config.filter(|_| !failed) {
         let (cluster, groups, members) = (&config.cluster.name, list(config.groups.keys()), list(config.members()));
-        println!("{} is valid: cluster {cluster}; groups {groups}; etcd members {members}", printable(&name));
+        println!(
+            "{} is valid: cluster {cluster}; groups {groups}; etcd members {members}",
+            printable(&name)
+        );
         if config.routes_pods() {
             println!("Each node takes a VPC route, and AWS's default quota is {ROUTE_QUOTA} routes in a table.");
         }

@@ -104,7 +104,10 @@ enum Command {
 fn life(text: &str) -> Result<Duration, String> {
     let usable = Duration::from_secs(60)..=Duration::from_secs(365 * 86_400);
     let life = duration(text).map_err(|error| error.to_string())?;
-    usable.contains(&life).then_some(life).ok_or("it must be from 1m to 365d".into())
+    usable
+        .contains(&life)
+        .then_some(life)
+        .ok_or("it must be from 1m to 365d".into())
 }
 
 /// Findings are worded for a node, and here it is a person's credentials that count.
@@ -114,21 +117,40 @@ fn for_a_person(refusal: impl Into<Refusal>) -> anyhow::Error {
         Refusal::Failed(it) if it.code() == Code::NoCredentials => "; set AWS_PROFILE, or run `aws sso login`",
         _ => "",
     };
-    anyhow!("{}{advice}", refusal.to_string().replace("the instance's role", "your AWS identity"))
+    anyhow!(
+        "{}{advice}",
+        refusal.to_string().replace("the instance's role", "your AWS identity")
+    )
 }
 
-pub async fn run(options: &Options, Arguments { command, store, region, kms_key }: Arguments) -> Result<Exit> {
+pub async fn run(
+    options: &Options,
+    Arguments {
+        command,
+        store,
+        region,
+        kms_key,
+    }: Arguments,
+) -> Result<Exit> {
     let url = match store {
         Some(url) => url,
         None => {
             let file = output::read(options.config.as_ref()).context("give the cluster's store with --store")?;
-            BootConfig::parse(&options.config, &file).map_err(|problem| anyhow!("{problem}"))?.store
+            BootConfig::parse(&options.config, &file)
+                .map_err(|problem| anyhow!("{problem}"))?
+                .store
         }
     };
     let known_region = region.as_deref().map(String::from).or(Aws::usual_region().await);
     // Any region of the right partition leads to the bucket.
     let store = Store::new(url, known_region.as_deref().unwrap_or("us-east-1"));
-    let (store, ports) = (&Store { kms_key: kms_key.map(|key| key.to_string()), ..store }, &wiring::ports()?.0);
+    let (store, ports) = (
+        &Store {
+            kms_key: kms_key.map(|key| key.to_string()),
+            ..store
+        },
+        &wiring::ports()?.0,
+    );
     match command {
         Command::Init { file, import_pki } => {
             let (config, text) = check::valid(&file)?;
@@ -138,12 +160,16 @@ pub async fn run(options: &Options, Arguments { command, store, region, kms_key 
             };
             output::done(
                 options,
-                &init::init(ports, store, &config, text.as_bytes(), &imported).await.map_err(for_a_person)?,
+                &init::init(ports, store, &config, text.as_bytes(), &imported)
+                    .await
+                    .map_err(for_a_person)?,
             )
         }
         Command::Publish { file, dry_run } => self::publish(options, ports, store, &file, dry_run).await,
         Command::Status => {
-            let fleet = fleet::survey(ports, store, region.as_deref()).await.map_err(for_a_person)?;
+            let fleet = fleet::survey(ports, store, region.as_deref())
+                .await
+                .map_err(for_a_person)?;
             match options.json {
                 true => output::json(&fleet)?,
                 false => print!("{}", fleet.view()),
@@ -160,8 +186,12 @@ pub async fn run(options: &Options, Arguments { command, store, region, kms_key 
         Command::Backups => list_backups(options, ports, store).await,
         Command::Restore { etcd, snapshot, yes } => {
             known_region.context("give the cluster's region with --region")?;
-            let plan = restore::plan(ports, store, &etcd, &snapshot).await.map_err(for_a_person)?;
-            plan.describe().iter().for_each(|line| eprintln!("{}", text::printable(line)));
+            let plan = restore::plan(ports, store, &etcd, &snapshot)
+                .await
+                .map_err(for_a_person)?;
+            plan.describe()
+                .iter()
+                .for_each(|line| eprintln!("{}", text::printable(line)));
             output::confirm(
                 yes,
                 "this stops any old member that still runs, and abandons every write since the snapshot",
@@ -173,15 +203,26 @@ pub async fn run(options: &Options, Arguments { command, store, region, kms_key 
 
 async fn publish(options: &Options, ports: &Ports, store: &Store, file: &Path, dry_run: bool) -> Result<Exit> {
     let (config, text) = check::valid(file)?;
-    let change = publish::examine(ports, store, &config, text.as_bytes()).await.map_err(for_a_person)?;
+    let change = publish::examine(ports, store, &config, text.as_bytes())
+        .await
+        .map_err(for_a_person)?;
     for line in change.difference.iter().filter(|_| !options.json) {
-        let style =
-            [('+', GOOD), ('-', BAD)].into_iter().find(|(sign, _)| line.starts_with(*sign)).unwrap_or_default().1;
+        let style = [('+', GOOD), ('-', BAD)]
+            .into_iter()
+            .find(|(sign, _)| line.starts_with(*sign))
+            .unwrap_or_default()
+            .1;
         println!("{style}{line}{style:#}");
     }
-    let (uploads, address) = (change.is_needed && !dry_run, text::printable(&store.address(CLUSTER_CONFIG)));
+    let (uploads, address) = (
+        change.is_needed && !dry_run,
+        text::printable(&store.address(CLUSTER_CONFIG)),
+    );
     if uploads {
-        change.upload(ports, store, &config, text.as_bytes()).await.map_err(for_a_person)?;
+        change
+            .upload(ports, store, &config, text.as_bytes())
+            .await
+            .map_err(for_a_person)?;
     }
     match (options.json, change.is_needed) {
         (true, _) => {
@@ -203,11 +244,20 @@ async fn token(
     watch: bool,
 ) -> Result<Exit> {
     let usual = || Some(std::env::home_dir()?.join(".kube/config").display().to_string());
-    let path = path.or_else(usual).context("give an admin's kubeconfig with --kubeconfig")?;
+    let path = path
+        .or_else(usual)
+        .context("give an admin's kubeconfig with --kubeconfig")?;
     let refresh = async || {
-        let kubeconfig = Kubeconfig::read(ports, &path).await?.with_context(|| format!("{path} does not exist"))?;
+        let kubeconfig = Kubeconfig::read(ports, &path)
+            .await?
+            .with_context(|| format!("{path} does not exist"))?;
         let admin = kubeconfig.access(kubeconfig.credential(ports).await?);
-        output::done(options, &credentials::refresh_token(ports, store, &admin, ttl).await.map_err(for_a_person)?)
+        output::done(
+            options,
+            &credentials::refresh_token(ports, store, &admin, ttl)
+                .await
+                .map_err(for_a_person)?,
+        )
     };
     let first = refresh().await?;
     if !watch {
@@ -221,16 +271,27 @@ async fn token(
 
 async fn list_backups(options: &Options, ports: &Ports, store: &Store) -> Result<Exit> {
     let mut rows = Vec::new();
-    for name in admin::stored_config(ports, store).await.map_err(for_a_person)?.etcd.keys() {
+    for name in admin::stored_config(ports, store)
+        .await
+        .map_err(for_a_person)?
+        .etcd
+        .keys()
+    {
         for backup in backups::list(ports, store, name).await.map_err(for_a_person)? {
-            rows.push((name.clone(), status::timestamp(backup.taken), text::printable(&backup.key)));
+            rows.push((
+                name.clone(),
+                status::timestamp(backup.taken),
+                text::printable(&backup.key),
+            ));
         }
     }
     let object = |(name, taken, key): &(_, _, _)| json!({ "etcd_cluster": name, "taken": taken, "key": key });
     match (options.json, rows.is_empty()) {
         (true, _) => output::json(&json!({ "backups": Vec::from_iter(rows.iter().map(object)) }))?,
         (false, true) => println!("There is no backup."),
-        (false, false) => rows.iter().for_each(|(name, taken, key)| println!("{name:<8} {taken}  {key}")),
+        (false, false) => rows
+            .iter()
+            .for_each(|(name, taken, key)| println!("{name:<8} {taken}  {key}")),
     }
     Ok(Exit::Success)
 }

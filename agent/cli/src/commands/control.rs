@@ -20,14 +20,24 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(300);
 const STARTS_WITHIN: Duration = Duration::from_secs(10);
 
 pub async fn pause(options: &Options, length: Option<Duration>) -> anyhow::Result<Exit> {
-    let query = length.map(|length| format!("?seconds={}", length.as_secs())).unwrap_or_default();
+    let query = length
+        .map(|length| format!("?seconds={}", length.as_secs()))
+        .unwrap_or_default();
     let reply = client::change(&options.socket, &format!("pause{query}")).await?;
     output::done(options, &[serde_json::from_value::<Pause>(reply)?.describe()])
 }
 
 pub async fn resume(options: &Options) -> anyhow::Result<Exit> {
     let was_paused = client::change(&options.socket, "resume").await?["was_paused"] == true;
-    output::done(options, &[if was_paused { "repairs are resumed" } else { "repairs were not paused" }.into()])
+    output::done(
+        options,
+        &[if was_paused {
+            "repairs are resumed"
+        } else {
+            "repairs were not paused"
+        }
+        .into()],
+    )
 }
 
 #[derive(clap::Args)]
@@ -43,8 +53,18 @@ pub struct Leave {
     timeout: Duration,
 }
 
-pub async fn leave(options: &Options, Leave { yes, if_powering_off, timeout }: Leave) -> anyhow::Result<Exit> {
-    output::confirm(yes, "this ends etcd and the API server here, and stops all repairs until a reboot")?;
+pub async fn leave(
+    options: &Options,
+    Leave {
+        yes,
+        if_powering_off,
+        timeout,
+    }: Leave,
+) -> anyhow::Result<Exit> {
+    output::confirm(
+        yes,
+        "this ends etcd and the API server here, and stops all repairs until a reboot",
+    )?;
     let (began, route) = (Instant::now(), format!("leave?if_powering_off={if_powering_off}"));
     let reply = loop {
         match client::change(&options.socket, &route).await {
@@ -70,7 +90,14 @@ pub async fn leave(options: &Options, Leave { yes, if_powering_off, timeout }: L
         let phase = status.phases.iter().find(|phase| phase.name == LeavePhase::INFO.name);
         match phase.map(|phase| (phase.state, printable(&phase.detail))) {
             Some((State::Ready, detail)) => return output::done(options, &[format!("this node {detail}")]),
-            Some((_, detail)) if began.elapsed() > if status.config.is_some() { timeout } else { STARTS_WITHIN } => {
+            Some((_, detail))
+                if began.elapsed()
+                    > if status.config.is_some() {
+                        timeout
+                    } else {
+                        STARTS_WITHIN
+                    } =>
+            {
                 bail!("the node has not left yet: {detail}")
             }
             Some(_) => sleep(Duration::from_millis(250)).await,
@@ -84,7 +111,9 @@ pub async fn apply(options: &Options, timeout: Duration) -> anyhow::Result<Exit>
     let reply = client::change(&options.socket, &format!("apply?seconds={}", timeout.as_secs())).await?;
     if !options.json {
         let difference = reply["difference"].as_array().into_iter().flatten();
-        difference.filter_map(|line| line.as_str()).for_each(|line| println!("{line}"));
+        difference
+            .filter_map(|line| line.as_str())
+            .for_each(|line| println!("{line}"));
     }
     let config = end_of_trial(options).await?;
     let (outcome, words) = match (reply["sha256"].as_str(), &config) {
@@ -92,9 +121,15 @@ pub async fn apply(options: &Options, timeout: Duration) -> anyhow::Result<Exit>
         (Some(asked), Some(config)) if config.sha256 == asked => {
             ("applied", "The node is ready with the new config.".into())
         }
-        (Some(_), Some(ConfigStatus { rolled_back: Some(why), .. })) => {
-            ("rolled-back", format!("The node is going back to its last good config. With the new one it was {why}"))
-        }
+        (
+            Some(_),
+            Some(ConfigStatus {
+                rolled_back: Some(why), ..
+            }),
+        ) => (
+            "rolled-back",
+            format!("The node is going back to its last good config. With the new one it was {why}"),
+        ),
         (Some(_), _) => {
             bail!("the daemon restarted before the trial began, or another took its place; see `agent status`")
         }
@@ -112,7 +147,12 @@ async fn end_of_trial(options: &Options) -> anyhow::Result<Option<ConfigStatus>>
         match client::status(&options.socket).await {
             // One that has just started has not read its config yet.
             Ok(status) if status.config.is_none() && progress.is_some() => {}
-            Ok(status) if status.config.as_ref().is_some_and(|config| config.on_trial_until.is_some()) => {
+            Ok(status)
+                if status
+                    .config
+                    .as_ref()
+                    .is_some_and(|config| config.on_trial_until.is_some()) =>
+            {
                 let is_first = progress.is_none();
                 let news = progress.get_or_insert_default().update(&status);
                 print!("{}", if is_first || options.json { "" } else { &news });

@@ -21,7 +21,11 @@ async fn examine(options: &Options, ports: &Ports) -> (Report, anyhow::Result<St
 }
 
 fn checks(report: &Report) -> String {
-    let mut text: String = report.findings.iter().map(|finding| view::finding(finding) + "\n").collect();
+    let mut text: String = report
+        .findings
+        .iter()
+        .map(|finding| view::finding(finding) + "\n")
+        .collect();
     for check in &report.checks {
         let style = match check.result {
             Verdict::Fine => GOOD,
@@ -41,7 +45,9 @@ fn checks(report: &Report) -> String {
 }
 
 fn describe(report: &Report, status: &anyhow::Result<Status>) -> String {
-    let daemon = status.as_ref().map_or("is not running".into(), |status| format!("says: {}", status.headline()));
+    let daemon = status
+        .as_ref()
+        .map_or("is not running".into(), |status| format!("says: {}", status.headline()));
     format!("{} The daemon {daemon}.\n", checks(report))
 }
 
@@ -101,7 +107,10 @@ pub async fn bundle(options: &Options, out: Option<PathBuf>) -> anyhow::Result<E
         header.set_mtime(now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs());
         archive.append_data(&mut header, format!("{name}/{entry}"), text.as_bytes())?;
     }
-    archive.into_inner()?.finish().with_context(|| format!("cannot write {}", path.display()))?;
+    archive
+        .into_inner()?
+        .finish()
+        .with_context(|| format!("cannot write {}", path.display()))?;
     match options.json {
         true => output::json(
             &serde_json::json!({ "path": path, "files": entries.iter().map(|(name, _)| name).collect::<Vec<_>>() }),

@@ -25,10 +25,13 @@ pub async fn run(Command::Token { cluster_name, region }: Command) -> anyhow::Re
     let expires = status::timestamp(ports.host.now() + eks::TOKEN_LIFE);
     let token = eks_token::token(&ports, &region, &cluster_name).await?;
     // The caller says which version it speaks, and takes no other.
-    let asked =
-        std::env::var("KUBERNETES_EXEC_INFO").ok().and_then(|it| serde_json::from_str::<serde_json::Value>(&it).ok());
-    let version =
-        asked.as_ref().and_then(|it| it["apiVersion"].as_str()).unwrap_or("client.authentication.k8s.io/v1beta1");
+    let asked = std::env::var("KUBERNETES_EXEC_INFO")
+        .ok()
+        .and_then(|it| serde_json::from_str::<serde_json::Value>(&it).ok());
+    let version = asked
+        .as_ref()
+        .and_then(|it| it["apiVersion"].as_str())
+        .unwrap_or("client.authentication.k8s.io/v1beta1");
     let status = json!({ "token": token.expose(), "expirationTimestamp": expires });
     output::json(&json!({ "apiVersion": version, "kind": "ExecCredential", "spec": {}, "status": status }))?;
     Ok(Exit::Success)

@@ -19,10 +19,19 @@ pub fn run(options: &Options, code: Option<&str>) -> anyhow::Result<Exit> {
         }
         return Ok(Exit::Success);
     };
-    match (entries().find(|entry| entry.id == code), closest(&code, entries().map(|entry| entry.id))) {
+    match (
+        entries().find(|entry| entry.id == code),
+        closest(&code, entries().map(|entry| entry.id)),
+    ) {
         (Some(entry), _) if options.json => output::json(&as_json(entry))?,
         (Some(entry), _) => {
-            println!("{}\n\n{}\n\nFix: {}\n\nReported {}.", entry.id, entry.meaning, entry.fix, entry.when())
+            println!(
+                "{}\n\n{}\n\nFix: {}\n\nReported {}.",
+                entry.id,
+                entry.meaning,
+                entry.fix,
+                entry.when()
+            )
         }
         (None, Some(near)) => bail!("there is no finding `{code}`; did you mean `{near}`?"),
         (None, None) => bail!("there is no finding `{code}`; `agent explain` lists them all"),

@@ -23,9 +23,26 @@ pub struct Arguments {
     region: Label,
 }
 
-pub fn run(Arguments { file, store, group, region }: &Arguments) -> anyhow::Result<Exit> {
+pub fn run(
+    Arguments {
+        file,
+        store,
+        group,
+        region,
+    }: &Arguments,
+) -> anyhow::Result<Exit> {
     let (config, _) = super::check::valid(file)?;
-    let unknown = || format!("there is no group `{group}`; there are {}", text::list(config.groups.keys()));
-    output::json(&policy::for_group(&config, config.groups.get(group).with_context(unknown)?, store, region))?;
+    let unknown = || {
+        format!(
+            "there is no group `{group}`; there are {}",
+            text::list(config.groups.keys())
+        )
+    };
+    output::json(&policy::for_group(
+        &config,
+        config.groups.get(group).with_context(unknown)?,
+        store,
+        region,
+    ))?;
     Ok(Exit::Success)
 }

@@ -46,7 +46,16 @@ fn list(options: &Options, rows: &[Row]) -> anyhow::Result<Exit> {
         output::json(&serde_json::json!({ "members": rows }))?;
     } else {
         println!("{QUIET}ETCD     MEMBER   STATE        ID               VOLUME                 HOLDER{QUIET:#}");
-        for Row { etcd_cluster, member, state, id, volume, holder, .. } in rows {
+        for Row {
+            etcd_cluster,
+            member,
+            state,
+            id,
+            volume,
+            holder,
+            ..
+        } in rows
+        {
             let [id, holder] = [id, holder].map(|cell| printable(cell.as_deref().unwrap_or("-")));
             println!("{etcd_cluster:<8} {member:<8} {state:<12} {id:<16} {volume:<22} {holder}");
         }

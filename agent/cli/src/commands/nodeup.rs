@@ -41,30 +41,50 @@ pub struct Arguments {
 /// The process's arguments. For `nodeup` they become those of `agent nodeup`, where Go's `-flag` is `--flag`.
 pub fn arguments() -> Vec<OsString> {
     let mut all = std::env::args_os().peekable();
-    if all.peek().and_then(|path| std::path::Path::new(path).file_name()).is_none_or(|name| name != "nodeup") {
+    if all
+        .peek()
+        .and_then(|path| std::path::Path::new(path).file_name())
+        .is_none_or(|name| name != "nodeup")
+    {
         return all.collect();
     }
     let long = |word: OsString| match word.to_str().and_then(|word| word.strip_prefix('-')) {
         Some(name) if name.starts_with(char::is_alphabetic) && name != "h" => format!("--{name}").into(),
         _ => word,
     };
-    ["agent", "nodeup"].map(OsString::from).into_iter().chain(all.skip(1).map(long)).collect()
+    ["agent", "nodeup"]
+        .map(OsString::from)
+        .into_iter()
+        .chain(all.skip(1).map(long))
+        .collect()
 }
 
 /// The start of a command line that runs this program as `agent`, whatever its file is called.
 fn as_agent() -> Result<String> {
     let program = std::env::current_exe()?;
-    Ok(format!("{} agent", quote(&format!("@{}", program.to_str().context("this program's path is not UTF-8")?))))
+    Ok(format!(
+        "{} agent",
+        quote(&format!(
+            "@{}",
+            program.to_str().context("this program's path is not UTF-8")?
+        ))
+    ))
 }
 
 async fn install(ports: &Ports, unit: &str, text: String) -> Result<()> {
-    ports.files.write(&format!("{}/{unit}", paths::UNITS), &Content::public(text)).await?;
+    ports
+        .files
+        .write(&format!("{}/{unit}", paths::UNITS), &Content::public(text))
+        .await?;
     Ok(ports.systemd.reload().await?)
 }
 
 async fn start(ports: &Ports, unit: &str) -> Result<()> {
     let result = ports.systemd.run(Verb::Start, unit).await?;
-    ensure!(result.as_deref().is_none_or(|it| it == "done"), "{unit} does not start; see `journalctl -u {unit}`");
+    ensure!(
+        result.as_deref().is_none_or(|it| it == "done"),
+        "{unit} does not start; see `journalctl -u {unit}`"
+    );
     Ok(())
 }
 
@@ -73,7 +93,12 @@ pub async fn run(options: &Options, arguments: Arguments) -> Result<Exit> {
     let conf = std::path::absolute(&arguments.conf)?.to_string_lossy().into_owned();
     let bytes = output::read(conf.as_ref())?;
     if arguments.dryrun || arguments.target == "dryrun" {
-        return super::plan::run(&Options { config: conf, socket: options.socket.clone(), json: options.json }).await;
+        return super::plan::run(&Options {
+            config: conf,
+            socket: options.socket.clone(),
+            json: options.json,
+        })
+        .await;
     }
     let ports = wiring::ports()?.0;
     if arguments.install_systemd_unit {
@@ -82,8 +107,16 @@ pub async fn run(options: &Options, arguments: Arguments) -> Result<Exit> {
         // kOps' script exports them only for this one call.
         let variable = |name: &&str| Some(format!("{name}={}\n", std::env::var(name).ok()?));
         let variables: String = agent_ports::S3_VARIABLES.iter().filter_map(variable).collect();
-        ports.files.write(paths::KOPS_ENVIRONMENT, &Content::private(variables)).await?;
-        install(&ports, CONFIGURATION, format!("{unit}\n[Service]\nType=oneshot\nExecStart={command}\n")).await?;
+        ports
+            .files
+            .write(paths::KOPS_ENVIRONMENT, &Content::private(variables))
+            .await?;
+        install(
+            &ports,
+            CONFIGURATION,
+            format!("{unit}\n[Service]\nType=oneshot\nExecStart={command}\n"),
+        )
+        .await?;
         ports.systemd.enable(CONFIGURATION).await?;
         return start(&ports, CONFIGURATION).await.map(|()| Exit::Success);
     }

@@ -18,13 +18,20 @@ pub async fn run(options: &Options) -> anyhow::Result<Exit> {
     let agent = || Agent::new(ports.clone(), &options.config, 0);
     let now = show(&agent().plan().await);
     let mut json = json!({ "changes": now.changes, "phases": now.phases, "pending": null });
-    let mut text = format!("{}\nChanges foreseen: {}. Nothing was changed.\n", now.text, now.changes);
+    let mut text = format!(
+        "{}\nChanges foreseen: {}. Nothing was changed.\n",
+        now.text, now.changes
+    );
     match pending(&ports, &options.config).await {
         Ok(None) => {}
         Ok(Some(pending)) => {
             let agent = agent();
             let request = pending.request(&ports, &agent.handle(), USUAL_TIMEOUT);
-            let then = if request.is_ok() { show(&agent.plan().await) } else { Shown::default() };
+            let then = if request.is_ok() {
+                show(&agent.plan().await)
+            } else {
+                Shown::default()
+            };
             json["pending"] = json!({
                 "sha256": pending.sha256, "difference": pending.difference, "obstacle": pending.obstacle,
                 "changes": then.changes, "phases": then.phases,
@@ -61,20 +68,36 @@ fn show(plan: &[Planned]) -> Shown {
     for Planned { phase, step } in plan {
         let name = phase;
         let (value, text) = match step {
-            Step::Ready(detail) => (json!({ "state": "ready" }), format!("{QUIET}nothing to do: {detail}{QUIET:#}\n")),
-            Step::Skipped => (json!({ "state": "skipped" }), format!("{QUIET}not needed on this node{QUIET:#}\n")),
-            Step::Blocked(by) => {
-                (json!({ "state": "blocked", "blocked_by": by }), format!("known only once {} is ready\n", by))
-            }
+            Step::Ready(detail) => (
+                json!({ "state": "ready" }),
+                format!("{QUIET}nothing to do: {detail}{QUIET:#}\n"),
+            ),
+            Step::Skipped => (
+                json!({ "state": "skipped" }),
+                format!("{QUIET}not needed on this node{QUIET:#}\n"),
+            ),
+            Step::Blocked(by) => (
+                json!({ "state": "blocked", "blocked_by": by }),
+                format!("known only once {} is ready\n", by),
+            ),
             Step::Changes(acts) => {
                 shown.changes += acts.len();
-                let lines: Vec<_> = acts.iter().map(|act| format!("{CAUTION}would{CAUTION:#} {act}\n")).collect();
-                (json!({ "state": "changes", "changes": acts }), lines.join(&" ".repeat(10)))
+                let lines: Vec<_> = acts
+                    .iter()
+                    .map(|act| format!("{CAUTION}would{CAUTION:#} {act}\n"))
+                    .collect();
+                (
+                    json!({ "state": "changes", "changes": acts }),
+                    lines.join(&" ".repeat(10)),
+                )
             }
             Step::Stopped(finding) => {
                 shown.is_stopped = true;
                 let finding = FindingStatus::new(finding, Severity::Error, name, Duration::ZERO);
-                (json!({ "state": "stopped", "finding": finding }), view::finding(&finding))
+                (
+                    json!({ "state": "stopped", "finding": finding }),
+                    view::finding(&finding),
+                )
             }
         };
         let mut entry = json!({ "name": name, "changes": [] });

@@ -40,7 +40,8 @@ fn refused(problem: Problem) -> anyhow::Error {
 
 fn read_facts(inputs: &Inputs) -> anyhow::Result<Facts> {
     let text = text::decode(&output::read(&inputs.facts)?).map_err(|why| anyhow!(why));
-    text.and_then(|text| Ok(serde_json::from_str(&text)?)).with_context(|| inputs.facts.display().to_string())
+    text.and_then(|text| Ok(serde_json::from_str(&text)?))
+        .with_context(|| inputs.facts.display().to_string())
 }
 
 /// The image's, with those that the user data writes.
@@ -69,16 +70,19 @@ fn boot_config(inputs: &Inputs, user_data: &UserData) -> anyhow::Result<Boot> {
     if let Some(boot) = user_data.own().or(user_data.kops().map_err(refused)?) {
         return Ok(boot);
     }
-    user_data.eks(&drop_ins(inputs, user_data)?).map_err(refused)?.with_context(|| {
-        format!(
-            "{} holds no boot config that can be read offline. That is the TOML itself, a MIME part of type {}, \
+    user_data
+        .eks(&drop_ins(inputs, user_data)?)
+        .map_err(refused)?
+        .with_context(|| {
+            format!(
+                "{} holds no boot config that can be read offline. That is the TOML itself, a MIME part of type {}, \
              cloud-config with {} under write_files, kOps' script or a NodeConfig. Other scripts and templates take \
              effect only on a live boot",
-            inputs.user_data.display(),
-            agent_frontends::boot::MIME_TYPE,
-            agent_ports::paths::BOOT_CONFIG,
-        )
-    })
+                inputs.user_data.display(),
+                agent_frontends::boot::MIME_TYPE,
+                agent_ports::paths::BOOT_CONFIG,
+            )
+        })
 }
 
 pub async fn run(options: &Options, inputs: &Inputs) -> anyhow::Result<Exit> {
@@ -86,7 +90,13 @@ pub async fn run(options: &Options, inputs: &Inputs) -> anyhow::Result<Exit> {
     let boot = boot_config(inputs, &found)?;
     let store = match (&inputs.store, &boot) {
         (Some(directory), _) => std::path::absolute(directory)?,
-        (None, Boot::Own(BootConfig { store: StoreUrl::Directory(directory), .. })) => directory.into(),
+        (
+            None,
+            Boot::Own(BootConfig {
+                store: StoreUrl::Directory(directory),
+                ..
+            }),
+        ) => directory.into(),
         (None, Boot::Eks { .. }) => PathBuf::new(),
         (None, Boot::Own(own)) => bail!("render works offline, so give a copy of {} with --store DIR", own.store),
         (None, Boot::Kops { .. }) => {
@@ -95,11 +105,15 @@ pub async fn run(options: &Options, inputs: &Inputs) -> anyhow::Result<Exit> {
     };
     let (facts, ca_file) = (read_facts(inputs)?, store.join(store_layout::CA));
     let is_own = matches!(boot, Boot::Own(_));
-    let config =
-        is_own.then(|| super::check::valid(&store.join(store_layout::CLUSTER_CONFIG))).transpose()?.map(|it| it.0);
+    let config = is_own
+        .then(|| super::check::valid(&store.join(store_layout::CLUSTER_CONFIG)))
+        .transpose()?
+        .map(|it| it.0);
     let copy = StoreUrl::Directory(store.display().to_string());
     let ports = crate::wiring::ports()?.0;
-    let node = facts.node(&ports, boot, &copy, config.as_ref(), found.has_parts_for_cloud_init()).await;
+    let node = facts
+        .node(&ports, boot, &copy, config.as_ref(), found.has_parts_for_cloud_init())
+        .await;
     let node = node.map_err(|why| anyhow!(why))?;
     let warnings = Vec::from_iter(agent_frontends::eks::unusable_ca(&node).map(|why| text::printable(&why)));
     let ca = match is_own && ca_file.try_exists()? {
@@ -108,10 +122,16 @@ pub async fn run(options: &Options, inputs: &Inputs) -> anyhow::Result<Exit> {
     };
     let rendered = offline::all(&node, &facts, ca.as_deref()).map_err(|why| anyhow!(why))?;
 
-    let out = inputs.out.to_str().context("the output directory's name is not UTF-8")?;
+    let out = inputs
+        .out
+        .to_str()
+        .context("the output directory's name is not UTF-8")?;
     for file in &rendered.files {
         LinuxFiles
-            .write(&format!("{}{}", out.trim_end_matches('/'), file.path), &file.content.clone().owned_by(None))
+            .write(
+                &format!("{}{}", out.trim_end_matches('/'), file.path),
+                &file.content.clone().owned_by(None),
+            )
             .await?;
     }
     if options.json {
@@ -120,12 +140,18 @@ pub async fn run(options: &Options, inputs: &Inputs) -> anyhow::Result<Exit> {
             .iter()
             .map(|it| json!({ "path": it.path, "mode": format!("{:04o}", it.content.mode) }))
             .collect();
-        let left_out: Vec<_> =
-            rendered.left_out.iter().map(|(path, reason)| json!({ "path": path, "reason": reason })).collect();
+        let left_out: Vec<_> = rendered
+            .left_out
+            .iter()
+            .map(|(path, reason)| json!({ "path": path, "reason": reason }))
+            .collect();
         output::json(&json!({ "files": files, "left_out": left_out, "warnings": warnings }))?;
     } else {
         rendered.files.iter().for_each(|file| println!("{}", file.path));
-        rendered.left_out.iter().for_each(|(path, reason)| eprintln!("left out: {path}: {reason}"));
+        rendered
+            .left_out
+            .iter()
+            .for_each(|(path, reason)| eprintln!("left out: {path}: {reason}"));
         warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
     }
     Ok(Exit::Success)

@@ -24,17 +24,33 @@ pub fn describe(options: &Options, answer: &anyhow::Result<Status>) -> (Value, S
     };
     let error = match answer {
         Ok(status) => {
-            return (extended(status, json!({ "live": true })), view::status(status), Exit::unless(!status.ready));
+            return (
+                extended(status, json!({ "live": true })),
+                view::status(status),
+                Exit::unless(!status.ready),
+            );
         }
         Err(error) => printable(&format!("{error:#}")),
     };
     let notice = format!("{BAD}Not running{BAD:#}: {error}\nTo see why: systemctl status bootstrap-agent\n");
     let Some(saved) = client::saved_status(&options.socket) else {
-        return (json!({ "live": false, "ready": false, "error": error }), notice, Exit::NoDaemon);
+        return (
+            json!({ "live": false, "ready": false, "error": error }),
+            notice,
+            Exit::NoDaemon,
+        );
     };
     let age = saved.age(SystemTime::now()).unwrap_or_default().as_secs();
-    let text = format!("{notice}\nIts last status, saved {} ago:\n\n{}", duration(age), view::status(&saved));
-    (extended(&saved, json!({ "live": false, "age_seconds": age, "error": error })), text, Exit::NoDaemon)
+    let text = format!(
+        "{notice}\nIts last status, saved {} ago:\n\n{}",
+        duration(age),
+        view::status(&saved)
+    );
+    (
+        extended(&saved, json!({ "live": false, "age_seconds": age, "error": error })),
+        text,
+        Exit::NoDaemon,
+    )
 }
 
 fn show(options: &Options, answer: &anyhow::Result<Status>) -> anyhow::Result<Exit> {
@@ -52,7 +68,9 @@ pub async fn once(options: &Options) -> anyhow::Result<Exit> {
 
 pub async fn timings(options: &Options) -> anyhow::Result<Exit> {
     let answer = client::status(&options.socket).await;
-    let Ok(status) = &answer else { return show(options, &answer) };
+    let Ok(status) = &answer else {
+        return show(options, &answer);
+    };
     let (mut value, _, exit) = describe(options, &answer);
     value["critical_path"] = json!(timings::critical_path(status));
     match options.json {

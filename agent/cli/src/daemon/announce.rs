@@ -28,20 +28,32 @@ pub async fn forever(ports: &Ports, board: &Board, socket: &Path) {
         if let Some(message) = console.message(&status) {
             tokio::task::spawn_blocking(move || write_console(&message));
         }
-        tokio::time::sleep(Duration::from_secs(if status.ready || status.blocker().is_some() { 5 } else { 1 })).await;
+        tokio::time::sleep(Duration::from_secs(if status.ready || status.blocker().is_some() {
+            5
+        } else {
+            1
+        }))
+        .await;
     }
 }
 
 pub async fn save(ports: &Ports, status: &Status, socket: &Path) {
     let content = Content::public(serde_json::to_vec(status).unwrap_or_default());
-    if let Err(fault) = ports.files.write(&client::saved_status_path(socket).to_string_lossy(), &content).await {
+    if let Err(fault) = ports
+        .files
+        .write(&client::saved_status_path(socket).to_string_lossy(), &content)
+        .await
+    {
         tracing::warn!("cannot save the status: {fault}");
     }
 }
 
 /// Opened anew each time, because a getty hangs up descriptors that are older than itself.
 fn write_console(message: &str) {
-    let console = std::fs::OpenOptions::new().write(true).custom_flags(nix::libc::O_NOCTTY).open("/dev/console");
+    let console = std::fs::OpenOptions::new()
+        .write(true)
+        .custom_flags(nix::libc::O_NOCTTY)
+        .open("/dev/console");
     if let Err(error) = console.and_then(|mut console| console.write_all(message.as_bytes())) {
         tracing::debug!("cannot write to the console: {error}");
     }

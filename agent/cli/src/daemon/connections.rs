@@ -45,7 +45,10 @@ pub async fn serve<L: Listener>(mut listener: L, routes: Router, peer_of: fn(&L:
             // Nobody waits for a place: whoever has the most connections loses their oldest.
             let count = |peer: Peer| open.iter().filter(|(other, _)| *other == peer).count();
             let oldest = (0..open.len()).rev().max_by_key(|index| count(open[*index].0));
-            oldest.and_then(|index| open.remove(index)).iter().for_each(|(_, task)| task.abort());
+            oldest
+                .and_then(|index| open.remove(index))
+                .iter()
+                .for_each(|(_, task)| task.abort());
         }
         tokio::task::yield_now().await;
     }
@@ -54,11 +57,17 @@ pub async fn serve<L: Listener>(mut listener: L, routes: Router, peer_of: fn(&L:
 /// Before any route, so that a new one cannot forget it.
 async fn admit(Extension(peer): Extension<Peer>, request: Request, next: Next) -> Response {
     let headers = request.headers();
-    let length = headers.get(header::CONTENT_LENGTH).and_then(|it| it.to_str().ok()?.parse::<u64>().ok());
+    let length = headers
+        .get(header::CONTENT_LENGTH)
+        .and_then(|it| it.to_str().ok()?.parse::<u64>().ok());
     if !request.method().is_safe() && peer != Peer::User(Some(0)) {
         (StatusCode::FORBIDDEN, "only root may change anything; use sudo\n").into_response()
     } else if length > Some(LARGEST_REQUEST as u64) {
-        (StatusCode::PAYLOAD_TOO_LARGE, "the request is larger than the limit of 16 KiB\n").into_response()
+        (
+            StatusCode::PAYLOAD_TOO_LARGE,
+            "the request is larger than the limit of 16 KiB\n",
+        )
+            .into_response()
     } else if headers.contains_key(header::TRANSFER_ENCODING) {
         (StatusCode::LENGTH_REQUIRED, "a request must give its length\n").into_response()
     } else {
@@ -77,7 +86,10 @@ mod tests {
     /// A client at 127.0.0.1 counts as root, and one at 127.0.0.2 as another user.
     async fn server() -> SocketAddr {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (address, routes) = (listener.local_addr().unwrap(), Router::new().route("/", get("read").post("changed")));
+        let (address, routes) = (
+            listener.local_addr().unwrap(),
+            Router::new().route("/", get("read").post("changed")),
+        );
         tokio::spawn(serve(listener, routes, |_, from| {
             Peer::User(Some(u32::from(from.ip() != IpAddr::from([127, 0, 0, 1]))))
         }));
@@ -91,7 +103,10 @@ mod tests {
     }
 
     async fn ask(mut stream: TcpStream, request: &str) -> String {
-        stream.write_all(format!("{request}\r\nconnection: close\r\n\r\n").as_bytes()).await.ok();
+        stream
+            .write_all(format!("{request}\r\nconnection: close\r\n\r\n").as_bytes())
+            .await
+            .ok();
         let mut reply = Vec::new();
         stream.read_to_end(&mut reply).await.ok();
         String::from_utf8(reply).unwrap()
@@ -113,7 +128,10 @@ mod tests {
 
     #[tokio::test]
     async fn only_root_changes_anything_and_nobody_sends_much() {
-        let (server, long_head) = (server().await, format!("GET / HTTP/1.1\r\nx: {}", "x".repeat(2 * LARGEST_REQUEST)));
+        let (server, long_head) = (
+            server().await,
+            format!("GET / HTTP/1.1\r\nx: {}", "x".repeat(2 * LARGEST_REQUEST)),
+        );
         for (user, request, status) in [
             (0, "POST / HTTP/1.1", "200"),
             (1, "POST / HTTP/1.1", "403"),

@@ -38,21 +38,34 @@ struct Occasion {
 type Reply = Result<Json<Value>, (StatusCode, Json<Value>)>;
 
 fn refused(why: impl Into<Refusal>) -> (StatusCode, Json<Value>) {
-    (StatusCode::CONFLICT, Json(json!({ "error": text::printable(&why.into().to_string()) })))
+    (
+        StatusCode::CONFLICT,
+        Json(json!({ "error": text::printable(&why.into().to_string()) })),
+    )
 }
 
 async fn begin_pause(State(it): State<Shared>, Query(Length { seconds }): Query<Length>) -> Reply {
-    Ok(Json(json!(pause::begin(&it.ports, &it.handle.board, seconds.map(Duration::from_secs)).await.map_err(refused)?)))
+    Ok(Json(json!(
+        pause::begin(&it.ports, &it.handle.board, seconds.map(Duration::from_secs))
+            .await
+            .map_err(refused)?
+    )))
 }
 
 async fn resume(State(it): State<Shared>) -> Reply {
-    Ok(Json(json!({ "was_paused": pause::end(&it.ports, &it.handle.board).await.map_err(refused)? })))
+    Ok(Json(
+        json!({ "was_paused": pause::end(&it.ports, &it.handle.board).await.map_err(refused)? }),
+    ))
 }
 
 async fn leave(State(it): State<Shared>, Query(Occasion { if_powering_off }): Query<Occasion>) -> Reply {
     let is_due = !if_powering_off || stage::is_powering_off(&it.ports).await.map_err(refused)?;
     if is_due {
-        let why = if if_powering_off { "the machine is powering off" } else { "an operator ran `agent leave`" };
+        let why = if if_powering_off {
+            "the machine is powering off"
+        } else {
+            "an operator ran `agent leave`"
+        };
         it.handle.leave(&it.ports, why).await.map_err(refused)?;
     }
     Ok(Json(json!({ "leaving": is_due })))
@@ -62,6 +75,14 @@ async fn apply(State(it): State<Shared>, Query(Length { seconds }): Query<Length
     let Some(pending) = pending(&it.ports, &it.boot_config).await.map_err(refused)? else {
         return Ok(Json(json!({ "sha256": null, "difference": [] })));
     };
-    pending.request(&it.ports, &it.handle, seconds.map_or(USUAL_TIMEOUT, Duration::from_secs)).map_err(refused)?;
-    Ok(Json(json!({ "sha256": pending.sha256, "difference": pending.difference })))
+    pending
+        .request(
+            &it.ports,
+            &it.handle,
+            seconds.map_or(USUAL_TIMEOUT, Duration::from_secs),
+        )
+        .map_err(refused)?;
+    Ok(Json(
+        json!({ "sha256": pending.sha256, "difference": pending.difference }),
+    ))
 }

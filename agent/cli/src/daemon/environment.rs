@@ -12,7 +12,10 @@ pub async fn adopt(handle: &Handle) -> std::io::Error {
         let mut missing = handle.inherited_variables();
         missing.retain(|name, _| std::env::var_os(name).is_none());
         if !missing.is_empty() {
-            tracing::info!("starting again, with the boot config's {}", agent_model::text::list(missing.keys()));
+            tracing::info!(
+                "starting again, with the boot config's {}",
+                agent_model::text::list(missing.keys())
+            );
             let program = std::env::current_exe().unwrap_or("/proc/self/exe".into());
             return std::process::Command::new(program)
                 .arg0("agent")

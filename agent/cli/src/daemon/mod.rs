@@ -29,8 +29,12 @@ pub async fn run(options: &Options) -> anyhow::Result<Exit> {
     let agent = Agent::new(ports.clone(), &options.config, fastrand::u64(..));
     let handle = agent.handle();
     let board = handle.board.clone();
-    let shared =
-        server::Shared { handle: handle.clone(), ports: ports.clone(), aws, boot_config: options.config.clone() };
+    let shared = server::Shared {
+        handle: handle.clone(),
+        ports: ports.clone(),
+        aws,
+        boot_config: options.config.clone(),
+    };
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
 
     // Ready means "answers on its socket". Waiting for the node would hold up cloud-init,
@@ -63,10 +67,21 @@ fn notify(state: NotifyState) {
 fn start_logging() {
     let ours = Targets::new().with_target("agent", LevelFilter::INFO);
     let journal = std::env::var_os("JOURNAL_STREAM").and_then(|_| tracing_journald::layer().ok());
-    let stderr =
-        journal.is_none().then(|| tracing_subscriber::fmt::layer().with_target(false).with_writer(std::io::stderr));
-    let journal = journal.map(|layer| layer.with_field_prefix(None).with_syslog_identifier("bootstrap-agent".into()));
-    tracing_subscriber::registry().with(ours).with(journal).with(stderr).init();
+    let stderr = journal.is_none().then(|| {
+        tracing_subscriber::fmt::layer()
+            .with_target(false)
+            .with_writer(std::io::stderr)
+    });
+    let journal = journal.map(|layer| {
+        layer
+            .with_field_prefix(None)
+            .with_syslog_identifier("bootstrap-agent".into())
+    });
+    tracing_subscriber::registry()
+        .with(ours)
+        .with(journal)
+        .with(stderr)
+        .init();
 }
 
 /// The lock is held for as long as the file is open, so that neither a second daemon nor a reset works beside one.

@@ -25,7 +25,9 @@ pub struct Shared {
 }
 
 pub async fn serve_socket(listener: UnixListener, shared: &Shared) -> std::convert::Infallible {
-    let routes = super::control::routes().route("/v1/status", get(status)).route("/v1/metrics", get(metrics));
+    let routes = super::control::routes()
+        .route("/v1/status", get(status))
+        .route("/v1/metrics", get(metrics));
     let user = |stream: &UnixStream, _: &_| Peer::User(stream.peer_cred().ok().map(|peer| peer.uid()));
     connections::serve(listener, routes.with_state(shared.clone()), user).await
 }
@@ -41,7 +43,9 @@ pub async fn serve_metrics(shared: &Shared) {
             }
         };
         let serve = async {
-            let Some(address) = address else { return std::future::pending().await };
+            let Some(address) = address else {
+                return std::future::pending().await;
+            };
             let routes = Router::new().route("/metrics", get(metrics)).with_state(shared.clone());
             match TcpListener::bind(address).await {
                 Ok(listener) => match connections::serve(listener, routes, |_, from| Peer::Host(from.ip())).await {},
@@ -63,14 +67,27 @@ async fn status(State(shared): State<Shared>) -> Json<Status> {
 async fn metrics(State(Shared { handle, ports, aws, .. }): State<Shared>) -> impl IntoResponse {
     let mut expiries = Vec::new();
     let signs_its_own = handle.plan().is_some_and(|node| node.control_plane.is_some());
-    let kubelet =
-        if signs_its_own { format!("{}.crt", paths::KUBELET_OWN_PAIR) } else { paths::KUBELET_CERTIFICATE.into() };
-    let (api_server, etcd) = (format!("{}/apiserver.crt", paths::PKI), format!("{}/etcd/member.crt", paths::PKI));
-    let all =
-        [("cluster-ca", paths::CLUSTER_CA), ("kubelet-client", &kubelet), ("api-server", &api_server), ("etcd", &etcd)];
+    let kubelet = if signs_its_own {
+        format!("{}.crt", paths::KUBELET_OWN_PAIR)
+    } else {
+        paths::KUBELET_CERTIFICATE.into()
+    };
+    let (api_server, etcd) = (
+        format!("{}/apiserver.crt", paths::PKI),
+        format!("{}/etcd/member.crt", paths::PKI),
+    );
+    let all = [
+        ("cluster-ca", paths::CLUSTER_CA),
+        ("kubelet-client", &kubelet),
+        ("api-server", &api_server),
+        ("etcd", &etcd),
+    ];
     for (name, path) in all {
         let file = ports.files.read(path).await.ok().flatten();
-        expiries.extend(file.and_then(|file| Certificate::parse(&file.text())).map(|it| (name, it.not_after)));
+        expiries.extend(
+            file.and_then(|file| Certificate::parse(&file.text()))
+                .map(|it| (name, it.not_after)),
+        );
     }
     let text = metrics::render(&handle.board.status(ports.host.now()), &aws.calls(), &expiries);
     ([("content-type", "text/plain; version=0.0.4")], text)

@@ -9,15 +9,51 @@ fn edited(from: &str, to: &str) -> String {
 #[test]
 fn an_error_gives_file_line_key_and_suggestion() {
     for (from, to, line, key, suggestion) in [
-        ("role = \"worker\"", "rol = \"worker\"", 29, "groups.nodes.rol", "did you mean `role`?"),
-        ("role = \"worker\"", "role = \"wroker\"", 29, "groups.nodes.role", "did you mean `worker`?"),
+        (
+            "role = \"worker\"",
+            "rol = \"worker\"",
+            29,
+            "groups.nodes.rol",
+            "did you mean `role`?",
+        ),
+        (
+            "role = \"worker\"",
+            "role = \"wroker\"",
+            29,
+            "groups.nodes.role",
+            "did you mean `worker`?",
+        ),
         ("role = \"worker\"", "", 28, "groups.nodes", "add `role`"),
         ("[dns]", "[dsn]", 11, "dsn", "`dns`"),
-        ("\"1.34.3\"", "1.34", 6, "cluster.kubernetes_version", "put the value in quotes"),
-        ("\"1.34.3\"", "\"1.34\"", 6, "cluster.kubernetes_version", "all three numbers"),
+        (
+            "\"1.34.3\"",
+            "1.34",
+            6,
+            "cluster.kubernetes_version",
+            "put the value in quotes",
+        ),
+        (
+            "\"1.34.3\"",
+            "\"1.34\"",
+            6,
+            "cluster.kubernetes_version",
+            "all three numbers",
+        ),
         ("https://api", "http://api", 7, "cluster.api_endpoint", "https://"),
-        ("100.96.0.0/11", "100.96.0.1/11", 9, "cluster.pod_cidr", "did you mean \"100.96.0.0/11\"?"),
-        ("100.96.0.0/11", "100.64.0.0/10", 9, "cluster.pod_cidr", "separate ranges"),
+        (
+            "100.96.0.0/11",
+            "100.96.0.1/11",
+            9,
+            "cluster.pod_cidr",
+            "did you mean \"100.96.0.0/11\"?",
+        ),
+        (
+            "100.96.0.0/11",
+            "100.64.0.0/10",
+            9,
+            "cluster.pod_cidr",
+            "separate ranges",
+        ),
         (
             "team =",
             "\"node-role.kubernetes.io/web\" =",
@@ -25,16 +61,64 @@ fn an_error_gives_file_line_key_and_suggestion() {
             "groups.nodes.labels.node-role.kubernetes.io/web",
             "own domain",
         ),
-        ("team =", "example.com =", 30, "groups.nodes.labels.example", "dots in quotes"),
-        ("labels = {", "taints = [\"a=b\"]\nlabels = {", 30, "groups.nodes.taints", "key=value:Effect"),
-        ("maxPods = 58", "maxpods = 58", 33, "groups.nodes.kubelet.maxpods", "did you mean `maxPods`?"),
-        ("maxPods = 58", "maxPods = \"58\"", 33, "groups.nodes.kubelet.maxPods", "a whole number"),
+        (
+            "team =",
+            "example.com =",
+            30,
+            "groups.nodes.labels.example",
+            "dots in quotes",
+        ),
+        (
+            "labels = {",
+            "taints = [\"a=b\"]\nlabels = {",
+            30,
+            "groups.nodes.taints",
+            "key=value:Effect",
+        ),
+        (
+            "maxPods = 58",
+            "maxpods = 58",
+            33,
+            "groups.nodes.kubelet.maxpods",
+            "did you mean `maxPods`?",
+        ),
+        (
+            "maxPods = 58",
+            "maxPods = \"58\"",
+            33,
+            "groups.nodes.kubelet.maxPods",
+            "a whole number",
+        ),
         ("\"bridge\"", "\"conflist\"", 15, "cni.mode", "add conflist"),
-        ("[\"a\", \"b\", \"c\"]", "[\"a\", \"b\", \"c\", \"A\"]", 19, "etcd.main.members", "distinct"),
+        (
+            "[\"a\", \"b\", \"c\"]",
+            "[\"a\", \"b\", \"c\", \"A\"]",
+            19,
+            "etcd.main.members",
+            "distinct",
+        ),
         ("[etcd.main]", "[etcd.first]", 18, "etcd", "[etcd.main]"),
-        ("maxPods = 58", "imageMaximumGCAge = \"7d\"", 33, "groups.nodes.kubelet.imageMaximumGCAge", "hours"),
-        ("maxPods = 58", "kubeReserved.memory = \"1GB\"", 33, "groups.nodes.kubelet.kubeReserved", "1Gi"),
-        ("maxPods = 58", "taints = []", 33, "groups.nodes.kubelet.taints", "move it up"),
+        (
+            "maxPods = 58",
+            "imageMaximumGCAge = \"7d\"",
+            33,
+            "groups.nodes.kubelet.imageMaximumGCAge",
+            "hours",
+        ),
+        (
+            "maxPods = 58",
+            "kubeReserved.memory = \"1GB\"",
+            33,
+            "groups.nodes.kubelet.kubeReserved",
+            "1Gi",
+        ),
+        (
+            "maxPods = 58",
+            "taints = []",
+            33,
+            "groups.nodes.kubelet.taints",
+            "move it up",
+        ),
         (
             "labels = {",
             "kubelet_flags.network-plugin = \"cni\"\nlabels = {",
@@ -42,9 +126,21 @@ fn an_error_gives_file_line_key_and_suggestion() {
             "groups.nodes.kubelet_flags.network-plugin",
             "remove",
         ),
-        ("[cni]", "[containerd.config.plugins.io.containerd]\n[cni]", 14, "containerd.config.plugins.io", "in quotes"),
+        (
+            "[cni]",
+            "[containerd.config.plugins.io.containerd]\n[cni]",
+            14,
+            "containerd.config.plugins.io",
+            "in quotes",
+        ),
         ("100.64.0.0/13", "fd00::/108", 9, "cluster.pod_cidr", "each family"),
-        ("version = 1", "version = 2", 2, "version", "the agent is the stale side"),
+        (
+            "version = 1",
+            "version = 2",
+            2,
+            "version",
+            "the agent is the stale side",
+        ),
     ] {
         let ran = agent(&["check", "--json", "-"], edited(from, to));
         let error = &ran.json()["errors"][0];
@@ -59,33 +155,66 @@ fn an_error_gives_file_line_key_and_suggestion() {
 
 #[test]
 fn a_syntax_error_gives_its_line_and_advice() {
-    for (to, advice) in
-        [("mode = “bridge”", "curly quotes"), ("mode: bridge", "not YAML"), ("mode = \"bridge", "quotes")]
-    {
+    for (to, advice) in [
+        ("mode = “bridge”", "curly quotes"),
+        ("mode: bridge", "not YAML"),
+        ("mode = \"bridge", "quotes"),
+    ] {
         let ran = agent(&["check", "-"], edited("mode = \"bridge\"", to));
-        assert!(ran.code == 1 && ran.err.starts_with("error: -:15:") && ran.err.contains(advice), "{}", ran.err);
+        assert!(
+            ran.code == 1 && ran.err.starts_with("error: -:15:") && ran.err.contains(advice),
+            "{}",
+            ran.err
+        );
     }
 }
 
 #[test]
 fn warnings_fail_only_with_strict() {
     for (config, warning) in [
-        (edited("instances = 3", "instances = 4"), "4 instances for 3 etcd members"),
-        (CONFIG.replace(", \"c\"", "").replace("instances = 3", ""), "use an odd number"),
-        (edited("zone = \"demo.example.com\"", "zone = \"example.net\""), "outside the zone example.net"),
+        (
+            edited("instances = 3", "instances = 4"),
+            "4 instances for 3 etcd members",
+        ),
+        (
+            CONFIG.replace(", \"c\"", "").replace("instances = 3", ""),
+            "use an odd number",
+        ),
+        (
+            edited("zone = \"demo.example.com\"", "zone = \"example.net\""),
+            "outside the zone example.net",
+        ),
         (edited("1.34.3", "1.11.6"), "too old"),
     ] {
-        let (lenient, strict) = (agent(&["check", "-"], &config), agent(&["check", "--strict", "-"], &config));
-        assert!((lenient.code, strict.code) == (0, 1) && lenient.err.contains(warning), "{}", lenient.err);
+        let (lenient, strict) = (
+            agent(&["check", "-"], &config),
+            agent(&["check", "--strict", "-"], &config),
+        );
+        assert!(
+            (lenient.code, strict.code) == (0, 1) && lenient.err.contains(warning),
+            "{}",
+            lenient.err
+        );
     }
     assert_eq!(agent(&["check", "--strict", "examples/cluster.toml"], "").code, 0);
 }
 
 #[test]
 fn a_missing_file_and_a_huge_one_are_refused_by_name() {
-    assert!(agent(&["check", "no-such.toml"], "").err.contains("cannot read no-such.toml"));
-    assert!(agent(&["check", "-"], "#".repeat(2 << 20)).err.contains("limit of 1 MiB"));
-    assert_eq!(agent(&["check", "-"], format!("version = 1\nx = {}", "[".repeat(100_000))).code, 1);
+    assert!(
+        agent(&["check", "no-such.toml"], "")
+            .err
+            .contains("cannot read no-such.toml")
+    );
+    assert!(
+        agent(&["check", "-"], "#".repeat(2 << 20))
+            .err
+            .contains("limit of 1 MiB")
+    );
+    assert_eq!(
+        agent(&["check", "-"], format!("version = 1\nx = {}", "[".repeat(100_000))).code,
+        1
+    );
 }
 
 #[test]
@@ -95,11 +224,20 @@ fn a_key_that_nothing_reads_is_a_warning() {
     for (config, key) in [
         (format!("{unmanaged}api_server_flags.v = \"2\"\n"), "control_plane"),
         (format!("{unmanaged}[backups]\nkeep = 3\n"), "backups"),
-        (unmanaged.replacen("[etcd.main]", "[etcd.main]\nimage = \"example.com/etcd:1\"", 1), "etcd.main"),
+        (
+            unmanaged.replacen("[etcd.main]", "[etcd.main]\nimage = \"example.com/etcd:1\"", 1),
+            "etcd.main",
+        ),
         (format!("{etcd_group}labels.team = \"db\"\n"), "groups.store.labels"),
     ] {
         let report = agent(&["check", "--json", "-"], config).json();
-        assert!(report["warnings"].as_array().unwrap().iter().any(|it| it["key"] == key), "{key}: {report}");
+        assert!(
+            report["warnings"].as_array().unwrap().iter().any(|it| it["key"] == key),
+            "{key}: {report}"
+        );
     }
-    assert_eq!(agent(&["check", "--json", "-"], unmanaged).json()["warnings"], serde_json::json!([]));
+    assert_eq!(
+        agent(&["check", "--json", "-"], unmanaged).json()["warnings"],
+        serde_json::json!([])
+    );
 }

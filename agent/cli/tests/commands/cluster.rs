@@ -7,7 +7,15 @@ use std::time::{Duration, SystemTime};
 use std::{fs, thread};
 
 fn cluster(store: &Path, words: &[&str], input: impl AsRef<[u8]>) -> Ran {
-    agent(&[&["cluster"], words, &["--store", &format!("file://{}", store.display())]].concat(), input)
+    agent(
+        &[
+            &["cluster"],
+            words,
+            &["--store", &format!("file://{}", store.display())],
+        ]
+        .concat(),
+        input,
+    )
 }
 
 #[test]
@@ -15,13 +23,28 @@ fn inits_that_race_make_one_store() {
     let directory = tempfile::tempdir().unwrap();
     let store = directory.path().join("store");
     let outputs = thread::scope(|scope| {
-        [(); 4].map(|()| scope.spawn(|| cluster(&store, &["init", "-"], example::CONFIG))).map(|it| it.join().unwrap())
+        [(); 4]
+            .map(|()| scope.spawn(|| cluster(&store, &["init", "-"], example::CONFIG)))
+            .map(|it| it.join().unwrap())
     });
-    assert!(outputs.iter().all(|ran| ran.code == 0), "{}", outputs.map(|ran| ran.err).concat());
-    assert_eq!(outputs.iter().map(|ran| ran.out.matches("created").count()).sum::<usize>(), 6);
+    assert!(
+        outputs.iter().all(|ran| ran.code == 0),
+        "{}",
+        outputs.map(|ran| ran.err).concat()
+    );
+    assert_eq!(
+        outputs
+            .iter()
+            .map(|ran| ran.out.matches("created").count())
+            .sum::<usize>(),
+        6
+    );
     let private = store.join("pki/private/ca.pem");
     let authority = Authority::parse(&fs::read(&private).unwrap()).unwrap();
-    assert_eq!(fs::read_to_string(store.join("pki/ca.crt")).unwrap(), authority.certificates);
+    assert_eq!(
+        fs::read_to_string(store.join("pki/ca.crt")).unwrap(),
+        authority.certificates
+    );
     assert_eq!(fs::metadata(private).unwrap().permissions().mode() & 0o777, 0o600);
 }
 
@@ -32,22 +55,39 @@ fn kubeadms_keys_are_imported_and_sign_the_admins_certificate() {
     fs::create_dir(&pki).unwrap();
     let [ca, proxy] = ["old", "proxy"].map(|name| Authority::generate(name, SystemTime::now()).unwrap());
     let signer = ServiceAccountKey::generate().unwrap();
-    let files = [("ca.crt", &*ca.certificates), ("ca.key", proxy.key.expose()), ("sa.key", signer.private.expose())];
-    for (name, pem) in files
-        .into_iter()
-        .chain([("front-proxy-ca.crt", &*proxy.certificates), ("front-proxy-ca.key", proxy.key.expose())])
-    {
+    let files = [
+        ("ca.crt", &*ca.certificates),
+        ("ca.key", proxy.key.expose()),
+        ("sa.key", signer.private.expose()),
+    ];
+    for (name, pem) in files.into_iter().chain([
+        ("front-proxy-ca.crt", &*proxy.certificates),
+        ("front-proxy-ca.key", proxy.key.expose()),
+    ]) {
         fs::write(pki.join(name), format!("\u{feff}{}", pem.trim().replace('\n', "\r\n"))).unwrap();
     }
-    let import = || cluster(&store, &["init", "-", "--import-pki", pki.to_str().unwrap()], example::CONFIG);
+    let import = || {
+        cluster(
+            &store,
+            &["init", "-", "--import-pki", pki.to_str().unwrap()],
+            example::CONFIG,
+        )
+    };
     let mixed = import();
-    assert!(mixed.code == 1 && mixed.err.contains("does not belong") && !store.exists(), "{}", mixed.err);
+    assert!(
+        mixed.code == 1 && mixed.err.contains("does not belong") && !store.exists(),
+        "{}",
+        mixed.err
+    );
     fs::write(pki.join("ca.key"), ca.key.expose()).unwrap();
     assert_eq!([import().code, import().code], [0, 0]);
     assert_eq!(fs::read_to_string(store.join("pki/ca.crt")).unwrap(), ca.certificates);
 
     let kubeconfig = cluster(&store, &["kubeconfig", "--ttl", "10m", "--user", "ada"], "");
-    assert_eq!(kubeconfig.json()["clusters"][0]["cluster"]["server"], "https://api.internal.demo.example.com:6443");
+    assert_eq!(
+        kubeconfig.json()["clusters"][0]["cluster"]["server"],
+        "https://api.internal.demo.example.com:6443"
+    );
     let issued = agent_model::pki::kubeconfig::embedded(kubeconfig.out.as_bytes()).unwrap();
     let certificate = Certificate::parse(&issued.certificate).unwrap();
     assert!(certificate.common_name == "ada" && certificate.not_after <= SystemTime::now() + Duration::from_secs(600));
@@ -57,15 +97,32 @@ fn kubeadms_keys_are_imported_and_sign_the_admins_certificate() {
 fn publish_uploads_only_a_valid_change() {
     let store = tempfile::tempdir().unwrap();
     let (store, new) = (store.path(), example::CONFIG.replace("58", "99"));
-    assert!(cluster(store, &["publish", "-"], &new).err.contains("agent cluster init"));
+    assert!(
+        cluster(store, &["publish", "-"], &new)
+            .err
+            .contains("agent cluster init")
+    );
     cluster(store, &["init", "-"], example::CONFIG);
     let stored = || fs::read_to_string(store.join("cluster.toml")).unwrap();
-    assert_eq!(cluster(store, &["publish", "-"], new.replace("maxPods", "maxPod")).code, 1);
-    assert!(cluster(store, &["publish", "-", "--dry-run"], &new).out.contains("-maxPods = 58\n+maxPods = 99\n"));
+    assert_eq!(
+        cluster(store, &["publish", "-"], new.replace("maxPods", "maxPod")).code,
+        1
+    );
+    assert!(
+        cluster(store, &["publish", "-", "--dry-run"], &new)
+            .out
+            .contains("-maxPods = 58\n+maxPods = 99\n")
+    );
     let resaved = format!("\u{feff}{}", example::CONFIG.replace('\n', "\r\n"));
-    assert_eq!(cluster(store, &["publish", "-", "--json"], resaved).json()["differs"], false);
+    assert_eq!(
+        cluster(store, &["publish", "-", "--json"], resaved).json()["differs"],
+        false
+    );
     assert_eq!(stored(), example::CONFIG);
-    assert_eq!(cluster(store, &["publish", "-", "--json"], &new).json()["uploaded"], true);
+    assert_eq!(
+        cluster(store, &["publish", "-", "--json"], &new).json()["uploaded"],
+        true
+    );
     assert_eq!(stored(), new);
 }
 
@@ -74,20 +131,52 @@ fn the_terraform_examples_policies_are_as_reviewed() {
     let file = "packaging/terraform/cluster.toml";
     assert_eq!(agent(&["check", "--strict", file], "").code, 0);
     for group in ["control-plane", "nodes"] {
-        let ran = agent(&["iam-policy", file, "--store", "s3://state/prod", "--group", group], "");
+        let ran = agent(
+            &["iam-policy", file, "--store", "s3://state/prod", "--group", group],
+            "",
+        );
         assert_current(&format!("tests/golden/{group}.policy.json"), &ran.out);
-        assert!(ran.out.split_whitespace().map(str::len).sum::<usize>() < 6144, "too long for a managed policy");
+        assert!(
+            ran.out.split_whitespace().map(str::len).sum::<usize>() < 6144,
+            "too long for a managed policy"
+        );
     }
-    let china =
-        agent(&["iam-policy", file, "--store", "s3://state/a*", "--group", "nodes", "--region", "cn-north-1"], "");
+    let china = agent(
+        &[
+            "iam-policy",
+            file,
+            "--store",
+            "s3://state/a*",
+            "--group",
+            "nodes",
+            "--region",
+            "cn-north-1",
+        ],
+        "",
+    );
     assert!(china.out.contains("arn:aws-cn:s3:::state/a${*}/cluster.toml") && !china.out.contains("arn:aws:"));
 }
 
 #[test]
 fn check_tells_of_the_route_quota() {
     let small = agent(&["check", "--strict", "-"], example::CONFIG);
-    assert!(small.code == 0 && small.out.contains("quota is 500 routes"), "{}", small.out);
+    assert!(
+        small.code == 0 && small.out.contains("quota is 500 routes"),
+        "{}",
+        small.out
+    );
     let large = example::CONFIG.replace("labels =", "instances = 498\nlabels =");
-    assert!(agent(&["check", "-"], &large).err.contains("501 nodes need a VPC route each"));
-    assert_eq!(agent(&["check", "--strict", "-"], large.replace("[cni]", "[cni]\nroutes = false")).code, 0);
+    assert!(
+        agent(&["check", "-"], &large)
+            .err
+            .contains("501 nodes need a VPC route each")
+    );
+    assert_eq!(
+        agent(
+            &["check", "--strict", "-"],
+            large.replace("[cni]", "[cni]\nroutes = false")
+        )
+        .code,
+        0
+    );
 }

@@ -15,7 +15,11 @@ fn what_has_a_place_is_carried_over_and_the_rest_is_listed() {
         assert!(ran.err.contains(lost), "{lost}: {}", ran.err);
     }
     assert_eq!(
-        agent(&["import", "kops", "-"], format!("\u{feff}---\n{MANIFESTS}---\n").replace('\n', "\r\n")).out,
+        agent(
+            &["import", "kops", "-"],
+            format!("\u{feff}---\n{MANIFESTS}---\n").replace('\n', "\r\n")
+        )
+        .out,
         ran.out
     );
 }
@@ -26,8 +30,14 @@ fn what_cannot_be_imported_is_refused_with_its_cause() {
         ("kind: Pod".into(), "no kOps Cluster"),
         ("a: [".into(), "not valid YAML"),
         (format!("{MANIFESTS}---\n{MANIFESTS}"), "2 Clusters"),
-        (MANIFESTS.replace("  warmPool: {}", "  cloudProvider: gce"), "only on AWS"),
-        (MANIFESTS.replace("  warmPool: {}", "  podCIDR: 172.20.0.0/17"), "overlaps the service CIDR"),
+        (
+            MANIFESTS.replace("  warmPool: {}", "  cloudProvider: gce"),
+            "only on AWS",
+        ),
+        (
+            MANIFESTS.replace("  warmPool: {}", "  podCIDR: 172.20.0.0/17"),
+            "overlaps the service CIDR",
+        ),
     ] {
         let ran = agent(&["import", "kops", "-"], manifests);
         assert!(ran.code == 1 && ran.err.contains(cause), "{cause}: {}", ran.err);
@@ -36,15 +46,29 @@ fn what_cannot_be_imported_is_refused_with_its_cause() {
 
 #[test]
 fn manifests_from_bug_reports_and_from_kops_own_tests_pass_check() {
-    let (Some(reports), Some(kops)) = (outside_data("clusters"), outside_data("kops")) else { return };
+    let (Some(reports), Some(kops)) = (outside_data("clusters"), outside_data("kops")) else {
+        return;
+    };
     let entries = |directory| std::fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path());
-    let files: Vec<_> =
-        entries(reports).chain(entries(kops).map(|it| it.join("cluster.yaml"))).filter(|it| it.is_file()).collect();
+    let files: Vec<_> = entries(reports)
+        .chain(entries(kops).map(|it| it.join("cluster.yaml")))
+        .filter(|it| it.is_file())
+        .collect();
     assert!(files.len() > 20);
     for file in files {
         let ran = agent(&["import", "kops", file.to_str().unwrap()], "");
-        assert_eq!((ran.code, agent(&["check", "-"], &ran.out).code), (0, 0), "{file:?}: {}", ran.err);
+        assert_eq!(
+            (ran.code, agent(&["check", "-"], &ran.out).code),
+            (0, 0),
+            "{file:?}: {}",
+            ran.err
+        );
         let is_short_of_members = file.ends_with("three-masters-one-member.yaml");
-        assert_eq!(ran.err.contains("3 instances for 1 etcd member"), is_short_of_members, "{file:?}: {}", ran.err);
+        assert_eq!(
+            ran.err.contains("3 instances for 1 etcd member"),
+            is_short_of_members,
+            "{file:?}: {}",
+            ran.err
+        );
     }
 }

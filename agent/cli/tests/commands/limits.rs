@@ -14,10 +14,22 @@ fn oversized_input_is_refused_within_256_mb_and_names_the_limit() {
             Reader::Manifests => "import kops input",
         };
         let mut capped = Command::new("/bin/sh");
-        capped.args(["-c", &format!("ulimit -d 250000 && exec \"$0\" {words}"), env!("CARGO_BIN_EXE_agent")]);
-        capped.env_clear().envs(crate::NO_AWS).arg(project("examples/facts.json")).current_dir(&directory);
+        capped.args([
+            "-c",
+            &format!("ulimit -d 250000 && exec \"$0\" {words}"),
+            env!("CARGO_BIN_EXE_agent"),
+        ]);
+        capped
+            .env_clear()
+            .envs(crate::NO_AWS)
+            .arg(project("examples/facts.json"))
+            .current_dir(&directory);
         let output = capped.output().unwrap();
         let complaint = String::from_utf8_lossy(&output.stderr);
-        assert!(output.status.code() == Some(1) && complaint.contains(limit), "{name}: {}: {complaint}", output.status);
+        assert!(
+            output.status.code() == Some(1) && complaint.contains(limit),
+            "{name}: {}: {complaint}",
+            output.status
+        );
     }
 }

@@ -16,8 +16,10 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-const NO_AWS: [(&str, &str); 2] =
-    [("AWS_ENDPOINT_URL", "http://127.0.0.1:1"), ("AWS_EC2_METADATA_SERVICE_ENDPOINT", "http://127.0.0.1:1")];
+const NO_AWS: [(&str, &str); 2] = [
+    ("AWS_ENDPOINT_URL", "http://127.0.0.1:1"),
+    ("AWS_EC2_METADATA_SERVICE_ENDPOINT", "http://127.0.0.1:1"),
+];
 
 struct Ran {
     code: i32,
@@ -41,11 +43,20 @@ fn agent_with(environment: &[(&str, &str)], arguments: &[&str], input: impl AsRe
     command.args(arguments).current_dir(project("")).env_clear();
     command.envs(NO_AWS);
     command.envs(environment.iter().copied());
-    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut child = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
     child.stdin.take().unwrap().write_all(input.as_ref()).ok();
     let output = child.wait_with_output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
-    Ran { code: output.status.code().unwrap(), out: text(output.stdout), err: text(output.stderr) }
+    Ran {
+        code: output.status.code().unwrap(),
+        out: text(output.stdout),
+        err: text(output.stderr),
+    }
 }
 
 fn project(path: &str) -> PathBuf {
@@ -57,7 +68,11 @@ fn outside_data(path: &str) -> Option<PathBuf> {
     let found = Some(project("../shared").join(path)).filter(|path| path.exists());
     if found.is_none() {
         // Not `eprintln!`, which the test harness would hide.
-        writeln!(std::io::stderr(), "skipped: the outside test data ({path}) is not beside the checkout").ok();
+        writeln!(
+            std::io::stderr(),
+            "skipped: the outside test data ({path}) is not beside the checkout"
+        )
+        .ok();
     }
     found
 }
@@ -77,7 +92,11 @@ fn assert_current(path: &str, actual: &str) {
 #[test]
 fn wrong_usage_exits_with_2() {
     assert_eq!(
-        [agent(&[], "").code, agent(&["check"], "").code, agent(&["wait", "--timeout", "soon"], "").code],
+        [
+            agent(&[], "").code,
+            agent(&["check"], "").code,
+            agent(&["wait", "--timeout", "soon"], "").code
+        ],
         [2; 3]
     );
 }

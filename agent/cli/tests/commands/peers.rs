@@ -5,12 +5,19 @@ use std::path::PathBuf;
 use std::process::Command;
 
 fn compare(corpus: &str, nodes: usize) {
-    let (Some(script), Some(corpus)) = (outside_data("compare-render"), outside_data(corpus)) else { return };
+    let (Some(script), Some(corpus)) = (outside_data("compare-render"), outside_data(corpus)) else {
+        return;
+    };
     // It needs PyYAML, which moto's environment has.
     let python =
         std::env::var_os("MOTO_SERVER").map_or("python3".into(), |it| PathBuf::from(it).with_file_name("python"));
-    let ran =
-        Command::new(python).arg(script).arg(env!("CARGO_BIN_EXE_agent")).arg(corpus).envs(NO_AWS).output().unwrap();
+    let ran = Command::new(python)
+        .arg(script)
+        .arg(env!("CARGO_BIN_EXE_agent"))
+        .arg(corpus)
+        .envs(NO_AWS)
+        .output()
+        .unwrap();
     let report = String::from_utf8_lossy(&[ran.stdout, ran.stderr].concat()).into_owned();
     assert!(ran.status.success(), "{report}");
     let (same, _) = report.lines().last().unwrap().split_once(" of ").unwrap();

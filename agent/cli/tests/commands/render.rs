@@ -30,7 +30,10 @@ pub fn render_store(objects: &[(&str, &[u8])], user_data: &str, facts: &str) -> 
     let ran = agent(&arguments, user_data);
     let file = |file: &serde_json::Value| {
         let (name, mode) = (file["path"].as_str().unwrap(), file["mode"].as_str().unwrap());
-        format!("==> {name} ({mode})\n{}\n", fs::read_to_string(path(&format!("out{name}"))).unwrap())
+        format!(
+            "==> {name} ({mode})\n{}\n",
+            fs::read_to_string(path(&format!("out{name}"))).unwrap()
+        )
     };
     let listing = ran.json()["files"].as_array().into_iter().flatten().map(file).collect();
     (ran, listing)
@@ -48,9 +51,10 @@ fn control_plane_on_containerd_1() {
 
 #[test]
 fn dual_stack_worker_on_containerd_2() {
-    let config = CONFIG
-        .replace("/11", "/11,2001:db8:1::/64")
-        .replace("/13\"", "/13,fd00:5e4f:ce::/108\"\nnode_name = \"private-dns-name\"\ncloud_provider = \"external\"");
+    let config = CONFIG.replace("/11", "/11,2001:db8:1::/64").replace(
+        "/13\"",
+        "/13,fd00:5e4f:ce::/108\"\nnode_name = \"private-dns-name\"\ncloud_provider = \"external\"",
+    );
     let group = "taints = [\"dedicated=payments:NoSchedule\"]\nsysctls = { \"vm.max_map_count\" = 262144 }\n\
                  kubelet_flags = { vmodule = \"100% $HOME \\\"x\\\"\" }\nlabels =";
     let config = config.replace("\"bridge\"", "\"ptp\"").replace("labels =", group);
@@ -63,8 +67,11 @@ fn dual_stack_worker_on_containerd_2() {
 
 #[test]
 fn a_network_add_on_gets_the_hosts_interfaces() {
-    let (_, files) =
-        render(CONFIG.replace("\"bridge\"", "\"daemonset\"").as_bytes(), &example::boot_config("nodes"), &facts());
+    let (_, files) = render(
+        CONFIG.replace("\"bridge\"", "\"daemonset\"").as_bytes(),
+        &example::boot_config("nodes"),
+        &facts(),
+    );
     for setting in ["boot-new-instance", "MACAddressPolicy=none", "Property=!INTERFACE=ens5"] {
         assert!(files.contains(setting), "{setting}");
     }
@@ -95,8 +102,16 @@ fn containerd_overrides_must_suit_its_version() {
             &facts().replace("1.7.24", version),
         )
     };
-    assert!(with("1.7.24").1.contains("config_path = \"\""), "containerd refuses config_path beside mirrors");
-    assert!(with("2.1.4").0.err.contains("containerd 2.1.4 would ignore the settings"));
+    assert!(
+        with("1.7.24").1.contains("config_path = \"\""),
+        "containerd refuses config_path beside mirrors"
+    );
+    assert!(
+        with("2.1.4")
+            .0
+            .err
+            .contains("containerd 2.1.4 would ignore the settings")
+    );
 }
 
 #[test]
@@ -108,13 +123,26 @@ fn a_missing_fact_or_group_is_named() {
 
 #[test]
 fn the_design_example_is_accepted_and_rendered() {
-    let (Some(design), Some(facts)) = (outside_data("design.md"), outside_data("facts.json")) else { return };
+    let (Some(design), Some(facts)) = (outside_data("design.md"), outside_data("facts.json")) else {
+        return;
+    };
     let design = fs::read_to_string(design).unwrap();
     let block = |language: &str| {
-        design.split(&format!("```{language}\n")).nth(1).unwrap().split("```").next().unwrap().to_owned()
+        design
+            .split(&format!("```{language}\n"))
+            .nth(1)
+            .unwrap()
+            .split("```")
+            .next()
+            .unwrap()
+            .to_owned()
     };
     assert_eq!(agent(&["check", "--strict", "-"], block("toml")).code, 0);
-    let (ran, files) = render(block("toml").as_bytes(), &block("yaml"), &fs::read_to_string(facts).unwrap());
+    let (ran, files) = render(
+        block("toml").as_bytes(),
+        &block("yaml"),
+        &fs::read_to_string(facts).unwrap(),
+    );
     assert!(
         ran.code == 0 && files.contains("aws:///us-test-1a/i-0123456789abcdef0") && files.contains("version = 3"),
         "{}",

@@ -20,7 +20,13 @@ fn render(edits: &[(&str, &str)]) -> (Ran, String) {
 
 fn files(edits: &[(&str, &str)]) -> String {
     let (ran, files) = render(edits);
-    assert_eq!((ran.code, &ran.json()["warnings"]), (0, &serde_json::json!([])), "{}{}", ran.out, ran.err);
+    assert_eq!(
+        (ran.code, &ran.json()["warnings"]),
+        (0, &serde_json::json!([])),
+        "{}{}",
+        ran.out,
+        ran.err
+    );
     files
 }
 
@@ -42,8 +48,14 @@ fn what_templates_leave_behind_changes_nothing() {
         ("      - --node-labels", "      -\n      - --node-labels"),
         ("    name: shop", "    name: other\n    name: shop"),
         ("--B--", empty_part),
-        ("  kubelet:", "  featureGates: {FastImagePull: on, Novelty: no}\n  instance:\n  kubelet:"),
-        ("  kubelet:", "  instance: {localStorage: {strategy: none}, environment: {kubelet: ~}}\n  kubelet:"),
+        (
+            "  kubelet:",
+            "  featureGates: {FastImagePull: on, Novelty: no}\n  instance:\n  kubelet:",
+        ),
+        (
+            "  kubelet:",
+            "  instance: {localStorage: {strategy: none}, environment: {kubelet: ~}}\n  kubelet:",
+        ),
         ("MIME-Version", "X-Made-By: a template\nMIME-Version"),
     ] {
         assert_eq!(files(&[edit]), clean, "{edit:?}");
@@ -64,13 +76,41 @@ fn what_would_be_dropped_is_refused_by_name() {
     for (from, to, cause) in [
         ("    flags:", "    flag:", "spec.kubelet.flag is not a field"),
         ("max_pods - 9", "max_pod", "spec.kubelet.maxPodsExpression"),
-        ("  kubelet:", "  featureGates: {Novelty: true}\n  kubelet:", "spec.featureGates.Novelty"),
-        ("eks.example.com", "eks.example.com/prefix", "the path in spec.cluster.apiServerEndpoint"),
-        ("= true", "= true\n      [plugins.'io.containerd.cri.v1.images']\n      a = 1", "containerd ignores"),
-        ("application/node.eks.aws", "text/plain", "a part that nodeadm would pass over"),
-        ("text/x-shellscript\n\n", "text/x-shellscript\n", "MIME headers have no blank line"),
-        ("#!/bin/sh", "#!/bin/sh\nnodeadm init -c file:///tmp/more.yaml", "calls `nodeadm init`"),
-        ("#!/bin/sh", "#!/bin/sh\necho x >> /etc/containerd/config.toml", "spec.containerd.config"),
+        (
+            "  kubelet:",
+            "  featureGates: {Novelty: true}\n  kubelet:",
+            "spec.featureGates.Novelty",
+        ),
+        (
+            "eks.example.com",
+            "eks.example.com/prefix",
+            "the path in spec.cluster.apiServerEndpoint",
+        ),
+        (
+            "= true",
+            "= true\n      [plugins.'io.containerd.cri.v1.images']\n      a = 1",
+            "containerd ignores",
+        ),
+        (
+            "application/node.eks.aws",
+            "text/plain",
+            "a part that nodeadm would pass over",
+        ),
+        (
+            "text/x-shellscript\n\n",
+            "text/x-shellscript\n",
+            "MIME headers have no blank line",
+        ),
+        (
+            "#!/bin/sh",
+            "#!/bin/sh\nnodeadm init -c file:///tmp/more.yaml",
+            "calls `nodeadm init`",
+        ),
+        (
+            "#!/bin/sh",
+            "#!/bin/sh\necho x >> /etc/containerd/config.toml",
+            "spec.containerd.config",
+        ),
         ("team=shop:NoSchedule", "team=$TEAM:NoSchedule", "--drop-ins DIR"),
         ("\"network_interfaces\": 3,", "", "ec2:DescribeInstanceTypes"),
     ] {
@@ -83,13 +123,23 @@ fn what_would_be_dropped_is_refused_by_name() {
 
 #[test]
 fn a_large_instance_pulls_through_soci() {
-    let edits = [("  kubelet:", "  featureGates: {FastImagePull: true}\n  kubelet:"), ("\"cpus\": 2", "\"cpus\": 4")];
+    let edits = [
+        ("  kubelet:", "  featureGates: {FastImagePull: true}\n  kubelet:"),
+        ("\"cpus\": 2", "\"cpus\": 4"),
+    ];
     let files = files(&edits);
-    for wanted in ["snapshotter = \"soci\"", "[proxy_plugins.soci]", "imageServiceEndpoint", "soci-snapshotter.service"]
-    {
+    for wanted in [
+        "snapshotter = \"soci\"",
+        "[proxy_plugins.soci]",
+        "imageServiceEndpoint",
+        "soci-snapshotter.service",
+    ] {
         assert!(files.contains(wanted), "{wanted}");
     }
-    let lacking = ("\"mtu\"", "\"programs\": [\"/usr/bin/ecr-credential-provider\"], \"mtu\"");
+    let lacking = (
+        "\"mtu\"",
+        "\"programs\": [\"/usr/bin/ecr-credential-provider\"], \"mtu\"",
+    );
     assert!(refusal(render(&[edits[0], edits[1], lacking]).0).contains("lacks /usr/bin/soci-snapshotter-grpc"));
 }
 
@@ -101,19 +151,40 @@ fn the_images_drop_ins_are_merged_in_the_order_of_their_names() {
         r#"{"apiVersion": "node.eks.aws/v1alpha1", "kind": "NodeConfig", "spec": {"kubelet": {"flags": ["--v=4"]}}}"#;
     std::fs::write(path("20-image.json"), document).unwrap();
     std::fs::write(path("notes.txt"), "not a NodeConfig").unwrap();
-    let inputs = ["--user-data", "-", "--facts", "examples/facts.json", "--drop-ins", &path(""), "--out", &path("out")];
+    let inputs = [
+        "--user-data",
+        "-",
+        "--facts",
+        "examples/facts.json",
+        "--drop-ins",
+        &path(""),
+        "--out",
+        &path("out"),
+    ];
     let ran = agent(&[&["render"], &inputs[..]].concat(), user_data());
     assert_eq!(ran.code, 0, "{}", ran.err);
     let flags = std::fs::read_to_string(path("out/etc/eks/kubelet/environment")).unwrap();
-    assert!(flags.ends_with("--node-labels=team=shop --v=4 --register-with-taints=team=shop:NoSchedule\n"), "{flags}");
+    assert!(
+        flags.ends_with("--node-labels=team=shop --v=4 --register-with-taints=team=shop:NoSchedule\n"),
+        "{flags}"
+    );
 }
 
 #[test]
 fn the_keys_of_a_cluster_toml_reach_an_eks_node() {
     let config = eks::cluster_toml("ecr_credential_provider = '/opt/bin/own-provider'\n")
         .replace("cni.mode", "cni.bin_dir = '/usr/lib/cni'\ncni.mode");
-    let (ran, files) = render_store(&[("cluster.toml", config.as_bytes())], &example::boot_config("nodes"), &facts());
-    for wanted in ["bin_dir = \"/usr/lib/cni\"", "bin-dir=/opt/bin ", "\"own-provider\"", "override=ip-172-20-0-10."] {
+    let (ran, files) = render_store(
+        &[("cluster.toml", config.as_bytes())],
+        &example::boot_config("nodes"),
+        &facts(),
+    );
+    for wanted in [
+        "bin_dir = \"/usr/lib/cni\"",
+        "bin-dir=/opt/bin ",
+        "\"own-provider\"",
+        "override=ip-172-20-0-10.",
+    ] {
         assert!(files.contains(wanted), "{wanted}: {}", ran.out);
     }
 }

@@ -4,7 +4,10 @@ use crate::render::{facts, render_store};
 use crate::{Ran, assert_current, project};
 
 const WORKER: (&str, &str) = ("nodes.user-data", "igconfig/node/nodes/nodeupconfig.yaml");
-const CONTROL_PLANE: (&str, &str) = ("control-a.user-data", "igconfig/control-plane/control-a/nodeupconfig.yaml");
+const CONTROL_PLANE: (&str, &str) = (
+    "control-a.user-data",
+    "igconfig/control-plane/control-a/nodeupconfig.yaml",
+);
 const ETCD: &str = "manifests/etcd/main-control-a.yaml";
 
 /// Each edit replaces a text wherever it is: in the user data, the config, etcd's manifest or the facts.
@@ -15,13 +18,23 @@ fn render((user_data, config): (&str, &str), edits: &[(&str, &str)]) -> (Ran, St
         assert!(texts.iter().any(|text| text.contains(from)), "there is no {from:?}");
         texts = texts.map(|text| text.replace(from, to));
     }
-    render_store(&[(config, texts[1].as_bytes()), (ETCD, texts[2].as_bytes())], &texts[0], &texts[3])
+    render_store(
+        &[(config, texts[1].as_bytes()), (ETCD, texts[2].as_bytes())],
+        &texts[0],
+        &texts[3],
+    )
 }
 
 /// The files of a node that renders with no warning.
 fn files(group: (&str, &str), edits: &[(&str, &str)]) -> String {
     let (ran, files) = render(group, edits);
-    assert_eq!((ran.code, &ran.json()["warnings"]), (0, &serde_json::json!([])), "{}{}", ran.out, ran.err);
+    assert_eq!(
+        (ran.code, &ran.json()["warnings"]),
+        (0, &serde_json::json!([])),
+        "{}{}",
+        ran.out,
+        ran.err
+    );
     files
 }
 
@@ -55,20 +68,43 @@ fn a_node_that_could_not_work_is_refused_with_the_releases_that_do() {
     let kubelet = |line: &str| format!("  {line}\n  cgroupDriver");
     let cases = [
         ("usesLegacyGossip: false", "usesLegacyGossip: true".into(), "gossip"),
-        ("ConfigServer:", "ConfigBase: s3://example-state/shop.example.com\nWas:".into(), "gossip"),
-        ("Version: 1.34.3", "Version: 1.26.15".into(), "Kubernetes 1.26.15, which is older than 1.27"),
-        ("UpdatePolicy", "ContainerRuntime: docker\nUpdatePolicy".into(), "Docker"),
+        (
+            "ConfigServer:",
+            "ConfigBase: s3://example-state/shop.example.com\nWas:".into(),
+            "gossip",
+        ),
+        (
+            "Version: 1.34.3",
+            "Version: 1.26.15".into(),
+            "Kubernetes 1.26.15, which is older than 1.27",
+        ),
+        (
+            "UpdatePolicy",
+            "ContainerRuntime: docker\nUpdatePolicy".into(),
+            "Docker",
+        ),
         ("CloudProvider: aws", "CloudProvider: gce".into(), "not aws"),
         ("UpdatePolicy", "Novelty: 1\nUpdatePolicy".into(), "Novelty"),
         ("/runc.amd64", "/mounter".into(), "the asset mounter"),
-        ("  cgroupDriver", kubelet("networkPluginName: cni"), "KubeletConfig.networkPluginName, which kubelet 1.34.3"),
-        ("\"io.containerd.grpc.v1.cri\"", "cri".into(), "plugins.\\\"cri\\\", which containerd 2.1.5 does not read"),
+        (
+            "  cgroupDriver",
+            kubelet("networkPluginName: cni"),
+            "KubeletConfig.networkPluginName, which kubelet 1.34.3",
+        ),
+        (
+            "\"io.containerd.grpc.v1.cri\"",
+            "cri".into(),
+            "plugins.\\\"cri\\\", which containerd 2.1.5 does not read",
+        ),
         ("debian-13", "flatcar".into(), "lacks apt and dnf"),
     ];
     for (from, to, cause) in cases {
         let (ran, _) = render(WORKER, &[(from, &to)]);
         let said = ran.out + &ran.err;
-        assert!(ran.code == 1 && said.contains(cause) && said.contains("kOps 1.28 to 1.36"), "{to}: {said}");
+        assert!(
+            ran.code == 1 && said.contains(cause) && said.contains("kOps 1.28 to 1.36"),
+            "{to}: {said}"
+        );
     }
 }
 
@@ -85,7 +121,11 @@ fn kubelets_settings_land_where_it_reads_them() {
     let settings = "  allowedUnsafeSysctls: ['net.core.somaxconn,kernel.msg*']\n  registerSchedulable: true\n  \
                     kubeletCgroups: /systemd/system.slice\n  cgroupDriver";
     let files = files(WORKER, &[("  cgroupDriver", settings)]);
-    for wanted in ["\"imageMinimumGCAge\": \"5m0s\"", "\"net.core.somaxconn\",", "\"/systemd/system.slice\""] {
+    for wanted in [
+        "\"imageMinimumGCAge\": \"5m0s\"",
+        "\"net.core.somaxconn\",",
+        "\"/systemd/system.slice\"",
+    ] {
         assert!(files.contains(wanted), "{wanted}");
     }
     for unwanted in ["--image-minimum-gc-age", "--register-schedulable", "Slice="] {
@@ -95,7 +135,10 @@ fn kubelets_settings_land_where_it_reads_them() {
 
 #[test]
 fn file_assets_and_sysctls_take_what_nodeup_takes() {
-    let asset = ("- name: greeting", "- name: greeting\n  path: /etc//a b\\x2dc.conf\n  mode: \"4755\"");
+    let asset = (
+        "- name: greeting",
+        "- name: greeting\n  path: /etc//a b\\x2dc.conf\n  mode: \"4755\"",
+    );
     let files = files(WORKER, &[asset, ("vm.swappiness", "net.ipv4.conf.*.rp_filter")]);
     assert!(files.contains("==> /etc/a b\\x2dc.conf (0755)") && files.contains("systemd-sysctl /etc/sysctl.d/99-k8s"));
 }

@@ -18,7 +18,13 @@ fn statuses() -> [Status; 2] {
 
 /// Answers with each status in turn, and then with the last one for ever.
 fn daemon(directory: &tempfile::TempDir, statuses: &[Status]) -> String {
-    serve(directory, statuses.iter().map(|status| serde_json::to_string(status).unwrap()).collect())
+    serve(
+        directory,
+        statuses
+            .iter()
+            .map(|status| serde_json::to_string(status).unwrap())
+            .collect(),
+    )
 }
 
 /// In place of an empty body it says nothing, until the client hangs up.
@@ -27,11 +33,20 @@ fn serve(directory: &tempfile::TempDir, bodies: Vec<String>) -> String {
     let listener = UnixListener::bind(&socket).unwrap();
     std::thread::spawn(move || {
         for (count, stream) in listener.incoming().flatten().enumerate() {
-            BufReader::new(&stream).lines().map_while(Result::ok).find(String::is_empty);
+            BufReader::new(&stream)
+                .lines()
+                .map_while(Result::ok)
+                .find(String::is_empty);
             let body = &bodies[count.min(bodies.len() - 1)];
             match body.is_empty() {
                 true => _ = std::io::copy(&mut &stream, &mut std::io::sink()),
-                false => _ = write!(&stream, "HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{body}", body.len()),
+                false => {
+                    _ = write!(
+                        &stream,
+                        "HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{body}",
+                        body.len()
+                    )
+                }
             }
         }
     });
@@ -52,12 +67,17 @@ fn status_leads_with_the_cause_and_shows_what_it_blocks() {
         )
     );
     assert!(
-        lines.iter().any(|line| line.starts_with("register  blocked") && line.ends_with("needs kubelet")),
+        lines
+            .iter()
+            .any(|line| line.starts_with("register  blocked") && line.ends_with("needs kubelet")),
         "{}",
         ran.out
     );
     let ran = agent(&["status", "--json", "--socket", &socket], "");
-    assert_eq!((ran.code, &ran.json()["findings"][0]["code"]), (1, &"store-object-missing".into()));
+    assert_eq!(
+        (ran.code, &ran.json()["findings"][0]["code"]),
+        (1, &"store-object-missing".into())
+    );
     assert_eq!(agent(&["status", "--socket", &socket], "").code, 0);
 }
 
@@ -65,7 +85,11 @@ fn status_leads_with_the_cause_and_shows_what_it_blocks() {
 fn commands_for_the_daemon_exit_with_3_without_one() {
     for command in ["pause", "resume", "apply"] {
         let ran = agent(&[command, "--socket", "/nonexistent/agent.sock"], "");
-        assert!(ran.code == 3 && ran.err.contains("does not answer on /nonexistent/agent.sock"), "{}", ran.err);
+        assert!(
+            ran.code == 3 && ran.err.contains("does not answer on /nonexistent/agent.sock"),
+            "{}",
+            ran.err
+        );
     }
 }
 
@@ -90,10 +114,21 @@ fn a_dead_daemon_leaves_its_last_status_and_its_age() {
     assert_eq!(agent(&["wait", "--timeout", "0s", "--socket", &socket], "").code, 3);
 
     blocked.time = agent_model::status::timestamp(std::time::SystemTime::now() - agent_sim::secs(3 * 86_400));
-    std::fs::write(directory.path().join("status.json"), serde_json::to_vec(&blocked).unwrap()).unwrap();
+    std::fs::write(
+        directory.path().join("status.json"),
+        serde_json::to_vec(&blocked).unwrap(),
+    )
+    .unwrap();
     let ran = agent(&["status", "--socket", &socket], "");
-    assert!(ran.code == 3 && ran.out.contains("saved 3d ago") && ran.out.contains("join/token"), "{}", ran.out);
-    assert_eq!(agent(&["status", "--json", "--socket", &socket], "").json()["live"], false);
+    assert!(
+        ran.code == 3 && ran.out.contains("saved 3d ago") && ran.out.contains("join/token"),
+        "{}",
+        ran.out
+    );
+    assert_eq!(
+        agent(&["status", "--json", "--socket", &socket], "").json()["live"],
+        false
+    );
 }
 
 #[test]
@@ -102,13 +137,33 @@ fn cluster_status_reads_reports_and_admits_what_it_cannot_know() {
     blocked.time = agent_model::status::timestamp(std::time::SystemTime::now());
     blocked.findings[0].summary += "\x1b[2J";
     std::fs::create_dir(store.path().join("status")).unwrap();
-    std::fs::write(store.path().join("status/i-0123.json"), serde_json::to_vec(&blocked).unwrap()).unwrap();
+    std::fs::write(
+        store.path().join("status/i-0123.json"),
+        serde_json::to_vec(&blocked).unwrap(),
+    )
+    .unwrap();
     std::fs::write(store.path().join("cluster.toml"), agent_sim::example::CONFIG).unwrap();
-    let ran = agent(&["cluster", "status", "--store", &format!("file://{}", store.path().display())], "");
-    for expected in
-        ["i-0123               blocked", "error[store-object-missing]", "\\u{1b}[2J", "unknown: who holds each slot"]
-    {
-        assert!(ran.code == 1 && ran.out.contains(expected), "{expected}: {}{}", ran.out, ran.err);
+    let ran = agent(
+        &[
+            "cluster",
+            "status",
+            "--store",
+            &format!("file://{}", store.path().display()),
+        ],
+        "",
+    );
+    for expected in [
+        "i-0123               blocked",
+        "error[store-object-missing]",
+        "\\u{1b}[2J",
+        "unknown: who holds each slot",
+    ] {
+        assert!(
+            ran.code == 1 && ran.out.contains(expected),
+            "{expected}: {}{}",
+            ran.out,
+            ran.err
+        );
     }
 }
 
@@ -119,15 +174,34 @@ fn aws_is_reached_through_the_configured_proxy() {
     // It refuses each request, and quotes the request's first line as the reason.
     std::thread::spawn(move || {
         for stream in proxy.incoming().flatten() {
-            let request: Vec<_> =
-                BufReader::new(&stream).lines().map_while(Result::ok).take_while(|it| !it.is_empty()).collect();
-            let body = format!("<Error><Code>AccessDenied</Code><Message>{}</Message></Error>", request[0]);
-            write!(&stream, "HTTP/1.1 403 Forbidden\r\ncontent-length: {}\r\n\r\n{body}", body.len()).ok();
+            let request: Vec<_> = BufReader::new(&stream)
+                .lines()
+                .map_while(Result::ok)
+                .take_while(|it| !it.is_empty())
+                .collect();
+            let body = format!(
+                "<Error><Code>AccessDenied</Code><Message>{}</Message></Error>",
+                request[0]
+            );
+            write!(
+                &stream,
+                "HTTP/1.1 403 Forbidden\r\ncontent-length: {}\r\n\r\n{body}",
+                body.len()
+            )
+            .ok();
         }
     });
-    let environment = [("HTTP_PROXY", &*address), ("AWS_ACCESS_KEY_ID", "test"), ("AWS_SECRET_ACCESS_KEY", "test")];
+    let environment = [
+        ("HTTP_PROXY", &*address),
+        ("AWS_ACCESS_KEY_ID", "test"),
+        ("AWS_SECRET_ACCESS_KEY", "test"),
+    ];
     let ran = crate::agent_with(&environment, &["cluster", "status", "--store", "s3://state/prod"], "");
-    assert!(ran.code == 1 && ran.err.contains("GET http://127.0.0.1:1/state/prod/cluster.toml"), "{}", ran.err);
+    assert!(
+        ran.code == 1 && ran.err.contains("GET http://127.0.0.1:1/state/prod/cluster.toml"),
+        "{}",
+        ran.err
+    );
 }
 
 #[test]
@@ -137,15 +211,37 @@ fn timings_lead_through_the_phase_that_held_the_boot_up() {
     let timings = |words: &[&str]| agent(&[&["status", "--timings", "--socket", &socket], words].concat(), "");
     let ran = timings(&[]);
     let row = |phase: &str| ran.out.lines().find(|line| line.starts_with(phase)).unwrap_or_default();
-    assert!(ran.code == 1 && row("kubelet").ends_with("#>") && ran.out.contains("Not yet ready"), "{}", ran.out);
+    assert!(
+        ran.code == 1 && row("kubelet").ends_with("#>") && ran.out.contains("Not yet ready"),
+        "{}",
+        ran.out
+    );
     assert_eq!(row("register"), "");
 
     let ran = timings(&[]);
-    assert!(ran.code == 0 && ran.out.contains(" > kubelet > register > cni > join\n"), "{}", ran.out);
+    assert!(
+        ran.code == 0 && ran.out.contains(" > kubelet > register > cni > join\n"),
+        "{}",
+        ran.out
+    );
     let status = timings(&["--json"]).json();
-    let phase = |name: &serde_json::Value| status["phases"].as_array().unwrap().iter().find(|it| it["name"] == *name);
-    let path: Vec<_> = status["critical_path"].as_array().unwrap().iter().map(|name| phase(name).unwrap()).collect();
-    assert_eq!((&path[0]["name"], &path[0]["started_after_seconds"]), (&"identity".into(), &0.0.into()));
+    let phase = |name: &serde_json::Value| {
+        status["phases"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|it| it["name"] == *name)
+    };
+    let path: Vec<_> = status["critical_path"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|name| phase(name).unwrap())
+        .collect();
+    assert_eq!(
+        (&path[0]["name"], &path[0]["started_after_seconds"]),
+        (&"identity".into(), &0.0.into())
+    );
     assert!(path.windows(2).all(|pair| pair[1]["waited_for"] == pair[0]["name"]));
     assert!(path.is_sorted_by_key(|phase| phase["started_after_seconds"].as_f64()));
 }
@@ -156,13 +252,22 @@ fn leaving_outlasts_an_answer_that_never_comes() {
         let node = world.worker();
         node.scale("Terminated", None);
         node.until(agent_sim::secs(60), "the end of leaving", |status| {
-            status.phases.iter().any(|it| it.name == "leave" && it.state == agent_model::status::State::Ready)
+            status
+                .phases
+                .iter()
+                .any(|it| it.name == "leave" && it.state == agent_model::status::State::Ready)
         })
         .await
     });
     let directory = tempfile::tempdir().unwrap();
-    let socket =
-        serve(&directory, vec![r#"{"leaving": true}"#.into(), String::new(), serde_json::to_string(&left).unwrap()]);
+    let socket = serve(
+        &directory,
+        vec![
+            r#"{"leaving": true}"#.into(),
+            String::new(),
+            serde_json::to_string(&left).unwrap(),
+        ],
+    );
     let ran = agent(&["leave", "--yes", "--if-powering-off", "--socket", &socket], "");
     assert_eq!((ran.code, &*ran.err), (0, ""));
 }

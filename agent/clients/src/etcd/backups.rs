@@ -18,13 +18,24 @@ pub struct Backup {
 
 impl Backup {
     pub fn new(etcd_cluster: &str, taken: SystemTime, token: &str) -> Self {
-        let key = format!("{FOLDER}{etcd_cluster}/{}-{token}.db", timestamp(taken).replace(':', "."));
-        Self { taken, token: token.into(), key }
+        let key = format!(
+            "{FOLDER}{etcd_cluster}/{}-{token}.db",
+            timestamp(taken).replace(':', ".")
+        );
+        Self {
+            taken,
+            token: token.into(),
+            key,
+        }
     }
 
     fn parse(key: String) -> Option<Self> {
         let (time, token) = key.rsplit('/').next()?.strip_suffix(".db")?.rsplit_once('-')?;
-        Some(Self { taken: humantime::parse_rfc3339(&time.replace('.', ":")).ok()?, token: token.into(), key })
+        Some(Self {
+            taken: humantime::parse_rfc3339(&time.replace('.', ":")).ok()?,
+            token: token.into(),
+            key,
+        })
     }
 }
 
@@ -42,8 +53,11 @@ mod tests {
 
     #[test]
     fn the_stored_names_do_not_change() {
-        let backup =
-            Backup::new("main", SystemTime::UNIX_EPOCH + std::time::Duration::from_secs(1_800_000_000), "0f3a");
+        let backup = Backup::new(
+            "main",
+            SystemTime::UNIX_EPOCH + std::time::Duration::from_secs(1_800_000_000),
+            "0f3a",
+        );
         assert_eq!(backup.key, "backups/main/2027-01-15T08.00.00Z-0f3a.db");
         assert_eq!(Backup::parse(backup.key.clone()), Some(backup));
         assert_eq!(Backup::parse("backups/main/before-upgrade.db".into()), None);

@@ -57,11 +57,24 @@ impl Roster {
     /// A cluster that is yet to start. It takes the first ports that none of `others` has.
     pub async fn new(ports: &Ports, volumes: BTreeMap<Label, VolumeId>, others: &[u16]) -> Result<Self, Finding> {
         let token = format!("{:.32}", agent_model::text::sha256_hex(ports.host.random().await?));
-        let founder = |(name, volume)| (name, Member { volume, started: false, joins: false, replaces: None });
+        let founder = |(name, volume)| {
+            (
+                name,
+                Member {
+                    volume,
+                    started: false,
+                    joins: false,
+                    replaces: None,
+                },
+            )
+        };
         Ok(Self {
             format: FORMAT,
             token: token.parse().map_err(|why| Finding::new(Code::HostError, why))?,
-            port: (FIRST_PORT..u16::MAX).step_by(3).find(|port| !others.contains(port)).unwrap_or(FIRST_PORT),
+            port: (FIRST_PORT..u16::MAX)
+                .step_by(3)
+                .find(|port| !others.contains(port))
+                .unwrap_or(FIRST_PORT),
             snapshot: None,
             founders: volumes.keys().cloned().collect(),
             members: volumes.into_iter().map(founder).collect(),
@@ -71,7 +84,10 @@ impl Roster {
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {
         let value: serde_json::Value = serde_json::from_slice(bytes).map_err(|error| error.to_string())?;
         if value["format"] != FORMAT {
-            return Err(format!("it has format {}, and this agent reads {FORMAT}", value["format"]));
+            return Err(format!(
+                "it has format {}, and this agent reads {FORMAT}",
+                value["format"]
+            ));
         }
         let roster: Self = serde_json::from_value(value).map_err(|error| error.to_string())?;
         let is_backup = |key: &String| key.starts_with(super::backups::FOLDER) && !key.contains("..");
@@ -85,17 +101,33 @@ impl Roster {
     /// `None` only if the store says that there is none.
     pub async fn read(ports: &Ports, store: &Store, etcd_cluster: &str) -> Result<Option<Stored>, Finding> {
         let key = Self::key(etcd_cluster);
-        let Some(object) = store.object(ports, &key).await? else { return Ok(None) };
-        let unusable = |why| {
-            Finding::new(Code::EtcdRosterUnusable, format!("{} cannot be used", store.address(&key))).with("error", why)
+        let Some(object) = store.object(ports, &key).await? else {
+            return Ok(None);
         };
-        Ok(Some(Stored { roster: Self::parse(&object.bytes).map_err(unusable)?, version: object.version }))
+        let unusable = |why| {
+            Finding::new(
+                Code::EtcdRosterUnusable,
+                format!("{} cannot be used", store.address(&key)),
+            )
+            .with("error", why)
+        };
+        Ok(Some(Stored {
+            roster: Self::parse(&object.bytes).map_err(unusable)?,
+            version: object.version,
+        }))
     }
 
     /// Writes it in place of `old`. `false` if the store holds anything else by now.
     pub async fn write(&self, ports: &Ports, store: &Store, name: &str, old: Option<&Stored>) -> Result<bool, Finding> {
         let condition = old.map_or(Condition::Absent, |old| Condition::Unchanged(&old.version));
-        store.put_if(ports, &Self::key(name), format!("{:#}\n", serde_json::json!(self)).as_bytes(), condition).await
+        store
+            .put_if(
+                ports,
+                &Self::key(name),
+                format!("{:#}\n", serde_json::json!(self)).as_bytes(),
+                condition,
+            )
+            .await
     }
 }
 
@@ -108,8 +140,15 @@ mod tests {
         let stored = r#"{"format":1,"token":"0f3a","port":2379,"snapshot":"backups/main/x.db","founders":["a"],
             "members":{"a":{"volume":"vol-01","started":true,"joins":true,"replaces":"42"}}}"#;
         let roster = Roster::parse(stored.as_bytes()).unwrap();
-        assert_eq!(serde_json::to_string(&roster).unwrap(), stored.split_whitespace().collect::<String>());
-        assert!(Roster::parse(stored.replace(":1,", ":2,").as_bytes()).unwrap_err().contains("format 2"));
+        assert_eq!(
+            serde_json::to_string(&roster).unwrap(),
+            stored.split_whitespace().collect::<String>()
+        );
+        assert!(
+            Roster::parse(stored.replace(":1,", ":2,").as_bytes())
+                .unwrap_err()
+                .contains("format 2")
+        );
         assert!(Roster::parse(stored.replace("main/x", "../pki/x").as_bytes()).is_err());
     }
 }

@@ -21,9 +21,15 @@ pub async fn admin_kubeconfig(
 ) -> Result<Secret, Refusal> {
     let cluster = stored_config(ports, store).await?.cluster;
     let authority = fetch(ports, store, store_layout::CLUSTER_AUTHORITY, Authority::parse).await?;
-    let subject = Subject { lifetime, ..Subject::new(user, Some(ADMINS), Usage::Client) };
+    let subject = Subject {
+        lifetime,
+        ..Subject::new(user, Some(ADMINS), Usage::Client)
+    };
     let issued = authority.issue(&subject, None, ports.host.now())?;
-    let server = (&**server.unwrap_or(&cluster.api_endpoint), authority.certificates.as_str());
+    let server = (
+        &**server.unwrap_or(&cluster.api_endpoint),
+        authority.certificates.as_str(),
+    );
     Ok(kubeconfig::self_contained(&cluster.name, user, server, &issued))
 }
 
@@ -35,7 +41,10 @@ pub async fn refresh_token(ports: &Ports, store: &Store, admin: &ApiAccess, life
     let mut done = Vec::new();
     if let Some(stored) = store.get(ports, CA).await? {
         let stored = pki::parse_ca(&stored).unwrap_or_default();
-        if !theirs.split_inclusive("-----END CERTIFICATE-----\n").any(|certificate| stored.contains(certificate)) {
+        if !theirs
+            .split_inclusive("-----END CERTIFICATE-----\n")
+            .any(|certificate| stored.contains(certificate))
+        {
             return Err(format!(
                 "{} is not the CA of the kubeconfig's cluster; check its current context",
                 store.address(CA)
@@ -44,7 +53,11 @@ pub async fn refresh_token(ports: &Ports, store: &Store, admin: &ApiAccess, life
         }
     }
     let mut stored = join_token::read(ports, store, admin, life).await?;
-    let verb = if matches!(stored, Stored::Fresh { .. }) { "kept" } else { "wrote" };
+    let verb = if matches!(stored, Stored::Fresh { .. }) {
+        "kept"
+    } else {
+        "wrote"
+    };
     if let Stored::Stale(old) = &stored {
         join_token::replace(ports, store, admin, life, old.as_deref()).await?;
         stored = join_token::read(ports, store, admin, life).await?;
@@ -52,7 +65,13 @@ pub async fn refresh_token(ports: &Ports, store: &Store, admin: &ApiAccess, life
     if store.put_if(ports, CA, theirs.as_bytes(), Condition::Absent).await? {
         done.push(format!("created {}", store.address(CA)));
     }
-    let Stored::Fresh { id, expires } = stored else { return Err(super::raced(store.address(JOIN_TOKEN))) };
-    done.push(format!("{verb} {}: {id}, until {}", store.address(JOIN_TOKEN), timestamp(expires)));
+    let Stored::Fresh { id, expires } = stored else {
+        return Err(super::raced(store.address(JOIN_TOKEN)));
+    };
+    done.push(format!(
+        "{verb} {}: {id}, until {}",
+        store.address(JOIN_TOKEN),
+        timestamp(expires)
+    ));
     Ok(done)
 }

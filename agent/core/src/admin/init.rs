@@ -26,14 +26,23 @@ impl Imported {
         };
         let mut imported = BTreeMap::new();
         // With an external etcd, kubeadm has no CA for it.
-        let has_etcd = !ports.files.list(&path("etcd")).await?.iter().all(|name| name != "ca.key");
+        let has_etcd = !ports
+            .files
+            .list(&path("etcd"))
+            .await?
+            .iter()
+            .all(|name| name != "ca.key");
         let etcd = has_etcd.then(|| (authority_key(MAIN_ETCD), "etcd/ca"));
         let usual = [
             (store_layout::CLUSTER_AUTHORITY.into(), "ca"),
             (store_layout::FRONT_PROXY_AUTHORITY.into(), "front-proxy-ca"),
         ];
         for (key, stem) in usual.into_iter().chain(etcd) {
-            let both = format!("{}\n{}", read(&format!("{stem}.crt")).await?, read(&format!("{stem}.key")).await?);
+            let both = format!(
+                "{}\n{}",
+                read(&format!("{stem}.crt")).await?,
+                read(&format!("{stem}.key")).await?
+            );
             let authority =
                 Authority::parse(both.as_bytes()).map_err(|why| format!("{}.crt with its key: {why}", path(stem)))?;
             imported.insert(key, authority.pem());
@@ -55,10 +64,18 @@ impl Imported {
 /// `file` is the text of `config`.
 pub async fn init(ports: &Ports, store: &Store, config: &ClusterConfig, file: &[u8], imported: &Imported) -> Done {
     let store = &encrypted(store, config);
-    let other_config =
-        || format!("{} holds another config; change it with `agent cluster publish`", store.address(CLUSTER_CONFIG));
+    let other_config = || {
+        format!(
+            "{} holds another config; change it with `agent cluster publish`",
+            store.address(CLUSTER_CONFIG)
+        )
+    };
     let is_same = |stored: &[u8]| text::decode(stored) == text::decode(file);
-    if store.get(ports, CLUSTER_CONFIG).await?.is_some_and(|stored| !is_same(&stored)) {
+    if store
+        .get(ports, CLUSTER_CONFIG)
+        .await?
+        .is_some_and(|stored| !is_same(&stored))
+    {
         return Err(other_config().into());
     }
     let mut done = match config.is_managed() {
@@ -90,24 +107,38 @@ fn line(store: &Store, key: &str, created: bool) -> String {
 pub(super) async fn keys(ports: &Ports, store: &Store, config: &ClusterConfig, imported: &Imported) -> Done {
     let public = store.get(ports, CA).await?;
     let private = store.get(ports, store_layout::CLUSTER_AUTHORITY).await?;
-    let signer =
-        private.as_deref().or(imported.0.get(store_layout::CLUSTER_AUTHORITY).map(|pem| pem.expose().as_bytes()));
+    let signer = private.as_deref().or(imported
+        .0
+        .get(store_layout::CLUSTER_AUTHORITY)
+        .map(|pem| pem.expose().as_bytes()));
     let signer = signer.and_then(|pem| Authority::parse(pem).ok());
     let is_trusted = |bundle: &[u8], signer: &Authority| {
-        let first = signer.certificates.split_inclusive("-----END CERTIFICATE-----\n").next().unwrap_or_default();
+        let first = signer
+            .certificates
+            .split_inclusive("-----END CERTIFICATE-----\n")
+            .next()
+            .unwrap_or_default();
         pki::parse_ca(bundle).is_ok_and(|bundle| bundle.contains(first))
     };
     if public.is_some_and(|bundle| signer.is_none_or(|signer| !is_trusted(&bundle, &signer))) {
-        return Err(
-            format!("{} is the CA of an existing cluster; give its keys with --import-pki", store.address(CA)).into()
-        );
+        return Err(format!(
+            "{} is the CA of an existing cluster; give its keys with --import-pki",
+            store.address(CA)
+        )
+        .into());
     }
     let mut wanted: BTreeMap<String, BTreeSet<&str>> = BTreeMap::new();
-    for key in [store_layout::CLUSTER_AUTHORITY, store_layout::FRONT_PROXY_AUTHORITY, store_layout::SERVICE_ACCOUNT_KEY]
-    {
+    for key in [
+        store_layout::CLUSTER_AUTHORITY,
+        store_layout::FRONT_PROXY_AUTHORITY,
+        store_layout::SERVICE_ACCOUNT_KEY,
+    ] {
         wanted.entry(key.into()).or_default().insert(MAIN_ETCD);
     }
-    config.etcd.keys().for_each(|name| _ = wanted.entry(authority_key(name)).or_default().insert(name));
+    config
+        .etcd
+        .keys()
+        .for_each(|name| _ = wanted.entry(authority_key(name)).or_default().insert(name));
     let mut done = Vec::new();
     for (key, etcd_clusters) in wanted {
         let (address, given) = (store.address(&key), imported.0.get(&key));
@@ -120,7 +151,9 @@ pub(super) async fn keys(ports: &Ports, store: &Store, config: &ClusterConfig, i
                 }
             }
             let pem = given.cloned().map_or_else(|| generate(ports, &key), Ok)?;
-            created = store.put_if(ports, &key, pem.expose().as_bytes(), Condition::Absent).await?;
+            created = store
+                .put_if(ports, &key, pem.expose().as_bytes(), Condition::Absent)
+                .await?;
         }
         if given.is_some() && given.map(|pem| pem.expose().as_bytes()) != store.get(ports, &key).await?.as_deref() {
             return Err(format!("{address} exists, and is not the key to import; use an empty store").into());
@@ -129,7 +162,13 @@ pub(super) async fn keys(ports: &Ports, store: &Store, config: &ClusterConfig, i
     }
     // From whichever CA won, which need not be ours.
     let authority = fetch(ports, store, store_layout::CLUSTER_AUTHORITY, Authority::parse).await?;
-    done.push(line(store, CA, store.put_if(ports, CA, authority.certificates.as_bytes(), Condition::Absent).await?));
+    done.push(line(
+        store,
+        CA,
+        store
+            .put_if(ports, CA, authority.certificates.as_bytes(), Condition::Absent)
+            .await?,
+    ));
     Ok(done)
 }
 

@@ -12,14 +12,14 @@ use agent_clients::etcd::{self, Member, Roster, Rosters, Stored};
 use agent_clients::store::Store;
 use agent_model::etcd_names::MAIN_ETCD;
 use agent_model::finding::{Code, Finding};
-use agent_model::plan::Node;
+use agent_model::plan::NodePlan;
 use agent_model::render::etcd::peer_url;
 use agent_model::{marks, text};
 use agent_phases::control_plane::pki::PkiPhase;
 use agent_phases::etcd::founding::{tagged, trace_of_use};
 use agent_ports::fault::{Fault, Kind};
 use agent_ports::names::{InstanceId, Label};
-use agent_ports::{Outcome, Ports, Volume};
+use agent_ports::{PortResult, Ports, Volume};
 use serde::Serialize;
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -28,7 +28,7 @@ const TRIES: usize = 3;
 
 /// Every etcd cluster, as the store, EC2 and etcd itself have it now.
 pub struct Membership {
-    node: Arc<Node>,
+    node: Arc<NodePlan>,
     volumes: Vec<Volume>,
     /// `main` last, since a member of `main` is a slot, which must be whole when it appears.
     clusters: Vec<Cluster>,
@@ -57,10 +57,13 @@ pub struct Row {
     pub error: Option<String>,
 }
 
-async fn ask(ports: &Ports, client: &Client) -> Outcome<Vec<Listed>> {
+async fn ask(ports: &Ports, client: &Client) -> PortResult<Vec<Listed>> {
     for _ in 1..TRIES {
         match client.members(ports).await {
-            Err(Fault { kind: Kind::Unreachable { .. }, .. }) => {}
+            Err(Fault {
+                kind: Kind::Unreachable { .. },
+                ..
+            }) => {}
             answer => return answer,
         }
     }
@@ -78,22 +81,38 @@ impl Membership {
         let (keys, region) = (output(PkiPhase::default(), ports, &node).await?, &node.instance.region);
         let volumes = ports.ec2.volumes(region, &[marks::cluster_tag(&node.cluster)]).await?;
         let holder = |member: &Member| {
-            volumes.iter().find(|it| it.id == member.volume)?.holder()?.instance.parse::<InstanceId>().ok()
+            volumes
+                .iter()
+                .find(|it| it.id == member.volume)?
+                .holder()?
+                .instance
+                .parse::<InstanceId>()
+                .ok()
         };
         let mut clusters = Vec::new();
         for name in node.etcd_clusters().iter().rev().map(|cluster| &cluster.name) {
             let unfounded = || format!("etcd cluster {name} is not founded yet; until it is, edit `members` instead");
-            let stored = Roster::read(ports, &Store::of(&node), name).await?.ok_or_else(unfounded)?;
+            let stored = Roster::read(ports, &Store::of(&node), name)
+                .await?
+                .ok_or_else(unfounded)?;
             let holders: Vec<_> = stored.roster.members.values().filter_map(holder).collect();
             let instances = ports.ec2.instances(region, &holders).await?;
             let client = |entry: &Member| {
-                let address = instances.iter().find(|it| Some(&it.id) == holder(entry).as_ref())?.addresses.first()?;
+                let address = instances
+                    .iter()
+                    .find(|it| Some(&it.id) == holder(entry).as_ref())?
+                    .addresses
+                    .first()?;
                 Some(keys.etcd.get(name)?.1.at(*address, stored.roster.port))
             };
             let asked = stored.roster.members.iter().map(async |(member, entry)| {
                 let answer = match client(entry) {
                     Some(client) => ask(ports, &client).await.map(|listed| (client, listed)),
-                    None => Err(Fault::local("ask", member, format!("no instance holds {}", entry.volume))),
+                    None => Err(Fault::local(
+                        "ask",
+                        member,
+                        format!("no instance holds {}", entry.volume),
+                    )),
                 };
                 (member.clone(), answer)
             });
@@ -107,9 +126,19 @@ impl Membership {
                     Err(fault) => _ = faults.insert(member, fault),
                 }
             }
-            clusters.push(Cluster { name: name.clone(), stored, healthy, faults, listed: listed.unwrap_or_default() });
+            clusters.push(Cluster {
+                name: name.clone(),
+                stored,
+                healthy,
+                faults,
+                listed: listed.unwrap_or_default(),
+            });
         }
-        Ok(Self { node, volumes, clusters })
+        Ok(Self {
+            node,
+            volumes,
+            clusters,
+        })
     }
 
     fn listed<'a>(&self, cluster: &'a Cluster, member: &Label) -> Option<&'a Listed> {
@@ -127,7 +156,10 @@ impl Membership {
                     (true, true) => "healthy",
                     (true, false) => "unreachable",
                 },
-                id: self.listed(cluster, member).and_then(|it| it.id.parse::<u64>().ok()).map(|id| format!("{id:x}")),
+                id: self
+                    .listed(cluster, member)
+                    .and_then(|it| it.id.parse::<u64>().ok())
+                    .map(|id| format!("{id:x}")),
                 volume: entry.volume.to_string(),
                 holder: self
                     .volumes
@@ -144,7 +176,9 @@ impl Membership {
     /// The volume that is tagged for the member, whether or not it is in the roster yet.
     fn tagged(&self, cluster: &Cluster, member: &Label) -> Result<&Volume, Finding> {
         let mut with_member = self.node.etcd_clusters().to_vec();
-        with_member.iter_mut().for_each(|cluster| cluster.founders = vec![member.clone()]);
+        with_member
+            .iter_mut()
+            .for_each(|cluster| cluster.founders = vec![member.clone()]);
         let spec = etcd::slots(&self.node.cluster, &with_member, &Rosters::new());
         let spec = spec.map_err(|why| Finding::new(Code::ConfigInvalid, why))?;
         tagged(&self.volumes, &spec, &cluster.name, member)
@@ -160,7 +194,12 @@ impl Membership {
     ) -> Result<Roster, Refusal> {
         cluster.has_quorum()?;
         // etcd takes no learner while a member is down, and only one at a time.
-        let mut others = cluster.stored.roster.members.iter().filter(|(other, _)| *other != member);
+        let mut others = cluster
+            .stored
+            .roster
+            .members
+            .iter()
+            .filter(|(other, _)| *other != member);
         if let Some((other, entry)) =
             others.find(|(other, entry)| !entry.started || !cluster.healthy.contains_key(other))
         {
@@ -168,23 +207,34 @@ impl Membership {
                 Some(error) => format!("does not answer ({error})"),
                 None => "is still joining".into(),
             };
-            return Err(
-                format!("{other} of etcd cluster {} {state}; wait for it, or remove it first", cluster.name).into()
-            );
+            return Err(format!(
+                "{other} of etcd cluster {} {state}; wait for it, or remove it first",
+                cluster.name
+            )
+            .into());
         }
         if let Some(trace) = trace_of_use(ports, &Store::of(&self.node), volume).await? {
             return Err(format!("a member joins on a new volume, and {} {trace}", volume.id).into());
         }
         let mut roster = cluster.stored.roster.clone();
         let replaces = self.listed(cluster, member).map(|listed| listed.id.clone());
-        roster
-            .members
-            .insert(member.clone(), Member { volume: volume.id.clone(), started: false, joins: true, replaces });
+        roster.members.insert(
+            member.clone(),
+            Member {
+                volume: volume.id.clone(),
+                started: false,
+                joins: true,
+                replaces,
+            },
+        );
         Ok(roster)
     }
 
     async fn write(&self, ports: &Ports, cluster: &Cluster, roster: &Roster) -> Result<(), Refusal> {
-        match roster.write(ports, &Store::of(&self.node), &cluster.name, Some(&cluster.stored)).await? {
+        match roster
+            .write(ports, &Store::of(&self.node), &cluster.name, Some(&cluster.stored))
+            .await?
+        {
             true => Ok(()),
             false => Err(raced(Store::of(&self.node).address(&Roster::key(&cluster.name)))),
         }
@@ -195,7 +245,10 @@ impl Membership {
         for (cluster, roster) in changes {
             self.write(ports, cluster, &roster).await?;
             let volume = text::list(roster.members.get(member).map(|entry| &entry.volume));
-            done.push(format!("{member} joins etcd cluster {} on {volume}, once an instance holds that", cluster.name));
+            done.push(format!(
+                "{member} joins etcd cluster {} on {volume}, once an instance holds that",
+                cluster.name
+            ));
         }
         Ok(done)
     }
@@ -203,13 +256,18 @@ impl Membership {
     /// In each etcd cluster for which the member's tags have moved to another volume.
     pub async fn replace(&self, ports: &Ports, member: &Label) -> Done {
         let (mut changes, mut is_under_way) = (Vec::new(), false);
-        for (cluster, entry) in self.clusters.iter().filter_map(|it| Some((it, it.stored.roster.members.get(member)?)))
+        for (cluster, entry) in self
+            .clusters
+            .iter()
+            .filter_map(|it| Some((it, it.stored.roster.members.get(member)?)))
         {
             let volume = self.tagged(cluster, member)?;
             is_under_way |= entry.joins && !entry.started;
             if volume.id != entry.volume {
                 if cluster.healthy.contains_key(member) {
-                    return Err(format!("{member} is running on {}; terminate its instance first", entry.volume).into());
+                    return Err(
+                        format!("{member} is running on {}; terminate its instance first", entry.volume).into(),
+                    );
                 }
                 changes.push((cluster, self.joining(ports, cluster, member, volume).await?));
             }
@@ -230,7 +288,11 @@ impl Membership {
     /// To `main`, and to each other etcd cluster for which it has a tagged volume.
     pub async fn add(&self, ports: &Ports, member: &Label) -> Done {
         let mut changes = Vec::new();
-        for cluster in self.clusters.iter().filter(|it| !it.stored.roster.members.contains_key(member)) {
+        for cluster in self
+            .clusters
+            .iter()
+            .filter(|it| !it.stored.roster.members.contains_key(member))
+        {
             let volume = match self.tagged(cluster, member) {
                 Err(absent) if absent.code() == Code::SlotIncomplete && *cluster.name != *MAIN_ETCD => {
                     continue;
@@ -247,22 +309,37 @@ impl Membership {
 
     /// Its volumes are left as they are.
     pub async fn remove(&self, ports: &Ports, member: &Label) -> Done {
-        let clusters: Vec<_> =
-            self.clusters.iter().filter(|it| it.stored.roster.members.contains_key(member)).collect();
+        let clusters: Vec<_> = self
+            .clusters
+            .iter()
+            .filter(|it| it.stored.roster.members.contains_key(member))
+            .collect();
         let mut ways = Vec::new();
         for cluster in &clusters {
             cluster.has_quorum()?;
             let votes = |(name, entry): &(&Label, &Member)| *name != member && (entry.started || !entry.joins);
             let staying = cluster.stored.roster.members.iter().filter(votes).count();
-            let healthy: Vec<_> = cluster.healthy.iter().filter(|(name, _)| *name != member).map(|it| it.1).collect();
+            let healthy: Vec<_> = cluster
+                .healthy
+                .iter()
+                .filter(|(name, _)| *name != member)
+                .map(|it| it.1)
+                .collect();
             let too_few = || format!("without {member}, etcd cluster {} would have no quorum", cluster.name);
-            ways.push(*healthy.first().filter(|_| 2 * healthy.len() > staying).ok_or_else(too_few)?);
+            ways.push(
+                *healthy
+                    .first()
+                    .filter(|_| 2 * healthy.len() > staying)
+                    .ok_or_else(too_few)?,
+            );
         }
         let mut done = Vec::new();
         for (cluster, via) in clusters.into_iter().zip(ways) {
             // etcd first: while the roster has the member, running this again finishes the job.
             if let Some(listed) = self.listed(cluster, member) {
-                via.remove(ports, &listed.id).await.map_err(|fault| format!("etcd refuses: {}", fault.cause()))?;
+                via.remove(ports, &listed.id)
+                    .await
+                    .map_err(|fault| format!("etcd refuses: {}", fault.cause()))?;
             }
             let mut roster = cluster.stored.roster.clone();
             roster.members.remove(member);
@@ -273,9 +350,15 @@ impl Membership {
     }
 
     fn unknown(&self, member: &Label) -> Option<String> {
-        let members = || self.clusters.iter().flat_map(|cluster| cluster.stored.roster.members.keys());
+        let members = || {
+            self.clusters
+                .iter()
+                .flat_map(|cluster| cluster.stored.roster.members.keys())
+        };
         let all = text::list(members().collect::<std::collections::BTreeSet<_>>());
-        members().all(|name| name != member).then(|| format!("there is no member {member}; there are {all}"))
+        members()
+            .all(|name| name != member)
+            .then(|| format!("there is no member {member}; there are {all}"))
     }
 }
 
@@ -292,7 +375,10 @@ impl Cluster {
         if !self.healthy.is_empty() {
             return Ok(());
         }
-        let errors = self.faults.keys().filter_map(|member| Some(format!("{member}: {}", self.error(member)?)));
+        let errors = self
+            .faults
+            .keys()
+            .filter_map(|member| Some(format!("{member}: {}", self.error(member)?)));
         let (name, errors) = (&self.name, errors.collect::<Vec<_>>().join("; "));
         Err(match self.faults.values().any(|fault| fault.kind == Kind::Server) {
             true => format!(

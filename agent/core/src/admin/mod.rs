@@ -61,11 +61,20 @@ fn raced(address: String) -> Refusal {
 }
 
 pub async fn stored_config(ports: &Ports, store: &Store) -> Result<ClusterConfig, Refusal> {
-    let checked = native::load(&store.address(CLUSTER_CONFIG), &store.require(ports, CLUSTER_CONFIG).await?);
+    let checked = native::load(
+        &store.address(CLUSTER_CONFIG),
+        &store.require(ports, CLUSTER_CONFIG).await?,
+    );
     Ok(checked.map_err(agent_model::text::list)?.config)
 }
 
 /// The store, writing with the key that the config names unless it has one already.
 pub fn encrypted(store: &Store, config: &ClusterConfig) -> Store {
-    Store { kms_key: store.kms_key.clone().or(config.store.kms_key.as_deref().map(String::from)), ..store.clone() }
+    Store {
+        kms_key: store
+            .kms_key
+            .clone()
+            .or(config.store.kms_key.as_deref().map(String::from)),
+        ..store.clone()
+    }
 }

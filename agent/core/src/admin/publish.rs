@@ -29,7 +29,11 @@ pub async fn examine(ports: &Ports, store: &Store, config: &ClusterConfig, file:
     let old = native::load(&address, &stored.bytes).ok().map(|checked| checked.config);
     suits_the_cluster(ports, store, old.as_ref(), config).await?;
     let [before, after] = [&stored.bytes[..], file].map(|bytes| text::decode(bytes).unwrap_or_default());
-    Ok(Change { difference: text::difference(&before, &after), is_needed: before != after, replaces: stored.version })
+    Ok(Change {
+        difference: text::difference(&before, &after),
+        is_needed: before != after,
+        replaces: stored.version,
+    })
 }
 
 async fn suits_the_cluster(
@@ -40,13 +44,21 @@ async fn suits_the_cluster(
 ) -> Result<(), Refusal> {
     let version = new.cluster.kubernetes_version;
     if old.is_none_or(|old| old.cluster.kubernetes_version != version)
-        && let Some(finding) = Running::read(ports, store).await?.and_then(|running| running.objection(version))
+        && let Some(finding) = Running::read(ports, store)
+            .await?
+            .and_then(|running| running.objection(version))
     {
         return Err(format!("{finding}. {}", finding.fix()).into());
     }
-    let names: BTreeSet<&Label> = old.iter().flat_map(|old| old.etcd.keys()).chain(new.etcd.keys()).collect();
+    let names: BTreeSet<&Label> = old
+        .iter()
+        .flat_map(|old| old.etcd.keys())
+        .chain(new.etcd.keys())
+        .collect();
     for name in names {
-        let Some(roster) = Roster::read(ports, store, name).await?.map(|stored| stored.roster) else { continue };
+        let Some(roster) = Roster::read(ports, store, name).await?.map(|stored| stored.roster) else {
+            continue;
+        };
         let listed = |config: &ClusterConfig| Some(BTreeSet::from_iter(config.etcd.get(name)?.members.clone()));
         let Some(members) = listed(new).filter(|_| new.is_managed() != Some(false)) else {
             return Err(format!("etcd cluster {name} is running, and this config would abandon it").into());
@@ -84,7 +96,10 @@ impl Change {
         if config.is_managed() != Some(false) && store.get(ports, store_layout::CLUSTER_AUTHORITY).await?.is_some() {
             init::keys(ports, store, config, &Imported::default()).await?;
         }
-        match store.put_if(ports, CLUSTER_CONFIG, file, Condition::Unchanged(&self.replaces)).await? {
+        match store
+            .put_if(ports, CLUSTER_CONFIG, file, Condition::Unchanged(&self.replaces))
+            .await?
+        {
             true => Ok(()),
             false => Err(raced(store.address(CLUSTER_CONFIG))),
         }

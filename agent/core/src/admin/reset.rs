@@ -3,11 +3,11 @@
 use super::Refusal;
 use crate::startup::config::Reader;
 use crate::startup::identity::{self, Identity};
-use crate::startup::saved_config::Kept;
+use crate::startup::saved_config::SavedConfig;
 use agent_clients::originals::{self, Sysctls};
 use agent_clients::state;
 use agent_engine::Board;
-use agent_model::plan::{Instance, Node};
+use agent_model::plan::{Instance, NodePlan};
 use agent_model::render::containerd::UNIT as CONTAINERD;
 use agent_model::render::kubelet::UNIT as KUBELET;
 use agent_model::text;
@@ -25,12 +25,18 @@ pub struct Reset {
 }
 
 /// As its last good config describes it, whatever the boot config says by now.
-async fn node(ports: &Ports, instance: &Instance) -> Result<Option<Arc<Node>>, Refusal> {
-    let Some(kept) = state::load::<Kept>(ports, &instance.id).await? else { return Ok(None) };
+async fn node(ports: &Ports, instance: &Instance) -> Result<Option<Arc<NodePlan>>, Refusal> {
+    let Some(saved) = state::load::<SavedConfig>(ports, &instance.id).await? else {
+        return Ok(None);
+    };
     let resources = ports.host.resources().await?;
-    let identity =
-        Identity { instance: instance.clone(), boot: kept.boot.clone(), resources, scripts: identity::Scripts::None };
-    Ok(Reader::default().node(&identity, &kept).ok())
+    let identity = Identity {
+        instance: instance.clone(),
+        boot: saved.boot.clone(),
+        resources,
+        scripts: identity::Scripts::None,
+    };
+    Ok(Reader::default().node(&identity, &saved).ok())
 }
 
 impl Reset {
@@ -40,44 +46,83 @@ impl Reset {
         let held = claim::held(ports, &instance.id).await?;
         // Clients leave before the server does. A member's name may be changed only while its lock is held.
         let withdrawals = dns::withdrawals(ports, &instance.id).await?.into_iter();
-        let mut steps: Vec<_> =
-            withdrawals.filter(|it| !it.needs_slot() || !held.is_empty()).map(Step::Withdraw).collect();
+        let mut steps: Vec<_> = withdrawals
+            .filter(|it| !it.needs_slot() || !held.is_empty())
+            .map(Step::Withdraw)
+            .collect();
 
-        let wrote = |unit: &str| written.keys().any(|path| path.starts_with(&format!("/etc/systemd/system/{unit}")));
+        let wrote = |unit: &str| {
+            written
+                .keys()
+                .any(|path| path.starts_with(&format!("/etc/systemd/system/{unit}")))
+        };
         if wrote(KUBELET) {
             steps.extend(undo::stop_and_disable(&UnitSeen::read(ports, KUBELET).await?));
             // While the CNI config is still there, so that their addresses are given back.
-            steps.extend(ports.network.pods(paths::CONTAINERD_SOCKET).await.is_ok().then_some(Step::RemovePods));
+            steps.extend(
+                ports
+                    .network
+                    .pods(paths::CONTAINERD_SOCKET)
+                    .await
+                    .is_ok()
+                    .then_some(Step::RemovePods),
+            );
         }
         let node = node(ports, &instance).await?;
-        steps.extend(undo::release(ports, held, node.as_ref().is_none_or(|it| it.hosted_etcd.is_none())).await?);
+        steps.extend(undo::release(ports, held, node.as_ref().is_none_or(|it| it.etcd.hosted().is_none())).await?);
         for unit in extras::started_units(ports, &instance.id).await? {
             steps.extend(undo::stop_and_disable(&UnitSeen::read(ports, &unit).await?));
         }
-        let (links, runtime) = (binaries::links(ports, &instance.id).await?, UnitSeen::read(ports, CONTAINERD).await?);
+        let (links, runtime) = (
+            binaries::links(ports, &instance.id).await?,
+            UnitSeen::read(ports, CONTAINERD).await?,
+        );
         let brought_runtime = links.iter().any(|path| path.ends_with("/containerd"))
             || written.get(&format!("{}/{CONTAINERD}", paths::UNITS)) == Some(&false);
         steps.extend(undo::stop_and_disable(&runtime).into_iter().filter(|_| brought_runtime));
         steps.extend(links.into_iter().map(Step::Unlink));
-        for range in node.iter().flat_map(|node| &node.routed_pods) {
-            steps.extend(ports.host.keeps_sources(*range).await?.then_some(Step::RemoveNatRule(*range)));
+        for range in node.iter().flat_map(|node| &node.network.routed_pods) {
+            steps.extend(
+                ports
+                    .host
+                    .keeps_sources(*range)
+                    .await?
+                    .then_some(Step::RemoveNatRule(*range)),
+            );
         }
-        steps.extend(Sysctls::load(ports, &instance.id).await?.0.into_keys().map(Step::PutBackSysctl));
+        steps.extend(
+            Sysctls::load(ports, &instance.id)
+                .await?
+                .0
+                .into_keys()
+                .map(Step::PutBackSysctl),
+        );
         steps.extend(undo::kubelets_credentials(ports, &written).await?);
-        steps.extend(written.iter().map(|(path, existed)| Step::PutBack(path.clone(), *existed)));
+        steps.extend(
+            written
+                .iter()
+                .map(|(path, existed)| Step::PutBack(path.clone(), *existed)),
+        );
 
         let records = undo::records(ports).await?;
         if !written.is_empty() || !records.is_empty() {
             // Its process says whether it runs with our config, even if an earlier reset has put the files back.
             let has_our_config = !brought_runtime && runtime.state.process.is_some_and(|it| it.inputs.is_some());
-            steps.extend([Step::Reload].into_iter().chain(has_our_config.then_some(Step::Restart(CONTAINERD))));
+            steps.extend(
+                [Step::Reload]
+                    .into_iter()
+                    .chain(has_our_config.then_some(Step::Restart(CONTAINERD))),
+            );
         }
         steps.extend(records);
         Ok(Self { instance, steps })
     }
 
     pub fn steps(&self) -> Vec<String> {
-        self.steps.iter().map(|step| text::printable(&step.to_string())).collect()
+        self.steps
+            .iter()
+            .map(|step| text::printable(&step.to_string()))
+            .collect()
     }
 
     /// Stops at the first step that fails, so that what the later ones need to know is still there for another run.

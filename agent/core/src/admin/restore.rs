@@ -23,31 +23,57 @@ pub async fn plan(ports: &Ports, store: &Store, only: &[Label], snapshots: &[Str
     let config = stored_config(ports, store).await?;
     let (store, clusters) = (encrypted(store, &config), native::etcd_clusters(&config));
     if let Some(unknown) = only.iter().find(|name| !config.etcd.contains_key(name)) {
-        return Err(
-            format!("there is no etcd cluster {unknown}; the config has {}", text::list(config.etcd.keys())).into()
-        );
+        return Err(format!(
+            "there is no etcd cluster {unknown}; the config has {}",
+            text::list(config.etcd.keys())
+        )
+        .into());
     }
     let mut stored = BTreeMap::new();
     for cluster in &clusters {
-        stored.extend(Roster::read(ports, &store, &cluster.name).await?.map(|it| (cluster.name.clone(), it)));
+        stored.extend(
+            Roster::read(ports, &store, &cluster.name)
+                .await?
+                .map(|it| (cluster.name.clone(), it)),
+        );
     }
-    let current: Rosters = stored.iter().map(|(name, it)| (name.clone(), it.roster.clone())).collect();
+    let current: Rosters = stored
+        .iter()
+        .map(|(name, it)| (name.clone(), it.roster.clone()))
+        .collect();
     let spec = etcd::slots(&config.cluster.name, &clusters, &current)?;
-    let all = ports.ec2.volumes(&store.region, &[marks::cluster_tag(&config.cluster.name)]).await?;
+    let all = ports
+        .ec2
+        .volumes(&store.region, &[marks::cluster_tag(&config.cluster.name)])
+        .await?;
     let mut taken: Vec<u16> = current.values().map(|roster| roster.port).collect();
-    let mut unused: Vec<&str> = snapshots.iter().map(|key| key.trim().trim_start_matches(&store.address(""))).collect();
+    let mut unused: Vec<&str> = snapshots
+        .iter()
+        .map(|key| key.trim().trim_start_matches(&store.address("")))
+        .collect();
     let mut rosters = Vec::new();
-    for name in clusters.iter().map(|cluster| &cluster.name).filter(|name| only.is_empty() || only.contains(name)) {
+    for name in clusters
+        .iter()
+        .map(|cluster| &cluster.name)
+        .filter(|name| only.is_empty() || only.contains(name))
+    {
         let folder = format!("{}{name}/", backups::FOLDER);
-        let snapshot = match unused.iter().position(|key| key.starts_with(&folder)).map(|at| unused.remove(at)) {
+        let snapshot = match unused
+            .iter()
+            .position(|key| key.starts_with(&folder))
+            .map(|at| unused.remove(at))
+        {
             Some(key) if store.list(ports, &folder).await?.iter().any(|known| known == key) => Some(key.to_owned()),
             Some(key) => return Err(format!("{} does not exist", store.address(key)).into()),
             None => {
-                let all =
-                    backups::list(ports, &store, name).await?.into_iter().filter(|it| it.taken <= ports.host.now());
+                let all = backups::list(ports, &store, name)
+                    .await?
+                    .into_iter()
+                    .filter(|it| it.taken <= ports.host.now());
                 let is_current =
                     |backup: &Backup| current.get(name).is_some_and(|roster| *roster.token == *backup.token);
-                all.max_by_key(|backup| (is_current(backup), backup.taken)).map(|backup| backup.key)
+                all.max_by_key(|backup| (is_current(backup), backup.taken))
+                    .map(|backup| backup.key)
             }
         };
         if snapshot.is_none() && **name == *MAIN_ETCD {
@@ -58,7 +84,11 @@ pub async fn plan(ports: &Ports, store: &Store, only: &[Label], snapshots: &[Str
             .into());
         }
         let mut volumes = BTreeMap::new();
-        for (member, _) in spec.slots.iter().filter(|(_, specs)| specs.iter().any(|it| it.etcd_cluster == *name)) {
+        for (member, _) in spec
+            .slots
+            .iter()
+            .filter(|(_, specs)| specs.iter().any(|it| it.etcd_cluster == *name))
+        {
             let volume = tagged(&all, &spec, name, member)?;
             if let Some(trace) = trace_of_use(ports, &store, volume).await? {
                 return Err(format!(
@@ -76,10 +106,10 @@ pub async fn plan(ports: &Ports, store: &Store, only: &[Label], snapshots: &[Str
         rosters.push((name.clone(), roster, stored.remove(name)));
     }
     match unused.first() {
-        Some(key) => {
-            Err(format!("{key} is not in the backups/ folder of an etcd cluster that is restored, or is its second")
-                .into())
-        }
+        Some(key) => Err(format!(
+            "{key} is not in the backups/ folder of an etcd cluster that is restored, or is its second"
+        )
+        .into()),
         None => Ok(Plan { store, rosters }),
     }
 }
@@ -87,9 +117,16 @@ pub async fn plan(ports: &Ports, store: &Store, only: &[Label], snapshots: &[Str
 impl Plan {
     pub fn describe(&self) -> Vec<String> {
         let one = |(name, roster, _): &(Label, Roster, _)| {
-            let volumes = text::list(roster.members.iter().map(|(member, it)| format!("{member} on {}", it.volume)));
-            let from =
-                roster.snapshot.as_ref().map_or("empty, as it has no backup".into(), |key| format!("from {key}"));
+            let volumes = text::list(
+                roster
+                    .members
+                    .iter()
+                    .map(|(member, it)| format!("{member} on {}", it.volume)),
+            );
+            let from = roster
+                .snapshot
+                .as_ref()
+                .map_or("empty, as it has no backup".into(), |key| format!("from {key}"));
             format!("etcd cluster {name} starts anew {from}: {volumes}")
         };
         self.rosters.iter().map(one).collect()

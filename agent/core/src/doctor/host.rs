@@ -17,16 +17,22 @@ const CONTAINERD: &str = "containerd.service";
 pub(super) async fn checks(doctor: Doctor<'_>, setup: &Checked<Setup>) -> Vec<Check> {
     let ports = doctor.ports;
     let config = || needs(setup, "kubelet config").map(|setup| &setup.config);
-    let endpoint = config().ok().and_then(|config| config["containerRuntimeEndpoint"].as_str());
+    let endpoint = config()
+        .ok()
+        .and_then(|config| config["containerRuntimeEndpoint"].as_str());
     // kubeadm and nodeup write it empty, which means the default.
     let socket = endpoint
         .filter(|endpoint| !endpoint.is_empty())
-        .map_or(paths::CONTAINERD_SOCKET, |endpoint| endpoint.trim_start_matches("unix://"));
+        .map_or(paths::CONTAINERD_SOCKET, |endpoint| {
+            endpoint.trim_start_matches("unix://")
+        });
     let runtime = doctor.in_time(runtime(ports, socket)).await;
     let (swap, resolver, cgroups, kubelet, cni) = tokio::join!(
         doctor.check("swap", async { swap(ports, config()?).await }),
         doctor.check("resolver", async { resolver(ports, config()?).await }),
-        doctor.check("cgroup driver", async { cgroups(ports, config()?, needs(&runtime, "runtime")?).await }),
+        doctor.check("cgroup driver", async {
+            cgroups(ports, config()?, needs(&runtime, "runtime")?).await
+        }),
         doctor.check("kubelet", kubelet(ports, config().ok())),
         doctor.check("cni", async {
             let standalone = setup.as_ref().is_ok_and(|setup| setup.kubeconfig_path.is_none());
@@ -55,7 +61,10 @@ async fn unit(ports: &Ports, name: &str) -> Checked<UnitSeen> {
     unless(seen.masked())?;
     if matches!(seen.state.load_state.as_str(), "not-found" | "masked") {
         return Err(match seen.is_on_disk {
-            true => Finding::new(Code::UnitStale, format!("{name} is on disk, but systemd has not loaded it")),
+            true => Finding::new(
+                Code::UnitStale,
+                format!("{name} is on disk, but systemd has not loaded it"),
+            ),
             false => Finding::new(Code::ProgramMissing, format!("there is no unit {name}")),
         }
         .into());
@@ -65,8 +74,12 @@ async fn unit(ports: &Ports, name: &str) -> Checked<UnitSeen> {
 }
 
 fn is_fresh(unit: &UnitSeen) -> Checked<()> {
-    let stale =
-        || Not::Warning(Finding::new(Code::UnitStale, format!("{} has changed since systemd loaded it", unit.name)));
+    let stale = || {
+        Not::Warning(Finding::new(
+            Code::UnitStale,
+            format!("{} has changed since systemd loaded it", unit.name),
+        ))
+    };
     if unit.state.needs_reload { Err(stale()) } else { Ok(()) }
 }
 
@@ -97,9 +110,11 @@ async fn swap(ports: &Ports, config: &Value) -> Checked {
     match ports.host.swaps().await? {
         swaps if swaps.is_empty() => Ok("off".into()),
         _ if config["failSwapOn"] == false => Ok("on, which kubelet allows".into()),
-        swaps => Err(Finding::new(Code::SwapOn, "swap is on, and kubelet refuses to start with it")
-            .with("swap", text::list(swaps))
-            .into()),
+        swaps => Err(
+            Finding::new(Code::SwapOn, "swap is on, and kubelet refuses to start with it")
+                .with("swap", text::list(swaps))
+                .into(),
+        ),
     }
 }
 
@@ -124,25 +139,38 @@ async fn cgroups(ports: &Ports, config: &Value, status: &RuntimeStatus) -> Check
 
 async fn cni(ports: &Ports, runtime: Option<&RuntimeStatus>) -> Checked {
     let settings = runtime.map_or(&Value::Null, |status| &status.config["cni"]);
-    let setting =
-        |value: &Value, usual: &str| value.as_str().filter(|text| !text.is_empty()).unwrap_or(usual).to_owned();
+    let setting = |value: &Value, usual: &str| {
+        value
+            .as_str()
+            .filter(|text| !text.is_empty())
+            .unwrap_or(usual)
+            .to_owned()
+    };
     let directory = setting(&settings["confDir"], paths::CNI_DIR);
     let configs = cni::configs(ports, &directory).await?;
     let Some(path) = configs.first() else {
         return Err(Finding::new(Code::CniConfigMissing, format!("{directory} holds no CNI config")).into());
     };
-    let file = ports.files.read(path).await?.map(|file| file.text()).unwrap_or_default();
-    let conflist = serde_json::from_str::<Value>(&file).map_err(|error| error.to_string()).and_then(|json| match path
-        .ends_with(".conflist")
-    {
-        true => Conflist::new(json),
-        false => {
-            Conflist::new(json!({ "cniVersion": setting(&json["cniVersion"], "0.3.1"), "name": "", "plugins": [json] }))
-        }
-    });
+    let file = ports
+        .files
+        .read(path)
+        .await?
+        .map(|file| file.text())
+        .unwrap_or_default();
+    let conflist = serde_json::from_str::<Value>(&file)
+        .map_err(|error| error.to_string())
+        .and_then(|json| match path.ends_with(".conflist") {
+            true => Conflist::new(json),
+            false => Conflist::new(
+                json!({ "cniVersion": setting(&json["cniVersion"], "0.3.1"), "name": "", "plugins": [json] }),
+            ),
+        });
     let conflist = conflist
         .map_err(|why| Finding::new(Code::CniConfigMissing, format!("{path} cannot be loaded")).with("error", why))?;
-    let bin_dir = setting(&settings["binDirs"][0], &setting(&settings["binDir"], paths::CNI_PLUGINS));
+    let bin_dir = setting(
+        &settings["binDirs"][0],
+        &setting(&settings["binDir"], paths::CNI_PLUGINS),
+    );
     unless(cni::unusable_plugin(ports, &bin_dir, &conflist).await?)?;
     let ours_lost = path != paths::CNI_CONFIG && configs.iter().any(|it| it == paths::CNI_CONFIG);
     unless(cni::bundled_winner(&configs).or_else(|| ours_lost.then(|| cni::shadowed(path, &configs))))?;

@@ -8,7 +8,7 @@ use agent_model::values::Conflist;
 use agent_model::{render, text};
 use agent_phases::node::cni;
 use agent_phases::shared::service::UnitSeen;
-use agent_ports::{Filesystem, Outcome, Ports, paths};
+use agent_ports::{Filesystem, PortResult, Ports, paths};
 use std::collections::BTreeSet;
 use tokio::time::Instant;
 
@@ -30,7 +30,17 @@ struct Needs {
 impl Needs {
     fn usual() -> Self {
         Self {
-            programs: ["runc", "iptables", "modprobe", "blkid", "mkfs.ext4", "e2fsck", "debugfs", "resize2fs"].into(),
+            programs: [
+                "runc",
+                "iptables",
+                "modprobe",
+                "blkid",
+                "mkfs.ext4",
+                "e2fsck",
+                "debugfs",
+                "resize2fs",
+            ]
+            .into(),
             optional_programs: ["kubeadm", "ctr"].into(),
             bin_dir: paths::CNI_PLUGINS.into(),
             conflist: plugins(&["bridge", "ptp", "host-local", "portmap"]),
@@ -43,13 +53,26 @@ impl Needs {
         let (mut needs, groups) = (Self::usual(), || config.groups.values());
         let any = |has: fn(&Group) -> bool| groups().any(has);
         let is_managed = config.is_managed() != Some(false);
-        let data = groups().flat_map(|group| &group.volumes).map(|volume| volume.filesystem);
-        let has_xfs = config.etcd.values().map(|etcd| etcd.filesystem).chain(data).any(|it| it == Filesystem::Xfs);
+        let data = groups()
+            .flat_map(|group| &group.volumes)
+            .map(|volume| volume.filesystem);
+        let has_xfs = config
+            .etcd
+            .values()
+            .map(|etcd| etcd.filesystem)
+            .chain(data)
+            .any(|it| it == Filesystem::Xfs);
         let those = |wanted: [(bool, &'static str); 2]| wanted.into_iter().filter_map(|(is, name)| is.then_some(name));
         let runs_kubeadm = is_managed && any(|group| group.role == Role::ControlPlane);
-        needs.programs.extend(those([(runs_kubeadm, "kubeadm"), (has_xfs, "mkfs.xfs")]));
+        needs
+            .programs
+            .extend(those([(runs_kubeadm, "kubeadm"), (has_xfs, "mkfs.xfs")]));
         needs.optional_programs = those([(is_managed, "ctr"), (any(|group| group.instance_store), "mdadm")]).collect();
-        needs.modules.extend(groups().flat_map(|group| &group.kernel_modules).map(|name| name.to_string()));
+        needs.modules.extend(
+            groups()
+                .flat_map(|group| &group.kernel_modules)
+                .map(|name| name.to_string()),
+        );
         needs.downloads = any(|group| !group.binaries.is_empty());
         needs.bin_dir = config.cni.bin_dir.as_deref().unwrap_or(paths::CNI_PLUGINS).into();
         needs.conflist = match (config.cni.mode, &config.cni.conflist) {
@@ -63,9 +86,9 @@ impl Needs {
 
     fn unless_downloaded(&self, checked: Checked) -> Checked {
         match checked {
-            Err(Not::Error(finding)) if self.downloads && finding.code() != Code::UnitMasked => {
-                Err(Not::Warning(finding.fixed_by("Install it in the image, unless the config's `binaries` bring it.")))
-            }
+            Err(Not::Error(finding)) if self.downloads && finding.code() != Code::UnitMasked => Err(Not::Warning(
+                finding.fixed_by("Install it in the image, unless the config's `binaries` bring it."),
+            )),
             other => other,
         }
     }
@@ -73,19 +96,33 @@ impl Needs {
 
 fn plugins(names: &[&str]) -> Conflist {
     let plugins = names.iter().map(|name| name.to_string()).collect();
-    Conflist { json: Default::default(), version: render::cni::VERSION.into(), plugins }
+    Conflist {
+        json: Default::default(),
+        version: render::cni::VERSION.into(),
+        plugins,
+    }
 }
 
 pub async fn examine(ports: &Ports, config: Option<&ClusterConfig>) -> Report {
-    let doctor = Doctor { ports, deadline: Instant::now() + DEADLINE };
+    let doctor = Doctor {
+        ports,
+        deadline: Instant::now() + DEADLINE,
+    };
     let needs = config.map_or_else(Needs::usual, Needs::of);
     let kubelet = async { Ok(format!("kubelet {}", programs::version_of(ports, "kubelet").await?)) };
     let checks: [Check; 8] = tokio::join!(
         doctor.check("runtime", async { needs.unless_downloaded(containerd(ports).await) }),
         doctor.check("kubelet", async { needs.unless_downloaded(kubelet.await) }),
-        doctor.check("programs", async { needs.unless_downloaded(programs(ports, &needs).await) }),
-        doctor.check("cni plugins", async { needs.unless_downloaded(cni_plugins(ports, &needs).await) }),
-        doctor.check("kernel modules", modules(ports, Vec::from_iter(needs.modules.iter().map(String::as_str)))),
+        doctor.check("programs", async {
+            needs.unless_downloaded(programs(ports, &needs).await)
+        }),
+        doctor.check("cni plugins", async {
+            needs.unless_downloaded(cni_plugins(ports, &needs).await)
+        }),
+        doctor.check(
+            "kernel modules",
+            modules(ports, Vec::from_iter(needs.modules.iter().map(String::as_str)))
+        ),
         doctor.check("nvme driver", modules(ports, vec!["nvme"])),
         doctor.check("agent", unit(ports, "bootstrap-agent.service")),
         doctor.check("leftovers", leftovers(ports)),
@@ -122,7 +159,9 @@ async fn programs(ports: &Ports, needs: &Needs) -> Checked {
     };
     unless(lacking(&needs.programs))?;
     let why = "Control planes need kubeadm, a restore needs ctr, and several instance-store disks need mdadm.";
-    lacking(&needs.optional_programs).map_or(Ok(text::list(&needs.programs)), |it| Err(Not::Warning(it.fixed_by(why))))
+    lacking(&needs.optional_programs).map_or(Ok(text::list(&needs.programs)), |it| {
+        Err(Not::Warning(it.fixed_by(why)))
+    })
 }
 
 async fn cni_plugins(ports: &Ports, needs: &Needs) -> Checked {
@@ -134,10 +173,14 @@ async fn cni_plugins(ports: &Ports, needs: &Needs) -> Checked {
 }
 
 /// What a kernel can load or has built in, with the underscores that modprobe takes for hyphens.
-async fn modules_of(ports: &Ports, kernel: &str) -> Outcome<BTreeSet<String>> {
+async fn modules_of(ports: &Ports, kernel: &str) -> PortResult<BTreeSet<String>> {
     let mut names = BTreeSet::new();
     for index in ["modules.dep", "modules.builtin"] {
-        let index = ports.files.read(&format!("{KERNELS}/{kernel}/{index}")).await?.map(|file| file.text());
+        let index = ports
+            .files
+            .read(&format!("{KERNELS}/{kernel}/{index}"))
+            .await?
+            .map(|file| file.text());
         let name = |line: &str| Some(line.split_once(".ko")?.0.rsplit('/').next()?.replace('-', "_"));
         names.extend(index.unwrap_or_default().lines().filter_map(name));
     }
@@ -149,18 +192,29 @@ async fn modules(ports: &Ports, wanted: Vec<&str>) -> Checked {
     let mut kernels = Vec::new();
     for kernel in ports.files.list(KERNELS).await? {
         // A kernel that was removed leaves its indexes behind.
-        if ports.files.list(&format!("{KERNELS}/{kernel}/kernel")).await?.is_empty() {
+        if ports
+            .files
+            .list(&format!("{KERNELS}/{kernel}/kernel"))
+            .await?
+            .is_empty()
+        {
             continue;
         }
         let has = modules_of(ports, &kernel).await?;
         let lacking = Vec::from_iter(wanted.iter().filter(|name| !has.contains(&name.replace('-', "_"))));
         if !lacking.is_empty() {
             let finding = missing(format!("the kernel {kernel} lacks {}", text::list(lacking)));
-            return Err(finding.fixed_by("Install that kernel's extra modules, or remove the kernel.").into());
+            return Err(finding
+                .fixed_by("Install that kernel's extra modules, or remove the kernel.")
+                .into());
         }
         kernels.push(kernel);
     }
-    unless(kernels.is_empty().then(|| missing(format!("{KERNELS} holds no kernel's modules"))))?;
+    unless(
+        kernels
+            .is_empty()
+            .then(|| missing(format!("{KERNELS} holds no kernel's modules"))),
+    )?;
     Ok(format!("{} in {}", text::list(wanted), text::list(kernels)))
 }
 
@@ -169,7 +223,12 @@ async fn leftovers(ports: &Ports) -> Checked {
     for directory in [paths::STATE, paths::PKI, paths::KUBELET_PKI] {
         found.extend((!ports.files.walk(directory).await?.is_empty()).then(|| directory.to_owned()));
     }
-    for file in [paths::KUBECONFIG, paths::BOOTSTRAP_KUBECONFIG, paths::SUPER_ADMIN_KUBECONFIG, paths::CNI_CONFIG] {
+    for file in [
+        paths::KUBECONFIG,
+        paths::BOOTSTRAP_KUBECONFIG,
+        paths::SUPER_ADMIN_KUBECONFIG,
+        paths::CNI_CONFIG,
+    ] {
         found.extend(ports.files.read(file).await?.map(|_| file.to_owned()));
     }
     let pods = ports.files.list(paths::STATIC_PODS).await?.into_iter();
@@ -184,8 +243,12 @@ async fn leftovers(ports: &Ports) -> Checked {
         let summary = format!("every instance of this image would have the same {path}");
         Err(Not::Warning(Finding::new(Code::ImageNotClean, summary).fixed_by(fix)))
     };
-    let is_set = async |path| -> Outcome<bool> {
-        Ok(ports.files.read(path).await?.is_some_and(|file| !matches!(file.text().trim(), "" | "uninitialized")))
+    let is_set = async |path| -> PortResult<bool> {
+        Ok(ports
+            .files
+            .read(path)
+            .await?
+            .is_some_and(|file| !matches!(file.text().trim(), "" | "uninitialized")))
     };
     if is_set(paths::BOOT_CONFIG).await? {
         return shared(

@@ -4,7 +4,7 @@ use super::{Checked, Not};
 use agent_clients::kubeconfig::read_yaml;
 use agent_model::json;
 use agent_model::render::kubelet::UNIT;
-use agent_ports::{Outcome, Ports, paths};
+use agent_ports::{PortResult, Ports, paths};
 use serde_json::{Value, json};
 
 const SNAP_UNIT: &str = "snap.kubelet-eks.daemon.service";
@@ -25,7 +25,10 @@ const LAYOUTS: &[(&str, &str)] = &[
     ("/etc/kubernetes/kubelet-config.yaml", paths::KUBECONFIG),
     ("/var/lib/kubelet/kubelet.conf", "/var/lib/kubelet/kubeconfig"),
     ("/etc/kubernetes/kubelet/config.json", "/var/lib/kubelet/kubeconfig"),
-    ("/etc/kubernetes/kubelet/kubelet-config.json", "/var/lib/kubelet/kubeconfig"),
+    (
+        "/etc/kubernetes/kubelet/kubelet-config.json",
+        "/var/lib/kubelet/kubeconfig",
+    ),
 ];
 
 /// The flags that the checks care about, and the config fields that they override.
@@ -47,18 +50,39 @@ pub(super) struct Setup {
 
 /// `kubelet.service`, unless the machine has only the unit of Canonical's EKS image.
 pub(super) async fn unit_name(ports: &Ports) -> &'static str {
-    let exists = async |name| ports.systemd.unit(name).await.is_ok_and(|unit| unit.load_state != "not-found");
-    if !exists(UNIT).await && exists(SNAP_UNIT).await { SNAP_UNIT } else { UNIT }
+    let exists = async |name| {
+        ports
+            .systemd
+            .unit(name)
+            .await
+            .is_ok_and(|unit| unit.load_state != "not-found")
+    };
+    if !exists(UNIT).await && exists(SNAP_UNIT).await {
+        SNAP_UNIT
+    } else {
+        UNIT
+    }
 }
 
 /// The command line of a running kubelet, or else the flags that it would be started with.
-async fn arguments(ports: &Ports) -> Outcome<Vec<String>> {
-    if let Some(process) = ports.systemd.unit(unit_name(ports).await).await.ok().and_then(|unit| unit.process) {
+async fn arguments(ports: &Ports) -> PortResult<Vec<String>> {
+    if let Some(process) = ports
+        .systemd
+        .unit(unit_name(ports).await)
+        .await
+        .ok()
+        .and_then(|unit| unit.process)
+    {
         return Ok(process.arguments);
     }
     let mut words = Vec::new();
     for path in FLAG_FILES {
-        let text = ports.files.read(path).await?.map(|file| file.text()).unwrap_or_default();
+        let text = ports
+            .files
+            .read(path)
+            .await?
+            .map(|file| file.text())
+            .unwrap_or_default();
         for line in text.lines().filter(|line| !line.trim_start().starts_with('#')) {
             let flags = line.find("--").map_or("", |start| &line[start..]);
             words.extend(flags.split_whitespace().map(|word| word.replace(['"', '\''], "")));
@@ -77,17 +101,42 @@ pub(super) async fn discover(ports: &Ports) -> Checked<Setup> {
         arguments.iter().enumerate().filter_map(value).next_back()
     };
     let named = flag("config").map(|config| (config, flag("kubeconfig")));
-    let usual = LAYOUTS.iter().map(|(config, kubeconfig)| (config.to_string(), Some(kubeconfig.to_string())));
+    let usual = LAYOUTS
+        .iter()
+        .map(|(config, kubeconfig)| (config.to_string(), Some(kubeconfig.to_string())));
     for (config_path, kubeconfig_path) in named.into_iter().chain(usual) {
-        let Some(mut config) = read_yaml(ports, &config_path).await? else { continue };
+        let Some(mut config) = read_yaml(ports, &config_path).await? else {
+            continue;
+        };
         let drop_ins = flag("config-dir").unwrap_or_else(|| format!("{config_path}.d"));
-        for name in ports.files.list(&drop_ins).await?.iter().filter(|name| name.ends_with(".conf")) {
-            json::merge(&mut config, read_yaml(ports, &format!("{drop_ins}/{name}")).await?.unwrap_or(json!({})));
+        for name in ports
+            .files
+            .list(&drop_ins)
+            .await?
+            .iter()
+            .filter(|name| name.ends_with(".conf"))
+        {
+            json::merge(
+                &mut config,
+                read_yaml(ports, &format!("{drop_ins}/{name}"))
+                    .await?
+                    .unwrap_or(json!({})),
+            );
         }
         for (field, value) in FLAGS.iter().filter_map(|(name, field)| Some((*field, flag(name)?))) {
-            json::merge(&mut config, json!({ field: value.parse::<bool>().map_or(json!(value), Value::Bool) }));
+            json::merge(
+                &mut config,
+                json!({ field: value.parse::<bool>().map_or(json!(value), Value::Bool) }),
+            );
         }
-        return Ok(Setup { config_path, config, kubeconfig_path, node_name: flag("hostname-override") });
+        return Ok(Setup {
+            config_path,
+            config,
+            kubeconfig_path,
+            node_name: flag("hostname-override"),
+        });
     }
-    Err(Not::Unknown("kubelet is not running, and there is no config where the usual tools put it".into()))
+    Err(Not::Unknown(
+        "kubelet is not running, and there is no config where the usual tools put it".into(),
+    ))
 }

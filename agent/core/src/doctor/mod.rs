@@ -87,7 +87,9 @@ struct Doctor<'a> {
 
 impl Doctor<'_> {
     async fn in_time<T>(self, work: impl Future<Output = Checked<T>>) -> Checked<T> {
-        timeout_at(self.deadline, work).await.unwrap_or_else(|_| Err(Not::Unknown("it did not end in time".into())))
+        timeout_at(self.deadline, work)
+            .await
+            .unwrap_or_else(|_| Err(Not::Unknown("it did not end in time".into())))
     }
 
     async fn check(self, name: &'static str, work: impl Future<Output = Checked>) -> Check {
@@ -104,7 +106,12 @@ impl Check {
             Err(Not::Unknown(why)) => (Verdict::Unknown, why, None),
             Err(Not::Skipped(why)) => (Verdict::Skipped, why.into(), None),
         };
-        Self { name, result, detail: printable(&detail), finding }
+        Self {
+            name,
+            result,
+            detail: printable(&detail),
+            finding,
+        }
     }
 
     fn of<T>(name: &'static str, checked: &Checked<T>, detail: impl FnOnce(&T) -> String) -> Self {
@@ -113,7 +120,10 @@ impl Check {
 }
 
 pub async fn examine(ports: &Ports, boot_config: &str) -> Report {
-    let doctor = Doctor { ports, deadline: Instant::now() + DEADLINE };
+    let doctor = Doctor {
+        ports,
+        deadline: Instant::now() + DEADLINE,
+    };
     let machine = async {
         let kubelet = doctor.in_time(kubelet::discover(ports)).await;
         let (host, cluster) = tokio::join!(host::checks(doctor, &kubelet), cluster::checks(doctor, &kubelet));
@@ -125,16 +135,28 @@ pub async fn examine(ports: &Ports, boot_config: &str) -> Report {
 
 impl Report {
     fn of(checks: Vec<Check>) -> Self {
-        let mut found: Vec<_> = checks.iter().filter_map(|check| Some((check, check.finding.as_ref()?))).collect();
+        let mut found: Vec<_> = checks
+            .iter()
+            .filter_map(|check| Some((check, check.finding.as_ref()?)))
+            .collect();
         // These two follow from nearly every other fault, the network pod's included.
         found.sort_by_key(|(_, finding)| {
-            [Code::CniConfigMissing, Code::NodeNotReady].iter().position(|code| *code == finding.code())
+            [Code::CniConfigMissing, Code::NodeNotReady]
+                .iter()
+                .position(|code| *code == finding.code())
         });
         let status = |(check, finding): (&Check, &Finding)| {
-            let severity = if check.result == Verdict::Error { Severity::Error } else { Severity::Warning };
+            let severity = if check.result == Verdict::Error {
+                Severity::Error
+            } else {
+                Severity::Warning
+            };
             FindingStatus::new(finding, severity, check.name, Duration::ZERO)
         };
-        let mut report = Self { findings: found.into_iter().map(status).collect(), checks };
+        let mut report = Self {
+            findings: found.into_iter().map(status).collect(),
+            checks,
+        };
         report.lead_with(&[]);
         report
     }
@@ -142,7 +164,11 @@ impl Report {
     /// Puts the daemon's findings first. It has watched for longer, and knows what failed when it tried.
     pub fn lead_with(&mut self, daemons: &[FindingStatus]) {
         for finding in [daemons, &std::mem::take(&mut self.findings)].concat() {
-            if !self.findings.iter().any(|known| (&known.code, &known.summary) == (&finding.code, &finding.summary)) {
+            if !self
+                .findings
+                .iter()
+                .any(|known| (&known.code, &known.summary) == (&finding.code, &finding.summary))
+            {
                 self.findings.push(finding);
             }
         }

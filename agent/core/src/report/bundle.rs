@@ -48,7 +48,13 @@ pub async fn collect(ports: &Ports, boot_config: &str, reports: Vec<(String, Str
     paths.extend(cni::configs(ports, paths::CNI_DIR).await.unwrap_or_default());
     for directory in DIRECTORIES {
         paths.extend(
-            ports.files.list(directory).await.unwrap_or_default().iter().map(|name| format!("{directory}/{name}")),
+            ports
+                .files
+                .list(directory)
+                .await
+                .unwrap_or_default()
+                .iter()
+                .map(|name| format!("{directory}/{name}")),
         );
     }
     for path in paths {
@@ -59,10 +65,20 @@ pub async fn collect(ports: &Ports, boot_config: &str, reports: Vec<(String, Str
             Err(fault) => missing += &format!("{fault}\n"),
         }
     }
-    let kept = ports.files.read(&format!("{}/config.json", paths::STATE)).await.ok().flatten();
-    let kept: Value = kept.and_then(|file| serde_json::from_slice(&file.bytes).ok()).unwrap_or_default();
+    let saved = ports
+        .files
+        .read(&format!("{}/config.json", paths::STATE))
+        .await
+        .ok()
+        .flatten();
+    let saved: Value = saved
+        .and_then(|file| serde_json::from_slice(&file.bytes).ok())
+        .unwrap_or_default();
     // Other tools' configs carry users' files and variables, in which no pattern could find every secret.
-    match kept["record"]["text"].as_str().filter(|_| kept["record"]["boot"]["store"].is_string()) {
+    match saved["record"]["text"]
+        .as_str()
+        .filter(|_| saved["record"]["boot"]["store"].is_string())
+    {
         Some(text) => entries.push(("cluster.toml".into(), text.into())),
         None => missing += "the node has no cluster.toml\n",
     }
@@ -73,5 +89,8 @@ pub async fn collect(ports: &Ports, boot_config: &str, reports: Vec<(String, Str
         }
     }
     entries.push(("missing.txt".into(), missing));
-    entries.into_iter().map(|(name, text)| (name, redact::secrets(&text))).collect()
+    entries
+        .into_iter()
+        .map(|(name, text)| (name, redact::secrets(&text)))
+        .collect()
 }

@@ -61,8 +61,13 @@ pub enum Health {
 /// `region` is the cluster's. Without it, it is taken from the nodes' reports.
 pub async fn survey(ports: &Ports, store: &Store, region: Option<&str>) -> Result<Fleet, Finding> {
     let invalid = |why: String| Finding::new(Code::ConfigInvalid, why);
-    let config = native::load(&store.address(CLUSTER_CONFIG), &store.require(ports, CLUSTER_CONFIG).await?);
-    let config = config.map_err(|problems| invalid(agent_model::text::list(problems)))?.config;
+    let config = native::load(
+        &store.address(CLUSTER_CONFIG),
+        &store.require(ports, CLUSTER_CONFIG).await?,
+    );
+    let config = config
+        .map_err(|problems| invalid(agent_model::text::list(problems)))?
+        .config;
     let mut unknown = Vec::from_iter(
         (!config.status.report_to_store)
             .then(|| "nodes report only with `report_to_store = true` under [status]".into()),
@@ -74,29 +79,51 @@ pub async fn survey(ports: &Ports, store: &Store, region: Option<&str>) -> Resul
         // A node may write only its own key, so the key says who is speaking, and the body does not.
         let instance = printable(key.rsplit('/').next().unwrap_or_default().trim_end_matches(".json"));
         let status = serde_json::from_slice::<Status>(&bytes);
-        Ok((instance, status.map_err(|_| printable(&format!("{} is not a status report", store.address(key))))?))
+        Ok((
+            instance,
+            status.map_err(|_| printable(&format!("{} is not a status report", store.address(key))))?,
+        ))
     };
     let mut reports = Vec::new();
-    for result in stream::iter(&keys).map(fetch).buffered(16).collect::<Vec<Result<_, String>>>().await {
+    for result in stream::iter(&keys)
+        .map(fetch)
+        .buffered(16)
+        .collect::<Vec<Result<_, String>>>()
+        .await
+    {
         result.map_or_else(|why| unknown.push(why), |report| reports.push(report));
     }
     // An instance has two reports if its role has changed.
     reports.sort_by(|(a, older), (b, newer)| (a, &newer.time).cmp(&(b, &older.time)));
     reports.dedup_by(|a, b| a.0 == b.0);
-    let nodes: Vec<NodeRow> = reports.iter().map(|(instance, status)| node_row(ports, instance, status)).collect();
+    let nodes: Vec<NodeRow> = reports
+        .iter()
+        .map(|(instance, status)| node_row(ports, instance, status))
+        .collect();
 
     // Where a roster cannot be read, the slots in the config are the best guess.
     let main = Roster::read(ports, store, etcd_names::MAIN_ETCD).await.ok().flatten();
-    let rosters =
-        config.etcd.keys().filter(|name| ***name == *etcd_names::MAIN_ETCD).cloned().zip(main.map(|it| it.roster));
-    let spec =
-        etcd::slots(&config.cluster.name, &native::etcd_clusters(&config), &rosters.collect()).map_err(invalid)?;
-    let reported =
-        reports.iter().find_map(|(_, status)| status.node.region.as_ref()?.parse::<agent_ports::names::Label>().ok());
+    let rosters = config
+        .etcd
+        .keys()
+        .filter(|name| ***name == *etcd_names::MAIN_ETCD)
+        .cloned()
+        .zip(main.map(|it| it.roster));
+    let spec = etcd::slots(
+        &config.cluster.name,
+        &native::etcd_clusters(&config),
+        &rosters.collect(),
+    )
+    .map_err(invalid)?;
+    let reported = reports
+        .iter()
+        .find_map(|(_, status)| status.node.region.as_ref()?.parse::<agent_ports::names::Label>().ok());
     let volumes = match region.or(reported.as_deref()).filter(|_| !spec.slots.is_empty()) {
-        Some(region) => {
-            ports.ec2.volumes(region, &[marks::cluster_tag(&config.cluster.name)]).await.map_err(|it| it.to_string())
-        }
+        Some(region) => ports
+            .ec2
+            .volumes(region, &[marks::cluster_tag(&config.cluster.name)])
+            .await
+            .map_err(|it| it.to_string()),
         None => Err("give the cluster's region with --region".into()),
     };
     unknown.extend(
@@ -112,7 +139,9 @@ pub async fn survey(ports: &Ports, store: &Store, region: Option<&str>) -> Resul
             .flatten()
             .filter(|it| place(&spec, it).is_some_and(|(_, of, is_lock)| is_lock && of == *member));
         let lock = locks.max_by_key(|volume| volume.holder().is_some());
-        let holder = lock.and_then(|volume| volume.holder()).map(|attachment| attachment.instance.clone());
+        let holder = lock
+            .and_then(|volume| volume.holder())
+            .map(|attachment| attachment.instance.clone());
         let state = match &holder {
             None if volumes.is_ok() => Health::Vacant,
             _ => nodes
@@ -128,7 +157,12 @@ pub async fn survey(ports: &Ports, store: &Store, region: Option<&str>) -> Resul
             holder,
         }
     });
-    Ok(Fleet { cluster: config.cluster.name.to_string(), slots: slots.collect(), nodes, unknown })
+    Ok(Fleet {
+        cluster: config.cluster.name.to_string(),
+        slots: slots.collect(),
+        nodes,
+        unknown,
+    })
 }
 
 fn node_row(ports: &Ports, instance: &str, status: &Status) -> NodeRow {
@@ -165,7 +199,10 @@ impl Fleet {
     /// Silent nodes do not count: most are instances that were scaled in.
     pub fn is_healthy(&self) -> bool {
         self.slots.iter().all(|slot| slot.state == Health::Ready)
-            && self.nodes.iter().all(|node| matches!(node.state, Health::Ready | Health::Silent))
+            && self
+                .nodes
+                .iter()
+                .all(|node| matches!(node.state, Health::Ready | Health::Silent))
             && self.unknown.is_empty()
     }
 
@@ -175,9 +212,21 @@ impl Fleet {
         if !self.slots.is_empty() {
             text += &format!("\n{QUIET}SLOT         STATE     ZONE         VOLUME                 HOLDER{QUIET:#}\n");
         }
-        for SlotRow { member, state, volume, zone, holder } in &self.slots {
-            text +=
-                &format!("{member:<12} {} {:<12} {:<22} {}\n", state.cell(), cell(zone), cell(volume), cell(holder));
+        for SlotRow {
+            member,
+            state,
+            volume,
+            zone,
+            holder,
+        } in &self.slots
+        {
+            text += &format!(
+                "{member:<12} {} {:<12} {:<22} {}\n",
+                state.cell(),
+                cell(zone),
+                cell(volume),
+                cell(holder)
+            );
         }
         text += &format!("\n{QUIET}INSTANCE             STATE     GROUP            REPORTED  DETAIL{QUIET:#}\n");
         for node in &self.nodes {
@@ -191,11 +240,17 @@ impl Fleet {
         }
         // One node's full finding stands for all that share its code.
         let mut shown = std::collections::BTreeSet::new();
-        for (node, blocker) in self.nodes.iter().filter_map(|node| Some((node, node.blocker.as_ref()?))) {
+        for (node, blocker) in self
+            .nodes
+            .iter()
+            .filter_map(|node| Some((node, node.blocker.as_ref()?)))
+        {
             if shown.insert(&blocker.code) {
                 text += &format!("\nOn {}:\n{}", node.instance_id, view::finding(blocker));
             }
         }
-        self.unknown.iter().fold(text, |text, what| format!("{text}\n{CAUTION}unknown{CAUTION:#}: {what}\n"))
+        self.unknown.iter().fold(text, |text, what| {
+            format!("{text}\n{CAUTION}unknown{CAUTION:#}: {what}\n")
+        })
     }
 }

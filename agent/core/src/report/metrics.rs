@@ -11,30 +11,63 @@ pub fn render(status: &Status, calls: &BTreeMap<(&str, &str), u64>, expiries: &[
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
         text += &format!("# HELP bootstrap_agent_{name} {help}\n# TYPE bootstrap_agent_{name} {kind}\n");
         for (labels, value) in samples {
-            let labels = if labels.is_empty() { labels } else { format!("{{{labels}}}") };
+            let labels = if labels.is_empty() {
+                labels
+            } else {
+                format!("{{{labels}}}")
+            };
             text += &format!("bootstrap_agent_{name}{labels} {value}\n");
         }
     };
     let by_phase = |value: fn(&PhaseStatus) -> Option<f64>| {
-        status.phases.iter().filter_map(|it| Some((format!("phase=\"{}\"", it.name), value(it)?))).collect()
+        status
+            .phases
+            .iter()
+            .filter_map(|it| Some((format!("phase=\"{}\"", it.name), value(it)?)))
+            .collect()
     };
-    let states = [State::Blocked, State::Working, State::Waiting, State::Failing, State::Ready, State::Skipped];
+    let states = [
+        State::Blocked,
+        State::Working,
+        State::Waiting,
+        State::Failing,
+        State::Ready,
+        State::Skipped,
+    ];
     let in_state = |it: &PhaseStatus| {
-        states.map(|state| (format!("phase=\"{}\",state=\"{}\"", it.name, state.name()), f64::from(it.state == state)))
+        states.map(|state| {
+            (
+                format!("phase=\"{}\",state=\"{}\"", it.name, state.name()),
+                f64::from(it.state == state),
+            )
+        })
     };
-    let findings = status
-        .findings
-        .iter()
-        .map(|it| (format!("phase=\"{}\",code=\"{}\"", it.phase, it.code), it.lasted_seconds as f64));
+    let findings = status.findings.iter().map(|it| {
+        (
+            format!("phase=\"{}\",code=\"{}\"", it.phase, it.code),
+            it.lasted_seconds as f64,
+        )
+    });
     let calls = calls
         .iter()
         .map(|((action, outcome), count)| (format!("action=\"{action}\",outcome=\"{outcome}\""), *count as f64));
     let expiries = expiries.iter().filter_map(|(name, time)| {
-        Some((format!("certificate=\"{name}\""), time.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_secs_f64()))
+        Some((
+            format!("certificate=\"{name}\""),
+            time.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_secs_f64(),
+        ))
     });
 
-    family("ready", "Whether every phase is ready.", vec![(String::new(), f64::from(status.ready))]);
-    family("phase_state", "1 for the state that a phase is in.", status.phases.iter().flat_map(in_state).collect());
+    family(
+        "ready",
+        "Whether every phase is ready.",
+        vec![(String::new(), f64::from(status.ready))],
+    );
+    family(
+        "phase_state",
+        "1 for the state that a phase is in.",
+        status.phases.iter().flat_map(in_state).collect(),
+    );
     family(
         "phase_state_seconds",
         "How long a phase has been in its state.",
@@ -45,15 +78,31 @@ pub fn render(status: &Status, calls: &BTreeMap<(&str, &str), u64>, expiries: &[
         "From the agent's start until a phase was first ready.",
         by_phase(|it| it.ready_after_seconds),
     );
-    family("phase_passes_total", "Passes that have ended.", by_phase(|it| Some(it.passes as f64)));
-    family("phase_retries_total", "Passes that ended in a wait or an error.", by_phase(|it| Some(it.retries as f64)));
-    family("phase_changes_total", "Changes made.", by_phase(|it| Some(it.changes as f64)));
+    family(
+        "phase_passes_total",
+        "Passes that have ended.",
+        by_phase(|it| Some(it.passes as f64)),
+    );
+    family(
+        "phase_retries_total",
+        "Passes that ended in a wait or an error.",
+        by_phase(|it| Some(it.retries as f64)),
+    );
+    family(
+        "phase_changes_total",
+        "Changes made.",
+        by_phase(|it| Some(it.changes as f64)),
+    );
     family(
         "finding_seconds",
         "How long each current finding has lasted.",
         findings.collect::<BTreeMap<_, _>>().into_iter().collect(),
     );
     family("aws_calls_total", "Calls to AWS.", calls.collect());
-    family("certificate_expiry_timestamp_seconds", "When a certificate ends, in Unix time.", expiries.collect());
+    family(
+        "certificate_expiry_timestamp_seconds",
+        "When a certificate ends, in Unix time.",
+        expiries.collect(),
+    );
     text
 }

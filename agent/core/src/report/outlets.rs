@@ -36,9 +36,14 @@ impl Console {
             return None;
         }
         (self.blocker, self.spoke) = (code, Some(Instant::now()));
-        let evidence = blocker.iter().flat_map(|it| &it.evidence).map(|it| format!("  {}: {}", it.name, it.value));
-        let lines =
-            [status.headline()].into_iter().chain(evidence).chain(blocker.map(|it| format!("  fix: {}", it.fix)));
+        let evidence = blocker
+            .iter()
+            .flat_map(|it| &it.evidence)
+            .map(|it| format!("  {}: {}", it.name, it.value));
+        let lines = [status.headline()]
+            .into_iter()
+            .chain(evidence)
+            .chain(blocker.map(|it| format!("  fix: {}", it.fix)));
         Some(lines.map(|line| format!("bootstrap-agent: {line}\n")).collect())
     }
 }
@@ -63,19 +68,38 @@ pub(crate) async fn to_store(ports: &Ports, handle: &Handle) {
             continue;
         };
         let status = board.status(ports.host.now());
-        let gist = (status.ready, status.findings.iter().map(|finding| finding.code.clone()).collect());
-        if sent.as_ref().is_some_and(|(last, at)| *last == gist && at.elapsed() < HEARTBEAT) {
+        let gist = (
+            status.ready,
+            status.findings.iter().map(|finding| finding.code.clone()).collect(),
+        );
+        if sent
+            .as_ref()
+            .is_some_and(|(last, at)| *last == gist && at.elapsed() < HEARTBEAT)
+        {
             continue;
         }
         let body = serde_json::to_vec(&status).unwrap_or_default();
-        let mut failure = Store::of(&node).put(ports, &key(&node.instance, by_arn), &body).await.err();
-        if failure.as_ref().is_some_and(|finding| finding.code() == Code::StoreDenied) {
+        let mut failure = Store::of(&node)
+            .put(ports, &key(&node.instance, by_arn), &body)
+            .await
+            .err();
+        if failure
+            .as_ref()
+            .is_some_and(|finding| finding.code() == Code::StoreDenied)
+        {
             by_arn = !by_arn;
-            failure = Store::of(&node).put(ports, &key(&node.instance, by_arn), &body).await.err();
+            failure = Store::of(&node)
+                .put(ports, &key(&node.instance, by_arn), &body)
+                .await
+                .err();
         }
         let is_new = board.set_warning(ConfigPhase::INFO.name, failure.clone());
         if let Some(finding) = failure.as_ref().filter(|_| is_new) {
-            tracing::warn!(code = finding.code().id(), "cannot report to the store: {finding}. {}", finding.fix());
+            tracing::warn!(
+                code = finding.code().id(),
+                "cannot report to the store: {finding}. {}",
+                finding.fix()
+            );
         }
         match failure {
             None => sent = Some((gist, Instant::now())),

@@ -3,6 +3,7 @@
 //! A status may come from another node's report, so every string is made printable again here.
 
 use agent_model::finding::Severity;
+use agent_model::status::LOOKING;
 use agent_model::status::{FindingStatus, PhaseStatus, State, Status};
 use agent_model::text::{duration, printable};
 use anstyle::{AnsiColor, Style};
@@ -20,9 +21,16 @@ pub fn status(status: &Status) -> String {
         (false, None) => (CAUTION, "Starting"),
     };
     let node = &status.node;
-    let facts =
-        [("", &node.instance_id), ("cluster ", &node.cluster), ("group ", &node.group), ("member ", &node.member)];
-    let facts: Vec<_> = facts.iter().filter_map(|(name, value)| Some(format!("{name}{}", value.as_ref()?))).collect();
+    let facts = [
+        ("", &node.instance_id),
+        ("cluster ", &node.cluster),
+        ("group ", &node.group),
+        ("member ", &node.member),
+    ];
+    let facts: Vec<_> = facts
+        .iter()
+        .filter_map(|(name, value)| Some(format!("{name}{}", value.as_ref()?)))
+        .collect();
     let mut text = format!("{style}{verdict}{style:#}  {}\n\n", printable(&facts.join(", ")));
     text.extend(status.findings.iter().map(|it| finding(it) + "\n"));
     text += &format!("{QUIET}PHASE     STATE    FOR      TRIES  DETAIL{QUIET:#}\n");
@@ -46,7 +54,10 @@ fn phase(phase: &PhaseStatus) -> String {
         .map(|seconds| format!(" {QUIET}(next try in {seconds}s){QUIET:#}"))
         .unwrap_or_default();
     let (name, state, detail) = (printable(&phase.name), phase.state.name(), printable(&phase.detail));
-    format!("{name:<9} {style}{state:<8}{style:#} {age:<8} {:<6} {detail}{retry}\n", phase.attempts)
+    format!(
+        "{name:<9} {style}{state:<8}{style:#} {age:<8} {:<6} {detail}{retry}\n",
+        phase.attempts
+    )
 }
 
 pub fn finding(finding: &FindingStatus) -> String {
@@ -55,10 +66,21 @@ pub fn finding(finding: &FindingStatus) -> String {
         Severity::Warning => (CAUTION, "warning"),
         Severity::Notice => (Style::new(), "notice"),
     };
-    let mut text = format!("{style}{word}[{}]{style:#}: {}\n", printable(&finding.code), printable(&finding.summary));
+    let mut text = format!(
+        "{style}{word}[{}]{style:#}: {}\n",
+        printable(&finding.code),
+        printable(&finding.summary)
+    );
     let lasted = (finding.lasted_seconds > 0).then(|| ("for".into(), duration(finding.lasted_seconds)));
-    let evidence = finding.evidence.iter().map(|it| (printable(&it.name), printable(&it.value)));
-    for (name, value) in lasted.into_iter().chain(evidence).chain([("fix".into(), printable(&finding.fix))]) {
+    let evidence = finding
+        .evidence
+        .iter()
+        .map(|it| (printable(&it.name), printable(&it.value)));
+    for (name, value) in lasted
+        .into_iter()
+        .chain(evidence)
+        .chain([("fix".into(), printable(&finding.fix))])
+    {
         text += &format!("  {QUIET}{name}:{QUIET:#} {value}\n");
     }
     text
@@ -75,9 +97,11 @@ impl Progress {
         let last = self.last.replace(status.clone());
         let (old_phases, old_findings) = last.map(|last| (last.phases, last.findings)).unwrap_or_default();
         let is_old = |it: &PhaseStatus| {
-            old_phases.iter().any(|old| (&old.name, old.state, &old.detail) == (&it.name, it.state, &it.detail))
+            old_phases
+                .iter()
+                .any(|old| (&old.name, old.state, &old.detail) == (&it.name, it.state, &it.detail))
         };
-        let is_news = |it: &PhaseStatus| !matches!(it.state, State::Blocked | State::Skipped) && it.detail != "looking";
+        let is_news = |it: &PhaseStatus| !matches!(it.state, State::Blocked | State::Skipped) && it.detail != LOOKING;
         let mut text = String::new();
         for phase in status.phases.iter().filter(|it| !is_old(it) && is_news(it)) {
             let (style, state, detail) = (state_style(phase.state), phase.state.name(), printable(&phase.detail));
@@ -88,7 +112,11 @@ impl Progress {
             );
         }
         text.extend(
-            status.findings.iter().filter(|it| !old_findings.iter().any(|old| old.code == it.code)).map(finding),
+            status
+                .findings
+                .iter()
+                .filter(|it| !old_findings.iter().any(|old| old.code == it.code))
+                .map(finding),
         );
         text
     }

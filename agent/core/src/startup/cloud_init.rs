@@ -35,12 +35,12 @@ pub struct Seen {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Act {
+pub enum Change {
     StopContainerd,
     Release,
 }
 
-impl fmt::Display for Act {
+impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::StopContainerd => write!(f, "stop {} until cloud-init has finished", containerd::UNIT),
@@ -66,7 +66,7 @@ fn stage(unit: &Unit) -> Stage {
     }
 }
 
-fn waiting(summary: &str) -> Next<Act, ()> {
+fn waiting(summary: &str) -> Next<Change, ()> {
     Next::Wait(Finding::new(Code::CloudInitAwaited, summary).with("unit", LAST_STAGE))
 }
 
@@ -74,14 +74,18 @@ impl Phase for CloudInitPhase {
     const INFO: Info = Info::new("cloud-init", Pace::LOCAL);
     type In = Identity;
     type Seen = Seen;
-    type Act = Act;
+    type Change = Change;
     type Out = ();
 
     async fn observe(&mut self, ports: &Ports, identity: &Identity) -> Result<Seen, Finding> {
         let is_released = ports.files.read(paths::SCRIPTS_DONE).await?.is_some();
         if identity.scripts != Scripts::Awaited {
             // The mark is written even with no scripts, since units from an earlier boot's user data may wait for it.
-            return Ok(Seen { is_released, last_stage: Stage::Over, containerd_runs_unconfigured: false });
+            return Ok(Seen {
+                is_released,
+                last_stage: Stage::Over,
+                containerd_runs_unconfigured: false,
+            });
         }
         if is_released {
             // The phase `identity` reads the drop-ins again, and only then lets the boot go on.
@@ -90,28 +94,36 @@ impl Phase for CloudInitPhase {
         let runtime = ports.systemd.unit(containerd::UNIT).await?;
         let is_up = runtime.has_job || runtime.active_state == "active";
         let last_stage = stage(&ports.systemd.unit(LAST_STAGE).await?);
-        Ok(Seen { is_released, last_stage, containerd_runs_unconfigured: is_up && runtime.loaded_inputs.is_none() })
+        Ok(Seen {
+            is_released,
+            last_stage,
+            containerd_runs_unconfigured: is_up && runtime.loaded_inputs.is_none(),
+        })
     }
 
-    fn decide(identity: &Identity, seen: &Seen) -> Next<Act, ()> {
+    fn decide(identity: &Identity, seen: &Seen) -> Next<Change, ()> {
         if seen.is_released {
             let has_scripts = identity.scripts != Scripts::None;
-            let detail = if has_scripts { "the user data's other parts have run" } else { "nothing to wait for" };
+            let detail = if has_scripts {
+                "the user data's other parts have run"
+            } else {
+                "nothing to wait for"
+            };
             return Next::Ready((), detail.into());
         }
         match seen.last_stage {
-            Stage::Over => Next::act(Act::Release),
-            Stage::NotBegun if seen.containerd_runs_unconfigured => Next::act(Act::StopContainerd),
+            Stage::Over => Next::change(Change::Release),
+            Stage::NotBegun if seen.containerd_runs_unconfigured => Next::change(Change::StopContainerd),
             Stage::NotBegun => waiting("containerd and kubelet wait for cloud-init, which has yet to run its scripts"),
             // A containerd that runs now may be a script's own doing.
             Stage::Running => waiting("containerd and kubelet wait for a script in the user data, which has not ended"),
         }
     }
 
-    async fn apply(&mut self, ports: &Ports, _: &Identity, act: &Act) -> Result<(), Finding> {
-        match act {
-            Act::StopContainerd => service::run(ports, Verb::Stop, containerd::UNIT).await,
-            Act::Release => Ok(ports.files.write(paths::SCRIPTS_DONE, &Content::public("")).await?),
+    async fn apply(&mut self, ports: &Ports, _: &Identity, change: &Change) -> Result<(), Finding> {
+        match change {
+            Change::StopContainerd => service::run(ports, Verb::Stop, containerd::UNIT).await,
+            Change::Release => Ok(ports.files.write(paths::SCRIPTS_DONE, &Content::public("")).await?),
         }
     }
 }

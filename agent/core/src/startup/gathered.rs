@@ -10,9 +10,16 @@ use agent_ports::{NetworkLimits, Ports};
 pub type Limits = Option<(String, NetworkLimits)>;
 
 /// `known` is kept unless the instance's type has changed.
-pub async fn network_limits(ports: &Ports, instance: &Instance, known: Limits) -> agent_ports::Outcome<Limits> {
-    match instance.instance_type.as_ref().filter(|kind| known.as_ref().is_none_or(|known| known.0 != **kind)) {
-        Some(kind) => Ok(Some((kind.clone(), ports.ec2.network_limits(&instance.region, kind).await?))),
+pub async fn network_limits(ports: &Ports, instance: &Instance, known: Limits) -> agent_ports::PortResult<Limits> {
+    match instance
+        .instance_type
+        .as_ref()
+        .filter(|kind| known.as_ref().is_none_or(|known| known.0 != **kind))
+    {
+        Some(kind) => Ok(Some((
+            kind.clone(),
+            ports.ec2.network_limits(&instance.region, kind).await?,
+        ))),
         None => Ok(known),
     }
 }
@@ -27,7 +34,10 @@ pub async fn network_limits_if_allowed(ports: &Ports, instance: &Instance, known
 
 /// EKS names a Node by what EC2 says, which a VPC's own DHCP options do not change.
 pub async fn private_dns_name(ports: &Ports, instance: &Instance) -> Result<String, Finding> {
-    let found = ports.ec2.instances(&instance.region, std::slice::from_ref(&instance.id)).await?;
+    let found = ports
+        .ec2
+        .instances(&instance.region, std::slice::from_ref(&instance.id))
+        .await?;
     found.into_iter().find_map(|it| it.private_dns_name).ok_or_else(|| {
         Finding::new(Code::AwsError, "EC2 gives this instance no private DNS name")
             .fixed_by("That passes on a new instance. If it lasts, turn on enableDnsHostnames for the VPC, or the feature gate InstanceIdNodeName.")
@@ -36,7 +46,14 @@ pub async fn private_dns_name(ports: &Ports, instance: &Instance) -> Result<Stri
 
 /// With DHCP options that list several domains, there is one for each.
 pub async fn host_names(ports: &Ports) -> Result<Vec<String>, Finding> {
-    let answer = ports.metadata.get("meta-data/local-hostname").await.map_err(agent_clients::metadata::unreachable)?;
+    let answer = ports
+        .metadata
+        .get("meta-data/local-hostname")
+        .await
+        .map_err(agent_clients::metadata::unreachable)?;
     let answer = String::from_utf8_lossy(&answer.unwrap_or_default()).into_owned();
-    Ok(answer.split_whitespace().filter_map(|name| Some(name.parse::<DnsName>().ok()?.to_string())).collect())
+    Ok(answer
+        .split_whitespace()
+        .filter_map(|name| Some(name.parse::<DnsName>().ok()?.to_string()))
+        .collect())
 }

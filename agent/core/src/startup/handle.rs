@@ -1,11 +1,11 @@
 //! What the daemon and its socket share with a running agent.
 
-use super::saved_config::Kept;
+use super::saved_config::SavedConfig;
 use agent_engine::{Board, Shared, Waker};
-use agent_model::plan::Node;
+use agent_model::plan::NodePlan;
 use agent_phases::lifecycle::lifecycle::LifecyclePhase;
 use agent_phases::stage;
-use agent_ports::{Outcome, Ports};
+use agent_ports::{PortResult, Ports};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -13,15 +13,15 @@ use std::sync::Arc;
 #[derive(Clone, Default)]
 pub struct Handle {
     pub board: Board,
-    pub(super) plan: Shared<Option<Arc<Node>>>,
+    pub(super) plan: Shared<Option<Arc<NodePlan>>>,
     /// A config that an operator has asked to have tried.
-    pub(super) requested_config: Shared<Option<Kept>>,
+    pub(super) requested_config: Shared<Option<SavedConfig>>,
     pub(super) inherited_variables: Shared<BTreeMap<String, String>>,
 }
 
 impl Handle {
     /// From the config in force.
-    pub fn plan(&self) -> Option<Arc<Node>> {
+    pub fn plan(&self) -> Option<Arc<NodePlan>> {
         self.plan.get()
     }
 
@@ -31,7 +31,7 @@ impl Handle {
     }
 
     /// Has the agent detach the node's etcd volumes and remove its DNS records.
-    pub async fn leave(&self, ports: &Ports, why: &str) -> Outcome<()> {
+    pub async fn leave(&self, ports: &Ports, why: &str) -> PortResult<()> {
         stage::begin_leaving(ports, why).await?;
         Waker::of::<LifecyclePhase>(&self.board).wake();
         Ok(())

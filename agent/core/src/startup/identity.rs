@@ -1,7 +1,7 @@
 //! Which instance this is, and which store and group it belongs to. A disk that was another node's is made new first.
 
 use super::handle::Handle;
-use super::saved_config::Kept;
+use super::saved_config::SavedConfig;
 use agent_clients::metadata::unreachable;
 use agent_clients::state;
 use agent_engine::Heading;
@@ -83,18 +83,26 @@ impl IdentityPhase {
     async fn boot_config(&mut self, ports: &Ports) -> Result<Boot, Finding> {
         let invalid = |problem| Finding::new(Code::BootConfigInvalid, problem);
         let hand_over = ports.files.read(paths::HAND_OVER).await?;
-        let files =
-            [(&*self.boot_config, ports.files.read(&self.boot_config).await?), (paths::HAND_OVER, hand_over.clone())];
+        let files = [
+            (&*self.boot_config, ports.files.read(&self.boot_config).await?),
+            (paths::HAND_OVER, hand_over.clone()),
+        ];
         // cloud-init syncs neither of them, so a power cut can leave them empty.
-        if let Some((path, file)) =
-            files.into_iter().find_map(|(path, file)| Some((path, file.filter(|it| !it.is_blank())?)))
+        if let Some((path, file)) = files
+            .into_iter()
+            .find_map(|(path, file)| Some((path, file.filter(|it| !it.is_blank())?)))
         {
             return Boot::parse(path, &file.bytes).map_err(invalid);
         }
         let (length, user_data) = match &self.user_data {
             Some(known) => known,
             None => {
-                let bytes = ports.metadata.get("user-data").await.map_err(unreachable)?.unwrap_or_default();
+                let bytes = ports
+                    .metadata
+                    .get("user-data")
+                    .await
+                    .map_err(unreachable)?
+                    .unwrap_or_default();
                 self.user_data.insert((bytes.len(), UserData::read(&bytes)))
             }
         };
@@ -111,7 +119,7 @@ impl IdentityPhase {
         } else if user_data.is_kops() {
             let fix = "If the agent is to replace nodeup, add the drop-in for kops-configuration.service to the image: see docs/kops.md.";
             return Err(
-                idle("the user data is kOps', and nodeup's unit has not handed over to the agent").fixed_by(fix)
+                idle("the user data is kOps', and nodeup's unit has not handed over to the agent").fixed_by(fix),
             );
         } else if ports.downloads.entry(NODEADM).await? != Entry::Absent {
             return Err(idle("this image has nodeadm, and the agent leaves the node to it")
@@ -119,7 +127,11 @@ impl IdentityPhase {
         } else if let Some(eks) = user_data.eks(&drop_ins(ports).await?).map_err(invalid)? {
             return Ok(eks);
         }
-        let held = if *length == 0 { "none".into() } else { format!("{length} bytes, with no boot config") };
+        let held = if *length == 0 {
+            "none".into()
+        } else {
+            format!("{length} bytes, with no boot config")
+        };
         Err(idle("nothing says which cluster this instance belongs to")
             .with(&self.boot_config, "does not exist, or is empty")
             .with("user data", held))
@@ -136,11 +148,16 @@ impl IdentityPhase {
             Err(finding) if finding.code() == Code::BootConfigInvalid => finding,
             Err(finding) => return Err(finding),
         };
-        let saved = state::load::<Kept>(ports, &instance.id).await?.filter(Kept::is_held);
+        let saved = state::load::<SavedConfig>(ports, &instance.id)
+            .await?
+            .filter(SavedConfig::is_held);
         match saved.map(|saved| saved.boot_in_force()) {
             // A saved kOps config is never used here, because nodeup might be running too.
             None | Some(Boot::Kops { .. }) => Err(refusal),
-            Some(boot) => Ok((boot, Some(refusal.with("meanwhile", "the node uses its last good config")))),
+            Some(boot) => Ok((
+                boot,
+                Some(refusal.with("meanwhile", "the node uses its last good config")),
+            )),
         }
     }
 
@@ -158,7 +175,13 @@ impl IdentityPhase {
 
 async fn drop_ins(ports: &Ports) -> Result<DropIns, Finding> {
     let mut files = DropIns::new();
-    for name in ports.files.list(paths::NODE_CONFIGS).await?.into_iter().filter(|name| is_drop_in(name)) {
+    for name in ports
+        .files
+        .list(paths::NODE_CONFIGS)
+        .await?
+        .into_iter()
+        .filter(|name| is_drop_in(name))
+    {
         if let Some(file) = ports.files.read(&format!("{}/{name}", paths::NODE_CONFIGS)).await? {
             files.insert(name, file.bytes);
         }
@@ -167,9 +190,16 @@ async fn drop_ins(ports: &Ports) -> Result<DropIns, Finding> {
 }
 
 async fn variables_in(ports: &Ports, path: &str) -> Result<BTreeMap<String, String>, Finding> {
-    let text = ports.files.read(path).await?.map(|file| file.text()).unwrap_or_default();
+    let text = ports
+        .files
+        .read(path)
+        .await?
+        .map(|file| file.text())
+        .unwrap_or_default();
     let pairs = text.lines().filter_map(|line| line.split_once('='));
-    Ok(pairs.map(|(name, value)| (name.trim().into(), value.trim().trim_matches(['"', '\'']).into())).collect())
+    Ok(pairs
+        .map(|(name, value)| (name.trim().into(), value.trim().trim_matches(['"', '\'']).into()))
+        .collect())
 }
 
 /// The way to AWS and to the store that another tool's config gives its bootstrapper, and that must then be the agent's.
@@ -196,7 +226,7 @@ impl Phase for IdentityPhase {
     const INFO: Info = Info::new("identity", Pace::LOCAL);
     type In = ();
     type Seen = Seen;
-    type Act = Step;
+    type Change = Step;
     type Out = Identity;
 
     async fn observe(&mut self, ports: &Ports, (): &()) -> Result<Seen, Finding> {
@@ -222,24 +252,55 @@ impl Phase for IdentityPhase {
         let have_run = ports.files.read(paths::SCRIPTS_DONE).await?.is_some();
         let (boot, refusal) = self.boot_config_or_saved(ports, &instance).await?;
         let scripts = self.scripts(&boot, have_run);
-        let foreign = if self.is_own_disk { Vec::new() } else { undo::of_a_clone(ports, &instance.id).await? };
+        let foreign = if self.is_own_disk {
+            Vec::new()
+        } else {
+            undo::of_a_clone(ports, &instance.id).await?
+        };
         self.is_own_disk = foreign.is_empty();
         heading.describe(|node| node.group = boot.group().map(String::from));
-        self.handle.inherited_variables.set(inherited_variables(ports, &boot).await?);
-        let identity = Identity { instance, boot, resources: ports.host.resources().await?, scripts };
-        Ok(Seen { identity, foreign, refusal })
+        self.handle
+            .inherited_variables
+            .set(inherited_variables(ports, &boot).await?);
+        let identity = Identity {
+            instance,
+            boot,
+            resources: ports.host.resources().await?,
+            scripts,
+        };
+        Ok(Seen {
+            identity,
+            foreign,
+            refusal,
+        })
     }
 
-    fn decide((): &(), Seen { identity: seen, foreign, .. }: &Seen) -> Next<Step, Identity> {
+    fn decide(
+        (): &(),
+        Seen {
+            identity: seen,
+            foreign,
+            ..
+        }: &Seen,
+    ) -> Next<Step, Identity> {
         if !foreign.is_empty() {
             return Next::Do(foreign.clone());
         }
-        let group = seen.boot.group().map(|group| format!(", group {group}")).unwrap_or_default();
-        Next::Ready(seen.clone(), format!("{} in {}{group}", seen.instance.id, seen.instance.zone))
+        let group = seen
+            .boot
+            .group()
+            .map(|group| format!(", group {group}"))
+            .unwrap_or_default();
+        Next::Ready(
+            seen.clone(),
+            format!("{} in {}{group}", seen.instance.id, seen.instance.zone),
+        )
     }
 
     async fn apply(&mut self, ports: &Ports, (): &(), step: &Step) -> Result<(), Finding> {
-        let Some((instance, _)) = &self.instance else { return Ok(()) };
+        let Some((instance, _)) = &self.instance else {
+            return Ok(());
+        };
         step.apply(ports, instance).await
     }
 
@@ -251,7 +312,7 @@ impl Phase for IdentityPhase {
         Some(seen.identity.clone())
     }
 
-    fn rest(&self) -> Duration {
+    fn recheck_after(&self) -> Duration {
         Duration::from_secs(15)
     }
 }
@@ -280,8 +341,11 @@ pub async fn read_instance(ports: &Ports) -> Result<Instance, Finding> {
     };
     let document = item("dynamic/instance-identity/document").await?.unwrap_or_default();
     let document: Document = serde_json::from_str(&document).map_err(|error| {
-        Finding::new(Code::MetadataUnreachable, "the metadata service gives no valid identity document")
-            .with("error", error)
+        Finding::new(
+            Code::MetadataUnreachable,
+            "the metadata service gives no valid identity document",
+        )
+        .with("error", error)
     })?;
     let vpc = match item("meta-data/mac").await? {
         Some(mac) => item(&format!("meta-data/network/interfaces/macs/{mac}/vpc-id")).await?,
@@ -293,11 +357,16 @@ pub async fn read_instance(ports: &Ports) -> Result<Instance, Finding> {
         region: document.region.to_string(),
         zone: document.availability_zone.to_string(),
         // An IPv6-only instance may be told of a link-local one, at which nobody can reach it.
-        ipv4: document.private_ip.and_then(|address| address.parse().ok()).filter(|it: &Ipv4Addr| !it.is_link_local()),
+        ipv4: document
+            .private_ip
+            .and_then(|address| address.parse().ok())
+            .filter(|it: &Ipv4Addr| !it.is_link_local()),
         ipv6: item("meta-data/ipv6").await?.and_then(|address| address.parse().ok()),
         public_ipv4: public_ipv4(ports).await?,
         account: document.account_id.map(|id| id.to_string()),
         vpc,
-        role: item("meta-data/iam/security-credentials/").await?.map(|role| agent_model::text::printable(&role)),
+        role: item("meta-data/iam/security-credentials/")
+            .await?
+            .map(|role| agent_model::text::printable(&role)),
     })
 }

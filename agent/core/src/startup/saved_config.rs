@@ -4,7 +4,7 @@ use super::gathered;
 use agent_clients::state;
 use agent_frontends::Gathered;
 use agent_frontends::boot::Boot;
-use agent_frontends::native::{EDITION, Known};
+use agent_frontends::native::PlanOptions;
 use agent_model::finding::Finding;
 use agent_model::status::{ConfigStatus, timestamp};
 use agent_model::text;
@@ -14,15 +14,12 @@ use serde::{Deserialize, Serialize};
 use std::time::SystemTime;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Kept {
+pub struct SavedConfig {
     pub boot: Boot,
     pub text: String,
     pub(super) converged: bool,
-    /// The agent runs the control plane. A copy from before it could has no such field.
-    #[serde(default)]
+    /// The agent runs the control plane.
     pub(super) managed: bool,
-    #[serde(default)]
-    pub(super) edition: u32,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) network: gathered::Limits,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -56,12 +53,12 @@ pub(super) struct RolledBack {
     pub(super) why: String,
 }
 
-impl state::Record for Kept {
+impl state::Record for SavedConfig {
     const FILE: &str = state::CONFIG_FILE;
     const IF_DAMAGED: &str = "Delete the file. The node then takes the present config, with any change that was pending. A kOps worker gets that only while its Node is not Ready: drain it, and run `systemctl stop kubelet`.";
 }
 
-impl Kept {
+impl SavedConfig {
     pub fn new(
         boot: &Boot,
         text: String,
@@ -69,17 +66,29 @@ impl Kept {
         network: gathered::Limits,
         gathered: Option<Gathered>,
     ) -> Self {
-        let (boot, edition) = (boot.clone(), EDITION);
-        Self { boot, text, converged: false, managed, edition, network, gathered, trial: None, rolled_back: None }
+        let boot = boot.clone();
+        Self {
+            boot,
+            text,
+            converged: false,
+            managed,
+            network,
+            gathered,
+            trial: None,
+            rolled_back: None,
+        }
     }
 
-    pub fn known(&self) -> Known {
-        Known { managed: self.managed, edition: self.edition, network: self.network.as_ref().map(|it| it.1) }
+    pub fn known(&self) -> PlanOptions {
+        PlanOptions {
+            managed: self.managed,
+            network: self.network.as_ref().map(|it| it.1),
+        }
     }
 
     pub async fn load(ports: &Ports, instance: &InstanceId, boot: &Boot) -> Result<Option<Self>, Finding> {
-        let kept = state::load::<Self>(ports, instance).await?;
-        Ok(kept.filter(|kept| kept.boot.is_for_the_same_place(boot)))
+        let saved = state::load::<Self>(ports, instance).await?;
+        Ok(saved.filter(|saved| saved.boot.is_for_the_same_place(boot)))
     }
 
     pub fn differs_from(&self, other: &Self) -> bool {
@@ -110,12 +119,20 @@ impl Kept {
     /// With `new` on trial. A trial that is under way is abandoned, and its config is never the one to go back to.
     pub fn trying(&self, new: &Self, began: SystemTime, ends: SystemTime) -> Self {
         let last_good = self.last_good();
-        let inputs = Inputs { network: last_good.network, gathered: last_good.gathered };
+        let inputs = Inputs {
+            network: last_good.network,
+            gathered: last_good.gathered,
+        };
         Self {
             text: new.text.clone(),
             network: new.network.clone(),
             gathered: new.gathered.clone(),
-            trial: Some(Trial { last_good: last_good.text, last_good_inputs: Some(inputs), began, ends }),
+            trial: Some(Trial {
+                last_good: last_good.text,
+                last_good_inputs: Some(inputs),
+                began,
+                ends,
+            }),
             rolled_back: None,
             ..self.clone()
         }
@@ -123,25 +140,28 @@ impl Kept {
 
     /// As it was before any trial.
     pub fn last_good(&self) -> Self {
-        let mut kept = self.clone();
-        if let Some(trial) = kept.trial.take() {
-            kept.text = trial.last_good;
+        let mut saved = self.clone();
+        if let Some(trial) = saved.trial.take() {
+            saved.text = trial.last_good;
             if let Some(inputs) = trial.last_good_inputs {
-                kept.network = inputs.network;
-                kept.gathered = inputs.gathered;
+                saved.network = inputs.network;
+                saved.gathered = inputs.gathered;
             }
         }
-        kept
+        saved
     }
 
     pub fn summary(&self) -> String {
         let [managed, trial] = [(self.managed, ", managed"), (self.trial.is_some(), ", on trial")];
-        let notes: String = [managed, trial].iter().filter_map(|(holds, note)| holds.then_some(*note)).collect();
+        let notes: String = [managed, trial]
+            .iter()
+            .filter_map(|(holds, note)| holds.then_some(*note))
+            .collect();
         format!("sha256 {:.12}{notes}", text::sha256_hex(&self.text))
     }
 }
 
 #[test]
 fn released_state_opens_whole() {
-    crate::stored_fixtures::assert_open_whole::<Kept>();
+    crate::stored_fixtures::assert_open_whole::<SavedConfig>();
 }

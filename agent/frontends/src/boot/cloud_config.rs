@@ -42,12 +42,19 @@ enum ListMerge {
 
 impl WrittenFiles {
     pub fn add_part(&mut self, part: &Part, config: &Value, budget: &mut UnpackBudget) -> Result<(), Problem> {
-        let Some(items) = config["write_files"].as_array() else { return Ok(()) };
-        let entries = items.iter().map(|item| entry(item, budget)).collect::<Result<Vec<_>, _>>()?;
+        let Some(items) = config["write_files"].as_array() else {
+            return Ok(());
+        };
+        let entries = items
+            .iter()
+            .map(|item| entry(item, budget))
+            .collect::<Result<Vec<_>, _>>()?;
         if let Some(bytes) = contents(&entries).remove(paths::BOOT_CONFIG) {
             self.last_boot_config = Some(bytes);
         }
-        let Some(rule) = list_merge(config, part.merge_type.as_deref()) else { return Ok(()) };
+        let Some(rule) = list_merge(config, part.merge_type.as_deref()) else {
+            return Ok(());
+        };
         self.merged = Some(match (self.merged.take(), rule) {
             (None, _) | (Some(_), ListMerge::Replace) => entries,
             (Some(earlier), ListMerge::Keep) => earlier,
@@ -72,8 +79,16 @@ impl WrittenFiles {
 
     /// One that cloud-init's merging would lose counts too, since it is plain what was meant.
     pub fn boot_config(&self) -> Option<Vec<u8>> {
-        let is_merged = self.merged.iter().flatten().any(|entry| entry.path == paths::BOOT_CONFIG);
-        if is_merged { self.all().remove(paths::BOOT_CONFIG) } else { self.last_boot_config.clone() }
+        let is_merged = self
+            .merged
+            .iter()
+            .flatten()
+            .any(|entry| entry.path == paths::BOOT_CONFIG);
+        if is_merged {
+            self.all().remove(paths::BOOT_CONFIG)
+        } else {
+            self.last_boot_config.clone()
+        }
     }
 }
 
@@ -83,7 +98,10 @@ pub fn script(config: &Value) -> String {
         Value::Array(words) => shlex::try_join(words.iter().filter_map(Value::as_str)).unwrap_or_default(),
         other => other.as_str().unwrap_or_default().into(),
     };
-    let commands = ["bootcmd", "runcmd"].into_iter().filter_map(|key| config[key].as_array()).flatten();
+    let commands = ["bootcmd", "runcmd"]
+        .into_iter()
+        .filter_map(|key| config[key].as_array())
+        .flatten();
     commands.map(|command| line(command) + "\n").collect()
 }
 
@@ -95,7 +113,10 @@ fn is_the_agents_business(text: &str) -> bool {
 pub fn decode(text: &str) -> Result<Option<Value>, Problem> {
     let problem = match yaml::load(CLOUD_CONFIG, text, Dialect::CloudInit) {
         Ok(mut documents) if documents.len() <= 1 => return Ok(documents.pop()),
-        Ok(_) => Problem::new(CLOUD_CONFIG, "it has several YAML documents, and cloud-init would drop them all"),
+        Ok(_) => Problem::new(
+            CLOUD_CONFIG,
+            "it has several YAML documents, and cloud-init would drop them all",
+        ),
         Err(yaml::Error::OverLimit(problem) | yaml::Error::Invalid(problem)) => problem,
     };
     if is_the_agents_business(text) {
@@ -105,15 +126,26 @@ pub fn decode(text: &str) -> Result<Option<Value>, Problem> {
 }
 
 fn is_true(value: &Value) -> bool {
-    let word = value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_lowercase());
+    let word = value
+        .as_str()
+        .map_or_else(|| value.to_string(), |text| text.trim().to_lowercase());
     ["true", "yes", "on", "1"].contains(&word.as_str())
 }
 
 fn entry(item: &Value, budget: &mut UnpackBudget) -> Result<Entry, Problem> {
     let path = agent_ports::paths::normalised(item["path"].as_str().unwrap_or_default());
     let is_foreseeable = is_the_agents_business(&path) && item["source"]["uri"].is_null();
-    let content = if is_foreseeable { Some(decoded_content(item, &path, budget)?) } else { None };
-    Ok(Entry { path, content, appends: is_true(&item["append"]), is_deferred: is_true(&item["defer"]) })
+    let content = if is_foreseeable {
+        Some(decoded_content(item, &path, budget)?)
+    } else {
+        None
+    };
+    Ok(Entry {
+        path,
+        content,
+        appends: is_true(&item["append"]),
+        is_deferred: is_true(&item["defer"]),
+    })
 }
 
 fn decoded_content(item: &Value, path: &str, budget: &mut UnpackBudget) -> Result<Vec<u8>, Problem> {
@@ -125,7 +157,11 @@ fn decoded_content(item: &Value, path: &str, budget: &mut UnpackBudget) -> Resul
         let not_base64 = |_| Problem::new(CLOUD_CONFIG, format!("the content of {path} is not base64"));
         bytes = BASE64_STANDARD.decode(bytes).map_err(not_base64)?;
     }
-    if encoding.starts_with("gz") { budget.gunzip(&bytes) } else { Ok(bytes) }
+    if encoding.starts_with("gz") {
+        budget.gunzip(&bytes)
+    } else {
+        Ok(bytes)
+    }
 }
 
 /// cloud-init writes the entries in order, and the deferred ones after all others.
@@ -163,7 +199,11 @@ fn list_merge(config: &Value, header: Option<&str>) -> Option<ListMerge> {
         return Some(ListMerge::Replace);
     }
     let settings = |kind: &str| Some(mergers.iter().find(|(name, _)| name == kind)?.1.replace('-', "_"));
-    let has = |settings: &str, word: &str| settings.split(|c: char| !c.is_alphabetic() && c != '_').any(|w| w == word);
+    let has = |settings: &str, word: &str| {
+        settings
+            .split(|c: char| !c.is_alphabetic() && c != '_')
+            .any(|w| w == word)
+    };
     let for_maps = settings("dict")?;
     if has(&for_maps, "replace") {
         return Some(ListMerge::Replace);
@@ -184,9 +224,15 @@ fn lists_merge_by_cloud_inits_rules() {
     let as_maps = json!([{ "name": "list", "settings": ["append"] }, { "name": "dict", "settings": ["recurse_list"] }]);
     for (rule, expected) in [
         (json!(null), Some(ListMerge::Replace)),
-        (json!("list(append)+dict(no_replace,recurse_list)+str()"), Some(ListMerge::Append)),
+        (
+            json!("list(append)+dict(no_replace,recurse_list)+str()"),
+            Some(ListMerge::Append),
+        ),
         (json!("list(prepend)+dict(recurse_array)"), Some(ListMerge::Prepend)),
-        (json!("list(append)+dict(replace,recurse_list)"), Some(ListMerge::Replace)),
+        (
+            json!("list(append)+dict(replace,recurse_list)"),
+            Some(ListMerge::Replace),
+        ),
         (json!("list(append)+dict()+str()"), Some(ListMerge::Keep)),
         (json!("dict(recurse_list)+list()"), Some(ListMerge::ReplaceByIndex)),
         (json!("list(append)"), None),
@@ -194,5 +240,8 @@ fn lists_merge_by_cloud_inits_rules() {
     ] {
         assert_eq!(list_merge(&json!({ "merge_how": rule }), None), expected, "{rule}");
     }
-    assert_eq!(list_merge(&json!({}), Some("list(append)+dict(recurse_array)")), Some(ListMerge::Append));
+    assert_eq!(
+        list_merge(&json!({}), Some("list(append)+dict(recurse_array)")),
+        Some(ListMerge::Append)
+    );
 }

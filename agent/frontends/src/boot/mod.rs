@@ -32,10 +32,12 @@ impl Boot {
     /// A file of any of the three kinds.
     pub fn parse(file: &str, bytes: &[u8]) -> Result<Self, Problem> {
         match text::decode(bytes) {
-            Ok(text) if KubeEnv::is_in(&text) => Ok(Self::Kops { kops: KubeEnv::parse(file, &text)? }),
-            Ok(text) if NodeConfig::is_in(&text) => {
-                Ok(Self::Eks { eks: user_data::node_config_file(file, bytes)?.unwrap_or_default() })
-            }
+            Ok(text) if KubeEnv::is_in(&text) => Ok(Self::Kops {
+                kops: KubeEnv::parse(file, &text)?,
+            }),
+            Ok(text) if NodeConfig::is_in(&text) => Ok(Self::Eks {
+                eks: user_data::node_config_file(file, bytes)?.unwrap_or_default(),
+            }),
             _ => BootConfig::parse(file, bytes).map(Self::Own),
         }
     }

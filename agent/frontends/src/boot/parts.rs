@@ -34,12 +34,22 @@ pub struct Part {
 
 impl Part {
     fn new(kind: Kind, text: String) -> Self {
-        Self { kind, text, is_in_mime: false, is_nested: false, merge_type: None }
+        Self {
+            kind,
+            text,
+            is_in_mime: false,
+            is_nested: false,
+            merge_type: None,
+        }
     }
 
     /// What errors call it.
     pub fn name(&self) -> &'static str {
-        if self.is_in_mime { "the user data's MIME part" } else { USER_DATA }
+        if self.is_in_mime {
+            "the user data's MIME part"
+        } else {
+            USER_DATA
+        }
     }
 }
 
@@ -54,7 +64,10 @@ pub fn split(user_data: &[u8], budget: &mut UnpackBudget) -> Result<Vec<Part>, P
         // With a binary part, it is not text as a whole.
         Err(_) if is_mime(&String::from_utf8_lossy(unmarked)) => of_mime(unmarked.trim_ascii_start(), budget)?,
         Err(why) => match bare(String::from_utf8_lossy(&bytes).into())? {
-            Part { kind: Kind::BootConfig | Kind::NodeConfig, .. } => {
+            Part {
+                kind: Kind::BootConfig | Kind::NodeConfig,
+                ..
+            } => {
                 return Err(Problem::new(USER_DATA, why).suggest("save it as UTF-8"));
             }
             part => vec![part],
@@ -72,11 +85,14 @@ pub fn split(user_data: &[u8], budget: &mut UnpackBudget) -> Result<Vec<Part>, P
 }
 
 fn starts_with(text: &str, prefix: &str) -> bool {
-    text.trim_start().get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix))
+    text.trim_start()
+        .get(..prefix.len())
+        .is_some_and(|start| start.eq_ignore_ascii_case(prefix))
 }
 
 fn is_header(line: &str) -> bool {
-    line.split_once(':').is_some_and(|(name, _)| agent_ports::names::is_word(name, "-", 100))
+    line.split_once(':')
+        .is_some_and(|(name, _)| agent_ports::names::is_word(name, "-", 100))
 }
 
 /// Whether the headers that it begins with include one of MIME's.
@@ -92,12 +108,24 @@ struct Boundaries<'a>(Vec<&'a str>);
 impl<'a> Boundaries<'a> {
     fn of(message: &'a str) -> Self {
         let value = |rest: &'a str| rest.trim_start_matches('"').split(['"', ';', '\r', '\n']).next();
-        Self(message.split("boundary=").skip(1).filter_map(value).map(str::trim_end).take(MOST_PARTS).collect())
+        Self(
+            message
+                .split("boundary=")
+                .skip(1)
+                .filter_map(value)
+                .map(str::trim_end)
+                .take(MOST_PARTS)
+                .collect(),
+        )
     }
 
     fn has(&self, line: &str) -> bool {
-        let Some(rest) = line.trim_end().strip_prefix("--") else { return false };
-        self.0.iter().any(|boundary| matches!(rest.strip_prefix(boundary), Some("" | "--")))
+        let Some(rest) = line.trim_end().strip_prefix("--") else {
+            return false;
+        };
+        self.0
+            .iter()
+            .any(|boundary| matches!(rest.strip_prefix(boundary), Some("" | "--")))
     }
 }
 
@@ -126,7 +154,10 @@ fn kind_by_first_line(text: &str) -> Option<Kind> {
         ("#part-handler", Kind::ForCloudInit),
         ("## template", Kind::ForCloudInit),
     ];
-    longest_first.into_iter().find(|(start, _)| starts_with(text, start)).map(|(_, kind)| kind)
+    longest_first
+        .into_iter()
+        .find(|(start, _)| starts_with(text, start))
+        .map(|(_, kind)| kind)
 }
 
 fn kind_of(content_type: &str, text: &str) -> Kind {
@@ -148,14 +179,18 @@ fn kind_of(content_type: &str, text: &str) -> Kind {
 /// User data that is not MIME.
 fn bare(text: String) -> Result<Part, Problem> {
     let names_our_key = |line: &str| {
-        line.split_once(['=', ':']).is_some_and(|(key, _)| matches!(key.trim().trim_matches('"'), "store" | "group"))
+        line.split_once(['=', ':'])
+            .is_some_and(|(key, _)| matches!(key.trim().trim_matches('"'), "store" | "group"))
     };
     let kind = match kind_by_first_line(&text) {
         // nodeadm takes any first line for a comment.
         Some(Kind::CloudConfig) | None if NodeConfig::is_in(&text) => Kind::NodeConfig,
         Some(kind) => kind,
         None if starts_with(&text, "# cloud-config") || (!starts_with(&text, "#") && text.contains("write_files:")) => {
-            let problem = Problem::new(USER_DATA, "it looks like cloud-config, which cloud-init would ignore as it is");
+            let problem = Problem::new(
+                USER_DATA,
+                "it looks like cloud-config, which cloud-init would ignore as it is",
+            );
             return Err(problem.suggest("make its first line exactly #cloud-config"));
         }
         None if text.lines().any(names_our_key) => Kind::BootConfig,
@@ -171,10 +206,15 @@ fn check_blank_lines(message: &[u8]) -> Result<(), Problem> {
     let mut is_in_headers = true;
     let mut follows_content_type = false;
     for (line, number) in message.lines().zip(1..) {
-        let begins_body = ["#", "--", "{", "apiVersion:", "kind:", "store"].iter().any(|start| line.starts_with(start));
+        let begins_body = ["#", "--", "{", "apiVersion:", "kind:", "store"]
+            .iter()
+            .any(|start| line.starts_with(start));
         if is_in_headers && follows_content_type && begins_body {
             let problem = Problem::new(USER_DATA, "MIME headers have no blank line after them");
-            return Err(Problem { line: Some(number), ..problem.suggest("add an empty line before this one") });
+            return Err(Problem {
+                line: Some(number),
+                ..problem.suggest("add an empty line before this one")
+            });
         }
         if line.trim().is_empty() {
             is_in_headers = false;
@@ -189,24 +229,42 @@ fn check_blank_lines(message: &[u8]) -> Result<(), Problem> {
 }
 
 fn content_type(part: &MessagePart) -> String {
-    let declared = part.content_type().map(|kind| format!("{}/{}", kind.ctype(), kind.subtype().unwrap_or_default()));
+    let declared = part
+        .content_type()
+        .map(|kind| format!("{}/{}", kind.ctype(), kind.subtype().unwrap_or_default()));
     declared.unwrap_or_default().to_ascii_lowercase()
 }
 
 fn merge_type(part: &MessagePart) -> Option<String> {
-    let header = |name: &str| part.headers.iter().find(|header| header.name().eq_ignore_ascii_case(name));
-    Some(header("Merge-Type").or(header("X-Merge-Type"))?.value().as_text()?.into())
+    let header = |name: &str| {
+        part.headers
+            .iter()
+            .find(|header| header.name().eq_ignore_ascii_case(name))
+    };
+    Some(
+        header("Merge-Type")
+            .or(header("X-Merge-Type"))?
+            .value()
+            .as_text()?
+            .into(),
+    )
 }
 
 fn of_mime(bytes: &[u8], budget: &mut UnpackBudget) -> Result<Vec<Part>, Problem> {
     let too_many = || Problem::new(USER_DATA, format!("it is past the limit of {MOST_PARTS} MIME parts"));
     // Counted before parsing too, since parts can nest, and the parser follows them to any depth.
-    if bytes.windows(13).filter(|word| word.eq_ignore_ascii_case(b"content-type:")).count() > 10 * MOST_PARTS {
+    if bytes
+        .windows(13)
+        .filter(|word| word.eq_ignore_ascii_case(b"content-type:"))
+        .count()
+        > 10 * MOST_PARTS
+    {
         return Err(too_many());
     }
     check_blank_lines(bytes)?;
-    let message =
-        MessageParser::default().parse(bytes).ok_or_else(|| Problem::new(USER_DATA, "its MIME is damaged"))?;
+    let message = MessageParser::default()
+        .parse(bytes)
+        .ok_or_else(|| Problem::new(USER_DATA, "its MIME is damaged"))?;
     if message.parts.len() > MOST_PARTS {
         return Err(too_many());
     }
@@ -218,7 +276,9 @@ fn of_mime(bytes: &[u8], budget: &mut UnpackBudget) -> Result<Vec<Part>, Problem
     for (part, id) in message.parts.iter().zip(0..).filter(|(part, _)| !part.is_multipart()) {
         let content_type = content_type(part);
         let not_text = |why| Problem::new(USER_DATA, format!("its part of type {content_type}: {why}"));
-        let text = budget.unpack(part.contents()).and_then(|bytes| text::decode(&bytes).map_err(not_text));
+        let text = budget
+            .unpack(part.contents())
+            .and_then(|bytes| text::decode(&bytes).map_err(not_text));
         // Another program's part may be damaged, but one that is too large could hide ours.
         budget.check()?;
         let (kind, text) = match text {
@@ -227,7 +287,13 @@ fn of_mime(bytes: &[u8], budget: &mut UnpackBudget) -> Result<Vec<Part>, Problem
             Err(_) => (Kind::ForCloudInit, String::new()),
         };
         let is_nested = !outermost.contains(&id);
-        parts.push(Part { kind, text, is_in_mime: true, is_nested, merge_type: merge_type(part) });
+        parts.push(Part {
+            kind,
+            text,
+            is_in_mime: true,
+            is_nested,
+            merge_type: merge_type(part),
+        });
     }
     Ok(parts)
 }
@@ -238,7 +304,11 @@ fn of_archive(archive: &str) -> Result<Vec<Part>, Problem> {
         Ok(documents) => documents,
         Err(yaml::Error::OverLimit(problem) | yaml::Error::Invalid(problem)) => return Err(problem),
     };
-    let entries = documents.first().and_then(|document| document.as_array()).into_iter().flatten();
+    let entries = documents
+        .first()
+        .and_then(|document| document.as_array())
+        .into_iter()
+        .flatten();
     let part = |entry: &serde_json::Value| {
         let text = entry.as_str().or(entry["content"].as_str()).unwrap_or_default();
         let kind = match entry["type"].as_str() {
@@ -246,7 +316,11 @@ fn of_archive(archive: &str) -> Result<Vec<Part>, Problem> {
             None => kind_by_first_line(text).unwrap_or(Kind::CloudConfig),
         };
         let merge_type = entry["Merge-Type"].as_str().map(String::from);
-        Part { is_nested: true, merge_type, ..Part::new(kind, text.into()) }
+        Part {
+            is_nested: true,
+            merge_type,
+            ..Part::new(kind, text.into())
+        }
     };
     Ok(entries.map(part).collect())
 }

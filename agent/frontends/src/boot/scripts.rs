@@ -10,11 +10,17 @@ use std::collections::BTreeMap;
 /// kOps' script has `kube_env.yaml` as a here-document, or compressed in an `echo`.
 pub fn kube_env(script: &str, budget: &mut UnpackBudget) -> Result<Option<String>, Problem> {
     const END: &str = "__EOF_KUBE_ENV";
-    let mut lines = script.lines().map(str::trim_end).skip_while(|line| !line.contains("> conf/kube_env.yaml"));
+    let mut lines = script
+        .lines()
+        .map(str::trim_end)
+        .skip_while(|line| !line.contains("> conf/kube_env.yaml"));
     let Some(first) = lines.next() else { return Ok(None) };
     Ok(Some(match first.split('"').nth(1) {
         Some(packed) => String::from_utf8_lossy(&budget.unpack(packed.as_bytes())?).into(),
-        None => lines.take_while(|line| *line != END).flat_map(|line| [line, "\n"]).collect(),
+        None => lines
+            .take_while(|line| *line != END)
+            .flat_map(|line| [line, "\n"])
+            .collect(),
     }))
 }
 
@@ -33,9 +39,19 @@ fn commands_in(line: &str) -> Vec<Command> {
     // A quote may span several lines.
     let words = shlex::split(&spaced).unwrap_or_else(|| spaced.split_whitespace().map(String::from).collect());
     let command = |words: &[String]| {
-        Command(words.iter().skip_while(|word| PREFIXES.contains(&word.as_str())).cloned().collect())
+        Command(
+            words
+                .iter()
+                .skip_while(|word| PREFIXES.contains(&word.as_str()))
+                .cloned()
+                .collect(),
+        )
     };
-    words.split(|word| SEPARATORS.contains(&word.as_str())).map(command).filter(|it| !it.0.is_empty()).collect()
+    words
+        .split(|word| SEPARATORS.contains(&word.as_str()))
+        .map(command)
+        .filter(|it| !it.0.is_empty())
+        .collect()
 }
 
 /// A word that is only a variable becomes the path that the script has given that variable.
@@ -47,7 +63,10 @@ fn commands(script: &str) -> Vec<Command> {
     for word in commands.iter_mut().flat_map(|command| &mut command.0) {
         if let Some((name, path)) = word.split_once("=/") {
             paths.insert(name.to_owned(), format!("/{path}"));
-        } else if let Some(path) = word.strip_prefix('$').and_then(|name| paths.get(name.trim_matches(['{', '}']))) {
+        } else if let Some(path) = word
+            .strip_prefix('$')
+            .and_then(|name| paths.get(name.trim_matches(['{', '}'])))
+        {
             word.clone_from(path);
         }
     }
@@ -57,7 +76,10 @@ fn commands(script: &str) -> Vec<Command> {
 impl Command {
     /// Without its directory.
     fn program(&self) -> &str {
-        self.0.first().and_then(|path| path.rsplit('/').next()).unwrap_or_default()
+        self.0
+            .first()
+            .and_then(|path| path.rsplit('/').next())
+            .unwrap_or_default()
     }
 
     fn has(&self, word: &str) -> bool {
@@ -69,9 +91,16 @@ impl Command {
     }
 
     fn writes_to(&self, path: &str) -> bool {
-        let is_redirected = self.0.windows(2).any(|pair| matches!(pair[0].as_str(), ">" | ">>") && pair[1] == path);
-        let arguments: Vec<&str> =
-            self.0.iter().map(String::as_str).take_while(|word| !word.starts_with(['<', '>'])).collect();
+        let is_redirected = self
+            .0
+            .windows(2)
+            .any(|pair| matches!(pair[0].as_str(), ">" | ">>") && pair[1] == path);
+        let arguments: Vec<&str> = self
+            .0
+            .iter()
+            .map(String::as_str)
+            .take_while(|word| !word.starts_with(['<', '>']))
+            .collect();
         let is_its_target = match self.program() {
             "tee" => arguments.contains(&path),
             "sed" => arguments.contains(&path) && arguments.iter().any(|word| word.starts_with("-i")),
@@ -108,11 +137,19 @@ pub fn here_documents(script: &str) -> Vec<(String, Vec<u8>)> {
                 _ => {}
             }
         }
-        let Some((_, after)) = line.split_once("<<").filter(|_| !line.trim_start().starts_with('#')) else { continue };
+        let Some((_, after)) = line.split_once("<<").filter(|_| !line.trim_start().starts_with('#')) else {
+            continue;
+        };
         let after = after.trim_start_matches('-');
         let first_word = commands_in(after).into_iter().flat_map(|command| command.0).next();
-        let Some(end) = first_word.filter(|_| !after.starts_with('<')) else { continue };
-        let body: String = lines.by_ref().take_while(|line| line.trim() != end).flat_map(|line| [line, "\n"]).collect();
+        let Some(end) = first_word.filter(|_| !after.starts_with('<')) else {
+            continue;
+        };
+        let body: String = lines
+            .by_ref()
+            .take_while(|line| line.trim() != end)
+            .flat_map(|line| [line, "\n"])
+            .collect();
         let is_literal = after.trim_start().starts_with(['"', '\'', '\\']) || !body.contains(['$', '`', '\\']);
         let always_runs = open_conditions == 0 && !line.starts_with(char::is_whitespace);
         if let Some(path) = target_of_copy(line).filter(|_| is_literal && always_runs) {
@@ -126,15 +163,20 @@ pub fn has_unforeseen_drop_in(script: &str) -> bool {
     let may_write = |command: &&Command| {
         command.mentions("nodeadm.d") && !matches!(command.program(), "mkdir" | "chmod" | "chown" | "ls" | "nodeadm")
     };
-    let foreseen = here_documents(script).iter().filter(|(path, _)| path.starts_with(paths::NODE_CONFIGS)).count();
+    let foreseen = here_documents(script)
+        .iter()
+        .filter(|(path, _)| path.starts_with(paths::NODE_CONFIGS))
+        .count();
     commands(script).iter().filter(may_write).count() > foreseen
 }
 
 /// Refuses user data that edits a file which the agent keeps as the NodeConfig says.
 pub fn check_generated_files(is_edited: impl Fn(&str) -> bool) -> Result<(), Problem> {
     match eks::GENERATED_FILES.into_iter().find(|(path, _)| is_edited(path)) {
-        Some((path, field)) => Err(Problem::new(USER_DATA, format!("it edits {path}, and the agent would undo that"))
-            .suggest(format!("make the change in {field}"))),
+        Some((path, field)) => Err(
+            Problem::new(USER_DATA, format!("it edits {path}, and the agent would undo that"))
+                .suggest(format!("make the change in {field}")),
+        ),
         None => Ok(()),
     }
 }
@@ -143,15 +185,27 @@ pub fn check_generated_files(is_edited: impl Fn(&str) -> bool) -> Result<(), Pro
 pub fn check_for_eks(script: &str, has_node_config: bool) -> Result<(), Problem> {
     let refuse = |message: &str, advice: &str| Err(Problem::new(USER_DATA, message).suggest(advice));
     for command in commands(script) {
-        let calls_nodeadm = command.0.windows(2).any(|pair| pair[0].ends_with("nodeadm") && pair[1] == "init");
+        let calls_nodeadm = command
+            .0
+            .windows(2)
+            .any(|pair| pair[0].ends_with("nodeadm") && pair[1] == "init");
         let names_other_source = command.mentions("file://") && !command.mentions(paths::NODE_CONFIGS);
         if calls_nodeadm && (names_other_source || !has_node_config) {
-            let advice = format!("remove that call, and write the NodeConfig to a file in {}", paths::NODE_CONFIGS);
-            return refuse("a script calls `nodeadm init`, and an image with the agent has no nodeadm", &advice);
+            let advice = format!(
+                "remove that call, and write the NodeConfig to a file in {}",
+                paths::NODE_CONFIGS
+            );
+            return refuse(
+                "a script calls `nodeadm init`, and an image with the agent has no nodeadm",
+                &advice,
+            );
         }
         if command.has("/etc/eks/bootstrap.sh") && !has_node_config {
             let advice = "give a NodeConfig instead, as for Amazon Linux 2023: see docs/eks.md";
-            return refuse("a script calls /etc/eks/bootstrap.sh, which is from EKS' older images", advice);
+            return refuse(
+                "a script calls /etc/eks/bootstrap.sh, which is from EKS' older images",
+                advice,
+            );
         }
         if has_node_config {
             check_generated_files(|path| command.writes_to(path))?;
@@ -166,8 +220,11 @@ mod tests {
 
     #[test]
     fn only_here_documents_that_the_shell_leaves_alone_are_foreseen() {
-        let foreseen =
-            |script: &str| here_documents(script).pop().map(|(path, bytes)| (path, String::from_utf8(bytes)));
+        let foreseen = |script: &str| {
+            here_documents(script)
+                .pop()
+                .map(|(path, bytes)| (path, String::from_utf8(bytes)))
+        };
         for script in [
             "cat > /a << END\nx: 1\nEND\necho",
             "cat <<'END' >/a\nx: 1\nEND",
@@ -176,7 +233,10 @@ mod tests {
         ] {
             assert_eq!(foreseen(script), Some(("/a".into(), Ok("x: 1\n".into()))), "{script}");
         }
-        assert_eq!(foreseen("cat > /a << 'END'\n$x\nEND"), Some(("/a".into(), Ok("$x\n".into()))));
+        assert_eq!(
+            foreseen("cat > /a << 'END'\n$x\nEND"),
+            Some(("/a".into(), Ok("$x\n".into())))
+        );
         for script in [
             "cat > /a << END\n$x\nEND",
             "cat >> /a << END\nx\nEND",
@@ -198,7 +258,10 @@ mod tests {
             "CFG=/etc/kubernetes/kubelet/config.json; echo \"$(jq '.a=1' $CFG)\" > $CFG",
             "sudo sed -i 's|a|b|' \\\n /etc/containerd/config.toml && systemctl restart containerd",
         ] {
-            assert!(check_for_eks(line, true).unwrap_err().message.contains("would undo"), "{line}");
+            assert!(
+                check_for_eks(line, true).unwrap_err().message.contains("would undo"),
+                "{line}"
+            );
         }
         for line in [
             "# echo x >> /etc/containerd/config.toml",

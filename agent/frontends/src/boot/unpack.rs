@@ -21,7 +21,11 @@ impl Default for UnpackBudget {
 
 impl UnpackBudget {
     pub fn check(&self) -> Result<(), Problem> {
-        if self.0 > 0 { Ok(()) } else { Err(Problem::new(USER_DATA, "it unpacks to more than the limit of 1 MiB")) }
+        if self.0 > 0 {
+            Ok(())
+        } else {
+            Err(Problem::new(USER_DATA, "it unpacks to more than the limit of 1 MiB"))
+        }
     }
 
     fn take(&mut self, bytes: usize) -> Result<(), Problem> {
@@ -43,13 +47,19 @@ impl UnpackBudget {
                 _ => return Ok(bytes),
             };
         }
-        Err(Problem::new(USER_DATA, format!("it is past the limit of {DEEPEST} layers of gzip and base64")))
+        Err(Problem::new(
+            USER_DATA,
+            format!("it is past the limit of {DEEPEST} layers of gzip and base64"),
+        ))
     }
 
     pub fn gunzip(&mut self, bytes: &[u8]) -> Result<Vec<u8>, Problem> {
         let mut plain = Vec::new();
-        let read = flate2::read::MultiGzDecoder::new(bytes).take(self.0 as u64).read_to_end(&mut plain);
+        let read = flate2::read::MultiGzDecoder::new(bytes)
+            .take(self.0 as u64)
+            .read_to_end(&mut plain);
         self.take(plain.len())?;
-        read.map(|_| plain).map_err(|error| Problem::new(USER_DATA, format!("its gzip stream is damaged: {error}")))
+        read.map(|_| plain)
+            .map_err(|error| Problem::new(USER_DATA, format!("its gzip stream is damaged: {error}")))
     }
 }

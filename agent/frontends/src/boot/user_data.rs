@@ -79,7 +79,10 @@ impl UserData {
     fn note_if_misplaced(&mut self, part: &Part) {
         if NodeConfig::is_in(&part.text) {
             let problem = Problem::new(USER_DATA, "it has a NodeConfig in a part that nodeadm would pass over");
-            let advice = format!("make it a part of the outermost MIME message, with the type {}", eks::MIME_TYPE);
+            let advice = format!(
+                "make it a part of the outermost MIME message, with the type {}",
+                eks::MIME_TYPE
+            );
             self.misplaced = Some(problem.suggest(advice));
         }
     }
@@ -93,7 +96,10 @@ impl UserData {
     }
 
     pub fn kops(&self) -> Result<Option<Boot>, Problem> {
-        let kops = self.kops.as_ref().map(|text| KubeEnv::parse("kube_env.yaml in the user data", text));
+        let kops = self
+            .kops
+            .as_ref()
+            .map(|text| KubeEnv::parse("kube_env.yaml in the user data", text));
         Ok(kops.transpose()?.map(|kops| Boot::Kops { kops }))
     }
 
@@ -109,7 +115,10 @@ impl UserData {
             files.extend(scripts::here_documents(script));
         }
         let folder = format!("{}/", paths::NODE_CONFIGS);
-        files.into_iter().filter_map(|(path, bytes)| Some((path.strip_prefix(&folder)?.into(), bytes))).collect()
+        files
+            .into_iter()
+            .filter_map(|(path, bytes)| Some((path.strip_prefix(&folder)?.into(), bytes)))
+            .collect()
     }
 
     /// Whether it writes a drop-in that only running cloud-init would show.
@@ -117,7 +126,10 @@ impl UserData {
         let foreseen = self.written_files.all();
         let is_unforeseen = |path: &str| path.starts_with(paths::NODE_CONFIGS) && !foreseen.contains_key(path);
         self.written_files.paths().any(is_unforeseen)
-            || self.scripts.iter().any(|script| scripts::has_unforeseen_drop_in(script))
+            || self
+                .scripts
+                .iter()
+                .any(|script| scripts::has_unforeseen_drop_in(script))
     }
 
     /// Its NodeConfigs, with the drop-ins merged over them.
@@ -130,7 +142,10 @@ impl UserData {
             from_files.extend(node_config_file(&format!("{}/{name}", paths::NODE_CONFIGS), bytes)?);
         }
         // As in nodeadm, each source is merged by itself first. The grouping shows where a document has a null.
-        let sources = [NodeConfig::of_parts("NodeConfig", &self.node_configs)?, NodeConfig::merged(from_files)];
+        let sources = [
+            NodeConfig::of_parts("NodeConfig", &self.node_configs)?,
+            NodeConfig::merged(from_files),
+        ];
         let config = NodeConfig::merged(sources.into_iter().flatten());
         for script in &self.scripts {
             scripts::check_for_eks(script, config.is_some())?;
@@ -150,7 +165,10 @@ pub fn is_drop_in(name: &str) -> bool {
 
 /// A NodeConfig in a file, bare or in MIME parts. `None` for a file that a script or a power cut has left blank.
 pub(super) fn node_config_file(path: &str, bytes: &[u8]) -> Result<Option<NodeConfig>, Problem> {
-    let in_file = |problem: Problem| Problem { file: text::printable(path), ..problem };
+    let in_file = |problem: Problem| Problem {
+        file: text::printable(path),
+        ..problem
+    };
     if bytes.iter().all(|byte| *byte == 0 || byte.is_ascii_whitespace()) {
         return Ok(None);
     }
@@ -159,7 +177,9 @@ pub(super) fn node_config_file(path: &str, bytes: &[u8]) -> Result<Option<NodeCo
     let is_node_config = |part: &Part| !part.is_in_mime || part.kind == Kind::NodeConfig;
     let texts: Vec<String> = parts.into_iter().filter(is_node_config).map(|part| part.text).collect();
     let config = NodeConfig::of_parts(path, &texts)?;
-    config.map(Some).ok_or_else(|| Problem::new(path, "it holds no NodeConfig"))
+    config
+        .map(Some)
+        .ok_or_else(|| Problem::new(path, "it holds no NodeConfig"))
 }
 
 #[cfg(test)]
@@ -188,7 +208,10 @@ mod tests {
     }
 
     fn cloud_config(content: &str) -> String {
-        format!("#cloud-config\nwrite_files:\n  - path: {}\n    {content}\nruncmd: [[a, b]]\n", paths::BOOT_CONFIG)
+        format!(
+            "#cloud-config\nwrite_files:\n  - path: {}\n    {content}\nruncmd: [[a, b]]\n",
+            paths::BOOT_CONFIG
+        )
     }
 
     #[test]
@@ -229,11 +252,19 @@ mod tests {
         ] {
             assert!(read(config).has_unforeseen_drop_ins(), "{config}");
         }
-        let drop_ins = [("a.yaml".into(), b"apiVersion: node.eks.aws/v1alpha1\nkind: NodeConfig".into())].into();
-        for config in
-            ["bootcmd: ['echo >> /etc/containerd/config.toml']", "write_files: [{path: /etc/containerd/config.toml}]"]
-        {
-            assert!(read(config).eks(&drop_ins).unwrap_err().message.contains("would undo"), "{config}");
+        let drop_ins = [(
+            "a.yaml".into(),
+            b"apiVersion: node.eks.aws/v1alpha1\nkind: NodeConfig".into(),
+        )]
+        .into();
+        for config in [
+            "bootcmd: ['echo >> /etc/containerd/config.toml']",
+            "write_files: [{path: /etc/containerd/config.toml}]",
+        ] {
+            assert!(
+                read(config).eks(&drop_ins).unwrap_err().message.contains("would undo"),
+                "{config}"
+            );
         }
     }
 
@@ -245,7 +276,12 @@ mod tests {
 
     #[test]
     fn user_data_for_others_is_no_error() {
-        for user_data in ["", "#!/bin/sh\ngroup=wheel\n", "#cloud-config\npackages: [\n", "kind: NodeConfig\n"] {
+        for user_data in [
+            "",
+            "#!/bin/sh\ngroup=wheel\n",
+            "#cloud-config\npackages: [\n",
+            "kind: NodeConfig\n",
+        ] {
             assert_eq!(boot_config_in(user_data.as_bytes()), Ok(None), "{user_data}");
         }
     }
@@ -263,6 +299,9 @@ mod tests {
         assert!(error(&gzip(&vec![b' '; 2 << 20])).contains("limit of 1 MiB"));
         assert!(error(&gzip(TOML.as_bytes())[..20]).contains("gzip stream is damaged"));
         let broken = error(cloud_config("content: 'hunter2\n  - [").as_bytes());
-        assert!(broken.contains("cloud-config:4: this is not valid YAML") && !broken.contains("hunter2"), "{broken}");
+        assert!(
+            broken.contains("cloud-config:4: this is not valid YAML") && !broken.contains("hunter2"),
+            "{broken}"
+        );
     }
 }

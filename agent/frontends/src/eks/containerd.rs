@@ -5,7 +5,7 @@ use crate::fields::Fields;
 use crate::machine_facts::{NVIDIA_RUNTIME, RUNC};
 use agent_model::file::File;
 use agent_model::json::merge;
-use agent_model::plan::{Given, Node, Preload, RuntimeSetup};
+use agent_model::plan::{NodePlan, Preload, RuntimeSetup, ServiceTemplate};
 use agent_model::render::containerd::{CRI_1, IMAGES_2, RUNTIME_2, has_moved_settings};
 use agent_ports::names::Version;
 use agent_ports::{Content, paths};
@@ -28,7 +28,11 @@ fn base_spec() -> Value {
     let mounts = [
         ("/dev", "tmpfs", "nosuid strictatime mode=755 size=65536k"),
         ("/dev/mqueue", "mqueue", "nosuid noexec nodev"),
-        ("/dev/pts", "devpts", "nosuid noexec newinstance ptmxmode=0666 mode=0620 gid=5"),
+        (
+            "/dev/pts",
+            "devpts",
+            "nosuid noexec newinstance ptmxmode=0666 mode=0620 gid=5",
+        ),
         ("/proc", "proc", "nosuid noexec nodev"),
         ("/sys", "sysfs", "nosuid noexec nodev ro"),
     ];
@@ -86,16 +90,22 @@ fn defaults(format: u8, cluster: &Cluster, cni_bin_dir: &str, it: &Inputs) -> Va
     });
     if cluster.uses_soci {
         let choice = json!({ "snapshotter": "soci", "disable_snapshot_annotations": false });
-        let plugins =
-            if format == 2 { json!({ CRI_1: { "containerd": choice } }) } else { json!({ IMAGES_2: choice }) };
+        let plugins = if format == 2 {
+            json!({ CRI_1: { "containerd": choice } })
+        } else {
+            json!({ IMAGES_2: choice })
+        };
         let proxy = json!({ "type": "snapshot", "address": soci::SOCKET, "exports": { "root": soci::DATA } });
-        merge(&mut config, json!({ "plugins": plugins, "proxy_plugins": { "soci": proxy } }));
+        merge(
+            &mut config,
+            json!({ "plugins": plugins, "proxy_plugins": { "soci": proxy } }),
+        );
     }
     config
 }
 
 pub(super) fn describe(
-    node: &mut Node,
+    node: &mut NodePlan,
     mut spec: Fields,
     cluster: &Cluster,
     it: &Inputs,
@@ -109,34 +119,55 @@ pub(super) fn describe(
         merge(&mut config, own.clone());
         let text = toml::to_string(&config).map_err(|error| format!("spec.containerd.config: {error}"))?;
         // A user's additions may hold registry passwords.
-        let content = if own == json!({}) { Content::public(text) } else { Content::private(text) };
+        let content = if own == json!({}) {
+            Content::public(text)
+        } else {
+            Content::private(text)
+        };
         let files = vec![
             File::new(paths::CONTAINERD_CONFIG, content),
             File::new(BASE_SPEC, Content::public(format!("{base:#}\n"))),
         ];
-        Ok::<_, String>(Given { files, settings: format!("Slice=runtime.slice\n{environment}") })
+        Ok::<_, String>(ServiceTemplate {
+            files,
+            settings: format!("Slice=runtime.slice\n{environment}"),
+        })
     };
     // containerd 2 reads format 2 as well, so the user's own tables decide.
-    let newer_table = [IMAGES_2, RUNTIME_2].into_iter().find(|table| own["plugins"][table].is_object());
-    let is_format_3 = own["version"].as_u64().map_or(newer_table.is_some(), |version| version >= 3);
+    let newer_table = [IMAGES_2, RUNTIME_2]
+        .into_iter()
+        .find(|table| own["plugins"][table].is_object());
+    let is_format_3 = own["version"]
+        .as_u64()
+        .map_or(newer_table.is_some(), |version| version >= 3);
     if is_format_3 && has_moved_settings(&own["plugins"]) {
-        node.omissions.push(format!(
+        node.unsupported.push(format!(
             "the settings under plugins.\"{CRI_1}\" in spec.containerd.config, which containerd ignores beside those of format 3"
         ));
     }
     node.runtime.setup = match newer_table {
-        Some(table) => RuntimeSetup::Given(
-            Err(format!("containerd 1.x would ignore the settings in plugins.\"{table}\"")),
+        Some(table) => RuntimeSetup::Templates(
+            Err(format!(
+                "containerd 1.x would ignore the settings in plugins.\"{table}\""
+            )),
             given(3)?,
         ),
-        None if is_format_3 => RuntimeSetup::Given(Err("containerd 1.x cannot read `version = 3`".into()), given(3)?),
-        None if own == json!({}) => RuntimeSetup::Given(given(2), given(3)?),
-        None => RuntimeSetup::Given(given(2), given(2)?),
+        None if is_format_3 => {
+            RuntimeSetup::Templates(Err("containerd 1.x cannot read `version = 3`".into()), given(3)?)
+        }
+        None if own == json!({}) => RuntimeSetup::Templates(given(2), given(3)?),
+        None => RuntimeSetup::Templates(given(2), given(2)?),
     };
-    let sandboxes = [&own["plugins"][CRI_1]["sandbox_image"], &own["plugins"][IMAGES_2]["pinned_images"]["sandbox"]];
+    let sandboxes = [
+        &own["plugins"][CRI_1]["sandbox_image"],
+        &own["plugins"][IMAGES_2]["pinned_images"]["sandbox"],
+    ];
     if sandboxes.iter().all(|image| image.is_null() || *image == SANDBOX) {
-        node.preloads.push(Preload::Alias { image: SANDBOX.into(), of: PUBLIC_SANDBOX.into() });
+        node.runtime.preloads.push(Preload::Alias {
+            image: SANDBOX.into(),
+            of: PUBLIC_SANDBOX.into(),
+        });
     }
-    node.omissions.extend(spec.unread());
+    node.unsupported.extend(spec.unread());
     Ok(())
 }

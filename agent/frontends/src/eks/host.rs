@@ -2,7 +2,7 @@
 
 use super::{Cluster, Inputs};
 use crate::add_on_network::{self, AddOn};
-use agent_model::plan::{HostSpec, Node};
+use agent_model::plan::{HostSpec, NodePlan};
 use agent_ports::names::DnsName;
 use serde_json::Value;
 
@@ -12,7 +12,10 @@ const SYSCTL_FLOORS: [(&str, &str); 5] = [
     ("fs.inotify.max_user_watches", "524288"),
     ("kernel.pid_max", "4194304"),
     // Those on which the node's own programs and EKS' add-ons listen.
-    ("net.ipv4.ip_local_reserved_ports", "2703,9808,9809,10249,10250,10256,61678,61679"),
+    (
+        "net.ipv4.ip_local_reserved_ports",
+        "2703,9808,9809,10249,10250,10256,61678,61679",
+    ),
     ("vm.max_map_count", "524288"),
 ];
 
@@ -30,14 +33,25 @@ const OVERRIDING_FLAGS: [(&str, &str); 7] = [
 /// The last value that `--name=value` or `--name value` gives. A flag with neither is a switch that is on.
 fn flag_value<'a>(words: &[&'a str], name: &str) -> Option<&'a str> {
     let value = |(index, word): (usize, &&'a str)| match word.strip_prefix("--")?.strip_prefix(name)? {
-        "" => Some(words.get(index + 1).copied().filter(|next| !next.starts_with('-')).unwrap_or("true")),
+        "" => Some(
+            words
+                .get(index + 1)
+                .copied()
+                .filter(|next| !next.starts_with('-'))
+                .unwrap_or("true"),
+        ),
         rest => rest.strip_prefix('='),
     };
-    words.iter().enumerate().filter_map(value).next_back().map(|value| value.trim_matches(['"', '\'']))
+    words
+        .iter()
+        .enumerate()
+        .filter_map(value)
+        .next_back()
+        .map(|value| value.trim_matches(['"', '\'']))
 }
 
 /// `config` is kubelet's, and `flags` are the user's.
-pub(super) fn describe(node: &mut Node, mut config: Value, flags: &[String], cluster: &Cluster, inputs: &Inputs) {
+pub(super) fn describe(node: &mut NodePlan, mut config: Value, flags: &[String], cluster: &Cluster, inputs: &Inputs) {
     let words: Vec<&str> = flags.iter().flat_map(|flag| flag.split_whitespace()).collect();
     for (flag, field) in OVERRIDING_FLAGS {
         if let Some(value) = flag_value(&words, flag) {
@@ -47,12 +61,18 @@ pub(super) fn describe(node: &mut Node, mut config: Value, flags: &[String], clu
     if let Some(name) = flag_value(&words, "hostname-override").and_then(|name| name.parse::<DnsName>().ok()) {
         node.name = name.to_string();
     }
-    if let Some(socket) = config["containerRuntimeEndpoint"].as_str().and_then(|url| url.strip_prefix("unix://")) {
+    if let Some(socket) = config["containerRuntimeEndpoint"]
+        .as_str()
+        .and_then(|url| url.strip_prefix("unix://"))
+    {
         node.runtime.socket = socket.into();
     }
     node.runtime.systemd_cgroups = config["cgroupDriver"] == "systemd";
-    node.host = HostSpec::for_kubelet(&config, cluster.kubelet, cluster.services.addr().is_ipv6());
-    node.host.sysctl_floors = SYSCTL_FLOORS.into_iter().map(|(key, value)| (key.into(), value.into())).collect();
+    node.machine.host = HostSpec::for_kubelet(&config, cluster.kubelet, cluster.services.addr().is_ipv6());
+    node.machine.host.sysctl_floors = SYSCTL_FLOORS
+        .into_iter()
+        .map(|(key, value)| (key.into(), value.into()))
+        .collect();
     node.kubelet.config = config;
-    add_on_network::prepare(&mut node.extras, AddOn::Interfaces, inputs.facts);
+    add_on_network::prepare(&mut node.machine.extras, AddOn::Interfaces, inputs.facts);
 }

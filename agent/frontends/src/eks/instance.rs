@@ -3,7 +3,7 @@
 use super::{Cluster, Inputs, soci};
 use crate::fields::{Fields, scalar};
 use agent_model::file::File;
-use agent_model::plan::{Device, DeviceMount, InstanceStore, Node, Packages};
+use agent_model::plan::{Device, DeviceMount, InstanceStore, NodePlan, Packages};
 use agent_model::render;
 use agent_model::values::PlainPath;
 use agent_ports::names::is_word;
@@ -14,16 +14,23 @@ use std::collections::BTreeMap;
 /// By service. A null clears what an earlier document gave one.
 type Variables = BTreeMap<String, Option<BTreeMap<String, Value>>>;
 
-fn local_storage(node: &mut Node, spec: &mut Fields, cluster: &Cluster, it: &Inputs) -> Result<(), String> {
-    let path = spec.take_text("mountPath").unwrap_or("/mnt/k8s-disks".into()).parse::<PlainPath>()?;
+fn local_storage(node: &mut NodePlan, spec: &mut Fields, cluster: &Cluster, it: &Inputs) -> Result<(), String> {
+    let path = spec
+        .take_text("mountPath")
+        .unwrap_or("/mnt/k8s-disks".into())
+        .parse::<PlainPath>()?;
     let (staying, filesystem) = (spec.strings("disabledMounts"), Filesystem::Xfs);
-    let stripes = match spec.take_text("strategy").map(|strategy| strategy.to_uppercase()).as_deref() {
+    let stripes = match spec
+        .take_text("strategy")
+        .map(|strategy| strategy.to_uppercase())
+        .as_deref()
+    {
         None | Some("NONE") => return Ok(()),
         Some("RAID0") => Stripes::Plain,
         Some("RAID10") => Stripes::Mirrored,
         Some("MOUNT") => {
             let options = vec!["noatime".into()];
-            node.device_mounts.push(DeviceMount {
+            node.storage.device_mounts.push(DeviceMount {
                 device: Device::EachInstanceStore,
                 path: path.to_string(),
                 filesystem,
@@ -33,9 +40,16 @@ fn local_storage(node: &mut Node, spec: &mut Fields, cluster: &Cluster, it: &Inp
         }
         Some(_) => return Err("spec.instance.localStorage.strategy is none of RAID0, RAID10 and Mount".into()),
     };
-    let optional = [("Containerd", paths::CONTAINERD_DATA), ("PodLogs", paths::POD_LOGS), ("SOCI", soci::DATA)];
-    for unknown in staying.iter().filter(|given| optional.iter().all(|(name, _)| name != given)) {
-        node.omissions.push(format!(
+    let optional = [
+        ("Containerd", paths::CONTAINERD_DATA),
+        ("PodLogs", paths::POD_LOGS),
+        ("SOCI", soci::DATA),
+    ];
+    for unknown in staying
+        .iter()
+        .filter(|given| optional.iter().all(|(name, _)| name != given))
+    {
+        node.unsupported.push(format!(
             "{unknown:?} in spec.instance.localStorage.disabledMounts, which takes Containerd, PodLogs and SOCI"
         ));
     }
@@ -44,53 +58,87 @@ fn local_storage(node: &mut Node, spec: &mut Fields, cluster: &Cluster, it: &Inp
     };
     let moved = optional.into_iter().filter(is_moved).map(|(_, path)| path);
     let moved = moved.chain([paths::KUBELET_DATA]).collect();
-    node.instance_store = Some(InstanceStore { path: format!("{path}/0"), stripes, filesystem, moved });
+    node.storage.instance_store = Some(InstanceStore {
+        path: format!("{path}/0"),
+        stripes,
+        filesystem,
+        moved,
+    });
     let names = vec!["mdadm".into(), "xfsprogs".into()];
-    node.packages = it.facts.distribution.package_manager().map(|manager| Packages { manager, names });
+    node.machine.packages = it
+        .facts
+        .distribution
+        .package_manager()
+        .map(|manager| Packages { manager, names });
     Ok(())
 }
 
-fn name_servers(node: &mut Node, spec: &mut Fields) -> Result<(), String> {
+fn name_servers(node: &mut NodePlan, spec: &mut Fields) -> Result<(), String> {
     let mut text = String::new();
     for (key, setting) in [("nameservers", "DNS"), ("domains", "Domains")] {
         let words = spec.strings(key);
-        if words.iter().any(|word| !word.chars().all(|c| c.is_ascii_graphic() && c != '\\')) {
-            return Err(format!("one of spec.instance.network.{key} holds a blank or a backslash"));
+        if words
+            .iter()
+            .any(|word| !word.chars().all(|c| c.is_ascii_graphic() && c != '\\'))
+        {
+            return Err(format!(
+                "one of spec.instance.network.{key} holds a blank or a backslash"
+            ));
         }
         text.extend((!words.is_empty()).then(|| format!("{setting}={}\n", words.join(" "))));
     }
     if !text.is_empty() {
-        node.extras.add_file("/run/systemd/resolved.conf.d/40-eks.conf", format!("[Resolve]\n{text}"));
+        node.machine
+            .extras
+            .add_file("/run/systemd/resolved.conf.d/40-eks.conf", format!("[Resolve]\n{text}"));
         let unit = "[Unit]\nDescription=Take up the NodeConfig's name servers\nBefore=kubelet.service\n\n\
                     [Service]\nType=oneshot\nExecStart=systemctl restart systemd-resolved.service\n";
-        let job = node.extras.add_job("eks-name-servers.service", unit, &text);
+        let job = node.machine.extras.add_job("eks-name-servers.service", unit, &text);
         (job.runs_each_boot, job.precedes_kubelet) = (true, true);
     }
     Ok(())
 }
 
 /// Each file of variables, by the service that it is for.
-fn environment(node: &mut Node, all: Variables) -> Result<BTreeMap<String, String>, String> {
+fn environment(node: &mut NodePlan, all: Variables) -> Result<BTreeMap<String, String>, String> {
     let mut texts = BTreeMap::new();
     for (service, variables) in all {
-        let Some(variables) = variables.filter(|variables| !variables.is_empty()) else { continue };
+        let Some(variables) = variables.filter(|variables| !variables.is_empty()) else {
+            continue;
+        };
         let (path, mut text, setting) = match service.as_str() {
-            "default" => {
-                ("/etc/systemd/system.conf.d/environment.conf".into(), "[Manager]\n".to_owned(), "DefaultEnvironment")
+            "default" => (
+                "/etc/systemd/system.conf.d/environment.conf".into(),
+                "[Manager]\n".to_owned(),
+                "DefaultEnvironment",
+            ),
+            name if is_word(name, "-_.@", 200) => (
+                format!("{}/{name}.service.d/environment.conf", paths::UNITS),
+                "[Service]\n".into(),
+                "Environment",
+            ),
+            name => {
+                return Err(format!(
+                    "{name:?}, in spec.instance.environment, is not a service's name"
+                ));
             }
-            name if is_word(name, "-_.@", 200) => {
-                (format!("{}/{name}.service.d/environment.conf", paths::UNITS), "[Service]\n".into(), "Environment")
-            }
-            name => return Err(format!("{name:?}, in spec.instance.environment, is not a service's name")),
         };
         for (name, value) in variables {
             let is_name = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-            let value = value.as_str().map(String::from).or_else(|| scalar(&value)).filter(|_| is_name);
             let value = value
-                .ok_or(format!("{name:?}, in spec.instance.environment.{service}, is not a variable with a text"))?;
+                .as_str()
+                .map(String::from)
+                .or_else(|| scalar(&value))
+                .filter(|_| is_name);
+            let value = value.ok_or(format!(
+                "{name:?}, in spec.instance.environment.{service}, is not a variable with a text"
+            ))?;
             text += &format!("{setting}={}\n", render::environment(&name, &value));
         }
-        node.extras.files.push(File::new(path, Content::private(&*text)));
+        node.machine
+            .extras
+            .files
+            .push(File::new(path, Content::private(&*text)));
         texts.insert(service, text);
     }
     Ok(texts)
@@ -98,7 +146,7 @@ fn environment(node: &mut Node, all: Variables) -> Result<BTreeMap<String, Strin
 
 /// Returns, for a service, a line that changes with its variables, so that it is then restarted.
 pub(super) fn describe(
-    node: &mut Node,
+    node: &mut NodePlan,
     mut spec: Fields,
     cluster: &Cluster,
     it: &Inputs,
@@ -107,8 +155,12 @@ pub(super) fn describe(
     local_storage(node, &mut storage, cluster, it)?;
     name_servers(node, &mut network)?;
     let texts = environment(node, spec.take_as("environment"))?;
-    node.omissions.extend([storage, network, spec].into_iter().flat_map(Fields::unread));
+    node.unsupported
+        .extend([storage, network, spec].into_iter().flat_map(Fields::unread));
     Ok(move |service: &str| {
-        format!("# {}\n", agent_model::text::sha256_hex(format!("{:?}", [texts.get("default"), texts.get(service)])))
+        format!(
+            "# {}\n",
+            agent_model::text::sha256_hex(format!("{:?}", [texts.get("default"), texts.get(service)]))
+        )
     })
 }

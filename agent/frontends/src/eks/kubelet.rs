@@ -6,7 +6,7 @@ use crate::machine_facts::ECR_PROVIDER;
 use agent_model::file::File;
 use agent_model::json::merge;
 use agent_model::pki::kubeconfig;
-use agent_model::plan::{Given, Node};
+use agent_model::plan::{NodePlan, ServiceTemplate};
 use agent_model::render::{self, quote};
 use agent_model::values::PlainPath;
 use agent_ports::names::{Version, nth_address};
@@ -32,9 +32,9 @@ fn json_file(path: impl Into<String>, value: &Value) -> File {
     File::new(path, Content::public(agent_model::yaml::write(value)))
 }
 
-fn most_pods(node: &mut Node, expression: Option<String>, it: &Inputs) -> i64 {
+fn most_pods(node: &mut NodePlan, expression: Option<String>, it: &Inputs) -> i64 {
     let Some(limits) = it.network else {
-        node.omissions.push(
+        node.unsupported.push(
             "max pods by instance type: the role needs ec2:DescribeInstanceTypes, and `agent render` the facts \
              \"network_interfaces\" and \"ipv4_per_interface\""
                 .into(),
@@ -43,7 +43,7 @@ fn most_pods(node: &mut Node, expression: Option<String>, it: &Inputs) -> i64 {
     };
     match expression.map(|expression| max_pods::evaluate(&expression, limits)) {
         Some(Ok(pods)) => return pods,
-        Some(Err(why)) => node.omissions.push(format!("spec.kubelet.maxPodsExpression: {why}")),
+        Some(Err(why)) => node.unsupported.push(format!("spec.kubelet.maxPodsExpression: {why}")),
         None => {}
     }
     limits.most_pods()
@@ -109,7 +109,10 @@ fn defaults(cluster: &Cluster, it: &Inputs, pods: i64) -> Value {
     }
     if since(cluster, 34) {
         config["featureGates"]["MutableCSINodeAllocatableCount"] = true.into();
-        merge(&mut config, json!({ "shutdownGracePeriod": "2m30s", "shutdownGracePeriodCriticalPods": "30s" }));
+        merge(
+            &mut config,
+            json!({ "shutdownGracePeriod": "2m30s", "shutdownGracePeriodCriticalPods": "30s" }),
+        );
     }
     config
 }
@@ -128,7 +131,9 @@ fn credential_providers(cluster: &Cluster, program: &str) -> Value {
         "dkr.ecr.*.csp.hci.ic.gov",
         "dkr.ecr.*.amazonaws.eu",
     ];
-    let public = ["public.ecr.aws"].into_iter().chain(since(cluster, 32).then_some("ecr-public.aws.com"));
+    let public = ["public.ecr.aws"]
+        .into_iter()
+        .chain(since(cluster, 32).then_some("ecr-public.aws.com"));
     render::kubelet::providers_config(json!({
         "name": program,
         "apiVersion": "credentialprovider.kubelet.k8s.io/v1",
@@ -144,13 +149,22 @@ fn kubeconfig(cluster: &Cluster, region: &str) -> File {
         "args": ["eks", "token", "--cluster-name", cluster.name, "--region", region],
     });
     let server = json!({ "server": cluster.endpoint, "certificate-authority": paths::CLUSTER_CA });
-    File::new(KUBECONFIG, Content::public(kubeconfig::document("kubelet", server, json!({ "exec": exec }))))
+    File::new(
+        KUBECONFIG,
+        Content::public(kubeconfig::document("kubelet", server, json!({ "exec": exec }))),
+    )
 }
 
-fn flags(node: &Node, cluster: &Cluster, it: &Inputs) -> Result<Vec<String>, String> {
-    let of_family = it.instance.addresses().into_iter().find(|it| it.is_ipv4() == cluster.services.addr().is_ipv4());
-    let address = of_family
-        .ok_or(format!("the instance has no address of the family of spec.cluster.cidr, {}", cluster.services))?;
+fn flags(node: &NodePlan, cluster: &Cluster, it: &Inputs) -> Result<Vec<String>, String> {
+    let of_family = it
+        .instance
+        .addresses()
+        .into_iter()
+        .find(|it| it.is_ipv4() == cluster.services.addr().is_ipv4());
+    let address = of_family.ok_or(format!(
+        "the instance has no address of the family of spec.cluster.cidr, {}",
+        cluster.services
+    ))?;
     let mut flags = vec![
         "--cloud-provider=external".into(),
         format!("--config={CONFIG}"),
@@ -167,7 +181,7 @@ fn flags(node: &Node, cluster: &Cluster, it: &Inputs) -> Result<Vec<String>, Str
 
 /// `environment` is more lines for the unit, and `provider` the path that the config gives for ECR's credential provider.
 pub(super) fn describe(
-    node: &mut Node,
+    node: &mut NodePlan,
     mut spec: Fields,
     cluster: &Cluster,
     it: &Inputs,
@@ -195,11 +209,15 @@ pub(super) fn describe(
     let provider = match provider.map(|path| path.parse::<PlainPath>()).transpose() {
         Ok(provider) => provider,
         Err(why) => {
-            node.omissions.push(format!("{PROVIDER_VARIABLE}: {why}"));
+            node.unsupported.push(format!("{PROVIDER_VARIABLE}: {why}"));
             None
         }
     };
-    match provider.as_deref().or(it.facts.first_of(&ECR_PROVIDER)).and_then(|path| path.rsplit_once('/')) {
+    match provider
+        .as_deref()
+        .or(it.facts.first_of(&ECR_PROVIDER))
+        .and_then(|path| path.rsplit_once('/'))
+    {
         Some((folder, program)) => {
             files.push(json_file(PROVIDERS, &credential_providers(cluster, program)));
             flags.extend([
@@ -207,7 +225,9 @@ pub(super) fn describe(
                 format!("--image-credential-provider-config={PROVIDERS}"),
             ]);
         }
-        None => node.omissions.push(format!("credentials for ECR: the image lacks {}", ECR_PROVIDER[0])),
+        None => node
+            .unsupported
+            .push(format!("credentials for ECR: the image lacks {}", ECR_PROVIDER[0])),
     }
     // systemd splits these at blanks and honours their quotes, as it does under nodeadm.
     let own = spec.strings("flags");
@@ -224,15 +244,17 @@ pub(super) fn describe(
     let resolver = (it.facts.has_resolved && config["resolvConf"].is_null())
         .then(|| format!("--resolv-conf={}", paths::RESOLVED_UPSTREAMS));
     let verbatim = spec.strings(super::node_config::VERBATIM_FLAGS);
-    let words =
-        resolver.into_iter().chain(["$NODEADM_KUBELET_ARGS".into()]).chain(verbatim.iter().map(|flag| quote(flag)));
+    let words = resolver
+        .into_iter()
+        .chain(["$NODEADM_KUBELET_ARGS".into()])
+        .chain(verbatim.iter().map(|flag| quote(flag)));
     let settings = format!(
         "Type=exec\nSlice=runtime.slice\nKillMode=process\nEnvironmentFile={ENVIRONMENT}\n{environment}\
          ExecStartPre=-iptables -w 5 -P FORWARD ACCEPT\nExecStart=\nExecStart=kubelet {}\n",
         words.collect::<Vec<_>>().join(" ")
     );
-    node.kubelet.given = Some(Given { files, settings });
+    node.kubelet.given = Some(ServiceTemplate { files, settings });
     host::describe(node, config, &[own, verbatim].concat(), cluster, it);
-    node.omissions.extend(spec.unread());
+    node.unsupported.extend(spec.unread());
     Ok(())
 }

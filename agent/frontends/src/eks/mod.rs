@@ -16,10 +16,11 @@ pub use node_config::{MIME_TYPE, NodeConfig};
 use crate::fields::Fields;
 use crate::machine_facts::MachineFacts;
 use agent_model::pki;
-use agent_model::plan::{CniSpec, Instance, KubeletSpec, Node, RuntimeSetup, RuntimeSpec};
+use agent_model::plan::Login;
+use agent_model::plan::{CniSpec, Instance, KubeletSpec, NodePlan, RuntimeSetup, RuntimeSpec};
 use agent_model::problem::Problem;
 use agent_ports::names::{Version, is_word};
-use agent_ports::{ApiAccess, Credential, NetworkLimits, Outcome, Ports, Resources, Secret};
+use agent_ports::{ApiAccess, Credential, NetworkLimits, Resources};
 use base64::prelude::*;
 use ipnet::IpNet;
 use std::time::Duration;
@@ -30,7 +31,10 @@ pub const GENERATED_FILES: [(&str, &str); 5] = [
     (containerd::BASE_SPEC, "spec.containerd.baseRuntimeSpec"),
     (kubelet::CONFIG, "spec.kubelet.config"),
     (kubelet::ENVIRONMENT, "spec.kubelet.flags"),
-    (kubelet::PROVIDERS, "a file of your own, and name that with --image-credential-provider-config"),
+    (
+        kubelet::PROVIDERS,
+        "a file of your own, and name that with --image-credential-provider-config",
+    ),
 ];
 
 /// The server takes a token for 15 minutes from its signing.
@@ -38,20 +42,23 @@ pub const TOKEN_LIFE: Duration = Duration::from_secs(14 * 60);
 
 pub fn check_name(name: &str) -> Result<(), String> {
     let is_valid = is_word(name.trim_end_matches(['-', '_']), "-_", 100);
-    is_valid.then_some(()).ok_or(format!("{name:?} is not an EKS cluster's name"))
+    is_valid
+        .then_some(())
+        .ok_or(format!("{name:?} is not an EKS cluster's name"))
 }
 
 /// From PEM, or PEM in base64.
 pub fn decode_ca(text: &str) -> Result<String, String> {
     let decoded = BASE64_STANDARD.decode(text.split_whitespace().collect::<String>()).ok();
-    let pem =
-        decoded.and_then(|bytes| String::from_utf8(bytes).ok()).or(text.contains("-----BEGIN").then(|| text.into()));
+    let pem = decoded
+        .and_then(|bytes| String::from_utf8(bytes).ok())
+        .or(text.contains("-----BEGIN").then(|| text.into()));
     pem.ok_or("it is neither PEM nor base64 of PEM".into())
 }
 
 /// Why kubelet could never trust its cluster. Offline that is only worth a warning.
-pub fn unusable_ca(node: &Node) -> Option<String> {
-    let access = node.iam_access.as_ref()?;
+pub fn unusable_ca(node: &NodePlan) -> Option<String> {
+    let access = node.login.iam_access()?;
     let why = pki::parse_ca(access.ca.as_bytes())
         .err()
         .map(|why| format!("the cluster's certificate authority cannot be used: {why}"));
@@ -79,16 +86,21 @@ struct Cluster {
     uses_soci: bool,
 }
 
-fn cluster(mut it: Fields, facts: &MachineFacts, omissions: &mut Vec<String>) -> Result<Cluster, String> {
+fn cluster(mut it: Fields, facts: &MachineFacts, unsupported: &mut Vec<String>) -> Result<Cluster, String> {
     let mut required = |key| it.take_text(key).ok_or(format!("spec.cluster.{key} is missing"));
     let (name, endpoint) = (required("name")?, required("apiServerEndpoint")?);
     let ca = decode_ca(&required("certificateAuthority")?)
         .map_err(|why| format!("spec.cluster.certificateAuthority: {why}"))?;
-    let services =
-        required("cidr")?.parse().map_err(|_| "spec.cluster.cidr is not a CIDR; write it like 10.100.0.0/16")?;
+    let services = required("cidr")?
+        .parse()
+        .map_err(|_| "spec.cluster.cidr is not a CIDR; write it like 10.100.0.0/16")?;
     check_name(&name)?;
     // kubelet takes an address with no scheme.
-    let endpoint = if endpoint.contains("://") { endpoint } else { format!("https://{endpoint}") };
+    let endpoint = if endpoint.contains("://") {
+        endpoint
+    } else {
+        format!("https://{endpoint}")
+    };
     let url = url::Url::parse(&endpoint)
         .ok()
         .filter(|url| url.has_host())
@@ -97,23 +109,31 @@ fn cluster(mut it: Fields, facts: &MachineFacts, omissions: &mut Vec<String>) ->
         return Err("spec.cluster.enableOutpost: the agent does not join local clusters on Outposts".into());
     }
     if url.path() != "/" {
-        omissions.push("the path in spec.cluster.apiServerEndpoint".into());
+        unsupported.push("the path in spec.cluster.apiServerEndpoint".into());
     }
     // It names only a cluster on Outposts.
     it.ignore(&["id"]);
-    omissions.extend(it.unread());
-    let kubelet =
-        facts.kubelet.ok_or("kubelet's version is not known; for `agent render`, give \"kubelet_version\"")?;
-    Ok(Cluster { name, endpoint: url.origin().ascii_serialization(), ca, services, kubelet, uses_soci: false })
+    unsupported.extend(it.unread());
+    let kubelet = facts
+        .kubelet
+        .ok_or("kubelet's version is not known; for `agent render`, give \"kubelet_version\"")?;
+    Ok(Cluster {
+        name,
+        endpoint: url.origin().ascii_serialization(),
+        ca,
+        services,
+        kubelet,
+        uses_soci: false,
+    })
 }
 
-pub fn describe(config: &NodeConfig, it: &Inputs) -> Result<Node, Problem> {
+pub fn describe(config: &NodeConfig, it: &Inputs) -> Result<NodePlan, Problem> {
     draft(config, it).map_err(|why| Problem::new("NodeConfig", why))
 }
 
-fn draft(config: &NodeConfig, it: &Inputs) -> Result<Node, String> {
-    let (mut spec, mut omissions) = (config.spec(), Vec::new());
-    let mut cluster = cluster(spec.section("cluster"), it.facts, &mut omissions)?;
+fn draft(config: &NodeConfig, it: &Inputs) -> Result<NodePlan, String> {
+    let (mut spec, mut unsupported) = (config.spec(), Vec::new());
+    let mut cluster = cluster(spec.section("cluster"), it.facts, &mut unsupported)?;
     let mut gates = spec.section("featureGates");
     let name = match gates.is_on("InstanceIdNodeName") {
         true => it.instance.id.to_string(),
@@ -126,29 +146,70 @@ fn draft(config: &NodeConfig, it: &Inputs) -> Result<Node, String> {
             .to_string(),
     };
     // It only names the cluster in a status. EKS allows more than DNS does.
-    let label = cluster.name.replace('_', "-").trim_end_matches('-').chars().take(63).collect::<String>();
+    let label = cluster
+        .name
+        .replace('_', "-")
+        .trim_end_matches('-')
+        .chars()
+        .take(63)
+        .collect::<String>();
     let label = label.trim_end_matches('-').parse()?;
-    let mut node =
-        Node::plain(name, label, it.instance, RuntimeSpec::new(RuntimeSetup::NotOurs), KubeletSpec::default());
-    node.omissions = omissions;
-    node.cni = CniSpec::VpcAddOn { ipv6: cluster.services.addr().is_ipv6() };
-    node.api = Some(cluster.endpoint.replacen("http://", "https://", 1).parse()?);
-    let credential = Credential::Iam { cluster: cluster.name.clone(), region: it.instance.region.clone() };
-    node.iam_access = Some(ApiAccess { endpoint: cluster.endpoint.clone(), ca: cluster.ca.clone(), credential });
+    let mut node = NodePlan::plain(
+        name,
+        label,
+        it.instance,
+        RuntimeSpec::new(RuntimeSetup::External),
+        KubeletSpec::default(),
+    );
+    node.unsupported = unsupported;
+    node.network.cni = CniSpec::VpcAddOn {
+        ipv6: cluster.services.addr().is_ipv6(),
+    };
+    let endpoint = cluster.endpoint.replacen("http://", "https://", 1).parse()?;
+    let credential = Credential::Iam {
+        cluster: cluster.name.clone(),
+        region: it.instance.region.clone(),
+    };
+    node.login = Login::Iam(
+        endpoint,
+        ApiAccess {
+            endpoint: cluster.endpoint.clone(),
+            ca: cluster.ca.clone(),
+            credential,
+        },
+    );
 
     cluster.uses_soci = gates.is_on("FastImagePull") && soci::describe(&mut node, it)?;
     let restart_marker = instance::describe(&mut node, spec.section("instance"), &cluster, it)?;
     // At boot, systemd then leaves the start to the agent, which waits for cloud-init.
-    let condition = format!("[Unit]\nConditionPathExists={}\n[Service]\n", agent_ports::paths::SCRIPTS_DONE);
+    let condition = format!(
+        "[Unit]\nConditionPathExists={}\n[Service]\n",
+        agent_ports::paths::SCRIPTS_DONE
+    );
     let unit_lines = |service| restart_marker(service) + if it.has_scripts { &condition } else { "" };
-    containerd::describe(&mut node, spec.section("containerd"), &cluster, it, unit_lines("containerd"))?;
+    containerd::describe(
+        &mut node,
+        spec.section("containerd"),
+        &cluster,
+        it,
+        unit_lines("containerd"),
+    )?;
     let provider = config.environment().remove(PROVIDER_VARIABLE);
-    kubelet::describe(&mut node, spec.section("kubelet"), &cluster, it, unit_lines("kubelet"), provider)?;
+    kubelet::describe(
+        &mut node,
+        spec.section("kubelet"),
+        &cluster,
+        it,
+        unit_lines("kubelet"),
+        provider,
+    )?;
     for gate in gates.left_over() {
         if gates.take(&gate).is_some_and(|value| value != false) {
-            node.omissions.push(format!("spec.featureGates.{gate}, which is not a gate that the agent knows"));
+            node.unsupported.push(format!(
+                "spec.featureGates.{gate}, which is not a gate that the agent knows"
+            ));
         }
     }
-    node.omissions.extend(spec.unread());
+    node.unsupported.extend(spec.unread());
     Ok(node)
 }

@@ -28,10 +28,17 @@ impl std::fmt::Debug for NodeConfig {
 
 /// The TOML of `containerd.config`, as a value that can be merged.
 fn parse_toml(spec: &mut Value) -> Result<(), String> {
-    let Some(config) = spec.pointer_mut("/containerd/config") else { return Ok(()) };
+    let Some(config) = spec.pointer_mut("/containerd/config") else {
+        return Ok(());
+    };
     let table =
         crate::toml_source::Source::new("", text(config).as_bytes()).and_then(|source| source.parse::<toml::Table>());
-    let line = |problem: Problem| problem.line.map(|line| format!(", at its line {line}")).unwrap_or_default();
+    let line = |problem: Problem| {
+        problem
+            .line
+            .map(|line| format!(", at its line {line}"))
+            .unwrap_or_default()
+    };
     *config = json!(table.map_err(|problem| format!("spec.containerd.config is not valid TOML{}", line(problem)))?);
     Ok(())
 }
@@ -47,7 +54,10 @@ fn only_document(file: &str, text: &str) -> Result<Map<String, Value>, Problem> 
     };
     documents.retain(|document| !document.is_null());
     if documents.len() > 1 {
-        let problem = Problem::new(file, "it has several YAML documents, of which nodeadm reads only the first");
+        let problem = Problem::new(
+            file,
+            "it has several YAML documents, of which nodeadm reads only the first",
+        );
         return Err(problem.suggest("give each a MIME part or a file of its own"));
     }
     match documents.pop() {
@@ -66,9 +76,17 @@ fn take_type_key(document: &mut Map<String, Value>, name: &str) -> Option<Value>
 impl NodeConfig {
     /// Whether the text is a NodeConfig itself, and does not only hold one, as a script or a cloud-config may.
     pub fn is_in(text: &str) -> bool {
-        let is_own_key = |line: &str| line.trim_start_matches(['"', '\'']).to_lowercase().starts_with("apiversion");
-        let mut content = text.lines().filter(|line| !line.trim().is_empty() && !line.starts_with(['#', '-']));
-        let Some(first) = content.clone().next() else { return false };
+        let is_own_key = |line: &str| {
+            line.trim_start_matches(['"', '\''])
+                .to_lowercase()
+                .starts_with("apiversion")
+        };
+        let mut content = text
+            .lines()
+            .filter(|line| !line.trim().is_empty() && !line.starts_with(['#', '-']));
+        let Some(first) = content.clone().next() else {
+            return false;
+        };
         let indentation = &first[..first.len() - first.trim_start().len()];
         let has_own_version = content.any(|line| line.strip_prefix(indentation).is_some_and(is_own_key));
         text.contains("node.eks.aws") && (has_own_version || first.trim_start().starts_with('{'))
@@ -94,7 +112,11 @@ impl NodeConfig {
     pub fn of_parts(file: &str, texts: &[String]) -> Result<Option<Self>, Problem> {
         let mut configs = Vec::new();
         for (text, number) in texts.iter().zip(1..) {
-            let name = if texts.len() == 1 { file.into() } else { format!("{file} {number}") };
+            let name = if texts.len() == 1 {
+                file.into()
+            } else {
+                format!("{file} {number}")
+            };
             configs.push(Self::decode(&name, text)?);
         }
         Ok(Self::merged(configs))
@@ -126,8 +148,13 @@ impl NodeConfig {
 
     /// The variables for every service, the agent included.
     pub fn environment(&self) -> BTreeMap<String, String> {
-        let given = self.0["instance"]["environment"]["default"].as_object().into_iter().flatten();
-        given.filter_map(|(name, value)| Some((name.clone(), crate::fields::scalar(value)?))).collect()
+        let given = self.0["instance"]["environment"]["default"]
+            .as_object()
+            .into_iter()
+            .flatten();
+        given
+            .filter_map(|(name, value)| Some((name.clone(), crate::fields::scalar(value)?)))
+            .collect()
     }
 
     pub(super) fn spec(&self) -> Fields {
@@ -142,7 +169,9 @@ mod tests {
     fn merged(specs: &[&str]) -> Result<Value, String> {
         let document = |spec| format!("apiVersion: {VERSION}\nkind: NodeConfig\nspec: {spec}\n");
         let texts: Vec<_> = specs.iter().map(document).collect();
-        NodeConfig::of_parts("it", &texts).map(|config| config.unwrap().0).map_err(|problem| problem.to_string())
+        NodeConfig::of_parts("it", &texts)
+            .map(|config| config.unwrap().0)
+            .map_err(|problem| problem.to_string())
     }
 
     #[test]
@@ -159,7 +188,12 @@ mod tests {
 
     #[test]
     fn what_a_template_leaves_empty_adds_nothing() {
-        let specs = ["{kubelet: {flags: [--a, ~, --b]}}", "", "{kubelet: ~, novelty: ~}", "{kubelet: {flags: []}}"];
+        let specs = [
+            "{kubelet: {flags: [--a, ~, --b]}}",
+            "",
+            "{kubelet: ~, novelty: ~}",
+            "{kubelet: {flags: []}}",
+        ];
         assert_eq!(merged(&specs), Ok(json!({ "kubelet": { "flags": ["--a", "--b"] } })));
     }
 
@@ -168,10 +202,22 @@ mod tests {
         for (spec, words) in [
             ("{kubelet: {flags: --a}}", "spec.kubelet.flags is not a list"),
             ("{kubelet: {flags: [1]}}", "spec.kubelet.flags[0] is not text"),
-            ("{kubelet: {flag: [--a]}}", "spec.kubelet.flag is not a field of NodeConfig; did you mean `flags`?"),
-            ("{featureGates: {FastImagePull: 'true'}}", "spec.featureGates.FastImagePull is not true or false"),
-            ("{instance: {environment: {default: {A: on}}}}", "spec.instance.environment.default.A is not text"),
-            ("{}\nkubelet: {flags: [--a]}", "kubelet is not a field of NodeConfig; indent it under `spec`"),
+            (
+                "{kubelet: {flag: [--a]}}",
+                "spec.kubelet.flag is not a field of NodeConfig; did you mean `flags`?",
+            ),
+            (
+                "{featureGates: {FastImagePull: 'true'}}",
+                "spec.featureGates.FastImagePull is not true or false",
+            ),
+            (
+                "{instance: {environment: {default: {A: on}}}}",
+                "spec.instance.environment.default.A is not text",
+            ),
+            (
+                "{}\nkubelet: {flags: [--a]}",
+                "kubelet is not a field of NodeConfig; indent it under `spec`",
+            ),
             ("{}\n---\nspec: {}", "several YAML documents"),
         ] {
             let error = merged(&[spec]).unwrap_err();

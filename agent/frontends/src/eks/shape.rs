@@ -25,7 +25,10 @@ const CLUSTER: Shape = Fields(&[
     ("id", Text),
 ]);
 const INSTANCE: Shape = Fields(&[
-    ("localStorage", Fields(&[("strategy", Text), ("mountPath", Text), ("disabledMounts", TextList)])),
+    (
+        "localStorage",
+        Fields(&[("strategy", Text), ("mountPath", Text), ("disabledMounts", TextList)]),
+    ),
     ("environment", MapOf(&MapOf(&Text))),
     ("network", Fields(&[("nameservers", TextList), ("domains", TextList)])),
 ]);
@@ -33,7 +36,10 @@ const SPEC_FIELDS: &[(&str, Shape)] = &[
     ("cluster", CLUSTER),
     ("containerd", Fields(&[("config", Text), ("baseRuntimeSpec", FreeForm)])),
     ("instance", INSTANCE),
-    ("kubelet", Fields(&[("config", FreeForm), ("flags", TextList), ("maxPodsExpression", Text)])),
+    (
+        "kubelet",
+        Fields(&[("config", FreeForm), ("flags", TextList), ("maxPodsExpression", Text)]),
+    ),
     ("featureGates", MapOf(&Switch)),
 ];
 
@@ -43,7 +49,11 @@ pub fn checked_spec(mut document: Map<String, Value>) -> Result<Value, String> {
     document.retain(|key, value| !["metadata", "status"].contains(&key.as_str()) && !is_empty(value));
     if let Some(key) = document.keys().next() {
         let belongs_in_spec = SPEC_FIELDS.iter().any(|(name, _)| name == key);
-        let advice = if belongs_in_spec { "; indent it under `spec`".into() } else { did_you_mean(key, ["spec"]) };
+        let advice = if belongs_in_spec {
+            "; indent it under `spec`".into()
+        } else {
+            did_you_mean(key, ["spec"])
+        };
         return Err(format!("{key} is not a field of NodeConfig{advice}"));
     }
     Fields(SPEC_FIELDS).checked("spec", spec)
@@ -54,7 +64,9 @@ fn is_empty(value: &Value) -> bool {
 }
 
 fn did_you_mean<'a>(key: &str, names: impl IntoIterator<Item = &'a str>) -> String {
-    text::closest(key, names).map(|name| format!("; did you mean `{name}`?")).unwrap_or_default()
+    text::closest(key, names)
+        .map(|name| format!("; did you mean `{name}`?"))
+        .unwrap_or_default()
 }
 
 impl Shape {
@@ -68,8 +80,13 @@ impl Shape {
             (Switch, value @ Value::Bool(_)) => Ok(value),
             (Switch, _) => Err(format!("{path} is not true or false; write it without quotes")),
             (TextList, Value::Array(items)) => {
-                let given = items.into_iter().enumerate().filter(|(_, item)| !item.is_null() && item != "");
-                given.map(|(index, item)| Text.checked(&format!("{path}[{index}]"), item)).collect()
+                let given = items
+                    .into_iter()
+                    .enumerate()
+                    .filter(|(_, item)| !item.is_null() && item != "");
+                given
+                    .map(|(index, item)| Text.checked(&format!("{path}[{index}]"), item))
+                    .collect()
             }
             (TextList, _) => Err(format!("{path} is not a list; begin each item with a dash")),
             (FreeForm, value @ Value::Object(_)) | (MapOf(_), value @ Value::Null) => Ok(value),
@@ -77,7 +94,10 @@ impl Shape {
                 let entry = |(key, value): (String, Value)| {
                     shape.checked(&format!("{path}.{key}"), value).map(|value| (key, value))
                 };
-                map.into_iter().map(entry).collect::<Result<Map<_, _>, _>>().map(Value::Object)
+                map.into_iter()
+                    .map(entry)
+                    .collect::<Result<Map<_, _>, _>>()
+                    .map(Value::Object)
             }
             (Fields(_), Value::Null) => Ok(json!({})),
             (Fields(fields), Value::Object(map)) => checked_fields(fields, path, map),

@@ -2,7 +2,7 @@
 
 use super::Inputs;
 use crate::machine_facts::SOCI_SNAPSHOTTER;
-use agent_model::plan::Node;
+use agent_model::plan::NodePlan;
 use agent_ports::paths;
 use serde_json::{Value, json};
 
@@ -32,18 +32,22 @@ fn config() -> Value {
 }
 
 /// Sets the snapshotter up, on an instance that is to use it. Returns whether this one is.
-pub(super) fn describe(node: &mut Node, inputs: &Inputs) -> Result<bool, String> {
+pub(super) fn describe(node: &mut NodePlan, inputs: &Inputs) -> Result<bool, String> {
     if inputs.resources.cpus < FEWEST_CPUS || inputs.resources.memory_mib < LEAST_MEMORY_MIB {
         return Ok(false);
     }
-    let missing = SOCI_SNAPSHOTTER.iter().filter(|program| !inputs.facts.programs.contains(**program));
+    let missing = SOCI_SNAPSHOTTER
+        .iter()
+        .filter(|program| !inputs.facts.programs.contains(**program));
     let missing: Vec<_> = missing.collect();
     if !missing.is_empty() {
-        node.omissions
-            .push(format!("spec.featureGates.FastImagePull: the image lacks {}", agent_model::text::list(missing)));
+        node.unsupported.push(format!(
+            "spec.featureGates.FastImagePull: the image lacks {}",
+            agent_model::text::list(missing)
+        ));
         return Ok(false);
     }
-    node.needed_programs.extend(SOCI_SNAPSHOTTER);
+    node.machine.needed_programs.extend(SOCI_SNAPSHOTTER);
     let config = toml::to_string(&config()).map_err(|error| error.to_string())?;
     // containerd's unit starts it, so that it comes after any move of its directory to instance store.
     let unit = format!(
@@ -51,9 +55,11 @@ pub(super) fn describe(node: &mut Node, inputs: &Inputs) -> Result<bool, String>
          [Service]\nType=notify\nExecStart={} --address {SOCKET} --root {DATA}\nRestart=always\nRestartSec=5\n",
         SOCI_SNAPSHOTTER[0]
     );
-    node.extras.add_file("/etc/soci-snapshotter-grpc/config.toml", config);
-    node.extras.add_file(format!("{}/{UNIT}", paths::UNITS), unit);
-    node.extras.add_file(
+    node.machine
+        .extras
+        .add_file("/etc/soci-snapshotter-grpc/config.toml", config);
+    node.machine.extras.add_file(format!("{}/{UNIT}", paths::UNITS), unit);
+    node.machine.extras.add_file(
         format!("{}/containerd.service.d/10-soci-snapshotter.conf", paths::UNITS),
         format!("[Unit]\nWants={UNIT}\nAfter={UNIT}\n"),
     );

@@ -20,12 +20,19 @@ pub fn convert(group: &mut Fields, inherited: &Inherited, lost: &mut Vec<String>
         "node" => ("worker", &[][..]),
         _ => return None,
     };
-    let instances = [group.take("minSize"), group.take("maxSize")].iter().flatten().filter_map(Value::as_u64).max();
+    let instances = [group.take("minSize"), group.take("maxSize")]
+        .iter()
+        .flatten()
+        .filter_map(Value::as_u64)
+        .max();
 
     let mut labels = Map::new();
     for (key, value) in group.take_map("nodeLabels") {
         let is_usable = key.parse::<LabelKey>().is_ok() && native::may_be_set_by_kubelet(&key);
-        match scalar(&value).or(value.is_null().then(String::new)).map(|text| text.parse::<LabelValue>()) {
+        match scalar(&value)
+            .or(value.is_null().then(String::new))
+            .map(|text| text.parse::<LabelValue>())
+        {
             Some(Ok(value)) if is_usable => _ = labels.insert(key, json!(value)),
             None => lost.push(format!("the label {key}, whose value needs quotes")),
             _ => lost.push(format!("the label {key}, with which kubelet would not start")),
@@ -39,7 +46,12 @@ pub fn convert(group: &mut Fields, inherited: &Inherited, lost: &mut Vec<String>
         }
     }
     let mut sysctls = Map::new();
-    for line in inherited.sysctls.iter().chain(&group.take_list("sysctlParameters")).filter_map(scalar) {
+    for line in inherited
+        .sysctls
+        .iter()
+        .chain(&group.take_list("sysctlParameters"))
+        .filter_map(scalar)
+    {
         match line.split_once('=').filter(|(key, _)| key.parse::<SysctlKey>().is_ok()) {
             Some((key, value)) => _ = sysctls.insert(key.trim().into(), json!(value.trim())),
             None => lost.push(format!("the sysctl {line}")),
@@ -62,15 +74,29 @@ pub fn convert(group: &mut Fields, inherited: &Inherited, lost: &mut Vec<String>
 fn kubelet_field(key: &str, value: &Value) -> Option<Option<(String, Value)>> {
     let pairs = |separator: char| {
         let pair = |item: &str| {
-            item.split_once(separator).map(|(signal, amount)| (signal.trim().to_owned(), json!(amount.trim())))
+            item.split_once(separator)
+                .map(|(signal, amount)| (signal.trim().to_owned(), json!(amount.trim())))
         };
-        value.as_str()?.split(',').map(pair).collect::<Option<Map<_, _>>>().map(Value::Object)
+        value
+            .as_str()?
+            .split(',')
+            .map(pair)
+            .collect::<Option<Map<_, _>>>()
+            .map(Value::Object)
     };
     let each = |convert: fn(String) -> Value| {
         let entry = |(key, value): (&String, &Value)| {
-            Some((key.clone(), convert(scalar(value).or(value.as_f64().map(|it| it.to_string()))?)))
+            Some((
+                key.clone(),
+                convert(scalar(value).or(value.as_f64().map(|it| it.to_string()))?),
+            ))
         };
-        value.as_object()?.iter().map(entry).collect::<Option<Map<_, _>>>().map(Value::Object)
+        value
+            .as_object()?
+            .iter()
+            .map(entry)
+            .collect::<Option<Map<_, _>>>()
+            .map(Value::Object)
     };
     let value = match key {
         "anonymousAuth" if *value == false => return Some(None),

@@ -30,7 +30,11 @@ pub fn kops(file: &str, bytes: &[u8]) -> Result<Imported, Problem> {
     let cni = cni(&mut cluster, &mut lost);
     let inherited = group::Inherited {
         kubelet: cluster.take_map("kubelet"),
-        control_plane_kubelet: [cluster.take_map("masterKubelet"), cluster.take_map("controlPlaneKubelet")].concat(),
+        control_plane_kubelet: [
+            cluster.take_map("masterKubelet"),
+            cluster.take_map("controlPlaneKubelet"),
+        ]
+        .concat(),
         sysctls: cluster.take_list("sysctlParameters"),
     };
     lost.extend(cluster.left_over());
@@ -51,11 +55,20 @@ pub fn kops(file: &str, bytes: &[u8]) -> Result<Imported, Problem> {
     }
 
     let mut config = String::from("version = 1\n");
-    for (name, table) in
-        [("cluster", settings), ("dns", dns), ("cni", cni), ("etcd", etcd), ("groups", converted.into())]
-    {
+    for (name, table) in [
+        ("cluster", settings),
+        ("dns", dns),
+        ("cni", cni),
+        ("etcd", etcd),
+        ("groups", converted.into()),
+    ] {
         let section = without_blanks(json!({ name: table })).map(|section| toml::to_string(&section));
-        config.extend(section.transpose().map_err(|error| Problem::new(file, error))?.map(|text| format!("\n{text}")));
+        config.extend(
+            section
+                .transpose()
+                .map_err(|error| Problem::new(file, error))?
+                .map(|text| format!("\n{text}")),
+        );
     }
     let (errors, warnings) = match native::load("cluster.toml", config.as_bytes()) {
         Ok(checked) => (Vec::new(), checked.warnings),
@@ -75,9 +88,11 @@ fn manifests(file: &str, bytes: &[u8], ignored: &mut Vec<String>) -> Result<(Fie
         .map_err(|(yaml::Error::OverLimit(problem) | yaml::Error::Invalid(problem))| problem)?;
     let (mut clusters, mut groups, mut owners) = (Vec::new(), Vec::new(), Vec::new());
     // `kops get -o json` prints a list.
-    for document in
-        documents.iter().flat_map(|document| document.as_array().map_or(std::slice::from_ref(document), Vec::as_slice))
-    {
+    for document in documents.iter().flat_map(|document| {
+        document
+            .as_array()
+            .map_or(std::slice::from_ref(document), Vec::as_slice)
+    }) {
         let spec = &document["spec"];
         let fields = Fields::new(scalar(&document["metadata"]["name"]).unwrap_or_default(), spec.clone());
         owners.extend(
@@ -95,7 +110,9 @@ fn manifests(file: &str, bytes: &[u8], ignored: &mut Vec<String>) -> Result<(Fie
     }
     match (clusters.pop(), clusters.len()) {
         (Some(cluster), 0) => {
-            let strangers = owners.iter().filter(|(_, owner)| !owner.eq_ignore_ascii_case(&cluster.name));
+            let strangers = owners
+                .iter()
+                .filter(|(_, owner)| !owner.eq_ignore_ascii_case(&cluster.name));
             ignored
                 .extend(strangers.map(|(group, owner)| {
                     format!("InstanceGroup {group}: its label, which says that it is {owner}'s")
@@ -112,16 +129,37 @@ fn manifests(file: &str, bytes: &[u8], ignored: &mut Vec<String>) -> Result<(Fie
 }
 
 fn cluster_table(cluster: &mut Fields) -> Result<Value, String> {
-    if let Some(provider) = cluster.take("cloudProvider").filter(|it| *it != "aws" && it.get("aws").is_none()) {
-        return Err(format!("its cloudProvider is {provider}, and the agent runs only on AWS"));
+    if let Some(provider) = cluster
+        .take("cloudProvider")
+        .filter(|it| *it != "aws" && it.get("aws").is_none())
+    {
+        return Err(format!(
+            "its cloudProvider is {provider}, and the agent runs only on AWS"
+        ));
     }
-    let version = cluster.take_text("kubernetesVersion").ok_or("the Cluster needs a kubernetesVersion, like 1.34.3")?;
+    let version = cluster
+        .take_text("kubernetesVersion")
+        .ok_or("the Cluster needs a kubernetesVersion, like 1.34.3")?;
     // It may be the address of a build.
-    let version: Version = version.trim_end_matches('/').rsplit('/').next().unwrap_or_default().parse()?;
-    let api = cluster.take_text("masterInternalName").unwrap_or_else(|| format!("api.internal.{}", cluster.name));
-    let mut network = |key: &str| cluster.take_text(key).or_else(|| cluster.take_text(&format!("networking.{key}")));
+    let version: Version = version
+        .trim_end_matches('/')
+        .rsplit('/')
+        .next()
+        .unwrap_or_default()
+        .parse()?;
+    let api = cluster
+        .take_text("masterInternalName")
+        .unwrap_or_else(|| format!("api.internal.{}", cluster.name));
+    let mut network = |key: &str| {
+        cluster
+            .take_text(key)
+            .or_else(|| cluster.take_text(&format!("networking.{key}")))
+    };
     let (services, pods) = default_ranges(network("nonMasqueradeCIDR").as_deref().unwrap_or("100.64.0.0/10"))?;
-    let (services, pods) = (network("serviceClusterIPRange").unwrap_or(services), network("podCIDR").or(pods));
+    let (services, pods) = (
+        network("serviceClusterIPRange").unwrap_or(services),
+        network("podCIDR").or(pods),
+    );
     // kOps has used the external controller, and instance ids as names, since Kubernetes 1.24.
     let external = cluster.take("cloudControllerManager").is_some() || version.minor >= 24;
     Ok(json!({
@@ -138,13 +176,17 @@ fn cluster_table(cluster: &mut Fields) -> Result<Value, String> {
 
 /// As kOps divides the range: its first eighth for services, and its second half for pods.
 fn default_ranges(non_masquerade: &str) -> Result<(String, Option<String>), String> {
-    let range: IpNet =
-        non_masquerade.parse().map_err(|_| format!("nonMasqueradeCIDR, {non_masquerade:?}, is not a CIDR"))?;
+    let range: IpNet = non_masquerade
+        .parse()
+        .map_err(|_| format!("nonMasqueradeCIDR, {non_masquerade:?}, is not a CIDR"))?;
     if range.addr().is_ipv6() {
         return Ok(("fd00:5e4f:ce::/108".into(), None));
     }
     let part = |bits: u8, index| Some(range.subnets(range.prefix_len() + bits).ok()?.nth(index)?.to_string());
-    Ok((part(3, 0).ok_or(format!("nonMasqueradeCIDR, {range}, is too small"))?, part(1, 1)))
+    Ok((
+        part(3, 0).ok_or(format!("nonMasqueradeCIDR, {range}, is too small"))?,
+        part(1, 1),
+    ))
 }
 
 fn dns(cluster: &mut Fields, lost: &mut Vec<String>) -> Value {
@@ -165,7 +207,11 @@ fn dns(cluster: &mut Fields, lost: &mut Vec<String>) -> Value {
             lost.push(
                 "the hosted zone, which kOps searches for (dns.zone is a guess: the cluster's parent domain)".into(),
             );
-            let parent = cluster.name.split_once('.').map(|(_, parent)| parent).filter(|parent| parent.contains('.'));
+            let parent = cluster
+                .name
+                .split_once('.')
+                .map(|(_, parent)| parent)
+                .filter(|parent| parent.contains('.'));
             json!({ "zone": parent.unwrap_or(&cluster.name), "visibility": visibility })
         }
     }
@@ -174,7 +220,11 @@ fn dns(cluster: &mut Fields, lost: &mut Vec<String>) -> Value {
 fn cni(cluster: &mut Fields, lost: &mut Vec<String>) -> Value {
     let networking = cluster.take_map("networking");
     // kOps gives kubenet, its default, a ptp config.
-    let add_ons: Vec<_> = networking.iter().map(|(name, _)| name).filter(|name| *name != "kubenet").collect();
+    let add_ons: Vec<_> = networking
+        .iter()
+        .map(|(name, _)| name)
+        .filter(|name| *name != "kubenet")
+        .collect();
     lost.extend(
         add_ons
             .iter()
@@ -196,10 +246,19 @@ fn etcd(cluster: &mut Fields, groups: &mut Vec<Fields>, lost: &mut Vec<String>) 
                 groups.push(Fields::new(group, json!({ "role": "Master" })));
             }
         }
-        let mut extras: std::collections::BTreeSet<_> =
-            members.iter().filter_map(Value::as_object).flat_map(Map::keys).cloned().collect();
+        let mut extras: std::collections::BTreeSet<_> = members
+            .iter()
+            .filter_map(Value::as_object)
+            .flat_map(Map::keys)
+            .cloned()
+            .collect();
         extras.retain(|key| key != "name" && key != "instanceGroup");
-        lost.extend(etcd.left_over().into_iter().chain(extras).map(|key| format!("etcdClusters.{name}.{key}")));
+        lost.extend(
+            etcd.left_over()
+                .into_iter()
+                .chain(extras)
+                .map(|key| format!("etcdClusters.{name}.{key}")),
+        );
         clusters.insert(
             name,
             json!({ "members": members.iter().filter_map(|member| scalar(&member["name"])).collect::<Vec<_>>() }),
@@ -212,8 +271,10 @@ fn etcd(cluster: &mut Fields, groups: &mut Vec<Fields>, lost: &mut Vec<String>) 
 fn without_blanks(value: Value) -> Option<Value> {
     match value {
         Value::Object(map) => {
-            let map: Map<_, _> =
-                map.into_iter().filter_map(|(key, value)| Some((key, without_blanks(value)?))).collect();
+            let map: Map<_, _> = map
+                .into_iter()
+                .filter_map(|(key, value)| Some((key, without_blanks(value)?)))
+                .collect();
             (!map.is_empty()).then(|| map.into())
         }
         Value::Array(items) if items.is_empty() => None,

@@ -56,20 +56,32 @@ impl Draft<'_> {
         // kOps has applied these two already.
         settings.ignore(&["appendAdmissionPlugins", "disableBasicAuth"]);
         let issuers = settings.strings("additionalServiceAccountIssuers");
-        pod.last_flags = issuers.iter().map(|issuer| format!("--service-account-issuer={issuer}")).collect();
+        pod.last_flags = issuers
+            .iter()
+            .map(|issuer| format!("--service-account-issuer={issuer}"))
+            .collect();
         pod.flags.extend(flags::take(&mut settings, flags::API_SERVER));
         self.add_pod(pod);
-        [settings, config].into_iter().for_each(|section| self.done_with(section));
+        [settings, config]
+            .into_iter()
+            .for_each(|section| self.done_with(section));
         Ok(domain)
     }
 
     fn serving_names(&mut self, mut api: Fields, domain: &str, settings: &mut Fields, pod: &mut Pod) -> Done {
         let (public, internal) = (api.string("publicName"), self.internal_name("api"));
-        let services = self.networking.services.ok_or("Networking.serviceClusterIPRange is not a CIDR")?;
+        let services = self
+            .networking
+            .services
+            .ok_or("Networking.serviceClusterIPRange is not a CIDR")?;
         let first = agent_ports::names::nth_address(services, 1).map(|address| address.to_string());
         let service =
             ["", ".default", ".default.svc", &format!(".default.svc.{domain}")].map(|it| format!("kubernetes{it}"));
-        let others = [api.strings("additionalSANs"), self.config.strings("ApiserverAdditionalIPs")].concat();
+        let others = [
+            api.strings("additionalSANs"),
+            self.config.strings("ApiserverAdditionalIPs"),
+        ]
+        .concat();
         let names = service
             .into_iter()
             .chain([public.clone(), internal.clone(), "127.0.0.1".into()])
@@ -97,10 +109,10 @@ impl Draft<'_> {
         if self.is_control_plane() && !self.networking.has_dns {
             let names = [internal, public].into_iter().filter(|name| !name.is_empty());
             for name in names {
-                self.node
-                    .host
-                    .hosts
-                    .insert(name.parse::<agent_ports::names::DnsName>()?.to_string(), vec![[127, 0, 0, 1].into()]);
+                self.node.machine.host.hosts.insert(
+                    name.parse::<agent_ports::names::DnsName>()?.to_string(),
+                    vec![[127, 0, 0, 1].into()],
+                );
             }
         }
         // The rest of these is for what kOps makes in AWS.
@@ -111,42 +123,77 @@ impl Draft<'_> {
 
     fn client_certificates(&mut self, settings: &mut Fields) -> Done {
         let certificates = [
-            ("etcd-client", "etcd-clients-ca", "kube-apiserver", ["etcdCertFile", "etcdKeyFile"]),
+            (
+                "etcd-client",
+                "etcd-clients-ca",
+                "kube-apiserver",
+                ["etcdCertFile", "etcdKeyFile"],
+            ),
             (
                 "apiserver-aggregator",
                 "apiserver-aggregator-ca",
                 "aggregator",
                 ["proxyClientCertFile", "proxyClientKeyFile"],
             ),
-            ("kubelet-api", CLUSTER_CA, "kubelet-api", ["kubeletClientCertificate", "kubeletClientKey"]),
+            (
+                "kubelet-api",
+                CLUSTER_CA,
+                "kubelet-api",
+                ["kubeletClientCertificate", "kubeletClientKey"],
+            ),
         ];
         for (name, signer, user, [certificate, key]) in certificates {
-            self.certificate(name, signer, keys::client(user, None), Holder::pair(&format!("{FOLDER}/{name}")))?;
+            self.certificate(
+                name,
+                signer,
+                keys::client(user, None),
+                Holder::pair(&format!("{FOLDER}/{name}")),
+            )?;
             settings.set(certificate, format!("{FOLDER}/{name}.crt"));
             settings.set(key, format!("{FOLDER}/{name}.key"));
         }
         let trusted = [
             ("etcd-ca", "etcd-clients-ca", "etcdCAFile"),
-            ("apiserver-aggregator-ca", "apiserver-aggregator-ca", "requestheaderClientCAFile"),
+            (
+                "apiserver-aggregator-ca",
+                "apiserver-aggregator-ca",
+                "requestheaderClientCAFile",
+            ),
         ];
         for (name, signer, setting) in trusted {
-            self.file(format!("{FOLDER}/{name}.crt"), Content::public(self.keys.trusted(signer)?));
+            self.file(
+                format!("{FOLDER}/{name}.crt"),
+                Content::public(self.keys.trusted(signer)?),
+            );
             settings.set(setting, format!("{FOLDER}/{name}.crt"));
         }
         Ok(())
     }
 
     fn api_secrets(&mut self, config: &mut Fields, settings: &mut Fields) -> Done {
-        let secret = |name: &str| self.it.objects.get(&gather::secret(name)).map(|it| it.expose().to_owned());
-        let line = |user: &&str| {
-            Some(format!("{},{user},{user}{}\n", secret(user)?, if *user == "admin" { ",system:masters" } else { "" }))
+        let secret = |name: &str| {
+            self.it
+                .objects
+                .get(&gather::secret(name))
+                .map(|it| it.expose().to_owned())
         };
-        let (tokens, encryption) =
-            (TOKEN_USERS.iter().filter_map(line).collect::<String>(), secret("encryptionconfig"));
+        let line = |user: &&str| {
+            Some(format!(
+                "{},{user},{user}{}\n",
+                secret(user)?,
+                if *user == "admin" { ",system:masters" } else { "" }
+            ))
+        };
+        let (tokens, encryption) = (
+            TOKEN_USERS.iter().filter_map(line).collect::<String>(),
+            secret("encryptionconfig"),
+        );
         self.file(format!("{FOLDER}/known_tokens.csv"), Content::private(tokens));
         if !config.string("EncryptionConfigSecretHash").is_empty() {
             let path = format!("{FOLDER}/encryptionconfig.yaml");
-            encryption.into_iter().for_each(|text| self.file(&path, Content::private(text)));
+            encryption
+                .into_iter()
+                .for_each(|text| self.file(&path, Content::private(text)));
             settings.set("encryptionProviderConfig", path);
         }
         let public = format!("{FOLDER}/service-account.pub");
@@ -165,11 +212,17 @@ impl Draft<'_> {
         pod.flags.extend(flags::take(&mut oidc, flags::OIDC));
         let webhook = |cluster| kubeconfig::document("kube-apiserver", cluster, json!({}));
         let content = match (kinds.take("kopeio"), kinds.take("aws")) {
-            (Some(_), _) => Some(Content::public(webhook(json!({ "server": "http://127.0.0.1:9001/hooks/authn" })))),
+            (Some(_), _) => Some(Content::public(webhook(
+                json!({ "server": "http://127.0.0.1:9001/hooks/authn" }),
+            ))),
             (None, Some(_)) => {
                 let name = "aws-iam-authenticator";
                 let [certificate, key] = ["cert", "key"].map(|it| format!("/srv/kubernetes/{name}/{it}.pem"));
-                let holder = Holder::Pair { certificate, key, owner: Some(AUTHENTICATOR_USER) };
+                let holder = Holder::Pair {
+                    certificate,
+                    key,
+                    owner: Some(AUTHENTICATOR_USER),
+                };
                 self.certificate(
                     name,
                     CLUSTER_CA,
@@ -177,7 +230,8 @@ impl Draft<'_> {
                     holder,
                 )?;
                 // It writes its own kubeconfig there.
-                self.must_exist.push(format!("d /srv/kubernetes/{name} 0755 {AUTHENTICATOR_USER}"));
+                self.must_exist
+                    .push(format!("d /srv/kubernetes/{name} 0755 {AUTHENTICATOR_USER}"));
                 settings.set("authenticationTokenWebhookConfigFile", WEBHOOK_CONFIG);
                 let ca = BASE64_STANDARD.encode(self.keys.trusted(CLUSTER_CA)?);
                 Some(Content::private(webhook(
@@ -207,7 +261,10 @@ impl Draft<'_> {
         let port = |(name, port): (&str, u16)| {
             (port != 0).then(|| json!({ "name": name, "containerPort": port, "hostPort": port }))
         };
-        let ports: Vec<Value> = [("https", secure), ("local", insecure)].into_iter().filter_map(port).collect();
+        let ports: Vec<Value> = [("https", secure), ("local", insecure)]
+            .into_iter()
+            .filter_map(port)
+            .collect();
         let probe = |path, timeout: u32, failures: u32, period: u32| json!({ "httpGet": check(path), "timeoutSeconds": timeout, "failureThreshold": failures, "periodSeconds": period });
         let probes = json!({
             "ports": ports,
@@ -225,7 +282,10 @@ impl Draft<'_> {
         pod.sidecars.extend(items(&sidecar["spec"]["containers"]).cloned());
         pod.volumes.extend(items(&sidecar["spec"]["volumes"]).cloned());
         let folder = format!("/etc/kubernetes/{HEALTH_CHECK}/secrets");
-        self.file(format!("{folder}/ca.crt"), Content::public(self.keys.trusted(CLUSTER_CA)?));
+        self.file(
+            format!("{folder}/ca.crt"),
+            Content::public(self.keys.trusted(CLUSTER_CA)?),
+        );
         let holder = Holder::pair(&format!("{folder}/client")).owned_by(HEALTH_CHECK_USER);
         self.certificate(HEALTH_CHECK, CLUSTER_CA, keys::client(HEALTH_CHECK, None), holder)
     }
@@ -233,8 +293,11 @@ impl Draft<'_> {
     fn use_remote_etcd(&mut self, settings: &mut Fields) {
         for key in ["etcdServers", "etcdServersOverrides"] {
             let remote = |url: &String| {
-                let by_resource =
-                    [("https://", "main"), ("/events", "events"), ("coordination.k8s.io/leases", "leases")];
+                let by_resource = [
+                    ("https://", "main"),
+                    ("/events", "events"),
+                    ("coordination.k8s.io/leases", "leases"),
+                ];
                 let etcd = by_resource.into_iter().find(|(start, _)| url.starts_with(start));
                 etcd.map_or(url.clone(), |(_, name)| {
                     url.replace("127.0.0.1", &self.internal_name(&format!("{name}.etcd")))
@@ -244,8 +307,15 @@ impl Draft<'_> {
             settings.set(key, urls);
         }
         let addresses = &self.it.boot.etcd_addresses;
-        for name in ["main.etcd", "events.etcd", "leases.etcd"].iter().filter(|_| !addresses.is_empty()) {
-            self.node.host.hosts.insert(self.internal_name(name), addresses.clone());
+        for name in ["main.etcd", "events.etcd", "leases.etcd"]
+            .iter()
+            .filter(|_| !addresses.is_empty())
+        {
+            self.node
+                .machine
+                .host
+                .hosts
+                .insert(self.internal_name(name), addresses.clone());
         }
     }
 }

@@ -34,7 +34,10 @@ impl OwnPackages {
         let hashes = |packages: Fields| ["hashAmd64", "hashArm64"].map(|key| packages.peek(&[key])).into();
         // Their addresses, and runc's version, have gone into `Assets`.
         let runc = hashes(containerd_config.section("runc").section("packages"));
-        Self { containerd: hashes(containerd_config.section("packages")), runc }
+        Self {
+            containerd: hashes(containerd_config.section("packages")),
+            runc,
+        }
     }
 }
 
@@ -59,9 +62,15 @@ impl Asset {
         if own.runc.iter().any(|own| own == hash) {
             return Some(Self::Runc);
         }
-        let named = by_start.into_iter().find(|(start, _)| file.starts_with(start)).map(|(_, asset)| asset);
+        let named = by_start
+            .into_iter()
+            .find(|(start, _)| file.starts_with(start))
+            .map(|(_, asset)| asset);
         // `CNI_VERSION_URL` is the one other way to give an archive a name of your own.
-        named.or([".tar.gz", ".tgz"].iter().any(|end| file.ends_with(end)).then_some(Self::CniPlugins))
+        named.or([".tar.gz", ".tgz"]
+            .iter()
+            .any(|end| file.ends_with(end))
+            .then_some(Self::CniPlugins))
     }
 
     /// A download that is one program gets this name.
@@ -82,8 +91,12 @@ impl Asset {
 
     /// How the names of its programs begin, and where each goes. Archives hold more than nodeup installs.
     fn selection(self, has_runc_asset: bool) -> &'static [(&'static str, &'static str)] {
-        const CONTAINERD: [(&str, &str); 4] =
-            [("containerd", "/usr/bin"), ("ctr", "/usr/bin"), ("crictl", "/usr/bin"), ("runc", "/usr/sbin")];
+        const CONTAINERD: [(&str, &str); 4] = [
+            ("containerd", "/usr/bin"),
+            ("ctr", "/usr/bin"),
+            ("crictl", "/usr/bin"),
+            ("runc", "/usr/sbin"),
+        ];
         match self {
             Self::Containerd if has_runc_asset => &CONTAINERD[..3],
             Self::Containerd => &CONTAINERD,
@@ -108,14 +121,20 @@ fn binary(hash: &str, urls: &[&str]) -> Result<Binary, String> {
     if urls.is_empty() {
         return Err(format!("the asset {hash} has no http, https or s3 address"));
     }
-    Ok(Binary { sha256: hash.parse()?, urls, directory: None, placement: Placement::Replace, selection: &[] })
+    Ok(Binary {
+        sha256: hash.parse()?,
+        urls,
+        directory: None,
+        placement: Placement::Replace,
+        selection: &[],
+    })
 }
 
 impl Draft<'_> {
     fn wants(&self, asset: Asset) -> bool {
         match asset {
             Asset::Kubectl => self.has_api_server(),
-            Asset::Containerd | Asset::Runc => self.node.runtime.setup != RuntimeSetup::NotOurs,
+            Asset::Containerd | Asset::Runc => self.node.runtime.setup != RuntimeSetup::External,
             Asset::Channels => self.node.protokube.is_some(),
             // The agent does its job, and 1.36 lists it without running it.
             Asset::Protokube => false,
@@ -130,19 +149,24 @@ impl Draft<'_> {
         // The lists for other architectures are for other instances of the group.
         let listed = self.config.section("Assets").strings(architecture);
         if listed.is_empty() {
-            self.node.omissions.push(format!("Assets, which lists nothing for {architecture}"));
+            self.node
+                .unsupported
+                .push(format!("Assets, which lists nothing for {architecture}"));
         }
         let mut wanted: Vec<(Asset, Binary)> = Vec::new();
         for line in &listed {
             let (hash, urls) = line.split_once('@').ok_or("an asset has no hash")?;
             let urls: Vec<&str> = urls.split(',').collect();
-            let file = urls.first().and_then(|url| url.split('?').next()?.rsplit('/').next()).unwrap_or_default();
+            let file = urls
+                .first()
+                .and_then(|url| url.split('?').next()?.rsplit('/').next())
+                .unwrap_or_default();
             match Asset::identify(hash, file, &self.own_packages) {
                 Some(asset) if !self.wants(asset) => {}
                 Some(asset) if wanted.iter().all(|(earlier, _)| *earlier != asset) => {
                     wanted.push((asset, binary(hash, &urls)?));
                 }
-                Some(_) | None => self.node.omissions.push(format!("the asset {file}")),
+                Some(_) | None => self.node.unsupported.push(format!("the asset {file}")),
             }
         }
         let has_runc_asset = wanted.iter().any(|(asset, _)| *asset == Asset::Runc);
@@ -151,10 +175,12 @@ impl Draft<'_> {
             if asset == Asset::CniPlugins {
                 binary.placement = Placement::Seed;
             }
-            self.node.binaries.insert(asset.name().into(), binary);
+            self.node.machine.binaries.insert(asset.name().into(), binary);
         }
-        if self.node.protokube.is_some() && !self.node.binaries.contains_key(Asset::Channels.name()) {
-            self.node.omissions.push("channels, since Assets does not list the program".into());
+        if self.node.protokube.is_some() && !self.node.machine.binaries.contains_key(Asset::Channels.name()) {
+            self.node
+                .unsupported
+                .push("channels, since Assets does not list the program".into());
         }
         self.side_loaded_images()
     }
@@ -164,7 +190,10 @@ impl Draft<'_> {
             let hash = image.string("hash");
             let sources = image.strings("sources");
             let download = binary(&hash, &sources.iter().map(String::as_str).collect::<Vec<_>>())?;
-            self.node.preloads.push(Preload::Archive { image: image.take_text("name"), download });
+            self.node.runtime.preloads.push(Preload::Archive {
+                image: image.take_text("name"),
+                download,
+            });
             self.done_with(image);
         }
         Ok(())
@@ -173,7 +202,10 @@ impl Draft<'_> {
 
 #[test]
 fn a_package_of_the_users_is_known_by_its_hash() {
-    let own = OwnPackages { containerd: vec!["c0".into()], runc: vec!["12".into()] };
+    let own = OwnPackages {
+        containerd: vec!["c0".into()],
+        runc: vec!["12".into()],
+    };
     for (hash, file, expected) in [
         ("c0", "nerdctl-full-2.0.0-linux-amd64.tar.gz", Some(Asset::Containerd)),
         ("12", "crun", Some(Asset::Runc)),

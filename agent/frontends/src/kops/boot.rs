@@ -67,7 +67,10 @@ impl KubeEnv {
             servers if !servers.is_empty() => {
                 let ca = pki::parse_ca(server.string("CACertificates").as_bytes());
                 let name = Some(server.string("tlsServerName")).filter(|name| !name.is_empty());
-                let certified_name = name.map(|name| name.parse::<DnsName>()).transpose()?.map(|name| name.to_string());
+                let certified_name = name
+                    .map(|name| name.parse::<DnsName>())
+                    .transpose()?
+                    .map(|name| name.to_string());
                 Source::Controller(Controller {
                     servers,
                     certified_name,
@@ -106,7 +109,10 @@ impl KubeEnv {
             found if self.hash.is_empty() || found == self.hash => Ok(()),
             found => Err(Finding::new(
                 Code::KopsConfigMismatch,
-                format!("{} is not the one that this instance was launched for", self.config_key()),
+                format!(
+                    "{} is not the one that this instance was launched for",
+                    self.config_key()
+                ),
             )
             .with("hash in the user data", &self.hash)
             .with("hash of the config", found)),

@@ -7,7 +7,7 @@ use crate::fields::Fields;
 use crate::machine_facts::{GVISOR_RUNTIME, NVIDIA_RUNTIME};
 use agent_model::file::File;
 use agent_model::json::merge;
-use agent_model::plan::{CniSpec, Given, RuntimeSetup};
+use agent_model::plan::{CniSpec, RuntimeSetup, ServiceTemplate};
 use agent_model::render::containerd::UNIT;
 use agent_ports::{Content, PackageManager, paths};
 use serde_json::{Value, json};
@@ -47,8 +47,11 @@ impl Draft<'_> {
     pub(super) fn containerd(&mut self) -> Result<Vec<String>, String> {
         let mut settings = self.config.section("containerdConfig");
         let mirrors: BTreeMap<String, Vec<String>> = settings.take_as("registryMirrors");
-        let mirrored =
-            if settings.is_on("useECRCredentialsForMirrors") { mirrors.keys().cloned().collect() } else { Vec::new() };
+        let mirrored = if settings.is_on("useECRCredentialsForMirrors") {
+            mirrors.keys().cloned().collect()
+        } else {
+            Vec::new()
+        };
         self.has_selinux = settings.is_on("selinuxEnabled");
         self.own_packages = OwnPackages::read(&mut settings);
         // These have gone into `Assets`, or have a copy at the top.
@@ -67,11 +70,14 @@ impl Draft<'_> {
         let config = self.containerd_config(settings, runtimes, mirrors, uses_template)?;
         let mut files = vec![
             File::new(paths::CONTAINERD_CONFIG, Content::public(config)),
-            File::new(OPTIONS, Content::public(format!("CONTAINERD_OPTS={}\n", flags::on_one_line(options)?))),
+            File::new(
+                OPTIONS,
+                Content::public(format!("CONTAINERD_OPTS={}\n", flags::on_one_line(options)?)),
+            ),
             File::new(format!("{}/{UNIT}", paths::UNITS), Content::public(UNIT_FILE)),
         ];
         if uses_template {
-            self.node.cni = CniSpec::FromTemplate;
+            self.node.network.cni = CniSpec::FromTemplate;
             files.push(File::new(CNI_TEMPLATE, Content::public(self.cni_template())));
             self.masquerade()?;
         }
@@ -84,8 +90,11 @@ impl Draft<'_> {
         if self.has_selinux && self.it.facts.distribution.package_manager() == Some(PackageManager::Dnf) {
             lines += "ExecStartPre=-chcon -t container_runtime_exec_t /usr/bin/containerd /usr/sbin/runc\n";
         }
-        let given = Given { files: self.unless_assets(files), settings: lines };
-        self.node.runtime.setup = RuntimeSetup::Given(Ok(given.clone()), given);
+        let given = ServiceTemplate {
+            files: self.unless_assets(files),
+            settings: lines,
+        };
+        self.node.runtime.setup = RuntimeSetup::Templates(Ok(given.clone()), given);
         Ok(mirrored)
     }
 
@@ -117,9 +126,11 @@ impl Draft<'_> {
     }
 
     fn needs_program(&mut self, path: &'static str, field: &str, software: &str) {
-        self.node.needed_programs.push(path);
+        self.node.machine.needed_programs.push(path);
         if !self.it.facts.programs.contains(path) {
-            self.node.omissions.push(format!("{field}: the image lacks {path}, so install {software} in it"));
+            self.node
+                .unsupported
+                .push(format!("{field}: the image lacks {path}, so install {software} in it"));
         }
     }
 
@@ -140,7 +151,9 @@ impl Draft<'_> {
         let settings = containerd_config::Settings {
             containerd: version?,
             runtimes,
-            sandbox_image: given.take_text("sandboxImage").or(kubelets_sandbox.filter(|image| !image.is_empty())),
+            sandbox_image: given
+                .take_text("sandboxImage")
+                .or(kubelets_sandbox.filter(|image| !image.is_empty())),
             mirrors,
             cni_template: uses_template.then_some(CNI_TEMPLATE),
             has_selinux: self.has_selinux,
@@ -155,7 +168,7 @@ impl Draft<'_> {
             return Ok(text);
         }
         let config = settings.render()?;
-        self.node.omissions.extend(config.unread);
+        self.node.unsupported.extend(config.unread);
         for file in config.hosts {
             self.file(file.path, file.content);
         }
@@ -164,11 +177,16 @@ impl Draft<'_> {
 
     /// containerd fills in the pod CIDR.
     fn cni_template(&self) -> String {
-        let defaults = ["0.0.0.0/0"].into_iter().chain(self.networking.is_ipv6_only().then_some("::/0"));
+        let defaults = ["0.0.0.0/0"]
+            .into_iter()
+            .chain(self.networking.is_ipv6_only().then_some("::/0"));
         let routes: Vec<_> = defaults.map(|range| json!({ "dst": range })).collect();
         let ipam = json!({ "type": "host-local", "ranges": [[{ "subnet": "{{.PodCIDR}}" }]], "routes": routes });
         let plugins =
             json!([{ "type": "ptp", "ipam": ipam }, { "type": "portmap", "capabilities": { "portMappings": true } }]);
-        format!("{:#}\n", json!({ "cniVersion": "1.0.0", "name": "k8s-pod-network", "plugins": plugins }))
+        format!(
+            "{:#}\n",
+            json!({ "cniVersion": "1.0.0", "name": "k8s-pod-network", "plugins": plugins })
+        )
     }
 }

@@ -46,8 +46,14 @@ fn addition(key: &str, value: &Value) -> Value {
         c == '.' && !is_quoted
     };
     let parts: Vec<&str> = key.split(is_separator).map(|part| part.trim_matches('"')).collect();
-    let value = value.as_str().and_then(|text| text.parse::<bool>().ok()).map_or(value.clone(), Value::Bool);
-    parts.into_iter().rev().fold(value, |inner, name| json!({ name: inner }))
+    let value = value
+        .as_str()
+        .and_then(|text| text.parse::<bool>().ok())
+        .map_or(value.clone(), Value::Bool);
+    parts
+        .into_iter()
+        .rev()
+        .fold(value, |inner, name| json!({ name: inner }))
 }
 
 pub fn additions(containerd_config: &mut Fields) -> Value {
@@ -73,11 +79,20 @@ pub fn nri(settings: &mut Fields) -> Option<Value> {
 
 /// Up to kOps 1.35 a mirror's path is used as it is, and from 1.36 containerd adds `/v2`. Where those differ, both are tried.
 fn hosts_entries(mirror: &str) -> String {
-    let is_local = ["localhost", "127.0.0.1", "[::1]"].iter().any(|host| mirror.starts_with(host));
-    let url = if is_local { format!("http://{mirror}") } else { mirror.into() };
+    let is_local = ["localhost", "127.0.0.1", "[::1]"]
+        .iter()
+        .any(|host| mirror.starts_with(host));
+    let url = if is_local {
+        format!("http://{mirror}")
+    } else {
+        mirror.into()
+    };
     let entry = |url: &str| format!("[host.{}]\ncapabilities = [\"pull\", \"resolve\"]\n", json!(url));
     let whole = entry(&url) + "override_path = true\n";
-    let after_scheme = url.split_once("://").map_or(&*url, |(_, rest)| rest).trim_end_matches('/');
+    let after_scheme = url
+        .split_once("://")
+        .map_or(&*url, |(_, rest)| rest)
+        .trim_end_matches('/');
     if !after_scheme.contains('/') || after_scheme.ends_with("/v2") {
         entry(&url)
     } else if after_scheme.contains("/v2/") {
@@ -107,7 +122,9 @@ impl Settings {
             return self.additions.clone();
         };
         if format == 2 {
-            let registry = images.remove("registry").map(|registry| json!({ "registry": registry }));
+            let registry = images
+                .remove("registry")
+                .map(|registry| json!({ "registry": registry }));
             let sandbox = images.get("pinned_images").and_then(|pinned| pinned.get("sandbox"));
             let sandbox = sandbox.map(|image| json!({ "sandbox_image": image }));
             for moved in [registry, sandbox].into_iter().flatten() {
@@ -125,7 +142,11 @@ impl Settings {
             // A short name is from format 1, or lacks its quotes.
             (is_newer && self.containerd.major < 2) || (is_older && format > 2) || name.split('.').count() < 4
         };
-        let names = plugins.as_object().into_iter().flat_map(|plugins| plugins.keys()).filter(is_unread);
+        let names = plugins
+            .as_object()
+            .into_iter()
+            .flat_map(|plugins| plugins.keys())
+            .filter(is_unread);
         let containerd = self.containerd;
         names
             .map(|name| format!("containerdConfig.configAdditions under plugins.{name:?}, which containerd {containerd} does not read"))
@@ -140,7 +161,10 @@ impl Settings {
             Ok(folders) if !has_inline_hosts(users) && users["config_path"].is_null() => {
                 let file = |(folder, mirrors): (&Registry, &Vec<String>)| {
                     let text: String = mirrors.iter().map(|mirror| hosts_entries(mirror)).collect();
-                    File::new(format!("{}/{folder}/hosts.toml", paths::REGISTRY_HOSTS), Content::public(text))
+                    File::new(
+                        format!("{}/{folder}/hosts.toml", paths::REGISTRY_HOSTS),
+                        Content::public(text),
+                    )
                 };
                 let files = folders.iter().zip(self.mirrors.values()).map(file).collect();
                 (Some(json!({ "config_path": paths::REGISTRY_HOSTS })), files)
@@ -158,7 +182,11 @@ impl Settings {
 
     pub fn render(&self) -> Result<Config, String> {
         let format = self.format();
-        let (images, runtime) = if format == 2 { (CRI_1, CRI_1) } else { (IMAGES_2, RUNTIME_2) };
+        let (images, runtime) = if format == 2 {
+            (CRI_1, CRI_1)
+        } else {
+            (IMAGES_2, RUNTIME_2)
+        };
         let additions = self.additions_for(format);
         let (registry, hosts) = self.registry(&additions["plugins"][images]["registry"]);
         let sandbox = |image: &String| {
@@ -169,8 +197,15 @@ impl Settings {
             }
         };
         let tables = [
-            (runtime, Some(json!({ "containerd": { "default_runtime_name": "runc", "runtimes": self.runtimes } }))),
-            (runtime, self.cni_template.map(|path| json!({ "cni": { "conf_template": path } }))),
+            (
+                runtime,
+                Some(json!({ "containerd": { "default_runtime_name": "runc", "runtimes": self.runtimes } })),
+            ),
+            (
+                runtime,
+                self.cni_template
+                    .map(|path| json!({ "cni": { "conf_template": path } })),
+            ),
             (runtime, self.has_selinux.then(|| json!({ "enable_selinux": true }))),
             (images, self.sandbox_image.as_ref().map(sandbox)),
             (images, registry.map(|registry| json!({ "registry": registry }))),
@@ -184,7 +219,11 @@ impl Settings {
         }
         merge(&mut config, additions);
         let text = toml::to_string(&config).map_err(|error| format!("containerdConfig.configAdditions: {error}"))?;
-        Ok(Config { text, hosts, unread: self.unread(format) })
+        Ok(Config {
+            text,
+            hosts,
+            unread: self.unread(format),
+        })
     }
 }
 
@@ -197,7 +236,10 @@ mod tests {
             containerd: containerd.parse().unwrap(),
             runtimes: json!({}),
             sandbox_image: Some("pause".into()),
-            mirrors: mirror.map(|mirror| ("docker.io".into(), vec![mirror.into()])).into_iter().collect(),
+            mirrors: mirror
+                .map(|mirror| ("docker.io".into(), vec![mirror.into()]))
+                .into_iter()
+                .collect(),
             cni_template: None,
             has_selinux: false,
             nri: None,
@@ -222,11 +264,18 @@ mod tests {
             ("2.3.1", NEW_KEY, 4),
         ] {
             let (config, rendered) = render(containerd, json!({ key: "true" }), None);
-            assert_eq!((&config["version"], rendered.unread), (&json!(format), Vec::new()), "{containerd} {key}");
+            assert_eq!(
+                (&config["version"], rendered.unread),
+                (&json!(format), Vec::new()),
+                "{containerd} {key}"
+            );
         }
         let (config, _) = render("2.1.5", json!({ OLD_KEY: "true", NEW_KEY: "b" }), None);
         let table = &config["plugins"][CRI_1];
-        assert_eq!([&table["enable_cdi"], &table["sandbox_image"]], [&json!(true), &json!("pause")]);
+        assert_eq!(
+            [&table["enable_cdi"], &table["sandbox_image"]],
+            [&json!(true), &json!("pause")]
+        );
         assert_eq!(table["registry"]["headers"]["a"], "b");
     }
 
@@ -256,7 +305,10 @@ mod tests {
         let (config, rendered) = render("1.7.28", json!({ tls: "/ca" }), Some("https://mirror.example.com"));
         let registry = &config["plugins"][CRI_1]["registry"];
         assert_eq!(registry["config_path"], "");
-        assert_eq!(registry["mirrors"]["docker.io"]["endpoint"], json!(["https://mirror.example.com"]));
+        assert_eq!(
+            registry["mirrors"]["docker.io"]["endpoint"],
+            json!(["https://mirror.example.com"])
+        );
         assert_eq!(rendered.hosts, []);
     }
 }

@@ -31,7 +31,12 @@ impl Draft<'_> {
             }
         }
         // kOps writes some of these for every role, and nodeup reads them only above.
-        self.config.ignore(&["APIServerConfig", "ApiserverAdditionalIPs", "ControlPlaneConfig", "EtcdClusterNames"]);
+        self.config.ignore(&[
+            "APIServerConfig",
+            "ApiserverAdditionalIPs",
+            "ControlPlaneConfig",
+            "EtcdClusterNames",
+        ]);
         self.config.ignore(&["channels", "etcdManifests"]);
         Ok(())
     }
@@ -41,8 +46,11 @@ impl Draft<'_> {
         let admin = || keys::client("kubecfg", Some("system:masters"));
         self.kubeconfig("kubecfg", admin(), ADMIN_KUBECONFIG, None)?;
         self.must_exist.push("d /root/.kube 0700".into());
-        self.must_exist.push(format!("L /root/.kube/config - - - - {ADMIN_KUBECONFIG}"));
-        let Some(Login { user_id, home }) = &self.it.facts.login else { return Ok(()) };
+        self.must_exist
+            .push(format!("L /root/.kube/config - - - - {ADMIN_KUBECONFIG}"));
+        let Some(Login { user_id, home }) = &self.it.facts.login else {
+            return Ok(());
+        };
         // Root writes nothing in the user's own directory, where a link could lead anywhere.
         let path = format!("{ADMIN_KUBECONFIG}-{user_id}");
         self.must_exist.push(format!("d {home}/.kube 0700 {user_id}"));
@@ -61,7 +69,9 @@ impl Draft<'_> {
         for (key, name) in keys {
             let values = self.config.take_list(key);
             text.extend(
-                values.iter().map(|value| format!("{name} = {}\n", flags::word(value).replace(char::is_control, " "))),
+                values
+                    .iter()
+                    .map(|value| format!("{name} = {}\n", flags::word(value).replace(char::is_control, " "))),
             );
         }
         if self.has_api_server() {
@@ -86,10 +96,14 @@ impl Draft<'_> {
         }
         let kubeconfig = format!("/var/lib/{name}/kubeconfig");
         self.kubeconfig(name, keys::client(&format!("system:{name}"), None), &kubeconfig, None)?;
-        let (mut pod, mut election) = (self.begin_pod(name, settings, "100m"), settings.section("leaderElection"));
+        let (mut pod, mut election) = (
+            self.begin_pod(name, settings, "100m"),
+            settings.section("leaderElection"),
+        );
         pod.probe_health(port);
         pod.flags = flags::take(&mut election, flags::LEADER_ELECTION);
-        pod.flags.extend(["authentication", "authorization"].map(|it| format!("--{it}-kubeconfig={kubeconfig}")));
+        pod.flags
+            .extend(["authentication", "authorization"].map(|it| format!("--{it}-kubeconfig={kubeconfig}")));
         self.done_with(election);
         Ok(pod)
     }
@@ -108,8 +122,11 @@ impl Draft<'_> {
             format!("--cluster-signing-key-file={FOLDER}/ca.key"),
             format!("--flex-volume-plugin-dir={}", self.volume_plugins),
         ]);
-        pod.mount_trust_stores().mount("cabundle", CA_FILE).mount("srvkcm", FOLDER);
-        pod.mount("varlibkcm", "/var/lib/kube-controller-manager").mount_writable("volplugins", &self.volume_plugins);
+        pod.mount_trust_stores()
+            .mount("cabundle", CA_FILE)
+            .mount("srvkcm", FOLDER);
+        pod.mount("varlibkcm", "/var/lib/kube-controller-manager")
+            .mount_writable("volplugins", &self.volume_plugins);
         self.add_pod(pod);
         self.done_with(settings);
         Ok(())
@@ -121,18 +138,25 @@ impl Draft<'_> {
         settings.set_unless_given("logLevel", 0);
         pod.flags.extend(flags::take(&mut settings, flags::SCHEDULER));
         pod.flags.push(format!("--config={CONFIG}"));
-        pod.flags.extend(["tolerate-lookup-failure", "skip-lookup"].map(|it| format!("--authentication-{it}=false")));
+        pod.flags
+            .extend(["tolerate-lookup-failure", "skip-lookup"].map(|it| format!("--authentication-{it}=false")));
         let most_volumes = settings.take("maxPersistentVolumes");
-        pod.environment.extend(most_volumes.map(|it| json!({ "name": "KUBE_MAX_PD_VOLS", "value": flags::word(&it) })));
+        pod.environment
+            .extend(most_volumes.map(|it| json!({ "name": "KUBE_MAX_PD_VOLS", "value": flags::word(&it) })));
         pod.mount("varlibkubescheduler", "/var/lib/kube-scheduler")
             .mount("srvscheduler", "/srv/kubernetes/kube-scheduler");
         self.add_pod(pod);
 
         // kOps usually gives this as a file asset, which then stays.
         let mut connection = json!({ "kubeconfig": "/var/lib/kube-scheduler/kubeconfig" });
-        let rate = settings.take("qps").and_then(|it| flags::decimal(&flags::word(&it)).parse::<f64>().ok());
+        let rate = settings
+            .take("qps")
+            .and_then(|it| flags::decimal(&flags::word(&it)).parse::<f64>().ok());
         rate.into_iter().for_each(|rate| connection["qps"] = rate.into());
-        settings.take("burst").into_iter().for_each(|burst| connection["burst"] = burst);
+        settings
+            .take("burst")
+            .into_iter()
+            .for_each(|burst| connection["burst"] = burst);
         let config = json!({ "apiVersion": "kubescheduler.config.k8s.io/v1", "kind": "KubeSchedulerConfiguration", "clientConnection": connection });
         self.file(CONFIG, Content::new(yaml::write(&config), 0o400));
         self.done_with(settings);
@@ -143,17 +167,23 @@ impl Draft<'_> {
     fn kops_controller(&mut self) -> Done {
         const FOLDER: &str = "/etc/kubernetes/kops-controller";
         let addresses = self.it.boot.api_addresses.iter().map(|address| address.to_string());
-        let subject =
-            keys::server("kops-controller", [self.internal_name("kops-controller")].into_iter().chain(addresses));
+        let subject = keys::server(
+            "kops-controller",
+            [self.internal_name("kops-controller")].into_iter().chain(addresses),
+        );
         let holder = Holder::pair(&format!("{FOLDER}/kops-controller")).owned_by(CONTROLLER_USER);
         self.certificate("kops-controller", CLUSTER_CA, subject, holder)?;
-        for signer in
-            [CLUSTER_CA].into_iter().chain(self.networking.has_own_etcd.then_some(super::networking::CILIUM_CA))
+        for signer in [CLUSTER_CA]
+            .into_iter()
+            .chain(self.networking.has_own_etcd.then_some(super::networking::CILIUM_CA))
         {
             self.copy_key(signer, &format!("{FOLDER}/{signer}"), true, Some(CONTROLLER_USER))?;
         }
         let ids = Content::private(yaml::write(&json!(self.keys.ids)));
-        self.file(format!("{FOLDER}/keypair-ids.yaml"), ids.owned_by(Some(CONTROLLER_USER)));
+        self.file(
+            format!("{FOLDER}/keypair-ids.yaml"),
+            ids.owned_by(Some(CONTROLLER_USER)),
+        );
         Ok(())
     }
 }

@@ -15,7 +15,9 @@ const FOLDER: &str = "/srv/kubernetes/discovery";
 fn web_key(id: &str, certificate: &str) -> Option<Value> {
     let (_, pem) = x509_parser::pem::parse_x509_pem(certificate.as_bytes()).ok()?;
     let certificate = pem.parse_x509().ok()?;
-    let PublicKey::RSA(key) = certificate.public_key().parsed().ok()? else { return None };
+    let PublicKey::RSA(key) = certificate.public_key().parsed().ok()? else {
+        return None;
+    };
     let number = |bytes: &[u8]| BASE64_URL_SAFE_NO_PAD.encode(bytes.strip_prefix(&[0]).unwrap_or(bytes));
     Some(
         json!({ "use": "sig", "kty": "RSA", "alg": "RS256", "kid": id, "n": number(key.modulus), "e": number(key.exponent) }),
@@ -39,19 +41,23 @@ impl Draft<'_> {
     pub(super) fn discovery_service(&mut self) -> Done {
         let mut service = self.config.section("discoveryServiceWithUniverse");
         // kOps writes it for every role.
-        let Some(url) = service.take_text("url").filter(|_| self.is_control_plane()) else { return Ok(()) };
+        let Some(url) = service.take_text("url").filter(|_| self.is_control_plane()) else {
+            return Ok(());
+        };
         self.done_with(service);
         if !self.keys.ids.contains_key(SIGNER) {
-            self.node.omissions.push(format!("discoveryServiceWithUniverse, since KeypairIDs has no {SIGNER}"));
+            self.node.unsupported.push(format!(
+                "discoveryServiceWithUniverse, since KeypairIDs has no {SIGNER}"
+            ));
             return Ok(());
         }
         let mut web_keys = Vec::new();
         for (id, certificate) in keys::trusted_certificates(self.it.objects, "service-account")? {
             match web_key(&id, &certificate) {
                 Some(key) => web_keys.push(key),
-                None => {
-                    self.node.omissions.push(format!("discoveryServiceWithUniverse for the key {id}, which is not RSA"))
-                }
+                None => self.node.unsupported.push(format!(
+                    "discoveryServiceWithUniverse for the key {id}, which is not RSA"
+                )),
             }
         }
         let name = self.node.name.clone();
@@ -67,12 +73,21 @@ impl Draft<'_> {
         if let Some((certificate, _)) = self.keys.pair(self.it.objects, SIGNER)? {
             self.file(format!("{FOLDER}/ca.crt"), Content::public(certificate));
         }
-        self.certificate("discovery", SIGNER, keys::client(&name, None), Holder::pair(&format!("{FOLDER}/client")))?;
+        self.certificate(
+            "discovery",
+            SIGNER,
+            keys::client(&name, None),
+            Holder::pair(&format!("{FOLDER}/client")),
+        )?;
         let endpoint = format!(
             "{}/apis/discovery.kops.k8s.io/v1alpha1/namespaces/{namespace}/discoveryendpoints/{name}?fieldManager=nodeup-register",
             url.trim_end_matches('/')
         );
-        self.node.extras.add_job("kops-discovery.service", &unit(&endpoint), &body).runs_each_boot = true;
+        self.node
+            .machine
+            .extras
+            .add_job("kops-discovery.service", &unit(&endpoint), &body)
+            .runs_each_boot = true;
         Ok(())
     }
 }

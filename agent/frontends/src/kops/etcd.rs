@@ -4,6 +4,7 @@ use super::{Done, Draft, pod};
 use agent_clients::etcd;
 use agent_model::file::File;
 use agent_model::json::{items, text};
+use agent_model::plan::{Etcd, EtcdSlots};
 use agent_model::plan::{EtcdCluster, EtcdManager, HostedEtcd};
 use agent_model::yaml;
 use agent_ports::names::Label;
@@ -14,8 +15,9 @@ use std::collections::BTreeMap;
 /// The values of a flag. Older manifests have the whole command line in one shell string.
 fn values<'a>(manifest: &'a Value, flag: &'a str) -> impl Iterator<Item = &'a str> {
     let container = &manifest["spec"]["containers"][0];
-    let words =
-        items(&container["command"]).chain(items(&container["args"])).flat_map(|it| text(it).split_whitespace());
+    let words = items(&container["command"])
+        .chain(items(&container["args"]))
+        .flat_map(|it| text(it).split_whitespace());
     words.filter_map(move |word| word.strip_prefix(flag)?.strip_prefix('='))
 }
 
@@ -27,15 +29,28 @@ impl Draft<'_> {
         let (mut managers, mut required_tags) = (BTreeMap::new(), BTreeMap::new());
         let mut all_manifests = Vec::new();
         for address in self.config.strings("etcdManifests") {
-            let given = self.it.objects.get(&address).ok_or(format!("{address} was not read"))?.expose();
+            let given = self
+                .it
+                .objects
+                .get(&address)
+                .ok_or(format!("{address} was not read"))?
+                .expose();
             let manifest = yaml::object(&address, given).map_err(|problem| problem.to_string())?;
             let value = |flag| values(&manifest, flag).next().ok_or(format!("{address} has no {flag}"));
-            let name: Label = value("--volume-name-tag")?.rsplit('/').next().unwrap_or_default().parse()?;
+            let name: Label = value("--volume-name-tag")?
+                .rsplit('/')
+                .next()
+                .unwrap_or_default()
+                .parse()?;
             // etcd-manager reads only its own kinds of object there.
             let marks = format!("{}/bootstrap-agent", value("--backup-store")?.trim_end_matches('/')).parse()?;
             let tags = values(&manifest, "--volume-tag").filter_map(|tag| tag.split_once('='));
             required_tags.extend(tags.map(|(key, value)| (key.to_owned(), value.to_owned())));
-            self.logs.push(if *name == *"main" { "etcd".into() } else { format!("etcd-{name}") });
+            self.logs.push(if *name == *"main" {
+                "etcd".into()
+            } else {
+                format!("etcd-{name}")
+            });
 
             let stem = address.rsplit('/').next().unwrap_or_default().trim_end_matches(".yaml");
             let manager = EtcdManager {
@@ -67,8 +82,7 @@ impl Draft<'_> {
         let mut clusters: Vec<_> = managers.keys().map(cluster).collect();
         clusters.sort_by_key(|cluster| *cluster.name != *"main");
         let slots = etcd::slots(&self.node.cluster, &clusters, &Default::default())?.slots;
-        self.node.etcd = Some(agent_model::plan::EtcdSpec { slots, required_tags });
-        self.node.hosted_etcd = Some(HostedEtcd { managers });
+        self.node.etcd = Etcd::EtcdManager(EtcdSlots { slots, required_tags }, HostedEtcd { managers });
         Ok(())
     }
 
@@ -76,7 +90,11 @@ impl Draft<'_> {
     fn etcd_authorities(&mut self, cluster: &Label) -> Done {
         for kind in ["manager", "peers", "clients"] {
             let is_shared = kind == "clients" && ["main", "events", "leases"].contains(&&**cluster);
-            let keyset = if is_shared { "etcd-clients-ca".into() } else { format!("etcd-{kind}-ca-{cluster}") };
+            let keyset = if is_shared {
+                "etcd-clients-ca".into()
+            } else {
+                format!("etcd-{kind}-ca-{cluster}")
+            };
             let stem = format!("/etc/kubernetes/pki/etcd-manager-{cluster}/etcd-{kind}-ca");
             self.file(format!("{stem}.crt"), Content::public(self.keys.trusted(&keyset)?));
             self.copy_key(&keyset, &stem, false, None)?;

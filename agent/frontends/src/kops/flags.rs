@@ -113,11 +113,16 @@ pub fn take(settings: &mut Fields, table: &str) -> Vec<String> {
     let mut flags = Vec::new();
     for entry in table.split_whitespace() {
         let names = entry.trim_start_matches(['+', '~']);
-        let (key, flag) = names.split_once('=').map_or((names, kebab(names)), |(key, flag)| (key, flag.into()));
+        let (key, flag) = names
+            .split_once('=')
+            .map_or((names, kebab(names)), |(key, flag)| (key, flag.into()));
         let mut values = match settings.take(key) {
             None => continue,
             Some(Value::Array(items)) => items.iter().map(word).collect(),
-            Some(Value::Object(map)) => map.iter().map(|(key, value)| format!("{key}={}", word(value))).collect(),
+            Some(Value::Object(map)) => map
+                .iter()
+                .map(|(key, value)| format!("{key}={}", word(value)))
+                .collect(),
             Some(value) if entry.starts_with('~') => vec![decimal(&word(&value))],
             Some(value) => vec![word(&value)],
         };
@@ -125,7 +130,12 @@ pub fn take(settings: &mut Fields, table: &str) -> Vec<String> {
             values = vec![values.join(",")];
         }
         let says_something = |value: &&String| !value.is_empty() && (key, value.as_str()) != ("logFormat", "text");
-        flags.extend(values.iter().filter(says_something).map(|value| format!("--{flag}={value}")));
+        flags.extend(
+            values
+                .iter()
+                .filter(says_something)
+                .map(|value| format!("--{flag}={value}")),
+        );
     }
     flags
 }
@@ -134,7 +144,10 @@ pub fn take(settings: &mut Fields, table: &str) -> Vec<String> {
 pub fn on_one_line(mut flags: Vec<String>) -> Result<String, String> {
     let is_special = |c: char| c.is_whitespace() || c.is_control() || "\"'\\$`".contains(c);
     if let Some(flag) = flags.iter().find(|flag| flag.contains(is_special)) {
-        return Err(format!("{} has a blank, a quote or a $ in its value", flag.split('=').next().unwrap_or_default()));
+        return Err(format!(
+            "{} has a blank, a quote or a $ in its value",
+            flag.split('=').next().unwrap_or_default()
+        ));
     }
     flags.sort();
     Ok(flags.join(" "))
@@ -149,7 +162,10 @@ fn settings_become_flags_as_kops_spells_them() {
     let mut settings = Fields::new("it.".into(), settings);
     let expected = "--cluster-signing-duration=1h0m0s --controllers=*,-ttl --feature-gates=A=false,B=true \
                     --kube-api-qps=3.140 --root-ca-file=/ca";
-    assert_eq!(on_one_line(take(&mut settings, CONTROLLER_MANAGER)).as_deref(), Ok(expected));
+    assert_eq!(
+        on_one_line(take(&mut settings, CONTROLLER_MANAGER)).as_deref(),
+        Ok(expected)
+    );
     assert_eq!(settings.unread(), ["it.novel"]);
     assert!(on_one_line(vec!["--a=b\" --c".into()]).is_err());
 }

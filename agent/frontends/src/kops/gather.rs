@@ -50,25 +50,57 @@ struct Need {
 }
 
 fn manifests(config: &Value, base: &StoreUrl) -> Vec<Need> {
-    let need = |name: String, address: String| Need { name, addresses: vec![address], is_required: true };
-    let addressed = items(&config["etcdManifests"]).chain([&config["channelsManifest"]]).filter_map(Value::as_str);
-    let keyed = |it: &Value| need(static_manifest(text(&it["key"])), format!("{base}/{}", text(&it["path"])));
-    addressed.map(|it| need(it.into(), it.into())).chain(items(&config["staticManifests"]).map(keyed)).collect()
+    let need = |name: String, address: String| Need {
+        name,
+        addresses: vec![address],
+        is_required: true,
+    };
+    let addressed = items(&config["etcdManifests"])
+        .chain([&config["channelsManifest"]])
+        .filter_map(Value::as_str);
+    let keyed = |it: &Value| {
+        need(
+            static_manifest(text(&it["key"])),
+            format!("{base}/{}", text(&it["path"])),
+        )
+    };
+    addressed
+        .map(|it| need(it.into(), it.into()))
+        .chain(items(&config["staticManifests"]).map(keyed))
+        .collect()
 }
 
 fn secrets(config: &Value) -> Vec<Need> {
     let [keys, secrets] = ["keypairs", "secrets"].map(|key| text(&config["configStore"][key]).trim_end_matches('/'));
     let of_keyset = |name: &String| {
-        let older = [("kubernetes-ca", "ca"), ("service-account", "master")].into_iter().find(|it| it.0 == name);
+        let older = [("kubernetes-ca", "ca"), ("service-account", "master")]
+            .into_iter()
+            .find(|it| it.0 == name);
         let names = [&**name].into_iter().chain(older.map(|it| it.1));
         let addresses = names.map(|name| format!("{keys}/private/{name}/keyset.yaml")).collect();
-        Need { name: keyset(name), addresses, is_required: true }
+        Need {
+            name: keyset(name),
+            addresses,
+            is_required: true,
+        }
     };
-    let of_secret =
-        |name, is_required| Need { name: secret(name), addresses: vec![format!("{secrets}/{name}")], is_required };
-    let mut needs: Vec<_> =
-        config["KeypairIDs"].as_object().into_iter().flat_map(|ids| ids.keys()).map(of_keyset).collect();
-    needs.extend(TOKEN_USERS.into_iter().chain(["dockerconfig"]).map(|name| of_secret(name, false)));
+    let of_secret = |name, is_required| Need {
+        name: secret(name),
+        addresses: vec![format!("{secrets}/{name}")],
+        is_required,
+    };
+    let mut needs: Vec<_> = config["KeypairIDs"]
+        .as_object()
+        .into_iter()
+        .flat_map(|ids| ids.keys())
+        .map(of_keyset)
+        .collect();
+    needs.extend(
+        TOKEN_USERS
+            .into_iter()
+            .chain(["dockerconfig"])
+            .map(|name| of_secret(name, false)),
+    );
     let is_encrypted = !text(&config["APIServerConfig"]["EncryptionConfigSecretHash"]).is_empty();
     needs.extend(is_encrypted.then(|| of_secret("encryptionconfig", true)));
     needs
@@ -93,17 +125,24 @@ pub struct Reader<'a> {
 
 impl Reader<'_> {
     async fn get(&self, base: &StoreUrl, address: &str) -> Result<Option<Vec<u8>>, Finding> {
-        let moved = self.copy.zip(address.strip_prefix(&base.to_string())).map(|(copy, key)| format!("{copy}{key}"));
+        let moved = self
+            .copy
+            .zip(address.strip_prefix(&base.to_string()))
+            .map(|(copy, key)| format!("{copy}{key}"));
         if self.copy.is_some() && moved.is_none() {
             return Err(invalid(format!("{address} is outside the store, {base}")));
         }
         let (folder, name) = moved.as_deref().unwrap_or(address).rsplit_once('/').unwrap_or_default();
-        Store::new(folder.parse().map_err(invalid)?, self.region).get(self.ports, name).await
+        Store::new(folder.parse().map_err(invalid)?, self.region)
+            .get(self.ports, name)
+            .await
     }
 
     async fn object(&self, base: &StoreUrl, need: Need) -> Result<Option<(String, Secret)>, Finding> {
         for address in &need.addresses {
-            let Some(mut bytes) = self.get(base, address).await? else { continue };
+            let Some(mut bytes) = self.get(base, address).await? else {
+                continue;
+            };
             if need.name.starts_with(&secret("")) {
                 let data = serde_json::from_slice::<Value>(&bytes)
                     .ok()
@@ -112,7 +151,11 @@ impl Reader<'_> {
             }
             return Ok(Some((need.name, Secret::new(String::from_utf8_lossy(&bytes)))));
         }
-        if need.is_required { Err(missing(&need.addresses.join(" or "))) } else { Ok(None) }
+        if need.is_required {
+            Err(missing(&need.addresses.join(" or ")))
+        } else {
+            Ok(None)
+        }
     }
 
     /// The config's text, once its hash has been checked, and its objects.
@@ -120,13 +163,20 @@ impl Reader<'_> {
         let base = match (&boot.source, self.copy) {
             (Source::Store(base), _) | (Source::Controller(_), Some(base)) => base,
             (Source::Controller(controller), None) => {
-                let reply =
-                    kops_controller::ask(self.ports, controller, self.region, json!({ "includeNodeConfig": true }))
-                        .await?;
+                let reply = kops_controller::ask(
+                    self.ports,
+                    controller,
+                    self.region,
+                    json!({ "includeNodeConfig": true }),
+                )
+                .await?;
                 let config = text(&reply["nodeConfig"]["nodeupConfig"]);
                 boot.check_hash(config.as_bytes())?;
                 let decoded = |(name, data): (&String, &Value)| {
-                    Some((secret(name), Secret::new(String::from_utf8(BASE64_STANDARD.decode(text(data)).ok()?).ok()?)))
+                    Some((
+                        secret(name),
+                        Secret::new(String::from_utf8(BASE64_STANDARD.decode(text(data)).ok()?).ok()?),
+                    ))
                 };
                 let given = reply["nodeConfig"]["nodeSecrets"].as_object().into_iter().flatten();
                 return Ok((config.into(), given.filter_map(decoded).collect()));
@@ -149,8 +199,16 @@ impl Reader<'_> {
 /// No config lists etcd's members. Each volume's tag does: `a/a,b,c`.
 pub async fn members(ports: &Ports, region: &str, boot: &KubeEnv) -> Result<BTreeSet<Label>, Finding> {
     let (lock, mut members) = (format!("{}main", marks::ETCD_TAG_PREFIX), BTreeSet::new());
-    for volume in ports.ec2.volumes(region, &[marks::cluster_tag(&boot.cluster), lock.clone()]).await? {
-        let names = volume.tags.get(&lock).into_iter().flat_map(|value| value.split(['/', ',']));
+    for volume in ports
+        .ec2
+        .volumes(region, &[marks::cluster_tag(&boot.cluster), lock.clone()])
+        .await?
+    {
+        let names = volume
+            .tags
+            .get(&lock)
+            .into_iter()
+            .flat_map(|value| value.split(['/', ',']));
         members.extend(names.filter_map(|name| name.parse().ok()));
     }
     Ok(members)

@@ -6,18 +6,39 @@ use agent_model::render::{self, quote};
 use agent_ports::names::is_word;
 use std::collections::{BTreeMap, BTreeSet};
 
-const UNIT_KINDS: [&str; 11] =
-    ["automount", "device", "mount", "path", "scope", "service", "slice", "socket", "swap", "target", "timer"];
+const UNIT_KINDS: [&str; 11] = [
+    "automount",
+    "device",
+    "mount",
+    "path",
+    "scope",
+    "service",
+    "slice",
+    "socket",
+    "swap",
+    "target",
+    "timer",
+];
 
 fn unit_name(name: &str) -> Result<String, String> {
-    let has_kind = name.rsplit_once('.').is_some_and(|(_, kind)| UNIT_KINDS.contains(&kind));
-    let unit = if has_kind { name.into() } else { format!("{name}.service") };
-    is_word(&unit, "-_.@:\\", 255).then_some(unit).ok_or(format!("{name:?} is not a unit's name"))
+    let has_kind = name
+        .rsplit_once('.')
+        .is_some_and(|(_, kind)| UNIT_KINDS.contains(&kind));
+    let unit = if has_kind {
+        name.into()
+    } else {
+        format!("{name}.service")
+    };
+    is_word(&unit, "-_.@:\\", 255)
+        .then_some(unit)
+        .ok_or(format!("{name:?} is not a unit's name"))
 }
 
 /// The rest of the unit for a hook that is a container.
 fn container(name: &str, action: &mut Fields) -> Result<String, String> {
-    let mut image = action.take_text("image").ok_or(format!("the hook {name} names no image"))?;
+    let mut image = action
+        .take_text("image")
+        .ok_or(format!("the hook {name} names no image"))?;
     if !image.contains('/') {
         image.insert_str(0, "docker.io/library/");
     }
@@ -34,7 +55,11 @@ fn container(name: &str, action: &mut Fields) -> Result<String, String> {
     );
     let environment: BTreeMap<String, String> = action.take_as("environment");
     words.extend(environment.iter().map(|(name, value)| format!("--env={name}={value}")));
-    words.extend([image.clone(), name.into()].into_iter().chain(action.strings("command")));
+    words.extend(
+        [image.clone(), name.into()]
+            .into_iter()
+            .chain(action.strings("command")),
+    );
     let words: Vec<_> = words.iter().map(|word| quote(word)).collect();
     Ok(format!(
         "Requires=containerd.service\nAfter=containerd.service\n\n[Service]\nType=oneshot\n\
@@ -72,16 +97,20 @@ impl Draft<'_> {
     fn hook(&mut self, name: &str, mut hook: Fields) -> Done {
         let unit = unit_name(name)?;
         if [render::kubelet::UNIT, render::containerd::UNIT].contains(&&*unit) && self.sets_up(&unit) {
-            self.node.omissions.push(format!("the hook {name}, which would replace a unit that the agent writes"));
+            self.node.unsupported.push(format!(
+                "the hook {name}, which would replace a unit that the agent writes"
+            ));
             return Ok(());
         } else if hook.take_as::<Option<bool>>("enabled") == Some(false) {
-            self.node.extras.unwanted_units.push(unit);
+            self.node.machine.extras.unwanted_units.push(unit);
             return Ok(());
         }
         let mut text = format!("[Unit]\nDescription=kOps hook {name}\n");
         for (key, setting) in [("requires", "Requires"), ("before", "Before")] {
             text.extend(
-                hook.strings(key).iter().map(|it| format!("{setting}={}\n", it.replace(char::is_control, " "))),
+                hook.strings(key)
+                    .iter()
+                    .map(|it| format!("{setting}={}\n", it.replace(char::is_control, " "))),
             );
         }
         let (manifest, is_container) = (hook.string("manifest"), hook.has("execContainer"));
@@ -96,9 +125,12 @@ impl Draft<'_> {
         }
         if unit.contains("@.") {
             // A template cannot be started.
-            self.node.extras.add_file(format!("{}/{unit}", agent_ports::paths::UNITS), text);
+            self.node
+                .machine
+                .extras
+                .add_file(format!("{}/{unit}", agent_ports::paths::UNITS), text);
         } else {
-            let job = self.node.extras.add_job(&unit, &text, "");
+            let job = self.node.machine.extras.add_job(&unit, &text, "");
             job.runs_each_boot = !text.contains("[Install]");
             job.precedes_kubelet = has_setting(&text, "Before", render::kubelet::UNIT);
         }
@@ -109,6 +141,6 @@ impl Draft<'_> {
     }
 
     fn sets_up(&self, unit: &str) -> bool {
-        unit == render::kubelet::UNIT || self.node.runtime.setup != agent_model::plan::RuntimeSetup::NotOurs
+        unit == render::kubelet::UNIT || self.node.runtime.setup != agent_model::plan::RuntimeSetup::External
     }
 }

@@ -42,18 +42,30 @@ const ROTATION: &str = "daily\n  maxsize 100M\n  rotate 5\n  copytruncate\n  del
 /// `None` for a pattern, and for a key with slashes that has a dot in an interface's name.
 fn plain_sysctl(key: &str) -> Option<String> {
     let is_mixed = key.contains('/') && key.contains('.');
-    key.replace('/', ".").parse::<SysctlKey>().ok().filter(|_| !is_mixed).map(|key| key.to_string())
+    key.replace('/', ".")
+        .parse::<SysctlKey>()
+        .ok()
+        .filter(|_| !is_mixed)
+        .map(|key| key.to_string())
 }
 
 impl Draft<'_> {
     pub(super) fn host(&mut self) -> Done {
-        let host = &mut self.node.host;
-        host.modules = ["overlay", if self.networking.kindnet { "nfnetlink_queue" } else { "br_netfilter" }]
-            .map(String::from)
-            .into();
+        let host = &mut self.node.machine.host;
+        host.modules = [
+            "overlay",
+            if self.networking.kindnet {
+                "nfnetlink_queue"
+            } else {
+                "br_netfilter"
+            },
+        ]
+        .map(String::from)
+        .into();
         if self.it.facts.distribution.has_only_nftables() {
-            host.modules.extend(["nf_tables", "nf_conntrack", "ip_set"].map(String::from));
-            self.node.extras.unwanted_units.push("firewalld.service".into());
+            host.modules
+                .extend(["nf_tables", "nf_conntrack", "ip_set"].map(String::from));
+            self.node.machine.extras.unwanted_units.push("firewalld.service".into());
         } else if matches!(self.it.facts.distribution, Distribution::RedHat(_)) {
             host.modules.push("nf_conntrack".into());
         }
@@ -62,7 +74,7 @@ impl Draft<'_> {
         let addresses = &self.it.boot.api_addresses;
         if !addresses.is_empty() && (!self.is_control_plane() || self.networking.has_dns) {
             let names = ["api", "kops-controller"].map(|it| (self.internal_name(it), addresses.clone()));
-            self.node.host.hosts.extend(names);
+            self.node.machine.host.hosts.extend(names);
         }
         self.sysctls();
         self.volume_mounts()?;
@@ -72,18 +84,32 @@ impl Draft<'_> {
                 "sh -c 'if iptables -w -S {chain} | grep -qx -- \"-P {chain} DROP\"; then for p in tcp udp icmp; do iptables -w -A {chain} -p $$p -j ACCEPT; done; fi'"
             )
         };
-        let unit = boot_job("Let traffic past a firewall that drops by default", &["INPUT", "FORWARD"].map(open));
-        self.node.extras.add_job("kubernetes-iptables-setup.service", &unit, "");
+        let unit = boot_job(
+            "Let traffic past a firewall that drops by default",
+            &["INPUT", "FORWARD"].map(open),
+        );
+        self.node
+            .machine
+            .extras
+            .add_job("kubernetes-iptables-setup.service", &unit, "");
         self.must_exist.push(format!("d {} 0755", paths::CNI_DIR));
         self.file(MUST_EXIST, Content::public(self.must_exist.join("\n") + "\n"));
         Ok(())
     }
 
     fn sysctls(&mut self) {
-        let ports = self.config.take_text("ServiceNodePortRange").unwrap_or("30000-32767".into());
-        let forwarding =
-            if self.networking.is_ipv6_only() { "net.ipv6.conf.all.forwarding" } else { "net.ipv4.ip_forward" };
-        let usual = SYSCTLS.into_iter().chain([("net.ipv4.ip_local_reserved_ports", &*ports), (forwarding, "1")]);
+        let ports = self
+            .config
+            .take_text("ServiceNodePortRange")
+            .unwrap_or("30000-32767".into());
+        let forwarding = if self.networking.is_ipv6_only() {
+            "net.ipv6.conf.all.forwarding"
+        } else {
+            "net.ipv4.ip_forward"
+        };
+        let usual = SYSCTLS
+            .into_iter()
+            .chain([("net.ipv4.ip_local_reserved_ports", &*ports), (forwarding, "1")]);
         let mut lines: Vec<_> = usual.map(|(key, value)| format!("{key} = {value}")).collect();
         let unfiltered = ["all", "lxc*", "cilium_*"].iter().filter(|_| self.networking.cilium);
         lines.extend(unfiltered.map(|interface| format!("net.ipv4.conf.{interface}.rp_filter = 0")));
@@ -91,27 +117,47 @@ impl Draft<'_> {
         lines.extend(given.lines().map(String::from));
         let text = lines.join("\n") + "\n";
         let keys = given.lines().filter_map(|line| Some(line.split_once('=')?.0.trim()));
-        if keys.filter(|key| !key.starts_with(['#', ';'])).any(|key| plain_sysctl(key).is_none()) {
+        if keys
+            .filter(|key| !key.starts_with(['#', ';']))
+            .any(|key| plain_sysctl(key).is_none())
+        {
             // systemd knows patterns and the rest of the file's syntax.
-            let unit = boot_job("Apply kOps' sysctls", &[format!("/usr/lib/systemd/systemd-sysctl {SYSCTL_FILE}")]);
-            self.node.extras.add_job("kops-sysctls.service", &unit, &text).precedes_kubelet = true;
+            let unit = boot_job(
+                "Apply kOps' sysctls",
+                &[format!("/usr/lib/systemd/systemd-sysctl {SYSCTL_FILE}")],
+            );
+            self.node
+                .machine
+                .extras
+                .add_job("kops-sysctls.service", &unit, &text)
+                .precedes_kubelet = true;
         }
         // A pattern is for interfaces that are yet to come, and udev applies it to each from the file.
         let settings = text.lines().filter_map(|line| line.split_once('='));
         let plain = settings.filter_map(|(key, value)| Some((plain_sysctl(key)?, value.trim().into())));
-        self.node.host.sysctls = plain.collect();
+        self.node.machine.host.sysctls = plain.collect();
         let file = File::new(SYSCTL_FILE, Content::public(text));
-        self.node.host.sysctl_file = self.unless_assets(vec![file]).pop();
+        self.node.machine.host.sysctl_file = self.unless_assets(vec![file]).pop();
     }
 
     fn volume_mounts(&mut self) -> Done {
         for mut mount in self.config.sections("VolumeMounts") {
-            let (kind, options) =
-                (mount.take_text("filesystem").unwrap_or("ext4".into()), mount.strings("mountOptions"));
+            let (kind, options) = (
+                mount.take_text("filesystem").unwrap_or("ext4".into()),
+                mount.strings("mountOptions"),
+            );
             let filesystem = Filesystem::named(&kind)
                 .ok_or(format!("the agent cannot make a {kind} filesystem; use ext4 or xfs"))?;
-            let (device, path) = (Device::Named(plain(&mount.string("device"))?), plain(&mount.string("path"))?);
-            self.node.device_mounts.push(DeviceMount { device, path, filesystem, options });
+            let (device, path) = (
+                Device::Named(plain(&mount.string("device"))?),
+                plain(&mount.string("path"))?,
+            );
+            self.node.storage.device_mounts.push(DeviceMount {
+                device,
+                path,
+                filesystem,
+                options,
+            });
             // No release of nodeup reads it.
             mount.ignore(&["formatOptions"]);
             self.done_with(mount);
@@ -121,7 +167,13 @@ impl Draft<'_> {
 
     /// Starts a unit that a package brings, and again when `config` changes.
     fn keep_running(&mut self, unit: &str, config: &str) {
-        self.node.extras.units.insert(unit.into(), ExtraUnit { digest: sha256_hex(config), ..ExtraUnit::default() });
+        self.node.machine.extras.units.insert(
+            unit.into(),
+            ExtraUnit {
+                digest: sha256_hex(config),
+                ..ExtraUnit::default()
+            },
+        );
     }
 
     fn packages(&mut self) -> Done {
@@ -129,7 +181,7 @@ impl Draft<'_> {
         let updates_itself = self.config.string("UpdatePolicy") != "external";
         let distribution = self.it.facts.distribution;
         let Some(manager) = distribution.package_manager() else {
-            self.node.omissions.push(
+            self.node.unsupported.push(
                 "packages, time and log rotation: the image lacks apt and dnf, or is not Debian, Ubuntu, Amazon Linux 2023, \
                  RHEL, Rocky, CentOS, AlmaLinux or Fedora (for `agent render`, give \"distribution\")"
                     .into(),
@@ -142,34 +194,68 @@ impl Draft<'_> {
             PackageManager::Dnf if distribution == Distribution::RedHat(8) => {
                 vec!["container-selinux", "iptables", "libseccomp", "logrotate", "util-linux"]
             }
-            PackageManager::Dnf => vec!["container-selinux", "iptables-nft", "libseccomp", "logrotate", "util-linux"],
+            PackageManager::Dnf => vec![
+                "container-selinux",
+                "iptables-nft",
+                "libseccomp",
+                "logrotate",
+                "util-linux",
+            ],
         };
         let wants_wireguard = self.networking.calico_may_encrypt && !self.networking.is_ipv6_only();
         let optional = [
             (keeps_time, "chrony"),
             (is_apt && updates_itself, "unattended-upgrades"),
-            (self.networking.needs_nftables || matches!(distribution, Distribution::RedHat(9..)), "nftables"),
-            (wants_wireguard && matches!(distribution, Distribution::Ubuntu(_)), "wireguard"),
+            (
+                self.networking.needs_nftables || matches!(distribution, Distribution::RedHat(9..)),
+                "nftables",
+            ),
+            (
+                wants_wireguard && matches!(distribution, Distribution::Ubuntu(_)),
+                "wireguard",
+            ),
         ];
-        names.extend(optional.into_iter().filter_map(|(is_wanted, name)| is_wanted.then_some(name)));
-        if let Some(odd) = given.iter().find(|name| !is_word(name.trim_end_matches('+'), "+-._:=~", 200)) {
+        names.extend(
+            optional
+                .into_iter()
+                .filter_map(|(is_wanted, name)| is_wanted.then_some(name)),
+        );
+        if let Some(odd) = given
+            .iter()
+            .find(|name| !is_word(name.trim_end_matches('+'), "+-._:=~", 200))
+        {
             return Err(format!("{odd:?} is not a package's name"));
         }
-        self.node.packages =
-            Some(Packages { manager, names: names.into_iter().map(String::from).chain(given).collect() });
+        self.node.machine.packages = Some(Packages {
+            manager,
+            names: names.into_iter().map(String::from).chain(given).collect(),
+        });
 
         if keeps_time {
-            self.file(if is_apt { "/etc/chrony/chrony.conf" } else { "/etc/chrony.conf" }, Content::public(CHRONY));
+            self.file(
+                if is_apt {
+                    "/etc/chrony/chrony.conf"
+                } else {
+                    "/etc/chrony.conf"
+                },
+                Content::public(CHRONY),
+            );
             self.keep_running(if is_apt { "chrony.service" } else { "chronyd.service" }, CHRONY);
         }
         if is_apt {
             let periodic: &[_] = if updates_itself {
-                &[("Update-Package-Lists", 1), ("Unattended-Upgrade", 1), ("AutocleanInterval", 7)]
+                &[
+                    ("Update-Package-Lists", 1),
+                    ("Unattended-Upgrade", 1),
+                    ("AutocleanInterval", 7),
+                ]
             } else {
                 &[("Enable", 0)]
             };
-            let text: String =
-                periodic.iter().map(|(key, days)| format!("APT::Periodic::{key} \"{days}\";\n")).collect();
+            let text: String = periodic
+                .iter()
+                .map(|(key, days)| format!("APT::Periodic::{key} \"{days}\";\n"))
+                .collect();
             self.file("/etc/apt/apt.conf.d/20auto-upgrades", Content::public(text));
         }
         for name in std::mem::take(&mut self.logs) {
@@ -183,7 +269,10 @@ impl Draft<'_> {
             return Ok(());
         }
         let hourly = "[Timer]\nOnCalendar=\nOnCalendar=hourly\nRandomizedDelaySec=5m\nAccuracySec=1m\n";
-        self.file(format!("{}/logrotate.timer.d/kops.conf", paths::UNITS), Content::public(hourly));
+        self.file(
+            format!("{}/logrotate.timer.d/kops.conf", paths::UNITS),
+            Content::public(hourly),
+        );
         self.keep_running("logrotate.timer", hourly);
         Ok(())
     }

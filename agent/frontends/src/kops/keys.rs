@@ -27,8 +27,12 @@ pub struct Keys {
 }
 
 fn keyset(objects: &Objects, name: &str) -> Result<Option<Value>, String> {
-    let parsed = objects.get(&gather::keyset(name)).map(|keyset| yaml::object(name, keyset.expose()));
-    parsed.transpose().map_err(|_| format!("the keyset {name} is not valid YAML"))
+    let parsed = objects
+        .get(&gather::keyset(name))
+        .map(|keyset| yaml::object(name, keyset.expose()));
+    parsed
+        .transpose()
+        .map_err(|_| format!("the keyset {name} is not valid YAML"))
 }
 
 fn pem(item: &Value, field: &str) -> Option<String> {
@@ -39,7 +43,9 @@ fn pem(item: &Value, field: &str) -> Option<String> {
 pub fn trusted_certificates(objects: &Objects, name: &str) -> Result<BTreeMap<String, String>, String> {
     let keyset = keyset(objects, name)?.unwrap_or_default();
     let trusted = items(&keyset["spec"]["keys"]).filter(|item| item["distrustTimestamp"].is_null());
-    Ok(trusted.filter_map(|item| Some((super::flags::word(&item["id"]), pem(item, "publicMaterial")?))).collect())
+    Ok(trusted
+        .filter_map(|item| Some((super::flags::word(&item["id"]), pem(item, "publicMaterial")?)))
+        .collect())
 }
 
 impl Keys {
@@ -51,7 +57,14 @@ impl Keys {
         };
         trusted.extend(controller.as_ref().map(|it| (CLUSTER_CA.into(), it.ca.clone())));
         let (authorities, signed_here, asked_for) = Default::default();
-        Self { trusted, ids: config.take_as("KeypairIDs"), controller, authorities, signed_here, asked_for }
+        Self {
+            trusted,
+            ids: config.take_as("KeypairIDs"),
+            controller,
+            authorities,
+            signed_here,
+            asked_for,
+        }
     }
 
     pub fn trusted(&self, name: &str) -> Result<String, String> {
@@ -59,35 +72,62 @@ impl Keys {
     }
 
     fn id(&self, name: &str) -> Result<&String, String> {
-        self.ids.get(name).ok_or(format!("KeypairIDs has no {name}; run `kops update cluster --yes`"))
+        self.ids
+            .get(name)
+            .ok_or(format!("KeypairIDs has no {name}; run `kops update cluster --yes`"))
     }
 
     /// The certificate and key that the config names. `None` offline, where no keyset is read.
     pub fn pair(&self, objects: &Objects, name: &str) -> Result<Option<(String, Secret)>, String> {
         let id = self.id(name)?;
-        let Some(keyset) = keyset(objects, name)? else { return Ok(None) };
+        let Some(keyset) = keyset(objects, name)? else {
+            return Ok(None);
+        };
         let item = items(&keyset["spec"]["keys"]).find(|item| super::flags::word(&item["id"]) == *id);
         let item = item.ok_or(format!("the keyset {name} has no key {id}"))?;
         let key =
             pem(item, "privateMaterial").ok_or(format!("the keyset {name} lacks the private half of key {id}"))?;
-        Ok(Some((pem(item, "publicMaterial").unwrap_or_default(), Secret::new(key))))
+        Ok(Some((
+            pem(item, "publicMaterial").unwrap_or_default(),
+            Secret::new(key),
+        )))
     }
 
     fn authority(&mut self, objects: &Objects, name: &str) -> Result<Option<Authority>, String> {
         if !self.authorities.contains_key(name) {
-            let Some((certificate, key)) = self.pair(objects, name)? else { return Ok(None) };
+            let Some((certificate, key)) = self.pair(objects, name)? else {
+                return Ok(None);
+            };
             let authority = Authority::parse(format!("{certificate}\n{}", key.expose()).as_bytes());
-            self.authorities.insert(name.into(), authority.map_err(|why| format!("the keyset {name}: {why}"))?);
+            self.authorities.insert(
+                name.into(),
+                authority.map_err(|why| format!("the keyset {name}: {why}"))?,
+            );
         }
         Ok(self.authorities.get(name).cloned())
     }
 
     pub fn credentials(self, kubelet: &str) -> Result<Credentials, String> {
-        let signers = self.asked_for.values().map(|(signer, _)| Ok((signer.clone(), self.id(signer)?.clone())));
+        let signers = self
+            .asked_for
+            .values()
+            .map(|(signer, _)| Ok((signer.clone(), self.id(signer)?.clone())));
         let signers = signers.collect::<Result<_, String>>()?;
-        let holders = self.asked_for.into_iter().map(|(name, (_, holder))| (name, holder)).collect();
-        let enrolment = self.controller.map(|controller| Enrolment { controller, signers, holders });
-        Ok(Credentials { signed_here: self.signed_here, enrolment, kubelet: kubelet.into() })
+        let holders = self
+            .asked_for
+            .into_iter()
+            .map(|(name, (_, holder))| (name, holder))
+            .collect();
+        let enrolment = self.controller.map(|controller| Enrolment {
+            controller,
+            signers,
+            holders,
+        });
+        Ok(Credentials {
+            signed_here: self.signed_here,
+            enrolment,
+            kubelet: kubelet.into(),
+        })
     }
 }
 
@@ -97,8 +137,16 @@ pub fn client(name: &str, group: Option<&'static str>) -> Subject {
 
 /// The names are put as a certificate gives them back, so that it is seen to be the one that is wanted.
 pub fn server(name: &str, hosts: impl IntoIterator<Item = String>) -> Subject {
-    let usual = |host: String| host.trim().parse::<std::net::IpAddr>().map_or(host.trim().into(), |it| it.to_string());
-    Subject::new(name, None, Usage::Server(hosts.into_iter().map(usual).filter(|host| !host.is_empty()).collect()))
+    let usual = |host: String| {
+        host.trim()
+            .parse::<std::net::IpAddr>()
+            .map_or(host.trim().into(), |it| it.to_string())
+    };
+    Subject::new(
+        name,
+        None,
+        Usage::Server(hosts.into_iter().map(usual).filter(|host| !host.is_empty()).collect()),
+    )
 }
 
 impl Draft<'_> {
@@ -110,8 +158,15 @@ impl Draft<'_> {
             // 455 days and up to 30 more, as with nodeup, so that no two API servers restart for a renewal at once.
             let digest = Sha256::digest(&self.node.name);
             let hours = 455 * 24 + u64::from(u16::from_be_bytes([digest[0], digest[1]])) % (30 * 24);
-            let subject = Subject { lifetime: Duration::from_secs(hours * 3600), ..subject };
-            self.keys.signed_here.push(Wanted { authority, subject, holder });
+            let subject = Subject {
+                lifetime: Duration::from_secs(hours * 3600),
+                ..subject
+            };
+            self.keys.signed_here.push(Wanted {
+                authority,
+                subject,
+                holder,
+            });
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use crate::machine_facts::Distribution;
 use agent_model::file::File;
 use agent_model::json::{self, text};
 use agent_model::pki::Holder;
-use agent_model::plan::Given;
+use agent_model::plan::ServiceTemplate;
 use agent_model::{render, yaml};
 use agent_ports::names::Version;
 use agent_ports::{Content, paths};
@@ -40,7 +40,10 @@ fn copy(settings: &mut Fields, config: &mut Value) {
         let (key, path) = names.split_once('=').unwrap_or((names, names));
         let is_zero = |value: &Value| entry.starts_with('!') && [json!(0), json!(false), json!("0s")].contains(value);
         if let Some(value) = settings.take(key).filter(|value| !is_zero(value)) {
-            json::merge(config, path.rsplit('.').fold(value, |inner, name| json!({ name: inner })));
+            json::merge(
+                config,
+                path.rsplit('.').fold(value, |inner, name| json!({ name: inner })),
+            );
         }
     }
 }
@@ -66,9 +69,15 @@ fn convert(settings: &mut Fields, config: &mut Value) -> Result<(), String> {
     let mut converted = Vec::new();
     for (key, sign) in lists {
         let list = settings.string(key);
-        let pair = |item: &str| item.split_once(sign).map(|(name, value)| (name.trim().into(), value.trim().into()));
+        let pair = |item: &str| {
+            item.split_once(sign)
+                .map(|(name, value)| (name.trim().into(), value.trim().into()))
+        };
         let map: Option<Map<_, _>> = list.split(',').filter(|item| !item.is_empty()).map(pair).collect();
-        converted.push((key, Value::Object(map.ok_or(format!("KubeletConfig.{key} lacks a {sign}"))?)));
+        converted.push((
+            key,
+            Value::Object(map.ok_or(format!("KubeletConfig.{key} lacks a {sign}"))?),
+        ));
     }
     let gate = |(name, value): (String, Value)| match flags::word(&value).to_lowercase().as_str() {
         "true" | "t" | "1" => Ok((name, true.into())),
@@ -84,11 +93,23 @@ fn convert(settings: &mut Fields, config: &mut Value) -> Result<(), String> {
         ("allowedUnsafeSysctls", split(sysctls)),
         (
             "featureGates",
-            Value::Object(settings.take_map("featureGates").into_iter().map(gate).collect::<Result<_, _>>()?),
+            Value::Object(
+                settings
+                    .take_map("featureGates")
+                    .into_iter()
+                    .map(gate)
+                    .collect::<Result<_, _>>()?,
+            ),
         ),
-        ("enforceNodeAllocatable", split(settings.string("enforceNodeAllocatable"))),
+        (
+            "enforceNodeAllocatable",
+            split(settings.string("enforceNodeAllocatable")),
+        ),
         ("clusterDNS", split(settings.string("clusterDNS"))),
-        ("registerWithTaints", taints.split(',').filter(|text| !text.is_empty()).map(taint).collect()),
+        (
+            "registerWithTaints",
+            taints.split(',').filter(|text| !text.is_empty()).map(taint).collect(),
+        ),
     ]);
     converted.retain(|(_, value)| *value != json!({}) && *value != json!([]));
     converted.into_iter().for_each(|(key, value)| config[key] = value);
@@ -111,13 +132,23 @@ impl Draft<'_> {
         self.slice(text(&config["systemCgroups"]), driver);
         let mut files = vec![
             File::new(CONFIG, Content::public(yaml::write(&config))),
-            File::new(ARGUMENTS, Content::public(format!("DAEMON_ARGS=\"{arguments}\"\nHOME=\"/root\"\n"))),
-            File::new(PROVIDERS, Content::public(yaml::write(&self.credential_providers(mirrored)))),
+            File::new(
+                ARGUMENTS,
+                Content::public(format!("DAEMON_ARGS=\"{arguments}\"\nHOME=\"/root\"\n")),
+            ),
+            File::new(
+                PROVIDERS,
+                Content::public(yaml::write(&self.credential_providers(mirrored))),
+            ),
             File::new(CA_FILE, Content::private(self.keys.trusted(CLUSTER_CA)?)),
             render::kubelet::unit_file(),
         ];
         files.extend(
-            config["staticPodPath"].as_str().map(plain).transpose()?.map(|it| render::kubelet::pods_directory(&it)),
+            config["staticPodPath"]
+                .as_str()
+                .map(plain)
+                .transpose()?
+                .map(|it| render::kubelet::pods_directory(&it)),
         );
         let settings = format!(
             "Type=exec\nEnvironmentFile={ARGUMENTS}\nExecStartPre=-systemd-tmpfiles --create {}\nExecStart=\n\
@@ -125,8 +156,11 @@ impl Draft<'_> {
             super::host::MUST_EXIST
         );
         self.volume_plugins = config["volumePluginDir"].as_str().unwrap_or_default().into();
-        self.node.host.swap_allowed = config["failSwapOn"] == false;
-        self.node.kubelet.given = Some(Given { files: self.unless_assets(files), settings });
+        self.node.machine.host.swap_allowed = config["failSwapOn"] == false;
+        self.node.kubelet.given = Some(ServiceTemplate {
+            files: self.unless_assets(files),
+            settings,
+        });
         self.node.kubelet.config = config;
         self.kubelet_certificates()
     }
@@ -134,8 +168,14 @@ impl Draft<'_> {
     /// Takes out the settings that this version's kubelet would exit on or pass over.
     fn fit_to_version(&mut self, settings: &mut Fields) {
         let minor = self.version.minor;
-        let too_new = [("imageMaximumGCAge", 29), ("crashLoopBackOffMaxContainerRestartPeriod", 32)];
-        let too_new = too_new.into_iter().filter(|(_, since)| minor < *since).map(|(key, _)| key);
+        let too_new = [
+            ("imageMaximumGCAge", 29),
+            ("crashLoopBackOffMaxContainerRestartPeriod", 32),
+        ];
+        let too_new = too_new
+            .into_iter()
+            .filter(|(_, since)| minor < *since)
+            .map(|(key, _)| key);
         let mut unknown: Vec<&str> = flags::GONE_FROM_KUBELET.split_whitespace().chain(too_new).collect();
         if settings.peek(&["cloudProvider"]) == "aws" {
             unknown.push("cloudProvider");
@@ -146,7 +186,9 @@ impl Draft<'_> {
         for key in unknown {
             if settings.take(key).is_some_and(|value| value != "" && value != "0s") {
                 let version = self.version;
-                self.node.omissions.push(format!("KubeletConfig.{key}, which kubelet {version} does not take"));
+                self.node
+                    .unsupported
+                    .push(format!("KubeletConfig.{key}, which kubelet {version} does not take"));
             }
         }
         if minor >= 34 {
@@ -175,7 +217,10 @@ impl Draft<'_> {
             config["resolvConf"] = paths::RESOLVED_UPSTREAMS.into();
         }
         if self.networking.uses_interfaces() && !settings.has("maxPods") {
-            let limits = self.it.network.ok_or("the instance type's network limits are not known")?;
+            let limits = self
+                .it
+                .network
+                .ok_or("the instance type's network limits are not known")?;
             config["maxPods"] = limits.most_pods().min(110).into();
         }
         if self.is_control_plane() && self.version >= Version::new(1, 35, 0) {
@@ -197,7 +242,11 @@ impl Draft<'_> {
             format!("--image-credential-provider-config={PROVIDERS}"),
             "--image-credential-provider-bin-dir=/usr/local/bin".into(),
         ]);
-        let own = self.it.instance.ipv4.filter(|_| self.networking.uses_secondary_addresses());
+        let own = self
+            .it
+            .instance
+            .ipv4
+            .filter(|_| self.networking.uses_secondary_addresses());
         all.extend(own.map(|address| format!("--node-ip={address}")));
         // It sorts after any address, and the last one counts.
         all.extend(self.networking.is_ipv6_only().then(|| "--node-ip=::".into()));
@@ -212,7 +261,9 @@ impl Draft<'_> {
             "ecr.us-iso-east-1.c2s.ic.gov",
         ];
         let is_in_secret_region = self.it.instance.region.starts_with("us-isob-");
-        let hosts = hosts.into_iter().chain(is_in_secret_region.then_some("ecr.us-isob-east-1.sc2s.sgov.gov"));
+        let hosts = hosts
+            .into_iter()
+            .chain(is_in_secret_region.then_some("ecr.us-isob-east-1.sc2s.sgov.gov"));
         let provider = json!({
             "name": "ecr-credential-provider",
             "apiVersion": "credentialprovider.kubelet.k8s.io/v1",
@@ -228,7 +279,9 @@ impl Draft<'_> {
     /// `/systemd/system.slice`, is no slice's, and only kubelet gets its name.
     pub(super) fn slice(&mut self, cgroup: &str, driver: &str) -> String {
         let unit = format!("{}.slice", cgroup.trim_matches('/')).parse::<agent_model::values::UnitName>();
-        let Some(unit) = unit.ok().filter(|_| driver != "cgroupfs") else { return String::new() };
+        let Some(unit) = unit.ok().filter(|_| driver != "cgroupfs") else {
+            return String::new();
+        };
         self.file(
             format!("{}/{unit}", paths::UNITS),
             Content::public("[Unit]\nDefaultDependencies=no\nBefore=slices.target\n"),
@@ -238,11 +291,26 @@ impl Draft<'_> {
 
     fn kubelet_certificates(&mut self) -> Result<(), String> {
         let (instance, name) = (self.it.instance, self.node.name.clone());
-        let addresses =
-            instance.addresses().into_iter().chain(instance.public_ipv4.map(Into::into)).map(|it| it.to_string());
-        let names = [name.clone(), instance.id.to_string(), instance.private_dns_name()].into_iter().chain(addresses);
+        let addresses = instance
+            .addresses()
+            .into_iter()
+            .chain(instance.public_ipv4.map(Into::into))
+            .map(|it| it.to_string());
+        let names = [name.clone(), instance.id.to_string(), instance.private_dns_name()]
+            .into_iter()
+            .chain(addresses);
         let names = std::collections::BTreeSet::from_iter(names.chain(self.it.facts.host_names.clone()));
-        self.certificate("kubelet-server", CLUSTER_CA, keys::server(&name, names), Holder::pair(SERVING_PAIR))?;
-        self.kubeconfig("kubelet", keys::client(&format!("system:node:{name}"), Some("system:nodes")), KUBECONFIG, None)
+        self.certificate(
+            "kubelet-server",
+            CLUSTER_CA,
+            keys::server(&name, names),
+            Holder::pair(SERVING_PAIR),
+        )?;
+        self.kubeconfig(
+            "kubelet",
+            keys::client(&format!("system:node:{name}"), Some("system:nodes")),
+            KUBECONFIG,
+            None,
+        )
     }
 }

@@ -19,12 +19,18 @@ impl Draft<'_> {
     pub(super) fn note_what_cannot_work(&mut self) {
         let boot = self.it.boot;
         if self.version < OLDEST_KUBERNETES {
-            self.node.omissions.push(format!("Kubernetes {}, which is older than 1.27", self.version));
+            self.node
+                .unsupported
+                .push(format!("Kubernetes {}, which is older than 1.27", self.version));
         }
         // Only kOps 1.28 writes these. With containerd, it leaves Docker's settings unused.
         self.config.ignore(&["docker"]);
-        if self.config.take_text("ContainerRuntime").is_some_and(|runtime| runtime != "containerd") {
-            self.node.omissions.push("ContainerRuntime, which is Docker".into());
+        if self
+            .config
+            .take_text("ContainerRuntime")
+            .is_some_and(|runtime| runtime != "containerd")
+        {
+            self.node.unsupported.push("ContainerRuntime, which is Docker".into());
         }
         // On AWS, a worker reads the store itself only because gossip cannot yet tell it where kops-controller is.
         let finds_controller = match boot.source {
@@ -34,15 +40,26 @@ impl Draft<'_> {
         let reads_store = boot.role == Role::Node && matches!(boot.source, Source::Store(_));
         self.config.ignore(&["GossipConfig"]);
         if (self.config.is_on("usesLegacyGossip") || reads_store) && !finds_controller {
-            self.node.omissions.push("gossip DNS (a .k8s.local cluster), without which this node cannot join".into());
+            self.node
+                .unsupported
+                .push("gossip DNS (a .k8s.local cluster), without which this node cannot join".into());
         }
     }
 }
 
 #[test]
 fn a_version_may_be_short_or_an_address() {
-    for text in ["1.34.0", "v1.34", "https://dl.k8s.io/ci/v1.34.0-beta.0.12+abc", "https://example.com/v1.34.0/"] {
+    for text in [
+        "1.34.0",
+        "v1.34",
+        "https://dl.k8s.io/ci/v1.34.0-beta.0.12+abc",
+        "https://example.com/v1.34.0/",
+    ] {
         assert_eq!(tolerant_version(text), Ok(Version::new(1, 34, 0)), "{text}");
     }
-    assert!(tolerant_version("latest").unwrap_err().contains("\"latest\" is not a version"));
+    assert!(
+        tolerant_version("latest")
+            .unwrap_err()
+            .contains("\"latest\" is not a version")
+    );
 }

@@ -30,7 +30,8 @@ pub use limits::WHAT_WORKS;
 use crate::fields::Fields;
 use crate::machine_facts::MachineFacts;
 use agent_model::file::File;
-use agent_model::plan::{Hooks, Instance, KubeletSpec, Node, RuntimeSetup, RuntimeSpec};
+use agent_model::plan::Login;
+use agent_model::plan::{Hooks, Instance, KubeletSpec, NodePlan, RuntimeSetup, RuntimeSpec};
 use agent_model::problem::Problem;
 use agent_model::values::PlainPath;
 use agent_model::yaml;
@@ -57,7 +58,7 @@ pub struct Inputs<'a> {
 struct Draft<'a> {
     it: &'a Inputs<'a>,
     config: Fields,
-    node: Node,
+    node: NodePlan,
     version: Version,
     networking: Networking,
     keys: Keys,
@@ -79,16 +80,19 @@ pub fn needs_network_limits(text: &str) -> bool {
     Networking::read(&mut config, &mut Vec::new()).uses_interfaces() && !config.section("KubeletConfig").has("maxPods")
 }
 
-pub fn describe(text: &str, it: &Inputs) -> Result<Node, Problem> {
+pub fn describe(text: &str, it: &Inputs) -> Result<NodePlan, Problem> {
     let file = it.boot.config_key();
     let config = Fields::new(String::new(), yaml::object(&file, text)?);
     let mut draft = Draft::begin(config, it).map_err(|why| Problem::new(&file, why).suggest(WHAT_WORKS))?;
     draft.note_what_cannot_work();
-    let known_obstacles = draft.node.omissions.join("; ");
+    let known_obstacles = draft.node.unsupported.join("; ");
     draft.finish().map_err(|why| {
         // What else goes wrong on such a node is only a symptom.
-        let cause =
-            if known_obstacles.is_empty() { why } else { format!("the agent cannot carry out {known_obstacles}") };
+        let cause = if known_obstacles.is_empty() {
+            why
+        } else {
+            format!("the agent cannot carry out {known_obstacles}")
+        };
         Problem::new(&file, cause).suggest(WHAT_WORKS)
     })
 }
@@ -103,16 +107,22 @@ impl<'a> Draft<'a> {
             true => it.instance.private_dns_name(),
             false => it.instance.id.to_string(),
         };
-        let runtime = RuntimeSpec::new(RuntimeSetup::NotOurs);
-        let mut node = Node::plain(name, it.boot.cluster.clone(), it.instance, runtime, KubeletSpec::default());
-        node.omissions.clone_from(&it.boot.unread);
+        let runtime = RuntimeSpec::new(RuntimeSetup::External);
+        let mut node = NodePlan::plain(
+            name,
+            it.boot.cluster.clone(),
+            it.instance,
+            runtime,
+            KubeletSpec::default(),
+        );
+        node.unsupported.clone_from(&it.boot.unread);
         // The boot config has the first, and `gather` has read the others.
         config.ignore(&["ClusterName", "configStore", "staticManifests"]);
         // For gossip, for a metadata service that fails, and in 1.28 for what is the default from 1.29.
         config.ignore(&["DNSZone", "DefaultMachineType", "useInstanceIDForNodeName"]);
         Ok(Self {
             version: limits::tolerant_version(&config.string("KubernetesVersion"))?,
-            networking: Networking::read(&mut config, &mut node.omissions),
+            networking: Networking::read(&mut config, &mut node.unsupported),
             keys: Keys::read(&mut config, it),
             has_selinux: false,
             own_packages: assets::OwnPackages::default(),
@@ -125,8 +135,7 @@ impl<'a> Draft<'a> {
         })
     }
 
-    fn finish(mut self) -> Result<Node, String> {
-        self.node.api = Some(self.api_url().parse()?);
+    fn finish(mut self) -> Result<NodePlan, String> {
         self.file_assets()?;
         let mirrored = self.containerd()?;
         self.kubelet(mirrored)?;
@@ -137,13 +146,17 @@ impl<'a> Draft<'a> {
         self.assets()?;
         self.hooks()?;
         self.host()?;
-        self.node.images = self.config.strings("warmPoolImages");
+        self.node.runtime.warm_images = self.config.strings("warmPoolImages");
         if self.config.is_on("EnableLifecycleHook") {
-            let unseen_group = Some(format!("{}.{}", self.it.boot.group, self.node.cluster));
-            self.node.hooks = Hooks { launch: Some("kops-warmpool".into()), termination: None, unseen_group };
+            let complete_only_in_group = Some(format!("{}.{}", self.it.boot.group, self.node.cluster));
+            self.node.hooks = Hooks {
+                launch: Some("kops-warmpool".into()),
+                termination: None,
+                complete_only_in_group,
+            };
         }
-        self.node.credentials = Some(self.keys.credentials(kubelet::KUBECONFIG)?);
-        self.node.omissions.extend(self.config.unread());
+        self.node.login = Login::Certificates(self.api_url().parse()?, self.keys.credentials(kubelet::KUBECONFIG)?);
+        self.node.unsupported.extend(self.config.unread());
         Ok(self.node)
     }
 
@@ -160,21 +173,42 @@ impl<'a> Draft<'a> {
     }
 
     fn api_url(&self) -> String {
-        format!("https://{}", if self.has_api_server() { "127.0.0.1".into() } else { self.internal_name("api") })
+        format!(
+            "https://{}",
+            if self.has_api_server() {
+                "127.0.0.1".into()
+            } else {
+                self.internal_name("api")
+            }
+        )
     }
 
     /// The first file for a path stays, so a file asset replaces what the agent would write there.
     fn file(&mut self, path: impl Into<String>, content: Content) {
         let file = File::new(path, content);
-        if self.node.extras.files.iter().all(|earlier| earlier.path != file.path) {
-            self.node.extras.files.push(file);
+        if self
+            .node
+            .machine
+            .extras
+            .files
+            .iter()
+            .all(|earlier| earlier.path != file.path)
+        {
+            self.node.machine.extras.files.push(file);
         }
     }
 
     /// The files that a service does not share with a file asset, which would otherwise be written back and forth.
     fn unless_assets(&self, mut files: Vec<File>) -> Vec<File> {
         for file in &mut files {
-            if let Some(asset) = self.node.extras.files.iter().find(|asset| asset.path == file.path) {
+            if let Some(asset) = self
+                .node
+                .machine
+                .extras
+                .files
+                .iter()
+                .find(|asset| asset.path == file.path)
+            {
                 file.clone_from(asset);
             }
         }
@@ -182,6 +216,6 @@ impl<'a> Draft<'a> {
     }
 
     fn done_with(&mut self, section: Fields) {
-        self.node.omissions.extend(section.unread());
+        self.node.unsupported.extend(section.unread());
     }
 }

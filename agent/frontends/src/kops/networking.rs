@@ -33,11 +33,18 @@ impl Networking {
         let mut it = config.section("Networking");
         let mut proxy = it.section("egressProxy");
         let (mut server, exceptions) = (proxy.section("httpProxy"), proxy.string("excludes"));
-        let port = server.take_text("port").map(|port| format!(":{port}")).unwrap_or_default();
+        let port = server
+            .take_text("port")
+            .map(|port| format!(":{port}"))
+            .unwrap_or_default();
         let variables = |host: String| {
             let url = format!("http://{host}{port}");
-            let pairs =
-                [("http_proxy", &url), ("https_proxy", &url), ("NO_PROXY", &exceptions), ("no_proxy", &exceptions)];
+            let pairs = [
+                ("http_proxy", &url),
+                ("https_proxy", &url),
+                ("NO_PROXY", &exceptions),
+                ("no_proxy", &exceptions),
+            ];
             pairs.map(|(name, value)| (name.to_owned(), value.clone())).into()
         };
         let networking = Self {
@@ -50,7 +57,9 @@ impl Networking {
             has_own_etcd: config.is_on("UseCiliumEtcd"),
             kindnet: it.take("kindnet").is_some(),
             kube_router: it.take("kubeRouter").is_some(),
-            calico_may_encrypt: it.take("calico").is_some_and(|calico| calico["wireguardEnabled"] != false),
+            calico_may_encrypt: it
+                .take("calico")
+                .is_some_and(|calico| calico["wireguardEnabled"] != false),
             other_uses_secondary_addresses: it.section("cni").is_on("usesSecondaryIP"),
             needs_nftables: false,
             proxy_variables: server.take_text("host").map(variables).unwrap_or_default(),
@@ -77,7 +86,10 @@ impl Networking {
 
 /// A unit that runs commands once in each boot, before kubelet.
 pub(super) fn boot_job(description: &str, commands: &[String]) -> String {
-    let commands: String = commands.iter().map(|command| format!("ExecStart={command}\n")).collect();
+    let commands: String = commands
+        .iter()
+        .map(|command| format!("ExecStart={command}\n"))
+        .collect();
     format!(
         "[Unit]\nDescription={description}\nBefore=kubelet.service\n\n[Service]\nType=oneshot\nRemainAfterExit=yes\n\
          {commands}\n[Install]\nWantedBy=multi-user.target\n"
@@ -86,11 +98,11 @@ pub(super) fn boot_job(description: &str, commands: &[String]) -> String {
 
 impl Draft<'_> {
     pub(super) fn network_add_on(&mut self) -> Done {
-        self.node.needs_ipv6_prefix = self.networking.is_ipv6_only();
+        self.node.network.needs_ipv6_prefix = self.networking.is_ipv6_only();
         if self.networking.uses_interfaces() {
-            add_on_network::prepare(&mut self.node.extras, AddOn::Interfaces, self.it.facts);
+            add_on_network::prepare(&mut self.node.machine.extras, AddOn::Interfaces, self.it.facts);
         } else if self.networking.cilium {
-            add_on_network::prepare(&mut self.node.extras, AddOn::Routes, self.it.facts);
+            add_on_network::prepare(&mut self.node.machine.extras, AddOn::Routes, self.it.facts);
         }
         if self.networking.cilium {
             let mount =
@@ -99,15 +111,28 @@ impl Draft<'_> {
                 "Filesystems for Cilium",
                 &[mount("bpf", "/sys/fs/bpf"), mount("cgroup2", "/run/cilium/cgroupv2")],
             );
-            self.node.extras.add_job("kops-cilium-mounts.service", &unit, "").precedes_kubelet = true;
+            self.node
+                .machine
+                .extras
+                .add_job("kops-cilium-mounts.service", &unit, "")
+                .precedes_kubelet = true;
         }
         if self.networking.has_own_etcd {
             let (name, folder) = ("etcd-client-cilium", "/etc/kubernetes/pki/cilium");
-            self.file(format!("{folder}/etcd-ca.crt"), Content::private(self.keys.trusted(CILIUM_CA)?));
-            self.certificate(name, CILIUM_CA, keys::client("cilium", None), Holder::pair(&format!("{folder}/{name}")))?;
+            self.file(
+                format!("{folder}/etcd-ca.crt"),
+                Content::private(self.keys.trusted(CILIUM_CA)?),
+            );
+            self.certificate(
+                name,
+                CILIUM_CA,
+                keys::client("cilium", None),
+                Holder::pair(&format!("{folder}/{name}")),
+            )?;
         }
         if self.networking.kube_router {
-            self.must_exist.push("L /usr/share/iproute2 - - - - /etc/iproute2".into());
+            self.must_exist
+                .push("L /usr/share/iproute2 - - - - /etc/iproute2".into());
             self.kubeconfig(
                 "kube-router",
                 keys::client("system:kube-router", None),
@@ -123,7 +148,10 @@ impl Draft<'_> {
         let Some(IpNet::V4(range)) = self.networking.unmasqueraded.filter(|range| range.prefix_len() > 0) else {
             return Ok(());
         };
-        let (nat, jump) = ("iptables -w -t nat", "POSTROUTING -m addrtype ! --dst-type LOCAL -j IP-MASQ");
+        let (nat, jump) = (
+            "iptables -w -t nat",
+            "POSTROUTING -m addrtype ! --dst-type LOCAL -j IP-MASQ",
+        );
         let commands = [
             format!("-{nat} -N IP-MASQ"),
             format!("{nat} -F IP-MASQ"),
@@ -131,7 +159,11 @@ impl Draft<'_> {
             format!("{nat} -A IP-MASQ -j MASQUERADE"),
             format!("sh -c '{nat} -C {jump} || {nat} -A {jump}'"),
         ];
-        self.node.extras.add_job("cni-iptables-setup.service", &boot_job("Masquerading for pods", &commands), "");
+        self.node.machine.extras.add_job(
+            "cni-iptables-setup.service",
+            &boot_job("Masquerading for pods", &commands),
+            "",
+        );
         Ok(())
     }
 }

@@ -38,7 +38,11 @@ pub fn manifest_path(name: &str) -> String {
 
 impl Pod {
     pub fn mount(&mut self, name: &str, path: &str) -> &mut Self {
-        self.mount_at(name, json!({ "path": path }), json!({ "mountPath": path, "readOnly": true }))
+        self.mount_at(
+            name,
+            json!({ "path": path }),
+            json!({ "mountPath": path, "readOnly": true }),
+        )
     }
 
     pub fn mount_writable(&mut self, name: &str, path: &str) -> &mut Self {
@@ -53,7 +57,9 @@ impl Pod {
     }
 
     pub fn mount_trust_stores(&mut self) -> &mut Self {
-        TRUST_STORES.iter().fold(self, |pod, path| pod.mount(&path.replace('/', ""), path))
+        TRUST_STORES
+            .iter()
+            .fold(self, |pod, path| pod.mount(&path.replace('/', ""), path))
     }
 
     pub fn probe_health(&mut self, port: u16) {
@@ -73,7 +79,9 @@ impl Draft<'_> {
                 }
             }
         }
-        let image = settings.string("image").replacen("-amd64", &format!("-{}", self.it.facts.architecture), 1);
+        let image = settings
+            .string("image")
+            .replacen("-amd64", &format!("-{}", self.it.facts.architecture), 1);
         let spec = json!({
             "hostNetwork": true,
             "priorityClassName": "system-cluster-critical",
@@ -101,13 +109,22 @@ impl Draft<'_> {
 
     pub(super) fn add_pod(&mut self, mut pod: Pod) {
         let name = pod.name;
-        let runner =
-            [format!("--log-file=/var/log/{name}.log"), "--also-stdout".into(), format!("/usr/local/bin/{name}")];
+        let runner = [
+            format!("--log-file=/var/log/{name}.log"),
+            "--also-stdout".into(),
+            format!("/usr/local/bin/{name}"),
+        ];
         pod.flags.sort();
         let arguments = [runner.into(), pod.flags, pod.last_flags].concat();
-        merge(&mut pod.container, json!({ "args": arguments, "env": pod.environment, "volumeMounts": pod.mounts }));
+        merge(
+            &mut pod.container,
+            json!({ "args": arguments, "env": pod.environment, "volumeMounts": pod.mounts }),
+        );
         let containers = [vec![pod.container], pod.sidecars].concat();
-        merge(&mut pod.manifest, json!({ "spec": { "containers": containers, "volumes": pod.volumes } }));
+        merge(
+            &mut pod.manifest,
+            json!({ "spec": { "containers": containers, "volumes": pod.volumes } }),
+        );
         self.add_manifest(name, pod.manifest);
     }
 
@@ -117,7 +134,7 @@ impl Draft<'_> {
             merge(&mut manifest, json!({ "spec": { "securityContext": options } }));
         }
         let path = manifest_path(name);
-        if self.node.extras.files.iter().all(|asset| asset.path != path) {
+        if self.node.machine.extras.files.iter().all(|asset| asset.path != path) {
             self.node.static_pods.push(StaticPod { path, manifest });
         }
     }

@@ -29,14 +29,24 @@ impl Draft<'_> {
         if channels.is_empty() {
             return Err("it has neither channels nor channelsManifest, so nothing would apply the add-ons".into());
         }
-        if channels.iter().any(|channel| channel.starts_with('-') || channel.contains(char::is_control)) {
+        if channels
+            .iter()
+            .any(|channel| channel.starts_with('-') || channel.contains(char::is_control))
+        {
             return Err("one of its channels is not an address".into());
         }
-        let mut environment =
-            vec![("KUBECONFIG".into(), KUBECONFIG.into()), ("AWS_REGION".into(), self.it.instance.region.clone())];
+        let mut environment = vec![
+            ("KUBECONFIG".into(), KUBECONFIG.into()),
+            ("AWS_REGION".into(), self.it.instance.region.clone()),
+        ];
         environment.extend(self.networking.proxy_variables.clone());
-        self.node.protokube =
-            Some(Protokube { channels, program: PROGRAM, environment, kubeconfig: KUBECONFIG, labels: LABELS });
+        self.node.protokube = Some(Protokube {
+            channels,
+            program: PROGRAM,
+            environment,
+            kubeconfig: KUBECONFIG,
+            labels: LABELS,
+        });
         self.kubeconfig("kops", admin, KUBECONFIG, None)
     }
 }

@@ -12,7 +12,11 @@ impl Draft<'_> {
             return Ok(());
         }
         let mut settings = self.config.section("KubeProxy");
-        let server = if self.is_control_plane() { "127.0.0.1".into() } else { self.internal_name("api") };
+        let server = if self.is_control_plane() {
+            "127.0.0.1".into()
+        } else {
+            self.internal_name("api")
+        };
         let usual = [
             ("master", json!(format!("https://{server}"))),
             ("conntrackMaxPerCore", json!(131_072)),
@@ -23,7 +27,10 @@ impl Draft<'_> {
         }
         settings.set("hostnameOverride", &*self.node.name);
         if settings.peek(&["bindAddress"]) == "@aws" {
-            settings.set("bindAddress", self.it.instance.ipv4.map(|it| it.to_string()).unwrap_or_default());
+            settings.set(
+                "bindAddress",
+                self.it.instance.ipv4.map(|it| it.to_string()).unwrap_or_default(),
+            );
         }
         let uses_iptables = ["", "iptables"].contains(&&*settings.peek(&["proxyMode"]));
         if uses_iptables && self.it.facts.distribution.has_only_nftables() && self.version.minor >= 29 {
@@ -35,7 +42,8 @@ impl Draft<'_> {
 
         let mut pod = self.begin_pod("kube-proxy", &mut settings, "100m");
         pod.flags = flags::take(&mut settings, flags::KUBE_PROXY);
-        pod.flags.extend([format!("--kubeconfig={KUBECONFIG}"), "--oom-score-adj=-998".into()]);
+        pod.flags
+            .extend([format!("--kubeconfig={KUBECONFIG}"), "--oom-score-adj=-998".into()]);
         pod.environment.clear();
         pod.container["securityContext"] = json!({ "privileged": true });
         let labels = json!({ "tier": "node", "kubernetes.io/managed-by": "nodeup" });
@@ -46,8 +54,16 @@ impl Draft<'_> {
         let (certificates, lock) = (json!({ "path": "/usr/share/ca-certificates" }), "/run/xtables.lock");
         pod.mount("kubeconfig", "/var/lib/kube-proxy")
             .mount("modules", "/lib/modules")
-            .mount_at("ssl-certs-hosts", certificates, json!({ "mountPath": "/etc/ssl/certs", "readOnly": true }))
-            .mount_at("iptableslock", json!({ "path": lock, "type": "FileOrCreate" }), json!({ "mountPath": lock }));
+            .mount_at(
+                "ssl-certs-hosts",
+                certificates,
+                json!({ "mountPath": "/etc/ssl/certs", "readOnly": true }),
+            )
+            .mount_at(
+                "iptableslock",
+                json!({ "path": lock, "type": "FileOrCreate" }),
+                json!({ "mountPath": lock }),
+            );
         self.add_pod(pod);
         self.done_with(settings);
         self.kubeconfig("kube-proxy", keys::client("system:kube-proxy", None), KUBECONFIG, None)

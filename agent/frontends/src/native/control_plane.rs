@@ -2,8 +2,7 @@
 
 use super::schema::*;
 use agent_model::etcd_names::{self, MAIN_ETCD};
-use agent_model::plan::{ApiRecord, ControlPlaneSpec, EtcdCluster, Instance, QuorumSpec};
-use agent_model::values::*;
+use agent_model::plan::{ApiRecord, ControlPlaneSpec, EtcdCluster, EtcdClusters, Instance};
 use agent_model::values::{Cidrs, FlagName, Setting};
 use agent_ports::names::Version;
 use agent_ports::paths;
@@ -35,31 +34,49 @@ pub fn etcd_clusters(config: &ClusterConfig) -> Vec<EtcdCluster> {
     clusters
 }
 
-pub(super) fn quorum(config: &ClusterConfig, group: &Group) -> QuorumSpec {
+pub(super) fn quorum(config: &ClusterConfig, group: &Group) -> EtcdClusters {
     let mut clusters = etcd_clusters(config);
     clusters.retain(|cluster| config.runs_etcd(group) || etcd_names::serves_kubernetes(&cluster.name));
-    QuorumSpec { clusters, backups: config.backups.clone() }
+    EtcdClusters {
+        clusters,
+        backups: config.backups.clone(),
+    }
 }
 
 pub fn api_records(config: &ClusterConfig) -> Result<Vec<ApiRecord>, String> {
     let Some(dns) = &config.dns else { return Ok(Vec::new()) };
-    let asked = [("api.internal", dns.api_internal != Some(false), false), ("api", dns.api_public, true)];
-    let record =
-        |(prefix, _, public)| Ok(ApiRecord { name: format!("{prefix}.{}", config.cluster.name).parse()?, public });
+    let asked = [
+        ("api.internal", dns.api_internal != Some(false), false),
+        ("api", dns.api_public, true),
+    ];
+    let record = |(prefix, _, public)| {
+        Ok(ApiRecord {
+            name: format!("{prefix}.{}", config.cluster.name).parse()?,
+            public,
+        })
+    };
     asked.into_iter().filter(|(_, wanted, _)| *wanted).map(record).collect()
 }
 
 pub(super) fn spec(config: &ClusterConfig, instance: &Instance, name: &str) -> Result<ControlPlaneSpec, String> {
     let cluster = &config.cluster;
     if cluster.kubernetes_version < OLDEST_KUBEADM {
-        return Err(format!("the agent runs control planes of Kubernetes {OLDEST_KUBEADM} and later"));
+        return Err(format!(
+            "the agent runs control planes of Kubernetes {OLDEST_KUBEADM} and later"
+        ));
     }
     let (host, shared_port) = cluster.api_endpoint.host_and_port();
     // With no load balancer in between, clients come to the endpoint's own port.
     let is_direct = host.parse::<IpAddr>().is_ok() || api_records(config)?.iter().any(|it| *it.name == *host);
-    let port = config.control_plane.port.map_or(if is_direct { shared_port } else { 6443 }, u16::from);
+    let port = config
+        .control_plane
+        .port
+        .map_or(if is_direct { shared_port } else { 6443 }, u16::from);
     let is_ipv4 = cluster.service_cidr.primary.addr().is_ipv4();
-    let address = instance.addresses().into_iter().find(|address| address.is_ipv4() == is_ipv4);
+    let address = instance
+        .addresses()
+        .into_iter()
+        .find(|address| address.is_ipv4() == is_ipv4);
     Ok(ControlPlaneSpec {
         version: cluster.kubernetes_version,
         shared_endpoint: cluster.api_endpoint.clone(),
@@ -81,8 +98,17 @@ fn names(config: &ClusterConfig, instance: &Instance, node: &str) -> Vec<String>
         IpAddr::V4(first) => IpAddr::from(Ipv4Addr::from_bits(first.to_bits() | 1)),
         IpAddr::V6(first) => IpAddr::from(Ipv6Addr::from_bits(first.to_bits() | 1)),
     });
-    let addresses = service.chain(instance.addresses()).chain(instance.public_ipv4.map(IpAddr::from));
-    let fixed = ["kubernetes", "kubernetes.default", "kubernetes.default.svc", "localhost", "127.0.0.1", "::1"];
+    let addresses = service
+        .chain(instance.addresses())
+        .chain(instance.public_ipv4.map(IpAddr::from));
+    let fixed = [
+        "kubernetes",
+        "kubernetes.default",
+        "kubernetes.default.svc",
+        "localhost",
+        "127.0.0.1",
+        "::1",
+    ];
     let given = config.control_plane.extra_names.iter().map(|name| &**name);
     let mut names: BTreeSet<String> = fixed
         .into_iter()
@@ -100,11 +126,24 @@ fn kubeadm(config: &ClusterConfig) -> Value {
     let (cluster, given) = (&config.cluster, &config.control_plane);
     // In a container's command, kubelet expands $(NAME) and takes $$ for one $.
     let flags = |flags: &BTreeMap<FlagName, Setting>| -> Vec<Value> {
-        flags.iter().map(|(name, value)| json!({ "name": name, "value": value.0.replace('$', "$$") })).collect()
+        flags
+            .iter()
+            .map(|(name, value)| json!({ "name": name, "value": value.0.replace('$', "$$") }))
+            .collect()
     };
-    let ranges = |cidrs: &Cidrs| cidrs.iter().map(|range| range.to_string()).collect::<Vec<_>>().join(",");
+    let ranges = |cidrs: &Cidrs| {
+        cidrs
+            .iter()
+            .map(|range| range.to_string())
+            .collect::<Vec<_>>()
+            .join(",")
+    };
     let (host, port) = cluster.api_endpoint.host_and_port();
-    let endpoint = if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
+    let endpoint = if host.contains(':') {
+        format!("[{host}]:{port}")
+    } else {
+        format!("{host}:{port}")
+    };
     let hosts = json!({ "name": "hosts", "hostPath": paths::ETCD_HOSTS, "mountPath": "/etc/hosts", "readOnly": true, "pathType": "File" });
     json!({
         "apiVersion": "kubeadm.k8s.io/v1beta4",

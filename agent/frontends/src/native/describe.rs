@@ -5,9 +5,9 @@ use super::{control_plane, extras};
 use crate::boot_config::BootConfig;
 use agent_clients::etcd;
 use agent_clients::store::Store;
+use agent_model::plan::Etcd;
 use agent_model::plan::*;
 use agent_model::problem::Problem;
-use agent_model::values::*;
 use agent_model::{json, render, store_layout, text};
 use agent_ports::names::{DnsName, nth_address};
 use agent_ports::{Filesystem, NetworkLimits, Resources, Stripes, paths};
@@ -15,16 +15,11 @@ use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-/// Raised with each new default that would restart something. A node keeps the edition that it first had, so that an
-/// upgrade of the agent disturbs nothing. The first added kubelet's graceful shutdown.
-pub const EDITION: u32 = 1;
-
 /// What a description takes beyond the config and the machine. A node keeps it with its copy of the config.
 #[derive(Clone, Copy, Debug)]
-pub struct Known {
+pub struct PlanOptions {
     /// The agent runs this cluster's etcd and API servers.
     pub managed: bool,
-    pub edition: u32,
     pub network: Option<NetworkLimits>,
 }
 
@@ -33,17 +28,23 @@ pub fn describe(
     boot: &BootConfig,
     instance: &Instance,
     resources: Resources,
-    known: Known,
-) -> Result<Node, Problem> {
+    known: PlanOptions,
+) -> Result<NodePlan, Problem> {
     let managed = known.managed;
     let kms_key = config.store.kms_key.as_deref().map(String::from);
-    let store = Store { kms_key, ..Store::new(boot.store.clone(), &instance.region) };
+    let store = Store {
+        kms_key,
+        ..Store::new(boot.store.clone(), &instance.region)
+    };
     let problem = |message: String| Problem::new(&store.address(store_layout::CLUSTER_CONFIG), message);
     let Some(group) = config.groups.get(&boot.group) else {
         let names = || config.groups.keys().map(|name| &**name);
         let advice = match text::closest(&boot.group, names()) {
             Some(near) => format!("did you mean group = \"{near}\" in the boot config?"),
-            None => format!("add it, or use one of these in the boot config: {}", text::list(names())),
+            None => format!(
+                "add it, or use one of these in the boot config: {}",
+                text::list(names())
+            ),
         };
         return Err(problem(format!("there is no group `{}`", boot.group)).suggest(advice));
     };
@@ -54,8 +55,10 @@ pub fn describe(
     };
     let standalone = group.role == Role::Etcd;
     let serves_api = managed && group.role == Role::ControlPlane;
-    let control_plane =
-        serves_api.then(|| control_plane::spec(config, instance, &name)).transpose().map_err(problem)?;
+    let control_plane = serves_api
+        .then(|| control_plane::spec(config, instance, &name))
+        .transpose()
+        .map_err(problem)?;
     let quorum = (managed && group.role != Role::Worker).then(|| control_plane::quorum(config, group));
     let kubelet = KubeletSpec {
         config: kubelet_config(cluster, group, instance, resources, serves_api, known).map_err(problem)?,
@@ -64,12 +67,28 @@ pub fn describe(
         given: None,
     };
     let sandbox_image = sandbox_image(config);
-    let api = control_plane.as_ref().map_or(cluster.api_endpoint.clone(), ControlPlaneSpec::own_endpoint);
+    let login = match &control_plane {
+        _ if standalone => Login::Standalone,
+        Some(control_plane) => Login::OwnCa(control_plane.own_endpoint()),
+        None => Login::BootstrapToken(cluster.api_endpoint.clone()),
+    };
     let routed = cluster.pod_cidr.iter().filter(|_| config.routes_pods() && !standalone);
-    let etcd = config.runs_etcd(group).then(|| etcd_slots(config)).transpose().map_err(problem)?;
+    let slots = config
+        .runs_etcd(group)
+        .then(|| etcd_slots(config))
+        .transpose()
+        .map_err(problem)?;
+    let warm_images = extras::images(config, group, &sandbox_image, quorum.as_ref());
+    let etcd = match (slots, quorum) {
+        (Some(slots), Some(quorum)) => Etcd::Member(slots, quorum),
+        (Some(slots), None) => Etcd::VolumesOnly(slots),
+        (None, Some(quorum)) => Etcd::Client(quorum),
+        (None, None) => Etcd::None,
+    };
     let runtime = RuntimeSpec {
         systemd_cgroups: kubelet.config["cgroupDriver"] == "systemd",
         cni_bin_dir: config.cni.bin_dir.as_deref().unwrap_or(paths::CNI_PLUGINS).into(),
+        warm_images,
         ..RuntimeSpec::new(RuntimeSetup::Ours {
             sandbox_image: sandbox_image.clone(),
             overrides: json!(config.containerd.config),
@@ -81,30 +100,53 @@ pub fn describe(
         filesystem: Filesystem::Ext4,
         moved: vec![paths::CONTAINERD_DATA, paths::KUBELET_DATA],
     });
-    Ok(Node {
-        dns: dns(config, group, instance, serves_api).map_err(problem)?,
-        host: host(config, group, &kubelet.config),
-        images: extras::images(config, group, &sandbox_image, quorum.as_ref()),
-        cni: if standalone { CniSpec::NotOurs } else { cni(&config.cni) },
-        api: (!standalone).then_some(api),
-        routed_pods: routed.flat_map(|cidrs| cidrs.iter()).collect(),
-        reporting: config.status.clone(),
+    Ok(NodePlan {
+        machine: Machine {
+            host: host(config, group, &kubelet.config),
+            packages: None,
+            binaries: group
+                .binaries
+                .iter()
+                .map(|(name, binary)| (name.to_string(), binary.clone()))
+                .collect(),
+            extras: extras::extras(config, group),
+            proxy: extras::proxy(config),
+            needed_programs: Vec::new(),
+        },
+        storage: Storage {
+            device_mounts: Vec::new(),
+            instance_store,
+            data_volumes: group.volumes.clone(),
+        },
+        network: Network {
+            cni: if standalone {
+                CniSpec::External
+            } else {
+                cni(&config.cni)
+            },
+            dns: dns(config, group, instance, serves_api).map_err(problem)?,
+            routed_pods: routed.flat_map(|cidrs| cidrs.iter()).collect(),
+            needs_ipv6_prefix: false,
+        },
         hooks: Hooks {
             launch: group.launch_hook.as_deref().map(String::from),
             termination: group.termination_hook.as_deref().map(String::from),
-            unseen_group: None,
+            complete_only_in_group: None,
         },
-        binaries: group.binaries.iter().map(|(name, binary)| (name.to_string(), binary.clone())).collect(),
-        extras: extras::extras(config, group),
-        data_volumes: group.volumes.clone(),
-        instance_store,
-        proxy: extras::proxy(config),
+        name,
+        cluster: cluster.name.clone(),
+        instance: instance.clone(),
         store: store.url,
         store_kms_key: store.kms_key,
+        runtime,
+        kubelet,
+        login,
         etcd,
-        quorum,
         control_plane,
-        ..Node::plain(name, cluster.name.clone(), instance, runtime, kubelet)
+        static_pods: Vec::new(),
+        protokube: None,
+        reporting: config.status.clone(),
+        unsupported: Vec::new(),
     })
 }
 
@@ -116,7 +158,9 @@ pub(super) fn sandbox_image(config: &ClusterConfig) -> String {
 }
 
 pub(super) fn internal_domain(cluster: &DnsName) -> DnsName {
-    format!("internal.{cluster}").parse().unwrap_or_else(|_| cluster.clone())
+    format!("internal.{cluster}")
+        .parse()
+        .unwrap_or_else(|_| cluster.clone())
 }
 
 /// The tenth address of the service range, as kubeadm and kOps choose it.
@@ -125,14 +169,24 @@ pub(super) fn cluster_dns(cluster: &Cluster) -> Option<IpAddr> {
 }
 
 /// The slots as `cluster.toml` lists them.
-pub fn etcd_slots(config: &ClusterConfig) -> Result<EtcdSpec, String> {
-    etcd::slots(&config.cluster.name, &control_plane::etcd_clusters(config), &Default::default())
+pub fn etcd_slots(config: &ClusterConfig) -> Result<EtcdSlots, String> {
+    etcd::slots(
+        &config.cluster.name,
+        &control_plane::etcd_clusters(config),
+        &Default::default(),
+    )
 }
 
 fn dns(config: &ClusterConfig, group: &Group, instance: &Instance, api: bool) -> Result<Option<DnsSpec>, String> {
-    let api_records = if api { control_plane::api_records(config)? } else { Vec::new() };
+    let api_records = if api {
+        control_plane::api_records(config)?
+    } else {
+        Vec::new()
+    };
     let publishes = group.publish_dns || config.runs_etcd(group) || !api_records.is_empty();
-    let Some(dns) = config.dns.as_ref().filter(|_| publishes) else { return Ok(None) };
+    let Some(dns) = config.dns.as_ref().filter(|_| publishes) else {
+        return Ok(None);
+    };
     let zone = match (&dns.zone_id, &dns.zone) {
         (Some(id), _) => ZoneChoice::Id(id.clone()),
         (None, Some(name)) => ZoneChoice::Named(name.clone(), dns.visibility),
@@ -141,14 +195,25 @@ fn dns(config: &ClusterConfig, group: &Group, instance: &Instance, api: bool) ->
     // One suffix for all nodes, so that IAM can confine workers to it.
     let own = || format!("{}.nodes.internal.{}", instance.id, config.cluster.name).parse();
     let node_record = group.publish_dns.then(own).transpose()?;
-    Ok(Some(DnsSpec { zone, ttl: dns.ttl.unwrap_or(60), node_record, api_records }))
+    Ok(Some(DnsSpec {
+        zone,
+        ttl: dns.ttl.unwrap_or(60),
+        node_record,
+        api_records,
+    }))
 }
 
 fn host(config: &ClusterConfig, group: &Group, kubelet: &Value) -> HostSpec {
     let has_ipv6 = config.cluster.service_cidr.iter().any(|range| range.addr().is_ipv6());
     let mut host = HostSpec::for_kubelet(kubelet, config.cluster.kubernetes_version, has_ipv6);
-    host.sysctls.extend(group.sysctls.iter().map(|(key, value)| (key.to_string(), value.0.to_string())));
-    host.modules.extend(group.kernel_modules.iter().map(|name| name.to_string()));
+    host.sysctls.extend(
+        group
+            .sysctls
+            .iter()
+            .map(|(key, value)| (key.to_string(), value.0.to_string())),
+    );
+    host.modules
+        .extend(group.kernel_modules.iter().map(|name| name.to_string()));
     host
 }
 
@@ -160,7 +225,7 @@ fn cni(cni: &Cni) -> CniSpec {
             masquerade: cni.masquerade.unwrap_or(true),
         }),
         (CniMode::Conflist, Some(conflist)) => CniSpec::Given(conflist.clone()),
-        (CniMode::Conflist, None) | (CniMode::Daemonset, _) => CniSpec::NotOurs,
+        (CniMode::Conflist, None) | (CniMode::Daemonset, _) => CniSpec::External,
     }
 }
 
@@ -170,12 +235,20 @@ fn kubelet_config(
     instance: &Instance,
     resources: Resources,
     signs_its_own: bool,
-    known: Known,
+    known: PlanOptions,
 ) -> Result<Value, String> {
-    let by_network = group.max_pods_from_network.then(|| known.network.map(NetworkLimits::most_pods));
-    let by_network =
-        by_network.map(|pods| pods.ok_or("the instance type's network limits are not known")).transpose()?;
-    let max_pods = group.kubelet.get("maxPods").and_then(toml::Value::as_integer).or(by_network).unwrap_or(110);
+    let by_network = group
+        .max_pods_from_network
+        .then(|| known.network.map(NetworkLimits::most_pods));
+    let by_network = by_network
+        .map(|pods| pods.ok_or("the instance type's network limits are not known"))
+        .transpose()?;
+    let max_pods = group
+        .kubelet
+        .get("maxPods")
+        .and_then(toml::Value::as_integer)
+        .or(by_network)
+        .unwrap_or(110);
     let mut config = json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
@@ -215,10 +288,20 @@ fn kubelet_config(
         config["maxPods"] = pods.into();
     }
     // kubelet refuses some mixtures of these. Ubuntu lets nothing delay a shutdown for longer.
-    if known.edition >= 1 && !group.kubelet.keys().any(|field| field.starts_with("shutdownGracePeriod")) {
-        json::merge(&mut config, json!({ "shutdownGracePeriod": "30s", "shutdownGracePeriodCriticalPods": "10s" }));
+    if !group
+        .kubelet
+        .keys()
+        .any(|field| field.starts_with("shutdownGracePeriod"))
+    {
+        json::merge(
+            &mut config,
+            json!({ "shutdownGracePeriod": "30s", "shutdownGracePeriodCriticalPods": "10s" }),
+        );
     }
-    json::merge(&mut config, serde_json::to_value(&group.kubelet).map_err(|error| error.to_string())?);
+    json::merge(
+        &mut config,
+        serde_json::to_value(&group.kubelet).map_err(|error| error.to_string())?,
+    );
     Ok(config)
 }
 
@@ -234,17 +317,30 @@ fn kubelet_flags(
     name: &str,
     signs_its_own: bool,
 ) -> BTreeMap<String, String> {
-    let mut flags = BTreeMap::from([("config", paths::KUBELET_CONFIG.to_owned()), ("hostname-override", name.into())]);
+    let mut flags = BTreeMap::from([
+        ("config", paths::KUBELET_CONFIG.to_owned()),
+        ("hostname-override", name.into()),
+    ]);
     let addresses = instance.addresses();
     let of_family = |range: ipnet::IpNet| addresses.iter().find(|ip| ip.is_ipv4() == range.addr().is_ipv4());
-    let node_ips: Vec<_> = cluster.service_cidr.iter().filter_map(of_family).map(IpAddr::to_string).collect();
+    let node_ips: Vec<_> = cluster
+        .service_cidr
+        .iter()
+        .filter_map(of_family)
+        .map(IpAddr::to_string)
+        .collect();
     flags.extend((!node_ips.is_empty()).then(|| ("node-ip", node_ips.join(","))));
     if group.role != Role::Etcd {
         let mut labels = BTreeMap::from([
             ("topology.kubernetes.io/region", &*instance.region),
             ("topology.kubernetes.io/zone", &*instance.zone),
         ]);
-        labels.extend(instance.instance_type.as_deref().map(|kind| ("node.kubernetes.io/instance-type", kind)));
+        labels.extend(
+            instance
+                .instance_type
+                .as_deref()
+                .map(|kind| ("node.kubernetes.io/instance-type", kind)),
+        );
         labels.extend(group.labels.iter().map(|(key, value)| (&**key, &**value)));
         let labels: Vec<_> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
         flags.insert("node-labels", labels.join(","));
@@ -257,6 +353,11 @@ fn kubelet_flags(
         flags.insert("image-credential-provider-config", paths::CREDENTIAL_PROVIDERS.into());
         flags.insert("image-credential-provider-bin-dir", format!("{directory}/"));
     }
-    flags.extend(group.kubelet_flags.iter().map(|(flag, value)| (&**flag, value.0.clone())));
+    flags.extend(
+        group
+            .kubelet_flags
+            .iter()
+            .map(|(flag, value)| (&**flag, value.0.clone())),
+    );
     flags.into_iter().map(|(flag, value)| (flag.into(), value)).collect()
 }

@@ -3,8 +3,8 @@
 use super::schema::*;
 use crate::eks::NodeConfig;
 use crate::machine_facts::MachineFacts;
-use agent_model::plan::Node;
-use agent_model::values::*;
+use agent_model::plan::NodePlan;
+use agent_model::plan::{Machine, Network, Preload};
 use serde_json::json;
 
 pub fn node_config(config: &ClusterConfig, eks: &Eks, group: &Group, facts: &MachineFacts) -> NodeConfig {
@@ -16,21 +16,37 @@ pub fn node_config(config: &ClusterConfig, eks: &Eks, group: &Group, facts: &Mac
         ("clusterDomain", cluster.dns_domain.as_ref().map(|domain| json!(domain))),
     ];
     for (key, value) in settings {
-        value.into_iter().filter(|_| !group.kubelet.contains_key(key)).for_each(|value| kubelet[key] = value);
+        value
+            .into_iter()
+            .filter(|_| !group.kubelet.contains_key(key))
+            .for_each(|value| kubelet[key] = value);
     }
     if containerd == json!({}) {
         containerd.take();
     }
-    let labels: Vec<_> = group.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+    let labels: Vec<_> = group
+        .labels
+        .iter()
+        .map(|(key, value)| format!("{key}={value}"))
+        .collect();
     let labels = (!labels.is_empty()).then(|| format!("--node-labels={}", labels.join(",")));
     let flags: Vec<_> = labels
         .into_iter()
-        .chain(group.kubelet_flags.iter().map(|(flag, value)| format!("--{flag}={}", value.0)))
+        .chain(
+            group
+                .kubelet_flags
+                .iter()
+                .map(|(flag, value)| format!("--{flag}={}", value.0)),
+        )
         .collect();
     // Unless the config chooses, the private name is looked up for every node but one that has joined under its id.
-    let is_named_by_id =
-        cluster.node_name.map_or(facts.private_dns_name.is_none(), |naming| naming == NodeNaming::InstanceId);
-    let provider = group.ecr_credential_provider.as_ref().map(|path| json!({ crate::eks::PROVIDER_VARIABLE: path }));
+    let is_named_by_id = cluster.node_name.map_or(facts.private_dns_name.is_none(), |naming| {
+        naming == NodeNaming::InstanceId
+    });
+    let provider = group
+        .ecr_credential_provider
+        .as_ref()
+        .map(|path| json!({ crate::eks::PROVIDER_VARIABLE: path }));
     NodeConfig(json!({
         "cluster": {
             "name": eks.name,
@@ -46,20 +62,63 @@ pub fn node_config(config: &ClusterConfig, eks: &Eks, group: &Group, facts: &Mac
 }
 
 /// kubelet and containerd are nodeadm's, and all that a group adds to them stays.
-pub fn combine(own: Node, eks: Node, config: &ClusterConfig) -> Node {
-    let Node { name, runtime, kubelet, cni, iam_access, mut preloads, mut omissions, needed_programs, .. } = eks;
+pub fn combine(mut own: NodePlan, eks: NodePlan, config: &ClusterConfig) -> NodePlan {
+    // Every field is named, so that a new one makes someone decide. Those with `_` come from the group.
+    let NodePlan {
+        name,
+        cluster: _,
+        instance: _,
+        store: _,
+        store_kms_key: _,
+        machine:
+            Machine {
+                host,
+                packages: _,
+                binaries: _,
+                extras: _,
+                proxy: _,
+                needed_programs,
+            },
+        storage: _,
+        network:
+            Network {
+                cni,
+                dns: _,
+                routed_pods: _,
+                needs_ipv6_prefix: _,
+            },
+        mut runtime,
+        kubelet,
+        login,
+        etcd: _,
+        control_plane: _,
+        static_pods: _,
+        protokube: _,
+        hooks: _,
+        reporting: _,
+        mut unsupported,
+    } = eks;
     if config.cluster.service_cidr.iter().count() > 1 {
-        omissions.push("the second range of cluster.service_cidr: an EKS cluster has one IP family".into());
+        unsupported.push("the second range of cluster.service_cidr: an EKS cluster has one IP family".into());
     }
-    for preload in &mut preloads {
-        if let agent_model::plan::Preload::Alias { of, .. } = preload {
+    for preload in &mut runtime.preloads {
+        if let Preload::Alias { of, .. } = preload {
             *of = super::describe::sandbox_image(config);
         }
     }
-    let mut host = own.host.clone();
-    host.sysctl_floors = eks.host.sysctl_floors;
-    for (key, value) in eks.host.sysctls {
-        host.sysctls.entry(key).or_insert(value);
+    runtime.warm_images = own.runtime.warm_images;
+    own.machine.host.sysctl_floors = host.sysctl_floors;
+    for (key, value) in host.sysctls {
+        own.machine.host.sysctls.entry(key).or_insert(value);
     }
-    Node { name, runtime, kubelet, cni, iam_access, preloads, omissions, needed_programs, host, ..own }
+    own.machine.needed_programs = needed_programs;
+    own.network.cni = cni;
+    NodePlan {
+        name,
+        runtime,
+        kubelet,
+        login,
+        unsupported,
+        ..own
+    }
 }

@@ -3,31 +3,58 @@
 use super::control_plane::image_repository;
 use super::schema::*;
 use agent_model::file::File;
-use agent_model::plan::{ExtraUnit, Extras, ProxySpec, QuorumSpec};
+use agent_model::plan::{EtcdClusters, ExtraUnit, Extras, ProxySpec};
 use agent_model::render::containerd::UNIT as CONTAINERD;
-use agent_model::values::*;
 use agent_model::{render, text};
 use agent_ports::{Content, Secret, paths};
 
 pub(super) fn extras(config: &ClusterConfig, group: &Group) -> Extras {
     let given = group.files.iter().map(|(path, file)| {
-        File::new(&**path, Content::new(file.content.clone(), file.mode.map_or(0o644, |mode| mode.0)))
+        File::new(
+            &**path,
+            Content::new(file.content.clone(), file.mode.map_or(0o644, |mode| mode.0)),
+        )
     });
-    let units =
-        group.units.iter().map(|(name, text)| File::new(format!("{}/{name}", paths::UNITS), Content::public(&**text)));
-    let mirrors = config.containerd.mirrors.iter().map(|(registry, urls)| render::containerd::hosts(registry, urls));
+    let units = group
+        .units
+        .iter()
+        .map(|(name, text)| File::new(format!("{}/{name}", paths::UNITS), Content::public(&**text)));
+    let mirrors = config
+        .containerd
+        .mirrors
+        .iter()
+        .map(|(registry, urls)| render::containerd::hosts(registry, urls));
     let files: Vec<File> = given.chain(units).chain(mirrors).collect();
 
     let has_line = |text: &str, wanted: &str| text.lines().any(|line| line.replace([' ', '\t'], "") == wanted);
     // The runtime's phase starts containerd's unit, which may be given here too. A template cannot be started.
     let is_ours_to_start = |name: &str| name != CONTAINERD && !name.contains("@.");
-    let started = group.units.iter().filter(|(name, text)| has_line(text, "[Install]") && is_ours_to_start(name));
+    let started = group
+        .units
+        .iter()
+        .filter(|(name, text)| has_line(text, "[Install]") && is_ours_to_start(name));
     let units = started.map(|(name, text)| {
-        let own = files.iter().filter(|file| file.path.starts_with(&format!("{}/{name}", paths::UNITS)));
-        let digest = text::sha256_hex(own.map(|file| text::sha256_hex(&file.content.bytes)).collect::<String>());
-        (name.to_string(), ExtraUnit { digest, is_oneshot: has_line(text, "Type=oneshot"), ..ExtraUnit::default() })
+        let own = files
+            .iter()
+            .filter(|file| file.path.starts_with(&format!("{}/{name}", paths::UNITS)));
+        let digest = text::sha256_hex(
+            own.map(|file| text::sha256_hex(&file.content.bytes))
+                .collect::<String>(),
+        );
+        (
+            name.to_string(),
+            ExtraUnit {
+                digest,
+                is_oneshot: has_line(text, "Type=oneshot"),
+                ..ExtraUnit::default()
+            },
+        )
     });
-    Extras { units: units.collect(), files, unwanted_units: Vec::new() }
+    Extras {
+        units: units.collect(),
+        files,
+        unwanted_units: Vec::new(),
+    }
 }
 
 /// Nothing inside the VPC or the cluster goes through it.
@@ -49,8 +76,15 @@ pub(super) fn proxy(config: &ClusterConfig) -> Option<ProxySpec> {
         cluster.dns_domain.as_deref().unwrap_or("cluster.local"),
         cluster.api_endpoint.host_and_port().0,
     ];
-    let ranges = cluster.service_cidr.iter().chain(cluster.pod_cidr.iter().flat_map(|cidrs| cidrs.iter()));
-    let listed = private.into_iter().chain(names).chain(proxy.no_proxy.iter().map(|it| &**it)).map(String::from);
+    let ranges = cluster
+        .service_cidr
+        .iter()
+        .chain(cluster.pod_cidr.iter().flat_map(|cidrs| cidrs.iter()));
+    let listed = private
+        .into_iter()
+        .chain(names)
+        .chain(proxy.no_proxy.iter().map(|it| &**it))
+        .map(String::from);
     Some(ProxySpec {
         url: Secret::new(&*proxy.url),
         exceptions: listed.chain(ranges.map(|it| it.to_string())).collect(),
@@ -58,15 +92,30 @@ pub(super) fn proxy(config: &ClusterConfig) -> Option<ProxySpec> {
 }
 
 /// The group's own come last, since one that fails holds up the rest.
-pub(super) fn images(config: &ClusterConfig, group: &Group, sandbox: &str, quorum: Option<&QuorumSpec>) -> Vec<String> {
+pub(super) fn images(
+    config: &ClusterConfig,
+    group: &Group,
+    sandbox: &str,
+    quorum: Option<&EtcdClusters>,
+) -> Vec<String> {
     let (repository, version) = (image_repository(&config.cluster), config.cluster.kubernetes_version);
     let servers =
         ["apiserver", "controller-manager", "scheduler"].map(|it| format!("{repository}/kube-{it}:v{version}"));
-    let servers = servers.into_iter().filter(|_| quorum.is_some() && group.role == Role::ControlPlane);
-    let members =
-        quorum.filter(|_| config.runs_etcd(group)).into_iter().flat_map(|it| &it.clusters).map(|it| it.image.clone());
+    let servers = servers
+        .into_iter()
+        .filter(|_| quorum.is_some() && group.role == Role::ControlPlane);
+    let members = quorum
+        .filter(|_| config.runs_etcd(group))
+        .into_iter()
+        .flat_map(|it| &it.clusters)
+        .map(|it| it.image.clone());
     let own = group.warm_images.iter().map(|image| image.to_string());
-    let mut images: Vec<String> = [sandbox.into()].into_iter().chain(members).chain(servers).chain(own).collect();
+    let mut images: Vec<String> = [sandbox.into()]
+        .into_iter()
+        .chain(members)
+        .chain(servers)
+        .chain(own)
+        .collect();
     images.dedup();
     images
 }

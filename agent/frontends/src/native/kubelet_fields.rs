@@ -55,7 +55,11 @@ const KINDS: &[Kind] = &[
             nodeStatusUpdateFrequency runtimeRequestTimeout shutdownGracePeriod shutdownGracePeriodCriticalPods
             streamingConnectionIdleTimeout syncFrequency volumeStatsAggPeriod",
     },
-    Kind { name: "a quantity, like \"50Mi\"", accepts: is_quantity, fields: "containerLogMaxSize" },
+    Kind {
+        name: "a quantity, like \"50Mi\"",
+        accepts: is_quantity,
+        fields: "containerLogMaxSize",
+    },
     Kind {
         name: "a table of quantities, like { cpu = \"100m\", memory = \"1Gi\" }",
         accepts: |value| value.as_table().is_some_and(|table| table.values().all(is_quantity)),
@@ -107,7 +111,9 @@ pub fn all() -> impl Iterator<Item = &'static str> {
 }
 
 pub fn kind_of(field: &str) -> Option<&'static Kind> {
-    KINDS.iter().find(|kind| kind.fields.split_whitespace().any(|known| known == field))
+    KINDS
+        .iter()
+        .find(|kind| kind.fields.split_whitespace().any(|known| known == field))
 }
 
 /// Whether kubelet has a field of this name that takes this value.

@@ -13,7 +13,7 @@ mod schema;
 
 pub use checks::{ROUTE_QUOTA, may_be_set_by_kubelet};
 pub use control_plane::{api_records, etcd_clusters};
-pub use describe::{EDITION, Known, describe, etcd_slots};
+pub use describe::{PlanOptions, describe, etcd_slots};
 pub use kubelet_fields::is_kubelet_field;
 pub use schema::*;
 
@@ -34,5 +34,9 @@ pub fn load(file: &str, bytes: &[u8]) -> Result<Checked, Vec<Problem>> {
     checks::version(&source).map_err(|problem| vec![problem])?;
     let config = source.parse().map_err(|problem| vec![problem])?;
     let (errors, warnings) = checks::all(&source, &config);
-    if errors.is_empty() { Ok(Checked { config, warnings }) } else { Err(errors) }
+    if errors.is_empty() {
+        Ok(Checked { config, warnings })
+    } else {
+        Err(errors)
+    }
 }

@@ -44,11 +44,22 @@ struct Policy<'a> {
 
 /// Text that a policy takes literally.
 fn literal(text: &str) -> String {
-    text.chars().map(|c| if "*?$".contains(c) { format!("${{{c}}}") } else { c.into() }).collect()
+    text.chars()
+        .map(|c| {
+            if "*?$".contains(c) {
+                format!("${{{c}}}")
+            } else {
+                c.into()
+            }
+        })
+        .collect()
 }
 
 fn those<T, const N: usize>(items: [(bool, T); N]) -> Vec<T> {
-    items.into_iter().filter_map(|(wanted, item)| wanted.then_some(item)).collect()
+    items
+        .into_iter()
+        .filter_map(|(wanted, item)| wanted.then_some(item))
+        .collect()
 }
 
 fn own_tags() -> Value {
@@ -63,7 +74,8 @@ impl Policy<'_> {
         if !condition.is_null() {
             statement["Condition"] = condition;
         }
-        self.statements.extend((!actions.is_empty() && !resources.is_empty()).then_some(statement));
+        self.statements
+            .extend((!actions.is_empty() && !resources.is_empty()).then_some(statement));
     }
 
     fn ec2(&self, kind: &str) -> String {
@@ -77,9 +89,14 @@ impl Policy<'_> {
     fn store(&mut self, group: &Group, bucket: &str, prefix: &str) {
         let (config, bucket) = (self.config, format!("arn:{}:s3:::{bucket}", self.partition));
         let objects = |keys: Vec<String>| {
-            keys.into_iter().map(|key| format!("{bucket}/{}{key}", literal(prefix))).collect::<Vec<_>>()
+            keys.into_iter()
+                .map(|key| format!("{bucket}/{}{key}", literal(prefix)))
+                .collect::<Vec<_>>()
         };
-        let (is_member, joins) = (self.holds_slot && self.uses_etcd, !self.serves_api && group.role != Role::Etcd);
+        let (is_member, joins) = (
+            self.holds_slot && self.uses_etcd,
+            !self.serves_api && group.role != Role::Etcd,
+        );
         let (marks, rosters, snapshots) = (marks::USED_FOLDER, Roster::FOLDER, backups::FOLDER);
         let mut read = those([
             (true, store_layout::CLUSTER_CONFIG.into()),
@@ -93,12 +110,17 @@ impl Policy<'_> {
             (self.uses_etcd, format!("{rosters}*")),
             (is_member, format!("{snapshots}*")),
         ]);
-        let signs_for =
-            config.etcd.keys().filter(|name| is_member || (self.uses_etcd && etcd_names::serves_kubernetes(name)));
+        let signs_for = config
+            .etcd
+            .keys()
+            .filter(|name| is_member || (self.uses_etcd && etcd_names::serves_kubernetes(name)));
         read.extend(signs_for.map(|name| etcd_names::authority_key(name)));
         let takes_backups = is_member && config.backups.enabled;
         let written = those([
-            (config.status.report_to_store, format!("{}${{ec2:SourceInstanceARN}}.json", store_layout::STATUS_FOLDER)),
+            (
+                config.status.report_to_store,
+                format!("{}${{ec2:SourceInstanceARN}}.json", store_layout::STATUS_FOLDER),
+            ),
             (self.serves_api, store_layout::JOIN_TOKEN.into()),
             (self.serves_api, versions::KEY.into()),
             (!group.volumes.is_empty(), format!("{}*", marks::DATA_FOLDER)),
@@ -108,10 +130,20 @@ impl Policy<'_> {
         ]);
         let with_key = those([(true, "kms:Decrypt"), (!written.is_empty(), "kms:GenerateDataKey")]);
         let through_s3 = json!({ "StringLike": { "kms:ViaService": "s3.*" } });
-        self.allow("UseStoreKey", &with_key, config.store.kms_key.as_deref().map(String::from), through_s3);
+        self.allow(
+            "UseStoreKey",
+            &with_key,
+            config.store.kms_key.as_deref().map(String::from),
+            through_s3,
+        );
         self.allow("ReadStore", &["s3:GetObject"], objects(read), Value::Null);
         let pinned = those([(config.store.versioned, store_layout::CLUSTER_CONFIG.into())]);
-        self.allow("ReadPinnedConfig", &["s3:GetObjectVersion"], objects(pinned), Value::Null);
+        self.allow(
+            "ReadPinnedConfig",
+            &["s3:GetObjectVersion"],
+            objects(pinned),
+            Value::Null,
+        );
         self.allow("WriteStore", &["s3:PutObject"], objects(written), Value::Null);
         self.allow(
             "ExpireBackups",
@@ -143,19 +175,40 @@ impl Policy<'_> {
             (self.uses_etcd, "ec2:DescribeInstances"),
         ]);
         self.allow("FindMembers", &looks, ["*".into()], Value::Null);
-        let moves = those([(self.holds_slot || has_data, "ec2:AttachVolume"), (self.holds_slot, "ec2:DetachVolume")]);
+        let moves = those([
+            (self.holds_slot || has_data, "ec2:AttachVolume"),
+            (self.holds_slot, "ec2:DetachVolume"),
+        ]);
         self.allow("AttachToItself", &moves, [self.ec2("instance")], self.only_itself());
         let members = Vec::from_iter(config.etcd.iter().filter(|_| self.holds_slot));
         // The cluster's tag alone would also cover its pods' volumes.
         for (index, (name, _)) in members.iter().enumerate() {
-            let tags = [marks::cluster_tag(&config.cluster.name), format!("{}{name}", marks::ETCD_TAG_PREFIX)];
-            let tagged: serde_json::Map<_, _> =
-                tags.iter().map(|tag| (format!("ec2:ResourceTag/{tag}"), json!("false"))).collect();
-            self.allow(&format!("MoveVolumes{index}"), &moves, [self.ec2("volume")], json!({ "Null": tagged }));
+            let tags = [
+                marks::cluster_tag(&config.cluster.name),
+                format!("{}{name}", marks::ETCD_TAG_PREFIX),
+            ];
+            let tagged: serde_json::Map<_, _> = tags
+                .iter()
+                .map(|tag| (format!("ec2:ResourceTag/{tag}"), json!("false")))
+                .collect();
+            self.allow(
+                &format!("MoveVolumes{index}"),
+                &moves,
+                [self.ec2("volume")],
+                json!({ "Null": tagged }),
+            );
             let marking = json!({ "Null": tagged, "ForAllValues:StringEquals": own_tags() });
-            self.allow(&format!("MarkVolumes{index}"), &["ec2:CreateTags"], [self.ec2("volume")], marking);
+            self.allow(
+                &format!("MarkVolumes{index}"),
+                &["ec2:CreateTags"],
+                [self.ec2("volume")],
+                marking,
+            );
         }
-        let keys = members.iter().map(|(_, etcd)| &etcd.kms_key).chain(group.volumes.iter().map(|it| &it.kms_key));
+        let keys = members
+            .iter()
+            .map(|(_, etcd)| &etcd.kms_key)
+            .chain(group.volumes.iter().map(|it| &it.kms_key));
         let keys = keys.filter_map(|key| key.as_deref().map(String::from));
         self.allow(
             "UseVolumeKeys",
@@ -167,10 +220,19 @@ impl Policy<'_> {
 
     /// However wide a selector is, it never reaches etcd's volumes.
     fn data_volumes(&mut self, group: &Group) {
-        let untagged = |name| (format!("ec2:ResourceTag/{}{name}", marks::ETCD_TAG_PREFIX), json!("true"));
+        let untagged = |name| {
+            (
+                format!("ec2:ResourceTag/{}{name}", marks::ETCD_TAG_PREFIX),
+                json!("true"),
+            )
+        };
         let not_etcds: serde_json::Map<_, _> = self.config.etcd.keys().map(untagged).collect();
         for (index, volume) in group.volumes.iter().enumerate() {
-            let mut condition = if not_etcds.is_empty() { Value::Null } else { json!({ "Null": not_etcds }) };
+            let mut condition = if not_etcds.is_empty() {
+                Value::Null
+            } else {
+                json!({ "Null": not_etcds })
+            };
             let resource = match &volume.select {
                 Selector::Id(id) => self.ec2("volume").replace("/*", &format!("/{id}")),
                 Selector::Tag(key, value) => {
@@ -178,15 +240,22 @@ impl Policy<'_> {
                     self.ec2("volume")
                 }
             };
-            self.allow(&format!("AttachData{index}"), &["ec2:AttachVolume"], [resource.clone()], condition.clone());
+            self.allow(
+                &format!("AttachData{index}"),
+                &["ec2:AttachVolume"],
+                [resource.clone()],
+                condition.clone(),
+            );
             condition["ForAllValues:StringEquals"] = own_tags();
             self.allow(&format!("MarkData{index}"), &["ec2:CreateTags"], [resource], condition);
         }
     }
 
     fn extras(&mut self, group: &Group) {
-        let (has_hooks, pulls) =
-            (group.launch_hook.is_some() || group.termination_hook.is_some(), group.ecr_credential_provider.is_some());
+        let (has_hooks, pulls) = (
+            group.launch_hook.is_some() || group.termination_hook.is_some(),
+            group.ecr_credential_provider.is_some(),
+        );
         let anywhere = those([
             (has_hooks, "autoscaling:DescribeAutoScalingInstances"),
             (group.max_pods_from_network, "ec2:DescribeInstanceTypes"),
@@ -203,15 +272,28 @@ impl Policy<'_> {
             );
         }
         self.allow("ReadAnywhere", &anywhere, ["*".into()], Value::Null);
-        let groups = those([(has_hooks, format!("arn:{}:autoscaling:*:*:autoScalingGroup:*", self.partition))]);
-        let tag = format!("autoscaling:ResourceTag/{}", marks::cluster_tag(&self.config.cluster.name));
-        let actions = ["autoscaling:CompleteLifecycleAction", "autoscaling:RecordLifecycleActionHeartbeat"];
+        let groups = those([(
+            has_hooks,
+            format!("arn:{}:autoscaling:*:*:autoScalingGroup:*", self.partition),
+        )]);
+        let tag = format!(
+            "autoscaling:ResourceTag/{}",
+            marks::cluster_tag(&self.config.cluster.name)
+        );
+        let actions = [
+            "autoscaling:CompleteLifecycleAction",
+            "autoscaling:RecordLifecycleActionHeartbeat",
+        ];
         self.allow("HoldHooks", &actions, groups, json!({ "Null": { tag: "false" } }));
         let partition = self.partition;
-        let objects = group.binaries.values().flat_map(|binary| &binary.urls).filter_map(|url| match url {
-            Download::S3 { bucket, key } => Some(format!("arn:{partition}:s3:::{bucket}/{}", literal(key))),
-            Download::Web(_) => None,
-        });
+        let objects = group
+            .binaries
+            .values()
+            .flat_map(|binary| &binary.urls)
+            .filter_map(|url| match url {
+                Download::S3 { bucket, key } => Some(format!("arn:{partition}:s3:::{bucket}/{}", literal(key))),
+                Download::Web(_) => None,
+            });
         self.allow("DownloadBinaries", &["s3:GetObject"], objects, Value::Null);
     }
 
@@ -229,12 +311,27 @@ impl Policy<'_> {
         // The same action could otherwise rewrite the instance's user data or security groups.
         let mut only_that = self.only_itself();
         only_that["StringEquals"] = json!({ "ec2:Attribute/SourceDestCheck": "false" });
-        self.allow("StopOwnAddressCheck", &["ec2:ModifyInstanceAttribute"], [self.ec2("instance")], only_that);
+        self.allow(
+            "StopOwnAddressCheck",
+            &["ec2:ModifyInstanceAttribute"],
+            [self.ec2("instance")],
+            only_that,
+        );
         if self.serves_api && config.cluster.cloud_provider == CloudProvider::None {
             let tagged =
                 json!({ "Null": { format!("ec2:ResourceTag/{}", marks::cluster_tag(&config.cluster.name)): "false" } });
-            self.allow("FindRouteTables", &["ec2:DescribeRouteTables"], ["*".into()], Value::Null);
-            self.allow("RoutePods", &["ec2:CreateRoute", "ec2:DeleteRoute"], [self.ec2("route-table")], tagged);
+            self.allow(
+                "FindRouteTables",
+                &["ec2:DescribeRouteTables"],
+                ["*".into()],
+                Value::Null,
+            );
+            self.allow(
+                "RoutePods",
+                &["ec2:CreateRoute", "ec2:DeleteRoute"],
+                [self.ec2("route-table")],
+                tagged,
+            );
         }
     }
 
@@ -244,12 +341,19 @@ impl Policy<'_> {
             (self.holds_slot, format!("etcd-*.internal.{cluster}")),
             (group.publish_dns, format!("*.nodes.internal.{cluster}")),
         ]);
-        let api = native::api_records(config).unwrap_or_default().into_iter().filter(|_| self.serves_api);
+        let api = native::api_records(config)
+            .unwrap_or_default()
+            .into_iter()
+            .filter(|_| self.serves_api);
         names.extend(api.map(|record| record.name.to_string()));
-        let Some(dns) = config.dns.as_ref().filter(|_| !names.is_empty()) else { return };
+        let Some(dns) = config.dns.as_ref().filter(|_| !names.is_empty()) else {
+            return;
+        };
         let route53 = |path: &str| [format!("arn:{}:route53:::{path}", self.partition)];
-        let (zone, changes) =
-            (route53(&format!("hostedzone/{}", dns.zone_id.as_deref().unwrap_or("*"))), route53("change/*"));
+        let (zone, changes) = (
+            route53(&format!("hostedzone/{}", dns.zone_id.as_deref().unwrap_or("*"))),
+            route53("change/*"),
+        );
         let only_ours = json!({
             "ForAllValues:StringLike": { "route53:ChangeResourceRecordSetsNormalizedRecordNames": names },
             "ForAllValues:StringEquals": { "route53:ChangeResourceRecordSetsRecordTypes": ["A", "AAAA", "TXT"] },
@@ -260,7 +364,12 @@ impl Policy<'_> {
             ["*".into()],
             Value::Null,
         );
-        self.allow("ReadZone", &["route53:GetHostedZone", "route53:ListResourceRecordSets"], zone.clone(), Value::Null);
+        self.allow(
+            "ReadZone",
+            &["route53:GetHostedZone", "route53:ListResourceRecordSets"],
+            zone.clone(),
+            Value::Null,
+        );
         self.allow("PublishNames", &["route53:ChangeResourceRecordSets"], zone, only_ours);
         self.allow("AwaitChanges", &["route53:GetChange"], changes, Value::Null);
     }

@@ -53,7 +53,9 @@ fn section(heading: &str, about: &str, table: &Value) -> String {
     let (mut rows, mut later) = (String::new(), String::new());
     for (name, key) in keys {
         let path = format!("{}.{name}", heading.trim_matches(['[', ']']));
-        let words = key["description"].as_str().unwrap_or_else(|| panic!("{path} has no comment"));
+        let words = key["description"]
+            .as_str()
+            .unwrap_or_else(|| panic!("{path} has no comment"));
         match table_of(path.trim_start_matches('.'), key) {
             Some((heading, table)) => later += &section(&heading, words, table),
             None => {
@@ -64,7 +66,11 @@ fn section(heading: &str, about: &str, table: &Value) -> String {
             }
         }
     }
-    let heading = if heading.is_empty() { String::new() } else { format!("\n## {heading}\n") };
+    let heading = if heading.is_empty() {
+        String::new()
+    } else {
+        format!("\n## {heading}\n")
+    };
     format!("{heading}\n{about}\n\n| Key | Default | Meaning |\n|---|---|---|\n{rows}{later}")
 }
 
@@ -81,6 +87,9 @@ fn the_schema_and_the_reference_are_current() {
             std::fs::write(&path, &actual).unwrap();
         }
         let is_current = std::fs::read_to_string(path).is_ok_and(|stored| stored == actual);
-        assert!(is_current, "{name} is out of date; run with UPDATE=1 and review the difference");
+        assert!(
+            is_current,
+            "{name} is out of date; run with UPDATE=1 and review the difference"
+        );
     }
 }

@@ -8,7 +8,7 @@ use agent_ports::Filesystem;
 use agent_ports::names::{DnsName, GroupName, Label, Version, ZoneId};
 use serde::Deserialize;
 use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 /// Every key of `cluster.toml`. Unknown keys are errors, and names may be in any case. Check a file with `agent check`.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -345,12 +345,19 @@ impl ClusterConfig {
 
     /// Whether the agent runs the control plane, unless only the store can tell.
     pub fn is_managed(&self) -> Option<bool> {
-        if self.etcd.is_empty() { Some(false) } else { self.control_plane.managed }
+        if self.etcd.is_empty() {
+            Some(false)
+        } else {
+            self.control_plane.managed
+        }
     }
 
     /// Every slot's name, until the cluster is founded.
     pub fn members(&self) -> &[Label] {
-        self.etcd.iter().find(|(name, _)| &***name == MAIN_ETCD).map_or(&[], |(_, main)| &main.members)
+        self.etcd
+            .iter()
+            .find(|(name, _)| &***name == MAIN_ETCD)
+            .map_or(&[], |(_, main)| &main.members)
     }
 }
 
@@ -363,8 +370,13 @@ where
 {
     let mut map = BTreeMap::new();
     for (name, value) in BTreeMap::<String, V>::deserialize(deserializer)? {
-        if map.insert(name.parse().map_err(serde::de::Error::custom)?, value).is_some() {
-            return Err(serde::de::Error::custom(format!("`{name}` is there twice, in two spellings; rename one")));
+        if map
+            .insert(name.parse().map_err(serde::de::Error::custom)?, value)
+            .is_some()
+        {
+            return Err(serde::de::Error::custom(format!(
+                "`{name}` is there twice, in two spellings; rename one"
+            )));
         }
     }
     Ok(map)

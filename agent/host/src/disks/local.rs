@@ -15,7 +15,12 @@ pub fn disks() -> io::Result<Vec<(Disk, Option<Disk>)>> {
     for disk in sysfs::disks()? {
         let directory = block.join(&disk.name);
         if sysfs::attribute(&directory, "device/model").as_deref() == Some(MODEL) {
-            found.push((disk, names_in(directory.join("holders"))?.iter().find_map(|it| sysfs::disk(&block.join(it)))));
+            found.push((
+                disk,
+                names_in(directory.join("holders"))?
+                    .iter()
+                    .find_map(|it| sysfs::disk(&block.join(it))),
+            ));
         }
     }
     Ok(found)
@@ -23,7 +28,9 @@ pub fn disks() -> io::Result<Vec<(Disk, Option<Disk>)>> {
 
 fn mdadm(mode: &str, options: &[&str], disks: &[Pinned]) -> io::Result<()> {
     let mut mdadm = command::unconfined("array", "mdadm")?;
-    mdadm.args([mode, &format!("/dev/md/{ARRAY_NAME}"), "--homehost=any"]).args(options);
+    mdadm
+        .args([mode, &format!("/dev/md/{ARRAY_NAME}"), "--homehost=any"])
+        .args(options);
     command::stdout(mdadm.args(disks.iter().map(|disk| &disk.path)).output()?).map(drop)
 }
 
@@ -39,12 +46,21 @@ pub fn stripe(disks: &[(Disk, Probe)], stripes: Stripes) -> io::Result<()> {
 }
 
 pub fn assemble(disks: &[Disk]) -> io::Result<()> {
-    mdadm("--assemble", &[], &disks.iter().map(Pinned::open).collect::<io::Result<Vec<_>>>()?)
+    mdadm(
+        "--assemble",
+        &[],
+        &disks.iter().map(Pinned::open).collect::<io::Result<Vec<_>>>()?,
+    )
 }
 
 pub fn copy_tree(from: &str, to: &str) -> io::Result<()> {
     fs::create_dir_all(from)?;
-    command::stdout(command::unconfined("copy", "cp")?.args(["-axT", "--", from, to]).output()?).map(drop)
+    command::stdout(
+        command::unconfined("copy", "cp")?
+            .args(["-axT", "--", from, to])
+            .output()?,
+    )
+    .map(drop)
 }
 
 pub fn bind(directory: &str, path: &str) -> io::Result<()> {

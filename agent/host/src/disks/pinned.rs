@@ -32,7 +32,9 @@ impl Pinned {
             Some(opened) if opened == *disk => Ok(Self { file, path, sysfs }),
             opened => {
                 let found = opened.and_then(|opened| opened.serial).unwrap_or_else(|| "none".into());
-                Err(io::Error::other(format!("{path} is now another disk, whose serial is {found}")))
+                Err(io::Error::other(format!(
+                    "{path} is now another disk, whose serial is {found}"
+                )))
             }
         }
     }
@@ -51,7 +53,9 @@ impl Pinned {
         let mut probe = examine(&self.file, &self.path)?;
         probe.holders = names_in(self.sysfs.join("holders"))?;
         probe.partitions = names_in(&self.sysfs)?;
-        probe.partitions.retain(|name| self.sysfs.join(name).join("partition").exists());
+        probe
+            .partitions
+            .retain(|name| self.sysfs.join(name).join("partition").exists());
         Ok(probe)
     }
 
@@ -69,7 +73,9 @@ impl Pinned {
     pub fn require_unchanged(&self, seen: &Probe) -> io::Result<()> {
         match self.probe()? == *seen {
             true => Ok(()),
-            false => Err(io::Error::other("its contents changed after they were examined, so nothing was written")),
+            false => Err(io::Error::other(
+                "its contents changed after they were examined, so nothing was written",
+            )),
         }
     }
 
@@ -89,7 +95,15 @@ impl Pinned {
         require_hosts_mounts()?;
         fs::create_dir_all(path)?;
         let mut mount = command::new("mount")?;
-        mount.args(["-t", filesystem.name(), "-o", &format!("defaults,{options}"), "--", &self.path, path]);
+        mount.args([
+            "-t",
+            filesystem.name(),
+            "-o",
+            &format!("defaults,{options}"),
+            "--",
+            &self.path,
+            path,
+        ]);
         command::stdout(mount.output()?).map(drop)
     }
 
@@ -125,13 +139,16 @@ fn examine(mut file: &File, path: &str) -> io::Result<Probe> {
         storage.resize((length + BLOCK) as usize, 0);
         let start = storage.as_ptr().align_offset(BLOCK as usize);
         let bytes = &mut storage[start..start + length as usize];
-        file.read_exact_at(bytes, offset).map_err(|error| io::Error::other(format!("at byte {offset}: {error}")))?;
+        file.read_exact_at(bytes, offset)
+            .map_err(|error| io::Error::other(format!("at byte {offset}: {error}")))?;
         probe.unfinished |= offset == 0 && superblock::is_unfinished(bytes);
         probe.remains.extend(superblock::recognise(bytes));
     }
     probe.remains.dedup();
 
-    let output = command::new("blkid")?.args(["--probe", "--output", "export", path]).output()?;
+    let output = command::new("blkid")?
+        .args(["--probe", "--output", "export", path])
+        .output()?;
     match output.status.code() {
         Some(0) => {}
         // blkid also says "nothing found" when it could not look, but then it complains.
@@ -144,7 +161,11 @@ fn examine(mut file: &File, path: &str) -> io::Result<Probe> {
     let field = |name| fields.get(name).map(|value| value.to_string());
     probe.partition_table = field("PTTYPE");
     let uuid = field("UUID").and_then(|uuid| uuid.parse().ok());
-    probe.signature = field("TYPE").map(|kind| Signature { kind, uuid, label: field("LABEL") });
+    probe.signature = field("TYPE").map(|kind| Signature {
+        kind,
+        uuid,
+        label: field("LABEL"),
+    });
     Ok(probe)
 }
 
@@ -152,17 +173,31 @@ fn root_entries(path: &str) -> io::Result<Vec<String>> {
     let output = command::new("debugfs")?.args(["-R", "ls -p /", path]).output()?;
     let text = String::from_utf8_lossy(&output.stdout);
     // Each line is /inode/mode/uid/gid/name/size/, and a deleted entry has inode 0.
-    let names: Vec<&str> =
-        text.lines().filter(|line| !line.starts_with("/0/")).filter_map(|line| line.split('/').nth(5)).collect();
+    let names: Vec<&str> = text
+        .lines()
+        .filter(|line| !line.starts_with("/0/"))
+        .filter_map(|line| line.split('/').nth(5))
+        .collect();
     // debugfs exits with 0 whatever happens.
     if !names.contains(&".") {
         return Err(io::Error::other(format!("debugfs: {}", command::last_words(&output))));
     }
-    Ok(names.into_iter().filter(|name| !matches!(*name, "" | "." | "..")).map(String::from).collect())
+    Ok(names
+        .into_iter()
+        .filter(|name| !matches!(*name, "" | "." | ".."))
+        .map(String::from)
+        .collect())
 }
 
 /// mkfs is forced, since its own guard is weaker than the proof that came before, and trips over noise.
-fn mkfs(path: &str, Format { filesystem, uuid, label }: &Format) -> io::Result<()> {
+fn mkfs(
+    path: &str,
+    Format {
+        filesystem,
+        uuid,
+        label,
+    }: &Format,
+) -> io::Result<()> {
     let mut command = command::new(&format!("mkfs.{}", filesystem.name()))?;
     match filesystem {
         Filesystem::Ext4 => command.args(["-F", "-m0", "-U", &uuid.to_string()]),
@@ -181,7 +216,10 @@ mod tests {
     fn a_filesystem_is_still_seen_with_its_start_wiped() {
         for filesystem in [Filesystem::Ext4, Filesystem::Xfs] {
             let mkfs_name = format!("mkfs.{}", filesystem.name());
-            if ["blkid", "debugfs", &mkfs_name].iter().any(|program| command::find(program).is_none()) {
+            if ["blkid", "debugfs", &mkfs_name]
+                .iter()
+                .any(|program| command::find(program).is_none())
+            {
                 // Not `eprintln!`, which the test harness would hide.
                 writeln!(io::stderr(), "skipped: this needs blkid, debugfs and {mkfs_name}").unwrap();
                 continue;
@@ -192,9 +230,17 @@ mod tests {
             assert_eq!(examine(file, path).unwrap(), Probe::default());
             assert!(root_entries(path).is_err());
 
-            let format = Format { filesystem, uuid: uuid::Uuid::from_u128(7), label: "ba1-01234567".into() };
+            let format = Format {
+                filesystem,
+                uuid: uuid::Uuid::from_u128(7),
+                label: "ba1-01234567".into(),
+            };
             mkfs(path, &format).unwrap();
-            let made = Signature { kind: filesystem.name().into(), uuid: Some(format.uuid), label: Some(format.label) };
+            let made = Signature {
+                kind: filesystem.name().into(),
+                uuid: Some(format.uuid),
+                label: Some(format.label),
+            };
             let probe = examine(file, path).unwrap();
             assert_eq!((probe.signature.as_ref(), probe.unfinished), (Some(&made), false));
             match filesystem {
@@ -207,7 +253,10 @@ mod tests {
 
             file.write_all_at(&vec![0; 8 << 20], 0).unwrap();
             let probe = examine(file, path).unwrap();
-            assert_eq!((probe.signature, probe.remains), (None, vec![Signature { label: None, ..made }]));
+            assert_eq!(
+                (probe.signature, probe.remains),
+                (None, vec![Signature { label: None, ..made }])
+            );
         }
     }
 }

@@ -25,7 +25,9 @@ impl Pinned {
                 File::open(&self.path)?.read_exact_at(&mut superblock, 1024)?;
                 ext4_size(&superblock)
             }
-            false => xfs_size(&command::stdout(command::new("xfs_growfs")?.args(["-n", path]).output()?)?),
+            false => xfs_size(&command::stdout(
+                command::new("xfs_growfs")?.args(["-n", path]).output()?,
+            )?),
         };
         let counts = nix::sys::statvfs::statvfs(path)?;
         Ok(Space {
@@ -48,12 +50,19 @@ impl Pinned {
 fn ext4_size(superblock: &[u8]) -> Option<u64> {
     const HAS_64_BITS: u64 = 0x80;
     let field = |at: usize| Some(u64::from(u32::from_le_bytes(*superblock.get(at..)?.first_chunk()?)));
-    let high = if field(0x60)? & HAS_64_BITS == 0 { 0 } else { field(0x150)? };
+    let high = if field(0x60)? & HAS_64_BITS == 0 {
+        0
+    } else {
+        field(0x150)?
+    };
     (high << 32 | field(0x4)?).checked_mul(1024_u64.checked_shl(field(0x18)?.try_into().ok()?)?)
 }
 
 fn xfs_size(geometry: &str) -> Option<u64> {
     let line = geometry.lines().find(|line| line.starts_with("data"))?;
-    let field = |name: &str| line.split([' ', ',']).find_map(|word| word.strip_prefix(name)?.parse::<u64>().ok());
+    let field = |name: &str| {
+        line.split([' ', ','])
+            .find_map(|word| word.strip_prefix(name)?.parse::<u64>().ok())
+    };
     field("bsize=")?.checked_mul(field("blocks=")?)
 }

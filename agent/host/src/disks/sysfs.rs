@@ -27,7 +27,10 @@ pub fn disk(directory: &Path) -> Option<Disk> {
 
 pub fn disks() -> io::Result<Vec<Disk>> {
     let block = Path::new("/sys/block");
-    Ok(names_in(block)?.iter().filter_map(|name| disk(&block.join(name))).collect())
+    Ok(names_in(block)?
+        .iter()
+        .filter_map(|name| disk(&block.join(name)))
+        .collect())
 }
 
 pub fn driverless_controllers() -> io::Result<Vec<String>> {
@@ -66,8 +69,12 @@ mod tests {
             "29 1 259:0 / / rw,relatime shared:1 - ext4 /dev/nvme0n1 rw,errors=remount-ro\n\
              80 29 259:2 / /mnt/a\\040b rw,noatime - ext4 /dev/nvme1n1 ro\n",
         );
-        let mount =
-            Mount { path: "/mnt/a b".into(), source: "/dev/nvme1n1".into(), number: "259:2".into(), read_only: true };
+        let mount = Mount {
+            path: "/mnt/a b".into(),
+            source: "/dev/nvme1n1".into(),
+            number: "259:2".into(),
+            read_only: true,
+        };
         assert_eq!((mounts[0].read_only, &mounts[1]), (false, &mount));
     }
 }

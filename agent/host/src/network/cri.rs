@@ -3,7 +3,7 @@
 
 use super::http;
 use agent_ports::fault::{Fault, chain};
-use agent_ports::{Outcome, Pod, RuntimeStatus};
+use agent_ports::{Pod, PortResult, RuntimeStatus};
 use prost::Message;
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -82,16 +82,30 @@ struct StopContainer {
     seconds: u64,
 }
 
-async fn call<T: Message + Default>(socket: &str, method: &str, request: impl Message, seconds: u64) -> Outcome<T> {
+async fn call<T: Message + Default>(socket: &str, method: &str, request: impl Message, seconds: u64) -> PortResult<T> {
     let failed = |why: &dyn std::fmt::Display| Fault::local("ask the runtime at", socket, why);
-    let client = http::local_client(Duration::from_secs(seconds)).unix_socket(socket).http2_prior_knowledge();
+    let client = http::local_client(Duration::from_secs(seconds))
+        .unix_socket(socket)
+        .http2_prior_knowledge();
     let message = request.encode_to_vec();
     let frame = [&[0], &(message.len() as u32).to_be_bytes()[..], &message].concat();
-    let request = client.build().map_err(|error| failed(&error))?.post(format!("http://localhost/runtime.v1.{method}"));
+    let request = client
+        .build()
+        .map_err(|error| failed(&error))?
+        .post(format!("http://localhost/runtime.v1.{method}"));
     let request = request.header("content-type", "application/grpc").body(frame);
-    let reply = request.send().await.map_err(|error| failed(&chain(&error.without_url())))?;
-    let refusal = reply.headers().get("grpc-message").map(|why| String::from_utf8_lossy(why.as_bytes()).into_owned());
-    let body = reply.bytes().await.map_err(|error| failed(&chain(&error.without_url())))?;
+    let reply = request
+        .send()
+        .await
+        .map_err(|error| failed(&chain(&error.without_url())))?;
+    let refusal = reply
+        .headers()
+        .get("grpc-message")
+        .map(|why| String::from_utf8_lossy(why.as_bytes()).into_owned());
+    let body = reply
+        .bytes()
+        .await
+        .map_err(|error| failed(&chain(&error.without_url())))?;
     let empty = || match refusal.filter(|why| !why.starts_with("unknown service")) {
         Some(why) => failed(&why),
         None => failed(&"it answers, but its CRI plugin is off or still starting"),
@@ -100,43 +114,78 @@ async fn call<T: Message + Default>(socket: &str, method: &str, request: impl Me
 }
 
 fn about(image: &str) -> AboutImage {
-    AboutImage { image: Some(Named { name: image.into() }) }
+    AboutImage {
+        image: Some(Named { name: image.into() }),
+    }
 }
 
 /// Its id, if the runtime has it.
-pub async fn image(socket: &str, image: &str) -> Outcome<Option<String>> {
-    Ok(call::<AboutImage>(socket, "ImageService/ImageStatus", about(image), 30).await?.image.map(|it| it.name))
+pub async fn image(socket: &str, image: &str) -> PortResult<Option<String>> {
+    Ok(call::<AboutImage>(socket, "ImageService/ImageStatus", about(image), 30)
+        .await?
+        .image
+        .map(|it| it.name))
 }
 
 /// Through the mirrors that kubelet's pulls use. Returns its id.
-pub async fn pull(socket: &str, image: &str) -> Outcome<String> {
-    Ok(call::<Named>(socket, "ImageService/PullImage", about(image), 600).await?.name)
+pub async fn pull(socket: &str, image: &str) -> PortResult<String> {
+    Ok(call::<Named>(socket, "ImageService/PullImage", about(image), 600)
+        .await?
+        .name)
 }
 
-pub async fn pods(socket: &str) -> Outcome<Vec<Pod>> {
+pub async fn pods(socket: &str) -> PortResult<Vec<Pod>> {
     let pods: List<Sandbox> = call(socket, "RuntimeService/ListPodSandbox", (), 30).await?;
-    Ok(pods.items.into_iter().map(|pod| Pod { id: pod.id, name: pod.metadata.unwrap_or_default().name }).collect())
+    Ok(pods
+        .items
+        .into_iter()
+        .map(|pod| Pod {
+            id: pod.id,
+            name: pod.metadata.unwrap_or_default().name,
+        })
+        .collect())
 }
 
-pub async fn remove_pod(socket: &str, id: &str, grace: Duration) -> Outcome<()> {
+pub async fn remove_pod(socket: &str, id: &str, grace: Duration) -> PortResult<()> {
     // Stopping the pod itself kills its containers at once.
     let containers: List<Container> = call(socket, "RuntimeService/ListContainers", (), 30).await?;
-    for container in containers.items.into_iter().filter(|it| it.pod == id && !grace.is_zero()) {
-        let request = StopContainer { id: container.id, seconds: grace.as_secs() };
+    for container in containers
+        .items
+        .into_iter()
+        .filter(|it| it.pod == id && !grace.is_zero())
+    {
+        let request = StopContainer {
+            id: container.id,
+            seconds: grace.as_secs(),
+        };
         call::<()>(socket, "RuntimeService/StopContainer", request, 120 + grace.as_secs()).await?;
     }
     call::<()>(socket, "RuntimeService/StopPodSandbox", Named { name: id.into() }, 120).await?;
-    call(socket, "RuntimeService/RemovePodSandbox", Named { name: id.into() }, 120).await
+    call(
+        socket,
+        "RuntimeService/RemovePodSandbox",
+        Named { name: id.into() },
+        120,
+    )
+    .await
 }
 
-pub async fn status(socket: &str) -> Outcome<RuntimeStatus> {
+pub async fn status(socket: &str) -> PortResult<RuntimeStatus> {
     let response: StatusResponse = call(socket, "RuntimeService/Status", StatusRequest { verbose: true }, 5).await?;
     let conditions = response.status.unwrap_or_default().conditions;
     let condition = |kind: &str| conditions.iter().find(|condition| condition.kind == kind);
     Ok(RuntimeStatus {
         runtime_ready: condition("RuntimeReady").is_some_and(|it| it.status),
         network_ready: condition("NetworkReady").is_some_and(|it| it.status),
-        message: conditions.iter().find(|it| !it.status).map(|it| it.message.clone()).unwrap_or_default(),
-        config: response.info.get("config").and_then(|config| serde_json::from_str(config).ok()).unwrap_or_default(),
+        message: conditions
+            .iter()
+            .find(|it| !it.status)
+            .map(|it| it.message.clone())
+            .unwrap_or_default(),
+        config: response
+            .info
+            .get("config")
+            .and_then(|config| serde_json::from_str(config).ok())
+            .unwrap_or_default(),
     })
 }

@@ -17,7 +17,9 @@ pub async fn query(server: SocketAddr, recursive: bool, name: &str, kind: &str) 
     let name = Name::from_ascii(format!("{name}.")).map_err(io::Error::other)?;
     question.add_query(Query::query(name, kind.parse().map_err(io::Error::other)?));
     let late = |_| io::Error::other(format!("{} does not answer", server.ip()));
-    let reply = tokio::time::timeout(DEADLINE, exchange(server, &question)).await.map_err(late)??;
+    let reply = tokio::time::timeout(DEADLINE, exchange(server, &question))
+        .await
+        .map_err(late)??;
     let code = reply.metadata.response_code;
     Ok(Answer {
         failure: (!matches!(code, ResponseCode::NoError | ResponseCode::NXDomain)).then(|| code.to_string()),
@@ -28,15 +30,20 @@ pub async fn query(server: SocketAddr, recursive: bool, name: &str, kind: &str) 
 
 async fn exchange(server: SocketAddr, question: &Message) -> io::Result<Message> {
     let bytes = question.to_vec().map_err(io::Error::other)?;
-    let anywhere: IpAddr = if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let anywhere: IpAddr = if server.is_ipv4() {
+        Ipv4Addr::UNSPECIFIED.into()
+    } else {
+        Ipv6Addr::UNSPECIFIED.into()
+    };
     let socket = UdpSocket::bind((anywhere, 0)).await?;
     socket.connect(server).await?;
     socket.send(&bytes).await?;
     let mut buffer = vec![0; 4096];
     let reply = loop {
         let length = socket.recv(&mut buffer).await?;
-        if let Some(reply) =
-            Message::from_vec(&buffer[..length]).ok().filter(|it| it.metadata.id == question.metadata.id)
+        if let Some(reply) = Message::from_vec(&buffer[..length])
+            .ok()
+            .filter(|it| it.metadata.id == question.metadata.id)
         {
             break reply;
         }
@@ -45,7 +52,9 @@ async fn exchange(server: SocketAddr, question: &Message) -> io::Result<Message>
         return Ok(reply);
     }
     let mut stream = TcpStream::connect(server).await?;
-    stream.write_all(&[&(bytes.len() as u16).to_be_bytes()[..], &bytes].concat()).await?;
+    stream
+        .write_all(&[&(bytes.len() as u16).to_be_bytes()[..], &bytes].concat())
+        .await?;
     buffer.resize(stream.read_u16().await?.into(), 0);
     stream.read_exact(&mut buffer).await?;
     Message::from_vec(&buffer).map_err(io::Error::other)

@@ -7,7 +7,8 @@ mod snapshot;
 
 use agent_ports::fault::{Fault, chain};
 use agent_ports::{
-    Answer, ApiAccess, Credential, Network, Outcome, Pod, Recipient, Reply, Request, RuntimeStatus, name_servers, paths,
+    Answer, ApiAccess, Credential, Network, Pod, PortResult, Recipient, Reply, Request, RuntimeStatus, name_servers,
+    paths,
 };
 use async_trait::async_trait;
 use std::net::{IpAddr, UdpSocket};
@@ -26,7 +27,11 @@ pub struct LinuxNetwork {
 pub fn is_ipv6_only() -> bool {
     let source = |from: &str, to: &str| {
         let socket = UdpSocket::bind(from).ok()?;
-        socket.connect(to).and_then(|()| socket.local_addr()).ok().map(|address| address.ip())
+        socket
+            .connect(to)
+            .and_then(|()| socket.local_addr())
+            .ok()
+            .map(|address| address.ip())
     };
     let has_ipv4 = matches!(source("0.0.0.0:0", "192.0.2.1:9"), Some(IpAddr::V4(own)) if !own.is_link_local());
     !has_ipv4 && source("[::]:0", "[2001:db8::1]:9").is_some()
@@ -34,21 +39,28 @@ pub fn is_ipv6_only() -> bool {
 
 fn api_client(access: &ApiAccess) -> reqwest::Result<reqwest::Client> {
     let roots = reqwest::Certificate::from_pem_bundle(access.ca.as_bytes())?;
-    let builder = http::local_client(Duration::from_secs(10)).http1_only().tls_certs_only(roots);
+    let builder = http::local_client(Duration::from_secs(10))
+        .http1_only()
+        .tls_certs_only(roots);
     match &access.credential {
-        Credential::Certificate(pem) => builder.identity(reqwest::Identity::from_pem(pem.expose().as_bytes())?).build(),
+        Credential::Certificate(pem) => builder
+            .identity(reqwest::Identity::from_pem(pem.expose().as_bytes())?)
+            .build(),
         Credential::Anonymous | Credential::Token(_) | Credential::Iam { .. } => builder.build(),
     }
 }
 
 #[async_trait]
 impl Network for LinuxNetwork {
-    async fn query(&self, server: Option<IpAddr>, name: &str, kind: &str) -> Outcome<Answer> {
+    async fn query(&self, server: Option<IpAddr>, name: &str, kind: &str) -> PortResult<Answer> {
         let servers = match server {
             Some(server) => vec![server],
             None => name_servers(&tokio::fs::read_to_string(paths::RESOLV_CONF).await.unwrap_or_default()),
         };
-        let mut result = Err(std::io::Error::other(format!("{} lists no name server", paths::RESOLV_CONF)));
+        let mut result = Err(std::io::Error::other(format!(
+            "{} lists no name server",
+            paths::RESOLV_CONF
+        )));
         // Like libc, go on to the next server only if one is silent, and try at most three.
         for address in servers.into_iter().take(3) {
             result = dns::query((address, 53).into(), server.is_none(), name, kind).await;
@@ -59,17 +71,25 @@ impl Network for LinuxNetwork {
         result.map_err(|error| Fault::local("look up", name, error))
     }
 
-    async fn addresses(&self, host: &str) -> Outcome<Vec<IpAddr>> {
+    async fn addresses(&self, host: &str) -> PortResult<Vec<IpAddr>> {
         let found = tokio::time::timeout(Duration::from_secs(10), tokio::net::lookup_host((host, 0))).await;
-        Ok(found.ok().and_then(Result::ok).into_iter().flatten().map(|address| address.ip()).collect())
+        Ok(found
+            .ok()
+            .and_then(Result::ok)
+            .into_iter()
+            .flatten()
+            .map(|address| address.ip())
+            .collect())
     }
 
-    async fn post(&self, to: &Recipient<'_>, body: &[u8]) -> Outcome<Reply> {
+    async fn post(&self, to: &Recipient<'_>, body: &[u8]) -> PortResult<Reply> {
         let unusable = |error: &dyn std::error::Error| Fault::local("post to", to.url, chain(error));
         let url = url::Url::parse(to.url).map_err(|error| unusable(&error))?;
         let roots = reqwest::Certificate::from_pem_bundle(to.ca.as_bytes()).map_err(|error| unusable(&error))?;
         let addresses: Vec<_> = to.addresses.iter().map(|address| (*address, 0).into()).collect();
-        let client = http::local_client(Duration::from_secs(20)).http1_only().tls_certs_only(roots);
+        let client = http::local_client(Duration::from_secs(20))
+            .http1_only()
+            .tls_certs_only(roots);
         let client = client
             .resolve_to_addrs(url.host_str().unwrap_or_default(), &addresses)
             .build()
@@ -81,40 +101,52 @@ impl Network for LinuxNetwork {
         http::send("POST", to.url, request.body(body.to_vec())).await
     }
 
-    async fn runtime_status(&self, socket: &str) -> Outcome<RuntimeStatus> {
+    async fn runtime_status(&self, socket: &str) -> PortResult<RuntimeStatus> {
         cri::status(socket).await
     }
 
-    async fn pods(&self, socket: &str) -> Outcome<Vec<Pod>> {
+    async fn pods(&self, socket: &str) -> PortResult<Vec<Pod>> {
         cri::pods(socket).await
     }
 
-    async fn remove_pod(&self, socket: &str, id: &str, grace: Duration) -> Outcome<()> {
+    async fn remove_pod(&self, socket: &str, id: &str, grace: Duration) -> PortResult<()> {
         cri::remove_pod(socket, id, grace).await
     }
 
-    async fn has_image(&self, socket: &str, image: &str) -> Outcome<bool> {
+    async fn has_image(&self, socket: &str, image: &str) -> PortResult<bool> {
         Ok(cri::image(socket, image).await?.is_some())
     }
 
-    async fn pull_image(&self, socket: &str, image: &str) -> Outcome<()> {
+    async fn pull_image(&self, socket: &str, image: &str) -> PortResult<()> {
         cri::pull(socket, image).await.map(drop)
     }
 
-    async fn get(&self, url: &str) -> Outcome<Reply> {
+    async fn get(&self, url: &str) -> PortResult<Reply> {
         // The controller manager and the scheduler sign their own certificates, and nothing is sent to them.
         let client = http::local_client(Duration::from_secs(10)).tls_danger_accept_invalid_certs(true);
-        http::send("GET", url, client.build().map_err(|error| Fault::local("get", url, error))?.get(url)).await
+        http::send(
+            "GET",
+            url,
+            client
+                .build()
+                .map_err(|error| Fault::local("get", url, error))?
+                .get(url),
+        )
+        .await
     }
 
-    async fn api(&self, access: &ApiAccess, path: &str, request: Request<'_>) -> Outcome<Reply> {
+    async fn api(&self, access: &ApiAccess, path: &str, request: Request<'_>) -> PortResult<Reply> {
         let (client, url) = (self.client(access).await?, format!("{}{path}", access.endpoint));
         let (call, request) = match request {
             Request::Get => ("GET", client.get(&url)),
             Request::Ask(body) | Request::Post(body) => ("POST", client.post(&url).json(body)),
-            Request::Patch(body) => {
-                ("PATCH", client.patch(&url).header("content-type", "application/merge-patch+json").json(body))
-            }
+            Request::Patch(body) => (
+                "PATCH",
+                client
+                    .patch(&url)
+                    .header("content-type", "application/merge-patch+json")
+                    .json(body),
+            ),
             Request::Delete(body) => ("DELETE", client.delete(&url).json(body)),
         };
         match &access.credential {
@@ -125,7 +157,7 @@ impl Network for LinuxNetwork {
         }
     }
 
-    async fn etcd_snapshot(&self, access: &ApiAccess, path: &str) -> Outcome<()> {
+    async fn etcd_snapshot(&self, access: &ApiAccess, path: &str) -> PortResult<()> {
         let saved = snapshot::save(&self.client(access).await?, &access.endpoint, path).await;
         if saved.is_err() {
             // It may be what filled the disk.
@@ -136,12 +168,16 @@ impl Network for LinuxNetwork {
 }
 
 impl LinuxNetwork {
-    async fn client(&self, access: &ApiAccess) -> Outcome<reqwest::Client> {
+    async fn client(&self, access: &ApiAccess) -> PortResult<reqwest::Client> {
         let mut clients = self.clients.lock().await;
         // A token goes with each request, and may be new each time.
         let has_token = matches!(access.credential, Credential::Token(_));
         let access = &ApiAccess {
-            credential: if has_token { Credential::Anonymous } else { access.credential.clone() },
+            credential: if has_token {
+                Credential::Anonymous
+            } else {
+                access.credential.clone()
+            },
             ..access.clone()
         };
         let client = match clients.iter().position(|(known, _)| known == access) {

@@ -1,7 +1,7 @@
 //! etcd's snapshot stream: lines of JSON, each with a piece in base64. The last piece is the hash of the rest.
 
 use super::http;
-use agent_ports::Outcome;
+use agent_ports::PortResult;
 use agent_ports::fault::{Fault, Kind};
 use base64::prelude::*;
 use serde_json::{Value, json};
@@ -13,13 +13,29 @@ const DEADLINE: Duration = Duration::from_secs(1200);
 /// etcd sends pieces of 32 KiB.
 const LONGEST_LINE: usize = 1 << 20;
 
-pub async fn save(client: &reqwest::Client, endpoint: &str, path: &str) -> Outcome<()> {
+pub async fn save(client: &reqwest::Client, endpoint: &str, path: &str) -> PortResult<()> {
     let url = format!("{endpoint}/v3/maintenance/snapshot");
-    let (unreachable, unwritable) = (|it| http::unreachable("POST", &url, it), |it| Fault::local("write", path, it));
+    let (unreachable, unwritable) = (
+        |it| http::unreachable("POST", &url, it),
+        |it| Fault::local("write", path, it),
+    );
     let broken = |why: &dyn std::fmt::Display| Fault::new(Kind::Server, "POST", &url, why);
-    let mut reply = client.post(&url).json(&json!({})).timeout(DEADLINE).send().await.map_err(unreachable)?;
+    let mut reply = client
+        .post(&url)
+        .json(&json!({}))
+        .timeout(DEADLINE)
+        .send()
+        .await
+        .map_err(unreachable)?;
     let mut options = tokio::fs::OpenOptions::new();
-    let mut file = options.write(true).create(true).truncate(true).mode(0o600).open(path).await.map_err(unwritable)?;
+    let mut file = options
+        .write(true)
+        .create(true)
+        .truncate(true)
+        .mode(0o600)
+        .open(path)
+        .await
+        .map_err(unwritable)?;
     let (mut pending, mut hash, mut last) = (Vec::new(), Sha256::new(), Vec::new());
     while let Some(chunk) = reply.chunk().await.map_err(unreachable)? {
         pending.extend_from_slice(&chunk);
@@ -38,6 +54,9 @@ pub async fn save(client: &reqwest::Client, endpoint: &str, path: &str) -> Outco
     file.flush().await.map_err(unwritable)?;
     match hash.finalize()[..] == last[..] {
         true => Ok(()),
-        false => Err(broken(&format!("the snapshot is cut short or damaged (status {})", reply.status()))),
+        false => Err(broken(&format!(
+            "the snapshot is cut short or damaged (status {})",
+            reply.status()
+        ))),
     }
 }

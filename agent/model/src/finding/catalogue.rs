@@ -435,7 +435,9 @@ impl Code {
     /// Whether the fix may lie in the instance's IAM role, so that the role is part of the evidence.
     pub fn concerns_role(self) -> bool {
         use Code::*;
-        matches!(self, PermissionDenied | StoreDenied | StoreKeyDenied | StoreObjectMissing | VolumeKeyUnusable)
-            || matches!(self, KopsTokenRefused | EksRoleUnmapped | VpcCniDenied | EcrUnreachable)
+        matches!(
+            self,
+            PermissionDenied | StoreDenied | StoreKeyDenied | StoreObjectMissing | VolumeKeyUnusable
+        ) || matches!(self, KopsTokenRefused | EksRoleUnmapped | VpcCniDenied | EcrUnreachable)
     }
 }

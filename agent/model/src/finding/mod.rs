@@ -19,11 +19,17 @@ pub struct Finding {
 
 impl Finding {
     pub fn new(code: Code, summary: impl Display) -> Self {
-        Self { code, summary: printable(&summary.to_string()), evidence: Vec::new(), fix: None }
+        Self {
+            code,
+            summary: printable(&summary.to_string()),
+            evidence: Vec::new(),
+            fix: None,
+        }
     }
 
     pub fn with(mut self, name: impl Display, value: impl Display) -> Self {
-        self.evidence.push((printable(&name.to_string()), printable(&value.to_string())));
+        self.evidence
+            .push((printable(&name.to_string()), printable(&value.to_string())));
         self
     }
 
@@ -35,7 +41,8 @@ impl Finding {
     }
 
     pub fn with_fault(self, fault: &Fault) -> Self {
-        self.with("error", fault.cause()).with_some("request id", fault.request_id.as_ref())
+        self.with("error", fault.cause())
+            .with_some("request id", fault.request_id.as_ref())
     }
 
     /// Replaces the catalogue's general advice with the fix for this very case.
@@ -46,7 +53,10 @@ impl Finding {
 
     /// The same evidence, for a cause that is better known.
     pub fn restated(self, code: Code, summary: impl Display) -> Self {
-        Self { evidence: self.evidence, ..Self::new(code, summary) }
+        Self {
+            evidence: self.evidence,
+            ..Self::new(code, summary)
+        }
     }
 
     pub fn code(&self) -> Code {
@@ -63,7 +73,9 @@ impl Finding {
 
     /// The summary and the evidence, on one line.
     pub fn described(&self) -> String {
-        self.evidence.iter().fold(self.summary.clone(), |line, (name, value)| format!("{line}; {name}: {value}"))
+        self.evidence.iter().fold(self.summary.clone(), |line, (name, value)| {
+            format!("{line}; {name}: {value}")
+        })
     }
 
     pub fn fix(&self) -> &str {
@@ -90,13 +102,14 @@ impl From<Fault> for Finding {
     fn from(fault: Fault) -> Self {
         let Fault { call, target, .. } = &fault;
         let finding = match &fault.kind {
-            Kind::Unreachable { host, step } => {
-                Self::new(Code::EndpointUnreachable, format!("cannot reach {host}: the {step} fails"))
-                    .with("host", host)
-                    .with("step", step)
-                    .with("call", call)
-                    .fixed_by(unreachable_fix(host, *step))
-            }
+            Kind::Unreachable { host, step } => Self::new(
+                Code::EndpointUnreachable,
+                format!("cannot reach {host}: the {step} fails"),
+            )
+            .with("host", host)
+            .with("step", step)
+            .with("call", call)
+            .fixed_by(unreachable_fix(host, *step)),
             Kind::NoCredentials => {
                 let finding = Self::new(Code::NoCredentials, format!("no usable AWS credentials for {call}"));
                 // The SDK gives up on a slow metadata service sooner than the agent does, and says so only in words.
@@ -105,14 +118,18 @@ impl From<Fault> for Finding {
                     false => finding,
                 }
             }
-            Kind::Denied => Self::new(Code::PermissionDenied, format!("the instance's role may not call {call}"))
-                .with("action", call)
-                .with("resource", target)
-                .fixed_by(format!("Add to the role's policy: {}", allow(call, target))),
+            Kind::Denied => Self::new(
+                Code::PermissionDenied,
+                format!("the instance's role may not call {call}"),
+            )
+            .with("action", call)
+            .with("resource", target)
+            .fixed_by(format!("Add to the role's policy: {}", allow(call, target))),
             Kind::Throttled => Self::new(Code::AwsThrottled, format!("AWS is throttling {call}")),
-            Kind::ClockSkew => {
-                Self::new(Code::ClockWrong, format!("AWS refuses {call}, as this node's clock is wrong"))
-            }
+            Kind::ClockSkew => Self::new(
+                Code::ClockWrong,
+                format!("AWS refuses {call}, as this node's clock is wrong"),
+            ),
             Kind::Rejected | Kind::Server => {
                 Self::new(Code::AwsError, format!("{call} fails")).with("resource", target)
             }
@@ -136,7 +153,14 @@ fn unreachable_fix(host: &str, step: Step) -> String {
 
 #[test]
 fn a_silent_metadata_service_is_not_blamed_on_the_role() {
-    let fix = |message| Finding::from(Fault::new(Kind::NoCredentials, "s3:GetObject", "x", message)).fix().to_owned();
-    assert_eq!(fix("no credentials found in chain: could not communicate with IMDS: timeout"), SLOW_METADATA_FIX);
+    let fix = |message| {
+        Finding::from(Fault::new(Kind::NoCredentials, "s3:GetObject", "x", message))
+            .fix()
+            .to_owned()
+    };
+    assert_eq!(
+        fix("no credentials found in chain: could not communicate with IMDS: timeout"),
+        SLOW_METADATA_FIX
+    );
     assert!(fix("no credentials found in chain: received 404 from IMDS").contains("associate-iam-instance-profile"));
 }

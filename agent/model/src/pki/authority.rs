@@ -58,7 +58,12 @@ pub enum Standing {
 
 impl Subject {
     pub fn new(name: impl Into<String>, group: Option<&'static str>, usage: Usage) -> Self {
-        Self { name: name.into(), group, usage, lifetime: YEAR }
+        Self {
+            name: name.into(),
+            group,
+            usage,
+            lifetime: YEAR,
+        }
     }
 
     fn hosts(&self) -> &[String] {
@@ -71,11 +76,14 @@ impl Subject {
     fn is_named_by(&self, certificate: &X509Certificate) -> bool {
         let subject = certificate.subject();
         let alternatives = certificate.subject_alternative_name().ok().flatten();
-        let hosts = alternatives.iter().flat_map(|it| &it.value.general_names).map(|name| match name {
-            GeneralName::DNSName(name) => Some(name.to_string()),
-            GeneralName::IPAddress(bytes) => address(bytes).map(|address| address.to_string()),
-            _ => None,
-        });
+        let hosts = alternatives
+            .iter()
+            .flat_map(|it| &it.value.general_names)
+            .map(|name| match name {
+                GeneralName::DNSName(name) => Some(name.to_string()),
+                GeneralName::IPAddress(bytes) => address(bytes).map(|address| address.to_string()),
+                _ => None,
+            });
         subject.iter_common_name().next().and_then(|it| it.as_str().ok()) == Some(&self.name)
             && subject.iter_organization().next().and_then(|it| it.as_str().ok()) == self.group
             && hosts.flatten().collect::<BTreeSet<_>>() == self.hosts().iter().cloned().collect()
@@ -84,7 +92,9 @@ impl Subject {
     fn parameters(&self, now: SystemTime) -> Result<CertificateParams, rcgen::Error> {
         let mut parameters = CertificateParams::new(self.hosts())?;
         parameters.distinguished_name = DistinguishedName::new();
-        self.group.iter().for_each(|group| parameters.distinguished_name.push(DnType::OrganizationName, *group));
+        self.group
+            .iter()
+            .for_each(|group| parameters.distinguished_name.push(DnType::OrganizationName, *group));
         parameters.distinguished_name.push(DnType::CommonName, &self.name);
         let since_1970 = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         // The clamp keeps any clock and any lifetime within what a certificate can say.
@@ -97,7 +107,10 @@ impl Subject {
 }
 
 fn address(bytes: &[u8]) -> Option<IpAddr> {
-    <[u8; 4]>::try_from(bytes).map(IpAddr::from).or(<[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()
+    <[u8; 4]>::try_from(bytes)
+        .map(IpAddr::from)
+        .or(<[u8; 16]>::try_from(bytes).map(IpAddr::from))
+        .ok()
 }
 
 fn failed(error: rcgen::Error) -> String {
@@ -111,11 +124,17 @@ fn new_key() -> Result<KeyPair, rcgen::Error> {
 
 /// A private key, and its public half in DER, for someone else to sign.
 pub fn new_key_pair() -> Result<(Secret, Vec<u8>), String> {
-    new_key().map(|key| (Secret::new(key.serialize_pem()), key.subject_public_key_info())).map_err(failed)
+    new_key()
+        .map(|key| (Secret::new(key.serialize_pem()), key.subject_public_key_info()))
+        .map_err(failed)
 }
 
 fn only_key(blocks: &[Pem]) -> Result<(Secret, KeyPair), String> {
-    match blocks.iter().filter(|block| block.label.ends_with("PRIVATE KEY")).collect::<Vec<_>>()[..] {
+    match blocks
+        .iter()
+        .filter(|block| block.label.ends_with("PRIVATE KEY"))
+        .collect::<Vec<_>>()[..]
+    {
         [block] => match KeyPair::from_pem(&encode(block)) {
             Ok(pair) => Ok((Secret::new(encode(block)), pair)),
             Err(_) => Err("its key is damaged, encrypted, or neither RSA nor ECDSA".into()),
@@ -132,12 +151,18 @@ fn is_key_of(key: &KeyPair, certificate: &X509Certificate) -> bool {
 impl Authority {
     /// It lasts ten years, as kubeadm's do.
     pub fn generate(name: &str, now: SystemTime) -> Result<Self, String> {
-        let subject = Subject { lifetime: 10 * YEAR, ..Subject::new(name, None, Usage::Client) };
+        let subject = Subject {
+            lifetime: 10 * YEAR,
+            ..Subject::new(name, None, Usage::Client)
+        };
         let (mut parameters, key) = (subject.parameters(now).map_err(failed)?, new_key().map_err(failed)?);
         parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         parameters.key_usages.push(KeyUsagePurpose::KeyCertSign);
         let certificates = parameters.self_signed(&key).map_err(failed)?.pem();
-        Ok(Self { certificates, key: Secret::new(key.serialize_pem()) })
+        Ok(Self {
+            certificates,
+            key: Secret::new(key.serialize_pem()),
+        })
     }
 
     /// Reads certificates and one key, in any order.
@@ -151,7 +176,10 @@ impl Authority {
         }
         certificates.sort_by_key(|(signs, _)| !signs);
         match certificates.first() {
-            Some((true, _)) => Ok(Self { certificates: certificates.into_iter().map(|(_, pem)| pem).collect(), key }),
+            Some((true, _)) => Ok(Self {
+                certificates: certificates.into_iter().map(|(_, pem)| pem).collect(),
+                key,
+            }),
             Some((false, _)) => Err("its key does not belong to any CA certificate in it".into()),
             None => Err("it holds no PEM certificate".into()),
         }
@@ -201,8 +229,11 @@ impl Authority {
 impl Standing {
     /// A certificate is due `head_start` before two thirds of its life have passed.
     pub fn of(verified: Option<&Certificate>, now: SystemTime, head_start: Duration) -> Self {
-        let times =
-            |it: &Certificate| now.duration_since(it.not_before).ok().zip(it.not_after.duration_since(now).ok());
+        let times = |it: &Certificate| {
+            now.duration_since(it.not_before)
+                .ok()
+                .zip(it.not_after.duration_since(now).ok())
+        };
         match verified.and_then(times) {
             Some((age, left)) if age + head_start > (age + left) * 2 / 3 => Self::Due,
             Some(_) => Self::Good,
@@ -234,7 +265,10 @@ impl ServiceAccountKey {
 
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {
         let (private, pair) = only_key(&blocks(&text::decode(bytes)?)?)?;
-        Ok(Self { private, public: pair.public_key_pem() })
+        Ok(Self {
+            private,
+            public: pair.public_key_pem(),
+        })
     }
 }
 
@@ -256,10 +290,20 @@ mod tests {
         let (subject, issued) = (at("10.0.0.1"), ours.issue(&at("10.0.0.1"), None, now).unwrap());
         assert_eq!(ours.judge(&subject, &issued, now), Standing::Good);
         assert_eq!(ours.judge(&subject, &issued, now + YEAR * 7 / 10), Standing::Due);
-        let mixed = Issued { key: other.key.clone(), ..issued.clone() };
+        let mixed = Issued {
+            key: other.key.clone(),
+            ..issued.clone()
+        };
         let unusable = [
             ours.judge(&at("10.0.0.2"), &issued, now),
-            ours.judge(&Subject { group: Some("system:masters"), ..subject.clone() }, &issued, now),
+            ours.judge(
+                &Subject {
+                    group: Some("system:masters"),
+                    ..subject.clone()
+                },
+                &issued,
+                now,
+            ),
             ours.judge(&subject, &mixed, now),
             other.judge(&subject, &issued, now),
             ours.judge(&subject, &issued, now + 2 * YEAR),
@@ -275,7 +319,11 @@ mod tests {
         assert_eq!(parse(&[ours.key.expose(), &ours.certificates]), Ok(ours.clone()));
         let bundle = parse(&[&other.certificates, ours.pem().expose()]).unwrap();
         assert_eq!(bundle.certificates, ours.certificates.clone() + &other.certificates);
-        assert!(parse(&[&ours.certificates, other.key.expose()]).unwrap_err().contains("does not belong"));
+        assert!(
+            parse(&[&ours.certificates, other.key.expose()])
+                .unwrap_err()
+                .contains("does not belong")
+        );
         assert!(parse(&[&ours.certificates]).unwrap_err().contains("no PEM private key"));
     }
 }

@@ -13,14 +13,29 @@ pub struct Wanted {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Holder {
-    Pair { certificate: String, key: String, owner: Option<u32> },
-    Kubeconfig { path: String, cluster: String, user: String, server: String, ca: String, owner: Option<u32> },
+    Pair {
+        certificate: String,
+        key: String,
+        owner: Option<u32>,
+    },
+    Kubeconfig {
+        path: String,
+        cluster: String,
+        user: String,
+        server: String,
+        ca: String,
+        owner: Option<u32>,
+    },
 }
 
 impl Holder {
     /// `.crt` and `.key` are added to `stem`.
     pub fn pair(stem: &str) -> Self {
-        Self::Pair { certificate: format!("{stem}.crt"), key: format!("{stem}.key"), owner: None }
+        Self::Pair {
+            certificate: format!("{stem}.crt"),
+            key: format!("{stem}.key"),
+            owner: None,
+        }
     }
 
     pub fn owned_by(mut self, user: u32) -> Self {
@@ -36,11 +51,22 @@ impl Holder {
 
     pub fn files(&self, issued: &Issued) -> Vec<File> {
         match self {
-            Self::Pair { certificate, key, owner } => vec![
+            Self::Pair {
+                certificate,
+                key,
+                owner,
+            } => vec![
                 File::new(key, Content::private(issued.key.expose()).owned_by(*owner)),
                 File::new(certificate, Content::public(&*issued.certificate).owned_by(*owner)),
             ],
-            Self::Kubeconfig { path, cluster, user, server, ca, owner } => {
+            Self::Kubeconfig {
+                path,
+                cluster,
+                user,
+                server,
+                ca,
+                owner,
+            } => {
                 let text = kubeconfig::self_contained(cluster, user, (server, ca), issued);
                 vec![File::new(path, Content::private(text.expose()).owned_by(*owner))]
             }

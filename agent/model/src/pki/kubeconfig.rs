@@ -39,5 +39,8 @@ pub fn embedded(kubeconfig: &[u8]) -> Option<Issued> {
     let config: Value = serde_json::from_slice(kubeconfig).ok()?;
     let pem =
         |key: &str| String::from_utf8(BASE64_STANDARD.decode(config["users"][0]["user"][key].as_str()?).ok()?).ok();
-    Some(Issued { certificate: pem("client-certificate-data")?, key: Secret::new(pem("client-key-data")?) })
+    Some(Issued {
+        certificate: pem("client-certificate-data")?,
+        key: Secret::new(pem("client-key-data")?),
+    })
 }

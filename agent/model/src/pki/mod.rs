@@ -9,7 +9,6 @@ pub use holder::{Holder, Wanted};
 
 use crate::text;
 use agent_ports::Secret;
-use base64::prelude::*;
 use std::time::{Duration, SystemTime};
 use x509_parser::pem::Pem;
 
@@ -34,18 +33,23 @@ pub fn parse_ca(bytes: &[u8]) -> Result<String, &'static str> {
         block.parse_x509().map_err(|_| "a certificate in it is damaged")?;
         bundle += &encode(&block);
     }
-    if bundle.is_empty() { Err("it holds no PEM certificate") } else { Ok(bundle) }
+    if bundle.is_empty() {
+        Err("it holds no PEM certificate")
+    } else {
+        Ok(bundle)
+    }
 }
 
 pub fn encode(Pem { label, contents }: &Pem) -> String {
-    let encoded = BASE64_STANDARD.encode(contents);
-    let lines: Vec<_> = encoded.as_bytes().chunks(64).map(String::from_utf8_lossy).collect();
-    format!("-----BEGIN {label}-----\n{}\n-----END {label}-----\n", lines.join("\n"))
+    let config = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+    pem::encode_config(&pem::Pem::new(label, contents.as_slice()), config)
 }
 
 fn blocks(text: &str) -> Result<Vec<Pem>, &'static str> {
     let trimmed: String = text.lines().flat_map(|line| [line.trim(), "\n"]).collect();
-    Pem::iter_from_buffer(trimmed.as_bytes()).collect::<Result<_, _>>().map_err(|_| "its PEM is damaged or cut short")
+    Pem::iter_from_buffer(trimmed.as_bytes())
+        .collect::<Result<_, _>>()
+        .map_err(|_| "its PEM is damaged or cut short")
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,10 +62,17 @@ pub struct Certificate {
 impl Certificate {
     /// The first certificate in a PEM file, which may hold a key too.
     pub fn parse(pem: &str) -> Option<Self> {
-        let block = blocks(pem).ok()?.into_iter().find(|block| block.label == "CERTIFICATE")?;
+        let block = blocks(pem)
+            .ok()?
+            .into_iter()
+            .find(|block| block.label == "CERTIFICATE")?;
         let certificate = block.parse_x509().ok()?;
         let time = |seconds: i64| SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(seconds.try_into().ok()?));
-        let name = certificate.subject().iter_common_name().next().and_then(|name| name.as_str().ok());
+        let name = certificate
+            .subject()
+            .iter_common_name()
+            .next()
+            .and_then(|name| name.as_str().ok());
         Some(Self {
             common_name: name.unwrap_or_default().into(),
             not_before: time(certificate.validity().not_before.timestamp())?,

@@ -4,7 +4,7 @@ use super::{Service, unit};
 use crate::file::File;
 use crate::file::NOTICE;
 use crate::json::merge;
-use crate::plan::{Given, Node, RuntimeSetup};
+use crate::plan::{NodePlan, RuntimeSetup, ServiceTemplate};
 use crate::values::MirrorUrl;
 use agent_ports::names::Version;
 use agent_ports::{Content, paths};
@@ -19,7 +19,9 @@ pub const RUNTIME_2: &str = "io.containerd.cri.v1.runtime";
 /// Whether format 2's table has settings that later formats read elsewhere. There it serves only the streaming server.
 pub fn has_moved_settings(plugins: &Value) -> bool {
     let has_moved = |key: &String| !key.contains("stream") && key != "disable_tcp_service";
-    plugins[CRI_1].as_object().is_some_and(|table| table.keys().any(has_moved))
+    plugins[CRI_1]
+        .as_object()
+        .is_some_and(|table| table.keys().any(has_moved))
 }
 
 /// containerd refuses `config_path` beside these older ways of setting mirrors and TLS.
@@ -31,7 +33,9 @@ pub fn has_inline_hosts(registry: &Value) -> bool {
 /// A table of the other format.
 fn misplaced(plugins: &Value, version: Version) -> Option<&'static str> {
     match version.major {
-        ..2 => [IMAGES_2, RUNTIME_2].into_iter().find(|table| plugins[table].is_object()),
+        ..2 => [IMAGES_2, RUNTIME_2]
+            .into_iter()
+            .find(|table| plugins[table].is_object()),
         2.. => has_moved_settings(plugins).then_some(CRI_1),
     }
 }
@@ -41,7 +45,10 @@ pub fn hosts(registry: &str, mirrors: &[MirrorUrl]) -> File {
     let host = |url: &MirrorUrl| {
         // As for a pull-through cache of ECR, whose path goes on after the API's version.
         let has_whole_path = url.contains("/v2/");
-        format!("\n[host.{}]\ncapabilities = [\"pull\", \"resolve\"]\noverride_path = {has_whole_path}\n", json!(url))
+        format!(
+            "\n[host.{}]\ncapabilities = [\"pull\", \"resolve\"]\noverride_path = {has_whole_path}\n",
+            json!(url)
+        )
     };
     File::commented(
         format!("{}/{registry}/hosts.toml", paths::REGISTRY_HOSTS),
@@ -50,22 +57,34 @@ pub fn hosts(registry: &str, mirrors: &[MirrorUrl]) -> File {
 }
 
 /// `None` if something else sets containerd up.
-pub fn service(node: &Node, version: Version, on_instance_store: bool) -> Result<Option<Service>, String> {
-    let has_moved = node.instance_store.as_ref().is_some_and(|it| it.moved.contains(&paths::CONTAINERD_DATA));
-    let around =
-        unit::surroundings(node, (on_instance_store && has_moved).then_some(paths::CONTAINERD_DATA).into_iter());
+pub fn service(node: &NodePlan, version: Version, on_instance_store: bool) -> Result<Option<Service>, String> {
+    let has_moved = node
+        .storage
+        .instance_store
+        .as_ref()
+        .is_some_and(|it| it.moved.contains(&paths::CONTAINERD_DATA));
+    let around = unit::surroundings(
+        node,
+        (on_instance_store && has_moved)
+            .then_some(paths::CONTAINERD_DATA)
+            .into_iter(),
+    );
     let given = match &node.runtime.setup {
-        RuntimeSetup::NotOurs => return Ok(None),
-        RuntimeSetup::Given(for_1, _) if version.major < 2 => for_1.clone()?,
-        RuntimeSetup::Given(_, later) => later.clone(),
-        RuntimeSetup::Ours { sandbox_image, overrides } => {
-            Given { files: vec![config(node, version, sandbox_image, overrides)?], settings: String::new() }
-        }
+        RuntimeSetup::External => return Ok(None),
+        RuntimeSetup::Templates(for_1, _) if version.major < 2 => for_1.clone()?,
+        RuntimeSetup::Templates(_, later) => later.clone(),
+        RuntimeSetup::Ours {
+            sandbox_image,
+            overrides,
+        } => ServiceTemplate {
+            files: vec![config(node, version, sandbox_image, overrides)?],
+            settings: String::new(),
+        },
     };
     Ok(Some(Service::given(UNIT, &given, around)))
 }
 
-fn config(node: &Node, version: Version, sandbox_image: &str, overrides: &Value) -> Result<File, String> {
+fn config(node: &NodePlan, version: Version, sandbox_image: &str, overrides: &Value) -> Result<File, String> {
     let spec = &node.runtime;
     let runtimes = json!({
         "default_runtime_name": "runc",
@@ -80,7 +99,9 @@ fn config(node: &Node, version: Version, sandbox_image: &str, overrides: &Value)
     };
     let plugins = &overrides["plugins"];
     if let Some(table) = misplaced(plugins, version) {
-        return Err(format!("containerd {version} would ignore the settings in plugins.\"{table}\""));
+        return Err(format!(
+            "containerd {version} would ignore the settings in plugins.\"{table}\""
+        ));
     }
     let given = &plugins[if version.major < 2 { CRI_1 } else { IMAGES_2 }]["registry"];
     let registry = json!({ "config_path": if has_inline_hosts(given) { "" } else { paths::REGISTRY_HOSTS } });
@@ -94,8 +115,15 @@ fn config(node: &Node, version: Version, sandbox_image: &str, overrides: &Value)
         } }),
     };
     merge(&mut config, overrides.clone());
-    let text = format!("{NOTICE}{}", toml::to_string(&config).map_err(|error| error.to_string())?);
+    let text = format!(
+        "{NOTICE}{}",
+        toml::to_string(&config).map_err(|error| error.to_string())?
+    );
     // A user's additions may hold registry passwords.
-    let content = if *overrides == json!({}) { Content::public(text) } else { Content::private(text) };
+    let content = if *overrides == json!({}) {
+        Content::public(text)
+    } else {
+        Content::private(text)
+    };
     Ok(File::new(paths::CONTAINERD_CONFIG, content))
 }

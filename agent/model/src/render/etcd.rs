@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 /// One member of one etcd cluster, on its volume.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Seat {
+pub struct MemberSpec {
     pub cluster: DnsName,
     pub etcd: EtcdCluster,
     pub member: Label,
@@ -35,7 +35,11 @@ pub enum IfEmpty {
 
 /// `main` has kubeadm's directory, so that the usual etcdctl commands work.
 pub fn pki_directory(etcd_cluster: &str) -> String {
-    let suffix = if etcd_cluster == MAIN_ETCD { String::new() } else { format!("-{etcd_cluster}") };
+    let suffix = if etcd_cluster == MAIN_ETCD {
+        String::new()
+    } else {
+        format!("-{etcd_cluster}")
+    };
     format!("{}/etcd{suffix}", paths::PKI)
 }
 
@@ -48,11 +52,19 @@ pub fn manifest_path(etcd_cluster: &str) -> String {
 }
 
 pub fn peer_url(cluster: &str, etcd_cluster: &str, member: &str, port: u16) -> String {
-    format!("https://{}:{}", crate::etcd_names::host_name(cluster, etcd_cluster, member), port + 1)
+    format!(
+        "https://{}:{}",
+        crate::etcd_names::host_name(cluster, etcd_cluster, member),
+        port + 1
+    )
 }
 
 pub fn initial_cluster(members: &[(String, String)]) -> String {
-    members.iter().map(|(name, url)| format!("{name}={url}")).collect::<Vec<_>>().join(",")
+    members
+        .iter()
+        .map(|(name, url)| format!("{name}={url}"))
+        .collect::<Vec<_>>()
+        .join(",")
 }
 
 const SEAT_ANNOTATION: &str = "bootstrap-agent/seat";
@@ -64,7 +76,7 @@ pub fn seat_of(manifest: &[u8]) -> Option<[String; 3]> {
     parts.map(String::from).collect::<Vec<_>>().try_into().ok()
 }
 
-impl Seat {
+impl MemberSpec {
     /// It exists only on the volume.
     pub fn directory(&self) -> String {
         format!("{}/etcd", paths::mount_point(&self.volume))
@@ -83,7 +95,10 @@ impl Seat {
     }
 
     pub fn peer(&self, member: &str) -> (String, String) {
-        (member.into(), peer_url(&self.cluster, &self.etcd.name, member, self.port))
+        (
+            member.into(),
+            peer_url(&self.cluster, &self.etcd.name, member, self.port),
+        )
     }
 
     pub fn health_url(&self) -> String {
@@ -126,7 +141,10 @@ impl Seat {
             IfEmpty::Join(members) => ("existing", members),
         };
         let mut config = self.settings();
-        merge(&mut config, json!({ "initial-cluster-state": state, "initial-cluster": initial_cluster(members) }));
+        merge(
+            &mut config,
+            json!({ "initial-cluster-state": state, "initial-cluster": initial_cluster(members) }),
+        );
         File::new(self.config_path(), Content::private(crate::yaml::write(&config)))
     }
 
@@ -178,6 +196,9 @@ impl Seat {
                 }),
             },
         });
-        File::new(manifest_path(&self.etcd.name), Content::private(crate::yaml::write(&pod)))
+        File::new(
+            manifest_path(&self.etcd.name),
+            Content::private(crate::yaml::write(&pod)),
+        )
     }
 }

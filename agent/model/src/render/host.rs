@@ -13,21 +13,40 @@ const END: &str = "# End host entries managed by kops";
 pub fn hosts(present: &str, names: &BTreeMap<String, Vec<IpAddr>>) -> File {
     let lines: Vec<&str> = present.lines().collect();
     let begin = lines.iter().rposition(|line| line.trim() == BEGIN);
-    let block =
-        begin.and_then(|begin| Some((begin, begin + lines[begin..].iter().position(|line| line.trim() == END)?)));
-    let (before, after) = block.map_or((&lines[..], &[][..]), |(begin, end)| (&lines[..begin], &lines[end + 1..]));
-    let entries = names.iter().flat_map(|(name, addresses)| addresses.iter().map(move |it| format!("{it}\t{name}\n")));
+    let block = begin.and_then(|begin| {
+        Some((
+            begin,
+            begin + lines[begin..].iter().position(|line| line.trim() == END)?,
+        ))
+    });
+    let (before, after) = block.map_or((&lines[..], &[][..]), |(begin, end)| {
+        (&lines[..begin], &lines[end + 1..])
+    });
+    let entries = names
+        .iter()
+        .flat_map(|(name, addresses)| addresses.iter().map(move |it| format!("{it}\t{name}\n")));
     let [before, after] = [before, after].map(|lines| lines.iter().flat_map(|line| [line, "\n"]).collect::<String>());
     File::new(
         agent_ports::paths::HOSTS,
-        Content::public(format!("{before}{BEGIN}\n{}{END}\n{after}", entries.collect::<String>())),
+        Content::public(format!(
+            "{before}{BEGIN}\n{}{END}\n{after}",
+            entries.collect::<String>()
+        )),
     )
 }
 
 pub fn files(spec: &HostSpec) -> Vec<File> {
     let modules: String = spec.modules.iter().map(|module| format!("{module}\n")).collect();
-    let sysctls: String = spec.sysctls.iter().map(|(key, value)| format!("{key} = {value}\n")).collect();
-    let floors: String = spec.sysctl_floors.iter().map(|(key, value)| format!("{key} = {value}\n")).collect();
+    let sysctls: String = spec
+        .sysctls
+        .iter()
+        .map(|(key, value)| format!("{key} = {value}\n"))
+        .collect();
+    let floors: String = spec
+        .sysctl_floors
+        .iter()
+        .map(|(key, value)| format!("{key} = {value}\n"))
+        .collect();
     let mut files = vec![
         File::commented("/etc/modules-load.d/bootstrap-agent.conf", modules),
         // It sorts after 99-sysctl.conf, where hardened images turn forwarding off.

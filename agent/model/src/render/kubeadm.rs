@@ -3,13 +3,13 @@
 use super::etcd::pki_directory;
 use crate::etcd_names::{EVENTS_ETCD, MAIN_ETCD};
 use crate::file::File;
-use crate::plan::{ControlPlaneSpec, Node};
+use crate::plan::{ControlPlaneSpec, NodePlan};
 use agent_ports::{Content, paths};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 
 /// `etcd` has the client URLs of each etcd cluster.
-pub fn config(node: &Node, spec: &ControlPlaneSpec, etcd: &BTreeMap<String, Vec<String>>) -> File {
+pub fn config(node: &NodePlan, spec: &ControlPlaneSpec, etcd: &BTreeMap<String, Vec<String>>) -> File {
     let init = json!({
         "apiVersion": "kubeadm.k8s.io/v1beta4",
         "kind": "InitConfiguration",
@@ -36,7 +36,12 @@ pub fn config(node: &Node, spec: &ControlPlaneSpec, etcd: &BTreeMap<String, Vec<
     });
     File::new(
         paths::KUBEADM_CONFIG,
-        Content::private([init, cluster, kubelet].each_ref().map(crate::yaml::write).join("---\n")),
+        Content::private(
+            [init, cluster, kubelet]
+                .each_ref()
+                .map(crate::yaml::write)
+                .join("---\n"),
+        ),
     )
 }
 
@@ -44,6 +49,12 @@ pub fn config(node: &Node, spec: &ControlPlaneSpec, etcd: &BTreeMap<String, Vec<
 pub fn manifest(name: &str, pod: &Value, inputs: &str) -> File {
     let mut pod = pod.clone();
     let digest = format!("{:.16}", crate::text::sha256_hex(inputs));
-    crate::json::merge(&mut pod, json!({ "metadata": { "annotations": { super::INPUTS_ANNOTATION: digest } } }));
-    File::new(format!("{}/{name}.yaml", paths::STATIC_PODS), Content::private(crate::yaml::write(&pod)))
+    crate::json::merge(
+        &mut pod,
+        json!({ "metadata": { "annotations": { super::INPUTS_ANNOTATION: digest } } }),
+    );
+    File::new(
+        format!("{}/{name}.yaml", paths::STATIC_PODS),
+        Content::private(crate::yaml::write(&pod)),
+    )
 }

@@ -3,7 +3,7 @@
 use super::Service;
 use super::unit::{quote, surroundings};
 use crate::file::File;
-use crate::plan::Node;
+use crate::plan::NodePlan;
 use agent_ports::{Content, Secret, paths};
 use serde_json::{Value, json};
 
@@ -27,26 +27,43 @@ WantedBy=multi-user.target
 ";
 
 /// `embedded` is a digest of credentials that kubelet reads only at start.
-pub fn service(node: &Node, resolv_conf: &str, on_instance_store: bool, embedded: &str) -> Service {
+pub fn service(node: &NodePlan, resolv_conf: &str, on_instance_store: bool, embedded: &str) -> Service {
     let spec = &node.kubelet;
-    let mounts = node.data_volumes.iter().map(|it| &*it.mount).chain(on_instance_store.then_some(paths::KUBELET_DATA));
+    let mounts = node
+        .storage
+        .data_volumes
+        .iter()
+        .map(|it| &*it.mount)
+        .chain(on_instance_store.then_some(paths::KUBELET_DATA));
     let (more, settings) = surroundings(node, mounts);
     if let Some(given) = &spec.given {
         return Service::given(UNIT, given, (more, format!("{settings}# {embedded}\n")));
     }
     let mut config = json!({ "resolvConf": resolv_conf });
     crate::json::merge(&mut config, spec.config.clone());
-    let flags: String = spec.flags.iter().map(|(k, v)| format!(" \\\n  {}", quote(&format!("--{k}={v}")))).collect();
+    let flags: String = spec
+        .flags
+        .iter()
+        .map(|(k, v)| format!(" \\\n  {}", quote(&format!("--{k}={v}"))))
+        .collect();
     let mut files = vec![
         File::new(paths::KUBELET_CONFIG, Content::public(crate::yaml::write(&config))),
         unit_file(),
         pods_directory(paths::STATIC_PODS),
     ];
-    files.extend(node.control_plane.as_ref().map(|spec| own_kubeconfig(&spec.own_endpoint())));
+    files.extend(
+        node.control_plane
+            .as_ref()
+            .map(|spec| own_kubeconfig(&spec.own_endpoint())),
+    );
     files.extend(spec.ecr_provider.as_deref().map(credential_providers));
     files.extend(more);
     // With Type=exec the unit is active only once its process has kubelet's own environment.
-    Service::new(UNIT, files, &format!("Type=exec\nExecStart=\nExecStart=kubelet{flags}\n{settings}"))
+    Service::new(
+        UNIT,
+        files,
+        &format!("Type=exec\nExecStart=\nExecStart=kubelet{flags}\n{settings}"),
+    )
 }
 
 /// The drop-in gives it its command line.
@@ -60,8 +77,12 @@ pub fn pods_directory(path: &str) -> File {
 }
 
 fn credential_providers(program: &str) -> File {
-    let hosts =
-        ["ecr.*.amazonaws.com", "ecr.*.amazonaws.com.cn", "ecr-fips.*.amazonaws.com"].map(|it| format!("*.dkr.{it}"));
+    let hosts = [
+        "ecr.*.amazonaws.com",
+        "ecr.*.amazonaws.com.cn",
+        "ecr-fips.*.amazonaws.com",
+    ]
+    .map(|it| format!("*.dkr.{it}"));
     let dual_stack = ["*.dkr-ecr.*.on.aws", "*.dkr-ecr.*.on.amazonwebservices.com.cn"].map(String::from);
     let provider = json!({
         "name": program,
@@ -69,7 +90,10 @@ fn credential_providers(program: &str) -> File {
         "matchImages": ([&hosts[..], &dual_stack].concat()),
         "defaultCacheDuration": "12h",
     });
-    File::new(paths::CREDENTIAL_PROVIDERS, Content::public(crate::yaml::write(&providers_config(provider))))
+    File::new(
+        paths::CREDENTIAL_PROVIDERS,
+        Content::public(crate::yaml::write(&providers_config(provider))),
+    )
 }
 
 pub fn providers_config(provider: Value) -> Value {
@@ -95,15 +119,28 @@ pub fn ca_file(ca: &str) -> File {
 
 fn kubeconfig(path: &str, endpoint: &str, name: &str, user: Value) -> File {
     let cluster = json!({ "server": endpoint, "certificate-authority": paths::CLUSTER_CA });
-    File::new(path, Content::private(crate::pki::kubeconfig::document(name, cluster, user)))
+    File::new(
+        path,
+        Content::private(crate::pki::kubeconfig::document(name, cluster, user)),
+    )
 }
 
 pub fn bootstrap_kubeconfig(endpoint: &str, token: &Secret) -> File {
-    kubeconfig(paths::BOOTSTRAP_KUBECONFIG, endpoint, "bootstrap", json!({ "token": token.expose() }))
+    kubeconfig(
+        paths::BOOTSTRAP_KUBECONFIG,
+        endpoint,
+        "bootstrap",
+        json!({ "token": token.expose() }),
+    )
 }
 
 /// For a node that signs its own certificate. kubelet reads the pair again when it is renewed.
 fn own_kubeconfig(endpoint: &str) -> File {
     let [certificate, key] = ["crt", "key"].map(|ending| format!("{}.{ending}", paths::KUBELET_OWN_PAIR));
-    kubeconfig(paths::KUBECONFIG, endpoint, "kubelet", json!({ "client-certificate": certificate, "client-key": key }))
+    kubeconfig(
+        paths::KUBECONFIG,
+        endpoint,
+        "kubelet",
+        json!({ "client-certificate": certificate, "client-key": key }),
+    )
 }

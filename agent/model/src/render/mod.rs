@@ -16,7 +16,6 @@ use crate::file::File;
 use crate::json::merge;
 use crate::plan::StaticPod;
 use agent_ports::Content;
-use serde_json::Value;
 
 /// On a static pod: a digest of what it reads only at start.
 const INPUTS_ANNOTATION: &str = "bootstrap-agent/inputs";
@@ -25,7 +24,10 @@ const INPUTS_ANNOTATION: &str = "bootstrap-agent/inputs";
 pub fn static_pod(pod: &StaticPod, inputs: Option<&str>) -> File {
     let mut manifest = pod.manifest.clone();
     if let Some(inputs) = inputs {
-        merge(&mut manifest, serde_json::json!({ "metadata": { "annotations": { INPUTS_ANNOTATION: inputs } } }));
+        merge(
+            &mut manifest,
+            serde_json::json!({ "metadata": { "annotations": { INPUTS_ANNOTATION: inputs } } }),
+        );
     }
     File::new(&pod.path, Content::public(crate::yaml::write(&manifest)))
 }

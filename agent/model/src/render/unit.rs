@@ -1,7 +1,7 @@
 //! systemd units.
 
 use crate::file::File;
-use crate::plan::{Device, Given, Node};
+use crate::plan::{Device, NodePlan, ServiceTemplate};
 use crate::text::sha256_hex;
 use agent_ports::{Content, INPUTS_VARIABLE, paths};
 
@@ -19,34 +19,58 @@ pub struct Service {
 
 impl Service {
     pub(super) fn new(unit: &'static str, mut files: Vec<File>, settings: &str) -> Self {
-        let digests: String = files.iter().map(|file| sha256_hex(&file.content.bytes) + &file.path).collect();
+        let digests: String = files
+            .iter()
+            .map(|file| sha256_hex(&file.content.bytes) + &file.path)
+            .collect();
         let mut inputs = sha256_hex(digests + settings);
         inputs.truncate(16);
         // It sorts after kubeadm's 10-kubeadm.conf, which would otherwise replace our command line.
         let path = format!("/etc/systemd/system/{unit}.d/90-bootstrap-agent.conf");
-        files.push(File::commented(path, format!("[Service]\n{settings}Environment={INPUTS_VARIABLE}={inputs}\n")));
+        files.push(File::commented(
+            path,
+            format!("[Service]\n{settings}Environment={INPUTS_VARIABLE}={inputs}\n"),
+        ));
         Self { unit, files, inputs }
     }
 
-    pub(super) fn given(unit: &'static str, given: &Given, (files, settings): (Vec<File>, String)) -> Self {
-        Self::new(unit, [files, given.files.clone()].concat(), &(settings + &given.settings))
+    pub(super) fn given(unit: &'static str, given: &ServiceTemplate, (files, settings): (Vec<File>, String)) -> Self {
+        Self::new(
+            unit,
+            [files, given.files.clone()].concat(),
+            &(settings + &given.settings),
+        )
     }
 }
 
 /// The files and settings that containerd and kubelet have in common. With nothing asked for, there are none.
-pub(super) fn surroundings<'a>(node: &'a Node, mounts: impl Iterator<Item = &'a str>) -> (Vec<File>, String) {
+pub(super) fn surroundings<'a>(node: &'a NodePlan, mounts: impl Iterator<Item = &'a str>) -> (Vec<File>, String) {
     let (mut files, mut settings) = (Vec::new(), String::new());
-    if let Some(proxy) = &node.proxy {
+    if let Some(proxy) = &node.machine.proxy {
         let (url, exceptions) = (proxy.url.expose(), proxy.exceptions.join(","));
         let text = format!("HTTP_PROXY=\"{url}\"\nHTTPS_PROXY=\"{url}\"\nNO_PROXY=\"{exceptions}\"\n");
         files.push(File::new(paths::PROXY, Content::private(text)));
         settings += &format!("EnvironmentFile={}\n", paths::PROXY);
     }
     // As a part of the digest, these restart the service when a program changes.
-    settings.extend(node.binaries.iter().map(|(name, binary)| format!("# {name} {}\n", binary.sha256)));
+    settings.extend(
+        node.machine
+            .binaries
+            .iter()
+            .map(|(name, binary)| format!("# {name} {}\n", binary.sha256)),
+    );
     // At boot, systemd then leaves the start to the agent, which mounts these first.
-    let named = node.device_mounts.iter().filter(|it| it.device != Device::EachInstanceStore).map(|it| &*it.path);
-    settings.extend(mounts.chain(named).map(|path| format!("[Unit]\nConditionPathIsMountPoint={path}\n[Service]\n")));
+    let named = node
+        .storage
+        .device_mounts
+        .iter()
+        .filter(|it| it.device != Device::EachInstanceStore)
+        .map(|it| &*it.path);
+    settings.extend(
+        mounts
+            .chain(named)
+            .map(|path| format!("[Unit]\nConditionPathIsMountPoint={path}\n[Service]\n")),
+    );
     (files, settings)
 }
 
@@ -78,6 +102,9 @@ mod tests {
     #[test]
     fn specifiers_and_variables_stay_text() {
         assert_eq!(super::quote("--a=b,c"), "--a=b,c");
-        assert_eq!(super::quote(r#"--a=5% $HOME "x" ; \"#), r#""--a=5%% $$HOME \"x\" ; \\""#);
+        assert_eq!(
+            super::quote(r#"--a=5% $HOME "x" ; \"#),
+            r#""--a=5%% $$HOME \"x\" ; \\""#
+        );
     }
 }

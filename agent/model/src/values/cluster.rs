@@ -8,11 +8,17 @@ use serde_json::Value;
 use std::time::Duration;
 
 pub(super) fn require(valid: bool, text: &str, complaint: &str) -> Result<String, String> {
-    if valid { Ok(text.into()) } else { Err(format!("{text:?} is not {complaint}")) }
+    if valid {
+        Ok(text.into())
+    } else {
+        Err(format!("{text:?} is not {complaint}"))
+    }
 }
 
 checked_string!(LabelKey, |text| {
-    let (prefix, name) = text.rsplit_once('/').map_or((None, text), |(prefix, name)| (Some(prefix), name));
+    let (prefix, name) = text
+        .rsplit_once('/')
+        .map_or((None, text), |(prefix, name)| (Some(prefix), name));
     let exact_domain = |prefix: &str| prefix.parse::<DnsName>().is_ok_and(|domain| *domain == *prefix);
     let valid = is_word(name, "-_.", 63) && prefix.is_none_or(exact_domain);
     require(
@@ -30,7 +36,11 @@ checked_string!(LabelValue, |text| {
     )
 });
 
-checked_string!(Module, |text| require(is_word(text, "-_", 56), text, "a module name; write it like \"ip_vs\""));
+checked_string!(Module, |text| require(
+    is_word(text, "-_", 56),
+    text,
+    "a module name; write it like \"ip_vs\""
+));
 
 checked_string!(SysctlKey, |text| {
     let valid = text.contains('.') && text.split('.').all(|part| is_word(part, "-_", 64));
@@ -47,7 +57,11 @@ checked_string!(FlagName, |text| {
 });
 
 checked_string!(Image, |text| {
-    require(is_word(text, "-_./:@", 512), text, "an image; write it like \"registry.k8s.io/pause:3.10.1\"")
+    require(
+        is_word(text, "-_./:@", 512),
+        text,
+        "an image; write it like \"registry.k8s.io/pause:3.10.1\"",
+    )
 });
 
 checked_string!(AbsolutePath, |text| {
@@ -96,7 +110,9 @@ impl ApiEndpoint {
     /// The name or address, and the port.
     pub fn host_and_port(&self) -> (&str, u16) {
         let authority = self.trim_start_matches("https://");
-        let split = authority.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
+        let split = authority
+            .rsplit_once(':')
+            .and_then(|(host, port)| Some((host, port.parse().ok()?)));
         let (host, port) = split.unwrap_or((authority, 443));
         (host.trim_matches(['[', ']']), port)
     }
@@ -115,8 +131,12 @@ impl TryFrom<String> for Period {
 
     fn try_from(text: String) -> Result<Self, String> {
         let usable = Duration::from_secs(30)..=Duration::from_secs(30 * 86_400);
-        let period = humantime::parse_duration(&text.trim().to_lowercase()).ok().filter(|it| usable.contains(it));
-        period.map(Self).ok_or(format!("{text:?} is not a period from 30s to 30d; write it like \"15m\" or \"1h\""))
+        let period = humantime::parse_duration(&text.trim().to_lowercase())
+            .ok()
+            .filter(|it| usable.contains(it));
+        period.map(Self).ok_or(format!(
+            "{text:?} is not a period from 30s to 30d; write it like \"15m\" or \"1h\""
+        ))
     }
 }
 
@@ -165,11 +185,17 @@ impl TryFrom<String> for Cidrs {
             Err(_) => Err(format!("{text:?} is not a CIDR; write it like \"100.64.0.0/13\"")),
         };
         match *text.split(',').map(one).collect::<Result<Vec<_>, _>>()? {
-            [primary] => Ok(Self { primary, secondary: None }),
-            [primary, other] if primary.addr().is_ipv4() != other.addr().is_ipv4() => {
-                Ok(Self { primary, secondary: Some(other) })
-            }
-            _ => Err(format!("{text:?} has too many networks; give at most one of each IP family")),
+            [primary] => Ok(Self {
+                primary,
+                secondary: None,
+            }),
+            [primary, other] if primary.addr().is_ipv4() != other.addr().is_ipv4() => Ok(Self {
+                primary,
+                secondary: Some(other),
+            }),
+            _ => Err(format!(
+                "{text:?} has too many networks; give at most one of each IP family"
+            )),
         }
     }
 }
@@ -190,12 +216,22 @@ impl TryFrom<String> for Taint {
     fn try_from(text: String) -> Result<Self, String> {
         const EFFECTS: [&str; 3] = ["NoSchedule", "PreferNoSchedule", "NoExecute"];
         let (pair, effect) = text.trim().rsplit_once(':').unwrap_or_default();
-        let Some(effect) = EFFECTS.into_iter().find(|known| known.eq_ignore_ascii_case(effect.trim())) else {
-            return Err(format!("{text:?} is not a taint; write key=value:Effect, with one of {}", EFFECTS.join(", ")));
+        let Some(effect) = EFFECTS
+            .into_iter()
+            .find(|known| known.eq_ignore_ascii_case(effect.trim()))
+        else {
+            return Err(format!(
+                "{text:?} is not a taint; write key=value:Effect, with one of {}",
+                EFFECTS.join(", ")
+            ));
         };
         let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
         let value = (!value.is_empty()).then(|| value.parse()).transpose()?;
-        Ok(Self { key: key.parse()?, value, effect: effect.into() })
+        Ok(Self {
+            key: key.parse()?,
+            value,
+            effect: effect.into(),
+        })
     }
 }
 
@@ -212,16 +248,28 @@ pub struct Conflist {
 impl Conflist {
     pub fn new(json: Value) -> Result<Self, String> {
         let needs = |what: &str| format!("this is not a CNI conflist; it needs {what}");
-        let version = json["cniVersion"].as_str().ok_or_else(|| needs("a \"cniVersion\""))?.into();
+        let version = json["cniVersion"]
+            .as_str()
+            .ok_or_else(|| needs("a \"cniVersion\""))?
+            .into();
         json["name"].as_str().ok_or_else(|| needs("a \"name\""))?;
         let list = json["plugins"].as_array().filter(|list| !list.is_empty());
         let mut plugins = Vec::new();
         for plugin in list.ok_or_else(|| needs("a list of \"plugins\""))? {
-            let kind = plugin["type"].as_str().ok_or_else(|| needs("a \"type\" in each plugin"))?;
-            plugins.extend([Some(kind), plugin["ipam"]["type"].as_str()].into_iter().flatten().map(String::from));
+            let kind = plugin["type"]
+                .as_str()
+                .ok_or_else(|| needs("a \"type\" in each plugin"))?;
+            plugins.extend(
+                [Some(kind), plugin["ipam"]["type"].as_str()]
+                    .into_iter()
+                    .flatten()
+                    .map(String::from),
+            );
         }
         match plugins.iter().find(|plugin| !is_word(plugin, "-_.", 128)) {
-            Some(plugin) => Err(format!("{plugin:?} is not a plugin's name; give the file's name with no directory")),
+            Some(plugin) => Err(format!(
+                "{plugin:?} is not a plugin's name; give the file's name with no directory"
+            )),
             None => Ok(Self { json, version, plugins }),
         }
     }

@@ -22,11 +22,21 @@ checked_string!(
 );
 
 checked_string!(UnitName, |text| {
-    let is_known = [".service", ".timer", ".socket", ".path", ".slice"].iter().any(|kind| text.ends_with(kind));
-    require(is_known && is_word(text, "-_.@", 200), text, "a unit's name; write it in quotes, like \"hello.service\"")
+    let is_known = [".service", ".timer", ".socket", ".path", ".slice"]
+        .iter()
+        .any(|kind| text.ends_with(kind));
+    require(
+        is_known && is_word(text, "-_.@", 200),
+        text,
+        "a unit's name; write it in quotes, like \"hello.service\"",
+    )
 });
 
-checked_string!(ProgramName, |text| require(is_word(text, "-_.", 64), text, "a file name; write it like \"kubelet\""));
+checked_string!(ProgramName, |text| require(
+    is_word(text, "-_.", 64),
+    text,
+    "a file name; write it like \"kubelet\""
+));
 
 checked_string!(HookName, |text| {
     let valid = (1..=255).contains(&text.len()) && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_/".contains(c));
@@ -65,12 +75,21 @@ checked_string!(MirrorUrl, |text| {
 checked_string!(ProxyUrl, |text| {
     let url = web_address(text, &["http", "https"], true).filter(|url| url.path() == "/" && url.query().is_none());
     let complaint = "this is not a proxy's address; write it like \"http://proxy.example.com:3128\"";
-    Ok(url.filter(|url| url.fragment().is_none()).ok_or(complaint)?.as_str().trim_end_matches('/').into())
+    Ok(url
+        .filter(|url| url.fragment().is_none())
+        .ok_or(complaint)?
+        .as_str()
+        .trim_end_matches('/')
+        .into())
 });
 
 checked_string!(NoProxy, |text| {
     let valid = !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:/*".contains(c));
-    require(valid, &text.to_ascii_lowercase(), "a host, a domain or a CIDR; write each as an element of its own")
+    require(
+        valid,
+        &text.to_ascii_lowercase(),
+        "a host, a domain or a CIDR; write each as an element of its own",
+    )
 });
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
@@ -86,13 +105,13 @@ impl TryFrom<String> for Download {
     fn try_from(text: String) -> Result<Self, String> {
         match (web_address(text.trim(), &["https"], false), text.parse()) {
             (Some(url), _) => Ok(Self::Web(url.into())),
-            (None, Ok(StoreUrl::S3 { bucket, prefix })) if !prefix.is_empty() => {
-                Ok(Self::S3 { bucket, key: prefix.trim_end_matches('/').into() })
-            }
-            _ => {
-                Err("this is no address to download; write https://HOST/PATH with no password, or s3://BUCKET/KEY"
-                    .into())
-            }
+            (None, Ok(StoreUrl::S3 { bucket, prefix })) if !prefix.is_empty() => Ok(Self::S3 {
+                bucket,
+                key: prefix.trim_end_matches('/').into(),
+            }),
+            _ => Err(
+                "this is no address to download; write https://HOST/PATH with no password, or s3://BUCKET/KEY".into(),
+            ),
         }
     }
 }
@@ -149,9 +168,12 @@ impl TryFrom<toml::Value> for Mode {
     type Error = &'static str;
 
     fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
-        let mode =
-            value.as_str().and_then(|text| u32::from_str_radix(text.trim(), 8).ok()).filter(|mode| *mode <= 0o777);
-        mode.map(Self).ok_or("this is not a file's mode; write it in quotes, like \"0644\"")
+        let mode = value
+            .as_str()
+            .and_then(|text| u32::from_str_radix(text.trim(), 8).ok())
+            .filter(|mode| *mode <= 0o777);
+        mode.map(Self)
+            .ok_or("this is not a file's mode; write it in quotes, like \"0644\"")
     }
 }
 

@@ -26,7 +26,11 @@ pub struct Backups {
 
 impl Default for Backups {
     fn default() -> Self {
-        Self { enabled: true, every: Period(std::time::Duration::from_secs(3600)), keep: 7 * 24 }
+        Self {
+            enabled: true,
+            every: Period(std::time::Duration::from_secs(3600)),
+            keep: 7 * 24,
+        }
     }
 }
 

@@ -42,7 +42,10 @@ struct Loader<'a> {
 impl<'a> Loader<'a> {
     fn invalid(&self, why: impl std::fmt::Display) -> Error {
         let problem = Problem::new(self.file, format!("this is not valid YAML: {why}"));
-        Error::Invalid(Problem { line: Some(self.line), ..problem })
+        Error::Invalid(Problem {
+            line: Some(self.line),
+            ..problem
+        })
     }
 
     fn next_event(&mut self) -> Result<Event<'a>, Error> {
@@ -158,10 +161,16 @@ impl<'a> Loader<'a> {
 
     /// `<<: *anchor`, or a list of anchors of which the first wins.
     fn merge_into(&self, map: &mut Map<String, Value>, sources: Value) -> Result<(), Error> {
-        let sources = if let Value::Array(sources) = sources { sources } else { vec![sources] };
+        let sources = if let Value::Array(sources) = sources {
+            sources
+        } else {
+            vec![sources]
+        };
         let mut merged = Map::new();
         for source in sources.into_iter().rev() {
-            let Value::Object(source) = source else { return Err(self.invalid("`<<` takes only maps")) };
+            let Value::Object(source) = source else {
+                return Err(self.invalid("`<<` takes only maps"));
+            };
             merged.extend(source);
         }
         // go-yaml applies entries in order, so there `<<` overwrites the keys before it.
@@ -180,18 +189,29 @@ mod tests {
 
     fn read(text: &str, dialect: Dialect) -> Result<Value, String> {
         let documents = load("it", text, dialect);
-        documents.map(Value::from).map_err(|(Error::Invalid(problem) | Error::OverLimit(problem))| problem.to_string())
+        documents
+            .map(Value::from)
+            .map_err(|(Error::Invalid(problem) | Error::OverLimit(problem))| problem.to_string())
     }
 
     #[test]
     fn keys_tags_and_merges_are_read_as_nodeadm_reads_them() {
         for (text, expected) in [
             ("{a: {x: 1}, a: {z: 2}}", json!({ "a": { "z": 2 } })),
-            ("{N: a, 0x10: b, 'on': c}", json!({ "false": "a", "16": "b", "on": "c" })),
+            (
+                "{N: a, 0x10: b, 'on': c}",
+                json!({ "false": "a", "16": "b", "on": "c" }),
+            ),
             ("{b: 2, <<: {b: 1}}", json!({ "b": 1 })),
-            ("{<<: [{b: 1}, {b: 2, c: 3}], '<<': 4}", json!({ "b": 1, "c": 3, "<<": 4 })),
+            (
+                "{<<: [{b: 1}, {b: 2, c: 3}], '<<': 4}",
+                json!({ "b": 1, "c": 3, "<<": 4 }),
+            ),
             ("[&a {x: yes}, *a]", json!([{ "x": true }, { "x": true }])),
-            ("[!!str 5, !own 5, !!int '5', !!binary aGk=, 'no']", json!(["5", "5", 5, "hi", "no"])),
+            (
+                "[!!str 5, !own 5, !!int '5', !!binary aGk=, 'no']",
+                json!(["5", "5", 5, "hi", "no"]),
+            ),
             ("- a\n-\n", json!(["a", null])),
         ] {
             assert_eq!(read(text, Dialect::Nodeadm), Ok(json!([expected])), "{text}");
@@ -200,15 +220,29 @@ mod tests {
 
     #[test]
     fn for_cloud_init_a_key_wins_over_a_merge() {
-        assert_eq!(read("{b: 2, <<: {b: 1, c: 3}}", Dialect::CloudInit), Ok(json!([{ "b": 2, "c": 3 }])));
+        assert_eq!(
+            read("{b: 2, <<: {b: 1, c: 3}}", Dialect::CloudInit),
+            Ok(json!([{ "b": 2, "c": 3 }]))
+        );
     }
 
     #[test]
     fn an_error_gives_the_line_and_the_cause_but_not_the_text() {
         let error = read("a: 1\nb: 'hunter2\n", Dialect::Nodeadm).unwrap_err();
-        assert!(error.starts_with("it:2: this is not valid YAML: ") && error.contains("quote"), "{error}");
+        assert!(
+            error.starts_with("it:2: this is not valid YAML: ") && error.contains("quote"),
+            "{error}"
+        );
         assert!(!error.contains("hunter2"), "{error}");
-        assert!(read("a: {{ name }}", Dialect::Nodeadm).unwrap_err().contains("template"));
-        assert!(read(&("[".repeat(100) + &"]".repeat(100)), Dialect::Nodeadm).unwrap_err().contains("32 levels"));
+        assert!(
+            read("a: {{ name }}", Dialect::Nodeadm)
+                .unwrap_err()
+                .contains("template")
+        );
+        assert!(
+            read(&("[".repeat(100) + &"]".repeat(100)), Dialect::Nodeadm)
+                .unwrap_err()
+                .contains("32 levels")
+        );
     }
 }

@@ -26,7 +26,10 @@ fn over_limit(file: &str, line: Option<usize>) -> Error {
         "with its aliases expanded, it is past the limit of {DEEPEST} levels, {MOST_VALUES} values or {} MiB",
         MOST_TEXT >> 20
     );
-    Error::OverLimit(Problem { line, ..Problem::new(file, message) })
+    Error::OverLimit(Problem {
+        line,
+        ..Problem::new(file, message)
+    })
 }
 
 /// Every document in `text`, as YAML 1.2: a name such as `y` or `no` is text. For user data, see [`load`].
@@ -43,12 +46,21 @@ pub fn documents<T: DeserializeOwned>(file: &str, text: &str) -> Result<Vec<T>, 
         },
     };
     serde_saphyr::from_str_multiple_with_options(text, options).map_err(|error| {
-        let (line, words) = (error.location().map(|location| location.line() as usize), error.to_string());
+        let (line, words) = (
+            error.location().map(|location| location.line() as usize),
+            error.to_string(),
+        );
         // Inside an alias, the parser gives the cause only in words.
-        if ["budget breached", "limit exceeded"].iter().any(|cue| words.contains(cue)) {
+        if ["budget breached", "limit exceeded"]
+            .iter()
+            .any(|cue| words.contains(cue))
+        {
             return over_limit(file, line);
         }
-        Error::Invalid(Problem { line, ..Problem::new(file, format!("this is not valid YAML: {words}")) })
+        Error::Invalid(Problem {
+            line,
+            ..Problem::new(file, format!("this is not valid YAML: {words}"))
+        })
     })
 }
 
@@ -56,14 +68,24 @@ pub fn documents<T: DeserializeOwned>(file: &str, text: &str) -> Result<Vec<T>, 
 fn objects(file: &str, text: &str) -> Result<Vec<Value>, Problem> {
     let mut all: Vec<Value> = documents(file, text).map_err(|error| match error {
         Error::OverLimit(problem) => problem,
-        Error::Invalid(Problem { line, .. }) => Problem { line, ..Problem::new(file, "this is not valid YAML") },
+        Error::Invalid(Problem { line, .. }) => Problem {
+            line,
+            ..Problem::new(file, "this is not valid YAML")
+        },
     })?;
     all.retain(|document| !document.is_null());
-    if all.iter().all(Value::is_object) { Ok(all) } else { Err(Problem::new(file, "it is not a YAML map")) }
+    if all.iter().all(Value::is_object) {
+        Ok(all)
+    } else {
+        Err(Problem::new(file, "it is not a YAML map"))
+    }
 }
 
 pub fn object(file: &str, text: &str) -> Result<Value, Problem> {
-    objects(file, text)?.into_iter().next().ok_or_else(|| Problem::new(file, "it is empty"))
+    objects(file, text)?
+        .into_iter()
+        .next()
+        .ok_or_else(|| Problem::new(file, "it is empty"))
 }
 
 /// JSON, which is YAML but for a few characters that a YAML parser would fold or refuse.

@@ -40,7 +40,9 @@ pub(super) fn tagged(text: &str, tag: &str, dialect: Dialect) -> Result<Value, S
         "int" | "float" => Value::is_number,
         _ => return Ok(text.into()),
     };
-    Some(plain(text, dialect)?).filter(has_type).ok_or(format!("a !!{tag} value is of another type"))
+    Some(plain(text, dialect)?)
+        .filter(has_type)
+        .ok_or(format!("a !!{tag} value is of another type"))
 }
 
 /// A scalar with neither quotes nor a tag.
@@ -84,17 +86,27 @@ fn number(text: &str, dialect: Dialect) -> Option<Value> {
 fn integer(text: &str) -> Option<Value> {
     let magnitude = text.trim_start_matches(['+', '-']).to_ascii_lowercase();
     let bases = [("0x", 16), ("0b", 2), ("0o", 8), ("0", 8)];
-    let prefixed = bases.into_iter().find_map(|(prefix, base)| Some((magnitude.strip_prefix(prefix)?, base)));
+    let prefixed = bases
+        .into_iter()
+        .find_map(|(prefix, base)| Some((magnitude.strip_prefix(prefix)?, base)));
     let (digits, base) = prefixed.unwrap_or((&magnitude, 10));
     let magnitude = u64::from_str_radix(digits, base).ok()?;
-    if text.starts_with('-') { Some(0_i64.checked_sub_unsigned(magnitude)?.into()) } else { Some(magnitude.into()) }
+    if text.starts_with('-') {
+        Some(0_i64.checked_sub_unsigned(magnitude)?.into())
+    } else {
+        Some(magnitude.into())
+    }
 }
 
 /// Go writes a whole number without a point, so kubelet takes `1e2` for an integer.
 fn float(text: &str) -> Option<Value> {
     const EXACT_UP_TO: f64 = (1_u64 << 53) as f64;
     let number = text.parse::<f64>().ok().filter(|number| number.is_finite())?;
-    Some(if number.fract() == 0.0 && number.abs() <= EXACT_UP_TO { (number as i64).into() } else { number.into() })
+    Some(if number.fract() == 0.0 && number.abs() <= EXACT_UP_TO {
+        (number as i64).into()
+    } else {
+        number.into()
+    })
 }
 
 #[test]

@@ -9,7 +9,7 @@ use agent_clients::kube::{self, ROLE_LABEL};
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::{Code, Finding};
 use agent_model::json::text;
-use agent_model::plan::{ControlPlaneSpec, Node};
+use agent_model::plan::{ControlPlaneSpec, NodePlan};
 use agent_model::status;
 use agent_ports::names::Version;
 use agent_ports::{ApiAccess, Ports, Request, paths};
@@ -35,14 +35,14 @@ pub struct Seen {
     laggards: Vec<String>,
 }
 
-pub enum Act {
+pub enum Change {
     Label,
     /// Only if the record is still at this resource version.
     Claim(Version, Option<Value>),
     Install(Version),
 }
 
-impl fmt::Display for Act {
+impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Label => write!(f, "label the Node as {ROLE_LABEL}"),
@@ -52,7 +52,7 @@ impl fmt::Display for Act {
     }
 }
 
-type Input = (ControlPlaneSpec, Arc<Node>, ApiAccess);
+type Input = (ControlPlaneSpec, Arc<NodePlan>, ApiAccess);
 
 fn installed(record: Option<&Value>) -> Option<Version> {
     text(&record?["data"]["version"]).parse().ok()
@@ -65,7 +65,13 @@ async fn install(ports: &Ports, (spec, _, admin): &Input) -> Result<(), Finding>
         "roleRef": { "apiGroup": rbac, "kind": "ClusterRole", "name": "cluster-admin" },
         "subjects": [{ "apiGroup": rbac, "kind": "Group", "name": ADMINS }],
     });
-    kube::change(ports, admin, &format!("/apis/{rbac}/v1/clusterrolebindings"), Request::Post(&binding)).await?;
+    kube::change(
+        ports,
+        admin,
+        &format!("/apis/{rbac}/v1/clusterrolebindings"),
+        Request::Post(&binding),
+    )
+    .await?;
     let local = ["--kubeconfig", paths::SUPER_ADMIN_KUBECONFIG];
     kubeadm(ports, &["upload-config", "all"], &local).await?;
     kubeadm(ports, &["bootstrap-token", "--skip-token-print"], &local).await?;
@@ -83,17 +89,19 @@ async fn install(ports: &Ports, (spec, _, admin): &Input) -> Result<(), Finding>
     }
     kubeadm(ports, &["addon", "all"], &local).await?;
     let done = json!({ "data": { "version": spec.version, "claimed-by": null, "claimed-until": null } });
-    kube::change(ports, admin, &format!("{CONFIG_MAPS}/{RECORD}"), Request::Patch(&done)).await.map(drop)
+    kube::change(ports, admin, &format!("{CONFIG_MAPS}/{RECORD}"), Request::Patch(&done))
+        .await
+        .map(drop)
 }
 
 impl NodePhase for AddonsPhase {
     type Reads = ApiAccess;
 
-    fn is_needed(node: &Node) -> bool {
+    fn is_needed(node: &NodePlan) -> bool {
         node.runs_kubeadm()
     }
 
-    fn input(node: Arc<Node>, admin: Self::Reads) -> Option<Self::In> {
+    fn input(node: Arc<NodePlan>, admin: Self::Reads) -> Option<Self::In> {
         Some((node.control_plane.clone()?, node, admin))
     }
 }
@@ -102,16 +110,20 @@ impl Phase for AddonsPhase {
     const INFO: Info = Info::new("addons", Pace::REMOTE);
     type In = Input;
     type Seen = Seen;
-    type Act = Act;
+    type Change = Change;
     /// The version that is installed.
     type Out = Version;
 
     async fn observe(&mut self, ports: &Ports, (spec, node, admin): &Input) -> Result<Seen, Finding> {
         let object = kube::node(ports, admin, &node.name).await?;
         let record = kube::get(ports, admin, &format!("{CONFIG_MAPS}/{RECORD}")).await?;
-        let uploaded = kube::get(ports, admin, &format!("{CONFIG_MAPS}/kubeadm-config")).await?.unwrap_or_default();
+        let uploaded = kube::get(ports, admin, &format!("{CONFIG_MAPS}/kubeadm-config"))
+            .await?
+            .unwrap_or_default();
         let mut lines = text(&uploaded["data"]["ClusterConfiguration"]).lines();
-        let until = record.as_ref().and_then(|it| humantime::parse_rfc3339(text(&it["data"]["claimed-until"])).ok());
+        let until = record
+            .as_ref()
+            .and_then(|it| humantime::parse_rfc3339(text(&it["data"]["claimed-until"])).ok());
         // A claim that ends too far ahead was made by a wrong clock.
         let left = until.and_then(|until| until.duration_since(ports.host.now()).ok());
         let is_older = |version: Option<Version>| version.is_some_and(|it| it.minor < spec.version.minor);
@@ -129,38 +141,56 @@ impl Phase for AddonsPhase {
         })
     }
 
-    fn decide((spec, node, _): &Input, seen: &Seen) -> Next<Act, Version> {
+    fn decide((spec, node, _): &Input, seen: &Seen) -> Next<Change, Version> {
         let data = seen.record.as_ref().map_or(&Value::Null, |record| &record["data"]);
         let installed = installed(seen.record.as_ref());
         if let Some(old) = installed.filter(|_| seen.is_labelled && !seen.laggards.is_empty()) {
             let laggards = agent_model::text::list(&seen.laggards);
-            return Next::Ready(old, format!("those of {old} stay until these nodes are replaced: {laggards}"));
+            return Next::Ready(
+                old,
+                format!("those of {old} stay until these nodes are replaced: {laggards}"),
+            );
         }
         let installed = installed.filter(|it| *it >= spec.version);
-        match (installed.max(seen.kubeadms_version.filter(|it| *it > spec.version)), text(&data["claimed-by"])) {
-            _ if !seen.is_labelled => Next::act(Act::Label),
+        match (
+            installed.max(seen.kubeadms_version.filter(|it| *it > spec.version)),
+            text(&data["claimed-by"]),
+        ) {
+            _ if !seen.is_labelled => Next::change(Change::Label),
             (Some(version), _) => Next::Ready(version, format!("those of {version} are installed")),
-            (None, by) if seen.is_claimed && by == node.name => Next::act(Act::Install(spec.version)),
-            (None, by) if seen.is_claimed => {
-                Next::Wait(Finding::new(Code::AddonsAwaited, format!("{by} is installing the cluster's add-ons")))
-            }
+            (None, by) if seen.is_claimed && by == node.name => Next::change(Change::Install(spec.version)),
+            (None, by) if seen.is_claimed => Next::Wait(Finding::new(
+                Code::AddonsAwaited,
+                format!("{by} is installing the cluster's add-ons"),
+            )),
             (None, _) => {
-                let read_at = seen.record.as_ref().map(|record| record["metadata"]["resourceVersion"].clone());
-                Next::Do(vec![Act::Claim(spec.version, read_at), Act::Install(spec.version)])
+                let read_at = seen
+                    .record
+                    .as_ref()
+                    .map(|record| record["metadata"]["resourceVersion"].clone());
+                Next::Do(vec![
+                    Change::Claim(spec.version, read_at),
+                    Change::Install(spec.version),
+                ])
             }
         }
     }
 
-    async fn apply(&mut self, ports: &Ports, input @ (_, node, admin): &Input, act: &Act) -> Result<(), Finding> {
-        match act {
-            Act::Label => {
+    async fn apply(&mut self, ports: &Ports, input @ (_, node, admin): &Input, change: &Change) -> Result<(), Finding> {
+        match change {
+            Change::Label => {
                 let labels = json!({ ROLE_LABEL: "", "node.kubernetes.io/exclude-from-external-load-balancers": "" });
                 let patch = json!({ "metadata": { "labels": labels } });
-                kube::change(ports, admin, &format!("/api/v1/nodes/{}", node.name), Request::Patch(&patch))
-                    .await
-                    .map(drop)
+                kube::change(
+                    ports,
+                    admin,
+                    &format!("/api/v1/nodes/{}", node.name),
+                    Request::Patch(&patch),
+                )
+                .await
+                .map(drop)
             }
-            Act::Claim(_, read_at) => {
+            Change::Claim(_, read_at) => {
                 let until = status::timestamp(ports.host.now() + CLAIM_LASTS);
                 let data = json!({ "format": "1", "claimed-by": node.name, "claimed-until": until });
                 let record = json!({ "metadata": { "name": RECORD, "resourceVersion": read_at }, "data": data });
@@ -170,11 +200,11 @@ impl Phase for AddonsPhase {
                 };
                 kube::change(ports, admin, &path, request).await.map(drop)
             }
-            Act::Install(_) => install(ports, input).await,
+            Change::Install(_) => install(ports, input).await,
         }
     }
 
-    fn rest(&self) -> Duration {
+    fn recheck_after(&self) -> Duration {
         Duration::from_secs(120)
     }
 }

@@ -3,14 +3,14 @@
 use crate::etcd::etcd::Serving;
 use crate::shared::files;
 use crate::shared::keys::Keys;
-use crate::shared::pods::Witness;
+use crate::shared::pods::PodLogs;
 use agent_clients::store::Store;
 use agent_clients::versions::Running;
 use agent_clients::{kubeconfig, state};
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::file::File;
 use agent_model::finding::{Code, Finding};
-use agent_model::plan::{ControlPlaneSpec, Node};
+use agent_model::plan::{ControlPlaneSpec, NodePlan};
 use agent_model::{render, text};
 use agent_ports::{ApiAccess, Ports, Request, SCRATCH_PREFIX, paths};
 use serde::{Deserialize, Serialize};
@@ -22,12 +22,12 @@ pub const COMPONENTS: [&str; 3] = [API_SERVER, "kube-controller-manager", "kube-
 
 #[derive(Default)]
 pub struct ApiPhase {
-    witness: Witness,
+    pod_logs: PodLogs,
 }
 
 #[derive(PartialEq)]
 pub struct ApiInput {
-    pub node: Arc<Node>,
+    pub node: Arc<NodePlan>,
     pub spec: ControlPlaneSpec,
     pub keys: Arc<Keys>,
     pub etcd: Serving,
@@ -35,30 +35,29 @@ pub struct ApiInput {
 
 /// What kubeadm made of a config, so that a pass need not run it.
 #[derive(Serialize, Deserialize)]
-struct Made {
+struct KubeadmOutput {
     config_digest: String,
-    /// A record of the first release has none.
-    minor: Option<u32>,
+    minor: u32,
     pods: BTreeMap<String, Value>,
 }
 
-impl state::Record for Made {
+impl state::Record for KubeadmOutput {
     const FILE: &str = "static-pods.json";
     const IF_DAMAGED: &str = "Make sure that `kubernetes_version` is the minor version that this node runs, and delete the file. kubeadm then makes the pods again.";
 }
 
 pub struct Seen {
-    acts: Vec<Act>,
+    changes: Vec<Change>,
     trouble: Option<Finding>,
 }
 
 #[derive(Clone)]
-pub enum Act {
+pub enum Change {
     Write(File),
     Make { config_digest: String },
 }
 
-impl fmt::Display for Act {
+impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Write(file) => write!(f, "write {}", file.path),
@@ -74,16 +73,21 @@ fn scratch() -> String {
 /// Runs `kubeadm init phase` with the node's config.
 pub async fn kubeadm(ports: &Ports, phase: &[&str], flags: &[&str]) -> Result<(), Finding> {
     let words = [&["init", "phase"], phase, &["--config", paths::KUBEADM_CONFIG], flags].concat();
-    ports.host.kubeadm(&words, &scratch()).await.map_err(|fault| match fault.message.ends_with("is not installed") {
-        true => Finding::new(Code::ProgramMissing, &fault.message),
-        false => {
-            Finding::new(Code::KubeadmFails, format!("kubeadm's phase `{}` fails", phase.join(" "))).with_fault(&fault)
-        }
-    })
+    let Err(fault) = ports.host.kubeadm(&words, &scratch()).await else {
+        return Ok(());
+    };
+    if ports.host.version_of("kubeadm").await == Ok(None) {
+        return Err(Finding::new(Code::ProgramMissing, "kubeadm is not installed"));
+    }
+    Err(Finding::new(
+        Code::KubeadmFails,
+        format!("kubeadm's phase `{}` fails", phase.join(" ")),
+    )
+    .with_fault(&fault))
 }
 
 /// Asked before a new API server can write anything. A role that may not read the record cannot have kept it either.
-async fn objection(ports: &Ports, node: &Node, spec: &ControlPlaneSpec) -> Result<Option<Finding>, Finding> {
+async fn objection(ports: &Ports, node: &NodePlan, spec: &ControlPlaneSpec) -> Result<Option<Finding>, Finding> {
     match Running::read(ports, &Store::of(node)).await {
         Err(finding) if finding.code() == Code::StoreDenied => Ok(None),
         running => Ok(running?.and_then(|running| running.objection(spec.version))),
@@ -94,7 +98,9 @@ async fn objection(ports: &Ports, node: &Node, spec: &ControlPlaneSpec) -> Resul
 fn health_url(pod: &Value) -> Option<String> {
     let container = &pod["spec"]["containers"][0];
     let probe = &container["livenessProbe"]["httpGet"];
-    let port = probe["port"].as_u64().or(container["ports"][0]["containerPort"].as_u64())?;
+    let port = probe["port"]
+        .as_u64()
+        .or(container["ports"][0]["containerPort"].as_u64())?;
     Some(format!("https://127.0.0.1:{port}{}", probe["path"].as_str()?))
 }
 
@@ -102,15 +108,20 @@ impl ApiPhase {
     async fn trouble(&mut self, ports: &Ports, input: &ApiInput, pods: &[(&String, &Value)]) -> Option<Finding> {
         for (name, pod) in pods {
             let reply = match (name.as_str(), health_url(pod)) {
-                (API_SERVER, _) => ports.network.api(input.keys.admin.as_ref()?, "/readyz", Request::Get).await,
+                (API_SERVER, _) => {
+                    ports
+                        .network
+                        .api(input.keys.admin.as_ref()?, "/readyz", Request::Get)
+                        .await
+                }
                 (_, Some(url)) => ports.network.get(&url).await,
                 (_, None) => continue,
             };
             let Some(finding) = crate::shared::pods::unready(name, reply) else {
-                self.witness.forget(name);
+                self.pod_logs.forget(name);
                 continue;
             };
-            return Some(self.witness.explain(ports, name, &input.node.name, finding).await);
+            return Some(self.pod_logs.explain(ports, name, &input.node.name, finding).await);
         }
         None
     }
@@ -119,21 +130,28 @@ impl ApiPhase {
 impl NodePhase for ApiPhase {
     type Reads = (Arc<Keys>, Serving);
 
-    fn is_needed(node: &Node) -> bool {
+    fn is_needed(node: &NodePlan) -> bool {
         node.runs_kubeadm()
     }
 
-    fn input(node: Arc<Node>, (keys, etcd): Self::Reads) -> Option<Self::In> {
-        Some(ApiInput { spec: node.control_plane.clone()?, node, keys, etcd })
+    fn input(node: Arc<NodePlan>, (keys, etcd): Self::Reads) -> Option<Self::In> {
+        Some(ApiInput {
+            spec: node.control_plane.clone()?,
+            node,
+            keys,
+            etcd,
+        })
     }
 }
 
 impl Phase for ApiPhase {
-    const INFO: Info =
-        Info::new("api", Pace::REMOTE).backs_off_on_conflict().keeps_output_briefly().takes_resources(true);
+    const INFO: Info = Info::new("api", Pace::REMOTE)
+        .backs_off_on_conflict()
+        .keeps_output_briefly()
+        .takes_resources(true);
     type In = ApiInput;
     type Seen = Seen;
-    type Act = Act;
+    type Change = Change;
     /// The way into this node's own API server.
     type Out = ApiAccess;
 
@@ -141,47 +159,56 @@ impl Phase for ApiPhase {
         let ApiInput { node, spec, keys, etcd } = input;
         let config = render::kubeadm::config(node, spec, &etcd.urls);
         let config_digest = text::sha256_hex(&config.content.bytes);
-        let made = state::load::<Made>(ports, &node.instance.id).await?;
-        if made.as_ref().is_none_or(|it| it.minor.is_some_and(|minor| minor != spec.version.minor))
+        let made = state::load::<KubeadmOutput>(ports, &node.instance.id).await?;
+        if made.as_ref().is_none_or(|it| it.minor != spec.version.minor)
             && let Some(finding) = objection(ports, node, spec).await?
         {
-            return Ok(Seen { acts: Vec::new(), trouble: Some(finding) });
+            return Ok(Seen {
+                changes: Vec::new(),
+                trouble: Some(finding),
+            });
         }
         let made = made.filter(|it| it.config_digest == config_digest);
         let manifest = |(name, pod): (&String, &Value)| {
             render::kubeadm::manifest(name, pod, keys.read_at_start.get(name.as_str()).unwrap_or(&etcd.tokens))
         };
-        let writes = |stale: Vec<File>| Vec::from_iter(stale.into_iter().map(Act::Write));
-        let mut acts = writes(files::stale(ports, &[config]).await?);
-        acts.extend(made.is_none().then_some(Act::Make { config_digest }));
-        let Some(made) = made.filter(|_| acts.is_empty()) else { return Ok(Seen { acts, trouble: None }) };
+        let writes = |stale: Vec<File>| Vec::from_iter(stale.into_iter().map(Change::Write));
+        let mut changes = writes(files::stale(ports, &[config]).await?);
+        changes.extend(made.is_none().then_some(Change::Make { config_digest }));
+        let Some(made) = made.filter(|_| changes.is_empty()) else {
+            return Ok(Seen { changes, trouble: None });
+        };
         // The API server first. Started without it, the other two would exit, and kubelet would hold them back.
         let (server, clients): (Vec<_>, Vec<_>) = made.pods.iter().partition(|(name, _)| *name == API_SERVER);
         for pods in [server, clients] {
-            let acts = writes(files::stale(ports, &Vec::from_iter(pods.iter().copied().map(manifest))).await?);
-            let trouble = if acts.is_empty() { self.trouble(ports, input, &pods).await } else { None };
-            if !acts.is_empty() || trouble.is_some() {
-                return Ok(Seen { acts, trouble });
+            let changes = writes(files::stale(ports, &Vec::from_iter(pods.iter().copied().map(manifest))).await?);
+            let trouble = if changes.is_empty() {
+                self.trouble(ports, input, &pods).await
+            } else {
+                None
+            };
+            if !changes.is_empty() || trouble.is_some() {
+                return Ok(Seen { changes, trouble });
             }
         }
-        Ok(Seen { acts, trouble: None })
+        Ok(Seen { changes, trouble: None })
     }
 
-    fn decide(input: &ApiInput, seen: &Seen) -> Next<Act, ApiAccess> {
+    fn decide(input: &ApiInput, seen: &Seen) -> Next<Change, ApiAccess> {
         match (&seen.trouble, &input.keys.admin) {
             (Some(finding), _) => Next::Wait(finding.clone()),
-            (None, Some(admin)) if seen.acts.is_empty() => Next::Ready(
+            (None, Some(admin)) if seen.changes.is_empty() => Next::Ready(
                 admin.clone(),
                 format!("Kubernetes {} serves on port {}", input.spec.version, input.spec.port),
             ),
-            (None, _) => Next::Do(seen.acts.clone()),
+            (None, _) => Next::Do(seen.changes.clone()),
         }
     }
 
-    async fn apply(&mut self, ports: &Ports, input: &ApiInput, act: &Act) -> Result<(), Finding> {
-        let config_digest = match act {
-            Act::Write(file) => return files::install(ports, file).await,
-            Act::Make { config_digest } => config_digest.clone(),
+    async fn apply(&mut self, ports: &Ports, input: &ApiInput, change: &Change) -> Result<(), Finding> {
+        let config_digest = match change {
+            Change::Write(file) => return files::install(ports, file).await,
+            Change::Make { config_digest } => config_digest.clone(),
         };
         // kubeadm writes in place, where kubelet could read half a file. A dry run writes elsewhere.
         ports.files.remove_scratch(&scratch()).await?;
@@ -196,17 +223,21 @@ impl Phase for ApiPhase {
         state::save(
             ports,
             &input.node.instance.id,
-            &Made { config_digest, minor: Some(input.spec.version.minor), pods },
+            &KubeadmOutput {
+                config_digest,
+                minor: input.spec.version.minor,
+                pods,
+            },
         )
         .await
     }
 
-    fn rest(&self) -> Duration {
+    fn recheck_after(&self) -> Duration {
         Duration::from_secs(15)
     }
 }
 
 #[test]
 fn released_state_opens_whole() {
-    crate::stored_fixtures::assert_open_whole::<Made>();
+    crate::stored_fixtures::assert_open_whole::<KubeadmOutput>();
 }

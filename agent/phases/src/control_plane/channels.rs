@@ -4,7 +4,7 @@
 
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::{Code, Finding};
-use agent_model::plan::Node;
+use agent_model::plan::NodePlan;
 use agent_model::plan::Protokube;
 use agent_ports::Ports;
 use agent_ports::fault::Fault;
@@ -47,11 +47,11 @@ impl fmt::Display for Apply {
 impl NodePhase for ChannelsPhase {
     type Reads = ();
 
-    fn is_needed(node: &Node) -> bool {
+    fn is_needed(node: &NodePlan) -> bool {
         node.protokube.is_some()
     }
 
-    fn input(node: Arc<Node>, (): Self::Reads) -> Option<Self::In> {
+    fn input(node: Arc<NodePlan>, (): Self::Reads) -> Option<Self::In> {
         node.protokube.clone()
     }
 }
@@ -60,11 +60,15 @@ impl Phase for ChannelsPhase {
     const INFO: Info = Info::new("channels", Pace::REMOTE).in_background();
     type In = Protokube;
     type Seen = Seen;
-    type Act = Apply;
+    type Change = Apply;
     type Out = ();
 
     async fn observe(&mut self, _: &Ports, protokube: &Protokube) -> Result<Seen, Finding> {
-        let mut seen = Seen { due: Vec::new(), failures: Vec::new(), applied: 0 };
+        let mut seen = Seen {
+            due: Vec::new(),
+            failures: Vec::new(),
+            applied: 0,
+        };
         for channel in &protokube.channels {
             let run = self.runs.get(channel);
             if run.is_none_or(|(ended, _)| ended.elapsed() >= EVERY) {
@@ -75,12 +79,14 @@ impl Phase for ChannelsPhase {
                 Some((_, Ok(()))) => seen.applied += 1,
                 Some((_, Err(fault))) => {
                     let summary = format!("the add-ons of {} are not applied", shown(channel));
-                    seen.failures.push(Finding::new(Code::ChannelNotApplied, summary).with_fault(fault));
+                    seen.failures
+                        .push(Finding::new(Code::ChannelNotApplied, summary).with_fault(fault));
                 }
             }
         }
         // The one that has waited longest comes first, so that slow channels starve no other.
-        seen.due.sort_by_key(|channel| self.runs.get(channel).map(|(ended, _)| *ended));
+        seen.due
+            .sort_by_key(|channel| self.runs.get(channel).map(|(ended, _)| *ended));
         // `agent plan` looks only once, and must not list a run as a pending change.
         // And where runs are so slow that one is always due, the engine would take them for a change that does not hold.
         if !self.has_rested {
@@ -97,13 +103,18 @@ impl Phase for ChannelsPhase {
         let detail = format!("applied: {} of {}", seen.applied, protokube.channels.len());
         Next::Ready(
             (),
-            seen.failures.first().map_or(detail.clone(), |first| format!("{detail}; {}", first.described())),
+            seen.failures
+                .first()
+                .map_or(detail.clone(), |first| format!("{detail}; {}", first.described())),
         )
     }
 
     /// A failure is kept for the next look, so that it holds up no other channel.
     async fn apply(&mut self, ports: &Ports, protokube: &Protokube, Apply(channel): &Apply) -> Result<(), Finding> {
-        let outcome = ports.host.apply_channel(protokube.program, channel, &protokube.environment).await;
+        let outcome = ports
+            .host
+            .apply_channel(protokube.program, channel, &protokube.environment)
+            .await;
         self.runs.insert(channel.clone(), (Instant::now(), outcome));
         self.has_rested = false;
         Ok(())
@@ -113,7 +124,7 @@ impl Phase for ChannelsPhase {
         seen.failures.clone()
     }
 
-    fn rest(&self) -> Duration {
+    fn recheck_after(&self) -> Duration {
         LOOK_EVERY
     }
 }

@@ -13,10 +13,9 @@ use agent_model::etcd_names::{MAIN_ETCD, authority_key};
 use agent_model::file::File;
 use agent_model::finding::{Code, Finding};
 use agent_model::pki::{Authority, Holder, Issued, ServiceAccountKey, Subject, Usage, Wanted};
-use agent_model::plan::{ControlPlaneSpec, Node};
+use agent_model::plan::{ControlPlaneSpec, NodePlan};
 use agent_model::render::etcd::pki_directory;
 use agent_model::{status, store_layout, text};
-use agent_ports::names::Label;
 use agent_ports::paths::{self, PKI};
 use agent_ports::{ApiAccess, Content, Credential, Ports};
 use serde::{Deserialize, Serialize};
@@ -30,31 +29,31 @@ pub struct PkiPhase {
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Kept {
+pub struct SavedAuthorities {
     /// By their keys in the store.
     authorities: BTreeMap<String, Authority>,
     service_account: Option<ServiceAccountKey>,
 }
 
-impl state::Record for Kept {
+impl state::Record for SavedAuthorities {
     const FILE: &str = "pki.json";
     const IF_DAMAGED: &str = state::IS_REBUILT;
 }
 
 pub struct Seen {
-    acts: Vec<Act>,
+    changes: Vec<Change>,
     keys: Keys,
     count: usize,
 }
 
 #[derive(Clone)]
-pub enum Act {
-    Keep(Kept),
+pub enum Change {
+    Keep(SavedAuthorities),
     Write(File),
     Issue(Issue),
 }
 
-impl fmt::Display for Act {
+impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Keep(kept) => write!(f, "keep {}", text::list(kept.authorities.keys())),
@@ -70,19 +69,27 @@ pub async fn fetch<T>(
     key: &str,
     parse: fn(&[u8]) -> Result<T, String>,
 ) -> Result<T, Finding> {
-    let bytes = store.require(ports, key).await.map_err(|finding| match finding.code() {
-        Code::StoreObjectMissing => finding.fixed_by(format!("Run `agent cluster init --store {}`.", store.url)),
-        _ => finding,
-    })?;
-    parse(&bytes).map_err(|why| Finding::new(Code::PkiInvalid, format!("{} cannot be used: {why}", store.address(key))))
+    let bytes = store
+        .require(ports, key)
+        .await
+        .map_err(|finding| match finding.code() {
+            Code::StoreObjectMissing => finding.fixed_by(format!("Run `agent cluster init --store {}`.", store.url)),
+            _ => finding,
+        })?;
+    parse(&bytes).map_err(|why| {
+        Finding::new(
+            Code::PkiInvalid,
+            format!("{} cannot be used: {why}", store.address(key)),
+        )
+    })
 }
 
 /// One pass: it fetches what is not kept yet, and notes each change that is owed.
 struct Pass<'a> {
     ports: &'a Ports,
-    node: &'a Node,
+    node: &'a NodePlan,
     verified: &'a mut Verified,
-    kept: Kept,
+    kept: SavedAuthorities,
     fetched: bool,
     files: Vec<File>,
     issues: Vec<Issue>,
@@ -99,13 +106,17 @@ impl Pass<'_> {
                 fetch(self.ports, &Store::of(&self.node), key, Authority::parse).await?
             }
         };
-        if let Some(expired) = authority.certificate().filter(|it| it.not_after < self.ports.host.now()) {
+        if let Some(expired) = authority
+            .certificate()
+            .filter(|it| it.not_after < self.ports.host.now())
+        {
             let summary = format!("the CA in {key} expired at {}", status::timestamp(expired.not_after));
             let fix = "Check this node's clock. If that is right, the CA needs a new certificate for the same key.";
             return Err(Finding::new(Code::CertificateExpired, summary).fixed_by(fix));
         }
         self.kept.authorities.insert(key.into(), authority.clone());
-        self.files.push(File::new(path, Content::public(&*authority.certificates)));
+        self.files
+            .push(File::new(path, Content::public(&*authority.certificates)));
         Ok(authority)
     }
 
@@ -116,7 +127,11 @@ impl Pass<'_> {
         holder: Holder,
     ) -> Result<Option<Issued>, Finding> {
         self.count += 1;
-        let wanted = Wanted { authority: by.clone(), subject, holder };
+        let wanted = Wanted {
+            authority: by.clone(),
+            subject,
+            holder,
+        };
         let read = self.verified.read(self.ports, &self.node.instance.id, &wanted).await?;
         Ok(read.map_err(|issue| self.issues.push(issue)).ok())
     }
@@ -124,27 +139,42 @@ impl Pass<'_> {
     async fn etcd(&mut self, keys: &mut Keys) -> Result<(), Finding> {
         for cluster in self.node.etcd_clusters() {
             let directory = pki_directory(&cluster.name);
-            let authority = self.authority(&authority_key(&cluster.name), format!("{directory}/ca.crt")).await?;
+            let authority = self
+                .authority(&authority_key(&cluster.name), format!("{directory}/ca.crt"))
+                .await?;
             let holder = Holder::pair(&format!("{directory}/healthcheck-client"));
-            let issued = self.certificate(&authority, client("kube-etcd-healthcheck-client", None), holder).await?;
+            let issued = self
+                .certificate(&authority, client("kube-etcd-healthcheck-client", None), holder)
+                .await?;
             let client = issued.map(|issued| Client(access("", &authority, &issued)));
-            keys.etcd.extend(client.map(|client| (cluster.name.clone(), (authority.clone(), client))));
+            keys.etcd
+                .extend(client.map(|client| (cluster.name.clone(), (authority.clone(), client))));
             if self.node.control_plane.is_some() && *cluster.name == *MAIN_ETCD {
                 let subject = self::client("kube-apiserver-etcd-client", None);
-                self.certificate(&authority, subject, pair("apiserver-etcd-client")).await?;
+                self.certificate(&authority, subject, pair("apiserver-etcd-client"))
+                    .await?;
             }
         }
         Ok(())
     }
 
     async fn kubernetes(&mut self, spec: &ControlPlaneSpec, keys: &mut Keys) -> Result<(), Finding> {
-        let ca = self.authority(store_layout::CLUSTER_AUTHORITY, paths::CLUSTER_CA.into()).await?;
-        let proxy_ca = self.authority(store_layout::FRONT_PROXY_AUTHORITY, format!("{PKI}/front-proxy-ca.crt")).await?;
+        let ca = self
+            .authority(store_layout::CLUSTER_AUTHORITY, paths::CLUSTER_CA.into())
+            .await?;
+        let proxy_ca = self
+            .authority(store_layout::FRONT_PROXY_AUTHORITY, format!("{PKI}/front-proxy-ca.crt"))
+            .await?;
         let signer = match self.kept.service_account.clone() {
             Some(kept) => kept,
             None => {
-                fetch(self.ports, &Store::of(&self.node), store_layout::SERVICE_ACCOUNT_KEY, ServiceAccountKey::parse)
-                    .await?
+                fetch(
+                    self.ports,
+                    &Store::of(&self.node),
+                    store_layout::SERVICE_ACCOUNT_KEY,
+                    ServiceAccountKey::parse,
+                )
+                .await?
             }
         };
         self.fetched |= self.kept.service_account.replace(signer.clone()).is_none();
@@ -157,8 +187,14 @@ impl Pass<'_> {
         let server = Subject::new("kube-apiserver", None, Usage::Server(spec.names.clone()));
         self.certificate(&ca, server, pair("apiserver")).await?;
         let to_kubelets = client("kube-apiserver-kubelet-client", Some(ADMINS));
-        self.certificate(&ca, to_kubelets, pair("apiserver-kubelet-client")).await?;
-        self.certificate(&proxy_ca, client("front-proxy-client", None), pair("front-proxy-client")).await?;
+        self.certificate(&ca, to_kubelets, pair("apiserver-kubelet-client"))
+            .await?;
+        self.certificate(
+            &proxy_ca,
+            client("front-proxy-client", None),
+            pair("front-proxy-client"),
+        )
+        .await?;
 
         let (endpoint, node) = (spec.own_endpoint(), self.node);
         let kubeconfig = |path: &str, subject: &Subject| Holder::Kubeconfig {
@@ -170,17 +206,26 @@ impl Pass<'_> {
             owner: None,
         };
         let admin = client("kubernetes-admin", Some(ADMINS));
-        self.certificate(&ca, admin.clone(), kubeconfig("/etc/kubernetes/admin.conf", &admin)).await?;
-        for (component, file) in [("kube-controller-manager", "controller-manager"), ("kube-scheduler", "scheduler")] {
+        self.certificate(&ca, admin.clone(), kubeconfig("/etc/kubernetes/admin.conf", &admin))
+            .await?;
+        for (component, file) in [
+            ("kube-controller-manager", "controller-manager"),
+            ("kube-scheduler", "scheduler"),
+        ] {
             let subject = client(&format!("system:{component}"), None);
             let holder = kubeconfig(&format!("/etc/kubernetes/{file}.conf"), &subject);
             let issued = self.certificate(&ca, subject, holder).await?;
-            keys.read_at_start.extend(issued.map(|issued| (component, issued.certificate)));
+            keys.read_at_start
+                .extend(issued.map(|issued| (component, issued.certificate)));
         }
         let master = client("kubernetes-super-admin", Some("system:masters"));
-        let admin = self.certificate(&ca, master.clone(), kubeconfig(paths::SUPER_ADMIN_KUBECONFIG, &master)).await?;
+        let admin = self
+            .certificate(&ca, master.clone(), kubeconfig(paths::SUPER_ADMIN_KUBECONFIG, &master))
+            .await?;
         let kubelet = client(&format!("system:node:{}", node.name), Some("system:nodes"));
-        let kubelet = self.certificate(&ca, kubelet, Holder::pair(paths::KUBELET_OWN_PAIR)).await?;
+        let kubelet = self
+            .certificate(&ca, kubelet, Holder::pair(paths::KUBELET_OWN_PAIR))
+            .await?;
         [keys.admin, keys.kubelet] = [admin, kubelet].map(|issued| Some(access(&endpoint, &ca, &issued?)));
         Ok(())
     }
@@ -196,65 +241,83 @@ fn pair(name: &str) -> Holder {
 
 fn access(endpoint: &str, authority: &Authority, issued: &Issued) -> ApiAccess {
     let credential = Credential::Certificate(issued.identity());
-    ApiAccess { endpoint: endpoint.into(), ca: authority.certificates.clone(), credential }
+    ApiAccess {
+        endpoint: endpoint.into(),
+        ca: authority.certificates.clone(),
+        credential,
+    }
 }
 
 impl NodePhase for PkiPhase {
     type Reads = ();
 
-    fn is_needed(node: &Node) -> bool {
-        node.quorum.is_some()
+    fn is_needed(node: &NodePlan) -> bool {
+        node.etcd.quorum().is_some()
     }
 
-    fn input(node: Arc<Node>, (): Self::Reads) -> Option<Self::In> {
+    fn input(node: Arc<NodePlan>, (): Self::Reads) -> Option<Self::In> {
         Some(node)
     }
 }
 
 impl Phase for PkiPhase {
     const INFO: Info = Info::new("pki", Pace::REMOTE);
-    type In = Arc<Node>;
+    type In = Arc<NodePlan>;
     type Seen = Seen;
-    type Act = Act;
+    type Change = Change;
     type Out = Arc<Keys>;
 
-    async fn observe(&mut self, ports: &Ports, node: &Arc<Node>) -> Result<Seen, Finding> {
-        let kept = state::load::<Kept>(ports, &node.instance.id).await?.unwrap_or_default();
+    async fn observe(&mut self, ports: &Ports, node: &Arc<NodePlan>) -> Result<Seen, Finding> {
+        let kept = state::load::<SavedAuthorities>(ports, &node.instance.id)
+            .await?
+            .unwrap_or_default();
         let verified = &mut self.verified;
-        let mut pass =
-            Pass { ports, node, verified, kept, fetched: false, files: Vec::new(), issues: Vec::new(), count: 0 };
+        let mut pass = Pass {
+            ports,
+            node,
+            verified,
+            kept,
+            fetched: false,
+            files: Vec::new(),
+            issues: Vec::new(),
+            count: 0,
+        };
         let mut keys = Keys::default();
         pass.etcd(&mut keys).await?;
         if let Some(spec) = &node.control_plane {
             pass.kubernetes(spec, &mut keys).await?;
         }
-        let acts = (pass.fetched.then_some(Act::Keep(pass.kept)).into_iter())
-            .chain(files::stale(ports, &pass.files).await?.into_iter().map(Act::Write))
-            .chain(pass.issues.into_iter().map(Act::Issue));
-        Ok(Seen { acts: acts.collect(), keys, count: pass.count })
+        let changes = (pass.fetched.then_some(Change::Keep(pass.kept)).into_iter())
+            .chain(files::stale(ports, &pass.files).await?.into_iter().map(Change::Write))
+            .chain(pass.issues.into_iter().map(Change::Issue));
+        Ok(Seen {
+            changes: changes.collect(),
+            keys,
+            count: pass.count,
+        })
     }
 
-    fn decide(_: &Arc<Node>, seen: &Seen) -> Next<Act, Arc<Keys>> {
-        match seen.acts.is_empty() {
+    fn decide(_: &Arc<NodePlan>, seen: &Seen) -> Next<Change, Arc<Keys>> {
+        match seen.changes.is_empty() {
             true => Next::Ready(seen.keys.clone().into(), format!("good certificates: {}", seen.count)),
-            false => Next::Do(seen.acts.clone()),
+            false => Next::Do(seen.changes.clone()),
         }
     }
 
-    async fn apply(&mut self, ports: &Ports, node: &Arc<Node>, act: &Act) -> Result<(), Finding> {
-        match act {
-            Act::Keep(kept) => state::save(ports, &node.instance.id, kept).await,
-            Act::Write(file) => files::install(ports, file).await,
-            Act::Issue(issue) => issue.apply(ports).await,
+    async fn apply(&mut self, ports: &Ports, node: &Arc<NodePlan>, change: &Change) -> Result<(), Finding> {
+        match change {
+            Change::Keep(kept) => state::save(ports, &node.instance.id, kept).await,
+            Change::Write(file) => files::install(ports, file).await,
+            Change::Issue(issue) => issue.apply(ports).await,
         }
     }
 
-    fn is_bookkeeping(act: &Act) -> bool {
-        matches!(act, Act::Issue(issue) if issue.is_renewal())
+    fn keeps_ready(change: &Change) -> bool {
+        matches!(change, Change::Issue(issue) if issue.is_renewal())
     }
 }
 
 #[test]
 fn released_state_opens_whole() {
-    crate::stored_fixtures::assert_open_whole::<Kept>();
+    crate::stored_fixtures::assert_open_whole::<SavedAuthorities>();
 }

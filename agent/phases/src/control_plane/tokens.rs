@@ -4,7 +4,7 @@ use agent_clients::join_token::{self, Stored, USUAL_LIFE};
 use agent_clients::store::Store;
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::Finding;
-use agent_model::plan::Node;
+use agent_model::plan::NodePlan;
 use agent_ports::{ApiAccess, Ports};
 use std::{fmt, sync::Arc, time::Duration};
 
@@ -18,16 +18,16 @@ impl fmt::Display for Replace {
     }
 }
 
-type Input = (Arc<Node>, ApiAccess);
+type Input = (Arc<NodePlan>, ApiAccess);
 
 impl NodePhase for TokensPhase {
     type Reads = ApiAccess;
 
-    fn is_needed(node: &Node) -> bool {
+    fn is_needed(node: &NodePlan) -> bool {
         node.runs_kubeadm()
     }
 
-    fn input(node: Arc<Node>, admin: Self::Reads) -> Option<Self::In> {
+    fn input(node: Arc<NodePlan>, admin: Self::Reads) -> Option<Self::In> {
         Some((node, admin))
     }
 }
@@ -36,7 +36,7 @@ impl Phase for TokensPhase {
     const INFO: Info = Info::new("tokens", Pace::REMOTE).in_background();
     type In = Input;
     type Seen = Stored;
-    type Act = Replace;
+    type Change = Replace;
     type Out = ();
 
     async fn observe(&mut self, ports: &Ports, (node, admin): &Input) -> Result<Stored, Finding> {
@@ -45,10 +45,11 @@ impl Phase for TokensPhase {
 
     fn decide(_: &Input, seen: &Stored) -> Next<Replace, ()> {
         match seen {
-            Stored::Fresh { id, expires } => {
-                Next::Ready((), format!("{id} lasts until {}", agent_model::status::timestamp(*expires)))
-            }
-            Stored::Stale(version) => Next::act(Replace(version.clone())),
+            Stored::Fresh { id, expires } => Next::Ready(
+                (),
+                format!("{id} lasts until {}", agent_model::status::timestamp(*expires)),
+            ),
+            Stored::Stale(version) => Next::change(Replace(version.clone())),
         }
     }
 
@@ -56,7 +57,7 @@ impl Phase for TokensPhase {
         join_token::replace(ports, &Store::of(node), admin, USUAL_LIFE, old.as_deref()).await
     }
 
-    fn rest(&self) -> Duration {
+    fn recheck_after(&self) -> Duration {
         Duration::from_secs(60)
     }
 }

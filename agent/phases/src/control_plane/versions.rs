@@ -5,7 +5,7 @@ use agent_clients::store::Store;
 use agent_clients::versions::{KEY, Running};
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::Finding;
-use agent_model::plan::Node;
+use agent_model::plan::NodePlan;
 use agent_ports::names::Version;
 use agent_ports::{ApiAccess, Ports};
 use std::{fmt, sync::Arc, time::Duration};
@@ -21,20 +21,23 @@ impl fmt::Display for Record {
 }
 
 fn summary(running: &Running) -> String {
-    format!("control plane {}, oldest kubelet {}", running.control_plane, running.oldest_kubelet)
+    format!(
+        "control plane {}, oldest kubelet {}",
+        running.control_plane, running.oldest_kubelet
+    )
 }
 
 /// With the version whose add-ons are installed.
-type Input = (Arc<Node>, ApiAccess, Version);
+type Input = (Arc<NodePlan>, ApiAccess, Version);
 
 impl NodePhase for VersionsPhase {
     type Reads = (ApiAccess, Version);
 
-    fn is_needed(node: &Node) -> bool {
+    fn is_needed(node: &NodePlan) -> bool {
         node.runs_kubeadm()
     }
 
-    fn input(node: Arc<Node>, (admin, installed): Self::Reads) -> Option<Self::In> {
+    fn input(node: Arc<NodePlan>, (admin, installed): Self::Reads) -> Option<Self::In> {
         Some((node, admin, installed))
     }
 }
@@ -44,23 +47,36 @@ impl Phase for VersionsPhase {
     type In = Input;
     /// What is so, and what the store says.
     type Seen = (Running, Option<Running>);
-    type Act = Record;
+    type Change = Record;
     type Out = ();
 
     async fn observe(&mut self, ports: &Ports, (node, admin, installed): &Input) -> Result<Self::Seen, Finding> {
-        let oldest = kube::nodes(ports, admin, &node.instance.region).await?.iter().filter_map(|it| it.kubelet).min();
-        Ok((Running::new(*installed, oldest.unwrap_or(*installed)), Running::read(ports, &Store::of(node)).await?))
+        let oldest = kube::nodes(ports, admin, &node.instance.region)
+            .await?
+            .iter()
+            .filter_map(|it| it.kubelet)
+            .min();
+        Ok((
+            Running::new(*installed, oldest.unwrap_or(*installed)),
+            Running::read(ports, &Store::of(node)).await?,
+        ))
     }
 
     fn decide(_: &Input, (running, stored): &Self::Seen) -> Next<Record, ()> {
-        if Some(running) == stored.as_ref() { Next::Ready((), summary(running)) } else { Next::act(Record(*running)) }
+        if Some(running) == stored.as_ref() {
+            Next::Ready((), summary(running))
+        } else {
+            Next::change(Record(*running))
+        }
     }
 
     async fn apply(&mut self, ports: &Ports, (node, ..): &Input, Record(running): &Record) -> Result<(), Finding> {
-        Store::of(node).put(ports, KEY, format!("{}\n", serde_json::json!(running)).as_bytes()).await
+        Store::of(node)
+            .put(ports, KEY, format!("{}\n", serde_json::json!(running)).as_bytes())
+            .await
     }
 
-    fn rest(&self) -> Duration {
+    fn recheck_after(&self) -> Duration {
         Duration::from_secs(300)
     }
 }

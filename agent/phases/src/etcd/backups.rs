@@ -8,7 +8,7 @@ use agent_clients::etcd::client::Client;
 use agent_clients::store::Store;
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::{Code, Finding};
-use agent_model::plan::Node;
+use agent_model::plan::NodePlan;
 use agent_model::values::Backups;
 use agent_model::{status, text};
 use agent_ports::fault::Fault;
@@ -27,19 +27,19 @@ pub struct BackupsPhase {
 
 #[derive(Default)]
 pub struct Seen {
-    acts: Vec<Act>,
+    changes: Vec<Change>,
     /// A few words on each etcd cluster.
     details: Vec<String>,
     overdue: Vec<Finding>,
 }
 
 #[derive(Clone)]
-pub enum Act {
+pub enum Change {
     Take(Client, String),
     Expire(String),
 }
 
-impl fmt::Display for Act {
+impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Take(_, key) => write!(f, "save a snapshot as {key}"),
@@ -48,36 +48,47 @@ impl fmt::Display for Act {
     }
 }
 
-type Input = (Backups, Arc<Node>, Serving);
+type Input = (Backups, Arc<NodePlan>, Serving);
 
 fn failed(fault: Fault) -> Finding {
-    Finding::new(Code::BackupFails, "etcd gives no snapshot").with("from", &fault.target).with_fault(&fault)
+    Finding::new(Code::BackupFails, "etcd gives no snapshot")
+        .with("from", &fault.target)
+        .with_fault(&fault)
 }
 
 fn overdue(etcd_cluster: &Label, newest: Option<SystemTime>) -> Finding {
-    Finding::new(Code::BackupOverdue, format!("etcd cluster {etcd_cluster} has no recent snapshot"))
-        .with("newest", newest.map_or("none".into(), status::timestamp))
+    Finding::new(
+        Code::BackupOverdue,
+        format!("etcd cluster {etcd_cluster} has no recent snapshot"),
+    )
+    .with("newest", newest.map_or("none".into(), status::timestamp))
 }
 
 impl NodePhase for BackupsPhase {
     type Reads = Serving;
 
-    fn is_needed(node: &Node) -> bool {
+    fn is_needed(node: &NodePlan) -> bool {
         node.is_member() && node.backups().is_some()
     }
 
-    fn input(node: Arc<Node>, etcd: Self::Reads) -> Option<Self::In> {
+    fn input(node: Arc<NodePlan>, etcd: Self::Reads) -> Option<Self::In> {
         Some((node.backups()?.clone(), node, etcd))
     }
 }
 
 impl Phase for BackupsPhase {
     /// A retry may move gigabytes.
-    const INFO: Info =
-        Info::new("backups", Pace { first: Duration::from_secs(15), eager: Duration::from_secs(15) }).in_background();
+    const INFO: Info = Info::new(
+        "backups",
+        Pace {
+            first: Duration::from_secs(15),
+            eager: Duration::from_secs(15),
+        },
+    )
+    .in_background();
     type In = Input;
     type Seen = Seen;
-    type Act = Act;
+    type Change = Change;
     type Out = ();
 
     async fn observe(&mut self, ports: &Ports, (spec, node, etcd): &Input) -> Result<Seen, Finding> {
@@ -92,7 +103,10 @@ impl Phase for BackupsPhase {
                 seen.details.push(format!("{name} does not say who leads it"));
                 continue;
             };
-            let next_check = self.next_check.entry(name.clone()).or_insert_with(|| Instant::now() + overdue_after);
+            let next_check = self
+                .next_check
+                .entry(name.clone())
+                .or_insert_with(|| Instant::now() + overdue_after);
             if !is_leader {
                 seen.details.push(format!("{name} is left to its leader"));
                 if Instant::now() < *next_check {
@@ -112,27 +126,29 @@ impl Phase for BackupsPhase {
                 continue;
             }
             if newest.is_none_or(|newest| newest + every <= now) {
-                seen.acts.push(Act::Take(client.clone(), Backup::new(name, now, &seat.token).key));
+                seen.changes
+                    .push(Change::Take(client.clone(), Backup::new(name, now, &seat.token).key));
             }
-            seen.details.extend(newest.map(|newest| format!("{name} at {}", status::timestamp(newest))));
+            seen.details
+                .extend(newest.map(|newest| format!("{name} at {}", status::timestamp(newest))));
             ours.truncate(ours.len().saturating_sub(spec.keep as usize));
-            expired.extend(ours.into_iter().map(|backup| Act::Expire(backup.key)));
+            expired.extend(ours.into_iter().map(|backup| Change::Expire(backup.key)));
         }
-        seen.acts.extend(expired);
+        seen.changes.extend(expired);
         Ok(seen)
     }
 
-    fn decide(_: &Input, seen: &Seen) -> Next<Act, ()> {
-        if seen.acts.is_empty() {
+    fn decide(_: &Input, seen: &Seen) -> Next<Change, ()> {
+        if seen.changes.is_empty() {
             return Next::Ready((), text::list(&seen.details));
         }
-        Next::in_any_order(seen.acts.clone())
+        Next::in_any_order(seen.changes.clone())
     }
 
-    async fn apply(&mut self, ports: &Ports, (_, node, _): &Input, act: &Act) -> Result<(), Finding> {
-        match act {
-            Act::Expire(key) => Store::of(node).delete(ports, key).await,
-            Act::Take(client, key) => {
+    async fn apply(&mut self, ports: &Ports, (_, node, _): &Input, change: &Change) -> Result<(), Finding> {
+        match change {
+            Change::Expire(key) => Store::of(node).delete(ports, key).await,
+            Change::Take(client, key) => {
                 // On the root disk: filling that is bad, and filling etcd's own is worse.
                 let path = format!("{}/snapshot.db", paths::STATE);
                 ports.network.etcd_snapshot(&client.0, &path).await.map_err(failed)?;

@@ -12,7 +12,7 @@ use agent_engine::Waker;
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::etcd_names::MAIN_ETCD;
 use agent_model::finding::{Code, Finding};
-use agent_model::plan::{EtcdSpec, Node};
+use agent_model::plan::{EtcdSlots, NodePlan};
 use agent_model::{marks, text};
 use agent_ports::names::{Label, VolumeId};
 use agent_ports::{Ports, Volume};
@@ -25,7 +25,7 @@ pub struct FoundingPhase {
 
 #[derive(PartialEq)]
 pub struct FoundingInput {
-    node: Arc<Node>,
+    node: Arc<NodePlan>,
     slot: Slot,
     /// For each founded etcd cluster, the volume that its roster has for our member.
     recorded: BTreeMap<Label, Option<VolumeId>>,
@@ -56,16 +56,32 @@ pub struct Found {
 
 impl fmt::Display for Found {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let members = self.volumes.iter().map(|(member, volume)| format!("{member} on {volume}"));
-        write!(f, "found etcd cluster {}, with {}", self.etcd_cluster, text::list(members))
+        let members = self
+            .volumes
+            .iter()
+            .map(|(member, volume)| format!("{member} on {volume}"));
+        write!(
+            f,
+            "found etcd cluster {}, with {}",
+            self.etcd_cluster,
+            text::list(members)
+        )
     }
 }
 
 impl FoundingInput {
-    pub fn new(node: Arc<Node>, slot: Slot, rosters: &Rosters) -> Self {
+    pub fn new(node: Arc<NodePlan>, slot: Slot, rosters: &Rosters) -> Self {
         let ours = |roster: &Roster| roster.members.get(&slot.member).map(|member| member.volume.clone());
-        let recorded = rosters.iter().map(|(name, roster)| (name.clone(), ours(roster))).collect();
-        Self { ports_taken: rosters.values().map(|roster| roster.port).collect(), recorded, node, slot }
+        let recorded = rosters
+            .iter()
+            .map(|(name, roster)| (name.clone(), ours(roster)))
+            .collect();
+        Self {
+            ports_taken: rosters.values().map(|roster| roster.port).collect(),
+            recorded,
+            node,
+            slot,
+        }
     }
 }
 
@@ -76,19 +92,24 @@ impl FoundingPhase {
 }
 
 /// The one volume that is tagged for a member of an etcd cluster.
-pub fn tagged<'a>(all: &'a [Volume], spec: &EtcdSpec, etcd: &Label, member: &Label) -> Result<&'a Volume, Finding> {
+pub fn tagged<'a>(all: &'a [Volume], spec: &EtcdSlots, etcd: &Label, member: &Label) -> Result<&'a Volume, Finding> {
     let is_it = |volume: &&Volume| {
         !matches!(volume.state.as_str(), "deleting" | "deleted")
             && place(spec, volume).is_some_and(|(cluster, of, _)| cluster == *etcd && of == *member)
     };
     match all.iter().filter(is_it).collect::<Vec<_>>()[..] {
         [volume] => Ok(volume),
-        [] => Err(Finding::new(Code::SlotIncomplete, format!("member {member} has no {etcd} volume"))
-            .with("tag looked for", format!("{}{etcd}={member}/...", marks::ETCD_TAG_PREFIX))),
-        ref twins => {
-            Err(Finding::new(Code::SlotAmbiguous, format!("several volumes are tagged as {etcd} of {member}"))
-                .with("volumes", text::list(twins.iter().map(|volume| &volume.id))))
-        }
+        [] => Err(
+            Finding::new(Code::SlotIncomplete, format!("member {member} has no {etcd} volume")).with(
+                "tag looked for",
+                format!("{}{etcd}={member}/...", marks::ETCD_TAG_PREFIX),
+            ),
+        ),
+        ref twins => Err(Finding::new(
+            Code::SlotAmbiguous,
+            format!("several volumes are tagged as {etcd} of {member}"),
+        )
+        .with("volumes", text::list(twins.iter().map(|volume| &volume.id)))),
     }
 }
 
@@ -102,7 +123,10 @@ pub async fn trace_of_use(
         _ if volume.tags.contains_key(marks::USED_TAG) => Some("is marked as used, by a tag".into()),
         _ if volume.tags.contains_key(marks::PLANNED_TAG) => Some("has been formatted".into()),
         Some(snapshot) => Some(format!("was made from {snapshot}")),
-        None => store.get(ports, &marks::used_key(&volume.id)).await?.map(|_| "is marked as used, in the store".into()),
+        None => store
+            .get(ports, &marks::used_key(&volume.id))
+            .await?
+            .map(|_| "is marked as used, in the store".into()),
     })
 }
 
@@ -111,26 +135,45 @@ async fn survey(
     FoundingInput { node, slot, .. }: &FoundingInput,
     etcd: &Label,
 ) -> Result<Seen, Finding> {
-    let all = ports.ec2.volumes(&node.instance.region, &[marks::cluster_tag(&node.cluster)]).await?;
-    let spec = node.etcd.clone().unwrap_or_default();
+    let all = ports
+        .ec2
+        .volumes(&node.instance.region, &[marks::cluster_tag(&node.cluster)])
+        .await?;
+    let spec = node.etcd.slots().cloned().unwrap_or_default();
     // An etcd cluster that is added later is founded beside used volumes. The first one never is.
     let matters = |of: &Label| **etcd == *MAIN_ETCD || of == etcd;
-    let (mut founding, mut traces) = (Found { etcd_cluster: etcd.clone(), volumes: BTreeMap::new() }, Vec::new());
+    let (mut founding, mut traces) = (
+        Found {
+            etcd_cluster: etcd.clone(),
+            volumes: BTreeMap::new(),
+        },
+        Vec::new(),
+    );
     for (member, specs) in &spec.slots {
         for of in specs.iter().map(|spec| &spec.etcd_cluster).filter(|of| matters(of)) {
             let volume = tagged(&all, &spec, of, member)?;
             traces.extend(
-                trace_of_use(ports, &Store::of(node), volume).await?.map(|trace| (volume.id.to_string(), trace)),
+                trace_of_use(ports, &Store::of(node), volume)
+                    .await?
+                    .map(|trace| (volume.id.to_string(), trace)),
             );
-            founding.volumes.extend((of == etcd).then(|| (member.clone(), volume.id.clone())));
+            founding
+                .volumes
+                .extend((of == etcd).then(|| (member.clone(), volume.id.clone())));
         }
     }
     for (spec, claimed) in slot.volumes.iter().filter(|(spec, _)| matters(&spec.etcd_cluster)) {
         let held = volumes::holdings(ports, node, &slot.member, spec, claimed).await?;
         traces.extend(held.map(|what| (claimed.id.to_string(), format!("holds {what}"))));
     }
-    let saved = Store::of(node).list(ports, &format!("{}{etcd}/", agent_clients::etcd::backups::FOLDER)).await?;
-    traces.extend(saved.last().map(|key| (key.clone(), "is a backup, which only a restore would use".into())));
+    let saved = Store::of(node)
+        .list(ports, &format!("{}{etcd}/", agent_clients::etcd::backups::FOLDER))
+        .await?;
+    traces.extend(
+        saved
+            .last()
+            .map(|key| (key.clone(), "is a backup, which only a restore would use".into())),
+    );
     // Read last: a founder writes the roster before it leaves any trace.
     Ok(match Roster::read(ports, &Store::of(node), etcd).await? {
         Some(_) => Seen::FoundedMeanwhile(etcd.clone()),
@@ -141,11 +184,11 @@ async fn survey(
 impl NodePhase for FoundingPhase {
     type Reads = (Slot, Arc<Rosters>);
 
-    fn is_needed(node: &Node) -> bool {
+    fn is_needed(node: &NodePlan) -> bool {
         node.is_member()
     }
 
-    fn input(node: Arc<Node>, (slot, rosters): Self::Reads) -> Option<Self::In> {
+    fn input(node: Arc<NodePlan>, (slot, rosters): Self::Reads) -> Option<Self::In> {
         Some(FoundingInput::new(node, slot, &rosters))
     }
 }
@@ -154,7 +197,7 @@ impl Phase for FoundingPhase {
     const INFO: Info = Info::new("founding", Pace::REMOTE).takes_resources(true);
     type In = FoundingInput;
     type Seen = Seen;
-    type Act = Found;
+    type Change = Found;
     type Out = Slot;
 
     async fn observe(&mut self, ports: &Ports, input: &FoundingInput) -> Result<Seen, Finding> {
@@ -163,8 +206,16 @@ impl Phase for FoundingPhase {
             match input.recorded.get(&etcd_cluster).cloned() {
                 Some(Some(recorded)) if recorded == ours => {}
                 Some(recorded) => {
-                    let was_used = Store::of(&input.node).get(ports, &marks::used_key(&ours)).await?.is_some();
-                    return Ok(Seen::NotRecorded { etcd_cluster, ours, recorded, was_used });
+                    let was_used = Store::of(&input.node)
+                        .get(ports, &marks::used_key(&ours))
+                        .await?
+                        .is_some();
+                    return Ok(Seen::NotRecorded {
+                        etcd_cluster,
+                        ours,
+                        recorded,
+                        was_used,
+                    });
                 }
                 None => return survey(ports, input, &etcd_cluster).await,
             }
@@ -175,8 +226,16 @@ impl Phase for FoundingPhase {
     fn decide(FoundingInput { node, slot, .. }: &FoundingInput, seen: &Seen) -> Next<Found, Slot> {
         let member = &slot.member;
         match seen {
-            Seen::Admitted => Next::Ready(slot.clone(), format!("the roster has these volumes for member {member}")),
-            Seen::NotRecorded { etcd_cluster, ours, recorded, was_used } => {
+            Seen::Admitted => Next::Ready(
+                slot.clone(),
+                format!("the roster has these volumes for member {member}"),
+            ),
+            Seen::NotRecorded {
+                etcd_cluster,
+                ours,
+                recorded,
+                was_used,
+            } => {
                 let finding = match was_used {
                     true => Finding::new(
                         Code::EtcdVolumeSuperseded,
@@ -195,23 +254,33 @@ impl Phase for FoundingPhase {
                 };
                 Next::Refuse(finding.with("recorded volume", text::list(recorded)))
             }
-            Seen::FoundedMeanwhile(name) => {
-                Next::Wait(Finding::new(Code::EtcdNoQuorum, format!("etcd cluster {name} has just been founded")))
-            }
-            Seen::Unfounded { founding, traces } if traces.is_empty() => Next::act(founding.clone()),
-            Seen::Unfounded { founding: Found { etcd_cluster, .. }, traces } => {
+            Seen::FoundedMeanwhile(name) => Next::Wait(Finding::new(
+                Code::EtcdNoQuorum,
+                format!("etcd cluster {name} has just been founded"),
+            )),
+            Seen::Unfounded { founding, traces } if traces.is_empty() => Next::change(founding.clone()),
+            Seen::Unfounded {
+                founding: Found { etcd_cluster, .. },
+                traces,
+            } => {
                 let roster = Store::of(node).address(&Roster::key(etcd_cluster));
                 let summary = format!("there are traces of an earlier etcd cluster, and no {roster}");
                 let finding = Finding::new(Code::EtcdFoundingRefused, summary);
-                Next::Refuse(traces.iter().fold(finding, |finding, (volume, trace)| finding.with(volume, trace)))
+                Next::Refuse(
+                    traces
+                        .iter()
+                        .fold(finding, |finding, (volume, trace)| finding.with(volume, trace)),
+                )
             }
         }
     }
 
-    async fn apply(&mut self, ports: &Ports, input: &FoundingInput, act: &Found) -> Result<(), Finding> {
-        let roster = Roster::new(ports, act.volumes.clone(), &input.ports_taken).await?;
+    async fn apply(&mut self, ports: &Ports, input: &FoundingInput, change: &Found) -> Result<(), Finding> {
+        let roster = Roster::new(ports, change.volumes.clone(), &input.ports_taken).await?;
         // Losing the race is as good as winning it.
-        let written = roster.write(ports, &Store::of(&input.node), &act.etcd_cluster, None).await;
+        let written = roster
+            .write(ports, &Store::of(&input.node), &change.etcd_cluster, None)
+            .await;
         self.members.wake();
         written.map(drop)
     }

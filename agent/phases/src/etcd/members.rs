@@ -8,7 +8,7 @@ use agent_clients::state;
 use agent_clients::store::Store;
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::{Code, Finding};
-use agent_model::plan::{EtcdSpec, Node};
+use agent_model::plan::{EtcdSlots, NodePlan};
 use agent_model::text;
 use agent_ports::Ports;
 use serde::{Deserialize, Serialize};
@@ -20,11 +20,11 @@ pub struct MembersPhase {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct Kept {
+struct SavedRosters {
     rosters: Rosters,
 }
 
-impl state::Record for Kept {
+impl state::Record for SavedRosters {
     const FILE: &str = "rosters.json";
     const IF_DAMAGED: &str = state::IS_REBUILT;
 }
@@ -37,12 +37,12 @@ pub struct Seen {
     notes: Vec<Finding>,
 }
 
-pub enum Act {
+pub enum Change {
     Fence(String),
     Keep(Rosters),
 }
 
-impl fmt::Display for Act {
+impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Fence(path) => write!(f, "remove {path}, whose member is not in the roster"),
@@ -52,22 +52,27 @@ impl fmt::Display for Act {
 }
 
 /// The slots of which the node must hold one, if any.
-pub fn slots(node: &Node, rosters: Option<&Rosters>) -> Option<EtcdSpec> {
-    let listed = node.etcd.clone()?;
+pub fn slots(node: &NodePlan, rosters: Option<&Rosters>) -> Option<EtcdSlots> {
+    let listed = node.etcd.slots().cloned()?;
     let founded =
         rosters.and_then(|rosters| agent_clients::etcd::slots(&node.cluster, node.etcd_clusters(), rosters).ok());
     Some(founded.unwrap_or(listed))
 }
 
 /// The rosters as this node last read them.
-pub async fn kept(ports: &Ports, node: &Node) -> Result<Rosters, Finding> {
-    Ok(state::load::<Kept>(ports, &node.instance.id).await?.unwrap_or_default().rosters)
+pub async fn kept(ports: &Ports, node: &NodePlan) -> Result<Rosters, Finding> {
+    Ok(state::load::<SavedRosters>(ports, &node.instance.id)
+        .await?
+        .unwrap_or_default()
+        .rosters)
 }
 
 fn describe(rosters: &Rosters) -> String {
     let one = |(name, roster): (&_, &Roster)| {
-        let members =
-            roster.members.iter().map(|(name, it)| format!("{name}{}", if it.started { "" } else { " (new)" }));
+        let members = roster
+            .members
+            .iter()
+            .map(|(name, it)| format!("{name}{}", if it.started { "" } else { " (new)" }));
         format!("{name}: {}", text::list(members))
     };
     rosters.iter().map(one).collect::<Vec<_>>().join("; ")
@@ -76,37 +81,44 @@ fn describe(rosters: &Rosters) -> String {
 impl NodePhase for MembersPhase {
     type Reads = ();
 
-    fn is_needed(node: &Node) -> bool {
-        node.quorum.is_some()
+    fn is_needed(node: &NodePlan) -> bool {
+        node.etcd.quorum().is_some()
     }
 
-    fn input(node: Arc<Node>, (): Self::Reads) -> Option<Self::In> {
+    fn input(node: Arc<NodePlan>, (): Self::Reads) -> Option<Self::In> {
         Some(node)
     }
 }
 
 impl Phase for MembersPhase {
     const INFO: Info = Info::new("members", Pace::REMOTE);
-    type In = Arc<Node>;
+    type In = Arc<NodePlan>;
     type Seen = Seen;
-    type Act = Act;
+    type Change = Change;
     type Out = Arc<Rosters>;
 
-    async fn observe(&mut self, ports: &Ports, node: &Arc<Node>) -> Result<Seen, Finding> {
+    async fn observe(&mut self, ports: &Ports, node: &Arc<NodePlan>) -> Result<Seen, Finding> {
         let kept = kept(ports, node).await?;
         let (mut rosters, mut notes) = (kept.clone(), Vec::new());
         let store = Store::of(node);
-        let reads = node.etcd_clusters().iter().map(|cluster| Roster::read(ports, &store, &cluster.name));
-        for (cluster, read) in node.etcd_clusters().iter().zip(futures_util::future::join_all(reads).await) {
-            let (name, meanwhile) = (&cluster.name, "the node uses its last good copy");
+        let reads = node
+            .etcd_clusters()
+            .iter()
+            .map(|cluster| Roster::read(ports, &store, &cluster.name));
+        for (cluster, read) in node
+            .etcd_clusters()
+            .iter()
+            .zip(futures_util::future::join_all(reads).await)
+        {
+            let (name, partial_output) = (&cluster.name, "the node uses its last good copy");
             match (read, kept.contains_key(name)) {
                 (Ok(Some(stored)), _) => _ = rosters.insert(name.clone(), stored.roster),
                 (Ok(None), false) => {}
                 (Ok(None), true) => {
                     let summary = format!("{} is gone", Store::of(node).address(&Roster::key(name)));
-                    notes.push(Finding::new(Code::EtcdRosterUnusable, summary).with("meanwhile", meanwhile));
+                    notes.push(Finding::new(Code::EtcdRosterUnusable, summary).with("meanwhile", partial_output));
                 }
-                (Err(finding), true) => notes.push(finding.with("meanwhile", meanwhile)),
+                (Err(finding), true) => notes.push(finding.with("meanwhile", partial_output)),
                 (Err(finding), false) => return Err(finding),
             }
         }
@@ -121,56 +133,76 @@ impl Phase for MembersPhase {
             fenced.extend(pod.filter(|(_, seat)| !is_allowed(seat)).map(|(path, _)| path));
         }
         let has_started = |roster: &Roster| roster.members.values().all(|member| member.started);
-        self.is_changing = !node.etcd_clusters().iter().all(|it| rosters.get(&it.name).is_some_and(has_started));
-        Ok(Seen { is_kept: rosters == kept, rosters, fenced, notes })
+        self.is_changing = !node
+            .etcd_clusters()
+            .iter()
+            .all(|it| rosters.get(&it.name).is_some_and(has_started));
+        Ok(Seen {
+            is_kept: rosters == kept,
+            rosters,
+            fenced,
+            notes,
+        })
     }
 
-    fn decide(_: &Arc<Node>, seen: &Seen) -> Next<Act, Arc<Rosters>> {
-        let keep = (!seen.is_kept).then(|| Act::Keep(seen.rosters.clone()));
+    fn decide(_: &Arc<NodePlan>, seen: &Seen) -> Next<Change, Arc<Rosters>> {
+        let keep = (!seen.is_kept).then(|| Change::Keep(seen.rosters.clone()));
         // The fence comes first, since it works on a full disk too.
-        let acts: Vec<_> = seen.fenced.iter().cloned().map(Act::Fence).chain(keep).collect();
-        match (acts.is_empty(), seen.rosters.is_empty()) {
-            (false, _) => Next::Do(acts),
+        let changes: Vec<_> = seen.fenced.iter().cloned().map(Change::Fence).chain(keep).collect();
+        match (changes.is_empty(), seen.rosters.is_empty()) {
+            (false, _) => Next::Do(changes),
             (true, true) => Next::Ready(Arc::default(), "etcd is not founded yet".into()),
             (true, false) => Next::Ready(seen.rosters.clone().into(), describe(&seen.rosters)),
         }
     }
 
-    async fn apply(&mut self, ports: &Ports, node: &Arc<Node>, act: &Act) -> Result<(), Finding> {
-        match act {
-            Act::Fence(path) => Ok(ports.files.remove(path).await?),
-            Act::Keep(rosters) => state::save(ports, &node.instance.id, &Kept { rosters: rosters.clone() }).await,
+    async fn apply(&mut self, ports: &Ports, node: &Arc<NodePlan>, change: &Change) -> Result<(), Finding> {
+        match change {
+            Change::Fence(path) => Ok(ports.files.remove(path).await?),
+            Change::Keep(rosters) => {
+                state::save(
+                    ports,
+                    &node.instance.id,
+                    &SavedRosters {
+                        rosters: rosters.clone(),
+                    },
+                )
+                .await
+            }
         }
     }
 
-    fn notes(node: &Arc<Node>, seen: &Seen) -> Vec<Finding> {
+    fn notes(node: &Arc<NodePlan>, seen: &Seen) -> Vec<Finding> {
         let edited = node.etcd_clusters().iter().find_map(|cluster| {
             let roster = seen.rosters.get(&cluster.name)?;
             let listed: BTreeSet<_> = cluster.founders.iter().collect();
             // A node that holds on to the config with which the cluster was founded has seen no edit.
             (listed != roster.members.keys().collect() && listed != roster.founders.iter().collect()).then(|| {
-                Finding::new(Code::EtcdMembersEdited, format!("`etcd.{}.members` is ignored", cluster.name))
-                    .with("in cluster.toml", text::list(listed))
-                    .with("in the cluster", text::list(roster.members.keys()))
+                Finding::new(
+                    Code::EtcdMembersEdited,
+                    format!("`etcd.{}.members` is ignored", cluster.name),
+                )
+                .with("in cluster.toml", text::list(listed))
+                .with("in the cluster", text::list(roster.members.keys()))
             })
         });
         seen.notes.iter().cloned().chain(edited).collect()
     }
 
-    fn preview(_: &Arc<Node>, seen: &Seen) -> Option<Arc<Rosters>> {
+    fn preview(_: &Arc<NodePlan>, seen: &Seen) -> Option<Arc<Rosters>> {
         Some(seen.rosters.clone().into())
     }
 
-    fn is_bookkeeping(act: &Act) -> bool {
-        matches!(act, Act::Keep(_))
+    fn keeps_ready(change: &Change) -> bool {
+        matches!(change, Change::Keep(_))
     }
 
-    fn rest(&self) -> Duration {
+    fn recheck_after(&self) -> Duration {
         Duration::from_secs(if self.is_changing { 5 } else { 20 })
     }
 }
 
 #[test]
 fn released_state_opens_whole() {
-    crate::stored_fixtures::assert_open_whole::<Kept>();
+    crate::stored_fixtures::assert_open_whole::<SavedRosters>();
 }

@@ -10,10 +10,10 @@ use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::etcd_names::host_name;
 use agent_model::file::File;
 use agent_model::finding::Finding;
-use agent_model::plan::Node;
+use agent_model::plan::NodePlan;
 use agent_model::{marks, text};
 use agent_ports::names::{InstanceId, VolumeId};
-use agent_ports::{Content, Outcome, Ports, paths};
+use agent_ports::{Content, PortResult, Ports, paths};
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeMap, fmt, net::IpAddr, sync::Arc, time::Duration};
 
@@ -29,7 +29,7 @@ pub struct PeersPhase {
 
 #[derive(PartialEq)]
 pub struct PeersInput {
-    node: Arc<Node>,
+    node: Arc<NodePlan>,
     /// Each member's name and volume. Our own have no volume here.
     members: BTreeMap<String, Option<VolumeId>>,
 }
@@ -54,13 +54,13 @@ pub struct Seen {
     trouble: Option<Finding>,
 }
 
-pub enum Act {
+pub enum Change {
     Keep(Addresses),
     Create(File),
     Rewrite(File),
 }
 
-impl fmt::Display for Act {
+impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Keep(known) => write!(f, "record that etcd's members are at {}", known.list()),
@@ -76,11 +76,13 @@ impl Addresses {
 }
 
 impl PeersInput {
-    pub fn new(slot: Option<&Slot>, rosters: &Rosters, node: Arc<Node>) -> Self {
+    pub fn new(slot: Option<&Slot>, rosters: &Rosters, node: Arc<NodePlan>) -> Self {
         let mut members = BTreeMap::new();
         for (etcd_cluster, roster) in rosters {
             for (name, member) in &roster.members {
-                let volume = slot.is_none_or(|slot| slot.member != *name).then(|| member.volume.clone());
+                let volume = slot
+                    .is_none_or(|slot| slot.member != *name)
+                    .then(|| member.volume.clone());
                 members.insert(host_name(&node.cluster, etcd_cluster, name), volume);
             }
         }
@@ -88,39 +90,64 @@ impl PeersInput {
     }
 
     fn hosts_file(&self, known: &Addresses) -> File {
-        let line = |name| format!("{} {name}\n", known.addresses.get(name).map_or(NOWHERE.into(), IpAddr::to_string));
+        let line = |name| {
+            format!(
+                "{} {name}\n",
+                known.addresses.get(name).map_or(NOWHERE.into(), IpAddr::to_string)
+            )
+        };
         let lines: String = self.members.keys().map(line).collect();
-        File::new(paths::ETCD_HOSTS, Content::public(format!("127.0.0.1 localhost\n::1 localhost\n{lines}")))
+        File::new(
+            paths::ETCD_HOSTS,
+            Content::public(format!("127.0.0.1 localhost\n::1 localhost\n{lines}")),
+        )
     }
 }
 
 impl PeersPhase {
-    async fn holders(&mut self, ports: &Ports, node: &Node) -> Outcome<BTreeMap<VolumeId, IpAddr>> {
-        let volumes = ports.ec2.volumes(&node.instance.region, &[marks::cluster_tag(&node.cluster)]).await?;
-        let etcd_volumes =
-            volumes.iter().filter(|it| it.tags.keys().any(|key| key.starts_with(marks::ETCD_TAG_PREFIX)));
-        let holders: BTreeMap<&VolumeId, InstanceId> =
-            etcd_volumes.filter_map(|volume| Some((&volume.id, volume.holder()?.instance.parse().ok()?))).collect();
-        self.instances.retain(|known, _| holders.values().any(|holder| holder == known));
-        let new: Vec<_> = holders.values().filter(|holder| !self.instances.contains_key(holder)).cloned().collect();
+    async fn holders(&mut self, ports: &Ports, node: &NodePlan) -> PortResult<BTreeMap<VolumeId, IpAddr>> {
+        let volumes = ports
+            .ec2
+            .volumes(&node.instance.region, &[marks::cluster_tag(&node.cluster)])
+            .await?;
+        let etcd_volumes = volumes
+            .iter()
+            .filter(|it| it.tags.keys().any(|key| key.starts_with(marks::ETCD_TAG_PREFIX)));
+        let holders: BTreeMap<&VolumeId, InstanceId> = etcd_volumes
+            .filter_map(|volume| Some((&volume.id, volume.holder()?.instance.parse().ok()?)))
+            .collect();
+        self.instances
+            .retain(|known, _| holders.values().any(|holder| holder == known));
+        let new: Vec<_> = holders
+            .values()
+            .filter(|holder| !self.instances.contains_key(holder))
+            .cloned()
+            .collect();
         if !new.is_empty() {
             for instance in ports.ec2.instances(&node.instance.region, &new).await? {
-                let reachable = instance.addresses.iter().find(|it| it.is_ipv4() == node.instance.ipv4.is_some());
-                self.instances.extend(reachable.map(|address| (instance.id.clone(), *address)));
+                let reachable = instance
+                    .addresses
+                    .iter()
+                    .find(|it| it.is_ipv4() == node.instance.ipv4.is_some());
+                self.instances
+                    .extend(reachable.map(|address| (instance.id.clone(), *address)));
             }
         }
-        Ok(holders.into_iter().filter_map(|(id, holder)| Some((id.clone(), *self.instances.get(&holder)?))).collect())
+        Ok(holders
+            .into_iter()
+            .filter_map(|(id, holder)| Some((id.clone(), *self.instances.get(&holder)?)))
+            .collect())
     }
 }
 
 impl NodePhase for PeersPhase {
     type Reads = (Option<Slot>, Arc<Rosters>);
 
-    fn is_needed(node: &Node) -> bool {
-        node.quorum.is_some()
+    fn is_needed(node: &NodePlan) -> bool {
+        node.etcd.quorum().is_some()
     }
 
-    fn input(node: Arc<Node>, (slot, rosters): Self::Reads) -> Option<Self::In> {
+    fn input(node: Arc<NodePlan>, (slot, rosters): Self::Reads) -> Option<Self::In> {
         Some(PeersInput::new(slot.as_ref(), &rosters, node))
     }
 }
@@ -129,7 +156,7 @@ impl Phase for PeersPhase {
     const INFO: Info = Info::new("peers", Pace::REMOTE);
     type In = PeersInput;
     type Seen = Seen;
-    type Act = Act;
+    type Change = Change;
     type Out = ();
 
     async fn observe(&mut self, ports: &Ports, PeersInput { node, members }: &PeersInput) -> Result<Seen, Finding> {
@@ -141,42 +168,61 @@ impl Phase for PeersPhase {
         let (holders, trouble) = match holders {
             Ok(holders) => (holders, None),
             Err(fault) if kept.is_none() => return Err(fault.into()),
-            Err(fault) => {
-                (BTreeMap::new(), Some(Finding::from(fault).with("meanwhile", "the last known addresses stay")))
-            }
+            Err(fault) => (
+                BTreeMap::new(),
+                Some(Finding::from(fault).with("meanwhile", "the last known addresses stay")),
+            ),
         };
         self.is_complete = trouble.is_some() || members.values().flatten().all(|volume| holders.contains_key(volume));
         let address = |(name, volume): (&String, &Option<VolumeId>)| {
-            let last_known =
-                || kept.as_ref().filter(|it| it.volumes.get(name) == Some(volume))?.addresses.get(name).copied();
+            let last_known = || {
+                kept.as_ref()
+                    .filter(|it| it.volumes.get(name) == Some(volume))?
+                    .addresses
+                    .get(name)
+                    .copied()
+            };
             let address = match volume {
                 None => node.instance.addresses().first().copied(),
                 Some(volume) => holders.get(volume).copied().or_else(last_known),
             };
             Some((name.clone(), address?))
         };
-        let known = Addresses { addresses: members.iter().filter_map(address).collect(), volumes: members.clone() };
+        let known = Addresses {
+            addresses: members.iter().filter_map(address).collect(),
+            volumes: members.clone(),
+        };
         let on_disk = ports.files.read(paths::ETCD_HOSTS).await?.map(|file| file.bytes);
-        Ok(Seen { is_kept: kept.as_ref() == Some(&known), known, on_disk, trouble })
+        Ok(Seen {
+            is_kept: kept.as_ref() == Some(&known),
+            known,
+            on_disk,
+            trouble,
+        })
     }
 
-    fn decide(input: &PeersInput, seen: &Seen) -> Next<Act, ()> {
+    fn decide(input: &PeersInput, seen: &Seen) -> Next<Change, ()> {
         let file = input.hosts_file(&seen.known);
         let write = match &seen.on_disk {
-            None => Some(Act::Create(file)),
-            Some(bytes) => (*bytes != file.content.bytes).then_some(Act::Rewrite(file)),
+            None => Some(Change::Create(file)),
+            Some(bytes) => (*bytes != file.content.bytes).then_some(Change::Rewrite(file)),
         };
-        match (!seen.is_kept).then(|| Act::Keep(seen.known.clone())).into_iter().chain(write).collect::<Vec<_>>() {
-            acts if acts.is_empty() => Next::Ready((), format!("members at {}", seen.known.list())),
-            acts => Next::Do(acts),
+        match (!seen.is_kept)
+            .then(|| Change::Keep(seen.known.clone()))
+            .into_iter()
+            .chain(write)
+            .collect::<Vec<_>>()
+        {
+            changes if changes.is_empty() => Next::Ready((), format!("members at {}", seen.known.list())),
+            changes => Next::Do(changes),
         }
     }
 
-    async fn apply(&mut self, ports: &Ports, input: &PeersInput, act: &Act) -> Result<(), Finding> {
-        match act {
-            Act::Keep(known) => state::save(ports, &input.node.instance.id, known).await,
-            Act::Create(file) => files::install(ports, file).await,
-            Act::Rewrite(file) => Ok(ports.files.overwrite(&file.path, &file.content).await?),
+    async fn apply(&mut self, ports: &Ports, input: &PeersInput, change: &Change) -> Result<(), Finding> {
+        match change {
+            Change::Keep(known) => state::save(ports, &input.node.instance.id, known).await,
+            Change::Create(file) => files::install(ports, file).await,
+            Change::Rewrite(file) => Ok(ports.files.overwrite(&file.path, &file.content).await?),
         }
     }
 
@@ -189,11 +235,11 @@ impl Phase for PeersPhase {
     }
 
     /// A peer's move is no change to this node.
-    fn is_bookkeeping(act: &Act) -> bool {
-        !matches!(act, Act::Create(_))
+    fn keeps_ready(change: &Change) -> bool {
+        !matches!(change, Change::Create(_))
     }
 
-    fn rest(&self) -> Duration {
+    fn recheck_after(&self) -> Duration {
         Duration::from_secs(if self.is_complete { 10 } else { 3 })
     }
 }

@@ -12,7 +12,7 @@ use crate::storage::volumes::{ETCD, VolumesPhase};
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_engine::{Progress, Shared};
 use agent_model::finding::{Code, Finding};
-use agent_model::plan::Node;
+use agent_model::plan::NodePlan;
 use agent_model::status::State;
 use agent_model::text;
 use agent_ports::{Hook, Ports, Scaled};
@@ -60,12 +60,12 @@ pub struct Seen {
     is_refused: bool,
 }
 
-pub enum Act {
+pub enum Change {
     Heartbeat(Waiting),
     Complete(Waiting),
 }
 
-impl fmt::Display for Act {
+impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Heartbeat(it) => write!(f, "ask for more time under the hook {}", it.hooks.join(" or ")),
@@ -74,10 +74,10 @@ impl fmt::Display for Act {
     }
 }
 
-type Input = (Arc<Node>, Stage);
+type Input = (Arc<NodePlan>, Stage);
 
 /// The hooks that may be holding an instance in this state. `None` if it has yet to come to where they would.
-fn hooks_at(node: &Node, stage: &Stage, state: &str) -> Option<Vec<String>> {
+fn hooks_at(node: &NodePlan, stage: &Stage, state: &str) -> Option<Vec<String>> {
     let (launch, termination) = (&node.hooks.launch, &node.hooks.termination);
     let hooks = match (stage, state.trim_start_matches("Warmed:"), state.starts_with("Warmed:")) {
         (Stage::InService, "Pending:Wait", false) => vec![launch],
@@ -93,7 +93,7 @@ fn hooks_at(node: &Node, stage: &Stage, state: &str) -> Option<Vec<String>> {
 
 /// The phases that must be done before the hook is completed.
 /// A load balancer takes an instance only after the hook, so a member cannot wait for anything behind one.
-fn proof(node: &Node, stage: &Stage) -> Vec<Info> {
+fn proof(node: &NodePlan, stage: &Stage) -> Vec<Info> {
     match stage {
         Stage::Leaving(_) => vec![LeavePhase::INFO],
         Stage::Warm => {
@@ -105,9 +105,9 @@ fn proof(node: &Node, stage: &Stage) -> Vec<Info> {
             phases
         }
         // With no heartbeats, a slow join would outlast the hook.
-        Stage::InService if node.hooks.unseen_group.is_some() => vec![ExtrasPhase::INFO, KubeletPhase::INFO],
-        Stage::InService if node.quorum.is_some() => vec![ExtrasPhase::INFO, EtcdPhase::INFO, ApiPhase::INFO],
-        Stage::InService if node.etcd.is_some() => {
+        Stage::InService if node.hooks.complete_only_in_group.is_some() => vec![ExtrasPhase::INFO, KubeletPhase::INFO],
+        Stage::InService if node.etcd.quorum().is_some() => vec![ExtrasPhase::INFO, EtcdPhase::INFO, ApiPhase::INFO],
+        Stage::InService if node.etcd.slots().is_some() => {
             vec![VolumesPhase::<ETCD>::INFO, ExtrasPhase::INFO, KubeletPhase::INFO]
         }
         Stage::InService => vec![ExtrasPhase::INFO, KubeletPhase::INFO, JoinPhase::INFO],
@@ -116,32 +116,47 @@ fn proof(node: &Node, stage: &Stage) -> Vec<Info> {
 
 impl Transition {
     /// Without Auto Scaling's word, the hook is taken to be pending until it is completed or has surely timed out.
-    fn unseen(&mut self, node: &Node, group: &str, awaited: Option<&'static str>) -> Seen {
+    fn unseen(&mut self, node: &NodePlan, group: &str, awaited: Option<&'static str>) -> Seen {
         if (self.is_refused && self.began.elapsed() > LAG) || matches!(self.stage, Stage::Leaving(_)) {
             self.ask_at = None;
         }
         let is_resting = self.is_refused && self.beaten.elapsed() < HEARTBEAT;
-        let scaled = Scaled { group: group.into(), state: String::new() };
-        let waiting = Waiting { scaled, hooks: Vec::from_iter(node.hooks.launch.clone()) };
+        let scaled = Scaled {
+            group: group.into(),
+            state: String::new(),
+        };
+        let waiting = Waiting {
+            scaled,
+            hooks: Vec::from_iter(node.hooks.launch.clone()),
+        };
         let is_pending = self.ask_at.is_some() && !is_resting;
-        Seen { waiting: is_pending.then_some(waiting), awaited, is_due: false, is_refused: false }
+        Seen {
+            waiting: is_pending.then_some(waiting),
+            awaited,
+            is_due: false,
+            is_refused: false,
+        }
     }
 }
 
 impl HooksPhase {
     pub fn new(progress: Progress, held_hook: &Shared<Option<String>>) -> Self {
-        Self { progress, held_hook: held_hook.clone(), transition: None }
+        Self {
+            progress,
+            held_hook: held_hook.clone(),
+            transition: None,
+        }
     }
 }
 
 impl NodePhase for HooksPhase {
     type Reads = Stage;
 
-    fn is_needed(node: &Node) -> bool {
+    fn is_needed(node: &NodePlan) -> bool {
         node.hooks != Default::default()
     }
 
-    fn input(node: Arc<Node>, stage: Self::Reads) -> Option<Self::In> {
+    fn input(node: Arc<NodePlan>, stage: Self::Reads) -> Option<Self::In> {
         Some((node, stage))
     }
 }
@@ -150,7 +165,7 @@ impl Phase for HooksPhase {
     const INFO: Info = Info::new("hooks", PACE).in_background();
     type In = Input;
     type Seen = Seen;
-    type Act = Act;
+    type Change = Change;
     type Out = ();
 
     async fn observe(&mut self, ports: &Ports, (node, stage): &Input) -> Result<Seen, Finding> {
@@ -167,11 +182,13 @@ impl Phase for HooksPhase {
         // Out of service, a phase that is shown as skipped has not yet heard of the new stage.
         let is_done = |state: State| state == State::Ready || (state.is_done() && *stage == Stage::InService);
         let awaited = |began: Instant| {
-            let awaited =
-                proof(node, stage).into_iter().map(|info| info.name).find(|phase| !is_done(self.progress.state(phase)));
+            let awaited = proof(node, stage)
+                .into_iter()
+                .map(|info| info.name)
+                .find(|phase| !is_done(self.progress.state(phase)));
             awaited.filter(|_| !is_leaving || began.elapsed() < LEAVING_PATIENCE)
         };
-        if let Some(group) = &node.hooks.unseen_group {
+        if let Some(group) = &node.hooks.complete_only_in_group {
             return Ok(it.unseen(node, group, awaited(it.began)));
         }
         // The hook's name is the same at the next launch, which an old answer would complete with nothing proven.
@@ -184,10 +201,15 @@ impl Phase for HooksPhase {
             let hooks = scaled.as_ref().and_then(|scaled| hooks_at(node, stage, &scaled.state));
             let is_to_come = hooks.is_none() && (is_leaving || it.began.elapsed() < LAG);
             it.ask_at = is_to_come.then(|| now + (it.began.elapsed() / 4).clamp(PACE.first, HEARTBEAT));
-            it.waiting =
-                scaled.zip(hooks).filter(|it| !it.1.is_empty()).map(|(scaled, hooks)| Waiting { scaled, hooks });
+            it.waiting = scaled
+                .zip(hooks)
+                .filter(|it| !it.1.is_empty())
+                .map(|(scaled, hooks)| Waiting { scaled, hooks });
         }
-        let launch = it.waiting.as_ref().filter(|_| *stage == Stage::InService && !it.is_refused);
+        let launch = it
+            .waiting
+            .as_ref()
+            .filter(|_| *stage == Stage::InService && !it.is_refused);
         self.held_hook.set(launch.map(|waiting| waiting.hooks.concat()));
         Ok(Seen {
             waiting: it.waiting.clone(),
@@ -197,30 +219,37 @@ impl Phase for HooksPhase {
         })
     }
 
-    fn decide(_: &Input, seen: &Seen) -> Next<Act, ()> {
-        let Some(waiting) = &seen.waiting else { return Next::Ready((), "no hook of ours is pending".into()) };
+    fn decide(_: &Input, seen: &Seen) -> Next<Change, ()> {
+        let Some(waiting) = &seen.waiting else {
+            return Next::Ready((), "no hook of ours is pending".into());
+        };
         let hooks = waiting.hooks.join(" or ");
         match (seen.awaited, seen.is_due) {
             (_, false) if seen.is_refused => Next::Ready((), format!("{hooks} is not pending")),
-            (None, _) => Next::act(Act::Complete(waiting.clone())),
-            (Some(_), true) => Next::act(Act::Heartbeat(waiting.clone())),
+            (None, _) => Next::change(Change::Complete(waiting.clone())),
+            (Some(_), true) => Next::change(Change::Heartbeat(waiting.clone())),
             (Some(phase), false) => Next::Ready((), format!("holding {hooks} until {phase} is ready")),
         }
     }
 
-    async fn apply(&mut self, ports: &Ports, (node, _): &Input, act: &Act) -> Result<(), Finding> {
-        let (Act::Heartbeat(Waiting { scaled, hooks }) | Act::Complete(Waiting { scaled, hooks })) = act;
+    async fn apply(&mut self, ports: &Ports, (node, _): &Input, change: &Change) -> Result<(), Finding> {
+        let (Change::Heartbeat(Waiting { scaled, hooks }) | Change::Complete(Waiting { scaled, hooks })) = change;
         let mut was_held = false;
         for name in hooks {
-            let hook = Hook { group: &scaled.group, name, instance: &node.instance.id };
-            was_held |= match act {
-                Act::Heartbeat(_) => ports.scaling.heartbeat(&node.instance.region, hook).await?,
-                Act::Complete(_) => ports.scaling.complete(&node.instance.region, hook).await?,
+            let hook = Hook {
+                group: &scaled.group,
+                name,
+                instance: &node.instance.id,
+            };
+            was_held |= match change {
+                Change::Heartbeat(_) => ports.scaling.heartbeat(&node.instance.region, hook).await?,
+                Change::Complete(_) => ports.scaling.complete(&node.instance.region, hook).await?,
             };
         }
         if let Some(it) = &mut self.transition {
             (it.beaten, it.is_refused, it.ask_at) = (Instant::now(), !was_held, (!was_held).then(Instant::now));
-            it.waiting.take_if(|_| was_held && matches!(act, Act::Complete(_)));
+            it.waiting
+                .take_if(|_| was_held && matches!(change, Change::Complete(_)));
         }
         Ok(())
     }
@@ -237,8 +266,11 @@ impl Phase for HooksPhase {
         seen.waiting.iter().filter(|_| seen.is_refused).map(finding).collect()
     }
 
-    fn rest(&self) -> Duration {
-        let is_over = self.transition.as_ref().is_some_and(|it| it.ask_at.is_none() && it.waiting.is_none());
+    fn recheck_after(&self) -> Duration {
+        let is_over = self
+            .transition
+            .as_ref()
+            .is_some_and(|it| it.ask_at.is_none() && it.waiting.is_none());
         if is_over { REST } else { Duration::from_secs(1) }
     }
 }

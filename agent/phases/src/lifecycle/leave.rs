@@ -12,7 +12,7 @@ use crate::undo::{self, Step};
 use agent_engine::Progress;
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::{Code, Finding};
-use agent_model::plan::Node;
+use agent_model::plan::NodePlan;
 use agent_model::render::kubelet::UNIT as KUBELET;
 use agent_model::{marks, render, text};
 use agent_ports::names::VolumeId;
@@ -34,17 +34,17 @@ pub struct LeavePhase {
 
 pub enum Seen {
     OthersAreBusy,
-    Owed(Vec<Act>),
+    Owed(Vec<Change>),
     Detaching(Vec<VolumeId>),
 }
 
 #[derive(Clone)]
-pub enum Act {
+pub enum Change {
     Withdraw(Vec<Withdrawal>),
     Undo(Step),
 }
 
-impl fmt::Display for Act {
+impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Withdraw(all) => f.write_str(&text::list(all)),
@@ -53,15 +53,26 @@ impl fmt::Display for Act {
     }
 }
 
-type Input = (Arc<Node>, Stage);
+type Input = (Arc<NodePlan>, Stage);
 
 /// Clients end before their servers. Each manifest goes before its pod, or kubelet would start that again.
-async fn static_pods(ports: &Ports, node: &Node) -> Result<Vec<Step>, Finding> {
-    let servers = COMPONENTS.iter().rev().filter(|_| node.control_plane.is_some()).map(|name| name.to_string());
-    let members = node.etcd_clusters().iter().map(|cluster| render::etcd::pod_name(&cluster.name));
-    let managers = node.hosted_etcd.iter().flat_map(|it| it.managers.values());
-    let ours = servers.chain(members).map(|name| (format!("{}/{name}.yaml", paths::STATIC_PODS), name));
-    let names: Vec<_> = ours.chain(managers.map(|it| (it.manifest.path.clone(), it.pod.clone()))).collect();
+async fn static_pods(ports: &Ports, node: &NodePlan) -> Result<Vec<Step>, Finding> {
+    let servers = COMPONENTS
+        .iter()
+        .rev()
+        .filter(|_| node.control_plane.is_some())
+        .map(|name| name.to_string());
+    let members = node
+        .etcd_clusters()
+        .iter()
+        .map(|cluster| render::etcd::pod_name(&cluster.name));
+    let managers = node.etcd.hosted().into_iter().flat_map(|it| it.managers.values());
+    let ours = servers
+        .chain(members)
+        .map(|name| (format!("{}/{name}.yaml", paths::STATIC_PODS), name));
+    let names: Vec<_> = ours
+        .chain(managers.map(|it| (it.manifest.path.clone(), it.pod.clone())))
+        .collect();
     if names.is_empty() {
         return Ok(Vec::new());
     }
@@ -70,19 +81,31 @@ async fn static_pods(ports: &Ports, node: &Node) -> Result<Vec<Step>, Finding> {
     let (manifests, mut steps) = (ports.files.list(paths::STATIC_PODS).await?, Vec::new());
     for (path, name) in names {
         let pod = format!("{name}-{}", node.name);
-        steps.extend(manifests.iter().any(|it| path.ends_with(&format!("/{it}"))).then_some(Step::Remove(path)));
+        steps.extend(
+            manifests
+                .iter()
+                .any(|it| path.ends_with(&format!("/{it}")))
+                .then_some(Step::Remove(path)),
+        );
         steps.extend(pods.iter().filter(|it| it.name == pod).cloned().map(Step::EndPod));
     }
     Ok(steps)
 }
 
 /// Volumes that arrived too late to be claimed, the lock first.
-async fn unclaimed(ports: &Ports, node: &Node) -> Result<Vec<(VolumeId, Disk)>, Finding> {
-    let Some(spec) = &node.etcd else { return Ok(Vec::new()) };
-    let volumes = ports.ec2.volumes(&node.instance.region, &[marks::cluster_tag(&node.cluster)]).await?;
+async fn unclaimed(ports: &Ports, node: &NodePlan) -> Result<Vec<(VolumeId, Disk)>, Finding> {
+    let Some(spec) = node.etcd.slots() else {
+        return Ok(Vec::new());
+    };
+    let volumes = ports
+        .ec2
+        .volumes(&node.instance.region, &[marks::cluster_tag(&node.cluster)])
+        .await?;
     let (disks, mut here) = (ports.disks.list().await?, Vec::new());
     for volume in volumes {
-        let Some((_, _, is_lock)) = slot::place(spec, &volume) else { continue };
+        let Some((_, _, is_lock)) = slot::place(spec, &volume) else {
+            continue;
+        };
         let device = volume.attachment_to(&node.instance.id).map(|it| it.device.as_str());
         if let Some(found) = device::find(ports, &disks, &volume.id, device).await? {
             here.insert(if is_lock { 0 } else { here.len() }, (volume.id, found.disk));
@@ -108,18 +131,23 @@ async fn kubelet_and_pods(ports: &Ports) -> Result<Vec<Step>, Finding> {
 
 impl LeavePhase {
     pub fn new(progress: Progress) -> Self {
-        Self { progress, withdrawing_since: None, detached: BTreeMap::new(), in_doubt_since: None }
+        Self {
+            progress,
+            withdrawing_since: None,
+            detached: BTreeMap::new(),
+            in_doubt_since: None,
+        }
     }
 }
 
 impl NodePhase for LeavePhase {
     type Reads = Stage;
 
-    fn is_needed(_: &Node) -> bool {
+    fn is_needed(_: &NodePlan) -> bool {
         true
     }
 
-    fn input(node: Arc<Node>, stage: Self::Reads) -> Option<Self::In> {
+    fn input(node: Arc<NodePlan>, stage: Self::Reads) -> Option<Self::In> {
         (stage != Stage::InService).then_some((node, stage))
     }
 }
@@ -128,7 +156,7 @@ impl Phase for LeavePhase {
     const INFO: Info = Info::new("leave", Pace::REMOTE).can_be_paused(false).watches_disks();
     type In = Input;
     type Seen = Seen;
-    type Act = Act;
+    type Change = Change;
     type Out = ();
 
     async fn observe(&mut self, ports: &Ports, (node, stage): &Input) -> Result<Seen, Finding> {
@@ -143,9 +171,11 @@ impl Phase for LeavePhase {
         let has_slot = !held.is_empty() && self.detached.is_empty() && self.in_doubt_since.is_none();
         withdrawals.retain(|it| !it.needs_slot() || has_slot);
         self.withdrawing_since.take_if(|_| withdrawals.is_empty());
-        let is_late = self.withdrawing_since.is_some_and(|since| since.elapsed() > WITHDRAWAL_PATIENCE);
+        let is_late = self
+            .withdrawing_since
+            .is_some_and(|since| since.elapsed() > WITHDRAWAL_PATIENCE);
         if !withdrawals.is_empty() && (held.is_empty() || !is_late) {
-            return Ok(Seen::Owed(vec![Act::Withdraw(withdrawals)]));
+            return Ok(Seen::Owed(vec![Change::Withdraw(withdrawals)]));
         }
         let mut steps = static_pods(ports, node).await?;
         if *stage == Stage::Warm {
@@ -155,32 +185,33 @@ impl Phase for LeavePhase {
             held = unclaimed(ports, node).await?;
         }
         let (going, staying): (Vec<_>, _) = held.into_iter().partition(|(id, _)| self.detached.contains_key(id));
-        steps.extend(undo::release(ports, staying, node.hosted_etcd.is_none()).await?);
+        steps.extend(undo::release(ports, staying, node.etcd.hosted().is_none()).await?);
         Ok(match steps.is_empty() && !going.is_empty() {
             true => Seen::Detaching(going.into_iter().map(|(id, _)| id).collect()),
-            false => Seen::Owed(steps.into_iter().map(Act::Undo).collect()),
+            false => Seen::Owed(steps.into_iter().map(Change::Undo).collect()),
         })
     }
 
-    fn decide(_: &Input, seen: &Seen) -> Next<Act, ()> {
+    fn decide(_: &Input, seen: &Seen) -> Next<Change, ()> {
         match seen {
             // One that takes long says so itself.
             Seen::OthersAreBusy => Next::LookAgain,
-            Seen::Owed(acts) if acts.is_empty() => Next::Ready((), "holds nothing that another needs".into()),
-            Seen::Owed(acts) => Next::Do(acts.clone()),
-            Seen::Detaching(ids) => {
-                Next::Wait(Finding::new(Code::VolumeStuck, format!("detaching {}", text::list(ids))))
-            }
+            Seen::Owed(changes) if changes.is_empty() => Next::Ready((), "holds nothing that another needs".into()),
+            Seen::Owed(changes) => Next::Do(changes.clone()),
+            Seen::Detaching(ids) => Next::Wait(Finding::new(
+                Code::VolumeStuck,
+                format!("detaching {}", text::list(ids)),
+            )),
         }
     }
 
-    async fn apply(&mut self, ports: &Ports, (node, _): &Input, act: &Act) -> Result<(), Finding> {
-        match act {
-            Act::Withdraw(all) => {
+    async fn apply(&mut self, ports: &Ports, (node, _): &Input, change: &Change) -> Result<(), Finding> {
+        match change {
+            Change::Withdraw(all) => {
                 self.withdrawing_since.get_or_insert_with(Instant::now);
                 Ok(dns::withdraw(ports, &node.instance, all).await?)
             }
-            Act::Undo(Step::Detach(volume, disk)) => {
+            Change::Undo(Step::Detach(volume, disk)) => {
                 claim::require_unused(ports, volume, disk).await?;
                 let detached = ports.ec2.detach(&node.instance.region, volume, &node.instance.id).await;
                 match &detached {
@@ -190,11 +221,11 @@ impl Phase for LeavePhase {
                 }
                 Ok(detached?)
             }
-            Act::Undo(step) => step.apply(ports, &node.instance).await,
+            Change::Undo(step) => step.apply(ports, &node.instance).await,
         }
     }
 
-    fn rest(&self) -> Duration {
+    fn recheck_after(&self) -> Duration {
         Duration::from_secs(15)
     }
 }

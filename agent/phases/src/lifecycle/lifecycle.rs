@@ -8,7 +8,7 @@ use agent_engine::{Info, Next, Pace, Phase};
 use agent_model::finding::{Code, Finding};
 use agent_model::status::State;
 use agent_model::text::printable;
-use agent_ports::{Outcome, Ports};
+use agent_ports::{PortResult, Ports};
 use serde_json::Value;
 use std::{fmt, time::Duration};
 
@@ -33,20 +33,33 @@ impl fmt::Display for Latch {
     }
 }
 
-async fn item(ports: &Ports, path: &str) -> Outcome<Option<String>> {
-    Ok(ports.metadata.get(path).await?.map(|bytes| String::from_utf8_lossy(&bytes).trim().into()))
+async fn item(ports: &Ports, path: &str) -> PortResult<Option<String>> {
+    Ok(ports
+        .metadata
+        .get(path)
+        .await?
+        .map(|bytes| String::from_utf8_lossy(&bytes).trim().into()))
 }
 
 impl LifecyclePhase {
     pub fn new(progress: Progress) -> Self {
-        Self { progress, is_spot: None, is_scaled: false, last: None }
+        Self {
+            progress,
+            is_spot: None,
+            is_scaled: false,
+            last: None,
+        }
     }
 
-    async fn ask(&mut self, ports: &Ports) -> Outcome<Stage> {
+    async fn ask(&mut self, ports: &Ports) -> PortResult<Stage> {
         let target = item(ports, "meta-data/autoscaling/target-lifecycle-state").await?;
         self.is_scaled = target.is_some();
         if self.is_spot.is_none() {
-            self.is_spot = Some(item(ports, "meta-data/instance-life-cycle").await?.is_some_and(|it| it == "spot"));
+            self.is_spot = Some(
+                item(ports, "meta-data/instance-life-cycle")
+                    .await?
+                    .is_some_and(|it| it == "spot"),
+            );
         }
         if self.is_spot == Some(true) {
             let notice = item(ports, "meta-data/spot/instance-action").await?.unwrap_or_default();
@@ -57,7 +70,10 @@ impl LifecyclePhase {
                 return Ok(Stage::Leaving(format!("EC2 is about to {action} this spot instance")));
             }
         }
-        let is_letting_go = !matches!(self.progress.state(LeavePhase::INFO.name), State::Ready | State::Blocked);
+        let is_letting_go = !matches!(
+            self.progress.state(LeavePhase::INFO.name),
+            State::Ready | State::Blocked
+        );
         Ok(match target.unwrap_or_default() {
             state if state.ends_with("Terminated") => {
                 Stage::Leaving("Auto Scaling is terminating this instance".into())
@@ -74,20 +90,29 @@ impl Phase for LifecyclePhase {
     const INFO: Info = Info::new("lifecycle", Pace::LOCAL).keeps_output_briefly();
     type In = ();
     type Seen = Seen;
-    type Act = Latch;
+    type Change = Latch;
     type Out = Stage;
 
     async fn observe(&mut self, ports: &Ports, (): &()) -> Result<Seen, Finding> {
         if let Some(why) = stage::latched(ports).await? {
-            return Ok(Seen { stage: Stage::Leaving(printable(&why)), is_latched: true });
+            return Ok(Seen {
+                stage: Stage::Leaving(printable(&why)),
+                is_latched: true,
+            });
         }
-        let stage = self.ask(ports).await.or_else(|fault| self.last.clone().ok_or_else(|| unreachable(fault)))?;
-        Ok(Seen { stage: self.last.insert(stage).clone(), is_latched: false })
+        let stage = self
+            .ask(ports)
+            .await
+            .or_else(|fault| self.last.clone().ok_or_else(|| unreachable(fault)))?;
+        Ok(Seen {
+            stage: self.last.insert(stage).clone(),
+            is_latched: false,
+        })
     }
 
     fn decide((): &(), seen: &Seen) -> Next<Latch, Stage> {
         let detail = match &seen.stage {
-            Stage::Leaving(why) if !seen.is_latched => return Next::act(Latch(why.clone())),
+            Stage::Leaving(why) if !seen.is_latched => return Next::change(Latch(why.clone())),
             Stage::Leaving(_) => "leaving",
             Stage::Warm => "in a warm pool",
             Stage::InService => "in service",
@@ -103,19 +128,26 @@ impl Phase for LifecyclePhase {
         match &seen.stage {
             Stage::InService => Vec::new(),
             Stage::Warm => vec![Finding::new(Code::InWarmPool, "this instance waits in a warm pool")],
-            Stage::Leaving(why) => vec![Finding::new(Code::Leaving, format!("this node is leaving, because {why}"))],
+            Stage::Leaving(why) => vec![Finding::new(
+                Code::Leaving,
+                format!("this node is leaving, because {why}"),
+            )],
         }
     }
 
-    fn meanwhile((): &(), seen: &Seen) -> Option<Stage> {
+    fn partial_output((): &(), seen: &Seen) -> Option<Stage> {
         Some(seen.stage.clone())
     }
 
-    fn is_bookkeeping(_: &Latch) -> bool {
+    fn keeps_ready(_: &Latch) -> bool {
         true
     }
 
-    fn rest(&self) -> Duration {
-        Duration::from_secs(if self.is_scaled || self.is_spot == Some(true) { 5 } else { 30 })
+    fn recheck_after(&self) -> Duration {
+        Duration::from_secs(if self.is_scaled || self.is_spot == Some(true) {
+            5
+        } else {
+            30
+        })
     }
 }

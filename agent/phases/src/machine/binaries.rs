@@ -4,11 +4,11 @@
 use agent_clients::state;
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::{Code, Finding};
-use agent_model::plan::Node;
+use agent_model::plan::NodePlan;
 use agent_model::text;
 use agent_model::values::{Binary, Download, Placement};
 use agent_ports::names::InstanceId;
-use agent_ports::{Bucket, Content, Entry, Outcome, Ports, SCRATCH_PREFIX, paths};
+use agent_ports::{Bucket, Content, Entry, PortResult, Ports, SCRATCH_PREFIX, paths};
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
@@ -39,7 +39,7 @@ impl state::Record for Links {
 }
 
 #[derive(Clone)]
-pub enum Act {
+pub enum Change {
     Fetch(Vec<(String, Binary)>),
     Note(Links),
     Link { path: String, target: String },
@@ -48,7 +48,7 @@ pub enum Act {
     Seed { path: String, source: String },
 }
 
-impl fmt::Display for Act {
+impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Fetch(missing) => write!(f, "download {}", text::list(missing.iter().map(|(name, _)| name))),
@@ -70,7 +70,11 @@ fn destination<'a>(binary: &'a Binary, program: &str) -> Option<&'a str> {
     if binary.selection.is_empty() {
         return Some(binary.directory.as_deref().unwrap_or(USUAL_DIRECTORY));
     }
-    binary.selection.iter().find(|(start, _)| program.starts_with(start)).map(|(_, directory)| *directory)
+    binary
+        .selection
+        .iter()
+        .find(|(start, _)| program.starts_with(start))
+        .map(|(_, directory)| *directory)
 }
 
 fn is_ours(entry: &Entry) -> bool {
@@ -87,11 +91,22 @@ pub async fn links(ports: &Ports, instance: &InstanceId) -> Result<Vec<String>, 
 }
 
 /// Returns the hash of what the address gave.
-async fn download(ports: &Ports, node: &Node, url: &Download, to: &str) -> Result<String, Finding> {
+async fn download(ports: &Ports, node: &NodePlan, url: &Download, to: &str) -> Result<String, Finding> {
     match url {
         Download::Web(url) => ports.downloads.fetch(url, to).await?,
         Download::S3 { bucket, key } => {
-            ports.s3.download(Bucket { region: &node.instance.region, name: bucket, kms_key: None }, key, to).await?
+            ports
+                .s3
+                .download(
+                    Bucket {
+                        region: &node.instance.region,
+                        name: bucket,
+                        kms_key: None,
+                    },
+                    key,
+                    to,
+                )
+                .await?
         }
     }
     Ok(ports.downloads.sha256(to).await?)
@@ -100,7 +115,7 @@ async fn download(ports: &Ports, node: &Node, url: &Download, to: &str) -> Resul
 /// From the first mirror that gives the right file. Returns its path, which is in `scratch`.
 pub async fn verified(
     ports: &Ports,
-    node: &Node,
+    node: &NodePlan,
     name: &str,
     binary: &Binary,
     scratch: &str,
@@ -113,7 +128,10 @@ pub async fn verified(
     ports.files.remove_scratch(scratch).await?;
     ports.files.write(&file, &Content::private("")).await?;
     for url in &binary.urls {
-        let known = wrong.get(url).map(|it| it.0.clone()).filter(|hash| **hash != *binary.sha256);
+        let known = wrong
+            .get(url)
+            .map(|it| it.0.clone())
+            .filter(|hash| **hash != *binary.sha256);
         let hash = match known {
             Some(hash) => Ok(hash),
             None => download(ports, node, url, &file).await,
@@ -131,9 +149,18 @@ pub async fn verified(
     Err(finding)
 }
 
-async fn fetch(ports: &Ports, node: &Node, name: &str, binary: &Binary, wrong: &mut Mismatches) -> Result<(), Finding> {
+async fn fetch(
+    ports: &Ports,
+    node: &NodePlan,
+    name: &str,
+    binary: &Binary,
+    wrong: &mut Mismatches,
+) -> Result<(), Finding> {
     let scratch = format!("{}/{SCRATCH_PREFIX}{name}", paths::BINARIES);
-    let (file, unpacked) = (verified(ports, node, name, binary, &scratch, wrong).await?, format!("{scratch}/unpacked"));
+    let (file, unpacked) = (
+        verified(ports, node, name, binary, &scratch, wrong).await?,
+        format!("{scratch}/unpacked"),
+    );
     ports.downloads.unpack(&file, &unpacked, name).await?;
     ports.files.move_directory(&unpacked, &directory(name, binary)).await?;
     Ok(ports.files.remove_scratch(&scratch).await?)
@@ -144,7 +171,7 @@ fn set_aside(path: &str) -> String {
 }
 
 /// Removes a link, and puts back the file that it replaced.
-pub async fn unlink(ports: &Ports, path: &str) -> Outcome<()> {
+pub async fn unlink(ports: &Ports, path: &str) -> PortResult<()> {
     match ports.downloads.entry(&set_aside(path)).await? {
         Entry::Absent => ports.files.remove(path).await,
         _ => ports.downloads.rename(&set_aside(path), path).await,
@@ -154,53 +181,57 @@ pub async fn unlink(ports: &Ports, path: &str) -> Outcome<()> {
 impl NodePhase for BinariesPhase {
     type Reads = ();
 
-    fn is_needed(_: &Node) -> bool {
+    fn is_needed(_: &NodePlan) -> bool {
         true
     }
 
-    fn input(node: Arc<Node>, (): Self::Reads) -> Option<Self::In> {
+    fn input(node: Arc<NodePlan>, (): Self::Reads) -> Option<Self::In> {
         Some(node)
     }
 }
 
 impl Phase for BinariesPhase {
     const INFO: Info = Info::new("binaries", Pace::REMOTE).backs_off_on_conflict();
-    type In = Arc<Node>;
-    type Seen = Vec<Act>;
-    type Act = Act;
+    type In = Arc<NodePlan>;
+    type Seen = Vec<Change>;
+    type Change = Change;
     type Out = ();
 
-    async fn observe(&mut self, ports: &Ports, node: &Arc<Node>) -> Result<Vec<Act>, Finding> {
-        let (mut missing, mut wanted, mut acts) = (Vec::new(), BTreeMap::new(), Vec::new());
-        for (name, binary) in &node.binaries {
+    async fn observe(&mut self, ports: &Ports, node: &Arc<NodePlan>) -> Result<Vec<Change>, Finding> {
+        let (mut missing, mut wanted, mut changes) = (Vec::new(), BTreeMap::new(), Vec::new());
+        for (name, binary) in &node.machine.binaries {
             let from = directory(name, binary);
             let programs = ports.files.list(&from).await?;
             missing.extend(programs.is_empty().then(|| (name.clone(), binary.clone())));
             for program in &programs {
-                let Some(to) = destination(binary, program) else { continue };
+                let Some(to) = destination(binary, program) else {
+                    continue;
+                };
                 let (path, source) = (format!("{to}/{program}"), format!("{from}/{program}"));
                 if binary.placement != Placement::Seed {
                     wanted.insert(path, (source, binary.placement));
                 } else if ports.downloads.entry(&path).await? == Entry::Absent {
-                    acts.push(Act::Seed { path, source });
+                    changes.push(Change::Seed { path, source });
                 }
             }
         }
         if !missing.is_empty() {
-            return Ok(vec![Act::Fetch(missing)]);
+            return Ok(vec![Change::Fetch(missing)]);
         }
-        let noted = state::load::<Links>(ports, &node.instance.id).await?.unwrap_or_default();
+        let noted = state::load::<Links>(ports, &node.instance.id)
+            .await?
+            .unwrap_or_default();
         for path in noted.0.iter().filter(|path| !wanted.contains_key(*path)) {
-            acts.extend(is_ours(&ports.downloads.entry(path).await?).then(|| Act::Unlink(path.clone())));
+            changes.extend(is_ours(&ports.downloads.entry(path).await?).then(|| Change::Unlink(path.clone())));
         }
         let links = Links(wanted.keys().cloned().collect());
-        acts.extend((links != noted).then_some(Act::Note(links)));
+        changes.extend((links != noted).then_some(Change::Note(links)));
         for (path, (target, placement)) in wanted {
             match ports.downloads.entry(&path).await? {
                 Entry::Link(found) if found == target => {}
-                entry if entry == Entry::Absent || is_ours(&entry) => acts.push(Act::Link { path, target }),
+                entry if entry == Entry::Absent || is_ours(&entry) => changes.push(Change::Link { path, target }),
                 _ if placement == Placement::Replace => {
-                    acts.extend([Act::SetAside(path.clone()), Act::Link { path, target }])
+                    changes.extend([Change::SetAside(path.clone()), Change::Link { path, target }])
                 }
                 _ => {
                     return Err(
@@ -209,40 +240,42 @@ impl Phase for BinariesPhase {
                 }
             }
         }
-        Ok(acts)
+        Ok(changes)
     }
 
-    fn decide(node: &Arc<Node>, owed: &Vec<Act>) -> Next<Act, ()> {
-        match (owed.is_empty(), node.binaries.is_empty()) {
+    fn decide(node: &Arc<NodePlan>, owed: &Vec<Change>) -> Next<Change, ()> {
+        match (owed.is_empty(), node.machine.binaries.is_empty()) {
             (false, _) => Next::Do(owed.clone()),
             (true, true) => Next::Ready((), "all are the image's".into()),
-            (true, false) => Next::Ready((), text::list(node.binaries.keys())),
+            (true, false) => Next::Ready((), text::list(node.machine.binaries.keys())),
         }
     }
 
-    async fn apply(&mut self, ports: &Ports, node: &Arc<Node>, act: &Act) -> Result<(), Finding> {
-        match act {
-            Act::Fetch(missing) => {
+    async fn apply(&mut self, ports: &Ports, node: &Arc<NodePlan>, change: &Change) -> Result<(), Finding> {
+        match change {
+            Change::Fetch(missing) => {
                 let mut wrong = vec![self.mismatches.clone(); missing.len()];
-                let each =
-                    missing.iter().zip(&mut wrong).map(|((name, it), wrong)| fetch(ports, node, name, it, wrong));
+                let each = missing
+                    .iter()
+                    .zip(&mut wrong)
+                    .map(|((name, it), wrong)| fetch(ports, node, name, it, wrong));
                 let results = join_all(each).await;
                 self.mismatches = wrong.into_iter().flatten().collect();
                 results.into_iter().collect()
             }
-            Act::Note(links) => state::save(ports, &node.instance.id, links).await,
-            Act::Link { path, target } => Ok(ports.downloads.link(path, target).await?),
-            Act::Unlink(path) => Ok(unlink(ports, path).await?),
-            Act::SetAside(path) => Ok(ports.downloads.rename(path, &set_aside(path)).await?),
-            Act::Seed { path, source } => Ok(ports.downloads.install(source, path).await?),
+            Change::Note(links) => state::save(ports, &node.instance.id, links).await,
+            Change::Link { path, target } => Ok(ports.downloads.link(path, target).await?),
+            Change::Unlink(path) => Ok(unlink(ports, path).await?),
+            Change::SetAside(path) => Ok(ports.downloads.rename(path, &set_aside(path)).await?),
+            Change::Seed { path, source } => Ok(ports.downloads.install(source, path).await?),
         }
     }
 
-    fn preview(_: &Arc<Node>, _: &Vec<Act>) -> Option<()> {
+    fn preview(_: &Arc<NodePlan>, _: &Vec<Change>) -> Option<()> {
         Some(())
     }
 
-    fn rest(&self) -> Duration {
+    fn recheck_after(&self) -> Duration {
         Duration::from_secs(60)
     }
 }

@@ -5,9 +5,9 @@ use agent_clients::originals::Sysctls;
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::file::File;
 use agent_model::finding::{Code, Finding};
-use agent_model::plan::Node;
+use agent_model::plan::NodePlan;
 use agent_model::{render, text};
-use agent_ports::{Outcome, Ports, name_servers, paths};
+use agent_ports::{PortResult, Ports, name_servers, paths};
 use std::{fmt, net::IpAddr, sync::Arc};
 
 pub struct HostPhase;
@@ -24,7 +24,7 @@ pub struct Seen {
     resolv_conf: Option<&'static str>,
 }
 
-pub enum Act {
+pub enum Change {
     Write(File),
     LoadModule(String),
     SetSysctl(String, String),
@@ -32,7 +32,7 @@ pub enum Act {
     SwapOff(String),
 }
 
-impl fmt::Display for Act {
+impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Write(file) => write!(f, "write {}", file.path),
@@ -45,14 +45,19 @@ impl fmt::Display for Act {
 }
 
 /// Whether the file lists a name server that is not on loopback.
-pub async fn serves_pods(ports: &Ports, resolv_conf: &str) -> Outcome<bool> {
-    let servers = ports.files.read(resolv_conf).await?.map(|file| name_servers(&file.text())).unwrap_or_default();
+pub async fn serves_pods(ports: &Ports, resolv_conf: &str) -> PortResult<bool> {
+    let servers = ports
+        .files
+        .read(resolv_conf)
+        .await?
+        .map(|file| name_servers(&file.text()))
+        .unwrap_or_default();
     Ok(!servers.is_empty() && !servers.iter().any(IpAddr::is_loopback))
 }
 
 /// Where resolv.conf is systemd-resolved's stub or a link to its list, that list is chosen even while it is empty.
 /// A choice that followed the list would restart kubelet whenever a DHCP lease came late.
-async fn choose_resolv_conf(ports: &Ports) -> Outcome<Option<&'static str>> {
+async fn choose_resolv_conf(ports: &Ports) -> PortResult<Option<&'static str>> {
     let upstreams = ports.files.read(paths::RESOLVED_UPSTREAMS).await?;
     if serves_pods(ports, paths::RESOLV_CONF).await? && ports.files.read(paths::RESOLV_CONF).await? != upstreams {
         return Ok(Some(paths::RESOLV_CONF));
@@ -70,99 +75,138 @@ fn is_below(live: &str, floor: &str) -> bool {
 impl NodePhase for HostPhase {
     type Reads = ();
 
-    fn is_needed(_: &Node) -> bool {
+    fn is_needed(_: &NodePlan) -> bool {
         true
     }
 
-    fn input(node: Arc<Node>, (): Self::Reads) -> Option<Self::In> {
+    fn input(node: Arc<NodePlan>, (): Self::Reads) -> Option<Self::In> {
         Some(node)
     }
 }
 
 impl Phase for HostPhase {
     const INFO: Info = Info::new("host", Pace::LOCAL).backs_off_on_conflict();
-    type In = Arc<Node>;
+    type In = Arc<NodePlan>;
     type Seen = Seen;
-    type Act = Act;
+    type Change = Change;
     /// The file from which kubelet should give pods their name servers.
     type Out = &'static str;
 
-    async fn observe(&mut self, ports: &Ports, node: &Arc<Node>) -> Result<Seen, Finding> {
+    async fn observe(&mut self, ports: &Ports, node: &Arc<NodePlan>) -> Result<Seen, Finding> {
         let ever_set = Sysctls::load(ports, &node.instance.id).await?.0;
-        let mut files = render::host::files(&node.host);
-        if !node.host.hosts.is_empty() {
-            let present = ports.files.read(paths::HOSTS).await?.map(|file| file.text()).unwrap_or_default();
-            files.push(render::host::hosts(&present, &node.host.hosts));
+        let mut files = render::host::files(&node.machine.host);
+        if !node.machine.host.hosts.is_empty() {
+            let present = ports
+                .files
+                .read(paths::HOSTS)
+                .await?
+                .map(|file| file.text())
+                .unwrap_or_default();
+            files.push(render::host::hosts(&present, &node.machine.host.hosts));
         }
-        let is_wanted = |key: &str| node.host.sysctls.contains_key(key) || node.host.sysctl_floors.contains_key(key);
+        let is_wanted = |key: &str| {
+            node.machine.host.sysctls.contains_key(key) || node.machine.host.sysctl_floors.contains_key(key)
+        };
         let mut seen = Seen {
             dropped_sysctls: ever_set.into_keys().filter(|key| !is_wanted(key)).collect(),
             stale_files: files::stale(ports, &files).await?,
             missing_modules: Vec::new(),
             wrong_sysctls: Vec::new(),
-            swaps: if node.host.swap_allowed { Vec::new() } else { ports.host.swaps().await? },
+            swaps: if node.machine.host.swap_allowed {
+                Vec::new()
+            } else {
+                ports.host.swaps().await?
+            },
             cgroup_v2: ports.host.has_cgroup_v2().await?,
             resolv_conf: choose_resolv_conf(ports).await?,
         };
-        for module in &node.host.modules {
+        for module in &node.machine.host.modules {
             if !ports.host.has_module(module).await? {
                 seen.missing_modules.push(module.clone());
             }
         }
-        for (key, wanted) in &node.host.sysctls {
+        for (key, wanted) in &node.machine.host.sysctls {
             let live = ports.host.sysctl(key).await?;
             let is_right = |live: String| live.split_whitespace().eq(wanted.split_whitespace());
-            if !live.map_or(node.host.sysctl_file.is_some(), is_right) {
+            if !live.map_or(node.machine.host.sysctl_file.is_some(), is_right) {
                 seen.wrong_sysctls.push((key.clone(), wanted.clone()));
             }
         }
-        for (key, floor) in node.host.sysctl_floors.iter().filter(|(key, _)| !node.host.sysctls.contains_key(*key)) {
-            if ports.host.sysctl(key).await?.is_some_and(|live| is_below(live.trim(), floor)) {
+        for (key, floor) in node
+            .machine
+            .host
+            .sysctl_floors
+            .iter()
+            .filter(|(key, _)| !node.machine.host.sysctls.contains_key(*key))
+        {
+            if ports
+                .host
+                .sysctl(key)
+                .await?
+                .is_some_and(|live| is_below(live.trim(), floor))
+            {
                 seen.wrong_sysctls.push((key.clone(), floor.clone()));
             }
         }
         Ok(seen)
     }
 
-    fn decide(node: &Arc<Node>, seen: &Seen) -> Next<Act, &'static str> {
+    fn decide(node: &Arc<NodePlan>, seen: &Seen) -> Next<Change, &'static str> {
         // Modules come before sysctls, since the bridge settings exist only once br_netfilter is loaded.
-        let acts: Vec<Act> = (seen.stale_files.iter().cloned().map(Act::Write))
-            .chain(seen.missing_modules.iter().cloned().map(Act::LoadModule))
-            .chain(seen.wrong_sysctls.iter().cloned().map(|(key, value)| Act::SetSysctl(key, value)))
-            .chain(seen.dropped_sysctls.iter().cloned().map(Act::PutBackSysctl))
-            .chain(seen.swaps.iter().cloned().map(Act::SwapOff))
+        let changes: Vec<Change> = (seen.stale_files.iter().cloned().map(Change::Write))
+            .chain(seen.missing_modules.iter().cloned().map(Change::LoadModule))
+            .chain(
+                seen.wrong_sysctls
+                    .iter()
+                    .cloned()
+                    .map(|(key, value)| Change::SetSysctl(key, value)),
+            )
+            .chain(seen.dropped_sysctls.iter().cloned().map(Change::PutBackSysctl))
+            .chain(seen.swaps.iter().cloned().map(Change::SwapOff))
             .collect();
-        if !acts.is_empty() {
-            return Next::Do(acts);
+        if !changes.is_empty() {
+            return Next::Do(changes);
         }
-        if !seen.cgroup_v2 && !node.host.cgroup_v1_allowed {
-            return Next::Refuse(Finding::new(Code::CgroupV1, "the host uses cgroup v1, which this kubelet refuses"));
+        if !seen.cgroup_v2 && !node.machine.host.cgroup_v1_allowed {
+            return Next::Refuse(Finding::new(
+                Code::CgroupV1,
+                "the host uses cgroup v1, which this kubelet refuses",
+            ));
         }
-        let detail = format!("{} loaded, {} sysctls set", text::list(&node.host.modules), node.host.sysctls.len());
+        let detail = format!(
+            "{} loaded, {} sysctls set",
+            text::list(&node.machine.host.modules),
+            node.machine.host.sysctls.len()
+        );
         Next::Ready(seen.resolv_conf.unwrap_or(paths::RESOLV_CONF), detail)
     }
 
-    async fn apply(&mut self, ports: &Ports, node: &Arc<Node>, act: &Act) -> Result<(), Finding> {
-        match act {
-            Act::Write(file) => files::install(ports, file).await,
-            Act::LoadModule(name) => ports.host.load_module(name).await.map_err(|fault| {
+    async fn apply(&mut self, ports: &Ports, node: &Arc<NodePlan>, change: &Change) -> Result<(), Finding> {
+        match change {
+            Change::Write(file) => files::install(ports, file).await,
+            Change::LoadModule(name) => ports.host.load_module(name).await.map_err(|fault| {
                 Finding::new(Code::ProgramMissing, format!("the kernel module {name} does not load")).with_fault(&fault)
             }),
-            Act::SetSysctl(key, value) => Sysctls::set(ports, &node.instance.id, key, value).await,
-            Act::PutBackSysctl(key) => Sysctls::put_back(ports, &node.instance.id, key).await,
-            Act::SwapOff(path) => Ok(ports.host.swap_off(path).await?),
+            Change::SetSysctl(key, value) => Sysctls::set(ports, &node.instance.id, key, value).await,
+            Change::PutBackSysctl(key) => Sysctls::put_back(ports, &node.instance.id, key).await,
+            Change::SwapOff(path) => Ok(ports.host.swap_off(path).await?),
         }
     }
 
-    fn notes(node: &Arc<Node>, seen: &Seen) -> Vec<Finding> {
-        Vec::from_iter((seen.resolv_conf.is_none() && !node.host.resolver_given).then(|| loopback(paths::RESOLV_CONF)))
+    fn notes(node: &Arc<NodePlan>, seen: &Seen) -> Vec<Finding> {
+        Vec::from_iter(
+            (seen.resolv_conf.is_none() && !node.machine.host.resolver_given).then(|| loopback(paths::RESOLV_CONF)),
+        )
     }
 
-    fn preview(_: &Arc<Node>, seen: &Seen) -> Option<&'static str> {
+    fn preview(_: &Arc<NodePlan>, seen: &Seen) -> Option<&'static str> {
         Some(seen.resolv_conf.unwrap_or(paths::RESOLV_CONF))
     }
 }
 
 pub fn loopback(resolv_conf: &str) -> Finding {
-    Finding::new(Code::ResolverLoopback, format!("{resolv_conf} lists no name server that pods can reach"))
+    Finding::new(
+        Code::ResolverLoopback,
+        format!("{resolv_conf} lists no name server that pods can reach"),
+    )
 }

@@ -3,7 +3,7 @@
 use crate::stage::Stage;
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::{Code, Finding};
-use agent_model::plan::Node;
+use agent_model::plan::NodePlan;
 use agent_ports::Ports;
 use std::{fmt, sync::Arc, time::Duration};
 
@@ -21,25 +21,25 @@ impl fmt::Display for Pull {
 impl NodePhase for ImagesPhase {
     type Reads = Stage;
 
-    fn is_needed(_: &Node) -> bool {
+    fn is_needed(_: &NodePlan) -> bool {
         true
     }
 
-    fn input(node: Arc<Node>, stage: Self::Reads) -> Option<Self::In> {
+    fn input(node: Arc<NodePlan>, stage: Self::Reads) -> Option<Self::In> {
         (stage == Stage::Warm).then_some(node)
     }
 }
 
 impl Phase for ImagesPhase {
     const INFO: Info = Info::new("images", Pace::REMOTE).in_background();
-    type In = Arc<Node>;
+    type In = Arc<NodePlan>;
     type Seen = Vec<Pull>;
-    type Act = Pull;
+    type Change = Pull;
     type Out = ();
 
-    async fn observe(&mut self, ports: &Ports, node: &Arc<Node>) -> Result<Vec<Pull>, Finding> {
+    async fn observe(&mut self, ports: &Ports, node: &Arc<NodePlan>) -> Result<Vec<Pull>, Finding> {
         let mut missing = Vec::new();
-        for image in &node.images {
+        for image in &node.runtime.warm_images {
             if !ports.network.has_image(&node.runtime.socket, image).await? {
                 missing.push(Pull(image.clone()));
             }
@@ -47,19 +47,23 @@ impl Phase for ImagesPhase {
         Ok(missing)
     }
 
-    fn decide(node: &Arc<Node>, missing: &Vec<Pull>) -> Next<Pull, ()> {
+    fn decide(node: &Arc<NodePlan>, missing: &Vec<Pull>) -> Next<Pull, ()> {
         match missing.is_empty() {
-            true => Next::Ready((), format!("images at hand: {}", node.images.len())),
+            true => Next::Ready((), format!("images at hand: {}", node.runtime.warm_images.len())),
             false => Next::Do(missing.clone()),
         }
     }
 
-    async fn apply(&mut self, ports: &Ports, node: &Arc<Node>, Pull(image): &Pull) -> Result<(), Finding> {
+    async fn apply(&mut self, ports: &Ports, node: &Arc<NodePlan>, Pull(image): &Pull) -> Result<(), Finding> {
         let failed = |fault| Finding::new(Code::ImageNotPulled, format!("cannot pull {image}")).with_fault(&fault);
-        ports.network.pull_image(&node.runtime.socket, image).await.map_err(failed)
+        ports
+            .network
+            .pull_image(&node.runtime.socket, image)
+            .await
+            .map_err(failed)
     }
 
-    fn rest(&self) -> Duration {
+    fn recheck_after(&self) -> Duration {
         Duration::from_secs(300)
     }
 }

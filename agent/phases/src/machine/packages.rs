@@ -2,7 +2,7 @@
 
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::{Code, Finding};
-use agent_model::plan::Node;
+use agent_model::plan::NodePlan;
 use agent_model::plan::Packages;
 use agent_model::text;
 use agent_ports::Ports;
@@ -22,12 +22,12 @@ impl fmt::Display for Install {
 impl NodePhase for PackagesPhase {
     type Reads = ();
 
-    fn is_needed(node: &Node) -> bool {
-        node.packages.is_some()
+    fn is_needed(node: &NodePlan) -> bool {
+        node.machine.packages.is_some()
     }
 
-    fn input(node: Arc<Node>, (): Self::Reads) -> Option<Self::In> {
-        node.packages.clone()
+    fn input(node: Arc<NodePlan>, (): Self::Reads) -> Option<Self::In> {
+        node.machine.packages.clone()
     }
 }
 
@@ -35,7 +35,7 @@ impl Phase for PackagesPhase {
     const INFO: Info = Info::new("packages", Pace::SCARCE).backs_off_on_conflict();
     type In = Packages;
     type Seen = Vec<String>;
-    type Act = Install;
+    type Change = Install;
     type Out = ();
 
     async fn observe(&mut self, ports: &Ports, wanted: &Packages) -> Result<Vec<String>, Finding> {
@@ -45,20 +45,24 @@ impl Phase for PackagesPhase {
     fn decide(wanted: &Packages, missing: &Vec<String>) -> Next<Install, ()> {
         match missing.is_empty() {
             true => Next::Ready((), text::list(&wanted.names)),
-            false => Next::act(Install(missing.clone())),
+            false => Next::change(Install(missing.clone())),
         }
     }
 
-    async fn apply(&mut self, ports: &Ports, wanted: &Packages, act: &Install) -> Result<(), Finding> {
-        let failed = |fault| Finding::new(Code::PackageNotInstalled, format!("cannot {act}")).with_fault(&fault);
-        ports.host.install_packages(wanted.manager, &act.0).await.map_err(failed)
+    async fn apply(&mut self, ports: &Ports, wanted: &Packages, change: &Install) -> Result<(), Finding> {
+        let failed = |fault| Finding::new(Code::PackageNotInstalled, format!("cannot {change}")).with_fault(&fault);
+        ports
+            .host
+            .install_packages(wanted.manager, &change.0)
+            .await
+            .map_err(failed)
     }
 
     fn preview(_: &Packages, _: &Vec<String>) -> Option<()> {
         Some(())
     }
 
-    fn rest(&self) -> Duration {
+    fn recheck_after(&self) -> Duration {
         Duration::from_secs(3600)
     }
 }

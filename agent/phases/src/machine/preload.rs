@@ -4,7 +4,7 @@ use super::binaries::{self, Mismatches};
 use agent_clients::state;
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::{Code, Finding};
-use agent_model::plan::{Node, Preload};
+use agent_model::plan::{NodePlan, Preload};
 use agent_ports::{Ports, SCRATCH_PREFIX, paths};
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeSet, fmt, sync::Arc, time::Duration};
@@ -39,26 +39,30 @@ impl fmt::Display for Load {
 impl NodePhase for PreloadPhase {
     type Reads = ();
 
-    fn is_needed(node: &Node) -> bool {
-        !node.preloads.is_empty()
+    fn is_needed(node: &NodePlan) -> bool {
+        !node.runtime.preloads.is_empty()
     }
 
-    fn input(node: Arc<Node>, (): Self::Reads) -> Option<Self::In> {
+    fn input(node: Arc<NodePlan>, (): Self::Reads) -> Option<Self::In> {
         Some(node)
     }
 }
 
 impl Phase for PreloadPhase {
-    const INFO: Info = Info::new("preload", Pace::REMOTE).backs_off_on_conflict().keeps_output_briefly();
-    type In = Arc<Node>;
+    const INFO: Info = Info::new("preload", Pace::REMOTE)
+        .backs_off_on_conflict()
+        .keeps_output_briefly();
+    type In = Arc<NodePlan>;
     type Seen = Vec<Load>;
-    type Act = Load;
+    type Change = Load;
     type Out = ();
 
-    async fn observe(&mut self, ports: &Ports, node: &Arc<Node>) -> Result<Vec<Load>, Finding> {
-        let imported = state::load::<Imported>(ports, &node.instance.id).await?.unwrap_or_default();
+    async fn observe(&mut self, ports: &Ports, node: &Arc<NodePlan>) -> Result<Vec<Load>, Finding> {
+        let imported = state::load::<Imported>(ports, &node.instance.id)
+            .await?
+            .unwrap_or_default();
         let mut owed = Vec::new();
-        for preload in &node.preloads {
+        for preload in &node.runtime.preloads {
             let is_there = match preload {
                 Preload::Archive { download, .. } => imported.0.contains(&*download.sha256),
                 Preload::Alias { image, .. } => ports.network.has_image(&node.runtime.socket, image).await?,
@@ -68,14 +72,14 @@ impl Phase for PreloadPhase {
         Ok(owed)
     }
 
-    fn decide(node: &Arc<Node>, owed: &Vec<Load>) -> Next<Load, ()> {
+    fn decide(node: &Arc<NodePlan>, owed: &Vec<Load>) -> Next<Load, ()> {
         match owed.is_empty() {
-            true => Next::Ready((), format!("images loaded: {}", node.preloads.len())),
+            true => Next::Ready((), format!("images loaded: {}", node.runtime.preloads.len())),
             false => Next::Do(owed.clone()),
         }
     }
 
-    async fn apply(&mut self, ports: &Ports, node: &Arc<Node>, load: &Load) -> Result<(), Finding> {
+    async fn apply(&mut self, ports: &Ports, node: &Arc<NodePlan>, load: &Load) -> Result<(), Finding> {
         let failed = |fault| Finding::new(Code::ImageNotLoaded, format!("cannot {load}")).with_fault(&fault);
         let socket = &node.runtime.socket;
         match &load.0 {
@@ -91,18 +95,20 @@ impl Phase for PreloadPhase {
                 let file = binaries::verified(ports, node, name, download, &scratch, &mut self.mismatches).await?;
                 ports.host.import_images(socket, &file).await.map_err(failed)?;
                 ports.files.remove_scratch(&scratch).await?;
-                let mut imported = state::load::<Imported>(ports, &node.instance.id).await?.unwrap_or_default();
+                let mut imported = state::load::<Imported>(ports, &node.instance.id)
+                    .await?
+                    .unwrap_or_default();
                 imported.0.insert(download.sha256.to_string());
                 state::save(ports, &node.instance.id, &imported).await
             }
         }
     }
 
-    fn preview(_: &Arc<Node>, _: &Vec<Load>) -> Option<()> {
+    fn preview(_: &Arc<NodePlan>, _: &Vec<Load>) -> Option<()> {
         Some(())
     }
 
-    fn rest(&self) -> Duration {
+    fn recheck_after(&self) -> Duration {
         Duration::from_secs(120)
     }
 }

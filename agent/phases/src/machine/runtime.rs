@@ -1,13 +1,13 @@
 //! containerd.
 
-use crate::shared::service::{self, Act, UnitSeen};
-use agent_clients::programs::{not_installed, version_of};
+use crate::shared::service::{self, Change, UnitSeen};
+use agent_clients::programs::version_of;
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::{Code, Finding};
-use agent_model::plan::Node;
+use agent_model::plan::NodePlan;
 use agent_model::render::{self, Service};
 use agent_ports::names::Version;
-use agent_ports::{Outcome, Ports, RuntimeStatus};
+use agent_ports::{PortResult, Ports, RuntimeStatus};
 use std::sync::Arc;
 
 pub struct RuntimePhase;
@@ -17,20 +17,22 @@ pub struct Seen {
     /// `None` if something else sets it up.
     wanted: Option<Service>,
     service: service::Seen,
-    health: Outcome<RuntimeStatus>,
+    health: PortResult<RuntimeStatus>,
 }
 
 impl Seen {
-    fn changes(&self) -> Result<Vec<Act>, Finding> {
-        self.wanted.as_ref().map_or(Ok(Vec::new()), |wanted| service::changes(wanted, &self.service, false))
+    fn changes(&self) -> Result<Vec<Change>, Finding> {
+        self.wanted
+            .as_ref()
+            .map_or(Ok(Vec::new()), |wanted| service::changes(wanted, &self.service, false))
     }
 }
 
 /// With whether its data is on instance store.
-type Input = (bool, Arc<Node>);
+type Input = (bool, Arc<NodePlan>);
 
 /// What is wrong with a runtime that gave this answer.
-pub fn unhealthy(health: &Outcome<RuntimeStatus>) -> Option<String> {
+pub fn unhealthy(health: &PortResult<RuntimeStatus>) -> Option<String> {
     match health {
         Ok(status) if status.runtime_ready => None,
         Ok(status) => Some(format!("says that it is not ready: {}", status.message)),
@@ -50,54 +52,82 @@ pub fn cgroup_mismatch(kubelet_uses_systemd: bool, containerd: Version, status: 
     let name = |systemd| if systemd { "systemd" } else { "cgroupfs" };
     let runtime =
         uses_systemd_cgroups(status).filter(|runtime| *runtime != kubelet_uses_systemd && containerd.major < 2)?;
-    let finding = Finding::new(Code::CgroupDriverMismatch, "kubelet and containerd use different cgroup drivers");
-    Some(finding.with("kubelet", name(kubelet_uses_systemd)).with("containerd", name(runtime)))
+    let finding = Finding::new(
+        Code::CgroupDriverMismatch,
+        "kubelet and containerd use different cgroup drivers",
+    );
+    Some(
+        finding
+            .with("kubelet", name(kubelet_uses_systemd))
+            .with("containerd", name(runtime)),
+    )
 }
 
 impl NodePhase for RuntimePhase {
     type Reads = Option<bool>;
 
-    fn is_needed(_: &Node) -> bool {
+    fn is_needed(_: &NodePlan) -> bool {
         true
     }
 
-    fn input(node: Arc<Node>, is_on_instance_store: Self::Reads) -> Option<Self::In> {
+    fn input(node: Arc<NodePlan>, is_on_instance_store: Self::Reads) -> Option<Self::In> {
         Some((is_on_instance_store == Some(true), node))
     }
 }
 
 impl Phase for RuntimePhase {
-    const INFO: Info = Info::new("runtime", Pace::LOCAL).backs_off_on_conflict().keeps_output_briefly();
+    const INFO: Info = Info::new("runtime", Pace::LOCAL)
+        .backs_off_on_conflict()
+        .keeps_output_briefly();
     type In = Input;
     type Seen = Seen;
-    type Act = Act;
+    type Change = Change;
     type Out = ();
 
     async fn observe(&mut self, ports: &Ports, (on_instance_store, node): &Input) -> Result<Seen, Finding> {
         let version = version_of(ports, "containerd").await?;
         let wanted = render::containerd::service(node, version, *on_instance_store).map_err(|error| {
-            Finding::new(Code::ConfigInvalid, format!("containerd.config cannot be written: {error}"))
+            Finding::new(
+                Code::ConfigInvalid,
+                format!("containerd.config cannot be written: {error}"),
+            )
         })?;
         let service = match &wanted {
             Some(wanted) => service::observe(ports, wanted).await?,
-            None => {
-                service::Seen { stale_files: Vec::new(), unit: UnitSeen::read(ports, render::containerd::UNIT).await? }
-            }
+            None => service::Seen {
+                stale_files: Vec::new(),
+                unit: UnitSeen::read(ports, render::containerd::UNIT).await?,
+            },
         };
         let health = ports.network.runtime_status(&node.runtime.socket).await;
-        Ok(Seen { version, wanted, service, health })
+        Ok(Seen {
+            version,
+            wanted,
+            service,
+            health,
+        })
     }
 
-    fn decide(_: &Input, seen: &Seen) -> Next<Act, ()> {
+    fn decide(_: &Input, seen: &Seen) -> Next<Change, ()> {
         let unit = &seen.service.unit;
-        let brings_unit = seen.service.stale_files.iter().any(|file| file.path.ends_with(&unit.name));
+        let brings_unit = seen
+            .service
+            .stale_files
+            .iter()
+            .any(|file| file.path.ends_with(&unit.name));
         if !brings_unit && !unit.is_on_disk && unit.state.load_state == "not-found" {
-            return Next::Wait(Finding::new(Code::ProgramMissing, "containerd is installed without its systemd unit"));
+            return Next::Wait(Finding::new(
+                Code::ProgramMissing,
+                "containerd is installed without its systemd unit",
+            ));
         }
         match seen.changes() {
             Err(finding) => Next::Refuse(finding),
-            Ok(acts) if !acts.is_empty() => Next::Do(acts),
-            Ok(_) => match unit.trouble().or_else(|| unhealthy(&seen.health).map(|how| unit.failing(how))) {
+            Ok(changes) if !changes.is_empty() => Next::Do(changes),
+            Ok(_) => match unit
+                .trouble()
+                .or_else(|| unhealthy(&seen.health).map(|how| unit.failing(how)))
+            {
                 Some(finding) => Next::Wait(finding),
                 None => Next::Ready((), format!("containerd {}", seen.version)),
             },
@@ -106,13 +136,13 @@ impl Phase for RuntimePhase {
 
     /// Our config makes the two agree, unless `containerd.config` overrides it.
     fn notes((_, node): &Input, seen: &Seen) -> Vec<Finding> {
-        let settled = seen.changes().is_ok_and(|acts| acts.is_empty());
+        let settled = seen.changes().is_ok_and(|changes| changes.is_empty());
         let status = seen.health.as_ref().ok().filter(|_| settled);
         Vec::from_iter(status.and_then(|status| cgroup_mismatch(node.runtime.systemd_cgroups, seen.version, status)))
     }
 
-    async fn apply(&mut self, ports: &Ports, _: &Input, act: &Act) -> Result<(), Finding> {
-        service::apply(ports, act).await
+    async fn apply(&mut self, ports: &Ports, _: &Input, change: &Change) -> Result<(), Finding> {
+        service::apply(ports, change).await
     }
 
     fn preview(_: &Input, _: &Seen) -> Option<()> {

@@ -2,7 +2,7 @@
 
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::Finding;
-use agent_model::plan::Node;
+use agent_model::plan::NodePlan;
 use agent_ports::Ports;
 use ipnet::IpNet;
 use sha2::{Digest, Sha256};
@@ -18,12 +18,12 @@ pub struct ForwardPhase {
 }
 
 #[derive(Clone)]
-pub enum Act {
+pub enum Change {
     KeepSources(IpNet),
     StopChecking,
 }
 
-impl fmt::Display for Act {
+impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::KeepSources(range) => write!(f, "exempt traffic within {range} from masquerading"),
@@ -41,61 +41,73 @@ fn fraction(name: &str) -> f64 {
 impl NodePhase for ForwardPhase {
     type Reads = ();
 
-    fn is_needed(node: &Node) -> bool {
-        !node.routed_pods.is_empty()
+    fn is_needed(node: &NodePlan) -> bool {
+        !node.network.routed_pods.is_empty()
     }
 
-    fn input(node: Arc<Node>, (): Self::Reads) -> Option<Self::In> {
+    fn input(node: Arc<NodePlan>, (): Self::Reads) -> Option<Self::In> {
         Some(node)
     }
 }
 
 impl Phase for ForwardPhase {
     const INFO: Info = Info::new("forward", Pace::REMOTE).in_background().can_be_paused(true);
-    type In = Arc<Node>;
-    type Seen = Vec<Act>;
-    type Act = Act;
+    type In = Arc<NodePlan>;
+    type Seen = Vec<Change>;
+    type Change = Change;
     type Out = ();
 
-    async fn observe(&mut self, ports: &Ports, node: &Arc<Node>) -> Result<Vec<Act>, Finding> {
+    async fn observe(&mut self, ports: &Ports, node: &Arc<NodePlan>) -> Result<Vec<Change>, Finding> {
         if self.ask_at.is_none_or(|at| at <= Instant::now()) {
-            if ports.ec2.checks_addresses(&node.instance.region, &node.instance.id).await? {
-                return Ok(vec![Act::StopChecking]);
+            if ports
+                .ec2
+                .checks_addresses(&node.instance.region, &node.instance.id)
+                .await?
+            {
+                return Ok(vec![Change::StopChecking]);
             }
             // Nodes that start together must not all come back together.
-            let share = if self.ask_at.is_some() { 1.0 } else { fraction(&node.instance.id) };
+            let share = if self.ask_at.is_some() {
+                1.0
+            } else {
+                fraction(&node.instance.id)
+            };
             self.ask_at = Some(Instant::now() + ASK_EC2_EVERY.mul_f64(share));
         }
         // Only now: until EC2 lets them pass, packets get through by being masqueraded.
         let mut owed = Vec::new();
-        for range in &node.routed_pods {
+        for range in &node.network.routed_pods {
             if !ports.host.keeps_sources(*range).await? {
-                owed.push(Act::KeepSources(*range));
+                owed.push(Change::KeepSources(*range));
             }
         }
         Ok(owed)
     }
 
-    fn decide(node: &Arc<Node>, owed: &Vec<Act>) -> Next<Act, ()> {
+    fn decide(node: &Arc<NodePlan>, owed: &Vec<Change>) -> Next<Change, ()> {
         match owed.is_empty() {
             true => Next::Ready(
                 (),
-                format!("pods keep their addresses within {}", agent_model::text::list(&node.routed_pods)),
+                format!(
+                    "pods keep their addresses within {}",
+                    agent_model::text::list(&node.network.routed_pods)
+                ),
             ),
             false => Next::Do(owed.clone()),
         }
     }
 
-    async fn apply(&mut self, ports: &Ports, node: &Arc<Node>, act: &Act) -> Result<(), Finding> {
-        match act {
-            Act::KeepSources(range) => Ok(ports.host.keep_sources(*range).await?),
-            Act::StopChecking => {
-                Ok(ports.ec2.stop_checking_addresses(&node.instance.region, &node.instance.id).await?)
-            }
+    async fn apply(&mut self, ports: &Ports, node: &Arc<NodePlan>, change: &Change) -> Result<(), Finding> {
+        match change {
+            Change::KeepSources(range) => Ok(ports.host.keep_sources(*range).await?),
+            Change::StopChecking => Ok(ports
+                .ec2
+                .stop_checking_addresses(&node.instance.region, &node.instance.id)
+                .await?),
         }
     }
 
-    fn rest(&self) -> Duration {
+    fn recheck_after(&self) -> Duration {
         Duration::from_secs(120)
     }
 }

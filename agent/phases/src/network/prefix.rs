@@ -5,7 +5,7 @@ use agent_clients::state;
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::deadline;
 use agent_model::finding::{Code, Finding};
-use agent_model::plan::Node;
+use agent_model::plan::NodePlan;
 use agent_ports::Ports;
 use serde::{Deserialize, Serialize};
 use std::time::{Duration, SystemTime};
@@ -42,40 +42,48 @@ impl fmt::Display for Assign {
 impl NodePhase for PrefixPhase {
     type Reads = ();
 
-    fn is_needed(node: &Node) -> bool {
-        node.needs_ipv6_prefix
+    fn is_needed(node: &NodePlan) -> bool {
+        node.network.needs_ipv6_prefix
     }
 
-    fn input(node: Arc<Node>, (): Self::Reads) -> Option<Self::In> {
+    fn input(node: Arc<NodePlan>, (): Self::Reads) -> Option<Self::In> {
         Some(node)
     }
 }
 
 impl Phase for PrefixPhase {
     const INFO: Info = Info::new("prefix", Pace::REMOTE);
-    type In = Arc<Node>;
+    type In = Arc<NodePlan>;
     type Seen = Seen;
-    type Act = Assign;
+    type Change = Assign;
     type Out = ();
 
-    async fn observe(&mut self, ports: &Ports, node: &Arc<Node>) -> Result<Seen, Finding> {
+    async fn observe(&mut self, ports: &Ports, node: &Arc<NodePlan>) -> Result<Seen, Finding> {
         let item = async |path: &str| {
-            let bytes = ports.metadata.get(&format!("meta-data/{path}")).await.map_err(unreachable)?;
-            Ok::<_, Finding>(agent_model::text::printable(&String::from_utf8_lossy(&bytes.unwrap_or_default())))
+            let bytes = ports
+                .metadata
+                .get(&format!("meta-data/{path}"))
+                .await
+                .map_err(unreachable)?;
+            Ok::<_, Finding>(agent_model::text::printable(&String::from_utf8_lossy(
+                &bytes.unwrap_or_default(),
+            )))
         };
         let folder = format!("network/interfaces/macs/{}", item("mac").await?);
         let prefix = item(&format!("{folder}/ipv6-prefix")).await?;
         Ok(match state::load::<Asked>(ports, &node.instance.id).await? {
             _ if !prefix.is_empty() => Seen::Assigned(prefix),
             Some(Asked(at)) if !deadline::has_passed(at, at + LAG, ports.host.now()) => Seen::Awaited,
-            _ => Seen::Lacking { interface: item(&format!("{folder}/interface-id")).await? },
+            _ => Seen::Lacking {
+                interface: item(&format!("{folder}/interface-id")).await?,
+            },
         })
     }
 
-    fn decide(_: &Arc<Node>, seen: &Seen) -> Next<Assign, ()> {
+    fn decide(_: &Arc<NodePlan>, seen: &Seen) -> Next<Assign, ()> {
         match seen {
             Seen::Assigned(prefix) => Next::Ready((), prefix.clone()),
-            Seen::Lacking { interface } => Next::act(Assign(interface.clone())),
+            Seen::Lacking { interface } => Next::change(Assign(interface.clone())),
             Seen::Awaited => Next::Wait(
                 Finding::new(
                     Code::NoPodCidr,
@@ -86,7 +94,7 @@ impl Phase for PrefixPhase {
         }
     }
 
-    async fn apply(&mut self, ports: &Ports, node: &Arc<Node>, Assign(interface): &Assign) -> Result<(), Finding> {
+    async fn apply(&mut self, ports: &Ports, node: &Arc<NodePlan>, Assign(interface): &Assign) -> Result<(), Finding> {
         state::save(ports, &node.instance.id, &Asked(ports.host.now())).await?;
         let assigned = ports.ec2.assign_ipv6_prefix(&node.instance.region, interface).await;
         if assigned.as_ref().is_err_and(|fault| !fault.outcome_is_unknown()) {
@@ -95,7 +103,7 @@ impl Phase for PrefixPhase {
         Ok(assigned?)
     }
 
-    fn rest(&self) -> Duration {
+    fn recheck_after(&self) -> Duration {
         Duration::from_secs(300)
     }
 }

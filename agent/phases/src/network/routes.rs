@@ -7,7 +7,7 @@ use agent_clients::kube::{Listed, NodeList};
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::{Code, Finding};
 use agent_model::marks;
-use agent_model::plan::Node;
+use agent_model::plan::NodePlan;
 use agent_ports::names::InstanceId;
 use agent_ports::{ApiAccess, OtherInstance, Ports, RouteTable};
 use ipnet::IpNet;
@@ -26,7 +26,10 @@ pub struct RoutesPhase {
 
 impl RoutesPhase {
     pub fn new(nodes: &NodeList) -> Self {
-        Self { nodes: nodes.clone(), settled: None }
+        Self {
+            nodes: nodes.clone(),
+            settled: None,
+        }
     }
 }
 
@@ -39,15 +42,28 @@ pub struct Seen {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Act {
-    Create { table: String, destination: IpNet, interface: String, instance: InstanceId },
-    Delete { table: String, destination: IpNet },
+pub enum Change {
+    Create {
+        table: String,
+        destination: IpNet,
+        interface: String,
+        instance: InstanceId,
+    },
+    Delete {
+        table: String,
+        destination: IpNet,
+    },
 }
 
-impl fmt::Display for Act {
+impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Create { table, destination, instance, .. } => {
+            Self::Create {
+                table,
+                destination,
+                instance,
+                ..
+            } => {
                 write!(f, "route {destination} to {instance} in {table}")
             }
             Self::Delete { table, destination } => write!(f, "delete the route for {destination} in {table}"),
@@ -55,14 +71,21 @@ impl fmt::Display for Act {
     }
 }
 
-type Input = (Arc<Node>, ApiAccess);
+type Input = (Arc<NodePlan>, ApiAccess);
 
 /// A Node can ask for any range when it registers, so the range must be the cluster's, and the oldest Node keeps it.
-fn owners(node: &Node, mut nodes: Vec<Listed>) -> Owners {
+fn owners(node: &NodePlan, mut nodes: Vec<Listed>) -> Owners {
     nodes.sort_by(|a, b| a.created.cmp(&b.created));
     let mut owners = Owners::new();
-    for (listed, instance) in nodes.iter().filter_map(|listed| Some((listed, listed.instance.as_ref()?))) {
-        for cidr in listed.pod_cidrs.iter().filter(|cidr| node.routed_pods.iter().any(|range| range.contains(*cidr))) {
+    for (listed, instance) in nodes
+        .iter()
+        .filter_map(|listed| Some((listed, listed.instance.as_ref()?)))
+    {
+        for cidr in listed
+            .pod_cidrs
+            .iter()
+            .filter(|cidr| node.network.routed_pods.iter().any(|range| range.contains(*cidr)))
+        {
             if !owners.keys().any(|taken| taken.contains(cidr) || cidr.contains(taken)) {
                 owners.insert(*cidr, instance.clone());
             }
@@ -73,11 +96,14 @@ fn owners(node: &Node, mut nodes: Vec<Listed>) -> Owners {
 
 impl Seen {
     fn leads_to_owner(table: &RouteTable, cidr: &IpNet, owner: &InstanceId) -> bool {
-        table.routes.iter().any(|route| route.destination == *cidr && route.instance.as_deref() == Some(owner))
+        table
+            .routes
+            .iter()
+            .any(|route| route.destination == *cidr && route.instance.as_deref() == Some(owner))
     }
 
     /// Deletes come first, since they make room.
-    fn changes(&self, node: &Node) -> Vec<Act> {
+    fn changes(&self, node: &NodePlan) -> Vec<Change> {
         let (mut deletes, mut creates) = (Vec::new(), Vec::new());
         let interface_of = |owner: &InstanceId| {
             self.instances
@@ -86,20 +112,30 @@ impl Seen {
                 .and_then(|it| it.interface.clone())
         };
         for table in &self.tables {
-            let is_ours = |destination: &IpNet| node.routed_pods.iter().any(|range| range.contains(destination));
-            for route in table.routes.iter().filter(|route| is_ours(&route.destination) && route.interface.is_some()) {
+            let is_ours =
+                |destination: &IpNet| node.network.routed_pods.iter().any(|range| range.contains(destination));
+            for route in table
+                .routes
+                .iter()
+                .filter(|route| is_ours(&route.destination) && route.interface.is_some())
+            {
                 let owner = self.owners.get(&route.destination);
                 let is_dead = route.blackhole && route.instance.is_none();
                 let has_moved =
                     owner.is_some_and(|it| route.instance.as_deref() != Some(it) && interface_of(it).is_some());
                 if is_dead || has_moved {
-                    deletes.push(Act::Delete { table: table.id.clone(), destination: route.destination });
+                    deletes.push(Change::Delete {
+                        table: table.id.clone(),
+                        destination: route.destination,
+                    });
                 }
             }
-            for (cidr, owner) in
-                self.owners.iter().filter(|(cidr, _)| table.routes.iter().all(|it| it.destination != **cidr))
+            for (cidr, owner) in self
+                .owners
+                .iter()
+                .filter(|(cidr, _)| table.routes.iter().all(|it| it.destination != **cidr))
             {
-                creates.extend(interface_of(owner).map(|interface| Act::Create {
+                creates.extend(interface_of(owner).map(|interface| Change::Create {
                     table: table.id.clone(),
                     destination: *cidr,
                     interface,
@@ -114,11 +150,11 @@ impl Seen {
 impl NodePhase for RoutesPhase {
     type Reads = ApiAccess;
 
-    fn is_needed(node: &Node) -> bool {
-        node.tends_nodes() && !node.routed_pods.is_empty()
+    fn is_needed(node: &NodePlan) -> bool {
+        node.tends_nodes() && !node.network.routed_pods.is_empty()
     }
 
-    fn input(node: Arc<Node>, admin: Self::Reads) -> Option<Self::In> {
+    fn input(node: Arc<NodePlan>, admin: Self::Reads) -> Option<Self::In> {
         Some((node, admin))
     }
 }
@@ -127,38 +163,61 @@ impl Phase for RoutesPhase {
     const INFO: Info = Info::new("routes", Pace::REMOTE).in_background();
     type In = Input;
     type Seen = Seen;
-    type Act = Act;
+    type Change = Change;
     type Out = ();
 
     async fn observe(&mut self, ports: &Ports, (node, admin): &Input) -> Result<Seen, Finding> {
         let region = &node.instance.region;
         let owners = owners(node, self.nodes.get(ports, admin, region).await?);
-        if let Some((seen, _)) =
-            self.settled.as_ref().filter(|(seen, at)| seen.owners == owners && at.elapsed() < RECHECK)
+        if let Some((seen, _)) = self
+            .settled
+            .as_ref()
+            .filter(|(seen, at)| seen.owners == owners && at.elapsed() < RECHECK)
         {
             return Ok(seen.clone());
         }
-        let tables = ports.ec2.route_tables(region, &marks::cluster_tag(&node.cluster)).await?;
+        let tables = ports
+            .ec2
+            .route_tables(region, &marks::cluster_tag(&node.cluster))
+            .await?;
         let is_routed = |cidr, owner| tables.iter().all(|table| Seen::leads_to_owner(table, cidr, owner));
-        let unrouted: Vec<_> =
-            owners.iter().filter(|(cidr, owner)| !is_routed(cidr, owner)).map(|it| it.1.clone()).collect();
-        let instances = if unrouted.is_empty() { Vec::new() } else { ports.ec2.instances(region, &unrouted).await? };
-        let seen = Seen { owners, tables, instances };
+        let unrouted: Vec<_> = owners
+            .iter()
+            .filter(|(cidr, owner)| !is_routed(cidr, owner))
+            .map(|it| it.1.clone())
+            .collect();
+        let instances = if unrouted.is_empty() {
+            Vec::new()
+        } else {
+            ports.ec2.instances(region, &unrouted).await?
+        };
+        let seen = Seen {
+            owners,
+            tables,
+            instances,
+        };
         let is_settled = unrouted.is_empty() && !seen.tables.is_empty() && seen.changes(node).is_empty();
         self.settled = is_settled.then(|| (seen.clone(), Instant::now()));
         Ok(seen)
     }
 
-    fn decide((node, _): &Input, seen: &Seen) -> Next<Act, ()> {
+    fn decide((node, _): &Input, seen: &Seen) -> Next<Change, ()> {
         if seen.tables.is_empty() {
             let tag = marks::cluster_tag(&node.cluster);
-            return Next::Refuse(Finding::new(Code::RouteTableMissing, format!("no route table has the tag {tag}")));
+            return Next::Refuse(Finding::new(
+                Code::RouteTableMissing,
+                format!("no route table has the tag {tag}"),
+            ));
         }
         let foreign = seen.tables.iter().find_map(|table| {
-            let route =
-                table.routes.iter().find(|it| it.interface.is_none() && seen.owners.contains_key(&it.destination))?;
-            let summary =
-                format!("{} routes the pod CIDR {} to something other than an instance", table.id, route.destination);
+            let route = table
+                .routes
+                .iter()
+                .find(|it| it.interface.is_none() && seen.owners.contains_key(&it.destination))?;
+            let summary = format!(
+                "{} routes the pod CIDR {} to something other than an instance",
+                table.id, route.destination
+            );
             Some(
                 Finding::new(Code::RouteRefused, summary)
                     .fixed_by("Delete that route, or use a `pod_cidr` that is free."),
@@ -174,25 +233,28 @@ impl Phase for RoutesPhase {
         }
     }
 
-    async fn apply(&mut self, ports: &Ports, (node, _): &Input, act: &Act) -> Result<(), Finding> {
+    async fn apply(&mut self, ports: &Ports, (node, _): &Input, change: &Change) -> Result<(), Finding> {
         let region = &node.instance.region;
-        let outcome = match act {
-            Act::Create { table, destination, interface, .. } => {
-                ports.ec2.create_route(region, table, *destination, interface).await
-            }
-            Act::Delete { table, destination } => ports.ec2.delete_route(region, table, *destination).await,
+        let outcome = match change {
+            Change::Create {
+                table,
+                destination,
+                interface,
+                ..
+            } => ports.ec2.create_route(region, table, *destination, interface).await,
+            Change::Delete { table, destination } => ports.ec2.delete_route(region, table, *destination).await,
         };
         match outcome.as_ref().map_err(|fault| (fault.code.as_str(), fault)) {
             // Another control-plane node was first.
             Ok(()) | Err(("RouteAlreadyExists" | "InvalidRoute.NotFound", _)) => Ok(()),
             Err(("RouteLimitExceeded", fault)) => {
-                Err(Finding::new(Code::RouteRefused, format!("the table is full: cannot {act}")).with_fault(fault))
+                Err(Finding::new(Code::RouteRefused, format!("the table is full: cannot {change}")).with_fault(fault))
             }
             Err((_, fault)) => Err(fault.clone().into()),
         }
     }
 
-    fn rest(&self) -> Duration {
+    fn recheck_after(&self) -> Duration {
         Duration::from_secs(10)
     }
 }

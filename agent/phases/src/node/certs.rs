@@ -9,7 +9,7 @@ use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::file::File;
 use agent_model::finding::{Code, Finding};
 use agent_model::pki::{self, Certificate, Holder, Issued};
-use agent_model::plan::{Credentials, Enrolment, Node};
+use agent_model::plan::{Credentials, Enrolment, NodePlan};
 use agent_model::text;
 use agent_ports::{ApiAccess, Credential, Ports};
 use serde::{Deserialize, Serialize};
@@ -18,7 +18,7 @@ use std::{collections::BTreeMap, fmt, sync::Arc};
 use x509_parser::pem::Pem;
 
 #[derive(Default)]
-pub struct CredentialsPhase {
+pub struct CertsPhase {
     verified: Verified,
 }
 
@@ -49,13 +49,13 @@ impl state::Record for Enrolled {
 }
 
 #[derive(Clone)]
-pub enum Act {
+pub enum Change {
     Issue(Issue),
     Enrol,
     Write(File),
 }
 
-impl fmt::Display for Act {
+impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Issue(issue) => issue.fmt(f),
@@ -65,14 +65,20 @@ impl fmt::Display for Act {
     }
 }
 
-type Input = (Credentials, Arc<Node>);
+type Input = (Credentials, Arc<NodePlan>);
 
-async fn enrol(ports: &Ports, node: &Node, enrolment: &Enrolment) -> Result<(), Finding> {
+async fn enrol(ports: &Ports, node: &NodePlan, enrolment: &Enrolment) -> Result<(), Finding> {
     let (mut keys, mut requests) = (Vec::new(), BTreeMap::new());
     for name in enrolment.holders.keys() {
         let (key, contents) = pki::new_key_pair().map_err(|why| Finding::new(Code::PkiInvalid, why))?;
         // The server wants this label on any kind of key, and PKIX inside.
-        requests.insert(name, pki::encode(&Pem { label: "RSA PUBLIC KEY".into(), contents }));
+        requests.insert(
+            name,
+            pki::encode(&Pem {
+                label: "RSA PUBLIC KEY".into(),
+                contents,
+            }),
+        );
         keys.push((name, key));
     }
     let request = json!({ "certs": requests, "keypairIDs": enrolment.signers });
@@ -80,10 +86,22 @@ async fn enrol(ports: &Ports, node: &Node, enrolment: &Enrolment) -> Result<(), 
         agent_clients::kops_controller::ask(ports, &enrolment.controller, &node.instance.region, request).await?;
     let mut enrolled = Enrolled::default();
     for (name, key) in keys {
-        let certificate = reply["Certs"][name].as_str().filter(|pem| Certificate::parse(pem).is_some());
-        let missing =
-            || Finding::new(Code::KopsControllerFails, format!("kops-controller gives no certificate for {name}"));
-        enrolled.0.insert(name.clone(), Issued { certificate: certificate.ok_or_else(missing)?.into(), key });
+        let certificate = reply["Certs"][name]
+            .as_str()
+            .filter(|pem| Certificate::parse(pem).is_some());
+        let missing = || {
+            Finding::new(
+                Code::KopsControllerFails,
+                format!("kops-controller gives no certificate for {name}"),
+            )
+        };
+        enrolled.0.insert(
+            name.clone(),
+            Issued {
+                certificate: certificate.ok_or_else(missing)?.into(),
+                key,
+            },
+        );
     }
     state::save(ports, &node.instance.id, &enrolled).await
 }
@@ -100,35 +118,37 @@ fn access(held: &[(&Holder, Issued)], kubeconfig: &str) -> Option<ApiAccess> {
     })
 }
 
-impl NodePhase for CredentialsPhase {
+impl NodePhase for CertsPhase {
     type Reads = ();
 
-    fn is_needed(node: &Node) -> bool {
-        node.credentials.is_some()
+    fn is_needed(node: &NodePlan) -> bool {
+        node.login.certificates().is_some()
     }
 
-    fn input(node: Arc<Node>, (): Self::Reads) -> Option<Self::In> {
-        Some((node.credentials.clone()?, node))
+    fn input(node: Arc<NodePlan>, (): Self::Reads) -> Option<Self::In> {
+        Some((node.login.certificates().cloned()?, node))
     }
 }
 
-impl Phase for CredentialsPhase {
+impl Phase for CertsPhase {
     const INFO: Info = Info::new("certs", Pace::REMOTE);
     type In = Input;
-    type Seen = (Vec<Act>, Held, usize);
-    type Act = Act;
+    type Seen = (Vec<Change>, Held, usize);
+    type Change = Change;
     type Out = Held;
 
     async fn observe(&mut self, ports: &Ports, (wanted, node): &Input) -> Result<Self::Seen, Finding> {
-        let (mut acts, mut good) = (Vec::new(), Vec::new());
+        let (mut changes, mut good) = (Vec::new(), Vec::new());
         for wanted in &wanted.signed_here {
             match self.verified.read(ports, &node.instance.id, wanted).await? {
                 Ok(issued) => good.push((&wanted.holder, issued)),
-                Err(issue) => acts.push(Act::Issue(issue)),
+                Err(issue) => changes.push(Change::Issue(issue)),
             }
         }
         if let Some(enrolment) = &wanted.enrolment {
-            let mut enrolled = state::load::<Enrolled>(ports, &node.instance.id).await?.unwrap_or_default();
+            let mut enrolled = state::load::<Enrolled>(ports, &node.instance.id)
+                .await?
+                .unwrap_or_default();
             let is_valid =
                 |it: &Issued| Certificate::parse(&it.certificate).is_some_and(|it| it.not_after > ports.host.now());
             let held = enrolment
@@ -136,38 +156,49 @@ impl Phase for CredentialsPhase {
                 .iter()
                 .map(|(name, holder)| Some((holder, enrolled.0.remove(name).filter(is_valid)?)));
             match held.collect::<Option<Vec<_>>>() {
-                None => acts.push(Act::Enrol),
+                None => changes.push(Change::Enrol),
                 Some(held) => {
                     let all: Vec<File> = held.iter().flat_map(|(holder, issued)| holder.files(issued)).collect();
-                    acts.extend(files::stale(ports, &all).await?.into_iter().map(Act::Write));
+                    changes.extend(files::stale(ports, &all).await?.into_iter().map(Change::Write));
                     good.extend(held);
                 }
             }
         }
         let kubelet = access(&good, &wanted.kubelet);
-        let protokube = node.protokube.as_ref().and_then(|protokube| access(&good, protokube.kubeconfig));
+        let protokube = node
+            .protokube
+            .as_ref()
+            .and_then(|protokube| access(&good, protokube.kubeconfig));
         let digest = text::sha256_hex(good.iter().map(|(_, issued)| &*issued.certificate).collect::<String>());
-        Ok((acts, Held { kubelet, protokube, digest }, good.len()))
+        Ok((
+            changes,
+            Held {
+                kubelet,
+                protokube,
+                digest,
+            },
+            good.len(),
+        ))
     }
 
-    fn decide(_: &Input, (acts, held, count): &Self::Seen) -> Next<Act, Held> {
-        match acts.is_empty() {
+    fn decide(_: &Input, (changes, held, count): &Self::Seen) -> Next<Change, Held> {
+        match changes.is_empty() {
             true => Next::Ready(held.clone(), format!("{count} certificates")),
-            false => Next::Do(acts.clone()),
+            false => Next::Do(changes.clone()),
         }
     }
 
-    async fn apply(&mut self, ports: &Ports, (wanted, node): &Input, act: &Act) -> Result<(), Finding> {
-        match (act, &wanted.enrolment) {
-            (Act::Issue(issue), _) => issue.apply(ports).await,
-            (Act::Write(file), _) => files::install(ports, file).await,
-            (Act::Enrol, Some(enrolment)) => enrol(ports, node, enrolment).await,
-            (Act::Enrol, None) => Ok(()),
+    async fn apply(&mut self, ports: &Ports, (wanted, node): &Input, change: &Change) -> Result<(), Finding> {
+        match (change, &wanted.enrolment) {
+            (Change::Issue(issue), _) => issue.apply(ports).await,
+            (Change::Write(file), _) => files::install(ports, file).await,
+            (Change::Enrol, Some(enrolment)) => enrol(ports, node, enrolment).await,
+            (Change::Enrol, None) => Ok(()),
         }
     }
 
-    fn is_bookkeeping(act: &Act) -> bool {
-        matches!(act, Act::Issue(issue) if issue.is_renewal())
+    fn keeps_ready(change: &Change) -> bool {
+        matches!(change, Change::Issue(issue) if issue.is_renewal())
     }
 
     fn preview(_: &Input, (_, held, _): &Self::Seen) -> Option<Held> {

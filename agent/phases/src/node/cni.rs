@@ -2,14 +2,14 @@
 
 use super::register::Registered;
 use crate::shared::files;
-use crate::shared::service::{self, Act};
+use crate::shared::service::{self, Change};
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::file::File;
 use agent_model::finding::{Code, Finding};
-use agent_model::plan::{CniSpec, Node};
+use agent_model::plan::{CniSpec, NodePlan};
 use agent_model::values::Conflist;
 use agent_model::{render, text};
-use agent_ports::{Outcome, Ports, paths};
+use agent_ports::{PortResult, Ports, paths};
 use ipnet::IpNet;
 use std::{sync::Arc, time::Duration};
 use tokio::time::Instant;
@@ -31,11 +31,15 @@ pub struct Seen {
     unloaded: Option<String>,
 }
 
-type Input = (Arc<Node>, Vec<IpNet>);
+type Input = (Arc<NodePlan>, Vec<IpNet>);
 
 /// The paths of the configs in `directory`. The runtime uses the first.
-pub async fn configs(ports: &Ports, directory: &str) -> Outcome<Vec<String>> {
-    let is_config = |name: &String| [".conf", ".conflist", ".json"].iter().any(|ending| name.ends_with(ending));
+pub async fn configs(ports: &Ports, directory: &str) -> PortResult<Vec<String>> {
+    let is_config = |name: &String| {
+        [".conf", ".conflist", ".json"]
+            .iter()
+            .any(|ending| name.ends_with(ending))
+    };
     Ok(ports
         .files
         .list(directory)
@@ -46,7 +50,7 @@ pub async fn configs(ports: &Ports, directory: &str) -> Outcome<Vec<String>> {
         .collect())
 }
 
-pub async fn unusable_plugin(ports: &Ports, bin_dir: &str, conflist: &Conflist) -> Outcome<Option<Finding>> {
+pub async fn unusable_plugin(ports: &Ports, bin_dir: &str, conflist: &Conflist) -> PortResult<Option<Finding>> {
     let unusable =
         |path: &str, how: &str| Finding::new(Code::CniPluginUnusable, format!("the CNI plugin {path} {how}"));
     for path in conflist.plugins.iter().map(|plugin| format!("{bin_dir}/{plugin}")) {
@@ -74,19 +78,25 @@ pub fn bundled_winner(configs: &[String]) -> Option<Finding> {
 }
 
 pub fn shadowed(winner: &str, configs: &[String]) -> Finding {
-    Finding::new(Code::CniConfigShadowed, format!("the runtime uses the stray CNI config {winner}"))
-        .with("configs, in order", text::list(configs))
+    Finding::new(
+        Code::CniConfigShadowed,
+        format!("the runtime uses the stray CNI config {winner}"),
+    )
+    .with("configs, in order", text::list(configs))
 }
 
 impl NodePhase for CniPhase {
     type Reads = Option<Registered>;
 
-    fn is_needed(node: &Node) -> bool {
-        node.api.is_some()
+    fn is_needed(node: &NodePlan) -> bool {
+        node.login.endpoint().is_some()
     }
 
-    fn input(node: Arc<Node>, registered: Self::Reads) -> Option<Self::In> {
-        Some((node, registered.map(|registered| registered.pod_cidrs).unwrap_or_default()))
+    fn input(node: Arc<NodePlan>, registered: Self::Reads) -> Option<Self::In> {
+        Some((
+            node,
+            registered.map(|registered| registered.pod_cidrs).unwrap_or_default(),
+        ))
     }
 }
 
@@ -94,14 +104,19 @@ impl Phase for CniPhase {
     const INFO: Info = Info::new("cni", Pace::LOCAL).backs_off_on_conflict();
     type In = Input;
     type Seen = Seen;
-    type Act = Act;
+    type Change = Change;
     type Out = ();
 
     async fn observe(&mut self, ports: &Ports, (node, pod_cidrs): &Input) -> Result<Seen, Finding> {
         let configs = configs(ports, paths::CNI_DIR).await?;
-        let conflist = match &node.cni {
-            CniSpec::NotOurs | CniSpec::VpcAddOn { .. } | CniSpec::FromTemplate => {
-                return Ok(Seen { unusable_plugin: None, stale_files: Vec::new(), configs, unloaded: None });
+        let conflist = match &node.network.cni {
+            CniSpec::External | CniSpec::VpcAddOn { .. } | CniSpec::FromTemplate => {
+                return Ok(Seen {
+                    unusable_plugin: None,
+                    stale_files: Vec::new(),
+                    configs,
+                    unloaded: None,
+                });
             }
             CniSpec::Given(conflist) => conflist.clone(),
             CniSpec::FromPodCidr(spec) => match spec.mtu {
@@ -113,22 +128,33 @@ impl Phase for CniPhase {
         let mut stale_files = files::stale(ports, std::slice::from_ref(&file)).await?;
         // A runtime that does not answer is another phase's finding.
         let status = ports.network.runtime_status(paths::CONTAINERD_SOCKET).await.ok();
-        let unloaded = status.filter(|it| !it.network_ready && stale_files.is_empty()).map(|it| it.message);
-        self.unloaded_since = unloaded.as_ref().map(|_| self.unloaded_since.unwrap_or_else(Instant::now));
+        let unloaded = status
+            .filter(|it| !it.network_ready && stale_files.is_empty())
+            .map(|it| it.message);
+        self.unloaded_since = unloaded
+            .as_ref()
+            .map(|_| self.unloaded_since.unwrap_or_else(Instant::now));
         self.has_rewritten &= unloaded.is_some();
-        let was_missed =
-            !self.has_rewritten && self.unloaded_since.is_some_and(|since| since.elapsed() > NOTICED_WITHIN);
+        let was_missed = !self.has_rewritten
+            && self
+                .unloaded_since
+                .is_some_and(|since| since.elapsed() > NOTICED_WITHIN);
         stale_files.extend(was_missed.then_some(file));
         let unusable_plugin = unusable_plugin(ports, &node.runtime.cni_bin_dir, &conflist).await?;
-        Ok(Seen { unusable_plugin, stale_files, configs, unloaded })
+        Ok(Seen {
+            unusable_plugin,
+            stale_files,
+            configs,
+            unloaded,
+        })
     }
 
-    fn decide((node, _): &Input, seen: &Seen) -> Next<Act, ()> {
-        if node.cni.is_an_add_ons() || node.cni == CniSpec::FromTemplate {
+    fn decide((node, _): &Input, seen: &Seen) -> Next<Change, ()> {
+        if node.network.cni.is_an_add_ons() || node.network.cni == CniSpec::FromTemplate {
             // Ours is there only if the mode has changed, and would shadow the add-on's.
             return match seen.configs.iter().any(|path| path == paths::CNI_CONFIG) {
-                true => Next::act(Act::Remove(paths::CNI_CONFIG)),
-                false if node.cni == CniSpec::FromTemplate => Next::Ready((), "left to containerd".into()),
+                true => Next::change(Change::Remove(paths::CNI_CONFIG)),
+                false if node.network.cni == CniSpec::FromTemplate => Next::Ready((), "left to containerd".into()),
                 false => Next::Ready((), "left to the network add-on".into()),
             };
         }
@@ -137,7 +163,9 @@ impl Phase for CniPhase {
             return Next::Wait(finding.clone());
         }
         match seen.configs.first() {
-            _ if !seen.stale_files.is_empty() => Next::Do(seen.stale_files.iter().cloned().map(Act::Write).collect()),
+            _ if !seen.stale_files.is_empty() => {
+                Next::Do(seen.stale_files.iter().cloned().map(Change::Write).collect())
+            }
             Some(winner) if winner != paths::CNI_CONFIG => Next::Refuse(shadowed(winner, &seen.configs)),
             _ => match &seen.unloaded {
                 None => Next::Ready((), paths::CNI_CONFIG.into()),
@@ -149,11 +177,13 @@ impl Phase for CniPhase {
         }
     }
 
-    async fn apply(&mut self, ports: &Ports, _: &Input, act: &Act) -> Result<(), Finding> {
-        service::apply(ports, act).await.map(|()| self.has_rewritten = self.unloaded_since.is_some())
+    async fn apply(&mut self, ports: &Ports, _: &Input, change: &Change) -> Result<(), Finding> {
+        service::apply(ports, change)
+            .await
+            .map(|()| self.has_rewritten = self.unloaded_since.is_some())
     }
 
     fn notes((node, _): &Input, seen: &Seen) -> Vec<Finding> {
-        Vec::from_iter(bundled_winner(&seen.configs).filter(|_| node.cni.is_an_add_ons()))
+        Vec::from_iter(bundled_winner(&seen.configs).filter(|_| node.network.cni.is_an_add_ons()))
     }
 }

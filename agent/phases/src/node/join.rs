@@ -6,7 +6,7 @@ use agent_clients::kube::{self, ready_condition};
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::{Code, Finding};
 use agent_model::json::{items, text};
-use agent_model::plan::{CniSpec, Node};
+use agent_model::plan::{CniSpec, NodePlan};
 use agent_ports::{ApiAccess, Ports};
 use serde_json::Value;
 use std::{convert::Infallible, sync::Arc};
@@ -25,7 +25,7 @@ pub struct Seen {
     complaint: Option<Finding>,
 }
 
-type Input = (Arc<Node>, ApiAccess);
+type Input = (Arc<NodePlan>, ApiAccess);
 
 fn taints(node: &Value) -> impl Iterator<Item = &str> {
     items(&node["spec"]["taints"]).map(|taint| text(&taint["key"]))
@@ -36,7 +36,14 @@ impl Seen {
         let node = kube::node(ports, access, name).await?;
         let lacks_network = |node: &Value| text(&ready_condition(node)["message"]).contains("NetworkPluginNotReady");
         let pods = match uses_add_on && node.as_ref().is_some_and(lacks_network) {
-            true => kube::get(ports, access, &format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{name}")).await?,
+            true => {
+                kube::get(
+                    ports,
+                    access,
+                    &format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{name}"),
+                )
+                .await?
+            }
             false => None,
         };
         let add_on = match (&node, &pods) {
@@ -56,23 +63,40 @@ impl Seen {
     pub fn trouble(&self) -> Option<Finding> {
         let name = &self.name;
         let Some(node) = &self.node else {
-            return Some(Finding::new(Code::NodeNotRegistered, format!("the cluster has no Node {name}")));
+            return Some(Finding::new(
+                Code::NodeNotRegistered,
+                format!("the cluster has no Node {name}"),
+            ));
         };
         let ready = ready_condition(node);
-        if self.boot_id.as_ref().is_some_and(|id| id.trim() != text(&node["status"]["nodeInfo"]["bootID"])) {
-            return Some(Finding::new(Code::NodeNotReady, "the Node's status is still from an earlier boot"));
+        if self
+            .boot_id
+            .as_ref()
+            .is_some_and(|id| id.trim() != text(&node["status"]["nodeInfo"]["bootID"]))
+        {
+            return Some(Finding::new(
+                Code::NodeNotReady,
+                "the Node's status is still from an earlier boot",
+            ));
         }
         if self.add_on.is_some() {
             return self.add_on.clone();
         }
         if ready["status"] != "True" {
             let finding = Finding::new(Code::NodeNotReady, format!("the Node {name} is not Ready"));
-            return Some(finding.with("reason", text(&ready["reason"])).with("message", text(&ready["message"])));
+            return Some(
+                finding
+                    .with("reason", text(&ready["reason"]))
+                    .with("message", text(&ready["message"])),
+            );
         }
         taints(node).any(|taint| taint == UNINITIALIZED).then(|| {
-            Finding::new(Code::CloudControllerAwaited, "the Node waits for a cloud controller to initialise it")
-                .with("taint", UNINITIALIZED)
-                .with("provider id", text(&node["spec"]["providerID"]))
+            Finding::new(
+                Code::CloudControllerAwaited,
+                "the Node waits for a cloud controller to initialise it",
+            )
+            .with("taint", UNINITIALIZED)
+            .with("provider id", text(&node["spec"]["providerID"]))
         })
     }
 }
@@ -83,7 +107,10 @@ async fn add_on_trouble(ports: &Ports, node: &Value, pods: &Value) -> Finding {
         |pod: &&Value| items(&pod["spec"]["volumes"]).any(|it| text(&it["hostPath"]["path"]).contains("/cni"));
     let Some(pod) = items(&pods["items"]).find(writes_cni) else {
         return Finding::new(Code::CniPodMissing, "no network add-on has a pod on this node")
-            .with("pods here", agent_model::text::list(items(&pods["items"]).map(|pod| text(&pod["metadata"]["name"]))))
+            .with(
+                "pods here",
+                agent_model::text::list(items(&pods["items"]).map(|pod| text(&pod["metadata"]["name"]))),
+            )
             .with("taints", agent_model::text::list(taints(node)));
     };
     let (namespace, name) = (text(&pod["metadata"]["namespace"]), text(&pod["metadata"]["name"]));
@@ -91,9 +118,12 @@ async fn add_on_trouble(ports: &Ports, node: &Value, pods: &Value) -> Finding {
         || items(&pod["status"]["initContainerStatuses"]).chain(items(&pod["status"]["containerStatuses"]));
     let cannot_pull = |container: &&Value| text(&container["state"]["waiting"]["reason"]).contains("Image");
     if let Some(container) = containers().find(cannot_pull) {
-        return Finding::new(Code::CniPodImage, format!("the network pod {namespace}/{name} cannot pull its image"))
-            .with("image", text(&container["image"]))
-            .with("error", text(&container["state"]["waiting"]["message"]));
+        return Finding::new(
+            Code::CniPodImage,
+            format!("the network pod {namespace}/{name} cannot pull its image"),
+        )
+        .with("image", text(&container["image"]))
+        .with("error", text(&container["state"]["waiting"]["message"]));
     }
     let Some(container) = containers().find(|it| it["ready"] != true && it["restartCount"].as_u64() > Some(0)) else {
         return Finding::new(
@@ -104,35 +134,53 @@ async fn add_on_trouble(ports: &Ports, node: &Value, pods: &Value) -> Finding {
         .fixed_by(format!("kubectl -n {namespace} describe pod {name}"));
     };
     let last = &container["lastState"]["terminated"];
-    Finding::new(Code::CniPodFailing, format!("the network pod {namespace}/{name} keeps crashing"))
-        .with("restarts", &container["restartCount"])
-        .with("last exit", format!("code {}, {}", last["exitCode"], text(&last["reason"])))
-        .with_some(
-            "last error",
-            last["message"].as_str().map(String::from).or(last_log_line(ports, pod, container).await),
-        )
-        .fixed_by(format!("kubectl -n {namespace} logs --previous {name} -c {}", text(&container["name"])))
+    Finding::new(
+        Code::CniPodFailing,
+        format!("the network pod {namespace}/{name} keeps crashing"),
+    )
+    .with("restarts", &container["restartCount"])
+    .with(
+        "last exit",
+        format!("code {}, {}", last["exitCode"], text(&last["reason"])),
+    )
+    .with_some(
+        "last error",
+        last["message"]
+            .as_str()
+            .map(String::from)
+            .or(last_log_line(ports, pod, container).await),
+    )
+    .fixed_by(format!(
+        "kubectl -n {namespace} logs --previous {name} -c {}",
+        text(&container["name"])
+    ))
 }
 
 /// Few pods set a termination message, so the cause is usually only in kubelet's copy of the log.
 async fn last_log_line(ports: &Ports, pod: &Value, container: &Value) -> Option<String> {
     let [namespace, name, uid] = ["namespace", "name", "uid"].map(|key| text(&pod["metadata"][key]));
     let folders = [format!("{namespace}_{name}_{uid}"), text(&container["name"]).into()];
-    let path =
-        format!("{}/{}/{}.log", agent_ports::paths::POD_LOGS, folders.join("/"), container["restartCount"].as_u64()?);
+    let path = format!(
+        "{}/{}/{}.log",
+        agent_ports::paths::POD_LOGS,
+        folders.join("/"),
+        container["restartCount"].as_u64()?
+    );
     // These names come from the API, and must not lead root anywhere else.
-    let is_plain = folders.iter().all(|folder| agent_ports::names::is_word(folder, "-_.", 512));
+    let is_plain = folders
+        .iter()
+        .all(|folder| agent_ports::names::is_word(folder, "-_.", 512));
     crate::shared::pods::last_message(ports, is_plain.then_some(&path)?).await
 }
 
 impl NodePhase for JoinPhase {
     type Reads = Registered;
 
-    fn is_needed(node: &Node) -> bool {
-        node.api.is_some()
+    fn is_needed(node: &NodePlan) -> bool {
+        node.login.endpoint().is_some()
     }
 
-    fn input(node: Arc<Node>, registered: Self::Reads) -> Option<Self::In> {
+    fn input(node: Arc<NodePlan>, registered: Self::Reads) -> Option<Self::In> {
         Some((node, registered.access))
     }
 }
@@ -141,25 +189,29 @@ impl Phase for JoinPhase {
     const INFO: Info = Info::new("join", Pace::REMOTE);
     type In = Input;
     type Seen = Seen;
-    type Act = Infallible;
+    type Change = Infallible;
     type Out = ();
 
     async fn observe(&mut self, ports: &Ports, (node, access): &Input) -> Result<Seen, Finding> {
-        let mut seen = Seen::read(ports, access, &node.name, node.cni.is_an_add_ons()).await?;
-        if let CniSpec::VpcAddOn { ipv6 } = node.cni {
+        let mut seen = Seen::read(ports, access, &node.name, node.network.cni.is_an_add_ons()).await?;
+        if let CniSpec::VpcAddOn { ipv6 } = node.network.cni {
             seen.complaint = vpc_cni::complaint(ports, ipv6).await;
-            seen.add_on = seen.add_on.map(|finding| vpc_cni::cause(finding, seen.complaint.clone(), ipv6));
+            seen.add_on = seen
+                .add_on
+                .map(|finding| vpc_cni::cause(finding, seen.complaint.clone(), ipv6));
         }
         Ok(seen)
     }
 
     fn decide(_: &Input, seen: &Seen) -> Next<Infallible, ()> {
-        seen.trouble()
-            .map_or_else(|| Next::Ready((), format!("the API server says that {} is Ready", seen.name)), Next::Wait)
+        seen.trouble().map_or_else(
+            || Next::Ready((), format!("the API server says that {} is Ready", seen.name)),
+            Next::Wait,
+        )
     }
 
-    async fn apply(&mut self, _: &Ports, _: &Input, act: &Infallible) -> Result<(), Finding> {
-        match *act {}
+    async fn apply(&mut self, _: &Ports, _: &Input, change: &Infallible) -> Result<(), Finding> {
+        match *change {}
     }
 
     fn notes(_: &Input, seen: &Seen) -> Vec<Finding> {

@@ -5,19 +5,19 @@
 
 use super::certs::Held;
 use crate::shared::keys::Keys;
-use crate::shared::service::{self, Act, UnitSeen};
+use crate::shared::service::{self, Change, UnitSeen};
 use agent_clients::programs::{not_installed, version_of};
 use agent_clients::store::Store;
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::file::File;
 use agent_model::finding::{Code, Finding};
 use agent_model::pki::{self, Certificate};
-use agent_model::plan::Node;
+use agent_model::plan::NodePlan;
 use agent_model::render::kubelet::UNIT;
 use agent_model::render::{self, Service};
 use agent_model::store_layout;
 use agent_model::values::ApiEndpoint;
-use agent_ports::{ApiAccess, Credential, Outcome, Ports, Reply, Secret, Verb, paths};
+use agent_ports::{ApiAccess, Credential, PortResult, Ports, Reply, Secret, Verb, paths};
 use std::{sync::Arc, time::Duration};
 use tokio::time::Instant;
 
@@ -54,12 +54,12 @@ pub struct Setup {
     stale_credentials: Vec<File>,
     token_on_disk: bool,
     debris: Vec<&'static str>,
-    health: Option<Outcome<Reply>>,
+    health: Option<PortResult<Reply>>,
 }
 
 #[derive(PartialEq)]
 pub struct KubeletInput {
-    pub node: Arc<Node>,
+    pub node: Arc<NodePlan>,
     pub resolv_conf: &'static str,
     pub on_instance_store: bool,
     /// Where kubelet needs no join token.
@@ -72,11 +72,20 @@ type Input = KubeletInput;
 
 impl KubeletPhase {
     /// kubelet's own certificate if it has a usable one, and otherwise the store's current token.
-    async fn access(&mut self, ports: &Ports, node: &Node, endpoint: &ApiEndpoint) -> Result<ApiAccess, Finding> {
-        let access = |ca: String, credential| ApiAccess { endpoint: endpoint.to_string(), ca, credential };
+    async fn access(&mut self, ports: &Ports, node: &NodePlan, endpoint: &ApiEndpoint) -> Result<ApiAccess, Finding> {
+        let access = |ca: String, credential| ApiAccess {
+            endpoint: endpoint.to_string(),
+            ca,
+            credential,
+        };
         if let Some(certificate) = own_certificate(ports, node).await? {
             self.fetched = None;
-            let ca = match ports.files.read(paths::CLUSTER_CA).await?.and_then(|file| pki::parse_ca(&file.bytes).ok()) {
+            let ca = match ports
+                .files
+                .read(paths::CLUSTER_CA)
+                .await?
+                .and_then(|file| pki::parse_ca(&file.bytes).ok())
+            {
                 Some(ca) => ca,
                 None => fetch(ports, node, store_layout::CA, pki::parse_ca).await?,
             };
@@ -99,24 +108,35 @@ impl KubeletPhase {
 
 pub async fn fetch<T>(
     ports: &Ports,
-    node: &Node,
+    node: &NodePlan,
     key: &str,
     parse: fn(&[u8]) -> Result<T, &'static str>,
 ) -> Result<T, Finding> {
-    let bytes = Store::of(node).require(ports, key).await.map_err(|finding| match finding.code() {
-        Code::StoreObjectMissing if key == store_layout::JOIN_TOKEN => finding.fixed_by(
-            "The control plane writes it once the API is up and its name is served: see `agent status` there. \
+    let bytes = Store::of(node)
+        .require(ports, key)
+        .await
+        .map_err(|finding| match finding.code() {
+            Code::StoreObjectMissing if key == store_layout::JOIN_TOKEN => finding.fixed_by(
+                "The control plane writes it once the API is up and its name is served: see `agent status` there. \
              For a cluster that the agent does not run, use `agent cluster token`.",
-        ),
-        _ => finding,
-    })?;
+            ),
+            _ => finding,
+        })?;
     parse(&bytes).map_err(|why| {
-        Finding::new(Code::JoinSecretInvalid, format!("{} cannot be used: {why}", Store::of(node).address(key)))
+        Finding::new(
+            Code::JoinSecretInvalid,
+            format!("{} cannot be used: {why}", Store::of(node).address(key)),
+        )
     })
 }
 
-async fn own_certificate(ports: &Ports, node: &Node) -> Result<Option<Secret>, Finding> {
-    let Some(pem) = ports.files.read(paths::KUBELET_CERTIFICATE).await?.map(|file| file.text()) else {
+async fn own_certificate(ports: &Ports, node: &NodePlan) -> Result<Option<Secret>, Finding> {
+    let Some(pem) = ports
+        .files
+        .read(paths::KUBELET_CERTIFICATE)
+        .await?
+        .map(|file| file.text())
+    else {
         return Ok(None);
     };
     let Some(certificate) = Certificate::parse(&pem).filter(|it| it.not_after > ports.host.now()) else {
@@ -124,17 +144,19 @@ async fn own_certificate(ports: &Ports, node: &Node) -> Result<Option<Secret>, F
     };
     let expected = format!("system:node:{}", node.name);
     if certificate.common_name != expected {
-        return Err(Finding::new(Code::KubeletIdentityForeign, "kubelet's certificate is another node's")
-            .with("certificate", certificate.common_name)
-            .with("this node", expected));
+        return Err(
+            Finding::new(Code::KubeletIdentityForeign, "kubelet's certificate is another node's")
+                .with("certificate", certificate.common_name)
+                .with("this node", expected),
+        );
     }
     let kubeconfig = ports.files.read(paths::KUBECONFIG).await?;
     Ok(kubeconfig.filter(|file| !file.is_blank()).map(|_| Secret::new(pem)))
 }
 
 /// kubelet does not sync its credentials, and never starts again on those that a power cut has left blank, or on half a pair.
-async fn debris(ports: &Ports) -> Outcome<Vec<&'static str>> {
-    let is_blank = async |path| Outcome::Ok(ports.files.read(path).await?.map(|file| file.is_blank()));
+async fn debris(ports: &Ports) -> PortResult<Vec<&'static str>> {
+    let is_blank = async |path| PortResult::Ok(ports.files.read(path).await?.map(|file| file.is_blank()));
     let [key, certificate] = paths::KUBELET_SERVING_PAIR;
     // The key goes first, so that a crash in between leaves a state that is still recognised.
     let mut debris = match (is_blank(key).await?, is_blank(certificate).await?) {
@@ -148,17 +170,26 @@ async fn debris(ports: &Ports) -> Outcome<Vec<&'static str>> {
 
 /// Where a kubelet with this config answers health checks, unless they are off.
 pub fn health_url(config: &serde_json::Value) -> Option<String> {
-    let port = u16::try_from(config["healthzPort"].as_u64().unwrap_or(10248)).ok().filter(|port| *port != 0)?;
-    let bound = config["healthzBindAddress"].as_str().and_then(|address| address.parse::<std::net::IpAddr>().ok());
-    let address = bound.filter(|address| !address.is_unspecified()).unwrap_or([127, 0, 0, 1].into());
+    let port = u16::try_from(config["healthzPort"].as_u64().unwrap_or(10248))
+        .ok()
+        .filter(|port| *port != 0)?;
+    let bound = config["healthzBindAddress"]
+        .as_str()
+        .and_then(|address| address.parse::<std::net::IpAddr>().ok());
+    let address = bound
+        .filter(|address| !address.is_unspecified())
+        .unwrap_or([127, 0, 0, 1].into());
     Some(format!("http://{}/healthz", std::net::SocketAddr::new(address, port)))
 }
 
 /// What is wrong with a kubelet that gave this answer.
-pub fn unhealthy(health: &Outcome<Reply>) -> Option<String> {
+pub fn unhealthy(health: &PortResult<Reply>) -> Option<String> {
     match health {
         Ok(reply) if reply.status == 200 => None,
-        Ok(reply) => Some(format!("fails its health check: {}", String::from_utf8_lossy(&reply.body))),
+        Ok(reply) => Some(format!(
+            "fails its health check: {}",
+            String::from_utf8_lossy(&reply.body)
+        )),
         Err(_) => Some("does not answer its health check yet".into()),
     }
 }
@@ -166,41 +197,60 @@ pub fn unhealthy(health: &Outcome<Reply>) -> Option<String> {
 impl NodePhase for KubeletPhase {
     type Reads = (Option<Arc<Keys>>, &'static str, Option<Held>, Option<bool>);
 
-    fn is_needed(_: &Node) -> bool {
+    fn is_needed(_: &NodePlan) -> bool {
         true
     }
 
-    fn input(node: Arc<Node>, (keys, resolv_conf, held, is_on_instance_store): Self::Reads) -> Option<Self::In> {
+    fn input(node: Arc<NodePlan>, (keys, resolv_conf, held, is_on_instance_store): Self::Reads) -> Option<Self::In> {
         let embedded = held.as_ref().map(|held| held.digest.clone()).unwrap_or_default();
         let own = match held {
             Some(held) => held.kubelet,
-            None => keys.and_then(|keys| keys.kubelet.clone()).or(node.iam_access.clone()),
+            None => keys
+                .and_then(|keys| keys.kubelet.clone())
+                .or(node.login.iam_access().cloned()),
         };
-        Some(KubeletInput { node, resolv_conf, on_instance_store: is_on_instance_store == Some(true), own, embedded })
+        Some(KubeletInput {
+            node,
+            resolv_conf,
+            on_instance_store: is_on_instance_store == Some(true),
+            own,
+            embedded,
+        })
     }
 }
 
 impl Phase for KubeletPhase {
-    const INFO: Info =
-        Info::new("kubelet", Pace::LOCAL).backs_off_on_conflict().keeps_output_briefly().takes_resources(true);
+    const INFO: Info = Info::new("kubelet", Pace::LOCAL)
+        .backs_off_on_conflict()
+        .keeps_output_briefly()
+        .takes_resources(true);
     type In = Input;
     type Seen = Seen;
-    type Act = Act;
+    type Change = Change;
     type Out = Kubelet;
 
     async fn observe(
         &mut self,
         ports: &Ports,
-        KubeletInput { node, resolv_conf, on_instance_store, own, embedded }: &Input,
+        KubeletInput {
+            node,
+            resolv_conf,
+            on_instance_store,
+            own,
+            embedded,
+        }: &Input,
     ) -> Result<Seen, Finding> {
         if !ports.host.has_program("kubelet").await? {
             return Err(not_installed("kubelet"));
         }
         let (mut access, mut credentials) = (own.clone(), Vec::new());
-        if let Some(endpoint) = node.api.as_ref().filter(|_| own.is_none()) {
+        if let Some(endpoint) = node.login.endpoint().filter(|_| own.is_none()) {
             let access = match self.access(ports, node, endpoint).await {
                 Err(finding) if finding.code() == Code::KubeletIdentityForeign => {
-                    return Ok(Seen::Impostor { finding, is_stopped: UnitSeen::read(ports, UNIT).await?.is_stopped() });
+                    return Ok(Seen::Impostor {
+                        finding,
+                        is_stopped: UnitSeen::read(ports, UNIT).await?.is_stopped(),
+                    });
                 }
                 found => access.insert(found?),
             };
@@ -218,7 +268,11 @@ impl Phase for KubeletPhase {
         }
         Ok(Seen::Ours(Box::new(Setup {
             kubelet: Kubelet { access },
-            debris: if service.unit.state.process.is_none() { debris(ports).await? } else { Vec::new() },
+            debris: if service.unit.state.process.is_none() {
+                debris(ports).await?
+            } else {
+                Vec::new()
+            },
             service,
             wanted,
             stale_credentials: crate::shared::files::stale(ports, &credentials).await?,
@@ -230,42 +284,60 @@ impl Phase for KubeletPhase {
         })))
     }
 
-    fn decide(_: &Input, seen: &Seen) -> Next<Act, Kubelet> {
+    fn decide(_: &Input, seen: &Seen) -> Next<Change, Kubelet> {
         let seen = match seen {
-            Seen::Impostor { is_stopped: false, .. } => return Next::act(Act::Run(Verb::Stop, UNIT)),
+            Seen::Impostor { is_stopped: false, .. } => return Next::change(Change::Run(Verb::Stop, UNIT)),
             Seen::Impostor { finding, .. } => return Next::Refuse(finding.clone()),
             Seen::Ours(setup) => setup,
         };
         let unit = &seen.service.unit;
-        let bootstrapping =
-            seen.kubelet.access.as_ref().is_some_and(|it| matches!(it.credential, Credential::Token(_)));
+        let bootstrapping = seen
+            .kubelet
+            .access
+            .as_ref()
+            .is_some_and(|it| matches!(it.credential, Credential::Token(_)));
         // kubelet reads its token only at start. Stopping it before the write leaves no restart to remember.
         // And only once it is stopped is a blank file sure not to be one that it is writing.
         let must_stop = (bootstrapping && !seen.stale_credentials.is_empty()) || !seen.debris.is_empty();
         let stopping = must_stop && !unit.is_stopped();
-        let changes = match service::changes(&seen.wanted, &seen.service, stopping) {
+        let of_service = match service::changes(&seen.wanted, &seen.service, stopping) {
             Ok(changes) => changes,
             Err(finding) => return Next::Refuse(finding),
         };
-        let mut acts = Vec::from_iter(stopping.then_some(Act::Run(Verb::Stop, UNIT)));
-        acts.extend(seen.debris.iter().copied().map(Act::Remove));
-        acts.extend(seen.stale_credentials.iter().cloned().map(Act::Write).chain(changes));
-        acts.extend((seen.token_on_disk && !bootstrapping).then_some(Act::Remove(paths::BOOTSTRAP_KUBECONFIG)));
-        if acts.is_empty() && bootstrapping && unit.state.process.as_ref().is_some_and(|it| it.age > BOOTSTRAP_PATIENCE)
+        let mut changes = Vec::from_iter(stopping.then_some(Change::Run(Verb::Stop, UNIT)));
+        changes.extend(seen.debris.iter().copied().map(Change::Remove));
+        changes.extend(
+            seen.stale_credentials
+                .iter()
+                .cloned()
+                .map(Change::Write)
+                .chain(of_service),
+        );
+        changes.extend((seen.token_on_disk && !bootstrapping).then_some(Change::Remove(paths::BOOTSTRAP_KUBECONFIG)));
+        if changes.is_empty()
+            && bootstrapping
+            && unit
+                .state
+                .process
+                .as_ref()
+                .is_some_and(|it| it.age > BOOTSTRAP_PATIENCE)
         {
-            acts.push(Act::Run(Verb::Restart, UNIT));
+            changes.push(Change::Run(Verb::Restart, UNIT));
         }
-        if !acts.is_empty() {
-            return Next::Do(acts);
+        if !changes.is_empty() {
+            return Next::Do(changes);
         }
-        match unit.trouble().or_else(|| seen.health.as_ref().and_then(unhealthy).map(|how| unit.failing(how))) {
+        match unit
+            .trouble()
+            .or_else(|| seen.health.as_ref().and_then(unhealthy).map(|how| unit.failing(how)))
+        {
             Some(finding) => Next::Wait(finding),
             None => Next::Ready(seen.kubelet.clone(), "kubelet is healthy".into()),
         }
     }
 
-    async fn apply(&mut self, ports: &Ports, _: &Input, act: &Act) -> Result<(), Finding> {
-        service::apply(ports, act).await
+    async fn apply(&mut self, ports: &Ports, _: &Input, change: &Change) -> Result<(), Finding> {
+        service::apply(ports, change).await
     }
 
     fn preview(_: &Input, seen: &Seen) -> Option<Kubelet> {
@@ -274,7 +346,7 @@ impl Phase for KubeletPhase {
         Some(setup.kubelet.clone()).filter(|_| setup.service.unit.trouble().is_none())
     }
 
-    fn rest(&self) -> Duration {
+    fn recheck_after(&self) -> Duration {
         Duration::from_secs(if self.bootstrapping { 1 } else { 30 })
     }
 }

@@ -6,7 +6,7 @@ use super::certs::Held;
 use agent_clients::kube;
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::Finding;
-use agent_model::plan::Node;
+use agent_model::plan::NodePlan;
 use agent_model::text;
 use agent_ports::{ApiAccess, Ports, Request};
 use serde_json::{Map, json};
@@ -30,20 +30,20 @@ impl fmt::Display for SetLabels {
     }
 }
 
-type Input = (Arc<Node>, ApiAccess);
+type Input = (Arc<NodePlan>, ApiAccess);
 
-fn wanted(node: &Node) -> &'static [&'static str] {
+fn wanted(node: &NodePlan) -> &'static [&'static str] {
     node.protokube.as_ref().map_or(&[], |protokube| protokube.labels)
 }
 
 impl NodePhase for LabelsPhase {
     type Reads = Held;
 
-    fn is_needed(node: &Node) -> bool {
+    fn is_needed(node: &NodePlan) -> bool {
         node.protokube.is_some()
     }
 
-    fn input(node: Arc<Node>, held: Self::Reads) -> Option<Self::In> {
+    fn input(node: Arc<NodePlan>, held: Self::Reads) -> Option<Self::In> {
         Some((node, held.protokube?))
     }
 }
@@ -52,7 +52,7 @@ impl Phase for LabelsPhase {
     const INFO: Info = Info::new("labels", Pace::REMOTE);
     type In = Input;
     type Seen = Seen;
-    type Act = SetLabels;
+    type Change = SetLabels;
     type Out = ();
 
     async fn observe(&mut self, ports: &Ports, (node, admin): &Input) -> Result<Seen, Finding> {
@@ -69,17 +69,24 @@ impl Phase for LabelsPhase {
             // The phase `register` waits for it, and knows better why it is late.
             Seen::NoNode => Next::Ready((), "there is no Node to label yet".into()),
             Seen::Lacking(labels) if labels.is_empty() => Next::Ready((), text::list(wanted(node))),
-            Seen::Lacking(labels) => Next::act(SetLabels(labels.clone())),
+            Seen::Lacking(labels) => Next::change(SetLabels(labels.clone())),
         }
     }
 
-    async fn apply(&mut self, ports: &Ports, (node, admin): &Input, act: &SetLabels) -> Result<(), Finding> {
-        let labels: Map<_, _> = act.0.iter().map(|label| (label.to_string(), "".into())).collect();
+    async fn apply(&mut self, ports: &Ports, (node, admin): &Input, change: &SetLabels) -> Result<(), Finding> {
+        let labels: Map<_, _> = change.0.iter().map(|label| (label.to_string(), "".into())).collect();
         let patch = json!({ "metadata": { "labels": labels } });
-        kube::change(ports, admin, &format!("/api/v1/nodes/{}", node.name), Request::Patch(&patch)).await.map(drop)
+        kube::change(
+            ports,
+            admin,
+            &format!("/api/v1/nodes/{}", node.name),
+            Request::Patch(&patch),
+        )
+        .await
+        .map(drop)
     }
 
-    fn rest(&self) -> Duration {
+    fn recheck_after(&self) -> Duration {
         Duration::from_secs(if self.has_seen_node { 60 } else { 1 })
     }
 }

@@ -2,11 +2,11 @@
 
 use super::certs::Held;
 use crate::shared::files;
-use crate::shared::pods::{self, Witness};
-use crate::shared::service::{self, Act};
+use crate::shared::pods::{self, PodLogs};
+use crate::shared::service::{self, Change};
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::Finding;
-use agent_model::plan::Node;
+use agent_model::plan::NodePlan;
 use agent_model::{render, text};
 use agent_ports::{Ports, Request};
 use std::sync::Arc;
@@ -15,62 +15,76 @@ const API_SERVER: &str = "kube-apiserver";
 
 #[derive(Default)]
 pub struct ManifestsPhase {
-    witness: Witness,
+    pod_logs: PodLogs,
 }
 
-type Input = (Arc<Node>, Held);
+type Input = (Arc<NodePlan>, Held);
 
-fn names(node: &Node) -> impl Iterator<Item = &str> {
-    node.static_pods.iter().filter_map(|pod| pod.manifest["metadata"]["name"].as_str())
+fn names(node: &NodePlan) -> impl Iterator<Item = &str> {
+    node.static_pods
+        .iter()
+        .filter_map(|pod| pod.manifest["metadata"]["name"].as_str())
 }
 
 impl NodePhase for ManifestsPhase {
     type Reads = Held;
 
-    fn is_needed(node: &Node) -> bool {
+    fn is_needed(node: &NodePlan) -> bool {
         !node.static_pods.is_empty()
     }
 
-    fn input(node: Arc<Node>, held: Self::Reads) -> Option<Self::In> {
+    fn input(node: Arc<NodePlan>, held: Self::Reads) -> Option<Self::In> {
         Some((node, held))
     }
 }
 
 impl Phase for ManifestsPhase {
-    const INFO: Info = Info::new("manifests", Pace::REMOTE).backs_off_on_conflict().keeps_output_briefly();
+    const INFO: Info = Info::new("manifests", Pace::REMOTE)
+        .backs_off_on_conflict()
+        .keeps_output_briefly();
     type In = Input;
-    type Seen = (Vec<Act>, Option<Finding>);
-    type Act = Act;
+    type Seen = (Vec<Change>, Option<Finding>);
+    type Change = Change;
     type Out = ();
 
     async fn observe(&mut self, ports: &Ports, (node, held): &Input) -> Result<Self::Seen, Finding> {
-        let wanted: Vec<_> = node.static_pods.iter().map(|pod| render::static_pod(pod, Some(&held.digest))).collect();
-        let acts: Vec<_> = files::stale(ports, &wanted).await?.into_iter().map(Act::Write).collect();
-        let serves = acts.is_empty() && names(node).any(|name| name == API_SERVER);
-        let Some(access) = held.kubelet.as_ref().filter(|_| serves) else { return Ok((acts, None)) };
+        let wanted: Vec<_> = node
+            .static_pods
+            .iter()
+            .map(|pod| render::static_pod(pod, Some(&held.digest)))
+            .collect();
+        let changes: Vec<_> = files::stale(ports, &wanted)
+            .await?
+            .into_iter()
+            .map(Change::Write)
+            .collect();
+        let serves = changes.is_empty() && names(node).any(|name| name == API_SERVER);
+        let Some(access) = held.kubelet.as_ref().filter(|_| serves) else {
+            return Ok((changes, None));
+        };
         let Some(mut finding) = pods::unready(API_SERVER, ports.network.api(access, "/readyz", Request::Get).await)
         else {
-            self.witness = Witness::default();
-            return Ok((acts, None));
+            self.pod_logs = PodLogs::default();
+            return Ok((changes, None));
         };
-        finding = self.witness.explain(ports, API_SERVER, &node.name, finding).await;
+        finding = self.pod_logs.explain(ports, API_SERVER, &node.name, finding).await;
         // An API server that cannot reach etcd only says that it timed out.
-        if let Some(main) = node.hosted_etcd.as_ref().and_then(|it| it.managers.get(&"main".parse().ok()?)) {
-            finding = self.witness.explain(ports, &main.pod, &node.name, finding).await;
+        if let Some(main) = node.etcd.hosted().and_then(|it| it.managers.get(&"main".parse().ok()?)) {
+            finding = self.pod_logs.explain(ports, &main.pod, &node.name, finding).await;
         }
-        Ok((acts, Some(finding)))
+        Ok((changes, Some(finding)))
     }
 
-    fn decide((node, _): &Input, seen: &Self::Seen) -> Next<Act, ()> {
+    fn decide((node, _): &Input, seen: &Self::Seen) -> Next<Change, ()> {
         match seen {
-            (acts, _) if !acts.is_empty() => Next::Do(acts.clone()),
+            (changes, _) if !changes.is_empty() => Next::Do(changes.clone()),
             (_, Some(finding)) => Next::Wait(finding.clone()),
             (_, None) => Next::Ready((), text::list(names(node))),
         }
     }
 
-    async fn apply(&mut self, ports: &Ports, _: &Input, act: &Act) -> Result<(), Finding> {
-        service::apply(ports, act).await
+    async fn apply(&mut self, ports: &Ports, _: &Input, change: &Change) -> Result<(), Finding> {
+        service::apply(ports, change).await
     }
 
     fn preview(_: &Input, _: &Self::Seen) -> Option<()> {

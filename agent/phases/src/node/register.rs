@@ -1,12 +1,12 @@
 //! From a running kubelet to a Node in the cluster, with its pod CIDR.
 
 use super::kubelet::Kubelet;
-use crate::shared::service::{self, Act};
+use crate::shared::service::{self, Change};
 use agent_clients::kube;
 use agent_clients::programs::version_of;
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::{Code, Finding};
-use agent_model::plan::Node;
+use agent_model::plan::NodePlan;
 use agent_model::render::kubelet::UNIT;
 use agent_model::text;
 use agent_ports::names::Version;
@@ -43,13 +43,13 @@ pub enum Seen {
     Present(Registered, Option<Version>),
 }
 
-type Input = (Arc<Node>, Kubelet);
+type Input = (Arc<NodePlan>, Kubelet);
 
 impl RegisterPhase {
     async fn look(
         &mut self,
         ports: &Ports,
-        node: &Node,
+        node: &NodePlan,
         access: &ApiAccess,
         missing_since: Option<Instant>,
     ) -> Result<Seen, Finding> {
@@ -59,10 +59,22 @@ impl RegisterPhase {
         }
         let Some(object) = kube::node(ports, access, &node.name).await? else {
             let since = self.missing_since.insert(missing_since.unwrap_or_else(Instant::now));
-            let kubelet_age = ports.systemd.unit(UNIT).await?.process.map(|process| process.age).unwrap_or_default();
-            return Ok(Seen::Missing { lasted: since.elapsed(), kubelet_age });
+            let kubelet_age = ports
+                .systemd
+                .unit(UNIT)
+                .await?
+                .process
+                .map(|process| process.age)
+                .unwrap_or_default();
+            return Ok(Seen::Missing {
+                lasted: since.elapsed(),
+                kubelet_age,
+            });
         };
-        let registered = Registered { access: access.clone(), pod_cidrs: kube::pod_cidrs(&object) };
+        let registered = Registered {
+            access: access.clone(),
+            pod_cidrs: kube::pod_cidrs(&object),
+        };
         Ok(Seen::Present(registered, kube::kubelet_version(&object)))
     }
 }
@@ -70,25 +82,29 @@ impl RegisterPhase {
 impl NodePhase for RegisterPhase {
     type Reads = Kubelet;
 
-    fn is_needed(node: &Node) -> bool {
-        node.api.is_some()
+    fn is_needed(node: &NodePlan) -> bool {
+        node.login.endpoint().is_some()
     }
 
-    fn input(node: Arc<Node>, kubelet: Self::Reads) -> Option<Self::In> {
+    fn input(node: Arc<NodePlan>, kubelet: Self::Reads) -> Option<Self::In> {
         Some((node, kubelet))
     }
 }
 
 impl Phase for RegisterPhase {
-    const INFO: Info = Info::new("register", Pace::REMOTE).keeps_output_briefly().takes_resources(true);
+    const INFO: Info = Info::new("register", Pace::REMOTE)
+        .keeps_output_briefly()
+        .takes_resources(true);
     type In = Input;
     type Seen = Seen;
-    type Act = Act;
+    type Change = Change;
     type Out = Registered;
 
     async fn observe(&mut self, ports: &Ports, (node, kubelet): &Input) -> Result<Seen, Finding> {
         let missing_since = self.missing_since.take();
-        let Some(access) = &kubelet.access else { return Ok(Seen::AwaitingCertificate) };
+        let Some(access) = &kubelet.access else {
+            return Ok(Seen::AwaitingCertificate);
+        };
         if self.server_version.is_none() {
             self.server_version = kube::version(ports, access).await?;
         }
@@ -110,23 +126,27 @@ impl Phase for RegisterPhase {
         }
     }
 
-    fn decide((node, _): &Input, seen: &Seen) -> Next<Act, Registered> {
+    fn decide((node, _): &Input, seen: &Seen) -> Next<Change, Registered> {
         let name = &node.name;
         match seen {
             Seen::Skewed(finding) => Next::Refuse(finding.clone()),
             Seen::AwaitingCertificate => Next::Wait(
-                Finding::new(Code::CertificateNotIssued, "kubelet has not been given its certificate yet")
-                    .with("requested for", format!("system:node:{name}")),
+                Finding::new(
+                    Code::CertificateNotIssued,
+                    "kubelet has not been given its certificate yet",
+                )
+                .with("requested for", format!("system:node:{name}")),
             ),
             Seen::Missing { lasted, kubelet_age } if *lasted > CONFIRMED_AFTER && *kubelet_age > REGISTERS_WITHIN => {
-                Next::act(Act::Run(Verb::Restart, UNIT))
+                Next::change(Change::Run(Verb::Restart, UNIT))
             }
-            Seen::Missing { .. } => {
-                Next::Wait(Finding::new(Code::NodeNotRegistered, format!("the cluster has no Node {name}")))
-            }
-            Seen::Present(it, _) if it.pod_cidrs.is_empty() && node.cni.needs_pod_cidr() => {
-                Next::Wait(Finding::new(Code::NoPodCidr, format!("the Node {name} has no pod CIDR yet")))
-            }
+            Seen::Missing { .. } => Next::Wait(Finding::new(
+                Code::NodeNotRegistered,
+                format!("the cluster has no Node {name}"),
+            )),
+            Seen::Present(it, _) if it.pod_cidrs.is_empty() && node.network.cni.needs_pod_cidr() => Next::Wait(
+                Finding::new(Code::NoPodCidr, format!("the Node {name} has no pod CIDR yet")),
+            ),
             Seen::Present(it, version) => {
                 let (version, ranges) = (text::list(version), text::list(&it.pod_cidrs));
                 Next::Ready(it.clone(), format!("Node {name}, kubelet {version}, pod CIDR {ranges}"))
@@ -134,7 +154,7 @@ impl Phase for RegisterPhase {
         }
     }
 
-    async fn apply(&mut self, ports: &Ports, _: &Input, act: &Act) -> Result<(), Finding> {
-        service::apply(ports, act).await
+    async fn apply(&mut self, ports: &Ports, _: &Input, change: &Change) -> Result<(), Finding> {
+        service::apply(ports, change).await
     }
 }

@@ -10,8 +10,15 @@ const IPAMD_LOG: &str = "/var/log/aws-routed-eni/ipamd.log";
 const RECENT: Duration = Duration::from_secs(330);
 
 fn denied(message: &str, ipv6: bool) -> Finding {
-    let named = message.split_once("not authorized to perform: ").and_then(|(_, rest)| rest.split_whitespace().next());
-    let called = || Some(format!("ec2:{}", message.split_once("operation error EC2: ")?.1.split(',').next()?));
+    let named = message
+        .split_once("not authorized to perform: ")
+        .and_then(|(_, rest)| rest.split_whitespace().next());
+    let called = || {
+        Some(format!(
+            "ec2:{}",
+            message.split_once("operation error EC2: ")?.1.split(',').next()?
+        ))
+    };
     let action = named.map(String::from).or_else(called);
     let summary = format!("the VPC CNI may not call {}", action.as_deref().unwrap_or("EC2"));
     let fix = match ipv6 {
@@ -44,12 +51,19 @@ fn meaning(message: &str, ipv6: bool) -> Option<Finding> {
 /// What ipamd has lately complained of.
 pub async fn complaint(ports: &Ports, ipv6: bool) -> Option<Finding> {
     let (log, now) = (ports.files.tail(IPAMD_LOG).await.ok()?, ports.host.now());
-    let entries = log.lines().rev().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    let entries = log
+        .lines()
+        .rev()
+        .filter_map(|line| serde_json::from_str::<Value>(line).ok());
     let is_recent = |entry: &Value| {
-        let time = entry["ts"].as_str().and_then(|time| humantime::parse_rfc3339_weak(time).ok());
+        let time = entry["ts"]
+            .as_str()
+            .and_then(|time| humantime::parse_rfc3339_weak(time).ok());
         time.is_some_and(|time| now.duration_since(time).unwrap_or_default() < RECENT)
     };
-    entries.take_while(is_recent).find_map(|entry| meaning(entry["msg"].as_str()?, ipv6))
+    entries
+        .take_while(is_recent)
+        .find_map(|entry| meaning(entry["msg"].as_str()?, ipv6))
 }
 
 /// The cause of what is wrong with a network add-on's pod, as far as it is one that is usual on EKS.
@@ -57,12 +71,14 @@ pub fn cause(finding: Finding, complaint: Option<Finding>, ipv6: bool) -> Findin
     let evidence = |name| finding.evidence().iter().find(|it| it.0 == name).map_or("", |it| &it.1);
     let registry = evidence("image").split('/').next().unwrap_or_default().to_owned();
     match finding.code() {
-        Code::CniPodMissing => {
-            finding.restated(Code::VpcCniAbsent, "neither the VPC CNI nor any other add-on has a pod here")
-        }
+        Code::CniPodMissing => finding.restated(
+            Code::VpcCniAbsent,
+            "neither the VPC CNI nor any other add-on has a pod here",
+        ),
         Code::CniPodImage if registry.contains(".dkr.ecr") || registry.contains(".dkr-ecr") => {
-            let is_refusal =
-                ["no basic auth", "401", "403", "denied"].iter().any(|cue| evidence("error").contains(cue));
+            let is_refusal = ["no basic auth", "401", "403", "denied"]
+                .iter()
+                .any(|cue| evidence("error").contains(cue));
             match is_refusal {
                 false => finding.restated(Code::EcrUnreachable, format!("the network pod's image cannot be had from {registry}")),
                 true => finding.restated(Code::EcrUnreachable, format!("{registry} refuses this node the network pod's image")).fixed_by(
@@ -70,7 +86,9 @@ pub fn cause(finding: Finding, complaint: Option<Finding>, ipv6: bool) -> Findin
                 ),
             }
         }
-        Code::CniPodFailing => complaint.or_else(|| meaning(evidence("last error"), ipv6)).unwrap_or(finding),
+        Code::CniPodFailing => complaint
+            .or_else(|| meaning(evidence("last error"), ipv6))
+            .unwrap_or(finding),
         _ => finding,
     }
 }

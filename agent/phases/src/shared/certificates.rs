@@ -5,7 +5,7 @@ use agent_model::file::File;
 use agent_model::finding::{Code, Finding};
 use agent_model::pki::{Certificate, Holder, Issued, Standing, Wanted, kubeconfig};
 use agent_ports::names::InstanceId;
-use agent_ports::{Outcome, Ports, Secret};
+use agent_ports::{PortResult, Ports, Secret};
 use sha2::{Digest, Sha256};
 use std::{fmt, time::Duration};
 
@@ -42,12 +42,19 @@ fn head_start(instance: &InstanceId) -> Duration {
 }
 
 /// The certificate and key in a holder, if they are kept as they should be.
-async fn held_by(ports: &Ports, holder: &Holder) -> Outcome<Option<Issued>> {
+async fn held_by(ports: &Ports, holder: &Holder) -> PortResult<Option<Issued>> {
     Ok(match holder {
-        Holder::Pair { certificate, key, owner } => {
+        Holder::Pair {
+            certificate,
+            key,
+            owner,
+        } => {
             let pair = ports.files.read(certificate).await?.zip(ports.files.read(key).await?);
             let pair = pair.filter(|(_, key)| key.mode == 0o600 && key.owner == *owner);
-            pair.map(|(certificate, key)| Issued { certificate: certificate.text(), key: Secret::new(key.text()) })
+            pair.map(|(certificate, key)| Issued {
+                certificate: certificate.text(),
+                key: Secret::new(key.text()),
+            })
         }
         Holder::Kubeconfig { path, .. } => ports.files.read(path).await?.and_then(|file| {
             kubeconfig::embedded(&file.bytes).filter(|issued| holder.files(issued) == [File::new(path, file)])
@@ -62,15 +69,24 @@ impl Verified {
         ports: &Ports,
         instance: &InstanceId,
         wanted: &Wanted,
-    ) -> Outcome<Result<Issued, Issue>> {
-        let issue = |renews| Err(Issue { wanted: wanted.clone().into(), renews });
-        let Some(issued) = held_by(ports, &wanted.holder).await? else { return Ok(issue(None)) };
+    ) -> PortResult<Result<Issued, Issue>> {
+        let issue = |renews| {
+            Err(Issue {
+                wanted: wanted.clone().into(),
+                renews,
+            })
+        };
+        let Some(issued) = held_by(ports, &wanted.holder).await? else {
+            return Ok(issue(None));
+        };
         let certificate = self.certificate(wanted, &issued);
-        Ok(match Standing::of(certificate.as_ref(), ports.host.now(), head_start(instance)) {
-            Standing::Good => Ok(issued),
-            Standing::Due => issue(Some(issued.key)),
-            Standing::Unusable => issue(None),
-        })
+        Ok(
+            match Standing::of(certificate.as_ref(), ports.host.now(), head_start(instance)) {
+                Standing::Good => Ok(issued),
+                Standing::Due => issue(Some(issued.key)),
+                Standing::Unusable => issue(None),
+            },
+        )
     }
 }
 
@@ -80,8 +96,15 @@ impl Issue {
     }
 
     pub async fn apply(&self, ports: &Ports) -> Result<(), Finding> {
-        let issued = self.wanted.authority.issue(&self.wanted.subject, self.renews.as_ref(), ports.host.now());
-        for file in self.wanted.holder.files(&issued.map_err(|why| Finding::new(Code::PkiInvalid, why))?) {
+        let issued = self
+            .wanted
+            .authority
+            .issue(&self.wanted.subject, self.renews.as_ref(), ports.host.now());
+        for file in self
+            .wanted
+            .holder
+            .files(&issued.map_err(|why| Finding::new(Code::PkiInvalid, why))?)
+        {
             files::install(ports, &file).await?;
         }
         Ok(())

@@ -2,10 +2,10 @@
 
 use agent_model::file::File;
 use agent_model::finding::Finding;
-use agent_ports::{Outcome, Ports};
+use agent_ports::{PortResult, Ports};
 
 /// Those of `files` that are missing or differ.
-pub async fn stale(ports: &Ports, files: &[File]) -> Outcome<Vec<File>> {
+pub async fn stale(ports: &Ports, files: &[File]) -> PortResult<Vec<File>> {
     let mut stale = Vec::new();
     for file in files {
         if ports.files.read(&file.path).await?.as_ref() != Some(&file.content) {

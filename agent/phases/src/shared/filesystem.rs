@@ -23,7 +23,8 @@ impl Checker {
         filesystem: Filesystem,
         name: &str,
     ) -> Result<(), Finding> {
-        self.damage.take_if(|(damaged, _, since)| damaged != disk || since.elapsed() > RECHECK_DAMAGE);
+        self.damage
+            .take_if(|(damaged, _, since)| damaged != disk || since.elapsed() > RECHECK_DAMAGE);
         if self.damage.is_none()
             && let Checked::Damaged(words) = ports.disks.check(disk, filesystem).await?
         {

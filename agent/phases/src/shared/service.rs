@@ -4,7 +4,7 @@ use super::files;
 use agent_model::file::File;
 use agent_model::finding::{Code, Finding};
 use agent_model::render::Service;
-use agent_ports::{Job, Outcome, Ports, Unit, Verb};
+use agent_ports::{Job, PortResult, Ports, Unit, Verb};
 use std::fmt;
 
 pub struct Seen {
@@ -24,7 +24,7 @@ pub struct UnitSeen {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Act {
+pub enum Change {
     Write(File),
     Remove(&'static str),
     Reload,
@@ -32,7 +32,7 @@ pub enum Act {
     Run(Verb, &'static str),
 }
 
-impl fmt::Display for Act {
+impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Write(file) => write!(f, "write {}", file.path),
@@ -46,7 +46,7 @@ impl fmt::Display for Act {
     }
 }
 
-pub async fn observe(ports: &Ports, service: &Service) -> Outcome<Seen> {
+pub async fn observe(ports: &Ports, service: &Service) -> PortResult<Seen> {
     Ok(Seen {
         stale_files: files::stale(ports, &service.files).await?,
         unit: UnitSeen::read(ports, service.unit).await?,
@@ -62,7 +62,7 @@ async fn last_words(ports: &Ports, unit: &str) -> Vec<String> {
 
 impl UnitSeen {
     /// Only what the disk says, for where systemd may not run.
-    pub async fn on_disk(ports: &Ports, name: &str) -> Outcome<Self> {
+    pub async fn on_disk(ports: &Ports, name: &str) -> PortResult<Self> {
         let mut files = Vec::new();
         for root in ["/etc", "/run", "/usr/local/lib", "/usr/lib", "/lib"] {
             files.extend(ports.files.read(&format!("{root}/systemd/system/{name}")).await?);
@@ -70,16 +70,36 @@ impl UnitSeen {
         // A link to /dev/null reads as an empty file, and systemd takes either for a mask.
         let is_masked = files.iter().any(|file| file.bytes.is_empty());
         let (state, jobs, log) = Default::default();
-        Ok(Self { name: name.into(), state, is_on_disk: !files.is_empty(), is_masked, jobs, log })
+        Ok(Self {
+            name: name.into(),
+            state,
+            is_on_disk: !files.is_empty(),
+            is_masked,
+            jobs,
+            log,
+        })
     }
 
-    pub async fn read(ports: &Ports, name: &str) -> Outcome<Self> {
+    pub async fn read(ports: &Ports, name: &str) -> PortResult<Self> {
         let (state, on_disk) = (ports.systemd.unit(name).await?, Self::on_disk(ports, name).await?);
-        let jobs = if state.has_job { ports.systemd.jobs().await? } else { Vec::new() };
+        let jobs = if state.has_job {
+            ports.systemd.jobs().await?
+        } else {
+            Vec::new()
+        };
         let young = state.process.as_ref().is_none_or(|process| process.age.as_secs() < 60);
         let troubled = young && (state.restarts > 0 || state.active_state == "failed");
-        let log = if troubled { last_words(ports, name).await } else { Vec::new() };
-        Ok(Self { state, jobs, log, ..on_disk })
+        let log = if troubled {
+            last_words(ports, name).await
+        } else {
+            Vec::new()
+        };
+        Ok(Self {
+            state,
+            jobs,
+            log,
+            ..on_disk
+        })
     }
 
     pub fn is_stopped(&self) -> bool {
@@ -87,7 +107,10 @@ impl UnitSeen {
     }
 
     pub fn needs_enabling(&self) -> bool {
-        matches!(self.state.file_state.as_str(), "" | "disabled" | "enabled-runtime" | "linked")
+        matches!(
+            self.state.file_state.as_str(),
+            "" | "disabled" | "enabled-runtime" | "linked"
+        )
     }
 
     pub fn masked(&self) -> Option<Finding> {
@@ -101,21 +124,37 @@ impl UnitSeen {
     pub fn job_in_the_way(&self) -> Option<Finding> {
         let mut chain = vec![self.jobs.iter().find(|job| job.unit == self.name && !job.running)?];
         while let Some(last) = chain.last().filter(|job| !job.running) {
-            let earlier = self.jobs.iter().filter(|job| last.after.contains(&job.unit) && !chain.contains(job));
-            let Some(next) = earlier.max_by_key(|job| job.running) else { break };
+            let earlier = self
+                .jobs
+                .iter()
+                .filter(|job| last.after.contains(&job.unit) && !chain.contains(job));
+            let Some(next) = earlier.max_by_key(|job| job.running) else {
+                break;
+            };
             chain.push(next);
         }
         let units: Vec<&str> = chain.iter().map(|job| job.unit.as_str()).collect();
         let culprit = units.last().filter(|_| units.len() > 1)?;
-        let finding =
-            Finding::new(Code::UnitJobWaiting, format!("{} cannot start until {culprit} has finished", self.name));
+        let finding = Finding::new(
+            Code::UnitJobWaiting,
+            format!("{} cannot start until {culprit} has finished", self.name),
+        );
         Some(finding.with("ordering", units.join(" after ")))
     }
 
     pub fn failing(&self, how: impl fmt::Display) -> Finding {
-        let Unit { active_state, sub_state, result, restarts, .. } = &self.state;
+        let Unit {
+            active_state,
+            sub_state,
+            result,
+            restarts,
+            ..
+        } = &self.state;
         let finding = Finding::new(Code::UnitFailing, format!("{} {how}", self.name))
-            .with("state", format!("{active_state} ({sub_state}), result {result}, {restarts} restarts"))
+            .with(
+                "state",
+                format!("{active_state} ({sub_state}), result {result}, {restarts} restarts"),
+            )
             .fixed_by(format!("Act on its log: journalctl -u {} -n 50", self.name));
         // A unit that keeps exiting says the same thing each time.
         self.log
@@ -131,13 +170,15 @@ impl UnitSeen {
             _ if self.state.result == "start-limit-hit" => Some(self.failing("has hit its start limit")),
             _ if self.is_stopped() && !self.state.has_job => Some(self.failing("is not running")),
             _ if self.state.restarts > 0 => self.job_in_the_way().or_else(|| Some(self.failing("keeps exiting"))),
-            _ => self.job_in_the_way().or_else(|| Some(self.failing("is not running yet"))),
+            _ => self
+                .job_in_the_way()
+                .or_else(|| Some(self.failing("is not running yet"))),
         }
     }
 }
 
 /// The changes owed to the service. `stopping` says that the caller is about to stop it.
-pub fn changes(service: &Service, seen: &Seen, stopping: bool) -> Result<Vec<Act>, Finding> {
+pub fn changes(service: &Service, seen: &Seen, stopping: bool) -> Result<Vec<Change>, Finding> {
     if let Some(finding) = seen.unit.masked() {
         return Err(finding);
     }
@@ -150,33 +191,37 @@ pub fn changes(service: &Service, seen: &Seen, stopping: bool) -> Result<Vec<Act
         Some(process) if unit.active_state == "active" && !is_current(&process.inputs) => Some(Verb::Restart),
         _ => None,
     };
-    let mut acts: Vec<Act> = seen.stale_files.iter().cloned().map(Act::Write).collect();
+    let mut changes: Vec<Change> = seen.stale_files.iter().cloned().map(Change::Write).collect();
     // systemd calls every unit stale once any unit is enabled. A reload can disturb running containers,
     // so that alone earns one only when we are about to start something.
     if !is_current(&unit.loaded_inputs) || unit.load_state != "loaded" || (unit.needs_reload && run.is_some()) {
-        acts.push(Act::Reload);
+        changes.push(Change::Reload);
     }
     if seen.unit.needs_enabling() {
         // Where systemd knows the unit, enabling comes first, and one reload then serves for both.
-        let place = if unit.load_state == "loaded" { seen.stale_files.len() } else { acts.len() };
-        acts.insert(place, Act::Enable(service.unit));
+        let place = if unit.load_state == "loaded" {
+            seen.stale_files.len()
+        } else {
+            changes.len()
+        };
+        changes.insert(place, Change::Enable(service.unit));
     }
-    acts.extend(run.map(|verb| Act::Run(verb, service.unit)));
+    changes.extend(run.map(|verb| Change::Run(verb, service.unit)));
     // With our files in place and loaded, another reload would change nothing.
     if seen.stale_files.is_empty() && !unit.needs_reload && matches!(unit.load_state.as_str(), "bad-setting" | "error")
     {
         return Err(seen.unit.failing(format!("does not load: {}", unit.load_state)));
     }
-    Ok(acts)
+    Ok(changes)
 }
 
-pub async fn apply(ports: &Ports, act: &Act) -> Result<(), Finding> {
-    match act {
-        Act::Write(file) => files::install(ports, file).await,
-        Act::Remove(path) => Ok(ports.files.remove(path).await?),
-        Act::Reload => Ok(ports.systemd.reload().await?),
-        Act::Enable(unit) => Ok(ports.systemd.enable(unit).await?),
-        Act::Run(verb, unit) => run(ports, *verb, unit).await,
+pub async fn apply(ports: &Ports, change: &Change) -> Result<(), Finding> {
+    match change {
+        Change::Write(file) => files::install(ports, file).await,
+        Change::Remove(path) => Ok(ports.files.remove(path).await?),
+        Change::Reload => Ok(ports.systemd.reload().await?),
+        Change::Enable(unit) => Ok(ports.systemd.enable(unit).await?),
+        Change::Run(verb, unit) => run(ports, *verb, unit).await,
     }
 }
 

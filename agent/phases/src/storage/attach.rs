@@ -6,7 +6,7 @@ use super::volumes::Target;
 use agent_clients::state;
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::{Code, Finding};
-use agent_model::plan::Node;
+use agent_model::plan::NodePlan;
 use agent_model::values::{DataVolume, Selector};
 use agent_model::{marks, text};
 use agent_ports::names::VolumeId;
@@ -62,12 +62,12 @@ pub struct Lack {
     device: Option<String>,
 }
 
-pub enum Act {
+pub enum Change {
     Choose(String, Choice),
     Attach(Choice),
 }
 
-impl fmt::Display for Act {
+impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Choose(key, choice) => write!(f, "choose {} for {key}", choice.id),
@@ -80,7 +80,7 @@ impl AttachPhase {
     async fn survey(
         &mut self,
         ports: &Ports,
-        node: &Node,
+        node: &NodePlan,
         spec: &DataVolume,
         mut chosen: Chosen,
         disks: &[Disk],
@@ -89,16 +89,29 @@ impl AttachPhase {
         let mut volumes = match &spec.select {
             Selector::Id(id) => Vec::from_iter(ports.ec2.volume(&node.instance.region, id).await?),
             Selector::Tag(key, value) => {
-                let tagged = ports.ec2.volumes(&node.instance.region, std::slice::from_ref(key)).await?;
-                tagged.into_iter().filter(|volume| volume.tags.get(key) == Some(value)).collect()
+                let tagged = ports
+                    .ec2
+                    .volumes(&node.instance.region, std::slice::from_ref(key))
+                    .await?;
+                tagged
+                    .into_iter()
+                    .filter(|volume| volume.tags.get(key) == Some(value))
+                    .collect()
             }
         };
-        let others: Vec<_> = node.data_volumes.iter().filter_map(|other| chosen.0.get(&key(other))).collect();
+        let others: Vec<_> = node
+            .storage
+            .data_volumes
+            .iter()
+            .filter_map(|other| chosen.0.get(&key(other)))
+            .collect();
         volumes.retain(|volume| others.iter().all(|other| other.id != volume.id));
         // Instances that start together prefer different volumes.
         volumes.sort_by_cached_key(|volume| text::sha256_hex(format!("{}{}", node.instance.id, volume.id)));
         let is_free = |name: &String| {
-            let in_kernel = disks.iter().any(|disk| device::letters(&disk.name) == device::letters(name));
+            let in_kernel = disks
+                .iter()
+                .any(|disk| device::letters(&disk.name) == device::letters(name));
             !in_kernel && !self.taken_devices.contains(name) && chosen.0.values().all(|other| other.device != *name)
         };
         let device = choice
@@ -106,7 +119,9 @@ impl AttachPhase {
             .map(|it| it.device.clone())
             .chain(marks::DATA_DEVICES.map(|it| format!("/dev/sd{it}")))
             .find(is_free);
-        let asked = choice.as_ref().and_then(|it| *self.asked.entry(it.id.clone()).or_insert(Some(Instant::now())));
+        let asked = choice
+            .as_ref()
+            .and_then(|it| *self.asked.entry(it.id.clone()).or_insert(Some(Instant::now())));
         Ok(Lack {
             spec: spec.clone(),
             choice,
@@ -118,37 +133,55 @@ impl AttachPhase {
 }
 
 impl Lack {
-    fn next(&self, node: &Node) -> Next<Act, Vec<Target>> {
+    fn next(&self, node: &NodePlan) -> Next<Change, Vec<Target>> {
         let is_usable = |it: &&Volume| {
             let is_etcds = it.tags.keys().any(|key| key.starts_with(marks::ETCD_TAG_PREFIX));
             // A launch template's tags are on the root volume too.
-            let is_root = it.attachment_to(&node.instance.id).is_some_and(|at| ROOT_DEVICES.contains(&&*at.device));
+            let is_root = it
+                .attachment_to(&node.instance.id)
+                .is_some_and(|at| ROOT_DEVICES.contains(&&*at.device));
             it.zone == node.instance.zone && !it.multi_attach && !is_etcds && !is_root
         };
         let is_chosen = |it: &Volume| self.choice.as_ref().is_some_and(|choice| choice.id == it.id);
         let mut usable: Vec<_> = self.volumes.iter().filter(is_usable).collect();
         usable.sort_by_key(|volume| !is_chosen(volume));
-        let ours = usable.iter().find_map(|it| Some((it, it.attachment_to(&node.instance.id)?)));
+        let ours = usable
+            .iter()
+            .find_map(|it| Some((it, it.attachment_to(&node.instance.id)?)));
         let free = usable.iter().find(|it| it.state == "available");
         let awaited = |id: &VolumeId| Next::Wait(Finding::new(Code::VolumeStuck, format!("{id} is attaching")));
         let (best, is_attached) = match (ours, &self.choice, free.zip(self.device.clone())) {
-            (Some((volume, at)), ..) => (Choice { id: volume.id.clone(), device: at.device.clone() }, true),
+            (Some((volume, at)), ..) => (
+                Choice {
+                    id: volume.id.clone(),
+                    device: at.device.clone(),
+                },
+                true,
+            ),
             (None, Some(choice), _) if self.may_be_arriving => return awaited(&choice.id),
-            (None, _, Some((volume, device))) => (Choice { id: volume.id.clone(), device }, false),
+            (None, _, Some((volume, device))) => (
+                Choice {
+                    id: volume.id.clone(),
+                    device,
+                },
+                false,
+            ),
             (None, _, None) => return Next::Wait(self.unavailable(node)),
         };
         match is_attached {
-            _ if Some(&best) != self.choice.as_ref() => Next::act(Act::Choose(key(&self.spec), best)),
+            _ if Some(&best) != self.choice.as_ref() => Next::change(Change::Choose(key(&self.spec), best)),
             true => awaited(&best.id),
-            false => Next::act(Act::Attach(best)),
+            false => Next::change(Change::Attach(best)),
         }
     }
 
-    fn unavailable(&self, node: &Node) -> Finding {
+    fn unavailable(&self, node: &NodePlan) -> Finding {
         let summary = format!("no volume for {} is free in {}", self.spec.mount, node.instance.zone);
         let finding = Finding::new(Code::DataVolumeUnavailable, summary).with("selected by", &self.spec.select);
         self.volumes.iter().take(10).fold(finding, |finding, volume| {
-            let standing = volume.holder().map_or(volume.state.clone(), |it| format!("held by {}", it.instance));
+            let standing = volume
+                .holder()
+                .map_or(volume.state.clone(), |it| format!("held by {}", it.instance));
             finding.with(&volume.id, format!("{standing} in {}", volume.zone))
         })
     }
@@ -157,58 +190,67 @@ impl Lack {
 impl NodePhase for AttachPhase {
     type Reads = ();
 
-    fn is_needed(node: &Node) -> bool {
-        !node.data_volumes.is_empty()
+    fn is_needed(node: &NodePlan) -> bool {
+        !node.storage.data_volumes.is_empty()
     }
 
-    fn input(node: Arc<Node>, (): Self::Reads) -> Option<Self::In> {
+    fn input(node: Arc<NodePlan>, (): Self::Reads) -> Option<Self::In> {
         Some(node)
     }
 }
 
 impl Phase for AttachPhase {
     const INFO: Info = Info::new("attach", Pace::REMOTE).watches_disks();
-    type In = Arc<Node>;
+    type In = Arc<NodePlan>;
     type Seen = Seen;
-    type Act = Act;
+    type Change = Change;
     type Out = Vec<Target>;
 
-    async fn observe(&mut self, ports: &Ports, node: &Arc<Node>) -> Result<Seen, Finding> {
-        let chosen = state::load::<Chosen>(ports, &node.instance.id).await?.unwrap_or_default();
+    async fn observe(&mut self, ports: &Ports, node: &Arc<NodePlan>) -> Result<Seen, Finding> {
+        let chosen = state::load::<Chosen>(ports, &node.instance.id)
+            .await?
+            .unwrap_or_default();
         let (disks, mut targets) = (ports.disks.list().await?, Vec::new());
-        for spec in &node.data_volumes {
+        for spec in &node.storage.data_volumes {
             match chosen.0.get(&key(spec)) {
                 Some(Choice { id, device }) if device::find(ports, &disks, id, Some(device)).await?.is_some() => {
                     targets.push(Target::of_data(spec, id, device));
                 }
-                _ => return Ok(Seen::Lacking(self.survey(ports, node, spec, chosen, &disks).await?.into())),
+                _ => {
+                    return Ok(Seen::Lacking(
+                        self.survey(ports, node, spec, chosen, &disks).await?.into(),
+                    ));
+                }
             }
         }
         Ok(Seen::AllHere(targets))
     }
 
-    fn decide(node: &Arc<Node>, seen: &Seen) -> Next<Act, Vec<Target>> {
+    fn decide(node: &Arc<NodePlan>, seen: &Seen) -> Next<Change, Vec<Target>> {
         match seen {
             Seen::AllHere(targets) => Next::Ready(targets.clone(), text::list(targets.iter().map(|it| &it.id))),
             Seen::Lacking(lack) => lack.next(node),
         }
     }
 
-    async fn apply(&mut self, ports: &Ports, node: &Arc<Node>, act: &Act) -> Result<(), Finding> {
+    async fn apply(&mut self, ports: &Ports, node: &Arc<NodePlan>, change: &Change) -> Result<(), Finding> {
         let instance = &node.instance;
-        match act {
-            Act::Choose(key, choice) => {
+        match change {
+            Change::Choose(key, choice) => {
                 let mut chosen = state::load::<Chosen>(ports, &instance.id).await?.unwrap_or_default();
                 chosen.0.insert(key.clone(), choice.clone());
                 self.asked.entry(choice.id.clone()).or_default();
                 state::save(ports, &instance.id, &chosen).await
             }
-            Act::Attach(Choice { id, device }) => {
+            Change::Attach(Choice { id, device }) => {
                 let attached = ports.ec2.attach(&instance.region, id, &instance.id, device).await;
                 let refusal = attached.as_ref().err().filter(|fault| !fault.outcome_is_unknown());
                 self.asked.insert(id.clone(), refusal.is_none().then(Instant::now));
-                self.taken_devices
-                    .extend(refusal.filter(|it| it.code == "InvalidParameterValue").map(|_| device.clone()));
+                self.taken_devices.extend(
+                    refusal
+                        .filter(|it| it.code == "InvalidParameterValue")
+                        .map(|_| device.clone()),
+                );
                 Ok(attached?)
             }
         }

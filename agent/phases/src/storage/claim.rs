@@ -3,9 +3,9 @@
 use super::device;
 use agent_clients::state;
 use agent_model::finding::{Code, Finding};
-use agent_model::plan::{EtcdSpec, Node, VolumeSpec};
+use agent_model::plan::{EtcdSlots, NodePlan, VolumeSpec};
 use agent_ports::names::{InstanceId, Label, VolumeId};
-use agent_ports::{Disk, Outcome, Ports};
+use agent_ports::{Disk, PortResult, Ports};
 use serde::{Deserialize, Serialize};
 
 /// A slot whose every volume the kernel shows.
@@ -38,19 +38,33 @@ impl state::Record for Claim {
 
 impl Claim {
     /// The slot, if this claim covers all that the config now asks of the member.
-    pub fn slot(&self, spec: &EtcdSpec) -> Option<Slot> {
-        let claimed = |spec: &VolumeSpec| self.volumes.iter().find(|volume| volume.etcd_cluster == spec.etcd_cluster);
-        let volumes = spec.slots.get(&self.member)?.iter().map(|spec| Some((spec.clone(), claimed(spec)?.clone())));
-        Some(Slot { member: self.member.clone(), volumes: volumes.collect::<Option<_>>()? })
+    pub fn slot(&self, spec: &EtcdSlots) -> Option<Slot> {
+        let claimed = |spec: &VolumeSpec| {
+            self.volumes
+                .iter()
+                .find(|volume| volume.etcd_cluster == spec.etcd_cluster)
+        };
+        let volumes = spec
+            .slots
+            .get(&self.member)?
+            .iter()
+            .map(|spec| Some((spec.clone(), claimed(spec)?.clone())));
+        Some(Slot {
+            member: self.member.clone(),
+            volumes: volumes.collect::<Option<_>>()?,
+        })
     }
 }
 
 impl Slot {
     /// Whether the kernel shows every volume at this moment.
-    pub async fn is_held(&self, ports: &Ports) -> Outcome<bool> {
+    pub async fn is_held(&self, ports: &Ports) -> PortResult<bool> {
         let disks = ports.disks.list().await?;
         for (_, volume) in &self.volumes {
-            if device::find(ports, &disks, &volume.id, volume.device.as_deref()).await?.is_none() {
+            if device::find(ports, &disks, &volume.id, volume.device.as_deref())
+                .await?
+                .is_none()
+            {
                 return Ok(false);
             }
         }
@@ -82,7 +96,7 @@ pub async fn require_unused(ports: &Ports, volume: &VolumeId, disk: &Disk) -> Re
 }
 
 /// Also ends the etcd pod that has its data there.
-pub async fn unmount(ports: &Ports, node: &Node, path: &str) -> Result<(), Finding> {
+pub async fn unmount(ports: &Ports, node: &NodePlan, path: &str) -> Result<(), Finding> {
     for cluster in node.etcd_clusters() {
         let pod = crate::shared::pods::etcd_seat(ports, &cluster.name).await?;
         if let Some((manifest, _)) = pod.filter(|(_, [_, _, volume])| path.ends_with(volume.as_str())) {

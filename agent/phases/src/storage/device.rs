@@ -1,10 +1,10 @@
 //! From a volume to the disk that the kernel shows for it.
 
 use agent_ports::names::VolumeId;
-use agent_ports::{Disk, Outcome, Ports};
+use agent_ports::{Disk, PortResult, Ports};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Found {
+pub struct LocatedDisk {
     pub disk: Disk,
     /// How it was found, in words.
     pub by: &'static str,
@@ -16,13 +16,17 @@ pub async fn find(
     disks: &[Disk],
     volume: &VolumeId,
     attached_as: Option<&str>,
-) -> Outcome<Option<Found>> {
+) -> PortResult<Option<LocatedDisk>> {
     let serial = volume.serial();
     let has_serial = |disk: &&Disk| disk.serial.as_ref() == Some(&serial);
-    let at = async |path: &str| -> Outcome<Option<&Disk>> {
-        Ok(ports.disks.follow(path).await?.and_then(|name| disks.iter().find(|disk| disk.name == name)))
+    let at = async |path: &str| -> PortResult<Option<&Disk>> {
+        Ok(ports
+            .disks
+            .follow(path)
+            .await?
+            .and_then(|name| disks.iter().find(|disk| disk.name == name)))
     };
-    let found = |disk: &Disk, by| Ok(Some(Found { disk: disk.clone(), by }));
+    let found = |disk: &Disk, by| Ok(Some(LocatedDisk { disk: disk.clone(), by }));
 
     // The link may be missing, late, or left over from an earlier disk. Only the serial counts.
     let linked = at(&format!("/dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_{serial}")).await?;
@@ -32,9 +36,14 @@ pub async fn find(
     if let Some(disk) = disks.iter().find(has_serial) {
         return found(disk, "its serial in sysfs");
     }
-    let Some(letters) = attached_as.and_then(letters) else { return Ok(None) };
+    let Some(letters) = attached_as.and_then(letters) else {
+        return Ok(None);
+    };
     for prefix in ["xvd", "sd"] {
-        if let Some(disk) = at(&format!("/dev/{prefix}{letters}")).await?.filter(|disk| disk.serial.is_none()) {
+        if let Some(disk) = at(&format!("/dev/{prefix}{letters}"))
+            .await?
+            .filter(|disk| disk.serial.is_none())
+        {
             return found(disk, "its Xen name");
         }
     }

@@ -3,7 +3,7 @@
 use super::volumes::Mounted;
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::{Code, Finding};
-use agent_model::plan::Node;
+use agent_model::plan::NodePlan;
 use agent_model::text;
 use agent_ports::{Disk, Ports, Space};
 use std::sync::Arc;
@@ -30,11 +30,11 @@ fn percent_used(space: &Space) -> u64 {
 impl NodePhase for SpacePhase {
     type Reads = (Option<Mounted>, Option<Mounted>);
 
-    fn is_needed(node: &Node) -> bool {
-        node.etcd.is_some() || !node.data_volumes.is_empty()
+    fn is_needed(node: &NodePlan) -> bool {
+        node.etcd.slots().is_some() || !node.storage.data_volumes.is_empty()
     }
 
-    fn input(_: Arc<Node>, (for_etcd, for_data): Self::Reads) -> Option<Self::In> {
+    fn input(_: Arc<NodePlan>, (for_etcd, for_data): Self::Reads) -> Option<Self::In> {
         Some(for_etcd.into_iter().chain(for_data).flatten().collect())
     }
 }
@@ -43,7 +43,7 @@ impl Phase for SpacePhase {
     const INFO: Info = Info::new("space", Pace::SCARCE).in_background().can_be_paused(true);
     type In = Mounted;
     type Seen = Vec<Space>;
-    type Act = Grow;
+    type Change = Grow;
     type Out = ();
 
     async fn observe(&mut self, ports: &Ports, mounted: &Mounted) -> Result<Vec<Space>, Finding> {
@@ -55,13 +55,19 @@ impl Phase for SpacePhase {
     }
 
     fn decide(mounted: &Mounted, seen: &Vec<Space>) -> Next<Grow, ()> {
-        let outgrown =
-            mounted.iter().zip(seen).filter(|(_, space)| space.disk.saturating_sub(space.filesystem) > SLACK);
+        let outgrown = mounted
+            .iter()
+            .zip(seen)
+            .filter(|(_, space)| space.disk.saturating_sub(space.filesystem) > SLACK);
         match Vec::from_iter(outgrown.map(|((path, disk), space)| Grow(path.clone(), disk.clone(), space.disk))) {
-            acts if !acts.is_empty() => Next::Do(acts),
-            _ => {
-                Next::Ready((), format!("{} used", text::list(seen.iter().map(|it| format!("{}%", percent_used(it))))))
-            }
+            changes if !changes.is_empty() => Next::Do(changes),
+            _ => Next::Ready(
+                (),
+                format!(
+                    "{} used",
+                    text::list(seen.iter().map(|it| format!("{}%", percent_used(it))))
+                ),
+            ),
         }
     }
 
@@ -71,13 +77,21 @@ impl Phase for SpacePhase {
 
     fn notes(mounted: &Mounted, seen: &Vec<Space>) -> Vec<Finding> {
         let warning = |((path, _), space): (&(String, Disk), &Space)| {
-            Finding::new(Code::VolumeNearlyFull, format!("{path} is {}% full", percent_used(space)))
-                .with("free", format!("{} MiB", space.available >> 20))
+            Finding::new(
+                Code::VolumeNearlyFull,
+                format!("{path} is {}% full", percent_used(space)),
+            )
+            .with("free", format!("{} MiB", space.available >> 20))
         };
-        mounted.iter().zip(seen).filter(|(_, space)| percent_used(space) >= NEARLY_FULL).map(warning).collect()
+        mounted
+            .iter()
+            .zip(seen)
+            .filter(|(_, space)| percent_used(space) >= NEARLY_FULL)
+            .map(warning)
+            .collect()
     }
 
-    fn rest(&self) -> Duration {
+    fn recheck_after(&self) -> Duration {
         Duration::from_secs(60)
     }
 }

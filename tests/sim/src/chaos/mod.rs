@@ -7,7 +7,7 @@ mod strikes;
 mod truth;
 
 use crate::faults::Effect;
-use crate::rules::Rule;
+use crate::state::rule::Rule;
 use crate::{Instance, World, example, secs, simulate};
 use agent_core::report::view;
 use agent_model::status::Status;
@@ -41,9 +41,15 @@ pub struct Tally {
 
 impl Tally {
     pub fn add(&mut self, other: Self) {
-        other.boots.into_iter().for_each(|(kind, boots)| *self.boots.entry(kind).or_default() += boots);
+        other
+            .boots
+            .into_iter()
+            .for_each(|(kind, boots)| *self.boots.entry(kind).or_default() += boots);
         (self.calls, self.faults) = (self.calls + other.calls, self.faults + other.faults);
-        other.strikes.into_iter().for_each(|(kind, strikes)| *self.strikes.entry(kind).or_default() += strikes);
+        other
+            .strikes
+            .into_iter()
+            .for_each(|(kind, strikes)| *self.strikes.entry(kind).or_default() += strikes);
         self.digest ^= other.digest;
     }
 }
@@ -115,12 +121,23 @@ impl Life {
             1 => Shape::DedicatedEtcd,
             _ => Shape::Joined,
         };
-        let config =
-            if shape == Shape::DedicatedEtcd { example::with_dedicated_etcd() } else { example::CONFIG.into() };
+        let config = if shape == Shape::DedicatedEtcd {
+            example::with_dedicated_etcd()
+        } else {
+            example::CONFIG.into()
+        };
         let has_node_records = random.bool();
-        let config = if has_node_records { example::with_node_records(&config) } else { config };
+        let config = if has_node_records {
+            example::with_node_records(&config)
+        } else {
+            config
+        };
         let (is_elaborate, workers) = (random.u8(..3) == 0, random.usize(2..7));
-        let config = if is_elaborate { example::with_hooks(&example::with_extras(&config)) } else { config };
+        let config = if is_elaborate {
+            example::with_hooks(&example::with_extras(&config))
+        } else {
+            config
+        };
         match shape {
             Shape::Joined => world.cloud(|cloud| cloud.store("cluster.toml", config)),
             Shape::Stacked | Shape::DedicatedEtcd => world.manage(&config).await,
@@ -145,12 +162,26 @@ impl Life {
             tally: Tally::default(),
         };
         life.set_traps();
-        let members = ZONES.map(|zone| (if shape == Shape::DedicatedEtcd { "etcd" } else { "control-plane" }, zone));
+        let members = ZONES.map(|zone| {
+            (
+                if shape == Shape::DedicatedEtcd {
+                    "etcd"
+                } else {
+                    "control-plane"
+                },
+                zone,
+            )
+        });
         let servers = (shape == Shape::DedicatedEtcd).then_some(("control-plane", 'a'));
         let workers = std::iter::repeat_n(("nodes", 'b'), workers);
         for (group, zone) in members.into_iter().chain(servers).chain(workers) {
             let instance = life.launch(group, zone);
-            life.nodes.push(Node { group, zone, instance, spoke: Instant::now() });
+            life.nodes.push(Node {
+                group,
+                zone,
+                instance,
+                spoke: Instant::now(),
+            });
         }
         life
     }
@@ -167,11 +198,17 @@ impl Life {
 
     fn forbid(&self, rule: Rule, is_broken: bool, what: impl FnOnce() -> String) {
         let what = is_broken.then(what);
-        self.world.with(|state| state.forbid(rule, is_broken, || what.unwrap_or_default()));
+        self.world
+            .with(|state| state.forbid(rule, is_broken, || what.unwrap_or_default()));
     }
 
     fn statuses(&self, which: impl Fn(&Status) -> bool) -> String {
-        self.nodes.iter().map(|node| node.instance.status()).filter(which).map(|it| view::status(&it)).collect()
+        self.nodes
+            .iter()
+            .map(|node| node.instance.status())
+            .filter(which)
+            .map(|it| view::status(&it))
+            .collect()
     }
 
     /// Lets time pass, starts the agents that crashed, and checks that none waits in silence.
@@ -203,19 +240,24 @@ impl Life {
             self.mend().await;
             self.bring_back();
             let falsehood = match self.nodes.iter().all(|node| node.instance.is_ready()) && self.damage.is_empty() {
-                true => self.falsehood().or(Some(self.statuses(is_troubled)).filter(|it| !it.is_empty())),
+                true => self
+                    .falsehood()
+                    .or(Some(self.statuses(is_troubled)).filter(|it| !it.is_empty())),
                 false => Some(String::new()),
             };
             let Some(falsehood) = falsehood else { return };
             let is_late = started.elapsed() > LONGEST_RECOVERY;
-            self.forbid(Rule::Converges, is_late, || format!("{falsehood}\n{}", self.statuses(is_troubled)));
+            self.forbid(Rule::Converges, is_late, || {
+                format!("{falsehood}\n{}", self.statuses(is_troubled))
+            });
         }
     }
 
     /// Not even a new config disturbs it.
     async fn is_left_alone(&mut self) {
         // Each phase has to have looked once since the last fault.
-        self.watch(secs(if self.shape == Shape::Joined { 40 } else { 160 })).await;
+        self.watch(secs(if self.shape == Shape::Joined { 40 } else { 160 }))
+            .await;
         self.converges().await;
         let since = self.world.cloud(|cloud| {
             cloud.edit_config("maxPods = 58", "maxPods = 29");
@@ -224,23 +266,31 @@ impl Life {
         self.nodes.iter_mut().for_each(Node::restart_agent);
         self.watch(secs(45)).await;
         let is_scheduled = |target: &str| {
-            ["/secrets", "join/token", "backups/", "snapshot.db", "127.0.0.1:"].iter().any(|it| target.contains(it))
+            ["/secrets", "join/token", "backups/", "snapshot.db", "127.0.0.1:"]
+                .iter()
+                .any(|it| target.contains(it))
         };
         let change = self.world.cloud(|cloud| {
-            cloud.faults.calls[since..].iter().find(|call| call.is_change() && !is_scheduled(&call.target)).cloned()
+            cloud.faults.calls[since..]
+                .iter()
+                .find(|call| call.is_change() && !is_scheduled(&call.target))
+                .cloned()
         });
         self.forbid(Rule::LeftAlone, change.is_some(), || format!("{change:?}"));
     }
 
     async fn boots_without_aws(&mut self) {
-        self.world.cloud(|cloud| AWS.map(|service| _ = cloud.faults.inject(service, Effect::Drop(Step::Tcp))));
+        self.world
+            .cloud(|cloud| AWS.map(|service| _ = cloud.faults.inject(service, Effect::Drop(Step::Tcp))));
         for index in 0..self.nodes.len() {
             self.nodes[index].instance.reboot();
             self.count_boot(self.nodes[index].group);
         }
         let started = Instant::now();
         while !self.nodes.iter().all(|node| node.instance.is_ready()) {
-            self.forbid(Rule::BootsWithoutAws, started.elapsed() > secs(120), || self.statuses(|it| !it.ready));
+            self.forbid(Rule::BootsWithoutAws, started.elapsed() > secs(120), || {
+                self.statuses(|it| !it.ready)
+            });
             sleep(TICK).await;
         }
     }

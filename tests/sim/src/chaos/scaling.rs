@@ -6,7 +6,14 @@ use crate::Instance;
 impl Life {
     pub(super) fn enrol(&mut self, instance: &Instance) {
         instance.give_instance_store(self.random.usize(..3));
-        instance.scale(if self.random.u8(..4) == 0 { "Warmed:Running" } else { "InService" }, Some("launch"));
+        instance.scale(
+            if self.random.u8(..4) == 0 {
+                "Warmed:Running"
+            } else {
+                "InService"
+            },
+            Some("launch"),
+        );
     }
 
     pub(super) fn scale(&mut self, index: usize) -> &'static str {
@@ -31,7 +38,10 @@ impl Life {
     /// Each goes on only once its agent has completed the hook.
     pub(super) fn bring_back(&mut self) {
         for index in 0..self.nodes.len() {
-            if matches!(self.nodes[index].instance.scaling_state(), "Terminated" | "Warmed:Running") {
+            if matches!(
+                self.nodes[index].instance.scaling_state(),
+                "Terminated" | "Warmed:Running"
+            ) {
                 self.scale(index);
             }
         }

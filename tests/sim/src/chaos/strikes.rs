@@ -27,8 +27,12 @@ impl Life {
         let name =
             (self.random.u8(..4) == 0).then(|| example::record(&format!("etcd-{}", ZONES[self.random.usize(..3)])));
         self.world.with(|state| {
-            name.iter().for_each(|name| state.cloud.route53.first_zone().set(name, "A", &["192.0.2.7"]));
-            state.referee.foreign.extend(name.iter().cloned().chain([FOREIGN_FILE.into()]));
+            name.iter()
+                .for_each(|name| state.cloud.route53.first_zone().set(name, "A", &["192.0.2.7"]));
+            state
+                .referee
+                .foreign
+                .extend(name.iter().cloned().chain([FOREIGN_FILE.into()]));
         });
         self.damage.extend(name.map(Damage::ForeignRecord));
     }
@@ -36,15 +40,24 @@ impl Life {
     /// Some members come with another program's raw data on a disk, to which stale links lead.
     pub(super) fn launch(&mut self, group: &str, zone: char) -> Instance {
         self.count_boot(group);
-        let (instance, has_decoy) = (self.world.launch(group, zone), group != "nodes" && self.random.u8(..4) == 0);
+        let (instance, has_decoy) = (
+            self.world.launch(group, zone),
+            group != "nodes" && self.random.u8(..4) == 0,
+        );
         self.world.with(|state| {
             state.machine(&instance.id).write(FOREIGN_FILE, "{}");
             if has_decoy {
                 let links = state.cloud.ec2.all().into_iter().map(|it| {
-                    (format!("/dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_{}", it.id.serial()), "nvme1n1".into())
+                    (
+                        format!("/dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_{}", it.id.serial()),
+                        "nvme1n1".into(),
+                    )
                 });
                 state.machine(&instance.id).links = links.collect();
-                let decoy = state.cloud.ec2.create(&state.cloud.instances[&instance.id].zone, BTreeMap::new());
+                let decoy = state
+                    .cloud
+                    .ec2
+                    .create(&state.cloud.instances[&instance.id].zone, BTreeMap::new());
                 state.platter(&decoy).precious = true;
                 state.cloud.attach(&decoy, &instance.id, "/dev/sdf").unwrap();
             }
@@ -69,17 +82,22 @@ impl Life {
             22..28 => self.hit_the_machine(index),
             28 => {
                 let (service, calls) = (AWS[self.random.usize(..AWS.len())], self.random.usize(1..40));
-                self.world.cloud(|cloud| _ = cloud.faults.inject(service, Effect::Drop(Step::Tcp)).times(calls));
+                self.world
+                    .cloud(|cloud| _ = cloud.faults.inject(service, Effect::Drop(Step::Tcp)).times(calls));
                 "a service of AWS goes dark"
             }
             29 => {
-                self.nodes[index].instance.machine(|machine| machine.is_cut_off = !machine.is_cut_off);
+                self.nodes[index]
+                    .instance
+                    .machine(|machine| machine.is_cut_off = !machine.is_cut_off);
                 "its link to the others goes down or up"
             }
             30 => self.operate(index).await,
             _ => {
                 let error = self.random.i64(-7200..7200);
-                self.nodes[index].instance.machine(|machine| machine.clock_error = error);
+                self.nodes[index]
+                    .instance
+                    .machine(|machine| machine.clock_error = error);
                 "its clock steps"
             }
         };
@@ -140,7 +158,8 @@ impl Life {
                 // Not a moment longer in the store, or the nodes that still follow it would take it too.
                 let good = self.world.cloud(|cloud| cloud.stored("cluster.toml")).unwrap();
                 let table = format!("[groups.{}]", node.group);
-                self.world.cloud(|cloud| cloud.edit_config(&table, &format!("{table}\n{}", example::BAD_FLAG)));
+                self.world
+                    .cloud(|cloud| cloud.edit_config(&table, &format!("{table}\n{}", example::BAD_FLAG)));
                 _ = timeout(patience, node.instance.apply_within(length)).await;
                 self.world.cloud(|cloud| cloud.store("cluster.toml", good));
                 return "an operator applies a bad config";
@@ -153,7 +172,9 @@ impl Life {
         let roll = self.random.usize(..6);
         self.nodes[index].instance.machine(|machine| match roll {
             0..3 => {
-                machine.files.remove([paths::KUBELET_CONFIG, paths::CNI_CONFIG, paths::CONTAINERD_CONFIG][roll]);
+                machine
+                    .files
+                    .remove([paths::KUBELET_CONFIG, paths::CNI_CONFIG, paths::CONTAINERD_CONFIG][roll]);
                 "one of its files is deleted"
             }
             3 | 4 => {
@@ -171,8 +192,13 @@ impl Life {
         let (world, member) = (self.world.clone(), self.nodes[index].zone);
         let volume = world.cloud(|cloud| cloud.volume_of("main", member));
         let all_have_voted = self.shape != Shape::Joined
-            && world.cloud(|cloud| cloud.stored("etcd/main.json")).is_some_and(|it| !it.contains("\"started\": false"));
-        let is_intact = self.damage.iter().all(|damage| matches!(damage, Damage::ForeignRecord(_)));
+            && world
+                .cloud(|cloud| cloud.stored("etcd/main.json"))
+                .is_some_and(|it| !it.contains("\"started\": false"));
+        let is_intact = self
+            .damage
+            .iter()
+            .all(|damage| matches!(damage, Damage::ForeignRecord(_)));
         let platter = world.with(|state| state.platter(&volume).clone());
         match self.random.u8(..4) {
             0 if all_have_voted && is_intact => {
@@ -194,7 +220,9 @@ impl Life {
             _ => {
                 world.with(|state| {
                     let holder = state.cloud.ec2.volume(&volume).holder().map(|it| it.instance.clone());
-                    holder.iter().for_each(|holder| state.machine(holder).robbed_at = Some(Instant::now()));
+                    holder
+                        .iter()
+                        .for_each(|holder| state.machine(holder).robbed_at = Some(Instant::now()));
                     state.cloud.ec2.release(&volume);
                 });
                 "someone detaches its lock by force"
@@ -204,15 +232,21 @@ impl Life {
 
     pub(super) fn end_faults(&mut self) {
         self.world.cloud(|cloud| cloud.faults.clear());
-        self.nodes
-            .iter()
-            .for_each(|it| it.instance.machine(|machine| (machine.is_cut_off, machine.clock_error) = (false, 0)));
+        self.nodes.iter().for_each(|it| {
+            it.instance
+                .machine(|machine| (machine.is_cut_off, machine.clock_error) = (false, 0))
+        });
     }
 
     pub(super) async fn mend(&mut self) {
         // A new node may have first come ready on a config that was bad only for another group.
         for instance in self.nodes.iter().map(|node| &node.instance).filter(|it| it.is_ready()) {
-            if instance.status().findings.iter().any(|it| it.code == Code::ConfigPending.id()) {
+            if instance
+                .status()
+                .findings
+                .iter()
+                .any(|it| it.code == Code::ConfigPending.id())
+            {
                 _ = instance.apply().await;
             }
         }
@@ -225,9 +259,14 @@ impl Life {
                 }),
                 Damage::LostDisk(member) => {
                     let (ports, name) = (self.nodes[0].instance.ports(), member.to_string().parse().unwrap());
-                    let replaced =
-                        async { Membership::read(&ports, paths::BOOT_CONFIG).await?.replace(&ports, &name).await };
-                    self.damage.extend(replaced.await.err().map(|_| Damage::LostDisk(member)));
+                    let replaced = async {
+                        Membership::read(&ports, paths::BOOT_CONFIG)
+                            .await?
+                            .replace(&ports, &name)
+                            .await
+                    };
+                    self.damage
+                        .extend(replaced.await.err().map(|_| Damage::LostDisk(member)));
                 }
             }
         }

@@ -26,7 +26,11 @@ impl Life {
                     self.slot(state, node)?;
                 }
             }
-            if self.shape == Shape::Joined { Ok(()) } else { self.cluster(state) }
+            if self.shape == Shape::Joined {
+                Ok(())
+            } else {
+                self.cluster(state)
+            }
         };
         check().err()
     }
@@ -35,12 +39,24 @@ impl Life {
         let (id, clusters) = (&instance.id, [("main", "etcd", 2379), ("events", "etcd-events", 2382)]);
         let address = state.cloud.instances[id].ipv4.to_string();
         for (etcd_cluster, prefix, port) in &clusters[..if self.shape == Shape::DedicatedEtcd { 1 } else { 2 }] {
-            let (volume, name) =
-                (state.cloud.volume_of(etcd_cluster, *zone), example::record(&format!("{prefix}-{zone}")));
-            require(state.machine(id).is_mounted(&volume), || format!("{id} has not mounted {volume}"))?;
+            let (volume, name) = (
+                state.cloud.volume_of(etcd_cluster, *zone),
+                example::record(&format!("{prefix}-{zone}")),
+            );
+            require(state.machine(id).is_mounted(&volume), || {
+                format!("{id} has not mounted {volume}")
+            })?;
             let platter = state.platter(&volume);
-            require(platter.grown_by == platter.enlarged_by, || format!("{volume} has outgrown its filesystem"))?;
-            let served = state.cloud.route53.first_zone().served(&name, "A").unwrap_or_default().1;
+            require(platter.grown_by == platter.enlarged_by, || {
+                format!("{volume} has outgrown its filesystem")
+            })?;
+            let served = state
+                .cloud
+                .route53
+                .first_zone()
+                .served(&name, "A")
+                .unwrap_or_default()
+                .1;
             require(served == [address.clone()], || format!("{name} leads to {served:?}"))?;
             let member = state.machine(id).etcd_on(*port).cloned();
             let serves = self.shape == Shape::Joined || member.is_some_and(|it| state.has_quorum(id, &it));
@@ -52,15 +68,28 @@ impl Life {
     /// Nothing of a terminated instance is left in the API's name, the Nodes or the routes.
     fn cluster(&self, state: &mut State) -> Result<(), String> {
         let of = |groups: &'static [&str]| {
-            self.nodes.iter().filter(|it| groups.contains(&it.group)).map(|it| &it.instance.id)
+            self.nodes
+                .iter()
+                .filter(|it| groups.contains(&it.group))
+                .map(|it| &it.instance.id)
         };
         let servers = BTreeSet::from_iter(of(&["control-plane"]).map(|id| state.cloud.instances[id].ipv4.to_string()));
         let listed = BTreeSet::from_iter(state.cloud.route53.first_zone().listed(&example::record("api"), "A"));
         require(listed == servers, || format!("the API's name leads to {listed:?}"))?;
-        let (nodes, known) = (BTreeSet::from_iter(of(&["control-plane", "nodes"])), state.cluster.nodes.keys());
-        require(known.clone().eq(nodes.iter().copied()), || format!("the Nodes are {known:?}"))?;
+        let (nodes, known) = (
+            BTreeSet::from_iter(of(&["control-plane", "nodes"])),
+            state.cluster.nodes.keys(),
+        );
+        require(known.clone().eq(nodes.iter().copied()), || {
+            format!("the Nodes are {known:?}")
+        })?;
         let routes = &state.cloud.vpc.routes;
-        let mut routed = Vec::from_iter(routes.values().flatten().map(|interface| interface.replace("eni-", "i-")));
+        let mut routed = Vec::from_iter(
+            routes
+                .values()
+                .flatten()
+                .map(|interface| interface.replace("eni-", "i-")),
+        );
         routed.sort();
         require(routed.iter().eq(nodes), || format!("the routes are {routes:?}"))
     }
@@ -68,8 +97,16 @@ impl Life {
 
 fn own_name(state: &mut State, Node { instance, .. }: &Node) -> Result<(), String> {
     let name = example::record(&format!("{}.nodes", instance.id));
-    let served = state.cloud.route53.first_zone().served(&name, "A").unwrap_or_default().1;
-    require(served == [state.cloud.instances[&instance.id].ipv4.to_string()], || format!("{name} leads to {served:?}"))
+    let served = state
+        .cloud
+        .route53
+        .first_zone()
+        .served(&name, "A")
+        .unwrap_or_default()
+        .1;
+    require(served == [state.cloud.instances[&instance.id].ipv4.to_string()], || {
+        format!("{name} leads to {served:?}")
+    })
 }
 
 fn extras(state: &mut State, Node { instance, group, .. }: &Node) -> Result<(), String> {
@@ -84,7 +121,9 @@ fn extras(state: &mut State, Node { instance, group, .. }: &Node) -> Result<(), 
             machine.symlinks.contains_key("/usr/local/bin/hello") && machine.files.contains_key("/etc/hello.conf");
         uses_store && has_files && is_mounted("/srv/cache") && machine.runs_as_written("hello.service")
     };
-    require(*group != "nodes" || has_all(), || format!("{id} lacks one of its extras"))
+    require(*group != "nodes" || has_all(), || {
+        format!("{id} lacks one of its extras")
+    })
 }
 
 fn machine(state: &mut State, Node { instance, group, .. }: &Node) -> Result<(), String> {
@@ -98,8 +137,12 @@ fn machine(state: &mut State, Node { instance, group, .. }: &Node) -> Result<(),
     for path in files.chain((*group != "etcd").then_some(paths::CNI_CONFIG)) {
         require(machine.files.contains_key(path), || format!("{id} lacks {path}"))?;
     }
-    require(machine.sysctls["net.ipv4.ip_forward"] == "1", || format!("{id} does not forward"))?;
-    require(!machine.files.contains_key(paths::BOOTSTRAP_KUBECONFIG), || format!("{id} keeps the join token"))?;
+    require(machine.sysctls["net.ipv4.ip_forward"] == "1", || {
+        format!("{id} does not forward")
+    })?;
+    require(!machine.files.contains_key(paths::BOOTSTRAP_KUBECONFIG), || {
+        format!("{id} keeps the join token")
+    })?;
     let is_ready = state
         .cluster
         .nodes

@@ -11,7 +11,12 @@ pub struct Allowance {
 
 impl Allowance {
     pub(super) fn new(burst: u32, per_second: u32) -> Self {
-        Self { per_second: per_second.into(), burst: burst.into(), tokens: burst.into(), counted: Instant::now() }
+        Self {
+            per_second: per_second.into(),
+            burst: burst.into(),
+            tokens: burst.into(),
+            counted: Instant::now(),
+        }
     }
 
     /// A refused call costs nothing.

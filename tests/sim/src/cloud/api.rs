@@ -5,7 +5,7 @@ use super::{ACCOUNT, Api, ApiError, Cloud, REGION, ROLE, SCALING_GROUP};
 use agent_model::text::sha256_hex;
 use agent_ports::names::InstanceId;
 use agent_ports::{
-    Change, Condition, NetworkLimits, Object, OtherInstance, RecordSet, RouteTable, Scaled, Volume, Zone, arn,
+    Condition, NetworkLimits, Object, OtherInstance, RecordChange, RecordSet, RouteTable, Scaled, Volume, Zone, arn,
 };
 use ipnet::IpNet;
 
@@ -43,7 +43,11 @@ impl Caller<'_> {
         if self.id == OPERATOR || role.is_some_and(|it| self.cloud.iam.allows(&it.group, action, resource, &context)) {
             return Ok(());
         }
-        let code = if action.starts_with("ec2:") { "UnauthorizedOperation" } else { "AccessDenied" };
+        let code = if action.starts_with("ec2:") {
+            "UnauthorizedOperation"
+        } else {
+            "AccessDenied"
+        };
         Err(ApiError::new(
             403,
             code,
@@ -52,34 +56,61 @@ impl Caller<'_> {
     }
 
     fn may_on_instance(&self, action: &str, id: &str, more: Option<(String, Vec<String>)>) -> Api<()> {
-        self.may(action, &ec2_arn("instance", id), [key("ec2:InstanceID", [id])].into_iter().chain(more))
+        self.may(
+            action,
+            &ec2_arn("instance", id),
+            [key("ec2:InstanceID", [id])].into_iter().chain(more),
+        )
     }
 
     fn may_on_volume(&mut self, action: &str, id: &str, more: Option<(String, Vec<String>)>) -> Api<Volume> {
         let volume = self.cloud.ec2.find(id)?;
-        let tags = volume.tags.iter().map(|(name, value)| key(&format!("ec2:ResourceTag/{name}"), [value]));
-        self.may(action, &ec2_arn("volume", id), tags.chain(more)).map(|()| volume)
+        let tags = volume
+            .tags
+            .iter()
+            .map(|(name, value)| key(&format!("ec2:ResourceTag/{name}"), [value]));
+        self.may(action, &ec2_arn("volume", id), tags.chain(more))
+            .map(|()| volume)
     }
 
     fn may_use_key(&self, action: &str, kms_key: Option<&str>) -> Api<()> {
-        kms_key
-            .map_or(Ok(()), |it| self.may(action, it, [key("kms:ViaService", [format!("s3.{REGION}.amazonaws.com")])]))
+        kms_key.map_or(Ok(()), |it| {
+            self.may(
+                action,
+                it,
+                [key("kms:ViaService", [format!("s3.{REGION}.amazonaws.com")])],
+            )
+        })
     }
 
     /// `path` is `bucket/key`.
     pub fn get_object(&self, path: &str) -> Api<Object> {
         self.may("s3:GetObject", &arn::s3(REGION, path), [])?;
         if !self.cloud.objects.contains_key(path) {
-            self.may("s3:ListBucket", &arn::s3(REGION, path.split('/').next().unwrap_or_default()), [])?;
+            self.may(
+                "s3:ListBucket",
+                &arn::s3(REGION, path.split('/').next().unwrap_or_default()),
+                [],
+            )?;
         }
         self.may_use_key("kms:Decrypt", self.cloud.encrypted.get(path).map(String::as_str))?;
-        self.cloud.object(path).map(|bytes| Object { version: format!("\"{:.32}\"", sha256_hex(&bytes)), bytes })
+        self.cloud.object(path).map(|bytes| Object {
+            version: format!("\"{:.32}\"", sha256_hex(&bytes)),
+            bytes,
+        })
     }
 
     pub fn get_version(&self, path: &str, id: &str) -> Api<Option<Object>> {
         self.may("s3:GetObjectVersion", &arn::s3(REGION, path), [])?;
-        let bytes = id.parse().ok().and_then(|number: usize| self.cloud.configs.get(number)).cloned();
-        Ok(bytes.filter(|_| path.ends_with("/cluster.toml")).map(|bytes| Object { version: sha256_hex(&bytes), bytes }))
+        let bytes = id
+            .parse()
+            .ok()
+            .and_then(|number: usize| self.cloud.configs.get(number))
+            .cloned();
+        Ok(bytes.filter(|_| path.ends_with("/cluster.toml")).map(|bytes| Object {
+            version: sha256_hex(&bytes),
+            bytes,
+        }))
     }
 
     pub fn put_object(&mut self, path: &str, body: &[u8], condition: Condition, kms_key: Option<&str>) -> Api<()> {
@@ -91,25 +122,37 @@ impl Caller<'_> {
             Condition::Unchanged(version) => self.get_object(path)?.version == version,
         };
         if !holds {
-            return Err(ApiError::new(412, "PreconditionFailed", "At least one of the pre-conditions did not hold"));
+            return Err(ApiError::new(
+                412,
+                "PreconditionFailed",
+                "At least one of the pre-conditions did not hold",
+            ));
         }
         self.cloud.put(path, body.into());
-        self.cloud.encrypted.extend(kms_key.map(|key| (path.into(), key.into())));
+        self.cloud
+            .encrypted
+            .extend(kms_key.map(|key| (path.into(), key.into())));
         Ok(())
     }
 
     pub fn delete_object(&mut self, path: &str) -> Api<()> {
-        self.may("s3:DeleteObject", &arn::s3(REGION, path), []).map(|()| _ = self.cloud.objects.remove(path))
+        self.may("s3:DeleteObject", &arn::s3(REGION, path), [])
+            .map(|()| _ = self.cloud.objects.remove(path))
     }
 
     pub fn list_objects(&self, bucket: &str, prefix: &str) -> Api<Vec<String>> {
         self.may("s3:ListBucket", &arn::s3(REGION, bucket), [key("s3:prefix", [prefix])])?;
-        let keys = self.cloud.objects.keys().filter_map(|path| path.strip_prefix(bucket)?.strip_prefix('/'));
+        let keys = self
+            .cloud
+            .objects
+            .keys()
+            .filter_map(|path| path.strip_prefix(bucket)?.strip_prefix('/'));
         Ok(keys.filter(|key| key.starts_with(prefix)).map(String::from).collect())
     }
 
     pub fn volumes(&mut self, tag_keys: &[String]) -> Api<Vec<Volume>> {
-        self.may("ec2:DescribeVolumes", "*", []).map(|()| self.cloud.ec2.describe(tag_keys))
+        self.may("ec2:DescribeVolumes", "*", [])
+            .map(|()| self.cloud.ec2.describe(tag_keys))
     }
 
     pub fn volume(&mut self, id: &str) -> Api<Option<Volume>> {
@@ -118,20 +161,33 @@ impl Caller<'_> {
 
     /// Every instance is an m5.large.
     pub fn network_limits(&self) -> Api<NetworkLimits> {
-        self.may("ec2:DescribeInstanceTypes", "*", []).map(|()| NetworkLimits { interfaces: 3, ipv4_per_interface: 10 })
+        self.may("ec2:DescribeInstanceTypes", "*", []).map(|()| NetworkLimits {
+            interfaces: 3,
+            ipv4_per_interface: 10,
+        })
     }
 
     pub fn scaled(&self, instance: &str) -> Api<Option<Scaled>> {
         self.may("autoscaling:DescribeAutoScalingInstances", "*", [])?;
-        Ok(self.cloud.scaling_state(instance).map(|state| Scaled { group: SCALING_GROUP.into(), state: state.into() }))
+        Ok(self.cloud.scaling_state(instance).map(|state| Scaled {
+            group: SCALING_GROUP.into(),
+            state: state.into(),
+        }))
     }
 
     /// A heartbeat or a completion. Returns whether that hook held the instance.
     pub fn answer_hook(&mut self, action: &str, group: &str, hook: &str, instance: &str) -> Api<bool> {
-        let tags = self.cloud.vpc.tags.iter().map(|name| key(&format!("autoscaling:ResourceTag/{name}"), ["owned"]));
+        let tags = self
+            .cloud
+            .vpc
+            .tags
+            .iter()
+            .map(|name| key(&format!("autoscaling:ResourceTag/{name}"), ["owned"]));
         self.may(action, &arn::scaling_group(REGION, group), tags)?;
-        Ok((group == SCALING_GROUP || group.ends_with(crate::example::CLUSTER))
-            && self.cloud.answer_hook(instance, hook, action.ends_with("CompleteLifecycleAction")))
+        Ok((group == SCALING_GROUP || group.ends_with(super::CLUSTER))
+            && self
+                .cloud
+                .answer_hook(instance, hook, action.ends_with("CompleteLifecycleAction")))
     }
 
     pub fn attach(&mut self, volume: &str, instance: &str, device: &str) -> Api<()> {
@@ -161,7 +217,11 @@ impl Caller<'_> {
 
     pub fn assign_ipv6_prefix(&mut self, interface: &str) -> Api<()> {
         self.may("ec2:AssignIpv6Addresses", &ec2_arn("network-interface", interface), [])?;
-        self.cloud.instances.get_mut(&interface.replace("eni-", "i-")).unwrap().ipv6_prefixes += 1;
+        self.cloud
+            .instances
+            .get_mut(&interface.replace("eni-", "i-"))
+            .unwrap()
+            .ipv6_prefixes += 1;
         Ok(())
     }
 
@@ -182,11 +242,23 @@ impl Caller<'_> {
 
     pub fn route_tables(&self, tag_key: &str) -> Api<Vec<RouteTable>> {
         self.may("ec2:DescribeRouteTables", "*", [])?;
-        Ok(Vec::from_iter(self.cloud.vpc.tags.iter().any(|tag| tag == tag_key).then(|| self.cloud.route_table())))
+        Ok(Vec::from_iter(
+            self.cloud
+                .vpc
+                .tags
+                .iter()
+                .any(|tag| tag == tag_key)
+                .then(|| self.cloud.route_table()),
+        ))
     }
 
     fn may_on_table(&self, action: &str, table: &str) -> Api<()> {
-        let tags = self.cloud.vpc.tags.iter().map(|name| key(&format!("ec2:ResourceTag/{name}"), ["owned"]));
+        let tags = self
+            .cloud
+            .vpc
+            .tags
+            .iter()
+            .map(|name| key(&format!("ec2:ResourceTag/{name}"), ["owned"]));
         self.may(action, &ec2_arn("route-table", table), tags)
     }
 
@@ -216,16 +288,30 @@ impl Caller<'_> {
         self.cloud.route53.page(id, from, size)
     }
 
-    pub fn change(&mut self, id: &str, changes: &[Change]) -> Api<String> {
-        let sets = || changes.iter().map(|(Change::Create(set) | Change::Delete(set))| set);
-        let names = key("route53:ChangeResourceRecordSetsNormalizedRecordNames", sets().map(|set| &set.name));
-        let kinds = key("route53:ChangeResourceRecordSetsRecordTypes", sets().map(|set| &set.kind));
+    pub fn change(&mut self, id: &str, changes: &[RecordChange]) -> Api<String> {
+        let sets = || {
+            changes
+                .iter()
+                .map(|(RecordChange::Create(set) | RecordChange::Delete(set))| set)
+        };
+        let names = key(
+            "route53:ChangeResourceRecordSetsNormalizedRecordNames",
+            sets().map(|set| &set.name),
+        );
+        let kinds = key(
+            "route53:ChangeResourceRecordSetsRecordTypes",
+            sets().map(|set| &set.kind),
+        );
         self.may("route53:ChangeResourceRecordSets", &zone_arn(id), [names, kinds])?;
         self.cloud.route53.change(id, changes)
     }
 
     pub fn is_in_sync(&mut self, change: &str) -> Api<bool> {
-        self.may("route53:GetChange", &arn::route53(REGION, &format!("change/{change}")), [])?;
+        self.may(
+            "route53:GetChange",
+            &arn::route53(REGION, &format!("change/{change}")),
+            [],
+        )?;
         self.cloud.route53.is_in_sync(change)
     }
 }

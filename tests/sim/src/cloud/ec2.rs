@@ -57,7 +57,11 @@ impl Ec2 {
 
     /// Each action has its own allowance in the account.
     pub fn allowance(action: &str) -> Allowance {
-        if action.starts_with("ec2:Describe") { Allowance::new(100, 20) } else { Allowance::new(50, 5) }
+        if action.starts_with("ec2:Describe") {
+            Allowance::new(100, 20)
+        } else {
+            Allowance::new(50, 5)
+        }
     }
 
     /// Counts a call against its allowance, if it is one of EC2's.
@@ -106,8 +110,11 @@ impl Ec2 {
     pub fn describe(&mut self, tag_keys: &[String]) -> Vec<Volume> {
         let age = self.lag.mul_f64(self.random.f64());
         let now = self.replay.clone().unwrap_or(self.all());
-        let mut volumes =
-            self.history.iter().find(|(until, _)| until.elapsed() < age).map_or(now, |(_, old)| old.clone());
+        let mut volumes = self
+            .history
+            .iter()
+            .find(|(until, _)| until.elapsed() < age)
+            .map_or(now, |(_, old)| old.clone());
         volumes.retain(|volume| tag_keys.iter().all(|key| volume.tags.contains_key(key)));
         self.random.shuffle(&mut volumes);
         volumes
@@ -115,23 +122,39 @@ impl Ec2 {
 
     pub(super) fn attach(&mut self, id: &str, instance: &str, zone: &str, device: &str) -> Api<()> {
         let volume = self.find(id)?;
-        let letters = device.strip_prefix("/dev/xvd").or(device.strip_prefix("/dev/sd")).unwrap_or_default();
+        let letters = device
+            .strip_prefix("/dev/xvd")
+            .or(device.strip_prefix("/dev/sd"))
+            .unwrap_or_default();
         let mut attachments = self.volumes.values().flat_map(|volume| &volume.attachments);
         if !matches!(letters.as_bytes(), [b'b'..=b'z'] | [b'a'..=b'd', b'a'..=b'z']) {
-            return refused("InvalidParameterValue", format!("{device} is not a valid EBS device name."));
+            return refused(
+                "InvalidParameterValue",
+                format!("{device} is not a valid EBS device name."),
+            );
         } else if volume.zone != zone {
-            return refused("InvalidVolume.ZoneMismatch", format!("{id} is not in the same zone as {instance}"));
+            return refused(
+                "InvalidVolume.ZoneMismatch",
+                format!("{id} is not in the same zone as {instance}"),
+            );
         } else if !volume.attachments.is_empty() {
             return refused("VolumeInUse", format!("{id} is already attached to an instance"));
         } else if volume.state != "available" {
             return refused("IncorrectState", format!("{id} is not 'available'."));
         } else if attachments.any(|it| it.instance == instance && it.device == device) {
-            return refused("InvalidParameterValue", format!("Attachment point {device} is already in use"));
+            return refused(
+                "InvalidParameterValue",
+                format!("Attachment point {device} is already in use"),
+            );
         }
         let quirk = self.quirks.pop_front();
         self.set(
             &volume.id,
-            Some(Attachment { instance: instance.into(), device: device.into(), state: "attaching".into() }),
+            Some(Attachment {
+                instance: instance.into(),
+                device: device.into(),
+                state: "attaching".into(),
+            }),
             quirk,
         );
         Ok(())
@@ -141,12 +164,20 @@ impl Ec2 {
         let volume = self.find(id)?;
         match volume.attachments.first() {
             None => refused("IncorrectState", format!("Volume '{id}' is in the 'available' state.")),
-            Some(it) if it.instance != instance => {
-                refused("InvalidAttachment.NotFound", format!("{id} is not attached to {instance}"))
-            }
+            Some(it) if it.instance != instance => refused(
+                "InvalidAttachment.NotFound",
+                format!("{id} is not attached to {instance}"),
+            ),
             Some(it) => {
                 let quirk = self.progress.get(&volume.id).and_then(|(_, quirk)| *quirk);
-                self.set(&volume.id, Some(Attachment { state: "detaching".into(), ..it.clone() }), quirk);
+                self.set(
+                    &volume.id,
+                    Some(Attachment {
+                        state: "detaching".into(),
+                        ..it.clone()
+                    }),
+                    quirk,
+                );
                 Ok(())
             }
         }
@@ -161,7 +192,10 @@ impl Ec2 {
 
     /// Takes a tag off the volumes in the zone with this last letter.
     pub fn forget_tag(&mut self, zone: char, key: &str) {
-        self.volumes.values_mut().filter(|it| it.zone.ends_with(zone)).for_each(|it| _ = it.tags.remove(key));
+        self.volumes
+            .values_mut()
+            .filter(|it| it.zone.ends_with(zone))
+            .for_each(|it| _ = it.tags.remove(key));
     }
 
     /// Frees a volume at once, as a forced detach does.
@@ -170,7 +204,11 @@ impl Ec2 {
     }
 
     pub fn release_all(&mut self, instance: &str) {
-        for volume in self.all().iter().filter(|volume| volume.attachments.iter().any(|it| it.instance == instance)) {
+        for volume in self
+            .all()
+            .iter()
+            .filter(|volume| volume.attachments.iter().any(|it| it.instance == instance))
+        {
             self.release(&volume.id);
         }
     }
@@ -180,7 +218,10 @@ impl Ec2 {
         self.advance();
         let is_sound = |id: &VolumeId| self.progress.get(id).is_some_and(|(_, quirk)| quirk.is_none());
         let plugged = |volume: &Volume| {
-            let attachment = volume.attachments.iter().find(|it| it.instance == instance && it.state != "attaching")?;
+            let attachment = volume
+                .attachments
+                .iter()
+                .find(|it| it.instance == instance && it.state != "attaching")?;
             is_sound(&volume.id).then(|| (volume.id.clone(), attachment.device.clone()))
         };
         self.volumes.values().filter_map(plugged).collect()
@@ -196,7 +237,8 @@ impl Ec2 {
 
     fn archive(&mut self) {
         self.history.retain(|(until, _)| until.elapsed() < self.lag);
-        self.history.push_back((Instant::now(), self.volumes.values().cloned().collect()));
+        self.history
+            .push_back((Instant::now(), self.volumes.values().cloned().collect()));
     }
 
     fn set(&mut self, id: &VolumeId, attachment: Option<Attachment>, quirk: Option<Quirk>) {
@@ -208,19 +250,36 @@ impl Ec2 {
     }
 
     fn advance(&mut self) {
-        if self.volumes.values().flat_map(|volume| &volume.attachments).all(|it| it.state == "attached") {
+        if self
+            .volumes
+            .values()
+            .flat_map(|volume| &volume.attachments)
+            .all(|it| it.state == "attached")
+        {
             return;
         }
         let is_due = |(id, (since, _)): &(&VolumeId, &(Instant, _))| {
             self.volumes[*id].attachments.iter().any(|it| it.state != "attached") && since.elapsed() >= self.latency
         };
-        let due: Vec<_> = self.progress.iter().filter(is_due).map(|(id, (_, quirk))| (id.clone(), *quirk)).collect();
+        let due: Vec<_> = self
+            .progress
+            .iter()
+            .filter(is_due)
+            .map(|(id, (_, quirk))| (id.clone(), *quirk))
+            .collect();
         for (id, quirk) in due {
             let attachment = &self.volumes[&id].attachments[0];
             match (attachment.state.as_str(), quirk) {
                 ("detaching", _) | ("attaching", Some(Quirk::FallsBack)) => self.release(&id),
                 ("attaching", None | Some(Quirk::NeverPlugged)) => {
-                    self.set(&id, Some(Attachment { state: "attached".into(), ..attachment.clone() }), quirk);
+                    self.set(
+                        &id,
+                        Some(Attachment {
+                            state: "attached".into(),
+                            ..attachment.clone()
+                        }),
+                        quirk,
+                    );
                 }
                 _ => {}
             }

@@ -21,23 +21,38 @@ pub struct Iam {
 impl Iam {
     /// As an operator who regenerates the policies with each config. One that is not valid changes nothing.
     pub fn follow(&mut self, cluster_toml: &[u8]) {
-        let Ok(checked) = native::load("cluster.toml", cluster_toml) else { return };
+        let Ok(checked) = native::load("cluster.toml", cluster_toml) else {
+            return;
+        };
         let mut config: ClusterConfig = checked.config;
         config.cni.routes = Some(config.routes_pods());
         config.control_plane.managed = config.control_plane.managed.or(self.only_joins.then_some(false));
-        let store = crate::example::STORE.parse().unwrap();
+        let store = super::STORE.parse().unwrap();
         let policy = |group| policy::for_group(&config, group, &store, super::REGION);
-        self.policies = config.groups.iter().map(|(name, group)| (name.to_string(), policy(group))).collect();
+        self.policies = config
+            .groups
+            .iter()
+            .map(|(name, group)| (name.to_string(), policy(group)))
+            .collect();
     }
 
     pub fn actions(&self, group: &str) -> BTreeSet<String> {
-        self.statements(group).flat_map(|statement| texts(&statement["Action"])).map(String::from).collect()
+        self.statements(group)
+            .flat_map(|statement| texts(&statement["Action"]))
+            .map(String::from)
+            .collect()
     }
 
     /// An instance whose group the config lacks has a worker's role.
     fn statements(&self, group: &str) -> impl Iterator<Item = &Value> {
-        let policy = self.given.get(group).or(self.policies.get(group)).or(self.policies.get("nodes"));
-        policy.into_iter().flat_map(|policy| policy["Statement"].as_array().unwrap())
+        let policy = self
+            .given
+            .get(group)
+            .or(self.policies.get(group))
+            .or(self.policies.get("nodes"));
+        policy
+            .into_iter()
+            .flat_map(|policy| policy["Statement"].as_array().unwrap())
     }
 
     pub fn allows(&self, group: &str, action: &str, resource: &str, context: &Context) -> bool {
@@ -45,19 +60,27 @@ impl Iam {
             assert_eq!(statement["Effect"], "Allow");
             texts(&statement["Action"]).any(|allowed| allowed == action)
                 && texts(&statement["Resource"]).any(|pattern| is_like(resource, pattern, context))
-                && statement["Condition"].as_object().into_iter().flatten().all(|(operator, keys)| {
-                    keys.as_object()
-                        .unwrap()
-                        .iter()
-                        .all(|(key, wanted)| holds(operator, context.get(key), wanted, context))
-                })
+                && statement["Condition"]
+                    .as_object()
+                    .into_iter()
+                    .flatten()
+                    .all(|(operator, keys)| {
+                        keys.as_object()
+                            .unwrap()
+                            .iter()
+                            .all(|(key, wanted)| holds(operator, context.get(key), wanted, context))
+                    })
         };
         !self.withheld.contains(&(group.into(), action.into())) && self.statements(group).any(applies)
     }
 }
 
 fn texts(value: &Value) -> impl Iterator<Item = &str> {
-    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter().map(|text| text.as_str().unwrap())
+    value
+        .as_array()
+        .map_or(std::slice::from_ref(value), Vec::as_slice)
+        .iter()
+        .map(|text| text.as_str().unwrap())
 }
 
 fn holds(operator: &str, given: Option<&Vec<String>>, wanted: &Value, context: &Context) -> bool {
@@ -77,10 +100,18 @@ fn holds(operator: &str, given: Option<&Vec<String>>, wanted: &Value, context: &
 /// With `*` and policy variables. A variable that the request lacks matches nothing.
 fn is_like(text: &str, pattern: &str, context: &Context) -> bool {
     let (literal, rest) = pattern.split_at(pattern.find(['*', '$']).unwrap_or(pattern.len()));
-    let Some(text) = text.strip_prefix(literal) else { return false };
+    let Some(text) = text.strip_prefix(literal) else {
+        return false;
+    };
     if let Some((variable, rest)) = rest.strip_prefix("${").and_then(|rest| rest.split_once('}')) {
-        let value = if variable.len() == 1 { Some(variable) } else { context.get(variable).map(|it| it[0].as_str()) };
-        return value.and_then(|value| text.strip_prefix(value)).is_some_and(|text| is_like(text, rest, context));
+        let value = if variable.len() == 1 {
+            Some(variable)
+        } else {
+            context.get(variable).map(|it| it[0].as_str())
+        };
+        return value
+            .and_then(|value| text.strip_prefix(value))
+            .is_some_and(|text| is_like(text, rest, context));
     }
     match rest.strip_prefix('*') {
         Some("") => true,

@@ -53,7 +53,10 @@ impl Cloud {
 
 impl Ec2Instance {
     pub fn private_dns_name(&self) -> String {
-        format!("ip-{}.{REGION}.compute.internal", self.ipv4.to_string().replace('.', "-"))
+        format!(
+            "ip-{}.{REGION}.compute.internal",
+            self.ipv4.to_string().replace('.', "-")
+        )
     }
 
     /// The item or listing at a path under `/latest/`. As by default, there are no instance tags.
@@ -72,8 +75,10 @@ impl Ec2Instance {
             return Some(value.clone().into());
         }
         let folder = format!("{}/", path.trim_end_matches('/'));
-        let mut names: Vec<&str> =
-            items.iter().filter_map(|(name, _)| name.strip_prefix(&folder)?.split_inclusive('/').next()).collect();
+        let mut names: Vec<&str> = items
+            .iter()
+            .filter_map(|(name, _)| name.strip_prefix(&folder)?.split_inclusive('/').next())
+            .collect();
         names.sort_unstable();
         names.dedup();
         (!names.is_empty()).then(|| names.join("\n").into())
@@ -106,10 +111,20 @@ impl Ec2Instance {
         items.extend(
             (self.ipv6_prefixes > 0).then(|| (format!("{interface}/ipv6-prefix"), "2001:db8:0:1:1::/80".into())),
         );
-        items.extend(self.public_ipv4.map(|address| ("public-ipv4".into(), address.to_string())));
+        items.extend(
+            self.public_ipv4
+                .map(|address| ("public-ipv4".into(), address.to_string())),
+        );
         items.extend(self.ipv6.map(|address| ("ipv6".into(), address.to_string())));
-        items.extend(self.has_role.then(|| (format!("iam/security-credentials/{ROLE}"), credentials.to_string())));
-        let items = items.into_iter().map(|(name, value)| (format!("meta-data/{name}"), value));
-        items.chain([("dynamic/instance-identity/document".into(), document.to_string())]).collect()
+        items.extend(
+            self.has_role
+                .then(|| (format!("iam/security-credentials/{ROLE}"), credentials.to_string())),
+        );
+        let items = items
+            .into_iter()
+            .map(|(name, value)| (format!("meta-data/{name}"), value));
+        items
+            .chain([("dynamic/instance-identity/document".into(), document.to_string())])
+            .collect()
     }
 }

@@ -3,6 +3,7 @@
 mod allowance;
 mod api;
 mod ec2;
+pub mod faults;
 mod iam;
 mod instances;
 mod route53;
@@ -18,11 +19,13 @@ pub use route53::{HostedZone, Route53};
 pub use scaling::{SCALING_GROUP, Scaling};
 pub use vpc::{ROUTE_TABLE, Vpc};
 
-use crate::faults::Faults;
+use faults::Faults;
 use std::collections::BTreeMap;
 use tokio::time::Instant;
 
 pub const ACCOUNT: &str = "123456789012";
+pub const CLUSTER: &str = "demo.example.com";
+pub const STORE: &str = "s3://example-state/demo";
 pub const REGION: &str = "us-west-2";
 pub const VPC: &str = "vpc-0123456789abcdef0";
 pub const ROLE: &str = "demo-nodes";
@@ -36,7 +39,11 @@ pub struct ApiError {
 
 impl ApiError {
     pub fn new(status: u16, code: &str, message: impl ToString) -> Self {
-        Self { status, code: code.into(), message: message.to_string() }
+        Self {
+            status,
+            code: code.into(),
+            message: message.to_string(),
+        }
     }
 }
 
@@ -61,7 +68,18 @@ pub struct Cloud {
 impl Cloud {
     pub fn new(seed: u64) -> Self {
         let (instances, terminated, iam, vpc, route53, objects, configs, encrypted, faults) = Default::default();
-        Self { instances, terminated, iam, vpc, ec2: Ec2::new(seed), route53, objects, configs, encrypted, faults }
+        Self {
+            instances,
+            terminated,
+            iam,
+            vpc,
+            ec2: Ec2::new(seed),
+            route53,
+            objects,
+            configs,
+            encrypted,
+            faults,
+        }
     }
 
     pub fn put(&mut self, path: &str, body: Vec<u8>) {

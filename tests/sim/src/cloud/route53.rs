@@ -2,7 +2,7 @@
 
 use super::{Allowance, Api, ApiError, VPC};
 use agent_ports::names::{DnsName, ZoneId};
-use agent_ports::{Change, RecordSet, Zone};
+use agent_ports::{RecordChange, RecordSet, Zone};
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 use tokio::time::Instant;
@@ -12,7 +12,11 @@ type Key = (Vec<String>, String, String);
 
 fn key(name: &str, kind: &str) -> Key {
     (
-        name.trim_end_matches('.').to_ascii_lowercase().rsplit('.').map(String::from).collect(),
+        name.trim_end_matches('.')
+            .to_ascii_lowercase()
+            .rsplit('.')
+            .map(String::from)
+            .collect(),
         kind.into(),
         String::new(),
     )
@@ -30,7 +34,9 @@ fn sets_at<'a>(
     kind: &str,
 ) -> impl Iterator<Item = &'a RecordSet> + use<'a> {
     let start = key(name, kind);
-    sets.range(start.clone()..).take_while(move |(it, _)| (&it.0, &it.1) == (&start.0, &start.1)).map(|(_, set)| set)
+    sets.range(start.clone()..)
+        .take_while(move |(it, _)| (&it.0, &it.1) == (&start.0, &start.1))
+        .map(|(_, set)| set)
 }
 
 pub struct HostedZone {
@@ -38,7 +44,7 @@ pub struct HostedZone {
     listed: BTreeMap<Key, RecordSet>,
     served: BTreeMap<Key, RecordSet>,
     /// Changes that are listed and not yet served, with the time at which they will be.
-    pending: VecDeque<(Instant, Vec<Change>)>,
+    pending: VecDeque<(Instant, Vec<RecordChange>)>,
     last_change: Option<Instant>,
     /// What the parent zone lists as this zone's name servers.
     pub delegated_to: Vec<String>,
@@ -48,7 +54,7 @@ impl HostedZone {
     /// Sets a record as another writer would have, some time ago.
     pub fn set(&mut self, name: &str, kind: &str, values: &[&str]) {
         let values = values.iter().map(|value| value.to_string()).collect();
-        let change = [Change::Create(RecordSet {
+        let change = [RecordChange::Create(RecordSet {
             name: name.into(),
             kind: kind.into(),
             ttl: 60,
@@ -66,7 +72,9 @@ impl HostedZone {
     }
 
     pub fn listed(&self, name: &str, kind: &str) -> Vec<String> {
-        sets_at(&self.listed, name, kind).flat_map(|set| set.values.clone()).collect()
+        sets_at(&self.listed, name, kind)
+            .flat_map(|set| set.values.clone())
+            .collect()
     }
 
     /// The TTL and the values.
@@ -81,12 +89,17 @@ impl HostedZone {
     /// Whether anything is served at or below the name. If not, the answer is NXDOMAIN.
     pub fn has_name(&self, name: &str) -> bool {
         let start = key(name, "");
-        self.served.range(start.clone()..).next().is_some_and(|((labels, ..), _)| labels.starts_with(&start.0))
+        self.served
+            .range(start.clone()..)
+            .next()
+            .is_some_and(|((labels, ..), _)| labels.starts_with(&start.0))
     }
 
-    fn validate(&self, changes: &[Change]) -> Result<(), String> {
-        let names: Vec<_> =
-            changes.iter().map(|(Change::Create(set) | Change::Delete(set))| key(&set.name, "").0).collect();
+    fn validate(&self, changes: &[RecordChange]) -> Result<(), String> {
+        let names: Vec<_> = changes
+            .iter()
+            .map(|(RecordChange::Create(set) | RecordChange::Delete(set))| key(&set.name, "").0)
+            .collect();
         let at_name = |labels: &Vec<String>| {
             let sets = self
                 .listed
@@ -96,7 +109,7 @@ impl HostedZone {
         };
         let mut sets: BTreeMap<Key, RecordSet> = names.iter().flat_map(at_name).collect();
         for change in changes {
-            let (Change::Create(set) | Change::Delete(set)) = change;
+            let (RecordChange::Create(set) | RecordChange::Delete(set)) = change;
             let (key, which) = (key_of(set), format!("[name='{}.', type='{}']", set.name, set.kind));
             let is_valid = |value: &String| match set.kind.as_str() {
                 "A" => value.parse::<std::net::Ipv4Addr>().is_ok(),
@@ -114,11 +127,15 @@ impl HostedZone {
                 _ if set.values.is_empty() || !set.values.iter().all(is_valid) => {
                     return Err(format!("Invalid value in {which}"));
                 }
-                (Change::Create(_), Some(_)) => return Err(format!("Tried to create {which} but it already exists")),
-                (Change::Create(_), None) if sets_at(&sets, &set.name, "CNAME").next().is_some() => {
-                    return Err(format!("{which} is not permitted because a CNAME with the same name exists"));
+                (RecordChange::Create(_), Some(_)) => {
+                    return Err(format!("Tried to create {which} but it already exists"));
                 }
-                (Change::Create(_), None)
+                (RecordChange::Create(_), None) if sets_at(&sets, &set.name, "CNAME").next().is_some() => {
+                    return Err(format!(
+                        "{which} is not permitted because a CNAME with the same name exists"
+                    ));
+                }
+                (RecordChange::Create(_), None)
                     if sets_at(&sets, &set.name, &set.kind)
                         .any(|it| it.multivalue.is_some() != set.multivalue.is_some()) =>
                 {
@@ -126,8 +143,8 @@ impl HostedZone {
                         "{which} cannot be created, as a set of another policy has the same name and type"
                     ));
                 }
-                (Change::Delete(_), None) => return Err(format!("Tried to delete {which} but it was not found")),
-                (Change::Delete(_), Some(current)) if current != set => {
+                (RecordChange::Delete(_), None) => return Err(format!("Tried to delete {which} but it was not found")),
+                (RecordChange::Delete(_), Some(current)) if current != set => {
                     return Err(format!(
                         "Tried to delete {which} but the values provided do not match the current values"
                     ));
@@ -139,11 +156,11 @@ impl HostedZone {
     }
 }
 
-fn apply(sets: &mut BTreeMap<Key, RecordSet>, changes: &[Change]) {
+fn apply(sets: &mut BTreeMap<Key, RecordSet>, changes: &[RecordChange]) {
     for change in changes {
         match change {
-            Change::Create(set) => sets.insert(key_of(set), set.clone()),
-            Change::Delete(set) => sets.remove(&key_of(set)),
+            RecordChange::Create(set) => sets.insert(key_of(set), set.clone()),
+            RecordChange::Delete(set) => sets.remove(&key_of(set)),
         };
     }
 }
@@ -178,12 +195,26 @@ impl Default for Route53 {
 impl Route53 {
     /// A public zone comes rightly delegated, and a private one associated with the VPC.
     pub fn create_zone(&mut self, name: &str, private: bool) -> &mut HostedZone {
-        let number = self.zones.keys().filter_map(|id| id[5..].parse::<u32>().ok()).max().unwrap_or_default() + 1;
+        let number = self
+            .zones
+            .keys()
+            .filter_map(|id| id[5..].parse::<u32>().ok())
+            .max()
+            .unwrap_or_default()
+            + 1;
         let id: ZoneId = format!("Z0LAB{number:08}").parse().unwrap();
-        let name_servers: Vec<String> =
-            (1..=2).filter(|_| !private).map(|n| format!("ns-{number}{n}.awsdns.test")).collect();
+        let name_servers: Vec<String> = (1..=2)
+            .filter(|_| !private)
+            .map(|n| format!("ns-{number}{n}.awsdns.test"))
+            .collect();
         let vpcs = Vec::from_iter(private.then(|| VPC.into()));
-        let zone = Zone { id: id.clone(), name: name.into(), private, name_servers: name_servers.clone(), vpcs };
+        let zone = Zone {
+            id: id.clone(),
+            name: name.into(),
+            private,
+            name_servers: name_servers.clone(),
+            vpcs,
+        };
         let (listed, served, pending) = Default::default();
         self.zones.entry(id).or_insert(HostedZone {
             zone,
@@ -197,7 +228,11 @@ impl Route53 {
 
     /// Serves every change at once, and later ones after `sync_delay`.
     pub fn catch_up(&mut self, sync_delay: Duration) {
-        let pending = self.zones.values_mut().flat_map(|zone| &mut zone.pending).map(|(due, _)| due);
+        let pending = self
+            .zones
+            .values_mut()
+            .flat_map(|zone| &mut zone.pending)
+            .map(|(due, _)| due);
         pending.chain(&mut self.changes).for_each(|due| *due = Instant::now());
         self.sync_delay = sync_delay;
     }
@@ -212,9 +247,15 @@ impl Route53 {
         let name: DnsName = name.parse().ok()?;
         let is_reachable = |it: &HostedZone| match it.zone.private {
             true => it.zone.vpcs.iter().any(|vpc| vpc == VPC),
-            false => it.delegated_to.iter().any(|server| it.zone.name_servers.contains(server)),
+            false => it
+                .delegated_to
+                .iter()
+                .any(|server| it.zone.name_servers.contains(server)),
         };
-        let zones = self.zones.values_mut().filter(|it| name.is_within(&it.zone.name) && is_reachable(it));
+        let zones = self
+            .zones
+            .values_mut()
+            .filter(|it| name.is_within(&it.zone.name) && is_reachable(it));
         zones.max_by_key(|it| (it.zone.private, it.zone.name.len()))
     }
 
@@ -241,25 +282,33 @@ impl Route53 {
         size: usize,
     ) -> Api<(Vec<RecordSet>, Option<RecordSet>)> {
         let (labels, kind, _) = key(name, kind);
-        let mut sets = self.zone(id)?.listed.range((labels, kind, identifier.into())..).map(|(_, set)| set.clone());
+        let mut sets = self
+            .zone(id)?
+            .listed
+            .range((labels, kind, identifier.into())..)
+            .map(|(_, set)| set.clone());
         let (page, next): (Vec<_>, _) = (sets.by_ref().take(size.min(300)).collect(), sets.next());
         self.sets_listed += page.len();
         Ok((page, next))
     }
 
-    pub fn change(&mut self, id: &str, changes: &[Change]) -> Api<String> {
+    pub fn change(&mut self, id: &str, changes: &[RecordChange]) -> Api<String> {
         let due = Instant::now() + self.sync_delay;
         let allowed = self.record_changes.take(changes.len());
         self.admit(allowed)?;
         let zone = self.zone(id)?;
-        if zone.last_change.is_some_and(|at| at.elapsed() < Duration::from_millis(50)) {
+        if zone
+            .last_change
+            .is_some_and(|at| at.elapsed() < Duration::from_millis(50))
+        {
             return Err(ApiError::new(
                 400,
                 "PriorRequestNotComplete",
                 "Route 53 was still processing a prior request.",
             ));
         }
-        zone.validate(changes).map_err(|message| ApiError::new(400, "InvalidChangeBatch", message))?;
+        zone.validate(changes)
+            .map_err(|message| ApiError::new(400, "InvalidChangeBatch", message))?;
         apply(&mut zone.listed, changes);
         zone.pending.push_back((due, changes.into()));
         zone.last_change = Some(Instant::now());
@@ -269,8 +318,11 @@ impl Route53 {
 
     pub fn is_in_sync(&mut self, change: &str) -> Api<bool> {
         self.spend()?;
-        let due = change.strip_prefix('C').and_then(|number| self.changes.get(number.parse::<usize>().ok()?));
-        due.map(|due| *due <= Instant::now()).ok_or_else(|| ApiError::new(404, "NoSuchChange", "no such change"))
+        let due = change
+            .strip_prefix('C')
+            .and_then(|number| self.changes.get(number.parse::<usize>().ok()?));
+        due.map(|due| *due <= Instant::now())
+            .ok_or_else(|| ApiError::new(404, "NoSuchChange", "no such change"))
     }
 
     fn spend(&mut self) -> Api<()> {
@@ -280,6 +332,8 @@ impl Route53 {
 
     fn admit(&mut self, allowed: bool) -> Api<()> {
         self.throttled += usize::from(!allowed);
-        allowed.then_some(()).ok_or_else(|| ApiError::new(400, "Throttling", "Rate exceeded"))
+        allowed
+            .then_some(())
+            .ok_or_else(|| ApiError::new(400, "Throttling", "Rate exceeded"))
     }
 }

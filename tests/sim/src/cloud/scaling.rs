@@ -20,7 +20,12 @@ pub struct Scaling {
 impl Cloud {
     /// Sets an instance on its way to `InService`, `Warmed:…` or `Terminated`.
     pub fn scale(&mut self, instance: &str, target: &'static str, hook: Option<&'static str>) {
-        let scaling = Scaling { target, hook, heard: Instant::now(), longest_silence: Duration::ZERO };
+        let scaling = Scaling {
+            target,
+            hook,
+            heard: Instant::now(),
+            longest_silence: Duration::ZERO,
+        };
         self.instances.get_mut(instance).unwrap().scaling = Some(scaling);
     }
 
@@ -37,7 +42,9 @@ impl Cloud {
     /// Returns whether that hook held the instance.
     pub(super) fn answer_hook(&mut self, instance: &str, name: &str, completes: bool) -> bool {
         let scaling = self.instances.get_mut(instance).and_then(|it| it.scaling.as_mut());
-        let Some(it) = scaling.filter(|it| it.hook == Some(name)) else { return false };
+        let Some(it) = scaling.filter(|it| it.hook == Some(name)) else {
+            return false;
+        };
         (it.longest_silence, it.heard) = (it.longest_silence.max(it.heard.elapsed()), Instant::now());
         it.hook.take_if(|_| completes);
         true

@@ -19,14 +19,20 @@ pub struct Vpc {
 impl Default for Vpc {
     fn default() -> Self {
         let routes = ["172.20.0.0/16", "0.0.0.0/0"].map(|range| (range.parse().unwrap(), None));
-        Self { tags: Vec::new(), routes: routes.into(), quota: 500 }
+        Self {
+            tags: Vec::new(),
+            routes: routes.into(),
+            quota: 500,
+        }
     }
 }
 
 impl Cloud {
     pub(super) fn describe_instance(&self, id: &InstanceId) -> Option<OtherInstance> {
         let Some(it) = self.instances.get(&**id) else {
-            self.terminated.get(&**id).filter(|at| at.elapsed() < crate::secs(3600))?;
+            self.terminated
+                .get(&**id)
+                .filter(|at| at.elapsed() < crate::secs(3600))?;
             return Some(OtherInstance {
                 id: id.clone(),
                 state: "terminated".into(),
@@ -35,7 +41,10 @@ impl Cloud {
                 private_dns_name: None,
             });
         };
-        let addresses = [IpAddr::from(it.ipv4)].into_iter().chain(it.ipv6.map(IpAddr::from)).collect();
+        let addresses = [IpAddr::from(it.ipv4)]
+            .into_iter()
+            .chain(it.ipv6.map(IpAddr::from))
+            .collect();
         Some(OtherInstance {
             id: id.clone(),
             state: "running".into(),
@@ -47,12 +56,22 @@ impl Cloud {
 
     pub fn route_table(&self) -> RouteTable {
         let route = |(destination, interface): (&IpNet, &Option<String>)| {
-            let instance =
-                interface.as_ref().map(|it| it.replace("eni-", "i-")).filter(|it| self.instances.contains_key(it));
+            let instance = interface
+                .as_ref()
+                .map(|it| it.replace("eni-", "i-"))
+                .filter(|it| self.instances.contains_key(it));
             let blackhole = interface.is_some() && instance.is_none();
-            Route { destination: *destination, interface: interface.clone(), instance, blackhole }
+            Route {
+                destination: *destination,
+                interface: interface.clone(),
+                instance,
+                blackhole,
+            }
         };
-        RouteTable { id: ROUTE_TABLE.into(), routes: self.vpc.routes.iter().map(route).collect() }
+        RouteTable {
+            id: ROUTE_TABLE.into(),
+            routes: self.vpc.routes.iter().map(route).collect(),
+        }
     }
 
     /// The routes that carry packets. EC2 drops those for an instance that checks their addresses.
@@ -73,6 +92,10 @@ impl Cloud {
             }
             () => return Ok(_ = self.vpc.routes.insert(destination, Some(interface.into()))),
         };
-        Err(ApiError::new(400, code, format!("The route for {destination} cannot be made.")))
+        Err(ApiError::new(
+            400,
+            code,
+            format!("The route for {destination} cannot be made."),
+        ))
     }
 }

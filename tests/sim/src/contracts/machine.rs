@@ -8,7 +8,10 @@ use agent_ports::{Secret, paths, *};
 pub async fn files(port: &dyn Files, directory: &str) {
     let at = |name: &str| format!("{directory}/{name}");
     let (path, [one, two]) = (at("a/b/file"), [Content::public("one"), Content::private("second")]);
-    assert_eq!((port.read(&path).await, port.list(&at("a")).await), (Ok(None), Ok(Vec::new())));
+    assert_eq!(
+        (port.read(&path).await, port.list(&at("a")).await),
+        (Ok(None), Ok(Vec::new()))
+    );
     assert!(port.overwrite(&path, &one).await.is_err() && port.tail(&path).await.is_err());
     assert_eq!(port.write_if(&path, &one, Some(b"")).await, Ok(false));
     assert_eq!(port.write_if(&path, &one, None).await, Ok(true));
@@ -16,9 +19,16 @@ pub async fn files(port: &dyn Files, directory: &str) {
     assert_eq!(port.read(&path).await, Ok(Some(one.clone())));
     assert_eq!(port.write_if(&path, &two, Some(b"one")).await, Ok(true));
     port.overwrite(&path, &one).await.unwrap();
-    assert_eq!(port.read(&path).await, Ok(Some(Content::private("one"))), "it keeps its mode, and is cut to length");
+    assert_eq!(
+        port.read(&path).await,
+        Ok(Some(Content::private("one"))),
+        "it keeps its mode, and is cut to length"
+    );
     assert_eq!(port.tail(&path).await.unwrap(), "one");
-    assert!(port.read(&at("a/b")).await.is_err(), "an unreadable path is not an absent one");
+    assert!(
+        port.read(&at("a/b")).await.is_err(),
+        "an unreadable path is not an absent one"
+    );
 
     port.write(&at("a/Z"), &one).await.unwrap();
     port.copy(&at("a/Z"), &at("scratch-1/copy")).await.unwrap();
@@ -27,15 +37,24 @@ pub async fn files(port: &dyn Files, directory: &str) {
         (port.walk(&at("a")).await, port.walk(&at("none")).await),
         (Ok(vec![at("a/Z"), path.clone()]), Ok(Vec::new()))
     );
-    assert!(port.move_directory(&at("scratch-1"), &at("a")).await.is_err(), "it replaces no contents");
+    assert!(
+        port.move_directory(&at("scratch-1"), &at("a")).await.is_err(),
+        "it replaces no contents"
+    );
     port.move_directory(&at("scratch-1"), &at("scratch-2")).await.unwrap();
-    assert_eq!(port.read(&at("scratch-2/copy")).await, Ok(Some(Content::private("one"))));
+    assert_eq!(
+        port.read(&at("scratch-2/copy")).await,
+        Ok(Some(Content::private("one")))
+    );
     assert!(port.remove_scratch(&at("a")).await.is_err());
     for _ in 0..2 {
         port.remove_scratch(&at("scratch-2")).await.unwrap();
         port.remove(&path).await.unwrap();
     }
-    assert_eq!((port.read(&path).await, port.list(directory).await), (Ok(None), Ok(vec!["a".into()])));
+    assert_eq!(
+        (port.read(&path).await, port.list(directory).await),
+        (Ok(None), Ok(vec!["a".into()]))
+    );
 }
 
 /// `base` serves [`archive`] as `archive`, and the text `program` as `program`. `directory` is empty.
@@ -44,9 +63,14 @@ pub async fn downloads(port: &dyn Downloads, files: &dyn Files, base: &str, dire
     assert!(port.fetch(&format!("{base}/none"), &at("none")).await.is_err());
     for name in ["archive", "program"] {
         port.fetch(&format!("{base}/{name}"), &at(name)).await.unwrap();
-        port.unpack(&at(name), &at(&format!("in/{name}")), "given").await.unwrap();
+        port.unpack(&at(name), &at(&format!("in/{name}")), "given")
+            .await
+            .unwrap();
     }
-    assert_eq!(port.sha256(&at("archive")).await, Ok(agent_model::text::sha256_hex(archive())));
+    assert_eq!(
+        port.sha256(&at("archive")).await,
+        Ok(agent_model::text::sha256_hex(archive()))
+    );
     let unpacked = [
         "archive",
         "in/archive/absolute",
@@ -59,7 +83,10 @@ pub async fn downloads(port: &dyn Downloads, files: &dyn Files, base: &str, dire
     let mut unpacked = unpacked.map(at);
     unpacked.sort();
     assert_eq!(files.walk(directory).await.unwrap(), unpacked);
-    assert_eq!(files.read(&at("in/program/given")).await, Ok(Some(Content::new("program", 0o755))));
+    assert_eq!(
+        files.read(&at("in/program/given")).await,
+        Ok(Some(Content::new("program", 0o755)))
+    );
 
     assert_eq!(
         (port.entry(&at("bin/link")).await, port.entry(&at("program")).await),
@@ -111,17 +138,39 @@ pub async fn host(port: &dyn Host) {
     }
     assert_eq!(port.has_module("br_netfilter").await, Ok(true));
     for value in ["0", "1"] {
-        port.set_sysctl("net.bridge.bridge-nf-call-iptables", value).await.unwrap();
-        assert_eq!(port.sysctl("net.bridge.bridge-nf-call-iptables").await, Ok(Some(format!("{value}\n"))));
+        port.set_sysctl("net.bridge.bridge-nf-call-iptables", value)
+            .await
+            .unwrap();
+        assert_eq!(
+            port.sysctl("net.bridge.bridge-nf-call-iptables").await,
+            Ok(Some(format!("{value}\n")))
+        );
     }
     assert!(port.sysctl("no.such").await == Ok(None) && port.set_sysctl("no.such", "1").await.is_err());
     assert!(port.swaps().await == Ok(Vec::new()) && port.swap_off("/no-such").await.is_err());
-    assert_eq!(port.version_of("kubelet").await.unwrap().unwrap().trim(), "Kubernetes v1.34.3");
-    assert!(port.cni_versions("/opt/cni/bin/bridge").await.unwrap().unwrap().contains(&"1.0.0".into()));
-    for (program, exists) in [("kubelet", true), ("/opt/cni/bin/loopback", true), ("no-such", false), ("/opt", false)] {
+    assert_eq!(
+        port.version_of("kubelet").await.unwrap().unwrap().trim(),
+        "Kubernetes v1.34.3"
+    );
+    assert!(
+        port.cni_versions("/opt/cni/bin/bridge")
+            .await
+            .unwrap()
+            .unwrap()
+            .contains(&"1.0.0".into())
+    );
+    for (program, exists) in [
+        ("kubelet", true),
+        ("/opt/cni/bin/loopback", true),
+        ("no-such", false),
+        ("/opt", false),
+    ] {
         assert_eq!(port.has_program(program).await, Ok(exists), "{program}");
     }
-    assert_eq!((port.version_of("no-such").await, port.cni_versions("/no-such").await), (Ok(None), Ok(None)));
+    assert_eq!(
+        (port.version_of("no-such").await, port.cni_versions("/no-such").await),
+        (Ok(None), Ok(None))
+    );
     let range = "198.51.100.0/24".parse().unwrap();
     assert_eq!(port.keeps_sources(range).await, Ok(false));
     port.keep_sources(range).await.unwrap();
@@ -133,29 +182,73 @@ pub async fn host(port: &dyn Host) {
 /// The disk with this serial is blank, or about to appear.
 pub async fn disks(port: &dyn Disks, serial: &str) {
     let has_serial = |disk: &Disk| disk.serial.as_deref() == Some(serial);
-    let disk = &soon("the hot-plug", async || port.list().await.unwrap().into_iter().find(has_serial)).await;
-    let (blank, path) = (soon("a readable disk", async || port.probe(disk).await.ok()).await, "/mnt/contract");
-    assert_eq!((&blank, port.driverless_controllers().await), (&Probe::default(), Ok(Vec::new())));
+    let disk = &soon("the hot-plug", async || {
+        port.list().await.unwrap().into_iter().find(has_serial)
+    })
+    .await;
+    let (blank, path) = (
+        soon("a readable disk", async || port.probe(disk).await.ok()).await,
+        "/mnt/contract",
+    );
+    assert_eq!(
+        (&blank, port.driverless_controllers().await),
+        (&Probe::default(), Ok(Vec::new()))
+    );
     assert_eq!(
         (port.follow(&disk.to_string()).await, port.follow("/dev/no-such").await),
         (Ok(Some(disk.name.clone())), Ok(None))
     );
     assert!(port.mount(disk, Filesystem::Ext4, path).await.is_err() && port.root_entries(disk).await.is_err());
 
-    let format = Format { filesystem: Filesystem::Ext4, uuid: uuid::Uuid::from_u128(7), label: "ba1-contract".into() };
-    let another = Disk { serial: Some("vol0another".into()), ..disk.clone() };
+    let format = Format {
+        filesystem: Filesystem::Ext4,
+        uuid: uuid::Uuid::from_u128(7),
+        label: "ba1-contract".into(),
+    };
+    let another = Disk {
+        serial: Some("vol0another".into()),
+        ..disk.clone()
+    };
     assert!(port.probe(&another).await.is_err() && port.format(&another, &blank, &format).await.is_err());
     port.format(disk, &blank, &format).await.unwrap();
-    assert!(port.format(disk, &blank, &format).await.is_err(), "it no longer looks as it was seen");
-    let made = Signature { kind: "ext4".into(), uuid: Some(format.uuid), label: Some(format.label) };
-    let remains = vec![Signature { label: None, ..made.clone() }];
-    assert_eq!(port.probe(disk).await, Ok(Probe { signature: Some(made), remains, ..blank }));
+    assert!(
+        port.format(disk, &blank, &format).await.is_err(),
+        "it no longer looks as it was seen"
+    );
+    let made = Signature {
+        kind: "ext4".into(),
+        uuid: Some(format.uuid),
+        label: Some(format.label),
+    };
+    let remains = vec![Signature {
+        label: None,
+        ..made.clone()
+    }];
+    assert_eq!(
+        port.probe(disk).await,
+        Ok(Probe {
+            signature: Some(made),
+            remains,
+            ..blank
+        })
+    );
     assert_eq!(port.root_entries(disk).await.unwrap(), ["lost+found"]);
     assert_eq!(port.check(disk, Filesystem::Ext4).await, Ok(Checked::Sound));
 
-    let mounted = async || port.mounts().await.unwrap().into_iter().find(|mount| mount.path == path);
+    let mounted = async || {
+        port.mounts()
+            .await
+            .unwrap()
+            .into_iter()
+            .find(|mount| mount.path == path)
+    };
     port.mount(disk, Filesystem::Ext4, path).await.unwrap();
-    let mount = Mount { path: path.into(), source: disk.to_string(), number: disk.number.clone(), read_only: false };
+    let mount = Mount {
+        path: path.into(),
+        source: disk.to_string(),
+        number: disk.number.clone(),
+        read_only: false,
+    };
     assert_eq!((mounted().await, port.is_in_use(disk).await), (Some(mount), Ok(true)));
     assert!(port.probe(disk).await.is_err(), "a disk in use is not examined");
     let space = port.space(disk, path).await.unwrap();
@@ -173,7 +266,11 @@ pub async fn disks(port: &dyn Disks, serial: &str) {
 /// There is no `kubelet.service`. One that only sleeps is made, and masked in the end.
 pub async fn systemd(port: &dyn Systemd, files: &dyn Files) {
     const NAME: &str = "kubelet.service";
-    let write = async |text: &str| files.write(&format!("/etc/systemd/system/{NAME}"), &Content::public(text)).await;
+    let write = async |text: &str| {
+        files
+            .write(&format!("/etc/systemd/system/{NAME}"), &Content::public(text))
+            .await
+    };
     let text = |inputs| {
         format!(
             "[Service]\nType=exec\nExecStart=sleep 9999\nEnvironment={INPUTS_VARIABLE}={inputs}\n[Install]\nWantedBy=multi-user.target\n"
@@ -181,15 +278,33 @@ pub async fn systemd(port: &dyn Systemd, files: &dyn Files) {
     };
     let unit = async || port.unit(NAME).await.unwrap();
     let states = async || {
-        let Unit { load_state, file_state, active_state, sub_state, .. } = unit().await;
+        let Unit {
+            load_state,
+            file_state,
+            active_state,
+            sub_state,
+            ..
+        } = unit().await;
         format!("{load_state} {file_state} {active_state} {sub_state}")
     };
     let inputs = async || {
-        let Unit { needs_reload, loaded_inputs, process, .. } = unit().await;
-        format!("{needs_reload} {} {}", loaded_inputs.unwrap(), process.unwrap().inputs.unwrap())
+        let Unit {
+            needs_reload,
+            loaded_inputs,
+            process,
+            ..
+        } = unit().await;
+        format!(
+            "{needs_reload} {} {}",
+            loaded_inputs.unwrap(),
+            process.unwrap().inputs.unwrap()
+        )
     };
     let run = async |verb| {
-        assert!(matches!(port.run(verb, NAME).await.unwrap().as_deref(), None | Some("done")));
+        assert!(matches!(
+            port.run(verb, NAME).await.unwrap().as_deref(),
+            None | Some("done")
+        ));
         soon("the job's end", async || (!unit().await.has_job).then_some(())).await;
     };
     assert_eq!(states().await, "not-found  inactive dead");
@@ -212,7 +327,10 @@ pub async fn systemd(port: &dyn Systemd, files: &dyn Files) {
     port.enable(NAME).await.unwrap();
     assert_eq!(states().await, "loaded enabled active running");
     run(Verb::Stop).await;
-    assert_eq!((states().await.as_str(), unit().await.process), ("loaded enabled inactive dead", None));
+    assert_eq!(
+        (states().await.as_str(), unit().await.process),
+        ("loaded enabled inactive dead", None)
+    );
     port.disable(NAME).await.unwrap();
     assert_eq!(states().await, "loaded disabled inactive dead");
     assert!(port.jobs().await.unwrap().iter().all(|job| job.unit != NAME));
@@ -232,25 +350,45 @@ pub async fn network(port: &dyn Network, api: &ApiAccess, address: &str) {
         [(name, "A", address)]
     );
     let missing = port.query(None, &format!("no-such.{name}"), "A").await.unwrap();
-    assert_eq!((missing.failure, missing.records, &*missing.authority[0].kind), (None, Vec::new(), "SOA"));
+    assert_eq!(
+        (missing.failure, missing.records, &*missing.authority[0].kind),
+        (None, Vec::new(), "SOA")
+    );
 
-    let runtime = soon("an answer over CRI", async || port.runtime_status(paths::CONTAINERD_SOCKET).await.ok()).await;
+    let runtime = soon("an answer over CRI", async || {
+        port.runtime_status(paths::CONTAINERD_SOCKET).await.ok()
+    })
+    .await;
     assert!(
         runtime.runtime_ready
             && runtime.config["containerd"]["runtimes"]["runc"]["options"]["SystemdCgroup"].is_boolean()
     );
     for pod in port.pods(paths::CONTAINERD_SOCKET).await.unwrap() {
-        port.remove_pod(paths::CONTAINERD_SOCKET, &pod.id, crate::secs(1)).await.unwrap();
+        port.remove_pod(paths::CONTAINERD_SOCKET, &pod.id, crate::secs(1))
+            .await
+            .unwrap();
     }
     assert_eq!(port.pods(paths::CONTAINERD_SOCKET).await, Ok(Vec::new()));
     let image = "127.0.0.1:1/no-such:1";
     assert_eq!(port.has_image(paths::CONTAINERD_SOCKET, image).await, Ok(false));
     assert!(port.pull_image(paths::CONTAINERD_SOCKET, image).await.is_err());
     let refused = port.get("http://127.0.0.1:10248/healthz").await.unwrap_err();
-    assert_eq!(refused.kind, Kind::Unreachable { host: "127.0.0.1".into(), step: Step::Tcp });
+    assert_eq!(
+        refused.kind,
+        Kind::Unreachable {
+            host: "127.0.0.1".into(),
+            step: Step::Tcp
+        }
+    );
 
-    let wrong = ApiAccess { credential: Credential::Token(Secret::new("wrong1.0000000000000000")), ..api.clone() };
-    let anonymous = ApiAccess { credential: Credential::Anonymous, ..api.clone() };
+    let wrong = ApiAccess {
+        credential: Credential::Token(Secret::new("wrong1.0000000000000000")),
+        ..api.clone()
+    };
+    let anonymous = ApiAccess {
+        credential: Credential::Anonymous,
+        ..api.clone()
+    };
     let asked = [
         (api, "/version", 200),
         (api, "/api/v1/namespaces/kube-system/secrets", 403),
@@ -258,6 +396,10 @@ pub async fn network(port: &dyn Network, api: &ApiAccess, address: &str) {
         (&anonymous, "/version", 200),
     ];
     for (access, path, status) in asked {
-        assert_eq!(port.api(access, path, Request::Get).await.unwrap().status, status, "{path}");
+        assert_eq!(
+            port.api(access, path, Request::Get).await.unwrap().status,
+            status,
+            "{path}"
+        );
     }
 }

@@ -18,16 +18,21 @@ scenarios!(
 
 fn add_to_workers(world: &World, lines: &str) {
     world.cloud(|cloud| {
-        cloud.store("cluster.toml", example::CONFIG.replace("[groups.nodes]", &format!("[groups.nodes]\n{lines}")))
+        cloud.store(
+            "cluster.toml",
+            example::CONFIG.replace("[groups.nodes]", &format!("[groups.nodes]\n{lines}")),
+        )
     });
 }
 
 async fn end_of_trial(node: &Instance) -> ConfigStatus {
     let has_ended = |config: &ConfigStatus| config.on_trial_until.is_none();
-    node.until(secs(900), "the trial's end", |status| status.config.as_ref().is_some_and(has_ended))
-        .await
-        .config
-        .unwrap()
+    node.until(secs(900), "the trial's end", |status| {
+        status.config.as_ref().is_some_and(has_ended)
+    })
+    .await
+    .config
+    .unwrap()
 }
 
 async fn short_trial_still_names_the_cause(world: World) {
@@ -48,11 +53,19 @@ async fn good_config_is_applied(world: World) {
     let stored = world.cloud(|cloud| cloud.stored("cluster.toml")).unwrap();
     assert_eq!(
         end_of_trial(&node).await,
-        ConfigStatus { sha256: sha256_hex(stored), on_trial_until: None, rolled_back: None }
+        ConfigStatus {
+            sha256: sha256_hex(stored),
+            on_trial_until: None,
+            rolled_back: None
+        }
     );
     node.reboot();
     node.converges().await;
-    assert!(node.machine(|machine| machine.text(paths::KUBELET_CONFIG)).unwrap().contains("\"maxPods\": 99"));
+    assert!(
+        node.machine(|machine| machine.text(paths::KUBELET_CONFIG))
+            .unwrap()
+            .contains("\"maxPods\": 99")
+    );
 }
 
 /// It needs neither the process that began the trial nor AWS.
@@ -62,23 +75,38 @@ async fn bad_config_is_rolled_back(world: World) {
     let machine = |node: &Instance| {
         node.machine(|it| {
             (
-                Vec::from_iter(it.files.clone().into_iter().filter(|it| !it.0.starts_with(paths::STATE))),
+                Vec::from_iter(
+                    it.files
+                        .clone()
+                        .into_iter()
+                        .filter(|it| !it.0.starts_with(paths::STATE)),
+                ),
                 it.sysctls.clone(),
             )
         })
     };
     let before = machine(&node);
-    add_to_workers(&world, &format!("{}\nsysctls = {{ \"vm.swappiness\" = 1 }}", example::BAD_FLAG));
+    add_to_workers(
+        &world,
+        &format!("{}\nsysctls = {{ \"vm.swappiness\" = 1 }}", example::BAD_FLAG),
+    );
     node.apply().await.unwrap();
     sleep(secs(100)).await;
     assert_eq!(machine(&node).1["vm.swappiness"], "1");
     world.cloud(|cloud| _ = cloud.faults.inject("s3:", Effect::Drop(Step::Tcp)));
     node.restart_agent();
-    assert!(end_of_trial(&node).await.rolled_back.unwrap().contains("unknown flag: --no-such-flag"));
+    assert!(
+        end_of_trial(&node)
+            .await
+            .rolled_back
+            .unwrap()
+            .contains("unknown flag: --no-such-flag")
+    );
     node.until(secs(15), "readiness", |status| status.ready).await;
     assert_eq!(machine(&node), before);
     world.cloud(|cloud| cloud.faults.clear());
-    node.comes_to_name(Code::ConfigRolledBack, &["kubelet.service keeps exiting"]).await;
+    node.comes_to_name(Code::ConfigRolledBack, &["kubelet.service keeps exiting"])
+        .await;
     world.cloud(|cloud| cloud.store("cluster.toml", example::CONFIG));
     node.converges().await;
 }
@@ -105,11 +133,18 @@ async fn some_changes_need_a_new_instance(world: World) {
         ("role = \"control-plane\"", "role = \"worker\"", "the node's role"),
         ("[etcd.events]\nmembers = [\"a\"]", "", "the etcd clusters"),
         ("1.34.3", "1.35.0", "the API server's minor version"),
-        ("[etcd.main]", "[etcd.main]\nimage = \"registry.k8s.io/etcd:3.6.4-0\"", "etcd's minor version"),
+        (
+            "[etcd.main]",
+            "[etcd.main]\nimage = \"registry.k8s.io/etcd:3.6.4-0\"",
+            "etcd's minor version",
+        ),
     ] {
         world.cloud(|cloud| cloud.store("cluster.toml", config.replace(from, to)));
         let refusal = node.apply().await.unwrap_err().to_string();
-        assert!(refusal.contains(what) && refusal.ends_with("replace the instance"), "{refusal}");
+        assert!(
+            refusal.contains(what) && refusal.ends_with("replace the instance"),
+            "{refusal}"
+        );
     }
     world.cloud(|cloud| cloud.store("cluster.toml", config.replace("1.34.3", "1.34.4")));
     node.pause(None).await.unwrap();
@@ -120,7 +155,10 @@ async fn some_changes_need_a_new_instance(world: World) {
 }
 
 fn starts(nodes: &[Instance]) -> u32 {
-    nodes.iter().map(|node| node.machine(|machine| machine.pod_starts["etcd-main"])).sum()
+    nodes
+        .iter()
+        .map(|node| node.machine(|machine| machine.pod_starts["etcd-main"]))
+        .sum()
 }
 
 fn tune_etcd(world: &World) {
@@ -135,7 +173,10 @@ async fn members_restart_one_at_a_time(world: World) {
     }
     for _ in 0..1200 {
         sleep(secs(1) / 4).await;
-        let running = nodes.iter().filter(|node| node.machine(|machine| machine.runs("etcd-main"))).count();
+        let running = nodes
+            .iter()
+            .filter(|node| node.machine(|machine| machine.runs("etcd-main")))
+            .count();
         assert!(running >= 2, "two members are down at once");
     }
     for node in &nodes {
@@ -150,7 +191,9 @@ async fn member_waits_for_a_missing_one(world: World) {
     tune_etcd(&world);
     nodes[0].apply_within(secs(3600)).await.unwrap();
     sleep(secs(300)).await;
-    nodes[0].names(Code::EtcdRestartAwaited, &["member c is not healthy"]).await;
+    nodes[0]
+        .names(Code::EtcdRestartAwaited, &["member c is not healthy"])
+        .await;
     assert_eq!(starts(&nodes), 3);
     nodes[2].reboot();
     assert_eq!(end_of_trial(&nodes[0]).await.rolled_back, None);
@@ -170,7 +213,11 @@ async fn pinned_hash_goes_stale(world: World) {
     old.converges().await;
     world.cloud(|cloud| cloud.store("cluster.toml", &example::CONFIG[..400]));
     let new = pinned(&world, &pin);
-    new.names(Code::ConfigNotPinned, &[&sha256_hex(example::CONFIG), "the user data is stale"]).await;
+    new.names(
+        Code::ConfigNotPinned,
+        &[&sha256_hex(example::CONFIG), "the user data is stale"],
+    )
+    .await;
     assert!(old.apply().await.unwrap_err().to_string().contains("pins") && old.is_ready());
     world.cloud(|cloud| cloud.store("cluster.toml", example::CONFIG));
     new.converges().await;
@@ -182,5 +229,7 @@ async fn pinned_version_outlasts_edits(world: World) {
     node.names(Code::StoreDenied, &["s3:GetObjectVersion"]).await;
     world.cloud(|cloud| [&*versioned, "version = 2"].map(|text| cloud.store("cluster.toml", text)));
     assert_eq!(node.converges().await.config.unwrap().sha256, sha256_hex(versioned));
-    pinned(&world, "config_version = \"9\"").names(Code::StoreObjectMissing, &["has no version 9"]).await;
+    pinned(&world, "config_version = \"9\"")
+        .names(Code::StoreObjectMissing, &["has no version 9"])
+        .await;
 }

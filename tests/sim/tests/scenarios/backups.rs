@@ -27,14 +27,23 @@ async fn list(world: &World) -> Vec<Backup> {
 
 async fn restore_onto_new_volumes(world: &World, etcd_clusters: &[&str], members: &str) {
     world.cloud(|cloud| {
-        etcd_clusters.iter().for_each(|name| members.chars().for_each(|it| _ = cloud.renew_volume(name, it)))
+        etcd_clusters
+            .iter()
+            .for_each(|name| members.chars().for_each(|it| _ = cloud.renew_volume(name, it)))
     });
     let (ports, store) = world.operator();
-    restore::plan(&ports, &store, &[], &[]).await.unwrap().carry_out(&ports).await.unwrap();
+    restore::plan(&ports, &store, &[], &[])
+        .await
+        .unwrap()
+        .carry_out(&ports)
+        .await
+        .unwrap();
 }
 
 async fn only_the_newest_are_kept(world: World) {
-    world.manage(&(etcd_only() + "[backups]\nevery = \"2m\"\nkeep = 3")).await;
+    world
+        .manage(&(etcd_only() + "[backups]\nevery = \"2m\"\nkeep = 3"))
+        .await;
     let foreign = ["backups/main/2020-01-01T00.00.00Z-0ld.db", "backups/main/by-hand.db"];
     let nodes = ['a', 'b', 'c'].map(|zone| world.launch("etcd", zone));
     all_converge(&nodes).await;
@@ -42,7 +51,11 @@ async fn only_the_newest_are_kept(world: World) {
     sleep(secs(720)).await;
     let times: Vec<_> = list(&world).await.iter().skip(1).map(|backup| backup.taken).collect();
     assert_eq!(times.len(), 3);
-    assert!(times.windows(2).all(|pair| (secs(120)..secs(160)).contains(&pair[1].duration_since(pair[0]).unwrap())));
+    assert!(
+        times
+            .windows(2)
+            .all(|pair| (secs(120)..secs(160)).contains(&pair[1].duration_since(pair[0]).unwrap()))
+    );
     assert!(world.cloud(
         |cloud| cloud.faults.count("s3:DeleteObject") >= 2 && foreign.iter().all(|key| cloud.stored(key).is_some())
     ));
@@ -70,7 +83,10 @@ async fn events_cluster_is_down(world: World) {
 async fn backups_are_all_that_is_left(world: World) {
     let key = one_member_to_restore(&world).await;
     world.cloud(|cloud| {
-        (cloud.unstore("etcd/main.json"), cloud.store("backups/main/2099-01-01T00.00.00Z-0ff.db", "noise"))
+        (
+            cloud.unstore("etcd/main.json"),
+            cloud.store("backups/main/2099-01-01T00.00.00Z-0ff.db", "noise"),
+        )
     });
     let node = world.launch("etcd", 'a');
     node.names(Code::EtcdFoundingRefused, &["is a backup"]).await;
@@ -123,7 +139,8 @@ async fn restore_restarts_api_servers_that_live_on(world: World) {
     // Nothing fences this one off, and the API server must not be left with it.
     etcd.kill_agent();
     restore_onto_new_volumes(&world, &["main"], "a").await;
-    api.comes_to_name(Code::EtcdNoQuorum, &["no instance holds its volume"]).await;
+    api.comes_to_name(Code::EtcdNoQuorum, &["no instance holds its volume"])
+        .await;
     world.launch("etcd", 'a').converges().await;
     api.converges().await;
     assert_eq!(api.machine(|machine| machine.pod_starts[API_SERVER]), 2);
@@ -153,38 +170,69 @@ async fn snapshot_is_damaged(world: World) {
 
 async fn restore_is_cut_short(world: World) {
     one_member_to_restore(&world).await;
-    world.cloud(|cloud| _ = cloud.faults.inject("host:RunInImage", Effect::Freeze { after_effect: true }).once());
+    world.cloud(|cloud| {
+        _ = cloud
+            .faults
+            .inject("host:RunInImage", Effect::Freeze { after_effect: true })
+            .once()
+    });
     let mut node = world.launch("etcd", 'a');
-    node.until(secs(60), "the restore", |_| world.cloud(|cloud| cloud.faults.hits == 1)).await;
+    node.until(secs(60), "the restore", |_| world.cloud(|cloud| cloud.faults.hits == 1))
+        .await;
     node.reboot();
     node.converges().await;
     let volume = world.cloud(|cloud| cloud.volume_of("main", 'a'));
-    assert_eq!(world.with(|state| state.platter(&volume).files.len()), 3, "the stamp, the config and the data");
+    assert_eq!(
+        world.with(|state| state.platter(&volume).files.len()),
+        3,
+        "the stamp, the config and the data"
+    );
 }
 
 async fn restores_that_are_refused(world: World) {
     world.manage(&etcd_only()).await;
     let (ports, store) = world.operator();
-    let refusal =
-        async |snapshots: &[String]| restore::plan(&ports, &store, &[], snapshots).await.err().unwrap().to_string();
+    let refusal = async |snapshots: &[String]| {
+        restore::plan(&ports, &store, &[], snapshots)
+            .await
+            .err()
+            .unwrap()
+            .to_string()
+    };
     assert!(refusal(&[]).await.contains("there is no backup"));
     all_converge(&['a', 'b'].map(|zone| world.launch("etcd", zone))).await;
     assert!(refusal(&[]).await.contains("needs a new volume for every member"));
     world.cloud(|cloud| ['a', 'b'].map(|member| cloud.renew_volume("main", member)));
-    assert!(refusal(&["backups/main/typo.db".into()]).await.contains("typo.db does not exist"));
-    assert!(refusal(&["pki/private/ca.pem".into()]).await.contains("not in the backups/ folder"));
+    assert!(
+        refusal(&["backups/main/typo.db".into()])
+            .await
+            .contains("typo.db does not exist")
+    );
+    assert!(
+        refusal(&["pki/private/ca.pem".into()])
+            .await
+            .contains("not in the backups/ folder")
+    );
 }
 
 async fn a_slow_snapshot_does_not_hold_up_the_node(world: World) {
     world.manage(&example::with_one_member()).await;
     let mut node = world.member('a');
     node.converges().await;
-    let stall = Effect::Stall { after_effect: false, time: secs(900) };
+    let stall = Effect::Stall {
+        after_effect: false,
+        time: secs(900),
+    };
     world.cloud(|cloud| _ = cloud.faults.inject("etcd:Snapshot", stall));
     world.with(|state| state.clock_step += secs(3600));
     node.restart_agent();
     let status = node.until(secs(10), "readiness", |status| status.ready).await;
-    assert!(status.phases.iter().any(|phase| phase.detail.starts_with("under way: save a snapshot")));
+    assert!(
+        status
+            .phases
+            .iter()
+            .any(|phase| phase.detail.starts_with("under way: save a snapshot"))
+    );
 }
 
 async fn one_failing_snapshot_does_not_starve_the_other(world: World) {
@@ -201,8 +249,18 @@ async fn one_failing_snapshot_does_not_starve_the_other(world: World) {
 async fn the_other_members_notice_that_the_leader_saves_nothing(world: World) {
     let mut nodes = three_members(&world).await;
     sleep(secs(60)).await;
-    let saver = world.cloud(|cloud| cloud.faults.calls.iter().rfind(|call| call.action == "etcd:Snapshot").cloned());
-    let leader = nodes.iter().position(|node| node.id == saver.as_ref().unwrap().caller).unwrap();
+    let saver = world.cloud(|cloud| {
+        cloud
+            .faults
+            .calls
+            .iter()
+            .rfind(|call| call.action == "etcd:Snapshot")
+            .cloned()
+    });
+    let leader = nodes
+        .iter()
+        .position(|node| node.id == saver.as_ref().unwrap().caller)
+        .unwrap();
     nodes.swap(0, leader);
     let [leader, follower, _] = &mut nodes;
     leader.kill_agent();

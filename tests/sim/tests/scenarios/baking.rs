@@ -14,12 +14,17 @@ fn builder(world: &World) -> Instance {
     let mut node = world.worker();
     node.kill_agent();
     node.machine(|machine| {
-        PROGRAMS.split(' ').for_each(|name| machine.write(&format!("/usr/sbin/{name}"), "ELF"));
+        PROGRAMS
+            .split(' ')
+            .for_each(|name| machine.write(&format!("/usr/sbin/{name}"), "ELF"));
         machine.write("/usr/lib/systemd/system/bootstrap-agent.service", "[Service]\n");
         machine.write(&format!("{KERNEL}/kernel/fs/overlayfs/overlay.ko.xz"), "");
         let loadable = "kernel/fs/overlayfs/overlay.ko.xz:\nkernel/net/br_netfilter.ko.xz: kernel/net/bridge.ko.xz\n";
         machine.write(&format!("{KERNEL}/modules.dep"), loadable);
-        machine.write(&format!("{KERNEL}/modules.builtin"), "kernel/drivers/nvme/host/nvme.ko\n");
+        machine.write(
+            &format!("{KERNEL}/modules.builtin"),
+            "kernel/drivers/nvme/host/nvme.ko\n",
+        );
         machine.write("/lib/modules/6.1.0-removed/modules.dep", "");
     });
     node
@@ -38,14 +43,46 @@ async fn is_fit(world: &World, node: &Instance) {
 async fn image_lacks_something(world: World) {
     type Spoil = fn(&mut Machine);
     let cases: [(Spoil, Code, &str); 8] = [
-        (|it| _ = it.programs.remove("containerd"), Code::ProgramMissing, "containerd is not installed"),
-        (|it| _ = it.programs.remove("kubelet"), Code::ProgramMissing, "kubelet is not installed"),
-        (|it| _ = it.files.remove("/usr/sbin/runc"), Code::ProgramMissing, "lacks runc"),
-        (|it| it.write("/etc/systemd/system/containerd.service", ""), Code::UnitMasked, "containerd.service"),
-        (|it| _ = it.plugins.remove("/opt/cni/bin/portmap"), Code::CniPluginUnusable, "portmap"),
-        (|it| it.write(&format!("{KERNEL}/modules.dep"), "a/overlay.ko:"), Code::ProgramMissing, "lacks br_netfilter"),
-        (|it| it.write(&format!("{KERNEL}/modules.builtin"), "a/nvme-core.ko"), Code::ProgramMissing, "lacks nvme"),
-        (|it| it.write("/lib/modules/6.13.0/kernel/a.ko", ""), Code::ProgramMissing, "the kernel 6.13.0 lacks"),
+        (
+            |it| _ = it.programs.remove("containerd"),
+            Code::ProgramMissing,
+            "containerd is not installed",
+        ),
+        (
+            |it| _ = it.programs.remove("kubelet"),
+            Code::ProgramMissing,
+            "kubelet is not installed",
+        ),
+        (
+            |it| _ = it.files.remove("/usr/sbin/runc"),
+            Code::ProgramMissing,
+            "lacks runc",
+        ),
+        (
+            |it| it.write("/etc/systemd/system/containerd.service", ""),
+            Code::UnitMasked,
+            "containerd.service",
+        ),
+        (
+            |it| _ = it.plugins.remove("/opt/cni/bin/portmap"),
+            Code::CniPluginUnusable,
+            "portmap",
+        ),
+        (
+            |it| it.write(&format!("{KERNEL}/modules.dep"), "a/overlay.ko:"),
+            Code::ProgramMissing,
+            "lacks br_netfilter",
+        ),
+        (
+            |it| it.write(&format!("{KERNEL}/modules.builtin"), "a/nvme-core.ko"),
+            Code::ProgramMissing,
+            "lacks nvme",
+        ),
+        (
+            |it| it.write("/lib/modules/6.13.0/kernel/a.ko", ""),
+            Code::ProgramMissing,
+            "the kernel 6.13.0 lacks",
+        ),
     ];
     for (spoil, code, words) in cases {
         let node = builder(&world);
@@ -83,7 +120,11 @@ async fn image_has_been_a_node(world: World) {
     node.kill_agent();
     let used = report(&node, None).await;
     assert!(used.has_errors());
-    world.expect(&used.findings[0], Code::ImageNotClean, &[paths::STATE, paths::KUBECONFIG, paths::KUBELET_PKI]);
+    world.expect(
+        &used.findings[0],
+        Code::ImageNotClean,
+        &[paths::STATE, paths::KUBECONFIG, paths::KUBELET_PKI],
+    );
 
     let node = builder(&world);
     node.machine(|machine| machine.write("/etc/machine-id", "0123456789abcdef0123456789abcdef\n"));

@@ -43,7 +43,12 @@ async fn healthy_cluster_raises_nothing_and_is_left_alone(world: World) {
     }
     assert!(nodes.iter().chain([&worker]).all(|node| node.status().ready));
     assert_eq!(world.cloud(|cloud| cloud.working_routes().len()), 4);
-    assert!(nodes[0].machine(|machine| machine.text(paths::KUBECONFIG)).unwrap().contains("https://127.0.0.1:6443"));
+    assert!(
+        nodes[0]
+            .machine(|machine| machine.text(paths::KUBECONFIG))
+            .unwrap()
+            .contains("https://127.0.0.1:6443")
+    );
     world.cloud(|cloud| cloud.faults.calls.clear());
     nodes.iter_mut().for_each(Instance::restart_agent);
     sleep(secs(400)).await;
@@ -55,13 +60,22 @@ async fn add_ons_are_installed_once_per_version(world: World) {
     let mut nodes = three_control_planes(&world).await;
     let runs = || {
         world.with(|state| {
-            state.cluster.kubeadm_runs.iter().filter(|it| it.starts_with("addon")).cloned().collect::<Vec<_>>()
+            state
+                .cluster
+                .kubeadm_runs
+                .iter()
+                .filter(|it| it.starts_with("addon"))
+                .cloned()
+                .collect::<Vec<_>>()
         })
     };
     assert_eq!(runs(), ["addon v1.34.3"]);
     let discovery =
         world.with(|state| state.cluster.objects["/api/v1/namespaces/kube-public/configmaps/cluster-info"].to_string());
-    assert!(discovery.contains(&example::record("api")) && !discovery.contains("127.0.0.1"), "{discovery}");
+    assert!(
+        discovery.contains(&example::record("api")) && !discovery.contains("127.0.0.1"),
+        "{discovery}"
+    );
     for (index, zone, version) in [(0, 'a', "1.34.5"), (1, 'b', "1.34.4")] {
         publish(&world, &example::CONFIG.replace("1.34.3", version)).await;
         std::mem::replace(&mut nodes[index], world.member(zone)).terminate();
@@ -73,13 +87,29 @@ async fn add_ons_are_installed_once_per_version(world: World) {
 async fn installer_dies_halfway(world: World) {
     world.manage(example::CONFIG).await;
     world.cloud(|cloud| {
-        _ = cloud.faults.inject("host:Kubeadm", Effect::Freeze { after_effect: true }).on("upload-config").once()
+        _ = cloud
+            .faults
+            .inject("host:Kubeadm", Effect::Freeze { after_effect: true })
+            .on("upload-config")
+            .once()
     });
     let mut nodes = Vec::from(['a', 'b', 'c'].map(|zone| world.member(zone)));
-    nodes[0].until(secs(120), "the claim", |_| world.cloud(|cloud| cloud.faults.hits == 1)).await;
-    let caller = world
-        .cloud(|cloud| cloud.faults.calls.iter().find(|call| call.target == "upload-config").unwrap().caller.clone());
-    nodes.remove(nodes.iter().position(|node| node.id == caller).unwrap()).terminate();
+    nodes[0]
+        .until(secs(120), "the claim", |_| world.cloud(|cloud| cloud.faults.hits == 1))
+        .await;
+    let caller = world.cloud(|cloud| {
+        cloud
+            .faults
+            .calls
+            .iter()
+            .find(|call| call.target == "upload-config")
+            .unwrap()
+            .caller
+            .clone()
+    });
+    nodes
+        .remove(nodes.iter().position(|node| node.id == caller).unwrap())
+        .terminate();
     nodes[0].comes_to_name(Code::AddonsAwaited, &[&caller]).await;
     all_converge(&nodes).await;
     assert!(world.cloud(|cloud| cloud.stored("join/token").is_some()));
@@ -87,7 +117,13 @@ async fn installer_dies_halfway(world: World) {
 
 async fn tokens_overlap(world: World) {
     let _node = one_node(&world, &example::with_one_member()).await;
-    let token = || world.cloud(|cloud| cloud.stored("join/token")).unwrap().trim().to_owned();
+    let token = || {
+        world
+            .cloud(|cloud| cloud.stored("join/token"))
+            .unwrap()
+            .trim()
+            .to_owned()
+    };
     let works = |token: &str, later| world.with(|state| state.cluster.accepts_token(token, state.now() + secs(later)));
     let (first, worker) = (token(), world.worker());
     world.with(|state| state.cluster.approves_certificates = false);
@@ -95,18 +131,33 @@ async fn tokens_overlap(world: World) {
     world.with(|state| state.clock_step += secs(3600));
     sleep(secs(90)).await;
     assert!(token() != first && works(&first, 3000) && !works(&first, 3600) && works(&token(), 7000));
-    assert!(worker.machine(|machine| machine.text(paths::BOOTSTRAP_KUBECONFIG)).unwrap().contains(&token()));
+    assert!(
+        worker
+            .machine(|machine| machine.text(paths::BOOTSTRAP_KUBECONFIG))
+            .unwrap()
+            .contains(&token())
+    );
     world.with(|state| state.cluster.approves_certificates = true);
     worker.converges().await;
 }
 
 async fn load_balancer_and_no_dns(world: World) {
     let config = example::with_one_member().replace("[dns]\nzone = \"demo.example.com\"", "");
-    let node = one_node(&world, &config.replace("api.internal.demo.example.com:6443", "nlb.elb.amazonaws.com")).await;
+    let node = one_node(
+        &world,
+        &config.replace("api.internal.demo.example.com:6443", "nlb.elb.amazonaws.com"),
+    )
+    .await;
     world.worker().converges().await;
-    assert_eq!(world.cloud(|cloud| cloud.faults.count("route53:") + cloud.faults.count("dns:")), 0);
+    assert_eq!(
+        world.cloud(|cloud| cloud.faults.count("route53:") + cloud.faults.count("dns:")),
+        0
+    );
     let config = node.machine(|machine| machine.text(paths::KUBEADM_CONFIG)).unwrap();
-    assert!(config.contains("\"bindPort\": 6443") && config.contains("nlb.elb.amazonaws.com:443"), "{config}");
+    assert!(
+        config.contains("\"bindPort\": 6443") && config.contains("nlb.elb.amazonaws.com:443"),
+        "{config}"
+    );
 }
 
 async fn placeholder_is_replaced(world: World) {
@@ -118,7 +169,10 @@ async fn placeholder_is_replaced(world: World) {
     assert_eq!(world.cloud(|cloud| cloud.stored("join/token")), None);
     world.cloud(|cloud| cloud.route53.first_zone().set(&name, "A", &["203.0.113.123"]));
     node.converges().await;
-    assert_eq!(world.cloud(|cloud| cloud.route53.first_zone().listed(&name, "A")), [node.address()]);
+    assert_eq!(
+        world.cloud(|cloud| cloud.route53.first_zone().listed(&name, "A")),
+        [node.address()]
+    );
 }
 
 async fn dedicated_etcd(world: World) {
@@ -127,17 +181,28 @@ async fn dedicated_etcd(world: World) {
     first.names(Code::EtcdNoQuorum, &["no member has founded"]).await;
     let [a, b, c] = ['a', 'b', 'c'].map(|zone| world.launch("etcd", zone));
     first.converges().await;
-    let secret = first.machine(|machine| machine.text("/etc/kubernetes/pki/ca.key")).unwrap();
-    assert!(
-        a.machine(|machine| machine.files.values().all(|file| !file.text().contains(secret.lines().nth(2).unwrap())))
-    );
+    let secret = first
+        .machine(|machine| machine.text("/etc/kubernetes/pki/ca.key"))
+        .unwrap();
+    assert!(a.machine(|machine| {
+        machine
+            .files
+            .values()
+            .all(|file| !file.text().contains(secret.lines().nth(2).unwrap()))
+    }));
     a.terminate();
     let (a, second) = (world.launch("etcd", 'a'), world.member('b'));
     all_converge(&[a, c]).await;
     second.converges().await;
     b.terminate();
     sleep(secs(60)).await;
-    assert_eq!((first.status().ready, first.machine(|machine| machine.pod_starts[API_SERVER])), (true, 1));
+    assert_eq!(
+        (
+            first.status().ready,
+            first.machine(|machine| machine.pod_starts[API_SERVER])
+        ),
+        (true, 1)
+    );
     first.terminate();
     sleep(secs(400)).await;
     assert_eq!(
@@ -147,7 +212,11 @@ async fn dedicated_etcd(world: World) {
 }
 
 async fn addresses_change(world: World) {
-    let mut node = one_node(&world, &example::with_one_member().replace("[dns]", "[dns]\napi_public = true")).await;
+    let mut node = one_node(
+        &world,
+        &example::with_one_member().replace("[dns]", "[dns]\napi_public = true"),
+    )
+    .await;
     let listed = |name: &str| world.cloud(|cloud| cloud.route53.first_zone().listed(name, "A"));
     let certificate =
         |node: &Instance, name: &str| node.machine(|machine| machine.text(&format!("{}/{name}.crt", paths::PKI)));
@@ -177,32 +246,55 @@ async fn certificates_are_renewed(world: World) {
     let soon = world.with(|state| state.now()) + secs(300 * 86_400);
     node.machine(|machine| {
         let is_ours = |path: &str| !path.starts_with(paths::STATE) && path != paths::KUBELET_SERVING_PAIR[1];
-        let issued = machine.files.iter().filter(|(path, _)| path.ends_with(".crt") && is_ours(path));
-        let ends: Vec<_> = issued.map(|(_, file)| Certificate::parse(&file.text()).unwrap().not_after).collect();
+        let issued = machine
+            .files
+            .iter()
+            .filter(|(path, _)| path.ends_with(".crt") && is_ours(path));
+        let ends: Vec<_> = issued
+            .map(|(_, file)| Certificate::parse(&file.text()).unwrap().not_after)
+            .collect();
         assert!(ends.len() > 10 && ends.iter().all(|end| *end > soon));
-        assert_eq!(["etcd-main", API_SERVER, "kube-scheduler"].map(|pod| machine.pod_starts[pod]), [1, 1, 2]);
+        assert_eq!(
+            ["etcd-main", API_SERVER, "kube-scheduler"].map(|pod| machine.pod_starts[pod]),
+            [1, 1, 2]
+        );
     });
 }
 
 async fn scheduler_does_not_start(world: World) {
     world.manage(&example::with_one_member()).await;
     let node = world.member('a');
-    node.machine(|machine| machine.broken_pods.insert("kube-scheduler".into(), "unknown flag: --fast".into()));
-    node.comes_to_name(Code::StaticPodFailing, &["kube-scheduler", "unknown flag: --fast"]).await;
+    node.machine(|machine| {
+        machine
+            .broken_pods
+            .insert("kube-scheduler".into(), "unknown flag: --fast".into())
+    });
+    node.comes_to_name(Code::StaticPodFailing, &["kube-scheduler", "unknown flag: --fast"])
+        .await;
     node.machine(|machine| machine.broken_pods.clear());
     node.converges().await;
 }
 
 async fn kubeadm_fails(world: World) {
     world.manage(&example::with_one_member()).await;
-    world.cloud(|cloud| _ = cloud.faults.refuse("host:Kubeadm", 1, "", "this version of kubeadm only supports"));
+    world.cloud(|cloud| {
+        _ = cloud
+            .faults
+            .refuse("host:Kubeadm", 1, "", "this version of kubeadm only supports")
+    });
     let node = world.member('a');
-    node.names(Code::KubeadmFails, &["control-plane all", "only supports"]).await;
+    node.names(Code::KubeadmFails, &["control-plane all", "only supports"])
+        .await;
     heals(&world, &node).await;
 }
 
 fn nodes_and_routes(world: &World) -> (usize, usize) {
-    world.with(|state| (state.cluster.nodes.len(), state.cloud.vpc.routes.values().flatten().count()))
+    world.with(|state| {
+        (
+            state.cluster.nodes.len(),
+            state.cloud.vpc.routes.values().flatten().count(),
+        )
+    })
 }
 
 async fn terminated_worker_is_cleaned_up(world: World) {
@@ -222,7 +314,9 @@ async fn terminated_worker_is_cleaned_up(world: World) {
 }
 
 async fn cloud_controller_does_the_cleaning(world: World) {
-    world.manage(&example::with_one_member().replace("[dns]", "cloud_provider = \"external\"\n[dns]")).await;
+    world
+        .manage(&example::with_one_member().replace("[dns]", "cloud_provider = \"external\"\n[dns]"))
+        .await;
     let (node, worker) = (world.member('a'), world.worker());
     worker.comes_to_name(Code::CloudControllerAwaited, &[]).await;
     worker.terminate();
@@ -232,8 +326,12 @@ async fn cloud_controller_does_the_cleaning(world: World) {
 
 async fn route_table_has_no_tag(world: World) {
     world.manage(&example::with_one_member()).await;
-    let (tags, node) = (world.cloud(|cloud| std::mem::take(&mut cloud.vpc.tags)), world.member('a'));
-    node.names(Code::RouteTableMissing, &["kubernetes.io/cluster/demo.example.com"]).await;
+    let (tags, node) = (
+        world.cloud(|cloud| std::mem::take(&mut cloud.vpc.tags)),
+        world.member('a'),
+    );
+    node.names(Code::RouteTableMissing, &["kubernetes.io/cluster/demo.example.com"])
+        .await;
     world.cloud(|cloud| cloud.vpc.tags = tags);
     node.converges().await;
 }
@@ -242,10 +340,12 @@ async fn route_table_is_full(world: World) {
     let node = one_node(&world, &example::with_one_member()).await;
     world.cloud(|cloud| cloud.vpc.quota = 3);
     let worker = world.worker();
-    node.names(Code::RouteRefused, &[&worker.id, "RouteLimitExceeded"]).await;
+    node.names(Code::RouteRefused, &[&worker.id, "RouteLimitExceeded"])
+        .await;
     let range = "100.96.1.0/24".parse().unwrap();
     world.cloud(|cloud| (cloud.vpc.quota, _) = (500, cloud.vpc.routes.insert(range, None)));
-    node.comes_to_name(Code::RouteRefused, &["something other than an instance"]).await;
+    node.comes_to_name(Code::RouteRefused, &["something other than an instance"])
+        .await;
     world.cloud(|cloud| cloud.vpc.routes.remove(&range));
     node.converges().await;
     assert_eq!(world.cloud(|cloud| cloud.working_routes().len()), 2);
@@ -267,7 +367,12 @@ async fn node_claims_anothers_range(world: World) {
 
 async fn nodes_that_started_together_renew_on_different_days(world: World) {
     let nodes = three_control_planes(&world).await;
-    let renewed = || nodes.iter().filter(|node| node.machine(|it| it.pod_starts["kube-scheduler"] > 1)).count();
+    let renewed = || {
+        nodes
+            .iter()
+            .filter(|node| node.machine(|it| it.pod_starts["kube-scheduler"] > 1))
+            .count()
+    };
     world.with(|state| state.clock_step += secs(205 * 86_400));
     let mut counts = Vec::new();
     for _ in 0..40 {
@@ -282,7 +387,10 @@ async fn nodes_that_started_together_renew_on_different_days(world: World) {
 async fn cluster_info_is_deleted_during_the_install(world: World) {
     const CLUSTER_INFO: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
     world.manage(&example::with_one_member()).await;
-    let stall = Effect::Stall { after_effect: false, time: secs(5) };
+    let stall = Effect::Stall {
+        after_effect: false,
+        time: secs(5),
+    };
     world.cloud(|cloud| _ = cloud.faults.inject("api:Change", stall).on(CLUSTER_INFO).once());
     let node = world.member('a');
     let delete = || world.with(|state| state.cluster.objects.remove(CLUSTER_INFO));
@@ -293,8 +401,16 @@ async fn cluster_info_is_deleted_during_the_install(world: World) {
 
 async fn a_large_cluster_is_listed_seldom(world: World) {
     let _node = one_node(&world, &example::with_one_member()).await;
-    let ready = agent_sim::cluster::KubeNode { ready: true, ..Default::default() };
-    world.with(|state| state.cluster.nodes.extend((0..3000).map(|number| (format!("n{number}"), ready.clone()))));
+    let ready = agent_sim::cluster::KubeNode {
+        ready: true,
+        ..Default::default()
+    };
+    world.with(|state| {
+        state
+            .cluster
+            .nodes
+            .extend((0..3000).map(|number| (format!("n{number}"), ready.clone())))
+    });
     world.cloud(|cloud| cloud.faults.calls.clear());
     sleep(secs(600)).await;
     let is_first_page = |call: &&agent_sim::faults::Call| call.target.ends_with("continue=");

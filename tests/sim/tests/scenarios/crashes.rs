@@ -10,7 +10,10 @@ fn each_kind_of_boot_survives_a_crash() {
     for boot in Boot::ALL {
         let crashes = boot.crashes();
         assert!(crashes.len() > 100, "{boot:?}");
-        crashes.iter().step_by(crashes.len() / 3).for_each(|crash| crash.survive());
+        crashes
+            .iter()
+            .step_by(crashes.len() / 3)
+            .for_each(|crash| crash.survive());
     }
 }
 
@@ -28,7 +31,16 @@ fn workers_at_rest_do_not_call_route_53() {
 
 #[test]
 fn random_faults_kills_and_reboots_end_in_one_slot_each() {
-    const ACTIONS: [&str; 8] = ["ec2:Attach", "ec2:", "s3:", "route53:", "files:Write", "systemd:", "disks:", "api:"];
+    const ACTIONS: [&str; 8] = [
+        "ec2:Attach",
+        "ec2:",
+        "s3:",
+        "route53:",
+        "files:Write",
+        "systemd:",
+        "disks:",
+        "api:",
+    ];
     for seed in 0..40 {
         simulate(seed, async |world| {
             let mut random = fastrand::Rng::with_seed(seed);

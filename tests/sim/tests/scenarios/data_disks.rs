@@ -24,7 +24,10 @@ fn mounts(node: &Instance) -> Vec<String> {
 }
 
 fn signature(kind: &str) -> Option<Signature> {
-    Some(Signature { kind: kind.into(), ..Signature::default() })
+    Some(Signature {
+        kind: kind.into(),
+        ..Signature::default()
+    })
 }
 
 async fn full_volume_is_enlarged(world: World) {
@@ -35,7 +38,10 @@ async fn full_volume_is_enlarged(world: World) {
     assert!(node.is_ready());
     world.with(|state| state.platter(&volume).enlarged_by = Platter::SIZE);
     node.converges().await;
-    assert_eq!(world.cloud(|cloud| ["disks:Grow", "disks:Unmount"].map(|it| cloud.faults.count(it))), [1, 0]);
+    assert_eq!(
+        world.cloud(|cloud| ["disks:Grow", "disks:Unmount"].map(|it| cloud.faults.count(it))),
+        [1, 0]
+    );
 }
 
 async fn more_workers_than_data_volumes(world: World) {
@@ -49,8 +55,18 @@ async fn more_workers_than_data_volumes(world: World) {
     let mut nodes = Vec::from_iter((0..4).map(|_| world.worker()));
     sleep(secs(300)).await;
     nodes.sort_by_key(Instance::is_ready);
-    assert!(nodes.iter().map(|node| node.machine(|machine| machine.disks.len())).eq([0, 1, 1, 1]));
-    nodes[0].names(Code::DataVolumeUnavailable, &["/srv/cache", &nodes[1].id, "available in us-west-2b"]).await;
+    assert!(
+        nodes
+            .iter()
+            .map(|node| node.machine(|machine| machine.disks.len()))
+            .eq([0, 1, 1, 1])
+    );
+    nodes[0]
+        .names(
+            Code::DataVolumeUnavailable,
+            &["/srv/cache", &nodes[1].id, "available in us-west-2b"],
+        )
+        .await;
     nodes.pop().unwrap().terminate();
     all_converge(&nodes).await;
 }
@@ -68,7 +84,16 @@ async fn data_volume_keeps_its_files(world: World) {
     node.power_off();
     node.reboot();
     world.cloud(|cloud| ["s3:", "ec2:"].map(|service| _ = cloud.faults.inject(service, Effect::Drop(Step::Tcp))));
-    assert!(node.ports().systemd.unit("kubelet.service").await.unwrap().process.is_none(), "it ran with no volume");
+    assert!(
+        node.ports()
+            .systemd
+            .unit("kubelet.service")
+            .await
+            .unwrap()
+            .process
+            .is_none(),
+        "it ran with no volume"
+    );
     node.until(secs(60), "readiness", |status| status.ready).await;
     assert_eq!(mounts(&node), ["/srv/cache"]);
 }
@@ -77,7 +102,10 @@ async fn data_volume_keeps_its_files(world: World) {
 async fn selector_is_rewritten(world: World) {
     give_workers(&world, CACHE);
     world.cloud(|cloud| cloud.unstore("join/token"));
-    let (volume, node) = (world.cloud(|cloud| cloud.provide_extras(1, 'a').remove(0)), world.worker());
+    let (volume, node) = (
+        world.cloud(|cloud| cloud.provide_extras(1, 'a').remove(0)),
+        world.worker(),
+    );
     node.until(secs(60), "the mount", |_| !mounts(&node).is_empty()).await;
     world.cloud(|cloud| cloud.edit_config("role=cache", &volume));
     sleep(secs(60)).await;
@@ -88,7 +116,10 @@ async fn selector_is_rewritten(world: World) {
 
 async fn selector_matches_the_root_volume(world: World) {
     give_workers(&world, CACHE);
-    let (root, node) = (world.cloud(|cloud| cloud.provide_extras(1, 'a').remove(0)), world.worker());
+    let (root, node) = (
+        world.cloud(|cloud| cloud.provide_extras(1, 'a').remove(0)),
+        world.worker(),
+    );
     world.cloud(|cloud| {
         cloud.attach(&root, &node.id, "/dev/sdb").unwrap();
         // Only a launch can give it this name.
@@ -100,24 +131,38 @@ async fn selector_matches_the_root_volume(world: World) {
 }
 
 async fn selector_matches_etcds_volumes(world: World) {
-    give_workers(&world, &CACHE.replace("role=cache", &format!("{}=owned", marks::cluster_tag(example::CLUSTER))));
+    give_workers(
+        &world,
+        &CACHE.replace("role=cache", &format!("{}=owned", marks::cluster_tag(example::CLUSTER))),
+    );
     let node = world.worker();
     node.names(Code::DataVolumeUnavailable, &[]).await;
     let volume = world.cloud(|cloud| cloud.volume_of("main", 'a'));
-    let refusal = world.cloud(|cloud| cloud.caller(&node.id).attach(&volume, &node.id, "/dev/sdf")).unwrap_err();
-    assert_eq!((&*refusal.code, world.cloud(|cloud| cloud.faults.count("ec2:Attach"))), ("UnauthorizedOperation", 0));
+    let refusal = world
+        .cloud(|cloud| cloud.caller(&node.id).attach(&volume, &node.id, "/dev/sdf"))
+        .unwrap_err();
+    assert_eq!(
+        (&*refusal.code, world.cloud(|cloud| cloud.faults.count("ec2:Attach"))),
+        ("UnauthorizedOperation", 0)
+    );
 }
 
 async fn used_data_volume_looks_blank(world: World) {
     give_workers(&world, CACHE);
-    let (volume, first) = (world.cloud(|cloud| cloud.provide_extras(1, 'a').remove(0)), world.worker());
+    let (volume, first) = (
+        world.cloud(|cloud| cloud.provide_extras(1, 'a').remove(0)),
+        world.worker(),
+    );
     first.converges().await;
     first.terminate();
     world.with(|state| {
         state.cloud.ec2.forget_tag('a', marks::USED_TAG);
         state.platter(&volume).probe = Default::default();
     });
-    world.worker().names(Code::VolumeEmptied, &[&volume, "marked as used"]).await;
+    world
+        .worker()
+        .names(Code::VolumeEmptied, &[&volume, "marked as used"])
+        .await;
 }
 
 async fn instance_store_of_each_size(world: World) {
@@ -143,8 +188,14 @@ async fn instance_store_is_someone_elses(world: World) {
         let node = world.worker();
         node.give_instance_store(disks);
         let disk = node.machine(|machine| machine.instance_store[disks - 1].clone());
-        world.with(|state| *state.platter(&disk) = Platter { precious: true, ..Platter::default() });
+        world.with(|state| {
+            *state.platter(&disk) = Platter {
+                precious: true,
+                ..Platter::default()
+            }
+        });
         world.with(|state| state.platter(&disk).probe.signature = signature("ext3"));
-        node.names(Code::VolumeUnexpectedContents, &["instance store", "ext3"]).await;
+        node.names(Code::VolumeUnexpectedContents, &["instance store", "ext3"])
+            .await;
     }
 }

@@ -32,11 +32,18 @@ fn fill(world: &World, change: impl FnOnce(&mut Platter)) -> VolumeId {
 }
 
 fn signature(kind: &str, label: Option<String>) -> Option<Signature> {
-    Some(Signature { kind: kind.into(), uuid: None, label })
+    Some(Signature {
+        kind: kind.into(),
+        uuid: None,
+        label,
+    })
 }
 
 fn own_filesystem() -> Probe {
-    Probe { signature: signature("ext4", Some(marks::label(example::CLUSTER, "main", "a"))), ..Probe::default() }
+    Probe {
+        signature: signature("ext4", Some(marks::label(example::CLUSTER, "main", "a"))),
+        ..Probe::default()
+    }
 }
 
 /// The agent refuses, touches neither volume of the slot, and goes on once the member's data is back.
@@ -45,25 +52,73 @@ async fn refuses(world: &World, volume: &VolumeId, code: Code, evidence: &str) {
     world.cloud(|cloud| cloud.faults.calls.clear());
     node.names(code, &[volume, evidence]).await;
     sleep(secs(120)).await;
-    assert!(world.cloud(|cloud| !cloud.faults.changes().iter().any(|call| call.action.starts_with("disks:"))));
-    fill(world, |platter| *platter = Platter { probe: own_filesystem(), precious: true, ..Platter::default() });
+    assert!(world.cloud(|cloud| {
+        !cloud
+            .faults
+            .changes()
+            .iter()
+            .any(|call| call.action.starts_with("disks:"))
+    }));
+    fill(world, |platter| {
+        *platter = Platter {
+            probe: own_filesystem(),
+            precious: true,
+            ..Platter::default()
+        }
+    });
     node.converges().await;
     node.terminate();
 }
 
 async fn read_errors_are_not_blank(world: World) {
-    refuses(&world, &fill(&world, |it| it.unreadable = true), Code::DiskUnreadable, "Input/output error").await;
+    refuses(
+        &world,
+        &fill(&world, |it| it.unreadable = true),
+        Code::DiskUnreadable,
+        "Input/output error",
+    )
+    .await;
 }
 
 async fn foreign_data_is_left_alone(world: World) {
     let another_member = signature("ext4", Some(marks::label(example::CLUSTER, "main", "b")));
     for (probe, evidence) in [
-        (Probe { signature: signature("crypto_LUKS", None), ..Probe::default() }, "crypto_LUKS"),
-        (Probe { partition_table: Some("dos".into()), ..Probe::default() }, "partition table"),
-        (Probe { remains: Vec::from_iter(signature("ext4", None)), ..Probe::default() }, "remains"),
-        (Probe { signature: another_member, ..Probe::default() }, "another cluster's or member's"),
+        (
+            Probe {
+                signature: signature("crypto_LUKS", None),
+                ..Probe::default()
+            },
+            "crypto_LUKS",
+        ),
+        (
+            Probe {
+                partition_table: Some("dos".into()),
+                ..Probe::default()
+            },
+            "partition table",
+        ),
+        (
+            Probe {
+                remains: Vec::from_iter(signature("ext4", None)),
+                ..Probe::default()
+            },
+            "remains",
+        ),
+        (
+            Probe {
+                signature: another_member,
+                ..Probe::default()
+            },
+            "another cluster's or member's",
+        ),
     ] {
-        refuses(&world, &fill(&world, |it| it.probe = probe), Code::VolumeUnexpectedContents, evidence).await;
+        refuses(
+            &world,
+            &fill(&world, |it| it.probe = probe),
+            Code::VolumeUnexpectedContents,
+            evidence,
+        )
+        .await;
     }
 }
 
@@ -75,7 +130,13 @@ async fn used_volume_looks_blank(world: World) {
 
     world.cloud(|cloud| cloud.unstore(&marks::used_key(&volume)));
     assert!(world.cloud(|cloud| cloud.ec2.volume(&volume).tags.contains_key(marks::USED_TAG)));
-    refuses(&world, &fill(&world, |it| it.probe = Probe::default()), Code::VolumeEmptied, "marked as used").await;
+    refuses(
+        &world,
+        &fill(&world, |it| it.probe = Probe::default()),
+        Code::VolumeEmptied,
+        "marked as used",
+    )
+    .await;
 }
 
 async fn volume_from_a_snapshot_looks_blank(world: World) {
@@ -97,7 +158,8 @@ async fn kops_volume_is_mounted_as_it_is(world: World) {
 async fn filesystem_needs_repair(world: World) {
     let volume = fill(&world, |it| (it.probe, it.damaged) = (own_filesystem(), true));
     let node = world.member('a');
-    node.names(Code::FilesystemDamaged, &[&volume, "RUN fsck MANUALLY"]).await;
+    node.names(Code::FilesystemDamaged, &[&volume, "RUN fsck MANUALLY"])
+        .await;
     sleep(secs(300)).await;
     assert!(!node.machine(|machine| machine.is_mounted(&volume)));
     assert_eq!(world.cloud(|cloud| cloud.faults.count("disks:Check")), 1);
@@ -115,8 +177,16 @@ async fn filesystem_turns_read_only(world: World) {
 }
 
 async fn something_else_is_mounted_there(world: World) {
-    let (node, path) = (world.member('a'), paths::mount_point(&world.cloud(|cloud| cloud.volume_of("main", 'a'))));
-    let mount = Mount { path: path.clone(), source: "tmpfs".into(), number: "0:40".into(), read_only: false };
+    let (node, path) = (
+        world.member('a'),
+        paths::mount_point(&world.cloud(|cloud| cloud.volume_of("main", 'a'))),
+    );
+    let mount = Mount {
+        path: path.clone(),
+        source: "tmpfs".into(),
+        number: "0:40".into(),
+        read_only: false,
+    };
     node.machine(|machine| machine.mounts.push(mount));
     node.names(Code::MountInTheWay, &["tmpfs", &path]).await;
     node.machine(|machine| machine.mounts.clear());
@@ -138,7 +208,10 @@ async fn by_id_link_leads_to_another_disk(world: World) {
         let stranger = state.cloud.ec2.create("us-west-2a", Default::default());
         state.platter(&stranger).precious = true;
         state.cloud.attach(&stranger, &node.id, "/dev/sdf").unwrap();
-        format!("/dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_{}", state.cloud.volume_of("events", 'a').serial())
+        format!(
+            "/dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_{}",
+            state.cloud.volume_of("events", 'a').serial()
+        )
     });
     node.machine(|machine| machine.links.insert(link, "nvme1n1".into()));
     let status = node.converges().await;
@@ -152,12 +225,21 @@ async fn xen_disks_have_no_serial(world: World) {
     world.cloud(|cloud| _ = cloud.faults.inject("ec2:", Effect::Drop(Step::Tcp)));
     node.reboot();
     assert!(
-        node.converges().await.phases.iter().any(|phase| phase.detail.contains("/dev/xvdca (found by its Xen name)"))
+        node.converges()
+            .await
+            .phases
+            .iter()
+            .any(|phase| phase.detail.contains("/dev/xvdca (found by its Xen name)"))
     );
 }
 
 async fn check_hangs(world: World) {
-    world.cloud(|cloud| _ = cloud.faults.inject("disks:GetProbe", Effect::Freeze { after_effect: false }).once());
+    world.cloud(|cloud| {
+        _ = cloud
+            .faults
+            .inject("disks:GetProbe", Effect::Freeze { after_effect: false })
+            .once()
+    });
     let node = world.member('a');
     sleep(secs(3)).await;
     assert_eq!(node.names(Code::StepOverdue, &[]).await.phase, "volumes");

@@ -32,10 +32,15 @@ fn changes(world: &World) -> usize {
 }
 
 async fn big_zone_and_a_busy_account(world: World) {
-    zone(&world, |zone| (0..10_000).for_each(|n| zone.set(&example::record(&format!("e{n}")), "A", &["192.0.2.1"])));
+    zone(&world, |zone| {
+        (0..10_000).for_each(|n| zone.set(&example::record(&format!("e{n}")), "A", &["192.0.2.1"]))
+    });
     world.cloud(|cloud| cloud.edit_config("role = \"worker\"", "role = \"worker\"\npublish_dns = true"));
-    let nodes: Vec<_> =
-        ['a', 'b', 'c'].map(|zone| world.member(zone)).into_iter().chain((0..60).map(|_| world.worker())).collect();
+    let nodes: Vec<_> = ['a', 'b', 'c']
+        .map(|zone| world.member(zone))
+        .into_iter()
+        .chain((0..60).map(|_| world.worker()))
+        .collect();
     for node in &nodes {
         node.converges().await;
     }
@@ -43,7 +48,11 @@ async fn big_zone_and_a_busy_account(world: World) {
     assert_eq!(zone(&world, |zone| zone.listed(&name, "A")), [last.address()]);
     world.cloud(|cloud| {
         assert!(cloud.route53.throttled > 0, "the rate limit was never reached");
-        assert!(cloud.route53.sets_listed < 2500, "{} sets were listed", cloud.route53.sets_listed);
+        assert!(
+            cloud.route53.sets_listed < 2500,
+            "{} sets were listed",
+            cloud.route53.sets_listed
+        );
         cloud.faults.calls.clear();
     });
     sleep(secs(300)).await;
@@ -53,7 +62,11 @@ async fn big_zone_and_a_busy_account(world: World) {
 async fn public_and_private_zones_share_a_name(world: World) {
     let private = world.cloud(|cloud| cloud.route53.create_zone(example::CLUSTER, true).zone.id.clone());
     let node = world.member('a');
-    node.names(Code::ZoneAmbiguous, &["Z0LAB00000001: public", &format!("{private}: private")]).await;
+    node.names(
+        Code::ZoneAmbiguous,
+        &["Z0LAB00000001: public", &format!("{private}: private")],
+    )
+    .await;
     assert_eq!(changes(&world), 0);
     world.cloud(|cloud| cloud.edit_config("[dns]", "[dns]\nvisibility = \"private\""));
     node.converges().await;
@@ -64,20 +77,31 @@ async fn public_and_private_zones_share_a_name(world: World) {
 }
 
 async fn private_zone_is_not_in_the_vpc(world: World) {
-    zone(&world, |it| (it.zone.private, it.zone.vpcs) = (true, vec!["vpc-0ther".into()]));
+    zone(&world, |it| {
+        (it.zone.private, it.zone.vpcs) = (true, vec!["vpc-0ther".into()])
+    });
     let node = world.member('a');
-    node.names(Code::ZoneNotInVpc, &["vpc-0ther", &format!("VPCRegion=us-west-2,VPCId={VPC}")]).await;
+    node.names(
+        Code::ZoneNotInVpc,
+        &["vpc-0ther", &format!("VPCRegion=us-west-2,VPCId={VPC}")],
+    )
+    .await;
     zone(&world, |it| it.zone.vpcs.push(VPC.into()));
     node.converges().await;
 }
 
 async fn foreign_records_are_left_alone(world: World) {
     let name = example::record("etcd-a");
-    for (kind, value) in [("CNAME", "elsewhere.example.net"), ("A", "192.0.2.7"), ("TXT", "\"v=spf1 -all\"")] {
+    for (kind, value) in [
+        ("CNAME", "elsewhere.example.net"),
+        ("A", "192.0.2.7"),
+        ("TXT", "\"v=spf1 -all\""),
+    ] {
         zone(&world, |zone| ["A", "TXT"].map(|kind| zone.remove(&name, kind)));
         zone(&world, |zone| zone.set(&name, kind, &[value]));
         let (node, before) = (world.member('a'), changes(&world));
-        node.names(Code::RecordForeign, &[&name, &format!("{kind}: {value}")]).await;
+        node.names(Code::RecordForeign, &[&name, &format!("{kind}: {value}")])
+            .await;
         assert_eq!(changes(&world), before);
         zone(&world, |zone| zone.remove(&name, kind));
         node.converges().await;
@@ -86,8 +110,10 @@ async fn foreign_records_are_left_alone(world: World) {
 }
 
 async fn kops_placeholder_is_replaced(world: World) {
-    let (name, kops) =
-        (example::record("etcd-a"), "\"heritage=external-dns,external-dns/owner=kops-demo.example.com\"");
+    let (name, kops) = (
+        example::record("etcd-a"),
+        "\"heritage=external-dns,external-dns/owner=kops-demo.example.com\"",
+    );
     zone(&world, |zone| {
         [("A", "203.0.113.123"), ("AAAA", "fd00:dead:add::"), ("TXT", kops)]
             .map(|(kind, it)| zone.set(&name, kind, &[it]))
@@ -103,10 +129,13 @@ async fn two_clusters_share_a_zone(world: World) {
     let (name, neighbour) = (example::record("etcd-a"), "etcd-a.internal.other.demo.example.com");
     let theirs = "\"heritage=bootstrap-agent,format=1,cluster=other.demo.example.com,owner=member/a\"";
     for name in [&name, neighbour] {
-        zone(&world, |zone| [("A", "192.0.2.7"), ("TXT", theirs)].map(|(kind, value)| zone.set(name, kind, &[value])));
+        zone(&world, |zone| {
+            [("A", "192.0.2.7"), ("TXT", theirs)].map(|(kind, value)| zone.set(name, kind, &[value]))
+        });
     }
     let node = world.member('a');
-    node.names(Code::RecordForeign, &["cluster=other.demo.example.com", "our mark"]).await;
+    node.names(Code::RecordForeign, &["cluster=other.demo.example.com", "our mark"])
+        .await;
     zone(&world, |zone| ["A", "TXT"].map(|kind| zone.remove(&name, kind)));
     node.converges().await;
     assert_eq!(zone(&world, |zone| zone.listed(neighbour, "A")), ["192.0.2.7"]);
@@ -122,10 +151,17 @@ async fn zone_does_not_exist(world: World) {
 
 async fn zone_does_not_contain_the_name(world: World) {
     let other = world.cloud(|cloud| cloud.route53.create_zone("example.net", false).zone.id.clone());
-    for (setting, member) in [("zone = \"example.net\"".into(), 'a'), (format!("zone_id = \"{other}\""), 'b')] {
+    for (setting, member) in [
+        ("zone = \"example.net\"".into(), 'a'),
+        (format!("zone_id = \"{other}\""), 'b'),
+    ] {
         world.cloud(|cloud| cloud.edit_config("zone = \"demo.example.com\"", &setting));
         let node = world.member(member);
-        node.names(Code::NameOutsideZone, &[&example::record(&format!("etcd-{member}")), "example.net"]).await;
+        node.names(
+            Code::NameOutsideZone,
+            &[&example::record(&format!("etcd-{member}")), "example.net"],
+        )
+        .await;
         world.cloud(|cloud| cloud.store("cluster.toml", example::CONFIG));
         node.converges().await;
     }
@@ -133,14 +169,23 @@ async fn zone_does_not_contain_the_name(world: World) {
 
 /// etcd's names are published all the same, with no cluster to be reached.
 async fn not_delegated(world: World, parent_lists: &[&str], evidence: &str) {
-    zone(&world, |zone| zone.delegated_to = parent_lists.iter().map(|name| name.to_string()).collect());
+    zone(&world, |zone| {
+        zone.delegated_to = parent_lists.iter().map(|name| name.to_string()).collect()
+    });
     world.cloud(|cloud| cloud.route53.sync_delay = secs(60));
     world.cloud(|cloud| _ = cloud.faults.inject("api:", Effect::Drop(Step::Dns)));
     let node = world.member('a');
-    node.names(Code::ZoneNotDelegated, &[evidence, "NS of Z0LAB00000001: ns-11.awsdns.test, ns-12.awsdns.test"]).await;
+    node.names(
+        Code::ZoneNotDelegated,
+        &[evidence, "NS of Z0LAB00000001: ns-11.awsdns.test, ns-12.awsdns.test"],
+    )
+    .await;
     sleep(secs(90)).await;
     node.names(Code::ZoneNotDelegated, &[evidence]).await;
-    assert_eq!(zone(&world, |zone| zone.listed(&example::record("etcd-a"), "A")), [node.address()]);
+    assert_eq!(
+        zone(&world, |zone| zone.listed(&example::record("etcd-a"), "A")),
+        [node.address()]
+    );
     zone(&world, |zone| zone.delegated_to = zone.zone.name_servers.clone());
     node.until(secs(60), "the cache to be blamed", |status| {
         status.blocker().is_some_and(|it| it.code == "record-cached")
@@ -158,7 +203,11 @@ async fn parent_lists_its_own_name_servers(world: World) {
 }
 
 async fn name_is_cached_as_missing(world: World) {
-    world.with(|state| state.resolver.query(&mut state.cloud.route53, None, &example::record("etcd-a"), "A"));
+    world.with(|state| {
+        state
+            .resolver
+            .query(&mut state.cloud.route53, None, &example::record("etcd-a"), "A")
+    });
     let node = world.member('a');
     node.names(Code::RecordCached, &["is cached as missing for 8"]).await;
     node.converges().await;
@@ -171,8 +220,13 @@ async fn change_stays_pending(world: World) {
     let node = world.member('a');
     sleep(secs(60)).await;
     node.names(Code::RecordNotInSync, &["change: C0"]).await;
-    let looked_up = world
-        .cloud(|cloud| cloud.faults.calls.iter().any(|it| it.action == "dns:Get" && it.target.starts_with("etcd-")));
+    let looked_up = world.cloud(|cloud| {
+        cloud
+            .faults
+            .calls
+            .iter()
+            .any(|it| it.action == "dns:Get" && it.target.starts_with("etcd-"))
+    });
     assert!(!looked_up, "a lookup now would be cached as missing");
     assert_eq!(
         node.status().phases.iter().find(|it| it.name == "join").unwrap().state,
@@ -185,7 +239,10 @@ async fn change_stays_pending(world: World) {
 async fn change_succeeds_and_its_reply_is_lost(world: World) {
     world.cloud(|cloud| cloud.route53.sync_delay = secs(55));
     world.cloud(|cloud| _ = cloud.faults.inject("route53:Change", Effect::LoseReply));
-    world.member('a').until(secs(120), "readiness", |status| status.ready).await;
+    world
+        .member('a')
+        .until(secs(120), "readiness", |status| status.ready)
+        .await;
     assert_eq!(changes(&world), 1);
 }
 
@@ -193,7 +250,8 @@ async fn resolver_is_down(world: World) {
     world.cloud(|cloud| cloud.route53.sync_delay = secs(0));
     world.cloud(|cloud| _ = cloud.faults.inject("dns:", Effect::Drop(Step::Dns)));
     let node = world.member('a');
-    node.names(Code::RecordNotResolving, &["timed out", "delegation: unknown"]).await;
+    node.names(Code::RecordNotResolving, &["timed out", "delegation: unknown"])
+        .await;
     heals(&world, &node).await;
 }
 

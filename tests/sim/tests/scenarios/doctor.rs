@@ -21,12 +21,21 @@ async fn report(node: &Instance) -> Report {
 }
 
 fn with_verdict(report: &Report, verdict: Verdict) -> Vec<&'static str> {
-    report.checks.iter().filter(|check| check.result == verdict).map(|check| check.name).collect()
+    report
+        .checks
+        .iter()
+        .filter(|check| check.result == verdict)
+        .map(|check| check.name)
+        .collect()
 }
 
 async fn is_healthy(world: &World, node: &Instance) {
     let report = report(node).await;
-    assert_eq!((&report.findings[..], with_verdict(&report, Verdict::Unknown)), (&[][..], vec![]), "{report:#?}");
+    assert_eq!(
+        (&report.findings[..], with_verdict(&report, Verdict::Unknown)),
+        (&[][..], vec![]),
+        "{report:#?}"
+    );
     world.with(agent_sim::State::note_cleared);
 }
 
@@ -51,7 +60,11 @@ async fn healthy_member(world: World) {
     // The node does not need EC2 now, but its successor will.
     world.cloud(|cloud| _ = cloud.faults.inject("ec2:", Effect::Drop(Step::Tls)));
     let report = report(&node).await;
-    world.expect(&report.findings[0], Code::EndpointUnreachable, &["ec2.us-west-2.amazonaws.com", "TLS handshake"]);
+    world.expect(
+        &report.findings[0],
+        Code::EndpointUnreachable,
+        &["ec2.us-west-2.amazonaws.com", "TLS handshake"],
+    );
     assert!(!report.has_errors());
 }
 
@@ -61,12 +74,17 @@ async fn every_endpoint_hangs(world: World) {
     node.kill_agent();
     for hanging in [&["s3:", "ec2:", "route53:", "api:", "dns:"][..], &[""]] {
         world.cloud(|cloud| {
-            hanging.iter().for_each(|it| _ = cloud.faults.inject(it, Effect::Freeze { after_effect: false }))
+            hanging
+                .iter()
+                .for_each(|it| _ = cloud.faults.inject(it, Effect::Freeze { after_effect: false }))
         });
         let (started, report) = (Instant::now(), report(&node).await);
         assert!(started.elapsed() < secs(25));
         for name in ["store", "zone", "api server", "node"] {
-            assert!(with_verdict(&report, Verdict::Unknown).contains(&name), "{name}: {report:#?}");
+            assert!(
+                with_verdict(&report, Verdict::Unknown).contains(&name),
+                "{name}: {report:#?}"
+            );
         }
         assert_eq!(with_verdict(&report, Verdict::Fine).is_empty(), hanging == [""]);
     }
@@ -77,16 +95,32 @@ async fn faults_on_another_tools_node(world: World) {
     type Spoil = fn(&mut Machine);
     let cases: [(Spoil, Code, &str); 7] = [
         (|it| it.write(UNIT, ""), Code::UnitMasked, "kubelet.service"),
-        (|it| it.write(UNIT, "[Service]\nNice=1\n"), Code::UnitStale, "daemon-reload"),
+        (
+            |it| it.write(UNIT, "[Service]\nNice=1\n"),
+            Code::UnitStale,
+            "daemon-reload",
+        ),
         (|it| it.swaps.push("/swap.img".into()), Code::SwapOn, "/swap.img"),
-        (|it| it.write(paths::CONTAINERD_CONFIG, "version = 2"), Code::CgroupDriverMismatch, "containerd: cgroupfs"),
-        (|it| it.write(paths::CNI_CONFIG, "{ \"cniVers"), Code::CniConfigMissing, "cannot be loaded"),
+        (
+            |it| it.write(paths::CONTAINERD_CONFIG, "version = 2"),
+            Code::CgroupDriverMismatch,
+            "containerd: cgroupfs",
+        ),
+        (
+            |it| it.write(paths::CNI_CONFIG, "{ \"cniVers"),
+            Code::CniConfigMissing,
+            "cannot be loaded",
+        ),
         (
             |it| it.write(paths::RESOLVED_UPSTREAMS, "nameserver 127.0.0.1"),
             Code::ResolverLoopback,
             paths::RESOLVED_UPSTREAMS,
         ),
-        (|it| _ = it.files.remove(paths::CNI_CONFIG), Code::CniPodMissing, "no network add-on"),
+        (
+            |it| _ = it.files.remove(paths::CNI_CONFIG),
+            Code::CniPodMissing,
+            "no network add-on",
+        ),
     ];
     let node = foreign_node(&world).await;
     let files = node.machine(|machine| machine.files.clone());
@@ -103,7 +137,11 @@ async fn clock_and_certificate(world: World) {
     world.with(|state| state.clock_step = secs(400 * 86_400));
     let findings = report(&node).await.findings;
     world.expect(&findings[0], Code::ClockWrong, &["off by 400d"]);
-    world.expect(&findings[1], Code::CertificateExpired, &["kubelet's client certificate expired at 2028-", &node.id]);
+    world.expect(
+        &findings[1],
+        Code::CertificateExpired,
+        &["kubelet's client certificate expired at 2028-", &node.id],
+    );
     world.with(|state| state.clock_step = secs(0));
     is_healthy(&world, &node).await;
 }
@@ -112,19 +150,29 @@ async fn clock_and_certificate(world: World) {
 async fn kubeadms_kubelet_is_down(world: World) {
     let node = foreign_node(&world).await;
     node.machine(|machine| {
-        machine
-            .write(paths::KUBELET_CONFIG, "cgroupDriver: systemd\ncontainerRuntimeEndpoint: \"\"\nfailSwapOn: true\n");
+        machine.write(
+            paths::KUBELET_CONFIG,
+            "cgroupDriver: systemd\ncontainerRuntimeEndpoint: \"\"\nfailSwapOn: true\n",
+        );
         machine.service("kubelet.service").crashes_with = Some("unknown flag: --novelty".into());
     });
-    for (flags, socket) in
-        [("", paths::CONTAINERD_SOCKET), ("--container-runtime-endpoint=unix:///run/own.sock", "/run/own.sock")]
-    {
+    for (flags, socket) in [
+        ("", paths::CONTAINERD_SOCKET),
+        ("--container-runtime-endpoint=unix:///run/own.sock", "/run/own.sock"),
+    ] {
         let variable = format!("KUBELET_KUBEADM_ARGS=\"{flags}\"\n");
         node.machine(|machine| machine.write("/var/lib/kubelet/kubeadm-flags.env", &variable));
         let report = report(&node).await;
-        world.expect(&report.findings[0], Code::UnitFailing, &["kubelet.service", "unknown flag: --novelty"]);
+        world.expect(
+            &report.findings[0],
+            Code::UnitFailing,
+            &["kubelet.service", "unknown flag: --novelty"],
+        );
         let runtime = report.checks.iter().find(|check| check.name == "runtime").unwrap();
-        assert_eq!((runtime.result, &runtime.detail), (Verdict::Fine, &format!("ready over CRI at {socket}")));
+        assert_eq!(
+            (runtime.result, &runtime.detail),
+            (Verdict::Fine, &format!("ready over CRI at {socket}"))
+        );
     }
 }
 
@@ -138,7 +186,11 @@ async fn kubelet_is_a_snap(world: World) {
         machine.service(SNAP);
         machine.reload();
     });
-    world.expect(&report(&node).await.findings[0], Code::UnitFailing, &[SNAP, "is not running"]);
+    world.expect(
+        &report(&node).await.findings[0],
+        Code::UnitFailing,
+        &[SNAP, "is not running"],
+    );
     node.machine(|machine| machine.start(SNAP));
     is_healthy(&world, &node).await;
 }
@@ -154,13 +206,23 @@ async fn eks_layout(world: World) {
     node.machine(|machine| {
         machine.stop("kubelet.service");
         let config = machine.files.remove(paths::KUBELET_CONFIG).unwrap();
-        machine.files.insert("/etc/kubernetes/kubelet/config.json".into(), config);
+        machine
+            .files
+            .insert("/etc/kubernetes/kubelet/config.json".into(), config);
         machine.write("/var/lib/kubelet/kubeconfig", &kubeconfig);
-        machine.programs.insert("aws".into(), r#"{"status": {"token": "k8s-aws-v1.c2VjcmV0"}}"#.into());
-        machine.sysctls.insert("kernel.hostname".into(), "ip-172-20-0-10".into());
+        machine
+            .programs
+            .insert("aws".into(), r#"{"status": {"token": "k8s-aws-v1.c2VjcmV0"}}"#.into());
+        machine
+            .sysctls
+            .insert("kernel.hostname".into(), "ip-172-20-0-10".into());
     });
     let report = report(&node).await;
-    world.expect(&report.findings[0], Code::UnitFailing, &["kubelet.service is not running"]);
+    world.expect(
+        &report.findings[0],
+        Code::UnitFailing,
+        &["kubelet.service is not running"],
+    );
     world.expect(&report.findings[1], Code::CredentialRejected, &["aws-auth"]);
     assert!(!format!("{report:?}").contains("c2VjcmV0"));
 }
@@ -169,8 +231,16 @@ async fn undelegated_zone(world: World) {
     world.cloud(|cloud| cloud.route53.first_zone().delegated_to.clear());
     let mut node = world.member('a');
     node.kill_agent();
-    world.expect(&report(&node).await.findings[0], Code::ZoneNotDelegated, &["NS in example.com: none"]);
+    world.expect(
+        &report(&node).await.findings[0],
+        Code::ZoneNotDelegated,
+        &["NS in example.com: none"],
+    );
     assert!(world.cloud(|cloud| {
-        !cloud.faults.calls.iter().any(|call| call.action == "dns:Get" && call.target.starts_with("etcd-"))
+        !cloud
+            .faults
+            .calls
+            .iter()
+            .any(|call| call.action == "dns:Get" && call.target.starts_with("etcd-"))
     }));
 }

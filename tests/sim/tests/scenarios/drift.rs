@@ -14,7 +14,11 @@ scenarios!(
 
 fn changes(world: &World) -> Vec<String> {
     let calls = world.cloud(|cloud| std::mem::take(&mut cloud.faults.calls));
-    calls.iter().filter(|call| call.is_change()).map(|call| format!("{} {}", call.action, call.target)).collect()
+    calls
+        .iter()
+        .filter(|call| call.is_change())
+        .map(|call| format!("{} {}", call.action, call.target))
+        .collect()
 }
 
 async fn only_what_drifted_is_touched(world: World) {
@@ -23,10 +27,19 @@ async fn only_what_drifted_is_touched(world: World) {
     type Drift = fn(&mut Machine);
     let cases: [(Drift, &[&str]); 6] = [
         (|it| _ = it.files.remove(paths::CNI_CONFIG), &["files:Write /etc/cni"]),
-        (|it| it.write(paths::KUBELET_CONFIG, "{}"), &["files:Write /var/lib/kubelet/config.yaml"]),
+        (
+            |it| it.write(paths::KUBELET_CONFIG, "{}"),
+            &["files:Write /var/lib/kubelet/config.yaml"],
+        ),
         (|it| it.stop("kubelet.service"), &["systemd:Start kubelet"]),
-        (|it| it.service("containerd.service").enabled = false, &["systemd:Enable containerd"]),
-        (|it| _ = it.sysctls.insert("net.ipv4.ip_forward".into(), "0".into()), &["host:SetSysctl net.ipv4.ip_forward"]),
+        (
+            |it| it.service("containerd.service").enabled = false,
+            &["systemd:Enable containerd"],
+        ),
+        (
+            |it| _ = it.sysctls.insert("net.ipv4.ip_forward".into(), "0".into()),
+            &["host:SetSysctl net.ipv4.ip_forward"],
+        ),
         (|it| _ = it.mounts.pop(), &["disks:Check", "disks:Mount"]),
     ];
     for (drift, repairs) in cases {
@@ -52,14 +65,28 @@ async fn one_reload_serves_for_enabling_too(world: World) {
         machine.service("containerd.service").enabled = false;
         machine.reload();
     });
-    let passes = || node.status().phases.iter().find(|it| it.name == "runtime").unwrap().passes;
+    let passes = || {
+        node.status()
+            .phases
+            .iter()
+            .find(|it| it.name == "runtime")
+            .unwrap()
+            .passes
+    };
     let before = passes();
     sleep(secs(60)).await;
     assert_eq!(
         changes(&world),
-        [&format!("files:Write {DROP_IN}"), "systemd:Enable containerd.service", "systemd:Reload "]
+        [
+            &format!("files:Write {DROP_IN}"),
+            "systemd:Enable containerd.service",
+            "systemd:Reload "
+        ]
     );
-    assert!((4..=6).contains(&(passes() - before)), "each change takes a pass, and so does each look");
+    assert!(
+        (4..=6).contains(&(passes() - before)),
+        "each change takes a pass, and so does each look"
+    );
 }
 
 async fn another_writer_keeps_editing(world: World) {
@@ -72,7 +99,8 @@ async fn another_writer_keeps_editing(world: World) {
     }
     let repairs = changes(&world).len();
     assert!((5..=9).contains(&repairs), "{repairs} repairs in half an hour");
-    node.comes_to_name(Code::ChangeDoesNotHold, &[paths::KUBELET_CONFIG, "next repair in"]).await;
+    node.comes_to_name(Code::ChangeDoesNotHold, &[paths::KUBELET_CONFIG, "next repair in"])
+        .await;
     node.converges().await;
 }
 
@@ -88,7 +116,8 @@ async fn operator_pauses(world: World) {
     changes(&world);
     node.restart_agent();
     sleep(secs(3600)).await;
-    node.names(Code::Paused, &["until `agent resume`", "start kubelet.service"]).await;
+    node.names(Code::Paused, &["until `agent resume`", "start kubelet.service"])
+        .await;
     assert_eq!(changes(&world), [""; 0]);
     assert_eq!((node.resume().await, node.resume().await), (Ok(true), Ok(false)));
     node.until(secs(5), "the repair", |status| status.ready).await;

@@ -53,7 +53,12 @@ async fn gets_its_network(node: &Instance) {
 async fn a_node_joins_under_its_private_name_and_reboots_without_aws(world: World) {
     let mut node = worker(&world);
     node.converges().await;
-    assert!(world.with(|state| state.cluster.nodes.contains_key(&state.cloud.instances[&node.id].private_dns_name())));
+    assert!(world.with(|state| {
+        state
+            .cluster
+            .nodes
+            .contains_key(&state.cloud.instances[&node.id].private_dns_name())
+    }));
     assert!(node.machine(|machine| machine.images.contains("localhost/kubernetes/pause:latest")));
     world.cloud(|cloud| _ = cloud.faults.inject("ec2:", Effect::Drop(Step::Tcp)));
     node.cut_power();
@@ -70,11 +75,20 @@ async fn files_are_merged_over_the_user_data(world: World) {
     write("--v=2");
     node.converges().await;
     write("--v=3");
-    node.until(secs(600), "the change", |status| !status.findings.is_empty()).await;
+    node.until(secs(600), "the change", |status| !status.findings.is_empty())
+        .await;
     node.names(Code::ConfigPending, &["NodeConfig"]).await;
-    assert!(node.machine(|machine| machine.text(ARGUMENTS)).unwrap().ends_with(" --v=1 --v=2\n"));
+    assert!(
+        node.machine(|machine| machine.text(ARGUMENTS))
+            .unwrap()
+            .ends_with(" --v=1 --v=2\n")
+    );
     applies(&node).await;
-    assert!(node.machine(|machine| machine.text(ARGUMENTS)).unwrap().ends_with(" --v=1 --v=3\n"));
+    assert!(
+        node.machine(|machine| machine.text(ARGUMENTS))
+            .unwrap()
+            .ends_with(" --v=1 --v=3\n")
+    );
     node.converges().await;
 }
 
@@ -103,9 +117,14 @@ async fn nodeadm_keeps_its_node(world: World) {
 async fn the_role_is_not_mapped(world: World) {
     world.with(|state| state.cluster.role = Mapping::Nobody);
     let node = worker(&world);
-    node.names(Code::EksRoleUnmapped, &["does not know", "role: demo-nodes", "create-access-entry"]).await;
+    node.names(
+        Code::EksRoleUnmapped,
+        &["does not know", "role: demo-nodes", "create-access-entry"],
+    )
+    .await;
     world.with(|state| state.cluster.role = Mapping::SomeoneElse);
-    node.comes_to_name(Code::EksRoleUnmapped, &["not as this Node", "admin"]).await;
+    node.comes_to_name(Code::EksRoleUnmapped, &["not as this Node", "admin"])
+        .await;
     world.with(|state| state.cluster.role = Mapping::Node);
     node.converges().await;
 }
@@ -113,7 +132,8 @@ async fn the_role_is_not_mapped(world: World) {
 async fn a_node_named_by_its_id_needs_another_type_of_entry(world: World) {
     world.with(|state| state.cluster.role = Mapping::SomeoneElse);
     let node = world.eks_worker(node_config("featureGates: {InstanceIdNodeName: yes}"));
-    node.names(Code::EksRoleUnmapped, &["named by its instance id", "--type EC2`"]).await;
+    node.names(Code::EksRoleUnmapped, &["named by its instance id", "--type EC2`"])
+        .await;
 }
 
 async fn the_role_may_not_describe_the_instance(world: World) {
@@ -155,25 +175,52 @@ async fn the_role_lacks_the_cnis_actions_for_its_family(world: World) {
         &node,
         "AllocENI: operation error EC2: CreateNetworkInterface, StatusCode: 403, api error UnauthorizedOperation",
     );
-    node.names(Code::VpcCniDenied, &["ec2:CreateNetworkInterface", "Attach the policy AmazonEKS_CNI_Policy"]).await;
+    node.names(
+        Code::VpcCniDenied,
+        &["ec2:CreateNetworkInterface", "Attach the policy AmazonEKS_CNI_Policy"],
+    )
+    .await;
     gets_its_network(&node).await;
 
-    let node = without_network(&world, node_config("").replace("10.100.0.0/16", "fd00:1::/108"), crashing());
+    let node = without_network(
+        &world,
+        node_config("").replace("10.100.0.0/16", "fd00:1::/108"),
+        crashing(),
+    );
     world.cloud(|cloud| cloud.instances.get_mut(&node.id).unwrap().ipv6 = "2001:db8::5".parse().ok());
-    node.machine(|machine| machine.sysctls.insert("net.ipv6.conf.all.forwarding".into(), "0".into()));
+    node.machine(|machine| {
+        machine
+            .sysctls
+            .insert("net.ipv6.conf.all.forwarding".into(), "0".into())
+    });
     ipamd_says(
         &world,
         &node,
         "UnauthorizedOperation: User: arn:x is not authorized to perform: ec2:AssignIpv6Addresses on resource",
     );
-    node.names(Code::VpcCniDenied, &["may not call ec2:AssignIpv6Addresses", "for IPv4 only"]).await;
+    node.names(
+        Code::VpcCniDenied,
+        &["may not call ec2:AssignIpv6Addresses", "for IPv4 only"],
+    )
+    .await;
     gets_its_network(&node).await;
-    assert!(node.machine(|machine| machine.text(ARGUMENTS)).unwrap().contains("--node-ip=2001:db8::5"));
-    assert!(node.machine(|machine| machine.text("/etc/kubernetes/kubelet/config.json")).unwrap().contains("fd00:1::a"));
+    assert!(
+        node.machine(|machine| machine.text(ARGUMENTS))
+            .unwrap()
+            .contains("--node-ip=2001:db8::5")
+    );
+    assert!(
+        node.machine(|machine| machine.text("/etc/kubernetes/kubelet/config.json"))
+            .unwrap()
+            .contains("fd00:1::a")
+    );
 }
 
 async fn ecr_cannot_be_reached(world: World) {
-    for (error, fix) in [("dial tcp 52.0.0.1:443: i/o timeout", "ecr.dkr"), ("no basic auth credentials", "PullOnly")] {
+    for (error, fix) in [
+        ("dial tcp 52.0.0.1:443: i/o timeout", "ecr.dkr"),
+        ("no basic auth credentials", "PullOnly"),
+    ] {
         let state = json!({ "waiting": { "reason": "ImagePullBackOff", "message": error } });
         let container =
             json!({ "image": "602401143452.dkr.ecr.us-west-2.amazonaws.com/amazon-k8s-cni:v1", "state": state });
@@ -191,7 +238,8 @@ async fn the_subnet_is_full(world: World) {
         &node,
         "api error InsufficientFreeAddressesInSubnet: The specified subnet does not have enough free addresses",
     );
-    node.comes_to_name(Code::SubnetFull, &["InsufficientFreeAddressesInSubnet"]).await;
+    node.comes_to_name(Code::SubnetFull, &["InsufficientFreeAddressesInSubnet"])
+        .await;
     assert!(node.is_ready());
     node.converges().await;
 }
@@ -200,7 +248,8 @@ async fn the_sandbox_image_cannot_be_pulled(world: World) {
     let refusal = agent_sim::cloud::ApiError::new(0, "", "dial tcp: i/o timeout");
     world.cloud(|cloud| _ = cloud.faults.inject("runtime:PullImage", Effect::Refuse(refusal)));
     let node = worker(&world);
-    node.names(Code::ImageNotLoaded, &["registry.k8s.io/pause", "i/o timeout"]).await;
+    node.names(Code::ImageNotLoaded, &["registry.k8s.io/pause", "i/o timeout"])
+        .await;
     heals(&world, &node).await;
 }
 
@@ -219,7 +268,9 @@ async fn going_back_restores_all_that_the_config_is_rendered_from(world: World) 
     let node = world.eks_worker_by_cluster_toml(&eks::cluster_toml(""));
     node.converges().await;
     let gathered = || {
-        let saved = node.machine(|machine| machine.text("/var/lib/bootstrap-agent/config.json")).unwrap();
+        let saved = node
+            .machine(|machine| machine.text("/var/lib/bootstrap-agent/config.json"))
+            .unwrap();
         serde_json::from_str::<Value>(&saved).unwrap()["record"]["gathered"].take()
     };
     let before = gathered();
@@ -228,13 +279,18 @@ async fn going_back_restores_all_that_the_config_is_rendered_from(world: World) 
     assert!(node.apply().await.unwrap());
     sleep(secs(30)).await;
     assert_ne!(gathered(), before);
-    node.until(secs(600), "the way back", |status| status.config.as_ref().unwrap().rolled_back.is_some()).await;
+    node.until(secs(600), "the way back", |status| {
+        status.config.as_ref().unwrap().rolled_back.is_some()
+    })
+    .await;
     assert_eq!(gathered(), before);
 }
 
 async fn a_damaged_local_disk_is_left_to_whoever_repairs_it(world: World) {
     for strategy in ["Mount", "RAID0"] {
-        let mut node = world.eks_worker(node_config(&format!("instance: {{localStorage: {{strategy: {strategy}}}}}")));
+        let mut node = world.eks_worker(node_config(&format!(
+            "instance: {{localStorage: {{strategy: {strategy}}}}}"
+        )));
         node.give_instance_store(1);
         node.converges().await;
         let disk = node.machine(|machine| machine.instance_store[0].clone());

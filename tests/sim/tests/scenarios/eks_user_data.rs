@@ -21,8 +21,10 @@ const DROP_IN: &str = "/etc/eks/nodeadm.d/50-late.yaml";
 const TAINT: &str = "--register-with-taints=a=b:NoSchedule";
 
 fn with_script(world: &World) -> Instance {
-    let user_data =
-        mime(&[("text/x-shellscript", b"#!/bin/sh"), ("application/node.eks.aws", node_config("").as_bytes())]);
+    let user_data = mime(&[
+        ("text/x-shellscript", b"#!/bin/sh"),
+        ("application/node.eks.aws", node_config("").as_bytes()),
+    ]);
     world.eks_worker(String::from_utf8(user_data).unwrap())
 }
 
@@ -41,7 +43,11 @@ fn write_drop_in(node: &Instance, spec: &str) {
 
 /// kubelet was started once, and with the drop-in.
 fn assert_registered_with_the_taint(world: &World, node: &Instance) {
-    assert!(node.machine(|machine| machine.text("/etc/eks/kubelet/environment")).unwrap().contains(TAINT));
+    assert!(
+        node.machine(|machine| machine.text("/etc/eks/kubelet/environment"))
+            .unwrap()
+            .contains(TAINT)
+    );
     assert_eq!(world.cloud(|cloud| cloud.faults.count("systemd:Restart")), 0);
 }
 
@@ -50,7 +56,8 @@ async fn nothing_starts_until_the_scripts_have_run(world: World) {
     set_cloud_init(&node, Some("inactive"));
     sleep(secs(5)).await;
     set_cloud_init(&node, Some("activating"));
-    node.names(Code::CloudInitAwaited, &["a script in the user data", "agent wait"]).await;
+    node.names(Code::CloudInitAwaited, &["a script in the user data", "agent wait"])
+        .await;
     assert_eq!(running(&node), [false; 2]);
     write_drop_in(&node, &format!("{{kubelet: {{flags: ['{TAINT}']}}}}"));
     set_cloud_init(&node, None);
@@ -92,13 +99,19 @@ async fn a_script_that_writes_the_only_node_config_is_waited_for(world: World) {
 }
 
 async fn an_image_without_cloud_init_waits_for_nothing(world: World) {
-    with_script(&world).until(secs(30), "readiness", |status| status.ready).await;
+    with_script(&world)
+        .until(secs(30), "readiness", |status| status.ready)
+        .await;
 }
 
 async fn a_broken_drop_in_stops_a_new_node_and_not_one_that_has_joined(world: World) {
     let mut node = world.eks_worker(node_config(""));
     write_drop_in(&node, "{kubelet: {flag: [--v=2]}}");
-    node.names(Code::BootConfigInvalid, &[DROP_IN, "spec.kubelet.flag", "did you mean `flags`"]).await;
+    node.names(
+        Code::BootConfigInvalid,
+        &[DROP_IN, "spec.kubelet.flag", "did you mean `flags`"],
+    )
+    .await;
     write_drop_in(&node, "");
     node.converges().await;
     sleep(secs(60)).await;
@@ -106,18 +119,27 @@ async fn a_broken_drop_in_stops_a_new_node_and_not_one_that_has_joined(world: Wo
     write_drop_in(&node, "{kubelet: {flag: [--v=2]}}");
     node.reboot();
     node.until(secs(60), "readiness", |status| status.ready).await;
-    node.names(Code::BootConfigInvalid, &["spec.kubelet.flag", "its last good config"]).await;
+    node.names(Code::BootConfigInvalid, &["spec.kubelet.flag", "its last good config"])
+        .await;
 }
 
 async fn a_call_of_nodeadm_is_named(world: World) {
     let node = world.eks_worker("#!/bin/sh\nnodeadm init -c file:///tmp/node.yaml\n".into());
-    node.names(Code::BootConfigInvalid, &["nodeadm init", paths::NODE_CONFIGS]).await;
+    node.names(Code::BootConfigInvalid, &["nodeadm init", paths::NODE_CONFIGS])
+        .await;
 }
 
 async fn the_images_higher_limits_stay(world: World) {
     let node = world.eks_worker(node_config(""));
-    let keys = ["fs.inotify.max_user_instances", "vm.max_map_count", "net.ipv4.ip_local_reserved_ports"];
-    let images = keys.map(String::from).into_iter().zip(["128", "1048576", ""].map(String::from));
+    let keys = [
+        "fs.inotify.max_user_instances",
+        "vm.max_map_count",
+        "net.ipv4.ip_local_reserved_ports",
+    ];
+    let images = keys
+        .map(String::from)
+        .into_iter()
+        .zip(["128", "1048576", ""].map(String::from));
     node.machine(|machine| machine.sysctls.extend(images));
     node.converges().await;
     let [instances, mappings, ports] = node.machine(|machine| keys.map(|key| machine.sysctls[key].clone()));
@@ -126,10 +148,14 @@ async fn the_images_higher_limits_stay(world: World) {
 }
 
 async fn flags_count_as_much_as_the_config(world: World) {
-    let node = world.eks_worker(node_config("kubelet: {flags: [--hostname-override=mine, --fail-swap-on=false]}"));
+    let node = world.eks_worker(node_config(
+        "kubelet: {flags: [--hostname-override=mine, --fail-swap-on=false]}",
+    ));
     node.machine(|machine| machine.swaps.push("/swap.img".into()));
     let status = node
-        .until(secs(60), "the host", |status| status.phases.iter().any(|it| it.detail.contains("sysctls set")))
+        .until(secs(60), "the host", |status| {
+            status.phases.iter().any(|it| it.detail.contains("sysctls set"))
+        })
         .await;
     assert_eq!(status.node.name.as_deref(), Some("mine"));
     assert_eq!(node.machine(|machine| machine.swaps.len()), 1);

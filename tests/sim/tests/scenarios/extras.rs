@@ -26,8 +26,12 @@ fn configure(world: &World, lines: &str) {
 
 fn starts(world: &World) -> Vec<String> {
     let calls = world.cloud(|cloud| std::mem::take(&mut cloud.faults.calls));
-    let starts = calls.into_iter().filter(|call| call.action.starts_with("systemd:") && call.is_change());
-    starts.map(|call| format!("{} {}", &call.action["systemd:".len()..], call.target)).collect()
+    let starts = calls
+        .into_iter()
+        .filter(|call| call.action.starts_with("systemd:") && call.is_change());
+    starts
+        .map(|call| format!("{} {}", &call.action["systemd:".len()..], call.target))
+        .collect()
 }
 
 async fn extras_come_change_and_go(world: World) {
@@ -38,8 +42,14 @@ async fn extras_come_change_and_go(world: World) {
     let files = "files = { \"/etc/motd\".content = \"ours\", \"/opt/new\" = { content = \"\", mode = \"755\" } }";
     configure(&world, &format!("{files}\n{UNIT}"));
     applies(&node).await;
-    assert_eq!(starts(&world), ["Reload ", "Enable hello.service", "Start hello.service"]);
-    assert_eq!(node.machine(|it| (it.text("/etc/motd").unwrap(), it.files["/opt/new"].mode)), ("ours".into(), 0o755));
+    assert_eq!(
+        starts(&world),
+        ["Reload ", "Enable hello.service", "Start hello.service"]
+    );
+    assert_eq!(
+        node.machine(|it| (it.text("/etc/motd").unwrap(), it.files["/opt/new"].mode)),
+        ("ours".into(), 0o755)
+    );
 
     node.machine(|machine| machine.stop("hello.service"));
     sleep(secs(60)).await;
@@ -47,19 +57,32 @@ async fn extras_come_change_and_go(world: World) {
     configure(&world, &UNIT.replace("=hello", "=hello again"));
     applies(&node).await;
     assert_eq!(starts(&world), ["Reload ", "Restart hello.service"]);
-    assert_eq!(node.machine(|it| (it.text("/etc/motd"), it.text("/opt/new"))), (Some("theirs".into()), None));
+    assert_eq!(
+        node.machine(|it| (it.text("/etc/motd"), it.text("/opt/new"))),
+        (Some("theirs".into()), None)
+    );
     configure(&world, "");
     applies(&node).await;
-    assert_eq!(starts(&world), ["Stop hello.service", "Disable hello.service", "Reload "]);
-    assert_eq!(node.machine(|machine| machine.text("/etc/systemd/system/hello.service")), None);
+    assert_eq!(
+        starts(&world),
+        ["Stop hello.service", "Disable hello.service", "Reload "]
+    );
+    assert_eq!(
+        node.machine(|machine| machine.text("/etc/systemd/system/hello.service")),
+        None
+    );
 }
 
 async fn unit_keeps_failing(world: World) {
     configure(&world, UNIT);
     let node = world.worker();
     node.machine(|machine| machine.service("hello.service").crashes_with = Some("no such option".into()));
-    node.names(Code::UnitFailing, &["hello.service", "no such option"]).await;
-    assert!(world.with(|state| state.cluster.nodes[&node.id].ready), "kubelet waited for it");
+    node.names(Code::UnitFailing, &["hello.service", "no such option"])
+        .await;
+    assert!(
+        world.with(|state| state.cluster.nodes[&node.id].ready),
+        "kubelet waited for it"
+    );
     node.machine(|machine| machine.service("hello.service").crashes_with = None);
     node.converges().await;
 }
@@ -68,7 +91,10 @@ async fn unit_is_a_template(world: World) {
     configure(&world, &UNIT.replace("hello.service", "hello@.service"));
     let node = world.worker();
     node.converges().await;
-    assert!(node.machine(|machine| machine.text("/etc/systemd/system/hello@.service")).is_some());
+    assert!(
+        node.machine(|machine| machine.text("/etc/systemd/system/hello@.service"))
+            .is_some()
+    );
     assert!(starts(&world).iter().all(|call| !call.contains("hello")));
 }
 
@@ -110,11 +136,19 @@ async fn reset_takes_the_extras_away(world: World) {
 
 fn binary(name: &str, bytes: &[u8], more: &str) -> String {
     let urls = ["a", "b"].map(|mirror| format!("https://{mirror}.example.net/{name}?signature=s3cr3t"));
-    format!("binaries.{name} = {{ sha256 = \"{}\", urls = {urls:?}{more} }}\n", sha256_hex(bytes))
+    format!(
+        "binaries.{name} = {{ sha256 = \"{}\", urls = {urls:?}{more} }}\n",
+        sha256_hex(bytes)
+    )
 }
 
 fn serve(world: &World, mirror: &str, name: &str, bytes: &[u8]) {
-    world.with(|state| state.web.insert(format!("https://{mirror}.example.net/{name}?signature=s3cr3t"), bytes.into()));
+    world.with(|state| {
+        state.web.insert(
+            format!("https://{mirror}.example.net/{name}?signature=s3cr3t"),
+            bytes.into(),
+        )
+    });
 }
 
 async fn mirrors_fail_in_turn(world: World) {
@@ -125,19 +159,40 @@ async fn mirrors_fail_in_turn(world: World) {
     serve(&world, "a", "tool", b"tampered");
     serve(&world, "b", "plugins", &archive());
     let node = world.worker();
-    let finding = node.names(Code::BinaryUnavailable, &["gives tool", &sha256_hex("tampered"), "status 404"]).await;
+    let finding = node
+        .names(
+            Code::BinaryUnavailable,
+            &["gives tool", &sha256_hex("tampered"), "status 404"],
+        )
+        .await;
     sleep(secs(200)).await;
-    let asked = world.cloud(|it| it.faults.calls.iter().filter(|it| it.target.contains("a.example.net/tool")).count());
+    let asked = world.cloud(|it| {
+        it.faults
+            .calls
+            .iter()
+            .filter(|it| it.target.contains("a.example.net/tool"))
+            .count()
+    });
     assert!(asked == 1 && finding.evidence.iter().all(|it| !it.name.contains("s3cr3t")));
     node.machine(|machine| {
         assert!(machine.symlinks.is_empty() && machine.files.values().all(|file| file.bytes != b"tampered"));
-        assert!(machine.files.keys().any(|path| path.ends_with("/plain")), "one download waited for another");
+        assert!(
+            machine.files.keys().any(|path| path.ends_with("/plain")),
+            "one download waited for another"
+        );
     });
     serve(&world, "b", "tool", b"right");
     node.converges().await;
     node.machine(|machine| {
         assert_eq!(machine.text(&machine.symlinks["/usr/local/bin/tool"]).unwrap(), "right");
-        assert_eq!(machine.symlinks.keys().filter(|path| path.starts_with("/opt/cni/bin/")).count(), 4);
+        assert_eq!(
+            machine
+                .symlinks
+                .keys()
+                .filter(|path| path.starts_with("/opt/cni/bin/"))
+                .count(),
+            4
+        );
     });
 }
 
@@ -147,7 +202,12 @@ async fn image_has_the_program_already(world: World) {
     let node = world.worker();
     node.machine(|machine| machine.write("/usr/local/bin/tool", "theirs"));
     node.names(Code::FileInTheWay, &["/usr/local/bin/tool"]).await;
-    assert_eq!(node.machine(|machine| machine.files.remove("/usr/local/bin/tool")).unwrap().bytes, b"theirs");
+    assert_eq!(
+        node.machine(|machine| machine.files.remove("/usr/local/bin/tool"))
+            .unwrap()
+            .bytes,
+        b"theirs"
+    );
     node.converges().await;
 }
 
@@ -175,7 +235,11 @@ async fn pod_limit_comes_from_the_network(world: World) {
     node.converges().await;
     node.reboot();
     sleep(secs(900)).await;
-    assert!(node.machine(|machine| machine.text(paths::KUBELET_CONFIG)).unwrap().contains("\"maxPods\": 29"));
+    assert!(
+        node.machine(|machine| machine.text(paths::KUBELET_CONFIG))
+            .unwrap()
+            .contains("\"maxPods\": 29")
+    );
     assert_eq!(world.cloud(|cloud| cloud.faults.count("ec2:DescribeInstanceTypes")), 1);
 }
 
@@ -183,14 +247,23 @@ async fn pod_limit_comes_from_the_network(world: World) {
 fn what_would_fight_the_agent_is_refused() {
     let cases = [
         ("files.\"/etc/kubernetes/pki/ca.crt\".content = ''", "the agent's"),
-        ("files.\"/etc/sysctl.d/99-zz-bootstrap-agent.conf\".content = ''", "the agent's"),
+        (
+            "files.\"/etc/sysctl.d/99-zz-bootstrap-agent.conf\".content = ''",
+            "the agent's",
+        ),
         ("files.\"/mnt/master-vol-1/etcd/data\".content = ''", "the agent's"),
         ("files.\"/etc/../mnt/x\".content = ''", "plain path"),
         ("files.\"/etc/x\" = { content = '', mode = 644 }", "in quotes"),
         ("files.\"/etc/systemd/system/x.service\".content = ''", "this is a unit"),
         ("units.\"kubelet.service\" = '[Unit]'", "drop-in"),
-        ("volumes = [{ select = 'a=b', mount = '/var' }]", "overlaps /var/lib/containerd"),
-        ("volumes = [{ select = 'a=b', mount = '/srv' }, { select = 'a=b', mount = '/srv/x' }]", "overlaps /srv"),
+        (
+            "volumes = [{ select = 'a=b', mount = '/var' }]",
+            "overlaps /var/lib/containerd",
+        ),
+        (
+            "volumes = [{ select = 'a=b', mount = '/srv' }, { select = 'a=b', mount = '/srv/x' }]",
+            "overlaps /srv",
+        ),
         ("volumes = [{ select = 'a=*', mount = '/srv' }]", "selects no volume"),
         ("binaries.x = { sha256 = 'abc', urls = [] }", "SHA-256"),
         ("max_pods_from_network = true", "`maxPods` is set too"),
@@ -211,6 +284,9 @@ fn policies_name_the_regions_own_partition() {
                 .to_string();
         // The store's key is the config's own text.
         let arns = Vec::from_iter(policy.split("arn:").skip(1).filter(|arn| !arn.starts_with("aws:kms:")));
-        assert!(arns.len() > 20 && arns.iter().all(|arn| arn.starts_with(&format!("{partition}:"))), "{policy}");
+        assert!(
+            arns.len() > 20 && arns.iter().all(|arn| arn.starts_with(&format!("{partition}:"))),
+            "{policy}"
+        );
     }
 }

@@ -46,12 +46,25 @@ async fn image_defaults_are_put_right(world: World) {
     let mut node = world.worker();
     for _ in 0..2 {
         node.machine(|machine| machine.swaps.push("/swap.img".into()));
-        node.until(secs(60), "readiness", |status| status.findings.is_empty() && status.ready).await;
+        node.until(secs(60), "readiness", |status| {
+            status.findings.is_empty() && status.ready
+        })
+        .await;
         node.machine(|machine| {
             assert_eq!(machine.swaps, Vec::<String>::new());
             assert_eq!(machine.sysctls["net.bridge.bridge-nf-call-iptables"], "1");
-            assert!(machine.text(paths::CONTAINERD_CONFIG).unwrap().contains("SystemdCgroup = true"));
-            assert!(machine.text(paths::KUBELET_CONFIG).unwrap().contains(paths::RESOLVED_UPSTREAMS));
+            assert!(
+                machine
+                    .text(paths::CONTAINERD_CONFIG)
+                    .unwrap()
+                    .contains("SystemdCgroup = true")
+            );
+            assert!(
+                machine
+                    .text(paths::KUBELET_CONFIG)
+                    .unwrap()
+                    .contains(paths::RESOLVED_UPSTREAMS)
+            );
         });
         node.reboot();
     }
@@ -62,7 +75,11 @@ async fn override_breaks_the_cgroup_driver(world: World) {
     world.cloud(|cloud| cloud.edit_config("[cni]", &format!("{table}\nSystemdCgroup = false\n[cni]")));
     world.with(|state| state.cluster.approves_certificates = false);
     let node = world.worker();
-    node.names(Code::CgroupDriverMismatch, &["kubelet: systemd", "containerd: cgroupfs"]).await;
+    node.names(
+        Code::CgroupDriverMismatch,
+        &["kubelet: systemd", "containerd: cgroupfs"],
+    )
+    .await;
     world.cloud(|cloud| cloud.store("cluster.toml", example::CONFIG));
     sleep(secs(20)).await;
     world.with(|state| state.cluster.approves_certificates = true);
@@ -72,7 +89,8 @@ async fn override_breaks_the_cgroup_driver(world: World) {
 async fn only_a_stub_resolver(world: World) {
     let node = world.worker();
     node.machine(|machine| machine.files.remove(paths::RESOLVED_UPSTREAMS));
-    node.names(Code::ResolverLoopback, &["/etc/resolv.conf", "resolvConf"]).await;
+    node.names(Code::ResolverLoopback, &["/etc/resolv.conf", "resolvConf"])
+        .await;
     node.machine(|machine| machine.write(paths::RESOLV_CONF, "nameserver 172.20.0.2\n"));
     node.converges().await;
 }
@@ -104,8 +122,12 @@ async fn cgroup_v1(world: World) {
 async fn another_writer_resets_a_sysctl(world: World) {
     let node = world.worker();
     node.machine(|machine| machine.contested_sysctls.insert("net.ipv4.ip_forward".into()));
-    node.names(Code::ChangeDoesNotHold, &["set net.ipv4.ip_forward to 1"]).await;
-    assert!(world.cloud(|cloud| cloud.faults.count("host:SetSysctl")) < 15, "it does not back off");
+    node.names(Code::ChangeDoesNotHold, &["set net.ipv4.ip_forward to 1"])
+        .await;
+    assert!(
+        world.cloud(|cloud| cloud.faults.count("host:SetSysctl")) < 15,
+        "it does not back off"
+    );
     node.machine(|machine| machine.contested_sysctls.clear());
     node.converges().await;
 }
@@ -120,15 +142,21 @@ async fn root_filesystem_is_full(world: World) {
 async fn kubelet_is_masked(world: World) {
     let (node, path) = (world.worker(), "/etc/systemd/system/kubelet.service");
     node.machine(|machine| machine.write(path, ""));
-    node.names(Code::UnitMasked, &["systemctl unmask kubelet.service"]).await;
-    assert_eq!(node.machine(|machine| machine.files.remove(path)).unwrap().bytes, b"", "the mask was overwritten");
+    node.names(Code::UnitMasked, &["systemctl unmask kubelet.service"])
+        .await;
+    assert_eq!(
+        node.machine(|machine| machine.files.remove(path)).unwrap().bytes,
+        b"",
+        "the mask was overwritten"
+    );
     node.converges().await;
 }
 
 async fn containerd_is_ordered_after_cloud_final(world: World) {
     let node = world.worker();
     node.machine(|machine| machine.service("containerd.service").held_up_by = Some("cloud-final.service".into()));
-    node.names(Code::UnitJobWaiting, &["containerd.service after cloud-final.service"]).await;
+    node.names(Code::UnitJobWaiting, &["containerd.service after cloud-final.service"])
+        .await;
     node.machine(|machine| machine.service("containerd.service").held_up_by = None);
     node.converges().await;
 }
@@ -136,7 +164,11 @@ async fn containerd_is_ordered_after_cloud_final(world: World) {
 async fn containerd_keeps_exiting(world: World) {
     let node = world.worker();
     node.machine(|machine| machine.service("containerd.service").crashes_with = Some("failed to open meta.db".into()));
-    node.names(Code::UnitFailing, &["containerd.service keeps exiting", "log: failed to open meta.db"]).await;
+    node.names(
+        Code::UnitFailing,
+        &["containerd.service keeps exiting", "log: failed to open meta.db"],
+    )
+    .await;
     node.machine(|machine| machine.service("containerd.service").crashes_with = None);
     node.converges().await;
 }
@@ -151,7 +183,10 @@ async fn start_limit_was_hit(world: World) {
 }
 
 async fn cni_plugin_is_missing_or_old(world: World) {
-    for (versions, evidence) in [(None, "bridge does not exist"), (Some(vec!["0.3.1".into()]), "it speaks: 0.3.1")] {
+    for (versions, evidence) in [
+        (None, "bridge does not exist"),
+        (Some(vec!["0.3.1".into()]), "it speaks: 0.3.1"),
+    ] {
         let (node, path) = (world.worker(), "/opt/cni/bin/bridge");
         let good = node.machine(|machine| machine.plugins.remove(path)).unwrap();
         node.machine(|machine| machine.plugins.extend(versions.map(|versions| (path.into(), versions))));
@@ -163,15 +198,31 @@ async fn cni_plugin_is_missing_or_old(world: World) {
 }
 
 async fn stray_cni_config_sorts_first(world: World) {
-    for (mode, stray) in
-        [("bridge", "/etc/cni/net.d/05-image.conf"), ("daemonset", "/etc/cni/net.d/10-containerd-net.conflist")]
-    {
-        world.cloud(|cloud| cloud.store("cluster.toml", example::CONFIG.replace("\"bridge\"", &format!("{mode:?}"))));
+    for (mode, stray) in [
+        ("bridge", "/etc/cni/net.d/05-image.conf"),
+        ("daemonset", "/etc/cni/net.d/10-containerd-net.conflist"),
+    ] {
+        world.cloud(|cloud| {
+            cloud.store(
+                "cluster.toml",
+                example::CONFIG.replace("\"bridge\"", &format!("{mode:?}")),
+            )
+        });
         let node = world.worker();
         node.machine(|machine| [stray, "/etc/cni/net.d/20-add-on.conflist"].map(|path| machine.write(path, "{}")));
-        node.names(Code::CniConfigShadowed, &[&format!("uses the stray CNI config {stray}")]).await;
-        assert_eq!(node.machine(|machine| machine.files.contains_key(paths::CNI_CONFIG)), mode == "bridge");
-        assert!(node.machine(|machine| machine.files.remove(stray)).is_some(), "it was not ours to delete");
+        node.names(
+            Code::CniConfigShadowed,
+            &[&format!("uses the stray CNI config {stray}")],
+        )
+        .await;
+        assert_eq!(
+            node.machine(|machine| machine.files.contains_key(paths::CNI_CONFIG)),
+            mode == "bridge"
+        );
+        assert!(
+            node.machine(|machine| machine.files.remove(stray)).is_some(),
+            "it was not ours to delete"
+        );
         node.converges().await;
     }
 }
@@ -184,7 +235,10 @@ async fn own_conflist(world: World) {
     let node = world.worker();
     node.converges().await;
     let parse = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
-    assert_eq!(parse(&node.machine(|machine| machine.text(paths::CNI_CONFIG)).unwrap()), parse(conflist));
+    assert_eq!(
+        parse(&node.machine(|machine| machine.text(paths::CNI_CONFIG)).unwrap()),
+        parse(conflist)
+    );
 }
 
 async fn runtime_misses_the_cni_config(world: World) {
@@ -194,7 +248,9 @@ async fn runtime_misses_the_cni_config(world: World) {
         node
     });
     once.until(secs(20), "readiness", |status| status.ready).await;
-    always.names(Code::CniConfigNotLoaded, &["cni plugin not initialized"]).await;
+    always
+        .names(Code::CniConfigNotLoaded, &["cni plugin not initialized"])
+        .await;
     assert_eq!(always.machine(|machine| machine.cni_events_to_miss), 7);
     always.machine(|machine| machine.has_missed_cni = false);
     always.converges().await;
@@ -207,10 +263,19 @@ async fn networkd_and_an_earlier_sysctl_file(world: World) {
     node.converges().await;
     node.machine(|machine| {
         let text = |folder: &str| {
-            String::from_iter(machine.files.iter().filter(|it| it.0.starts_with(folder)).map(|it| it.1.text()))
+            String::from_iter(
+                machine
+                    .files
+                    .iter()
+                    .filter(|it| it.0.starts_with(folder))
+                    .map(|it| it.1.text()),
+            )
         };
         // systemd-sysctl takes the files in the order of their names, and the last setting wins.
-        assert_eq!(text("/etc/sysctl.d/").lines().rfind(|line| line.starts_with(KEY)), Some(&*format!("{KEY} = 1")));
+        assert_eq!(
+            text("/etc/sysctl.d/").lines().rfind(|line| line.starts_with(KEY)),
+            Some(&*format!("{KEY} = 1"))
+        );
         assert!(machine.sysctls[KEY] == "1" && text("/etc/modules-load.d/").contains("\nbr_netfilter\n"));
         assert!(text("/etc/systemd/networkd.conf.d/").contains("ManageForeignRoutes=no"));
         assert!(text("/etc/systemd/network/").contains("Name=cni0 veth*\n\n[Link]\nUnmanaged=yes"));
@@ -219,14 +284,20 @@ async fn networkd_and_an_earlier_sysctl_file(world: World) {
 
 async fn dhcp_gives_another_hostname(world: World) {
     world.cloud(|cloud| cloud.edit_config("[cluster]", "[cluster]\nnode_name = \"private-dns-name\""));
-    for hostname in ["ip-172-20-0-10.corp.example", "ip-172-20-0-10", "ip-172-20-0-10.one two"] {
+    for hostname in [
+        "ip-172-20-0-10.corp.example",
+        "ip-172-20-0-10",
+        "ip-172-20-0-10.one two",
+    ] {
         let node = world.worker();
         world.cloud(|cloud| {
             cloud.instances.get_mut(&node.id).unwrap().special = vec![("local-hostname", hostname.into())]
         });
         let name = format!("ip-{}.us-west-2.compute.internal", node.address().replace('.', "-"));
         node.converges().await;
-        let certificate = node.machine(|machine| machine.text(paths::KUBELET_CERTIFICATE)).unwrap();
+        let certificate = node
+            .machine(|machine| machine.text(paths::KUBELET_CERTIFICATE))
+            .unwrap();
         assert_eq!(
             agent_model::pki::Certificate::parse(&certificate).unwrap().common_name,
             format!("system:node:{name}")
@@ -244,7 +315,15 @@ async fn idle_for_a_hundred_passes(world: World) {
     world.cloud(|cloud| cloud.faults.calls.clear());
     sleep(secs(3600)).await;
     world.cloud(|cloud| {
-        assert!(cloud.faults.calls.iter().filter(|call| call.target == "kubelet.service").count() > 100);
+        assert!(
+            cloud
+                .faults
+                .calls
+                .iter()
+                .filter(|call| call.target == "kubelet.service")
+                .count()
+                > 100
+        );
         assert_eq!(cloud.faults.changes().len(), 0);
     });
 }

@@ -27,7 +27,9 @@ scenarios!(
 async fn token_in_the_store_is_malformed(world: World) {
     world.cloud(|cloud| cloud.store("join/token", "hunter2-hunter2"));
     let node = world.worker();
-    let finding = node.names(Code::JoinSecretInvalid, &["join/token", "not a bootstrap token"]).await;
+    let finding = node
+        .names(Code::JoinSecretInvalid, &["join/token", "not a bootstrap token"])
+        .await;
     assert!(!format!("{finding:?}").contains("hunter2"));
     world.cloud(|cloud| cloud.store("join/token", format!("\u{feff}{}\r\n", example::TOKEN)));
     node.converges().await;
@@ -37,7 +39,8 @@ async fn token_has_expired(world: World) {
     const FRESH: &str = "fresh1.0123456789abcdef";
     world.with(|state| state.cluster.token = FRESH.into());
     let node = world.worker();
-    node.names(Code::TokenRejected, &["token id: lab001", "agent cluster token"]).await;
+    node.names(Code::TokenRejected, &["token id: lab001", "agent cluster token"])
+        .await;
     world.cloud(|cloud| cloud.store("join/token", FRESH));
     node.until(secs(30), "readiness", |status| status.ready).await;
     node.converges().await;
@@ -46,15 +49,21 @@ async fn token_has_expired(world: World) {
 async fn nobody_approves_the_certificate(world: World) {
     world.with(|state| state.cluster.approves_certificates = false);
     let node = world.worker();
-    node.names(Code::CertificateNotIssued, &[&format!("system:node:{}", node.id), "kubectl get csr"]).await;
+    node.names(
+        Code::CertificateNotIssued,
+        &[&format!("system:node:{}", node.id), "kubectl get csr"],
+    )
+    .await;
     world.with(|state| state.cluster.approves_certificates = true);
     node.converges().await;
 }
 
 async fn api_server_cannot_be_reached(world: World) {
-    for (step, code) in
-        [(Step::Dns, Code::ApiNameUnresolved), (Step::Tcp, Code::ApiUnreachable), (Step::Tls, Code::ApiUntrusted)]
-    {
+    for (step, code) in [
+        (Step::Dns, Code::ApiNameUnresolved),
+        (Step::Tcp, Code::ApiUnreachable),
+        (Step::Tls, Code::ApiUntrusted),
+    ] {
         world.cloud(|cloud| _ = cloud.faults.inject("api:", Effect::Drop(step)));
         let node = world.worker();
         node.names(code, &["https://api.internal.demo.example.com:6443"]).await;
@@ -74,22 +83,40 @@ async fn cluster_was_rebuilt(world: World) {
 async fn kubelet_is_newer_than_the_api_server(world: World) {
     world.with(|state| state.cluster.version = "v1.33.4".into());
     let node = world.worker();
-    node.names(Code::VersionSkew, &["kubelet 1.34.3 is newer than the API server, 1.33.4"]).await;
+    node.names(
+        Code::VersionSkew,
+        &["kubelet 1.34.3 is newer than the API server, 1.33.4"],
+    )
+    .await;
     world.with(|state| state.cluster.version = "v1.34.0".into());
     node.converges().await;
 }
 
 async fn skew_is_named_without_a_node(world: World) {
     world.with(|state| (state.cluster.version, state.cluster.approves_certificates) = ("v1.33.4".into(), false));
-    world.worker().names(Code::VersionSkew, &["kubelet 1.34.3 is newer than the API server, 1.33.4"]).await;
+    world
+        .worker()
+        .names(
+            Code::VersionSkew,
+            &["kubelet 1.34.3 is newer than the API server, 1.33.4"],
+        )
+        .await;
 }
 
 async fn kubelet_is_run_only_when_it_fails(world: World) {
-    world.cloud(|cloud| _ = cloud.faults.refuse("host:GetVersion", 500, "", "Exec format error").on("kubelet"));
+    world.cloud(|cloud| {
+        _ = cloud
+            .faults
+            .refuse("host:GetVersion", 500, "", "Exec format error")
+            .on("kubelet")
+    });
     world.worker().converges().await;
     assert_eq!(world.cloud(|cloud| cloud.faults.hits), 0);
     give_workers(&world, example::BAD_FLAG);
-    world.worker().comes_to_name(Code::HostError, &["Exec format error", "for another CPU"]).await;
+    world
+        .worker()
+        .comes_to_name(Code::HostError, &["Exec format error", "for another CPU"])
+        .await;
 }
 
 async fn credentials_are_deleted(world: World) {
@@ -98,7 +125,10 @@ async fn credentials_are_deleted(world: World) {
         node.converges().await;
         node.machine(|machine| machine.files.remove(path)).unwrap();
         sleep(secs(60)).await;
-        assert!(node.status().ready && node.machine(|machine| machine.files.contains_key(path)), "{path}");
+        assert!(
+            node.status().ready && node.machine(|machine| machine.files.contains_key(path)),
+            "{path}"
+        );
     }
 }
 
@@ -119,7 +149,9 @@ async fn node_is_deleted(world: World) {
     sleep(secs(120)).await;
     assert!(node.status().ready);
     assert!(
-        node.machine(|machine| machine.text(paths::CNI_CONFIG)).unwrap().contains("100.96.1.0/24"),
+        node.machine(|machine| machine.text(paths::CNI_CONFIG))
+            .unwrap()
+            .contains("100.96.1.0/24"),
         "the new range"
     );
 }
@@ -204,9 +236,15 @@ async fn no_cloud_controller(world: World) {
     let node = world.worker();
     node.names(Code::CloudControllerAwaited, &["uninitialized"]).await;
     let provider_id = format!("\"providerID\": \"aws:///us-west-2a/{}\"", node.id);
-    assert!(node.machine(|machine| machine.text(paths::KUBELET_CONFIG)).unwrap().contains(&provider_id));
     assert!(
-        world.with(|state| state.cluster.nodes.get_mut(&node.id).unwrap().taints.pop()).is_some(),
+        node.machine(|machine| machine.text(paths::KUBELET_CONFIG))
+            .unwrap()
+            .contains(&provider_id)
+    );
+    assert!(
+        world
+            .with(|state| state.cluster.nodes.get_mut(&node.id).unwrap().taints.pop())
+            .is_some(),
         "the taint was stripped"
     );
     node.converges().await;

@@ -42,7 +42,13 @@ fn manifests_in_place(node: &Instance) -> [bool; 2] {
 }
 
 fn position(world: &World, action: &str, target: &str) -> Option<usize> {
-    world.cloud(|cloud| cloud.faults.calls.iter().position(|it| it.action == action && it.target == target))
+    world.cloud(|cloud| {
+        cloud
+            .faults
+            .calls
+            .iter()
+            .position(|it| it.action == action && it.target == target)
+    })
 }
 
 async fn a_worker_joins_and_needs_nobody_after_a_reboot(world: World) {
@@ -79,7 +85,11 @@ async fn the_store_is_newer_than_the_launch_template(world: World) {
     let edit = |from, to| [NODES, CONTROL_PLANE].map(|key| world.edit_kops(key, from, to));
     edit("hello", "goodbye");
     for node in &nodes {
-        node.names(Code::KopsConfigMismatch, &["nodeupconfig.yaml", "hash in the user data"]).await;
+        node.names(
+            Code::KopsConfigMismatch,
+            &["nodeupconfig.yaml", "hash in the user data"],
+        )
+        .await;
     }
     edit("goodbye", "hello");
     all_converge(&nodes).await;
@@ -93,19 +103,24 @@ async fn the_controller_refuses_the_token(world: World) {
     world.kops();
     controller(&world, |it| it.knows_role = false);
     let node = world.kops_worker();
-    node.names(Code::KopsTokenRefused, &["role: demo-nodes", "failed to verify token"]).await;
+    node.names(Code::KopsTokenRefused, &["role: demo-nodes", "failed to verify token"])
+        .await;
     controller(&world, |it| it.knows_role = true);
     node.converges().await;
 }
 
 async fn the_names_still_have_the_placeholder(world: World) {
     world.kops();
-    let real = controller(&world, |it| std::mem::replace(&mut it.addresses, vec![[203, 0, 113, 123].into()]));
+    let real = controller(&world, |it| {
+        std::mem::replace(&mut it.addresses, vec![[203, 0, 113, 123].into()])
+    });
     world.with(|state| state.api_blocked_at = Some(vec!["fd00:dead:add::".parse().unwrap()]));
     let node = world.kops_worker();
-    node.names(Code::PlaceholderAddress, &["kops-controller.internal", "203.0.113.123"]).await;
+    node.names(Code::PlaceholderAddress, &["kops-controller.internal", "203.0.113.123"])
+        .await;
     controller(&world, |it| it.addresses = real);
-    node.comes_to_name(Code::PlaceholderAddress, &["api.internal", "fd00:dead:add::"]).await;
+    node.comes_to_name(Code::PlaceholderAddress, &["api.internal", "fd00:dead:add::"])
+        .await;
     world.with(|state| state.api_blocked_at = None);
     node.converges().await;
 }
@@ -144,7 +159,9 @@ async fn expired_certificates_are_asked_for_again(world: World) {
     world.kops();
     let nodes = [world.kops_worker(), world.kops_control_plane('a')];
     all_converge(&nodes).await;
-    let before = nodes.each_ref().map(|node| node.machine(|machine| machine.text(KUBECONFIG)));
+    let before = nodes
+        .each_ref()
+        .map(|node| node.machine(|machine| machine.text(KUBECONFIG)));
     world.with(|state| {
         state.clock_step += secs(500 * 86_400);
         state.cluster.nodes.values_mut().for_each(|node| node.ready = false);
@@ -153,14 +170,23 @@ async fn expired_certificates_are_asked_for_again(world: World) {
     sleep(secs(120)).await;
     world.with(|state| state.cluster.accepts_certificates = true);
     all_converge(&nodes).await;
-    assert!(nodes.iter().zip(before).all(|(node, old)| node.machine(|machine| machine.text(KUBECONFIG)) != old));
+    assert!(
+        nodes
+            .iter()
+            .zip(before)
+            .all(|(node, old)| node.machine(|machine| machine.text(KUBECONFIG)) != old)
+    );
 }
 
 async fn an_unknown_field_refuses_the_node(world: World) {
     world.kops();
     world.edit_kops(NODES, "  cgroupDriver", "  novelty: 1\n  cgroupDriver");
     let node = world.kops_worker();
-    node.names(Code::ConfigInvalid, &["KubeletConfig.novelty", "workers of kOps 1.28 to 1.36"]).await;
+    node.names(
+        Code::ConfigInvalid,
+        &["KubeletConfig.novelty", "workers of kOps 1.28 to 1.36"],
+    )
+    .await;
     assert_eq!(position(&world, "systemd:Start", "kubelet.service"), None);
 }
 
@@ -186,7 +212,10 @@ async fn the_login_user_gets_a_kubeconfig(world: World) {
     world.kops();
     let node = world.kops_control_plane('a');
     node.machine(|machine| {
-        machine.write("/etc/passwd", "root:x:0:0::/root:/bin/sh\nadmin:x:1000:1000::/home/admin:/bin/sh")
+        machine.write(
+            "/etc/passwd",
+            "root:x:0:0::/root:/bin/sh\nadmin:x:1000:1000::/home/admin:/bin/sh",
+        )
     });
     node.converges().await;
     node.machine(|machine| {
@@ -206,7 +235,8 @@ async fn the_discovery_service_gets_the_trusted_keys(world: World) {
         cloud.store("pki/private/discovery-ca/keyset.yaml", keyset);
     });
     let node = world.kops_control_plane('a');
-    node.names(Code::ConfigInvalid, &["discoveryServiceWithUniverse", "not RSA"]).await;
+    node.names(Code::ConfigInvalid, &["discoveryServiceWithUniverse", "not RSA"])
+        .await;
     let keyset = agent_sim::kops::keyset("7", include_str!("../../../inputs/rsa.crt"), "the key");
     world.cloud(|cloud| cloud.store("pki/private/service-account/keyset.yaml", keyset));
     node.converges().await;
@@ -215,8 +245,10 @@ async fn the_discovery_service_gets_the_trusted_keys(world: World) {
     let key = &endpoint["spec"]["oidc"]["keys"][0];
     assert_eq!([&key["kid"], &key["e"]], ["7", "AQAB"]);
     assert!(key["n"].as_str().unwrap().starts_with("qDPIcKR55cWW") && key["n"].as_str().unwrap().len() == 342);
-    let address =
-        format!("/u1/apis/discovery.kops.k8s.io/v1alpha1/namespaces/demo-example-com/discoveryendpoints/{}?", node.id);
+    let address = format!(
+        "/u1/apis/discovery.kops.k8s.io/v1alpha1/namespaces/demo-example-com/discoveryendpoints/{}?",
+        node.id
+    );
     assert!(text("/etc/systemd/system/kops-discovery.service").contains(&address));
 }
 
@@ -225,14 +257,17 @@ async fn the_mirror_lacks_a_package(world: World) {
     let refusal = agent_sim::cloud::ApiError::new(0, "", "Unable to locate package chrony");
     world.cloud(|cloud| _ = cloud.faults.inject("host:InstallPackages", Effect::Refuse(refusal)));
     let node = world.kops_worker();
-    node.names(Code::PackageNotInstalled, &["Unable to locate package chrony"]).await;
+    node.names(Code::PackageNotInstalled, &["Unable to locate package chrony"])
+        .await;
     heals(&world, &node).await;
 }
 
 async fn a_side_loaded_image_is_damaged(world: World) {
     world.kops();
     let url = "https://mirror.example.net/kube-proxy.tar";
-    let good = world.with(|state| state.web.insert(url.into(), "other".into())).unwrap();
+    let good = world
+        .with(|state| state.web.insert(url.into(), "other".into()))
+        .unwrap();
     let node = world.kops_worker();
     node.names(Code::BinaryUnavailable, &["its hash is"]).await;
     assert!(
@@ -245,7 +280,10 @@ async fn a_side_loaded_image_is_damaged(world: World) {
 
 async fn a_hook_that_precedes_kubelet_runs_first_in_every_boot(world: World) {
     world.kops();
-    let stall = Effect::Stall { after_effect: false, time: secs(20) };
+    let stall = Effect::Stall {
+        after_effect: false,
+        time: secs(20),
+    };
     world.cloud(|cloud| _ = cloud.faults.inject("systemd:Start", stall).once());
     let mut node = world.kops_worker();
     node.converges().await;
@@ -256,13 +294,13 @@ async fn a_hook_that_precedes_kubelet_runs_first_in_every_boot(world: World) {
     world.cloud(|cloud| cloud.faults.calls.clear());
     node.restart_agent();
     node.converges().await;
-    assert!(
-        world.cloud(|cloud| cloud
+    assert!(world.cloud(|cloud| {
+        cloud
             .faults
             .calls
             .iter()
-            .all(|it| !it.is_change() || it.action.starts_with("autoscaling")))
-    );
+            .all(|it| !it.is_change() || it.action.starts_with("autoscaling"))
+    }));
     node.reboot();
     node.converges().await;
     assert!(position(&world, "systemd:Start", "early.service").is_some());
@@ -287,7 +325,10 @@ async fn the_images_own_programs_are_put_back(world: World) {
     node.converges().await;
     assert!(node.machine(|machine| machine.leads_somewhere("/usr/bin/containerd")));
     node.reset().await.unwrap();
-    assert_eq!(node.machine(|machine| machine.text("/usr/bin/containerd")).as_deref(), Some("the image's"));
+    assert_eq!(
+        node.machine(|machine| machine.text("/usr/bin/containerd")).as_deref(),
+        Some("the image's")
+    );
     assert_eq!(node.machine(|machine| machine.text(KUBECONFIG)), None);
 }
 
@@ -310,7 +351,10 @@ async fn etcd_manager_runs_only_on_a_whole_slot(world: World) {
     let denied = agent_sim::cloud::ApiError::new(0, "", "Input/output error");
     world.cloud(|cloud| _ = cloud.faults.inject("disks:Mount", Effect::Refuse(denied)));
     node.machine(|machine| machine.mounts.pop());
-    node.until(secs(90), "the gate closing", |_| manifests_in_place(&node) == [false; 2]).await;
+    node.until(secs(90), "the gate closing", |_| {
+        manifests_in_place(&node) == [false; 2]
+    })
+    .await;
     heals(&world, &node).await;
 }
 
@@ -344,12 +388,16 @@ async fn a_volume_that_etcd_manager_would_not_take_is_left(world: World) {
     let tag = |value: &str| {
         world.cloud(|cloud| {
             let main = cloud.volume_of("main", 'a');
-            cloud.ec2.tag(&main, &format!("kubernetes.io/cluster/{}", example::CLUSTER), value).unwrap();
+            cloud
+                .ec2
+                .tag(&main, &format!("kubernetes.io/cluster/{}", example::CLUSTER), value)
+                .unwrap();
         })
     };
     tag("shared");
     let node = world.kops_control_plane('a');
-    node.comes_to_name(Code::SlotIncomplete, &["member a has no main volume"]).await;
+    node.comes_to_name(Code::SlotIncomplete, &["member a has no main volume"])
+        .await;
     tag("owned");
     node.converges().await;
 }
@@ -359,10 +407,16 @@ async fn leaving_needs_no_detach(world: World) {
     let node = world.kops_control_plane('a');
     node.converges().await;
     node.leave().await.unwrap();
-    node.until(secs(60), "the unmounting", |_| node.machine(|machine| machine.mounts.is_empty())).await;
+    node.until(secs(60), "the unmounting", |_| {
+        node.machine(|machine| machine.mounts.is_empty())
+    })
+    .await;
     sleep(secs(120)).await;
     assert_eq!(manifests_in_place(&node), [false; 2]);
-    assert_eq!(Vec::from_iter(node.status().findings.into_iter().map(|it| it.code)), ["leaving"]);
+    assert_eq!(
+        Vec::from_iter(node.status().findings.into_iter().map(|it| it.code)),
+        ["leaving"]
+    );
 }
 
 async fn a_device_name_does_not_lead_to_etcds_data(world: World) {
@@ -379,11 +433,16 @@ async fn a_device_name_does_not_lead_to_etcds_data(world: World) {
     world.with(|state| {
         let main = state.cloud.volume_of("main", 'a');
         let platter = state.platter(&main);
-        platter.probe.signature = Some(agent_ports::Signature { kind: "ext4".into(), uuid: None, label: None });
+        platter.probe.signature = Some(agent_ports::Signature {
+            kind: "ext4".into(),
+            uuid: None,
+            label: None,
+        });
         (platter.root, platter.precious) = (vec!["data".into(), "state".into()], true);
         state.cloud.attach(&main, &node.id, "/dev/xvdu").unwrap();
     });
-    node.comes_to_name(Code::VolumeUnexpectedContents, &["may be etcd's"]).await;
+    node.comes_to_name(Code::VolumeUnexpectedContents, &["may be etcd's"])
+        .await;
 }
 
 /// Any call may fail, and agents and machines die, while each of the three kinds of node boots.
@@ -399,7 +458,11 @@ fn other_tools_nodes_converge_after_random_faults() {
             for _ in 0..30 {
                 sleep(secs(random.u64(..8))).await;
                 let node = &mut nodes[random.usize(..3)];
-                if random.bool() { node.cut_power() } else { node.restart_agent() }
+                if random.bool() {
+                    node.cut_power()
+                } else {
+                    node.restart_agent()
+                }
             }
             world.cloud(|cloud| cloud.faults.noise = None);
             nodes.iter_mut().for_each(Instance::restart_agent);
@@ -429,5 +492,9 @@ async fn damaged_certificates_from_the_controller_get_their_own_advice(world: Wo
     node.converges().await;
     node.machine(|machine| machine.write("/var/lib/bootstrap-agent/enrolment.json", "{"));
     let finding = node.names(Code::StateUnreadable, &["enrolment.json"]).await;
-    assert!(finding.fix.contains("systemctl stop kubelet") && !finding.fix.contains("from AWS"), "{}", finding.fix);
+    assert!(
+        finding.fix.contains("systemctl stop kubelet") && !finding.fix.contains("from AWS"),
+        "{}",
+        finding.fix
+    );
 }

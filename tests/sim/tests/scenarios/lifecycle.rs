@@ -27,8 +27,14 @@ scenarios!(
 );
 
 fn held_by(world: &World, node: &Instance) -> usize {
-    world
-        .cloud(|cloud| cloud.ec2.all().iter().filter(|it| it.holder().is_some_and(|at| at.instance == node.id)).count())
+    world.cloud(|cloud| {
+        cloud
+            .ec2
+            .all()
+            .iter()
+            .filter(|it| it.holder().is_some_and(|at| at.instance == node.id))
+            .count()
+    })
 }
 
 fn api_addresses(world: &World) -> Vec<String> {
@@ -42,7 +48,12 @@ fn launch(world: &World, group: &str, zone: char, target: &'static str) -> Insta
 }
 
 fn hooked(world: &World) {
-    world.cloud(|cloud| cloud.store("cluster.toml", example::with_hooks(&example::with_node_records(example::CONFIG))));
+    world.cloud(|cloud| {
+        cloud.store(
+            "cluster.toml",
+            example::with_hooks(&example::with_node_records(example::CONFIG)),
+        )
+    });
 }
 
 async fn hooked_control_planes(world: &World, config: &str) -> [Instance; 3] {
@@ -62,10 +73,19 @@ async fn warm_member_waits(world: World) {
         sleep(secs(900)).await;
         node.names(Code::InWarmPool, &["warm pool"]).await;
         assert!(node.status().headline().contains("in-warm-pool") && node.status().blocker().is_none());
-        assert_eq!((held_by(&world, &node), world.cloud(|cloud| cloud.faults.count("route53:"))), (0, changes));
+        assert_eq!(
+            (
+                held_by(&world, &node),
+                world.cloud(|cloud| cloud.faults.count("route53:"))
+            ),
+            (0, changes)
+        );
         node.machine(|machine| {
             assert!(!machine.service("kubelet.service").enabled && machine.text(paths::KUBELET_CONFIG).is_none());
-            assert_eq!((machine.images.len(), &*machine.sysctls["net.ipv4.ip_forward"]), (5, "1"));
+            assert_eq!(
+                (machine.images.len(), &*machine.sysctls["net.ipv4.ip_forward"]),
+                (5, "1")
+            );
         });
         node.scale("InService", Some("launch"));
         if boots_again {
@@ -87,7 +107,11 @@ async fn taken_from_the_pool_while_a_reply_is_lost(world: World) {
     let node = launch(&world, "nodes", 'a', "Warmed:Running");
     node.reaches("Warmed:Running", secs(30)).await;
     world.cloud(|cloud| {
-        _ = cloud.faults.inject("metadata:", Effect::Drop(Step::Tcp)).on("target-lifecycle-state").times(6)
+        _ = cloud
+            .faults
+            .inject("metadata:", Effect::Drop(Step::Tcp))
+            .on("target-lifecycle-state")
+            .times(6)
     });
     node.scale("InService", Some("launch"));
     sleep(secs(120)).await;
@@ -110,7 +134,8 @@ async fn image_cannot_be_pulled_ahead(world: World) {
     give_workers(&world, "warm_images = [\"example.net/no-such:1\"]");
     let node = launch(&world, "nodes", 'a', "Warmed:Running");
     node.reaches("Warmed:Running", secs(30)).await;
-    node.comes_to_name(Code::ImageNotPulled, &["example.net/no-such:1", "not found"]).await;
+    node.comes_to_name(Code::ImageNotPulled, &["example.net/no-such:1", "not found"])
+        .await;
     node.scale("InService", Some("launch"));
     node.converges().await;
 }
@@ -118,8 +143,13 @@ async fn image_cannot_be_pulled_ahead(world: World) {
 async fn worker_returns_to_the_pool(world: World) {
     hooked(&world);
     let node = launch(&world, "nodes", 'a', "InService");
-    let record =
-        || world.cloud(|it| it.route53.first_zone().listed(&example::record(&format!("{}.nodes", node.id)), "A"));
+    let record = || {
+        world.cloud(|it| {
+            it.route53
+                .first_zone()
+                .listed(&example::record(&format!("{}.nodes", node.id)), "A")
+        })
+    };
     node.converges().await;
     node.scale("Warmed:Running", Some("leave"));
     node.reaches("Warmed:Running", secs(30)).await;
@@ -134,7 +164,14 @@ async fn worker_returns_to_the_pool(world: World) {
 }
 
 fn longest_silence(world: &World, node: &Instance) -> u64 {
-    world.cloud(|cloud| cloud.instances[&node.id].scaling.as_ref().unwrap().longest_silence.as_secs())
+    world.cloud(|cloud| {
+        cloud.instances[&node.id]
+            .scaling
+            .as_ref()
+            .unwrap()
+            .longest_silence
+            .as_secs()
+    })
 }
 
 async fn bad_rollout_stops_at_one_node(world: World) {
@@ -156,7 +193,12 @@ async fn attaches_are_throttled_during_a_rollout(world: World) {
     a.terminate();
     world.cloud(|cloud| {
         cloud.faults.calls.clear();
-        cloud.faults.refuse("ec2:AttachVolume", 503, "RequestLimitExceeded", "Request limit exceeded.");
+        cloud.faults.refuse(
+            "ec2:AttachVolume",
+            503,
+            "RequestLimitExceeded",
+            "Request limit exceeded.",
+        );
     });
     let node = launch(&world, "control-plane", 'a', "InService");
     sleep(secs(600)).await;
@@ -172,7 +214,11 @@ async fn member_does_not_wait_for_its_load_balancer(world: World) {
     world.manage(&example::with_hooks(&example::with_one_member())).await;
     world.cloud(|cloud| cloud.route53.sync_delay = secs(86_400));
     let node = launch(&world, "control-plane", 'a', "InService");
-    node.machine(|machine| machine.broken_pods.insert("kube-apiserver".into(), "no such flag".into()));
+    node.machine(|machine| {
+        machine
+            .broken_pods
+            .insert("kube-apiserver".into(), "no such flag".into())
+    });
     sleep(secs(300)).await;
     assert_eq!(node.scaling_state(), "Pending:Wait");
     node.machine(|machine| machine.broken_pods.clear());
@@ -183,22 +229,41 @@ async fn member_does_not_wait_for_its_load_balancer(world: World) {
 async fn successor_is_launched_first(world: World) {
     let [old, b, c] = hooked_control_planes(&world, example::CONFIG).await;
     let new = launch(&world, "control-plane", 'a', "InService");
-    new.names(Code::SlotHeldUnderHook, &["the hook launch", &old.id, "Terminate the old instance"]).await;
+    new.names(
+        Code::SlotHeldUnderHook,
+        &["the hook launch", &old.id, "Terminate the old instance"],
+    )
+    .await;
     old.pause(None).await.unwrap();
     world.cloud(|cloud| cloud.faults.calls.clear());
     old.scale("Terminated", Some("leave"));
     old.reaches("Terminated", secs(30)).await;
     old.comes_to_name(Code::Leaving, &["Auto Scaling is terminating"]).await;
-    assert_eq!((held_by(&world, &old), api_addresses(&world).contains(&old.address())), (0, false));
+    assert_eq!(
+        (held_by(&world, &old), api_addresses(&world).contains(&old.address())),
+        (0, false)
+    );
     let mut steps = world.cloud(|cloud| {
-        Vec::from_iter(cloud.faults.changes().into_iter().filter(|it| it.caller == old.id).map(|it| it.action.clone()))
+        Vec::from_iter(
+            cloud
+                .faults
+                .changes()
+                .into_iter()
+                .filter(|it| it.caller == old.id)
+                .map(|it| it.action.clone()),
+        )
     });
     steps.retain(|action| !action.starts_with("files:") && !action.starts_with("runtime:"));
     let release = ["disks:Unmount", "ec2:DetachVolume"];
     assert_eq!(
         steps,
-        [&["route53:ChangeResourceRecordSets"][..], &release, &release, &["autoscaling:CompleteLifecycleAction"]]
-            .concat()
+        [
+            &["route53:ChangeResourceRecordSets"][..],
+            &release,
+            &release,
+            &["autoscaling:CompleteLifecycleAction"]
+        ]
+        .concat()
     );
     all_converge(&[new, b, c]).await;
 }
@@ -207,7 +272,8 @@ async fn hook_is_misspelt(world: World) {
     hooked(&world);
     let node = world.worker();
     node.scale("InService", Some("lunch"));
-    node.comes_to_name(Code::HookNotPending, &["not by launch", "Pending:Wait"]).await;
+    node.comes_to_name(Code::HookNotPending, &["not by launch", "Pending:Wait"])
+        .await;
     node.scale("InService", None);
     node.converges().await;
 }
@@ -225,7 +291,8 @@ async fn last_api_address_stays(world: World) {
     let node = world.member('a');
     node.converges().await;
     node.leave().await.unwrap();
-    node.until(secs(20), "the release", |_| held_by(&world, &node) == 0).await;
+    node.until(secs(20), "the release", |_| held_by(&world, &node) == 0)
+        .await;
     assert_eq!(api_addresses(&world), [node.address()]);
 }
 
@@ -233,7 +300,10 @@ async fn last_api_address_stays(world: World) {
 async fn api_servers_leave_together(world: World) {
     let nodes = hooked_control_planes(&world, example::CONFIG).await;
     for (node, delay) in nodes.iter().zip([6, 8, 10]) {
-        let slow = Effect::Stall { after_effect: false, time: secs(delay) };
+        let slow = Effect::Stall {
+            after_effect: false,
+            time: secs(delay),
+        };
         world.cloud(|cloud| _ = cloud.faults.inject("route53:Change", slow).by(&node.id).once());
         node.scale("Terminated", Some("leave"));
     }
@@ -255,7 +325,10 @@ async fn dead_api_address_stays_until_a_live_one_is_served(world: World) {
     world.cloud(|cloud| cloud.route53.sync_delay = secs(300));
     sleep(secs(290)).await;
     assert!(api_addresses(&world).contains(&dead));
-    new.until(secs(600), "the change of address", |_| !api_addresses(&world).contains(&dead)).await;
+    new.until(secs(600), "the change of address", |_| {
+        !api_addresses(&world).contains(&dead)
+    })
+    .await;
     assert_eq!(api_addresses(&world), [new.address()]);
 }
 
@@ -275,35 +348,58 @@ async fn volume_cannot_be_released(world: World) {
 async fn detach_is_lost_while_leaving(world: World) {
     let (node, events) = (world.member('a'), world.cloud(|cloud| cloud.volume_of("events", 'a')));
     node.converges().await;
-    world.cloud(|cloud| _ = cloud.faults.inject("ec2:DetachVolume", Effect::Drop(Step::Reply)).once());
+    world.cloud(|cloud| {
+        _ = cloud
+            .faults
+            .inject("ec2:DetachVolume", Effect::Drop(Step::Reply))
+            .once()
+    });
     node.leave().await.unwrap();
-    node.until(secs(45), "the release", |_| held_by(&world, &node) == 0).await;
+    node.until(secs(45), "the release", |_| held_by(&world, &node) == 0)
+        .await;
     let calls = world.cloud(|cloud| std::mem::take(&mut cloud.faults.calls));
     let detaches = calls.iter().filter(|call| call.action == "ec2:DetachVolume");
-    assert_eq!(Vec::from_iter(detaches.map(|call| call.target.contains(&*events))), [true, true, false]);
+    assert_eq!(
+        Vec::from_iter(detaches.map(|call| call.target.contains(&*events))),
+        [true, true, false]
+    );
 }
 
 async fn volume_arrives_while_leaving(world: World) {
-    let slow = Effect::Stall { after_effect: false, time: secs(150) };
+    let slow = Effect::Stall {
+        after_effect: false,
+        time: secs(150),
+    };
     world.cloud(|cloud| _ = cloud.faults.inject("ec2:AttachVolume", slow).once());
     let node = world.member('a');
-    node.until(secs(10), "the attach", |_| world.cloud(|cloud| cloud.faults.hits == 1)).await;
+    node.until(secs(10), "the attach", |_| world.cloud(|cloud| cloud.faults.hits == 1))
+        .await;
     node.leave().await.unwrap();
     sleep(secs(60)).await;
-    assert_eq!((world.cloud(|cloud| cloud.faults.count("ec2:DetachVolume")), held_by(&world, &node)), (1, 0));
+    assert_eq!(
+        (
+            world.cloud(|cloud| cloud.faults.count("ec2:DetachVolume")),
+            held_by(&world, &node)
+        ),
+        (1, 0)
+    );
 }
 
 async fn spot_notice(world: World) {
     let mut node = world.member('a');
     let notice = |action: Option<&str>| {
         let notice = action.map(|action| ("spot/instance-action", format!(r#"{{"action": "{action}"}}"#)));
-        [("instance-life-cycle", "spot".into())].into_iter().chain(notice).collect()
+        [("instance-life-cycle", "spot".into())]
+            .into_iter()
+            .chain(notice)
+            .collect()
     };
     let tell = |id: &str, action| world.cloud(|cloud| cloud.instances.get_mut(id).unwrap().special = notice(action));
     tell(&node.id, Some("hibernate"));
     node.converges().await;
     tell(&node.id, Some("stop"));
-    node.until(secs(20), "the release", |_| held_by(&world, &node) == 0).await;
+    node.until(secs(20), "the release", |_| held_by(&world, &node) == 0)
+        .await;
 
     // Neither the end of the notice nor a new agent takes it back, and nothing is repaired.
     tell(&node.id, None);
@@ -311,14 +407,24 @@ async fn spot_notice(world: World) {
     node.machine(|machine| machine.files.remove(paths::CNI_CONFIG));
     sleep(secs(600)).await;
     node.names(Code::Leaving, &["about to stop this spot instance"]).await;
-    assert_eq!((held_by(&world, &node), node.machine(|machine| machine.text(paths::CNI_CONFIG))), (0, None));
+    assert_eq!(
+        (
+            held_by(&world, &node),
+            node.machine(|machine| machine.text(paths::CNI_CONFIG))
+        ),
+        (0, None)
+    );
     node.reboot();
     node.converges().await;
 }
 
 async fn only_a_power_off_is_leaving(world: World) {
     let node = world.worker();
-    for (job, leaves) in [(None, false), (Some("reboot.target"), false), (Some("poweroff.target"), true)] {
+    for (job, leaves) in [
+        (None, false),
+        (Some("reboot.target"), false),
+        (Some("poweroff.target"), true),
+    ] {
         node.machine(|machine| machine.shutdown_job = job);
         assert_eq!(is_powering_off(&node.ports()).await, Ok(leaves));
     }

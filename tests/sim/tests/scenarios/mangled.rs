@@ -17,7 +17,10 @@ fn no_front_end_panics() {
         let facts: Facts = serde_json::from_str(include_str!("../../../../examples/facts.json")).unwrap();
         let renders = async |boot: &[u8]| {
             let boot = Boot::parse("file", boot).ok()?;
-            let node = facts.node(&node.ports(), boot, &example::STORE.parse().unwrap(), None, false).await.ok()?;
+            let node = facts
+                .node(&node.ports(), boot, &example::STORE.parse().unwrap(), None, false)
+                .await
+                .ok()?;
             offline::all(&node, &facts, None).ok()
         };
         let mut random = fastrand::Rng::with_seed(1);
@@ -45,6 +48,9 @@ fn no_front_end_panics() {
             accepted[1] += usize::from(renders(mangled(&node_config).as_bytes()).await.is_some());
             _ = Boot::parse("file", mangled(&kube_env).as_bytes());
         }
-        assert!(accepted.iter().all(|count| (10..ROUNDS - 10).contains(count)), "{accepted:?} were accepted");
+        assert!(
+            accepted.iter().all(|count| (10..ROUNDS - 10).contains(count)),
+            "{accepted:?} were accepted"
+        );
     });
 }

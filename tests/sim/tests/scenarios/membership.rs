@@ -20,11 +20,25 @@ scenarios!(
 );
 
 fn member_ids(world: &World) -> BTreeSet<String> {
-    world.with(|state| state.etcd.clusters.values().flat_map(|raft| raft.members.keys().cloned()).collect())
+    world.with(|state| {
+        state
+            .etcd
+            .clusters
+            .values()
+            .flat_map(|raft| raft.members.keys().cloned())
+            .collect()
+    })
 }
 
 fn listed(world: &World, prefix: &str) -> BTreeSet<String> {
-    world.cloud(|cloud| cloud.route53.first_zone().listed(&example::record(prefix), "A").into_iter().collect())
+    world.cloud(|cloud| {
+        cloud
+            .route53
+            .first_zone()
+            .listed(&example::record(prefix), "A")
+            .into_iter()
+            .collect()
+    })
 }
 
 async fn each_member_is_replaced(world: World) {
@@ -35,16 +49,26 @@ async fn each_member_is_replaced(world: World) {
     for (index, zone) in ['a', 'b', 'c'].into_iter().enumerate() {
         std::mem::replace(&mut nodes[index], world.member(zone)).terminate();
         nodes[index]
-            .until(secs(45), "its API", |status| status.phases.iter().any(|it| it.name == "api" && it.state.is_done()))
+            .until(secs(45), "its API", |status| {
+                status.phases.iter().any(|it| it.name == "api" && it.state.is_done())
+            })
             .await;
         all_converge(&nodes).await;
         assert_eq!(listed(&world, &format!("etcd-{zone}")), [nodes[index].address()].into());
         assert_eq!(listed(&world, "api"), nodes.iter().map(Instance::address).collect());
         assert!(
-            nodes.iter().all(|node| node.machine(|machine| machine.pod_starts.values().all(|starts| *starts == 1)))
+            nodes
+                .iter()
+                .all(|node| node.machine(|machine| machine.pod_starts.values().all(|starts| *starts == 1)))
         );
     }
-    assert_eq!((member_ids(&world), world.cloud(|cloud| cloud.faults.count("etcd:Change"))), (ids, 0));
+    assert_eq!(
+        (
+            member_ids(&world),
+            world.cloud(|cloud| cloud.faults.count("etcd:Change"))
+        ),
+        (ids, 0)
+    );
 }
 
 async fn old_instance_holds_the_slot_for_minutes(world: World) {
@@ -97,8 +121,20 @@ async fn lost_disk_is_replaced(world: World) {
     world.cloud(|cloud| cloud.create_volume("main", 'c', 'c'));
     new.comes_to_name(Code::EtcdDiskLost, &["agent member replace c"]).await;
     assert_eq!(member_ids(&world), before);
-    assert_eq!(membership(&a).await.replace(&a.ports(), &name('c')).await.unwrap().len(), 1, "events has its disk");
-    assert_eq!(membership(&b).await.replace(&b.ports(), &name('c')).await.unwrap(), ["c is joining already"]);
+    assert_eq!(
+        membership(&a)
+            .await
+            .replace(&a.ports(), &name('c'))
+            .await
+            .unwrap()
+            .len(),
+        1,
+        "events has its disk"
+    );
+    assert_eq!(
+        membership(&b).await.replace(&b.ports(), &name('c')).await.unwrap(),
+        ["c is joining already"]
+    );
     new.converges().await;
     assert_eq!(member_ids(&world).symmetric_difference(&before).count(), 2);
     assert!(membership(&new).await.rows().iter().all(|row| row.state == "healthy"));
@@ -128,14 +164,29 @@ async fn one_member_becomes_three(world: World) {
 
 async fn member_is_removed(world: World) {
     let [a, b, c] = three_control_planes(&world).await;
-    world.cloud(|cloud| _ = cloud.faults.refuse("s3:PutObject", 500, "InternalError", "").on("etcd/main").once());
+    world.cloud(|cloud| {
+        _ = cloud
+            .faults
+            .refuse("s3:PutObject", 500, "InternalError", "")
+            .on("etcd/main")
+            .once()
+    });
     let remove = async || membership(&a).await.remove(&a.ports(), &name('c')).await;
     remove().await.unwrap_err();
     assert_eq!(remove().await.unwrap(), ["removed c from etcd cluster main"]);
-    c.comes_to_name(Code::SlotIncomplete, &["If the member was removed"]).await;
-    assert!(c.machine(|machine| machine.files.keys().all(|path| !path.starts_with("/etc/kubernetes/manifests/etcd"))));
+    c.comes_to_name(Code::SlotIncomplete, &["If the member was removed"])
+        .await;
+    assert!(c.machine(|machine| {
+        machine
+            .files
+            .keys()
+            .all(|path| !path.starts_with("/etc/kubernetes/manifests/etcd"))
+    }));
     sleep(secs(400)).await;
-    assert_eq!((member_ids(&world).len(), listed(&world, "api")), (4, [a.address(), b.address()].into()));
+    assert_eq!(
+        (member_ids(&world).len(), listed(&world, "api")),
+        (4, [a.address(), b.address()].into())
+    );
 }
 
 async fn changes_that_are_refused(world: World) {
@@ -144,37 +195,85 @@ async fn changes_that_are_refused(world: World) {
     let says = |done: agent_core::admin::Done, words: &str| {
         assert!(done.clone().unwrap_err().to_string().contains(words), "{done:?}")
     };
-    says(membership(&a).await.replace(&ports, &name('c')).await, "needs only an instance");
-    says(membership(&a).await.replace(&ports, &name('x')).await, "there is no member x");
-    says(membership(&a).await.add(&ports, &name('d')).await, "member d has no main volume");
+    says(
+        membership(&a).await.replace(&ports, &name('c')).await,
+        "needs only an instance",
+    );
+    says(
+        membership(&a).await.replace(&ports, &name('x')).await,
+        "there is no member x",
+    );
+    says(
+        membership(&a).await.add(&ports, &name('d')).await,
+        "member d has no main volume",
+    );
     let copy = world.cloud(|cloud| cloud.create_volume("main", 'd', 'a'));
     world.cloud(|cloud| cloud.ec2.volume(&copy).snapshot = Some("snap-01".into()));
-    says(membership(&a).await.add(&ports, &name('d')).await, "was made from snap-01");
+    says(
+        membership(&a).await.add(&ports, &name('d')).await,
+        "was made from snap-01",
+    );
     world.cloud(|cloud| cloud.renew_volume("main", 'c'));
-    says(membership(&a).await.replace(&ports, &name('c')).await, "c is running on");
+    says(
+        membership(&a).await.replace(&ports, &name('c')).await,
+        "c is running on",
+    );
     c.terminate();
-    says(membership(&a).await.add(&ports, &name('d')).await, "c of etcd cluster main does not answer");
-    says(membership(&a).await.remove(&ports, &name('b')).await, "would have no quorum");
-    assert_eq!(world.cloud(|cloud| (cloud.stored("etcd/main.json"), cloud.faults.count("etcd:Change"))), (roster, 0));
+    says(
+        membership(&a).await.add(&ports, &name('d')).await,
+        "c of etcd cluster main does not answer",
+    );
+    says(
+        membership(&a).await.remove(&ports, &name('b')).await,
+        "would have no quorum",
+    );
+    assert_eq!(
+        world.cloud(|cloud| (cloud.stored("etcd/main.json"), cloud.faults.count("etcd:Change"))),
+        (roster, 0)
+    );
 }
 
 async fn silence_is_not_called_lost_quorum(world: World) {
     let [a, b, c] = three_members(&world).await;
-    let refusal = async || membership(&a).await.remove(&a.ports(), &name('c')).await.unwrap_err().to_string();
+    let refusal = async || {
+        membership(&a)
+            .await
+            .remove(&a.ports(), &name('c'))
+            .await
+            .unwrap_err()
+            .to_string()
+    };
     world.cloud(|cloud| _ = cloud.faults.inject("etcd:", Effect::Drop(Step::Tls)).by(&a.id));
     let words = refusal().await;
-    assert!(words.contains("b: ") && words.contains("UnknownIssuer") && !words.contains("restore"), "{words}");
+    assert!(
+        words.contains("b: ") && words.contains("UnknownIssuer") && !words.contains("restore"),
+        "{words}"
+    );
 
     world.cloud(|cloud| {
         cloud.faults.clear();
-        cloud.faults.inject("etcd:", Effect::Drop(Step::Tcp)).by(&a.id).on("member/list").times(2);
+        cloud
+            .faults
+            .inject("etcd:", Effect::Drop(Step::Tcp))
+            .by(&a.id)
+            .on("member/list")
+            .times(2);
     });
-    assert!(membership(&a).await.rows().iter().all(|row| row.state == "healthy" && row.error.is_none()));
+    assert!(
+        membership(&a)
+            .await
+            .rows()
+            .iter()
+            .all(|row| row.state == "healthy" && row.error.is_none())
+    );
 
     b.terminate();
     c.terminate();
     let words = refusal().await;
-    assert!(words.contains("has no quorum") && words.contains("a: status") && words.contains("restore"), "{words}");
+    assert!(
+        words.contains("has no quorum") && words.contains("a: status") && words.contains("restore"),
+        "{words}"
+    );
 }
 
 async fn learner_does_not_catch_up(world: World) {
@@ -183,7 +282,8 @@ async fn learner_does_not_catch_up(world: World) {
     world.with(|state| state.etcd.learners_lag = true);
     membership(&a).await.add(&a.ports(), &name('d')).await.unwrap();
     let new = world.launch("etcd", 'd');
-    new.comes_to_name(Code::EtcdJoinStalled, &["its vote", "in sync with leader"]).await;
+    new.comes_to_name(Code::EtcdJoinStalled, &["its vote", "in sync with leader"])
+        .await;
     world.with(|state| state.etcd.learners_lag = false);
     new.converges().await;
 }
@@ -191,8 +291,16 @@ async fn learner_does_not_catch_up(world: World) {
 async fn etcd_does_not_start(world: World) {
     world.manage(&example::with_one_member()).await;
     let node = world.member('a');
-    node.machine(|machine| machine.broken_pods.insert("etcd-events".into(), "bind: address already in use".into()));
-    node.names(Code::StaticPodFailing, &["etcd-events is not running", "its log: bind: address already in use"]).await;
+    node.machine(|machine| {
+        machine
+            .broken_pods
+            .insert("etcd-events".into(), "bind: address already in use".into())
+    });
+    node.names(
+        Code::StaticPodFailing,
+        &["etcd-events is not running", "its log: bind: address already in use"],
+    )
+    .await;
     node.machine(|machine| machine.broken_pods.clear());
     node.converges().await;
 }

@@ -46,7 +46,10 @@ pub fn give_workers(world: &World, lines: &str) {
 /// `agent apply`, to the end of the trial.
 pub async fn applies(node: &Instance) {
     assert!(node.apply().await.unwrap());
-    node.until(secs(600), "the trial's end", |status| status.config.as_ref().unwrap().on_trial_until.is_none()).await;
+    node.until(secs(600), "the trial's end", |status| {
+        status.config.as_ref().unwrap().on_trial_until.is_none()
+    })
+    .await;
 }
 
 pub fn parsed(text: &str) -> ClusterConfig {
@@ -60,7 +63,9 @@ pub fn name(member: char) -> Label {
 /// `agent cluster publish`.
 pub async fn publish(world: &World, text: &str) {
     let ((ports, store), config) = (world.operator(), parsed(text));
-    let change = agent_core::admin::publish::examine(&ports, &store, &config, text.as_bytes()).await.unwrap();
+    let change = agent_core::admin::publish::examine(&ports, &store, &config, text.as_bytes())
+        .await
+        .unwrap();
     change.upload(&ports, &store, &config, text.as_bytes()).await.unwrap();
 }
 

@@ -27,7 +27,12 @@ fn runs(world: &World, channel: &str) -> usize {
 }
 
 fn detail(node: &Instance) -> String {
-    node.status().phases.into_iter().find(|phase| phase.name == "channels").unwrap().detail
+    node.status()
+        .phases
+        .into_iter()
+        .find(|phase| phase.name == "channels")
+        .unwrap()
+        .detail
 }
 
 async fn the_node_is_labelled_and_add_ons_are_applied_for_life(world: World) {
@@ -48,10 +53,18 @@ async fn the_node_is_labelled_and_add_ons_are_applied_for_life(world: World) {
     world.cloud(|cloud| cloud.faults.calls.clear());
     sleep(secs(600)).await;
     assert!(CHANNELS.iter().all(|channel| (8..=10).contains(&runs(&world, channel))));
-    assert_eq!((labels(&world, &node), detail(&node)), (wanted, "applied: 2 of 2".into()));
+    assert_eq!(
+        (labels(&world, &node), detail(&node)),
+        (wanted, "applied: 2 of 2".into())
+    );
     let changes: Vec<String> =
         world.cloud(|cloud| cloud.faults.changes().iter().map(|it| it.action.to_string()).collect());
-    assert!(changes.iter().all(|it| it == "channels:Apply" || it.starts_with("autoscaling:")), "{changes:?}");
+    assert!(
+        changes
+            .iter()
+            .all(|it| it == "channels:Apply" || it.starts_with("autoscaling:")),
+        "{changes:?}"
+    );
 }
 
 async fn a_channel_that_fails_holds_up_nothing(world: World) {
@@ -63,7 +76,8 @@ async fn a_channel_that_fails_holds_up_nothing(world: World) {
     sleep(secs(30)).await;
     assert!(detail(&node).starts_with("applied: 1 of 2; ") && detail(&node).contains("no such channel"));
     sleep(secs(300)).await;
-    node.names(Code::ChannelNotApplied, &[CHANNELS[0], "no such channel"]).await;
+    node.names(Code::ChannelNotApplied, &[CHANNELS[0], "no such channel"])
+        .await;
     assert!(node.is_ready() && runs(&world, CHANNELS[1]) >= 5);
     world.cloud(|cloud| cloud.store(CHANNELS[0], channel));
     node.converges().await;
@@ -71,7 +85,13 @@ async fn a_channel_that_fails_holds_up_nothing(world: World) {
 
 async fn a_channel_that_hangs_does_not_hold_up_the_node(world: World) {
     world.kops_with_protokube();
-    let stall = Effect::Stall { after_effect: false, time: secs(290) };
+    let stall = Effect::Stall {
+        after_effect: false,
+        time: secs(290),
+    };
     world.cloud(|cloud| _ = cloud.faults.inject("channels:Apply", stall));
-    world.kops_control_plane('a').until(secs(120), "readiness", |status| status.ready).await;
+    world
+        .kops_control_plane('a')
+        .until(secs(120), "readiness", |status| status.ready)
+        .await;
 }

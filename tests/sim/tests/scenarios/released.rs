@@ -105,10 +105,16 @@ async fn the_store_opens_whole(world: World) {
             ["versions.json"] => assert_holds(json!(Running::read(&ports, &store).await.unwrap()), &bytes),
             ["etcd", _] => assert_holds(json!(Roster::parse(&bytes).unwrap()), &bytes),
             ["status", ..] => assert_holds(json!(serde_json::from_slice::<Status>(&bytes).unwrap()), &bytes),
-            ["join", "token"] => assert_eq!(pki::parse_token(&bytes).unwrap().expose().as_bytes(), bytes.trim_ascii()),
+            ["join", "token"] => assert_eq!(
+                pki::parse_token(&bytes).unwrap().expose().as_bytes(),
+                bytes.trim_ascii()
+            ),
             ["pki", "ca.crt"] => assert_eq!(pki::parse_ca(&bytes).unwrap().as_bytes(), bytes),
             ["pki", "private", "service-account.key"] => {
-                assert_eq!(ServiceAccountKey::parse(&bytes).unwrap().private.expose().as_bytes(), bytes);
+                assert_eq!(
+                    ServiceAccountKey::parse(&bytes).unwrap().private.expose().as_bytes(),
+                    bytes
+                );
             }
             ["pki", "private", ..] => assert_eq!(Authority::parse(&bytes).unwrap().pem().expose().as_bytes(), bytes),
             ["backups", etcd_cluster, _] => {
@@ -123,13 +129,19 @@ async fn the_store_opens_whole(world: World) {
 
 async fn a_volume_that_was_marked_is_not_formatted(world: World) {
     restore_objects(&world, |key| key.starts_with("volumes/"));
-    world.member('a').comes_to_name(Code::VolumeEmptied, &["marked as used"]).await;
+    world
+        .member('a')
+        .comes_to_name(Code::VolumeEmptied, &["marked as used"])
+        .await;
 }
 
 async fn a_volume_of_etcd_managers_that_was_marked_is_not_formatted(world: World) {
     world.kops();
     restore_objects(&world, |key| key.starts_with("backups/etcd/"));
-    world.kops_control_plane('a').comes_to_name(Code::VolumeEmptied, &["marked as used"]).await;
+    world
+        .kops_control_plane('a')
+        .comes_to_name(Code::VolumeEmptied, &["marked as used"])
+        .await;
 }
 
 async fn a_data_volume_that_was_marked_is_not_formatted(world: World) {
@@ -138,7 +150,10 @@ async fn a_data_volume_that_was_marked_is_not_formatted(world: World) {
         cloud.provide_extras(1, 'a');
     });
     restore_objects(&world, |key| key.starts_with("data-volumes/"));
-    world.worker().comes_to_name(Code::VolumeEmptied, &["marked as used"]).await;
+    world
+        .worker()
+        .comes_to_name(Code::VolumeEmptied, &["marked as used"])
+        .await;
 }
 
 async fn a_worker_comes_back_without_aws(world: World) {
@@ -147,13 +162,21 @@ async fn a_worker_comes_back_without_aws(world: World) {
     restore_state(&world, &node, "worker-rolled-back", &["config.json", "sysctls.json"]);
     node.reboot();
     becomes_ready_on_its_saved_config(&node, "worker-rolled-back").await;
-    assert!(node.status().config.unwrap().rolled_back.unwrap().contains("no-such-flag"));
+    assert!(
+        node.status()
+            .config
+            .unwrap()
+            .rolled_back
+            .unwrap()
+            .contains("no-such-flag")
+    );
 }
 
 async fn a_kops_worker_comes_back_without_aws(world: World) {
     let node = kops_worker_from(&world, "kops-worker-with-omissions");
     becomes_ready_on_its_saved_config(&node, "kops-worker-with-omissions").await;
-    node.names(Code::NotCarriedOut, &["KubeletConfig.novelty", "gVisor", "gossip"]).await;
+    node.names(Code::NotCarriedOut, &["KubeletConfig.novelty", "gVisor", "gossip"])
+        .await;
     // The spec is corrected, and the instance replaced.
     world.cloud(|cloud| cloud.faults.clear());
     world.kops();
@@ -164,7 +187,8 @@ async fn an_eks_node_comes_back_without_aws(world: World) {
     let node = world.eks_worker(eks::node_config(""));
     restore_state(&world, &node, "eks-with-omissions", &["config.json"]);
     becomes_ready_on_its_saved_config(&node, "eks-with-omissions").await;
-    node.comes_to_name(Code::NotCarriedOut, &["spec.novelty", "maxPodsExpression"]).await;
+    node.comes_to_name(Code::NotCarriedOut, &["spec.novelty", "maxPodsExpression"])
+        .await;
 }
 
 async fn an_eks_node_keeps_the_name_that_it_joined_with(world: World) {
@@ -175,5 +199,8 @@ async fn an_eks_node_keeps_the_name_that_it_joined_with(world: World) {
     node.converges().await;
     sleep(secs(700)).await;
     assert_eq!(node.status().findings, []);
-    assert_eq!(world.with(|state| Vec::from_iter(state.cluster.nodes.keys().cloned())), [&*node.id]);
+    assert_eq!(
+        world.with(|state| Vec::from_iter(state.cluster.nodes.keys().cloned())),
+        [&*node.id]
+    );
 }

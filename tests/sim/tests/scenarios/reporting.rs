@@ -44,7 +44,10 @@ async fn cluster_status_shows_what_blocks_each_node(world: World) {
     nodes[1].kill_agent();
     world.cloud(|cloud| cloud.faults.calls.clear());
     sleep(secs(1800)).await;
-    assert!(world.cloud(|cloud| cloud.faults.count("s3:PutObject")) <= 6, "only heartbeats");
+    assert!(
+        world.cloud(|cloud| cloud.faults.count("s3:PutObject")) <= 6,
+        "only heartbeats"
+    );
     world.cloud(|cloud| cloud.store("status/i-0bad.json", "\x1b[2J"));
     world.cloud(|cloud| _ = cloud.faults.refuse("ec2:", 403, "UnauthorizedOperation", "no"));
     let fleet = fleet::survey(&ports, &store, None).await.unwrap();
@@ -53,7 +56,10 @@ async fn cluster_status_shows_what_blocks_each_node(world: World) {
         [Health::Ready, Health::Silent, Health::Ready]
     );
     assert!(fleet.slots.iter().all(|slot| slot.state == Health::Unknown));
-    assert!(fleet.nodes[1].blocker.is_some() && fleet.unknown.len() == 2, "{fleet:#?}");
+    assert!(
+        fleet.nodes[1].blocker.is_some() && fleet.unknown.len() == 2,
+        "{fleet:#?}"
+    );
 }
 
 async fn metrics_follow_the_phases(world: World) {
@@ -79,10 +85,16 @@ async fn secrets_stay_out(world: World) {
     let registry = "[containerd.config.plugins.\"io.containerd.grpc.v1.cri\".registry.configs.mirror.auth]\npassword = \"s3cr3t registry\"\n[cni]";
     world.cloud(|cloud| cloud.edit_config("[cni]", registry));
     let node = world.worker();
-    let log = format!("bad token {}, key -----BEGIN EC PRIVATE KEY-----\ns3cr3tKey", example::TOKEN);
+    let log = format!(
+        "bad token {}, key -----BEGIN EC PRIVATE KEY-----\ns3cr3tKey",
+        example::TOKEN
+    );
     node.machine(|machine| {
         machine.service("kubelet.service").crashes_with = Some(log);
-        machine.write(paths::ENVIRONMENT, "HTTPS_PROXY=http://me:s3cr3t@proxy:3128\nAWS_SECRET_ACCESS_KEY=s3cr3t\n");
+        machine.write(
+            paths::ENVIRONMENT,
+            "HTTPS_PROXY=http://me:s3cr3t@proxy:3128\nAWS_SECRET_ACCESS_KEY=s3cr3t\n",
+        );
     });
     node.names(Code::UnitFailing, &["bad token lab001."]).await;
     let status = node.status();
@@ -93,7 +105,12 @@ async fn secrets_stay_out(world: World) {
         "files/etc/default/bootstrap-agent",
         "journal/kubelet.service.log",
     ] {
-        assert!(entries.iter().any(|(it, text)| it == name && text.contains("[removed]")), "{name}: {entries:#?}");
+        assert!(
+            entries
+                .iter()
+                .any(|(it, text)| it == name && text.contains("[removed]")),
+            "{name}: {entries:#?}"
+        );
     }
     let outputs = [
         format!("{entries:?}"),
@@ -101,5 +118,7 @@ async fn secrets_stay_out(world: World) {
         view::status(&status),
         Console::default().message(&status).unwrap(),
     ];
-    outputs.iter().for_each(|text| assert!(!text.contains("s3cr3t"), "{text}"));
+    outputs
+        .iter()
+        .for_each(|text| assert!(!text.contains("s3cr3t"), "{text}"));
 }

@@ -28,7 +28,10 @@ async fn worker_is_left_as_it_was(world: World) {
     world.cloud(|cloud| cloud.store("cluster.toml", example::with_node_records(example::CONFIG)));
     let mut node = world.worker();
     node.machine(|machine| machine.write("/etc/kubernetes/manifests/theirs.txt", "x"));
-    let (before, name) = (node.machine(fingerprint), example::record(&format!("{}.nodes", node.id)));
+    let (before, name) = (
+        node.machine(fingerprint),
+        example::record(&format!("{}.nodes", node.id)),
+    );
     for _ in 0..3 {
         node.converges().await;
         node.reset().await.unwrap();
@@ -37,7 +40,17 @@ async fn worker_is_left_as_it_was(world: World) {
             world.cloud(|cloud| ["A", "TXT"].map(|kind| cloud.route53.first_zone().listed(&name, kind).len())),
             [0, 0]
         );
-        assert_eq!(node.ports().systemd.unit("containerd.service").await.unwrap().process.unwrap().inputs, None);
+        assert_eq!(
+            node.ports()
+                .systemd
+                .unit("containerd.service")
+                .await
+                .unwrap()
+                .process
+                .unwrap()
+                .inputs,
+            None
+        );
         assert_eq!(node.reset().await, Ok(Vec::new()));
         world.with(|state| state.cluster.nodes.remove(&node.id)).unwrap();
         node.restart_agent();
@@ -100,7 +113,12 @@ async fn any_step_may_fail(world: World) {
         node.converges().await;
         node.kill_agent();
         let hits = world.cloud(|cloud| {
-            cloud.faults.inject("", Effect::LoseReply).by(&node.id).after(call).once();
+            cloud
+                .faults
+                .inject("", Effect::LoseReply)
+                .by(&node.id)
+                .after(call)
+                .once();
             cloud.faults.hits
         });
         _ = node.reset().await;
@@ -116,7 +134,13 @@ async fn busy_disk_is_not_detached(world: World) {
     let (mut node, volume) = (world.member('a'), world.cloud(|cloud| cloud.volume_of("events", 'a')));
     node.converges().await;
     node.machine(|machine| machine.used_by_containers.insert(volume.clone()));
-    assert!(node.reset().await.unwrap_err().to_string().contains(&format!("{volume} (/dev/")));
+    assert!(
+        node.reset()
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains(&format!("{volume} (/dev/"))
+    );
     assert_eq!(world.cloud(|cloud| cloud.faults.count("ec2:Detach")), 0);
     node.machine(|machine| machine.used_by_containers.clear());
     node.reset().await.unwrap();

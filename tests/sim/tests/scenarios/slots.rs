@@ -43,7 +43,11 @@ fn slot(world: &World, member: char) -> BTreeSet<VolumeId> {
 
 pub fn move_all_volumes_to_zone_a(world: &World) {
     world.cloud(|cloud| {
-        cloud.ec2.all().iter().for_each(|volume| cloud.ec2.volume(&volume.id).zone = "us-west-2a".into())
+        cloud
+            .ec2
+            .all()
+            .iter()
+            .for_each(|volume| cloud.ec2.volume(&volume.id).zone = "us-west-2a".into())
     });
 }
 
@@ -73,7 +77,12 @@ async fn more_instances_than_slots(world: World) {
     let mut holders = vec![world.member('a'), world.member('b'), world.member('c')];
     each_ends_with_one_whole_slot(&world, &holders).await;
     let extra = world.member('c');
-    extra.names(Code::NoFreeSlot, &[&format!("held by {}", holders[2].id), "more instances than members"]).await;
+    extra
+        .names(
+            Code::NoFreeSlot,
+            &[&format!("held by {}", holders[2].id), "more instances than members"],
+        )
+        .await;
     assert!(world.cloud(|cloud| {
         !cloud
             .faults
@@ -89,7 +98,12 @@ async fn only_free_slot_is_in_another_zone(world: World) {
     let holders = [world.member('a'), world.member('b')];
     each_ends_with_one_whole_slot(&world, &holders).await;
     let extra = world.member('a');
-    extra.names(Code::SlotInOtherZone, &["no etcd slot is free in us-west-2a", "c in us-west-2c"]).await;
+    extra
+        .names(
+            Code::SlotInOtherZone,
+            &["no etcd slot is free in us-west-2a", "c in us-west-2c"],
+        )
+        .await;
     move_all_volumes_to_zone_a(&world);
     extra.converges().await;
 }
@@ -97,7 +111,8 @@ async fn only_free_slot_is_in_another_zone(world: World) {
 async fn no_tagged_volumes(world: World) {
     world.cloud(|cloud| cloud.ec2.all().iter().for_each(|volume| cloud.ec2.delete(&volume.id)));
     let node = world.member('a');
-    node.names(Code::NoVolumes, &["kubernetes.io/cluster/demo.example.com"]).await;
+    node.names(Code::NoVolumes, &["kubernetes.io/cluster/demo.example.com"])
+        .await;
     world.cloud(|cloud| ["main", "events"].map(|etcd_cluster| cloud.create_volume(etcd_cluster, 'a', 'a')));
     node.converges().await;
 }
@@ -108,7 +123,8 @@ async fn snapshot_clone_has_the_same_tags(world: World) {
         let twin = world.cloud(|cloud| cloud.create_volume("main", 'a', zone));
         world.cloud(|cloud| cloud.ec2.volume(&twin).snapshot = Some("snap-0123".into()));
         let node = world.member('a');
-        node.names(Code::SlotAmbiguous, &[&original, &twin, "made from snap-0123"]).await;
+        node.names(Code::SlotAmbiguous, &[&original, &twin, "made from snap-0123"])
+            .await;
         assert_eq!(held_by(&world, &node), BTreeSet::new());
         world.cloud(|cloud| cloud.ec2.delete(&twin));
         node.converges().await;
@@ -120,7 +136,11 @@ async fn events_volume_is_missing(world: World) {
     let events = volume(&world, "events", 'a');
     world.cloud(|cloud| cloud.ec2.volume(&events).zone = "us-west-2b".into());
     let node = world.member('a');
-    node.names(Code::SlotIncomplete, &["member a has no events volume", "available in us-west-2b"]).await;
+    node.names(
+        Code::SlotIncomplete,
+        &["member a has no events volume", "available in us-west-2b"],
+    )
+    .await;
     world.cloud(|cloud| cloud.ec2.volume(&events).zone = "us-west-2a".into());
     node.converges().await;
 }
@@ -153,7 +173,10 @@ async fn attach_goes_nowhere(world: World, quirk: Quirk, code: Code) {
     node.names(code, &[&main, "EC2 says"]).await;
     let device = || world.cloud(|cloud| cloud.ec2.volume(&main).attachments[0].device.clone());
     let first = device();
-    assert_eq!(world.cloud(|cloud| (cloud.faults.count("ec2:Attach"), cloud.faults.count("route53:"))), (1, 0));
+    assert_eq!(
+        world.cloud(|cloud| (cloud.faults.count("ec2:Attach"), cloud.faults.count("route53:"))),
+        (1, 0)
+    );
     node.converges().await;
     assert_ne!(device(), first);
     assert_eq!(world.cloud(|cloud| cloud.faults.count("ec2:Detach")), 1);
@@ -174,7 +197,11 @@ async fn device_name_is_taken(world: World) {
         cloud.attach(&others, &node.id, "/dev/xvdca").unwrap();
     });
     node.converges().await;
-    assert_eq!(world.cloud(|cloud| cloud.faults.count("ec2:Attach")), 3, "one refusal, then two that work");
+    assert_eq!(
+        world.cloud(|cloud| cloud.faults.count("ec2:Attach")),
+        3,
+        "one refusal, then two that work"
+    );
 }
 
 async fn attach_succeeds_and_its_reply_is_lost(world: World) {
@@ -182,7 +209,10 @@ async fn attach_succeeds_and_its_reply_is_lost(world: World) {
     world.cloud(|cloud| cloud.ec2.lag = secs(12));
     world.cloud(|cloud| _ = cloud.faults.inject("ec2:AttachVolume", Effect::LoseReply));
     each_ends_with_one_whole_slot(&world, &[world.member('a')]).await;
-    assert_eq!(world.cloud(|cloud| (cloud.faults.count("ec2:Attach"), cloud.faults.count("ec2:Detach"))), (2, 0));
+    assert_eq!(
+        world.cloud(|cloud| (cloud.faults.count("ec2:Attach"), cloud.faults.count("ec2:Detach"))),
+        (2, 0)
+    );
 }
 
 async fn ec2_replays_an_attachment_that_has_ended(world: World) {
@@ -213,27 +243,48 @@ async fn ec2_forgets_our_lock_for_a_while(world: World) {
     node.machine(|machine| machine.files.retain(|path, _| !path.starts_with(paths::STATE)));
     node.restart_agent();
     node.converges().await;
-    assert_eq!(world.cloud(|cloud| cloud.faults.count("ec2:Detach") + cloud.faults.count("disks:Unmount")), 0);
+    assert_eq!(
+        world.cloud(|cloud| cloud.faults.count("ec2:Detach") + cloud.faults.count("disks:Unmount")),
+        0
+    );
 }
 
 async fn two_slots_are_attached_at_launch(world: World) {
     move_all_volumes_to_zone_a(&world);
     let node = world.member('a');
     for (volume, letter) in slot(&world, 'a').union(&slot(&world, 'b')).zip('f'..) {
-        world.cloud(|cloud| cloud.attach(volume, &node.id, &format!("/dev/sd{letter}"))).unwrap();
+        world
+            .cloud(|cloud| cloud.attach(volume, &node.id, &format!("/dev/sd{letter}")))
+            .unwrap();
     }
     each_ends_with_one_whole_slot(&world, &[node]).await;
     let released = world.cloud(|cloud| {
-        cloud.faults.calls.iter().filter(|it| it.action == "ec2:DetachVolume").cloned().collect::<Vec<_>>()
+        cloud
+            .faults
+            .calls
+            .iter()
+            .filter(|it| it.action == "ec2:DetachVolume")
+            .cloned()
+            .collect::<Vec<_>>()
     });
     let is_lock = |call: &agent_sim::faults::Call| {
-        ['a', 'b'].iter().any(|member| call.target.ends_with(&*volume(&world, "main", *member)))
+        ['a', 'b']
+            .iter()
+            .any(|member| call.target.ends_with(&*volume(&world, "main", *member)))
     };
-    assert_eq!(released.iter().map(is_lock).collect::<Vec<_>>(), [false, true], "the lock goes last");
+    assert_eq!(
+        released.iter().map(is_lock).collect::<Vec<_>>(),
+        [false, true],
+        "the lock goes last"
+    );
 }
 
 async fn lock_is_forced_away(world: World) {
-    let (old, main, events) = (world.member('a'), volume(&world, "main", 'a'), volume(&world, "events", 'a'));
+    let (old, main, events) = (
+        world.member('a'),
+        volume(&world, "main", 'a'),
+        volume(&world, "events", 'a'),
+    );
     old.converges().await;
     old.machine(|machine| machine.busy_mounts.insert(paths::mount_point(&events)));
     let new = world.member('a');
@@ -243,7 +294,12 @@ async fn lock_is_forced_away(world: World) {
     });
     sleep(secs(30)).await;
     old.names(Code::MountInTheWay, &[&events, "busy"]).await;
-    old.machine(|machine| (machine.busy_mounts.clear(), machine.used_by_containers.insert(events.clone())));
+    old.machine(|machine| {
+        (
+            machine.busy_mounts.clear(),
+            machine.used_by_containers.insert(events.clone()),
+        )
+    });
     sleep(secs(30)).await;
     old.names(Code::MountInTheWay, &[&events, "a container"]).await;
     old.machine(|machine| machine.used_by_containers.clear());
@@ -253,7 +309,10 @@ async fn lock_is_forced_away(world: World) {
         status.blocker().is_some_and(|it| it.code == "slot-in-other-zone")
     })
     .await;
-    assert_eq!(world.cloud(|cloud| cloud.route53.first_zone().listed(&example::record("etcd-a"), "A")), [address]);
+    assert_eq!(
+        world.cloud(|cloud| cloud.route53.first_zone().listed(&example::record("etcd-a"), "A")),
+        [address]
+    );
 }
 
 async fn held_lock_loses_its_tag(world: World) {
@@ -263,7 +322,8 @@ async fn held_lock_loses_its_tag(world: World) {
     let (main, events) = (volume(&world, "main", member), volume(&world, "events", member));
     let tags = world.cloud(|cloud| std::mem::take(&mut cloud.ec2.volume(&main).tags));
     world.cloud(|cloud| cloud.ec2.release(&events));
-    node.names(Code::SlotIncomplete, &[&format!("holds {main} as member {member}")]).await;
+    node.names(Code::SlotIncomplete, &[&format!("holds {main} as member {member}")])
+        .await;
     assert_eq!(held_by(&world, &node), [main.clone()].into(), "it took a second slot");
     world.cloud(|cloud| cloud.ec2.volume(&main).tags = tags);
     each_ends_with_one_whole_slot(&world, &[node]).await;
@@ -291,13 +351,22 @@ async fn key_is_unusable(world: &World) -> Instance {
     world.cloud(|cloud| cloud.ec2.volume(&main).kms_key = Some(KEY.into()));
     world.cloud(|cloud| cloud.edit_config("[etcd.main]", &format!("[etcd.main]\nkms_key = \"{KEY}\"")));
     let node = world.member('a');
-    node.names(Code::VolumeKeyUnusable, &[&main, KEY, "kms:CreateGrant", "role: demo-nodes"]).await;
+    node.names(
+        Code::VolumeKeyUnusable,
+        &[&main, KEY, "kms:CreateGrant", "role: demo-nodes"],
+    )
+    .await;
     node
 }
 
 async fn kms_key_is_refused(world: World) {
     world.cloud(|cloud| {
-        _ = cloud.faults.refuse("ec2:AttachVolume", 400, "CustomerKeyHasBeenRevoked", "The key was revoked")
+        _ = cloud.faults.refuse(
+            "ec2:AttachVolume",
+            400,
+            "CustomerKeyHasBeenRevoked",
+            "The key was revoked",
+        )
     });
     heals(&world, &key_is_unusable(&world).await).await;
 }
@@ -312,7 +381,11 @@ async fn image_has_no_nvme_driver(world: World) {
     node.machine(|machine| machine.nvme_driver = false);
     node.names(
         Code::DeviceMissing,
-        &["EC2 says: attached", "the kernel shows: none", "the image lacks: an NVMe driver"],
+        &[
+            "EC2 says: attached",
+            "the kernel shows: none",
+            "the image lacks: an NVMe driver",
+        ],
     )
     .await;
     node.machine(|machine| machine.nvme_driver = true);
@@ -323,11 +396,22 @@ async fn replacement_takes_over(world: World) {
     let old = world.member('a');
     world.cloud(|cloud| cloud.instances.get_mut(&old.id).unwrap().ipv6 = "2001:db8::10".parse().ok());
     old.converges().await;
-    let listed = |kind| world.cloud(|cloud| cloud.route53.first_zone().listed(&example::record("etcd-events-a"), kind));
+    let listed = |kind| {
+        world.cloud(|cloud| {
+            cloud
+                .route53
+                .first_zone()
+                .listed(&example::record("etcd-events-a"), kind)
+        })
+    };
     assert_eq!(listed("AAAA"), ["2001:db8::10"]);
     old.terminate();
     let new = world.member('a');
     new.converges().await;
     assert_eq!((listed("A"), listed("AAAA")), (vec![new.address()], vec![]));
-    assert!(slot(&world, 'a').iter().all(|volume| world.with(|state| state.platter(volume).formats) == 1));
+    assert!(
+        slot(&world, 'a')
+            .iter()
+            .all(|volume| world.with(|state| state.platter(volume).formats) == 1)
+    );
 }

@@ -4,7 +4,7 @@ use crate::prelude::*;
 use agent_core::admin::credentials::refresh_token;
 use agent_core::admin::publish::examine;
 use agent_model::pki::Authority;
-use agent_ports::{ApiAccess, Change, Condition, Credential, RecordSet, Secret};
+use agent_ports::{ApiAccess, Condition, Credential, RecordChange, RecordSet, Secret};
 use agent_sim::cloud::Quirk;
 use std::collections::BTreeSet;
 
@@ -24,8 +24,11 @@ const KEY: &str = "arn:aws:kms:us-west-2:123456789012:key/1234";
 async fn init_from_two_places_at_once(world: World) {
     world.empty_store(example::CONFIG);
     let (first, second) = tokio::join!(world.init(example::CONFIG), world.init(example::CONFIG));
-    let created =
-        [first.unwrap(), second.unwrap()].concat().into_iter().filter(|line| line.starts_with("created")).count();
+    let created = [first.unwrap(), second.unwrap()]
+        .concat()
+        .into_iter()
+        .filter(|line| line.starts_with("created"))
+        .count();
     world.cloud(|cloud| {
         assert_eq!(created, cloud.objects.len());
         let authority = Authority::parse(cloud.stored("pki/private/ca.pem").unwrap().as_bytes()).unwrap();
@@ -36,16 +39,44 @@ async fn init_from_two_places_at_once(world: World) {
 async fn init_replaces_nothing(world: World) {
     let _members = three_members(&world).await;
     let before = world.cloud(|cloud| cloud.objects.clone());
-    assert!(world.init(&etcd_only()).await.unwrap().iter().all(|line| line.starts_with("kept")));
-    assert!(world.init(example::CONFIG).await.unwrap_err().to_string().contains("agent cluster publish"));
+    assert!(
+        world
+            .init(&etcd_only())
+            .await
+            .unwrap()
+            .iter()
+            .all(|line| line.starts_with("kept"))
+    );
+    assert!(
+        world
+            .init(example::CONFIG)
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains("agent cluster publish")
+    );
     assert!(world.cloud(|cloud| cloud.objects == before));
     world.cloud(|cloud| cloud.unstore("pki/private/etcd/ca.pem"));
-    assert!(world.init(&etcd_only()).await.unwrap_err().to_string().contains("would split the cluster"));
+    assert!(
+        world
+            .init(&etcd_only())
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains("would split the cluster")
+    );
 }
 
 async fn init_leaves_a_joined_clusters_store_alone(world: World) {
     let before = world.cloud(|cloud| cloud.objects.clone());
-    assert!(world.init(example::CONFIG).await.unwrap_err().to_string().contains("--import-pki"));
+    assert!(
+        world
+            .init(example::CONFIG)
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains("--import-pki")
+    );
     publish(&world, example::CONFIG).await;
     assert!(world.cloud(|cloud| cloud.objects == before));
 }
@@ -57,9 +88,15 @@ async fn publish_shows_the_difference_and_loses_no_race(world: World) {
     let new = etcd_only().replace("58", "99") + "[containerd.config]\npassword = \"hunter2\"\n";
     let change = examine(&new).await.ok().unwrap();
     let shown = change.difference.join("\n");
-    assert!(shown.contains("\n-maxPods = 58\n+maxPods = 99") && !shown.contains("hunter2"), "{shown}");
+    assert!(
+        shown.contains("\n-maxPods = 58\n+maxPods = 99") && !shown.contains("hunter2"),
+        "{shown}"
+    );
     publish(&world, &etcd_only().replace("58", "77")).await;
-    let lost = change.upload(&ports, &store, &parsed(&new), new.as_bytes()).await.unwrap_err();
+    let lost = change
+        .upload(&ports, &store, &parsed(&new), new.as_bytes())
+        .await
+        .unwrap_err();
     assert!(
         lost.to_string().contains("changed while")
             && world.cloud(|cloud| cloud.stored("cluster.toml").unwrap().contains("77"))
@@ -91,17 +128,30 @@ async fn everything_is_written_with_the_kms_key(world: World) {
 }
 
 async fn token_for_someone_elses_cluster(world: World) {
-    let ca = world.cloud(|cloud| (cloud.unstore("join/token"), cloud.unstore("pki/ca.crt")).1).unwrap();
+    let ca = world
+        .cloud(|cloud| (cloud.unstore("join/token"), cloud.unstore("pki/ca.crt")).1)
+        .unwrap();
     let (worker, (ports, store)) = (world.worker(), world.operator());
     worker.names(Code::StoreObjectMissing, &["pki/ca.crt"]).await;
     let credential = Credential::Certificate(Secret::new("admin"));
-    let admin = ApiAccess { endpoint: "https://api.test".into(), ca: String::from_utf8(ca).unwrap(), credential };
+    let admin = ApiAccess {
+        endpoint: "https://api.test".into(),
+        ca: String::from_utf8(ca).unwrap(),
+        credential,
+    };
     assert_eq!(refresh_token(&ports, &store, &admin, secs(600)).await.unwrap().len(), 2);
     assert!(refresh_token(&ports, &store, &admin, secs(600)).await.unwrap()[0].starts_with("kept"));
     worker.converges().await;
-    let other = ApiAccess { ca: Authority::generate("other", ports.host.now()).unwrap().certificates, ..admin };
+    let other = ApiAccess {
+        ca: Authority::generate("other", ports.host.now()).unwrap().certificates,
+        ..admin
+    };
     assert!(
-        refresh_token(&ports, &store, &other, secs(600)).await.unwrap_err().to_string().contains("current context")
+        refresh_token(&ports, &store, &other, secs(600))
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains("current context")
     );
 }
 
@@ -111,7 +161,10 @@ async fn stolen_worker(world: World) {
     all_converge(&nodes).await;
     let [member, worker] = nodes.each_ref().map(|node| node.id.as_str());
     world.cloud(|cloud| {
-        let (paths, volume) = (Vec::from_iter(cloud.objects.keys().cloned()), cloud.volume_of("main", 'b'));
+        let (paths, volume) = (
+            Vec::from_iter(cloud.objects.keys().cloned()),
+            cloud.volume_of("main", 'b'),
+        );
         let zone = cloud.route53.first_zone().zone.id.clone();
         let mut caller = cloud.caller(worker);
         let readable = paths
@@ -119,7 +172,11 @@ async fn stolen_worker(world: World) {
             .filter(|path| caller.get_object(path).is_ok())
             .map(|path| &path["example-state/demo/".len()..]);
         assert_eq!(Vec::from_iter(readable), ["cluster.toml", "join/token", "pki/ca.crt"]);
-        assert!(["pki/private/", "backups/"].iter().all(|folder| paths.iter().any(|path| path.contains(folder))));
+        assert!(
+            ["pki/private/", "backups/"]
+                .iter()
+                .all(|folder| paths.iter().any(|path| path.contains(folder)))
+        );
         let report =
             |id: &str| format!("example-state/demo/status/arn:aws:ec2:us-west-2:123456789012:instance/{id}.json");
         let mut targets = paths.iter().cloned().chain([report(member), report(worker)]);
@@ -129,9 +186,21 @@ async fn stolen_worker(world: World) {
         );
         for (name, status) in [("api", 403), ("etcd-a", 403), ("other.nodes", 400)] {
             let (name, kind) = (example::record(name), "A".into());
-            let absent =
-                RecordSet { name, kind, ttl: 1, values: vec!["192.0.2.1".into()], multivalue: None, routing: None };
-            assert_eq!(caller.change(&zone, &[Change::Delete(absent)]).unwrap_err().status, status);
+            let absent = RecordSet {
+                name,
+                kind,
+                ttl: 1,
+                values: vec!["192.0.2.1".into()],
+                multivalue: None,
+                routing: None,
+            };
+            assert_eq!(
+                caller
+                    .change(&zone, &[RecordChange::Delete(absent)])
+                    .unwrap_err()
+                    .status,
+                status
+            );
         }
         let others = [
             caller.attach(&volume, worker, "/dev/sdf"),
@@ -164,14 +233,21 @@ async fn some_finding_names(world: &World, group: &str, action: &str) {
     let servers = world.cloud(|cloud| {
         let main = cloud.volume_of("main", 'a');
         cloud.ec2.volume(&main).kms_key = Some(KEY.into());
-        cloud.ec2.quirks.extend((action == "ec2:DetachVolume").then_some(Quirk::NeverPlugged));
+        cloud
+            .ec2
+            .quirks
+            .extend((action == "ec2:DetachVolume").then_some(Quirk::NeverPlugged));
         cloud.iam.withheld.insert((group.into(), action.into()));
         cloud.route53.first_zone().delegated_to.clone()
     });
     let mut nodes = vec![world.member('a'), world.worker()];
     for second in 0..900 {
         let status = nodes[usize::from(group == "nodes")].status();
-        if status.findings.iter().any(|finding| format!("{finding:?}").contains(action)) {
+        if status
+            .findings
+            .iter()
+            .any(|finding| format!("{finding:?}").contains(action))
+        {
             return;
         }
         match second {

@@ -6,8 +6,7 @@ use agent_core::admin::publish::examine;
 scenarios!(
     nodes_are_replaced_one_by_one,
     minor_version_is_skipped,
-    workers_are_too_old,
-    agent_of_the_first_release_is_upgraded
+    workers_are_too_old
 );
 
 fn config(version: &str) -> String {
@@ -17,13 +16,20 @@ fn config(version: &str) -> String {
 /// From an image with this kubelet.
 fn launch(world: &World, group: &str, zone: char, version: &str) -> Instance {
     let node = world.launch(group, zone);
-    node.machine(|machine| machine.programs.insert("kubelet".into(), format!("Kubernetes v{version}")));
+    node.machine(|machine| {
+        machine
+            .programs
+            .insert("kubelet".into(), format!("Kubernetes v{version}"))
+    });
     node
 }
 
 async fn refusal(world: &World, version: &str) -> Option<String> {
     let ((ports, store), text) = (world.operator(), config(version));
-    examine(&ports, &store, &parsed(&text), text.as_bytes()).await.err().map(|why| why.to_string())
+    examine(&ports, &store, &parsed(&text), text.as_bytes())
+        .await
+        .err()
+        .map(|why| why.to_string())
 }
 
 async fn old_control_planes(world: &World) -> [Instance; 3] {
@@ -35,17 +41,34 @@ async fn old_control_planes(world: &World) -> [Instance; 3] {
 
 async fn nodes_are_replaced_one_by_one(world: World) {
     let mut nodes = old_control_planes(&world).await;
-    let add_ons =
-        || world.with(|state| state.cluster.kubeadm_runs.iter().rfind(|it| it.starts_with("addon")).cloned().unwrap());
+    let add_ons = || {
+        world.with(|state| {
+            state
+                .cluster
+                .kubeadm_runs
+                .iter()
+                .rfind(|it| it.starts_with("addon"))
+                .cloned()
+                .unwrap()
+        })
+    };
     publish(&world, example::CONFIG).await;
     for (node, zone) in nodes.iter_mut().zip(['a', 'b', 'c']) {
         assert_eq!(add_ons(), "addon v1.33.4");
-        assert!(refusal(&world, "1.35.0").await.unwrap().contains("control plane's 1.33.4"));
+        assert!(
+            refusal(&world, "1.35.0")
+                .await
+                .unwrap()
+                .contains("control plane's 1.33.4")
+        );
         std::mem::replace(node, world.member(zone)).terminate();
         node.converges().await;
         sleep(secs(400)).await;
     }
-    assert_eq!((add_ons(), refusal(&world, "1.35.0").await), ("addon v1.34.3".into(), None));
+    assert_eq!(
+        (add_ons(), refusal(&world, "1.35.0").await),
+        ("addon v1.34.3".into(), None)
+    );
 }
 
 async fn minor_version_is_skipped(world: World) {
@@ -53,7 +76,8 @@ async fn minor_version_is_skipped(world: World) {
     world.cloud(|cloud| cloud.store("cluster.toml", config("1.35.0")));
     a.terminate();
     let node = world.member('a');
-    node.comes_to_name(Code::VersionSkew, &["1.35.0", "1.33.4", "one minor version at a time"]).await;
+    node.comes_to_name(Code::VersionSkew, &["1.35.0", "1.33.4", "one minor version at a time"])
+        .await;
     assert!(!node.machine(|machine| machine.pods.contains_key("kube-apiserver")));
     publish(&world, example::CONFIG).await;
     node.converges().await;
@@ -63,26 +87,14 @@ async fn workers_are_too_old(world: World) {
     world.with(|state| state.cluster.version = "v1.33.4".into());
     let (_nodes, worker) = (old_control_planes(&world).await, launch(&world, "nodes", 'a', "1.30.9"));
     sleep(secs(500)).await;
-    assert!(refusal(&world, "1.34.3").await.unwrap().contains("oldest kubelet, 1.30.9"));
+    assert!(
+        refusal(&world, "1.34.3")
+            .await
+            .unwrap()
+            .contains("oldest kubelet, 1.30.9")
+    );
     assert_eq!(refusal(&world, "1.33.5").await, None);
     worker.terminate();
     sleep(secs(500)).await;
     assert_eq!(refusal(&world, "1.34.3").await, None);
-}
-
-/// The digests are those that the first release gave this node. Any other would restart the service.
-async fn agent_of_the_first_release_is_upgraded(world: World) {
-    let node = world.worker();
-    let record = serde_json::json!({
-        "boot": { "store": example::STORE, "group": "nodes" }, "text": example::CONFIG, "converged": true, "managed": false,
-    });
-    let kept = serde_json::json!({ "format": 1, "instance_id": node.id, "record": record });
-    node.machine(|machine| machine.write(&format!("{}/config.json", paths::STATE), &kept.to_string()));
-    node.converges().await;
-    let ports = node.ports();
-    let digest = async |unit| ports.systemd.unit(unit).await.unwrap().loaded_inputs.unwrap();
-    assert_eq!(
-        [digest("containerd.service").await, digest("kubelet.service").await],
-        ["feb1716278d2297c", "0d7169a0013b6ed9"]
-    );
 }

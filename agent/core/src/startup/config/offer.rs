@@ -2,7 +2,7 @@
 
 use crate::startup::gathered;
 use crate::startup::identity::{Identity, Scripts};
-use crate::startup::saved_config::Kept;
+use crate::startup::saved_config::SavedConfig;
 use agent_clients::programs::version_of;
 use agent_clients::store::Store;
 use agent_frontends::boot::Boot;
@@ -13,7 +13,7 @@ use agent_frontends::machine_facts::{ECR_PROVIDER, Login, MachineFacts, SOCI_SNA
 use agent_frontends::native::{self, ClusterConfig, NodeNaming, Role};
 use agent_frontends::{Gathered, Inputs, has_network_add_on, refusal};
 use agent_model::finding::{Code, Finding};
-use agent_model::plan::Node;
+use agent_model::plan::NodePlan;
 use agent_model::problem::Problem;
 use agent_model::store_layout::{self, CLUSTER_CONFIG};
 use agent_model::{etcd_names, text};
@@ -24,25 +24,28 @@ use std::sync::Arc;
 #[derive(Default)]
 pub struct Reader {
     config: Option<(Vec<u8>, ClusterConfig)>,
-    node: Option<(Identity, Kept, Arc<Node>)>,
+    node: Option<(Identity, SavedConfig, Arc<NodePlan>)>,
 }
 
 fn invalid(problems: Vec<Problem>) -> Finding {
     let mut problems = problems.iter().take(5);
-    let first = Finding::new(Code::ConfigInvalid, problems.next().map(Problem::to_string).unwrap_or_default());
+    let first = Finding::new(
+        Code::ConfigInvalid,
+        problems.next().map(Problem::to_string).unwrap_or_default(),
+    );
     problems.fold(first, |finding, problem| finding.with("also", problem))
 }
 
 /// `own` is the parsed text, if that is a `cluster.toml`.
-pub fn describe(identity: &Identity, kept: &Kept, own: Option<&ClusterConfig>) -> Result<Node, Problem> {
+pub fn describe(identity: &Identity, saved: &SavedConfig, own: Option<&ClusterConfig>) -> Result<NodePlan, Problem> {
     let nothing = Gathered::default();
     let inputs = Inputs {
         instance: &identity.instance,
         resources: identity.resources,
-        gathered: kept.gathered.as_ref().unwrap_or(&nothing),
-        known: kept.known(),
+        gathered: saved.gathered.as_ref().unwrap_or(&nothing),
+        known: saved.known(),
     };
-    agent_frontends::plan(&identity.boot, &kept.text, own, &inputs)
+    agent_frontends::plan(&identity.boot, &saved.text, own, &inputs)
 }
 
 fn refused(boot: &Boot, problem: Problem) -> Finding {
@@ -59,10 +62,10 @@ fn refused(boot: &Boot, problem: Problem) -> Finding {
 }
 
 /// What a node that has been ready knows of its machine stays, so that a change there restarts nothing.
-async fn facts(ports: &Ports, old: Option<&Kept>) -> Result<MachineFacts, Finding> {
+async fn facts(ports: &Ports, old: Option<&SavedConfig>) -> Result<MachineFacts, Finding> {
     let known = old.and_then(|old| old.gathered.as_ref()).map(|it| it.facts.clone());
     match known {
-        Some(known) if old.is_some_and(Kept::is_held) => Ok(known),
+        Some(known) if old.is_some_and(SavedConfig::is_held) => Ok(known),
         _ => Ok(MachineFacts {
             private_dns_name: known.and_then(|it| it.private_dns_name),
             ..MachineFacts::read(ports).await?
@@ -74,7 +77,7 @@ async fn facts(ports: &Ports, old: Option<&Kept>) -> Result<MachineFacts, Findin
 async fn for_eks(
     ports: &Ports,
     identity: &Identity,
-    old: Option<&Kept>,
+    old: Option<&SavedConfig>,
     needs_name: bool,
 ) -> Result<(gathered::Limits, Gathered), Finding> {
     let mut facts = facts(ports, old).await?;
@@ -88,77 +91,115 @@ async fn for_eks(
         facts.private_dns_name = Some(gathered::private_dns_name(ports, &identity.instance).await?);
     }
     let known = old.and_then(|old| old.network.clone());
-    let limits = if old.is_some_and(Kept::is_held) {
+    let limits = if old.is_some_and(SavedConfig::is_held) {
         gathered::network_limits_if_allowed(ports, &identity.instance, known).await?
     } else {
         gathered::network_limits(ports, &identity.instance, known).await?
     };
-    Ok((limits, Gathered { facts, ..Gathered::default() }))
+    Ok((
+        limits,
+        Gathered {
+            facts,
+            ..Gathered::default()
+        },
+    ))
 }
 
-async fn of_eks(ports: &Ports, identity: &Identity, config: &NodeConfig, old: Option<&Kept>) -> Result<Kept, Finding> {
+async fn of_eks(
+    ports: &Ports,
+    identity: &Identity,
+    config: &NodeConfig,
+    old: Option<&SavedConfig>,
+) -> Result<SavedConfig, Finding> {
     let (limits, mut gathered) = for_eks(ports, identity, old, config.needs_private_dns_name()).await?;
     gathered.has_scripts = identity.scripts != Scripts::None;
     if gathered.facts.kubelet.is_none() {
         gathered.facts.kubelet = Some(version_of(ports, "kubelet").await?);
     }
-    Ok(Kept::new(&identity.boot, config.to_json(), false, limits, Some(gathered)))
+    Ok(SavedConfig::new(
+        &identity.boot,
+        config.to_json(),
+        false,
+        limits,
+        Some(gathered),
+    ))
 }
 
 /// The user data pins the config, and kOps overwrites the store's. So a copy with the right hash is not asked for again,
 /// except by a control plane that has yet to work: its keys or manifests may be what has to be corrected.
-async fn of_kops(ports: &Ports, identity: &Identity, boot: &KubeEnv, old: Option<&Kept>) -> Result<Kept, Finding> {
+async fn of_kops(
+    ports: &Ports,
+    identity: &Identity,
+    boot: &KubeEnv,
+    old: Option<&SavedConfig>,
+) -> Result<SavedConfig, Finding> {
     let (region, mut limits) = (&identity.instance.region, old.and_then(|old| old.network.clone()));
     let mut gathered = old.and_then(|old| old.gathered.clone()).unwrap_or_default();
-    let is_final =
-        |old: &&Kept| boot.check_hash(old.text.as_bytes()).is_ok() && (old.is_held() || boot.role == kops::Role::Node);
+    let is_final = |old: &&SavedConfig| {
+        boot.check_hash(old.text.as_bytes()).is_ok() && (old.is_held() || boot.role == kops::Role::Node)
+    };
     let text = match old.filter(is_final) {
         Some(old) => old.text.clone(),
         None => {
-            let (text, objects) = kops::gather::Reader { ports, region, copy: None }.read(boot).await?;
+            let (text, objects) = kops::gather::Reader {
+                ports,
+                region,
+                copy: None,
+            }
+            .read(boot)
+            .await?;
             if boot.role == kops::Role::ControlPlane {
-                gathered.members.extend(kops::gather::members(ports, region, boot).await?);
+                gathered
+                    .members
+                    .extend(kops::gather::members(ports, region, boot).await?);
             }
             gathered.objects = objects;
             text
         }
     };
     gathered.facts = facts(ports, old).await?;
-    if boot.role != kops::Role::Node && !old.is_some_and(Kept::is_held) {
+    if boot.role != kops::Role::Node && !old.is_some_and(SavedConfig::is_held) {
         gathered.facts.host_names = gathered::host_names(ports).await?;
         gathered.facts.login = Login::find(ports).await?;
     }
     if old.is_none_or(|old| old.text != text || limits.is_some()) && kops::needs_network_limits(&text) {
         limits = gathered::network_limits(ports, &identity.instance, limits).await?;
     }
-    Ok(Kept::new(&identity.boot, text, false, limits, Some(gathered)))
+    Ok(SavedConfig::new(&identity.boot, text, false, limits, Some(gathered)))
 }
 
 impl Reader {
     fn load(&mut self, boot: &BootConfig, bytes: &[u8]) -> Result<&ClusterConfig, Finding> {
         let config = match self.config.take_if(|(known, _)| known == bytes) {
             Some((_, config)) => config,
-            None => native::load(&format!("{}/{CLUSTER_CONFIG}", boot.store), bytes).map_err(invalid)?.config,
+            None => {
+                native::load(&format!("{}/{CLUSTER_CONFIG}", boot.store), bytes)
+                    .map_err(invalid)?
+                    .config
+            }
         };
         Ok(&self.config.insert((bytes.into(), config)).1)
     }
 
-    pub fn node(&mut self, identity: &Identity, kept: &Kept) -> Result<Arc<Node>, Finding> {
-        let is_known =
-            |it: &&(Identity, Kept, _)| it.0 == *identity && !it.1.differs_from(kept) && it.1.edition == kept.edition;
+    pub fn node(&mut self, identity: &Identity, saved: &SavedConfig) -> Result<Arc<NodePlan>, Finding> {
+        let is_known = |it: &&(Identity, SavedConfig, _)| it.0 == *identity && !it.1.differs_from(saved);
         if let Some((.., node)) = self.node.as_ref().filter(is_known) {
             return Ok(node.clone());
         }
         let boot = &identity.boot;
         let own = match boot {
-            Boot::Own(own) => Some(self.load(own, kept.text.as_bytes())?),
+            Boot::Own(own) => Some(self.load(own, saved.text.as_bytes())?),
             Boot::Kops { .. } | Boot::Eks { .. } => None,
         };
-        let node = describe(identity, kept, own).map_err(|problem| refused(boot, problem))?;
+        let node = describe(identity, saved, own).map_err(|problem| refused(boot, problem))?;
         if let Some(why) = eks::unusable_ca(&node) {
             return Err(refused(boot, Problem::new(boot.document(), why)));
         }
-        Ok(self.node.insert((identity.clone(), kept.clone(), node.into())).2.clone())
+        Ok(self
+            .node
+            .insert((identity.clone(), saved.clone(), node.into()))
+            .2
+            .clone())
     }
 
     /// What there is for this node now.
@@ -166,19 +207,19 @@ impl Reader {
         &mut self,
         ports: &Ports,
         identity: &Identity,
-        old: Option<&Kept>,
-    ) -> Result<(Kept, Arc<Node>), Finding> {
-        let kept = match &identity.boot {
+        old: Option<&SavedConfig>,
+    ) -> Result<(SavedConfig, Arc<NodePlan>), Finding> {
+        let saved = match &identity.boot {
             Boot::Own(boot) => self.of_store(ports, identity, boot, old).await?,
             Boot::Kops { kops } => of_kops(ports, identity, kops, old).await?,
             Boot::Eks { eks } => of_eks(ports, identity, eks, old).await?,
         };
-        let node = self.node(identity, &kept)?;
+        let node = self.node(identity, &saved)?;
         // What an earlier agent saved stays in use, with a finding.
-        let is_saved = old.is_some_and(|old| !kept.differs_from(old));
+        let is_saved = old.is_some_and(|old| !saved.differs_from(old));
         match refusal(&identity.boot, &node).filter(|_| !is_saved) {
             Some(problem) => Err(refused(&identity.boot, problem)),
-            None => Ok((kept, node)),
+            None => Ok((saved, node)),
         }
     }
 
@@ -187,34 +228,57 @@ impl Reader {
         ports: &Ports,
         identity: &Identity,
         boot: &BootConfig,
-        old: Option<&Kept>,
-    ) -> Result<Kept, Finding> {
+        old: Option<&SavedConfig>,
+    ) -> Result<SavedConfig, Finding> {
         let store = Store::new(boot.store.clone(), &identity.instance.region);
         let bytes = fetch(ports, &store, boot).await?;
         let text = text::decode(&bytes);
         let config = self.load(boot, text.as_ref().map_or(&bytes, String::as_bytes))?;
-        let matters = config.groups.get(&boot.group).is_some_and(|group| group.role != Role::Worker);
+        let matters = config
+            .groups
+            .get(&boot.group)
+            .is_some_and(|group| group.role != Role::Worker);
         // Keys that go missing do not make a cluster someone else's.
         let was_managed = config.is_managed().is_none() && old.is_some_and(|old| old.managed);
         let managed = matters && (was_managed || is_managed(ports, &store, config).await?);
         // They are kept even when no longer asked for, so that a saved config does not differ by them alone.
-        let (mut limits, mut gathered) = old.map(|old| (old.network.clone(), old.gathered.clone())).unwrap_or_default();
+        let (mut limits, mut gathered) = old
+            .map(|old| (old.network.clone(), old.gathered.clone()))
+            .unwrap_or_default();
         if config.eks.is_some() {
             // Only a node that is named by its id has never looked up its private name.
-            let joined_by_id = old.is_some_and(Kept::is_held)
-                && gathered.as_ref().is_some_and(|gathered| gathered.facts.private_dns_name.is_none());
-            let needs_name =
-                config.cluster.node_name.map_or(!joined_by_id, |naming| naming == NodeNaming::PrivateDnsName);
+            let joined_by_id = old.is_some_and(SavedConfig::is_held)
+                && gathered
+                    .as_ref()
+                    .is_some_and(|gathered| gathered.facts.private_dns_name.is_none());
+            let needs_name = config
+                .cluster
+                .node_name
+                .map_or(!joined_by_id, |naming| naming == NodeNaming::PrivateDnsName);
             let (found, mut more) = for_eks(ports, identity, old, needs_name).await?;
             more.facts.kubelet = Some(config.cluster.kubernetes_version);
             (limits, gathered) = (found, Some(more));
         } else if has_network_add_on(config, boot) {
-            gathered = Some(Gathered { facts: facts(ports, old).await?, ..Gathered::default() });
+            gathered = Some(Gathered {
+                facts: facts(ports, old).await?,
+                ..Gathered::default()
+            });
         }
-        if config.eks.is_none() && config.groups.get(&boot.group).is_some_and(|group| group.max_pods_from_network) {
+        if config.eks.is_none()
+            && config
+                .groups
+                .get(&boot.group)
+                .is_some_and(|group| group.max_pods_from_network)
+        {
             limits = gathered::network_limits(ports, &identity.instance, limits).await?;
         }
-        Ok(Kept::new(&identity.boot, text.unwrap_or_default(), managed, limits, gathered))
+        Ok(SavedConfig::new(
+            &identity.boot,
+            text.unwrap_or_default(),
+            managed,
+            limits,
+            gathered,
+        ))
     }
 }
 
@@ -223,10 +287,19 @@ async fn fetch(ports: &Ports, store: &Store, boot: &BootConfig) -> Result<Vec<u8
         Some(version) => store.version(ports, CLUSTER_CONFIG, version).await?,
         None => store.require(ports, CLUSTER_CONFIG).await?,
     };
-    match boot.config_sha256.as_ref().map(|pinned| (pinned, text::sha256_hex(&bytes))) {
+    match boot
+        .config_sha256
+        .as_ref()
+        .map(|pinned| (pinned, text::sha256_hex(&bytes)))
+    {
         Some((pinned, found)) if **pinned != *found => {
-            let summary = format!("{} is not the file that the boot config pins", store.address(CLUSTER_CONFIG));
-            Err(Finding::new(Code::ConfigNotPinned, summary).with("pinned", pinned).with("in the store", found))
+            let summary = format!(
+                "{} is not the file that the boot config pins",
+                store.address(CLUSTER_CONFIG)
+            );
+            Err(Finding::new(Code::ConfigNotPinned, summary)
+                .with("pinned", pinned)
+                .with("in the store", found))
         }
         Some(_) | None => Ok(bytes),
     }
@@ -238,12 +311,21 @@ pub async fn is_managed(ports: &Ports, store: &Store, config: &ClusterConfig) ->
         return Ok(stated);
     }
     match store.list(ports, "pki/").await {
-        Ok(keys) if keys.iter().any(|key| format!("{key}/").starts_with(store_layout::PRIVATE)) => Ok(true),
+        Ok(keys)
+            if keys
+                .iter()
+                .any(|key| format!("{key}/").starts_with(store_layout::PRIVATE)) =>
+        {
+            Ok(true)
+        }
         // With nothing there yet, waiting for the keys is safe, and marking new volumes as used is not.
         Ok(keys) => Ok(keys.is_empty() && config.groups.values().any(|group| group.role == Role::ControlPlane)),
         // A role that may neither list nor read keys was made for joining.
         Err(denied) if denied.code() == Code::PermissionDenied => {
-            match store.get(ports, &agent_model::etcd_names::authority_key(etcd_names::MAIN_ETCD)).await {
+            match store
+                .get(ports, &agent_model::etcd_names::authority_key(etcd_names::MAIN_ETCD))
+                .await
+            {
                 Err(it) if matches!(it.code(), Code::StoreDenied | Code::StoreObjectMissing) => Ok(false),
                 key => Ok(key?.is_some()),
             }

@@ -29,12 +29,20 @@ const RESERVED: &[&str] = &[
     paths::STATE,
 ];
 /// A volume that is mounted over one of these, or above it, would hide what the machine runs on.
-const SYSTEM: &[&str] = &["/boot", "/dev", "/etc", "/proc", "/run", "/sys", "/usr", "/bin", "/sbin", "/lib", "/lib64"];
-const DATA: &[&str] =
-    &[paths::CONTAINERD_DATA, paths::KUBELET_DATA, paths::STATE, paths::BINARIES, paths::INSTANCE_STORE];
+const SYSTEM: &[&str] = &[
+    "/boot", "/dev", "/etc", "/proc", "/run", "/sys", "/usr", "/bin", "/sbin", "/lib", "/lib64",
+];
+const DATA: &[&str] = &[
+    paths::CONTAINERD_DATA,
+    paths::KUBELET_DATA,
+    paths::STATE,
+    paths::BINARIES,
+    paths::INSTANCE_STORE,
+];
 
 fn is_within(path: &str, directory: &str) -> bool {
-    path.strip_prefix(directory).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    path.strip_prefix(directory)
+        .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
 fn overlap(one: &str, other: &str) -> bool {
@@ -53,7 +61,11 @@ fn is_reserved(path: &str) -> bool {
 impl Checker<'_> {
     pub(super) fn extras(&mut self, name: &str, group: &Group) {
         let mirrored = |path: &str| {
-            self.config.containerd.mirrors.keys().any(|it| path == format!("{}/{it}/hosts.toml", paths::REGISTRY_HOSTS))
+            self.config
+                .containerd
+                .mirrors
+                .keys()
+                .any(|it| path == format!("{}/{it}/hosts.toml", paths::REGISTRY_HOSTS))
         };
         for path in group.files.keys() {
             let key = ["groups", name, "files", path];
@@ -74,10 +86,18 @@ impl Checker<'_> {
             }
         }
         for (program, _) in group.binaries.iter().filter(|(_, binary)| binary.urls.is_empty()) {
-            self.error(&["groups", name, "binaries", program, "urls"], "there is no address", "list at least one");
+            self.error(
+                &["groups", name, "binaries", program, "urls"],
+                "there is no address",
+                "list at least one",
+            );
         }
         if group.max_pods_from_network && group.kubelet.contains_key("maxPods") {
-            self.error(&["groups", name, "max_pods_from_network"], "`maxPods` is set too", "keep one of the two");
+            self.error(
+                &["groups", name, "max_pods_from_network"],
+                "`maxPods` is set too",
+                "keep one of the two",
+            );
         }
         self.data_volumes(name, group);
     }
@@ -85,14 +105,32 @@ impl Checker<'_> {
     fn data_volumes(&mut self, name: &str, group: &Group) {
         let key = ["groups", name, "volumes"];
         if group.volumes.len() > DATA_DEVICES.len() {
-            return self.error(&key, "there are too many", &format!("list at most {}", DATA_DEVICES.len()));
+            return self.error(
+                &key,
+                "there are too many",
+                &format!("list at most {}", DATA_DEVICES.len()),
+            );
         }
         for (index, mount) in group.volumes.iter().map(|volume| &*volume.mount).enumerate() {
             let earlier = group.volumes[..index].iter().map(|volume| &*volume.mount);
-            if let Some(other) = SYSTEM.iter().chain(DATA).copied().chain(earlier).find(|it| overlap(mount, it)) {
-                self.error(&key, format!("{mount} overlaps {other}"), "mount it elsewhere, such as under /srv");
+            if let Some(other) = SYSTEM
+                .iter()
+                .chain(DATA)
+                .copied()
+                .chain(earlier)
+                .find(|it| overlap(mount, it))
+            {
+                self.error(
+                    &key,
+                    format!("{mount} overlaps {other}"),
+                    "mount it elsewhere, such as under /srv",
+                );
             } else if is_reserved(mount) {
-                self.error(&key, format!("{mount} is the agent's"), "mount it elsewhere, such as under /srv");
+                self.error(
+                    &key,
+                    format!("{mount} is the agent's"),
+                    "mount it elsewhere, such as under /srv",
+                );
             }
         }
     }

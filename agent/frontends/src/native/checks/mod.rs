@@ -9,7 +9,7 @@ use crate::toml_source::Source;
 use agent_model::etcd_names::MAIN_ETCD;
 use agent_model::problem::Problem;
 use agent_model::text;
-use agent_model::values::{Cidrs, *};
+use agent_model::values::Cidrs;
 use agent_ports::names::Version;
 use std::collections::BTreeSet;
 
@@ -31,8 +31,14 @@ const RESERVED_SETTINGS: &[&str] = &[
     "peer-transport-security",
 ];
 
-const RESERVED_FIELDS: &[&str] =
-    &["apiVersion", "kind", "providerID", "containerRuntimeEndpoint", "registerWithTaints", "registerNode"];
+const RESERVED_FIELDS: &[&str] = &[
+    "apiVersion",
+    "kind",
+    "providerID",
+    "containerRuntimeEndpoint",
+    "registerWithTaints",
+    "registerNode",
+];
 const RESERVED_FLAGS: &[&str] = &[
     "config",
     "kubeconfig",
@@ -46,17 +52,26 @@ const RESERVED_FLAGS: &[&str] = &[
 ];
 
 /// Still common in guides, and gone by Kubernetes 1.27.
-const REMOVED_FLAGS: &[&str] =
-    &["container-runtime", "network-plugin", "cni-bin-dir", "cni-conf-dir", "allow-privileged"];
+const REMOVED_FLAGS: &[&str] = &[
+    "container-runtime",
+    "network-plugin",
+    "cni-bin-dir",
+    "cni-conf-dir",
+    "allow-privileged",
+];
 
 pub fn version(source: &Source) -> Result<(), Problem> {
     let problem = |message: &str| source.problem(&["version"], message);
-    match source.parse::<toml::Table>()?.get("version").map(toml::Value::as_integer) {
+    match source
+        .parse::<toml::Table>()?
+        .get("version")
+        .map(toml::Value::as_integer)
+    {
         Some(Some(1)) => Ok(()),
-        Some(Some(newer @ 2..)) => {
-            Err(problem(&format!("this is version {newer}, and this agent reads only version 1"))
-                .suggest("the agent is the stale side: put a newer one in the image"))
-        }
+        Some(Some(newer @ 2..)) => Err(problem(&format!(
+            "this is version {newer}, and this agent reads only version 1"
+        ))
+        .suggest("the agent is the stale side: put a newer one in the image")),
         Some(_) => Err(problem("this is not a known version").suggest("write `version = 1`")),
         None => Err(problem("missing key `version`").suggest("begin the file with `version = 1`")),
     }
@@ -64,7 +79,12 @@ pub fn version(source: &Source) -> Result<(), Problem> {
 
 /// Errors, then warnings.
 pub fn all(source: &Source, config: &ClusterConfig) -> (Vec<Problem>, Vec<Problem>) {
-    let mut checker = Checker { source, config, errors: Vec::new(), warnings: Vec::new() };
+    let mut checker = Checker {
+        source,
+        config,
+        errors: Vec::new(),
+        warnings: Vec::new(),
+    };
     checker.cluster();
     checker.dns();
     checker.cni();
@@ -74,7 +94,11 @@ pub fn all(source: &Source, config: &ClusterConfig) -> (Vec<Problem>, Vec<Proble
     checker.control_plane();
     checker.keys_without_effect();
     if config.groups.is_empty() {
-        checker.error(&["groups"], "there is no group", "add [groups.nodes] with role = \"worker\"");
+        checker.error(
+            &["groups"],
+            "there is no group",
+            "add [groups.nodes] with role = \"worker\"",
+        );
     }
     for (name, group) in &config.groups {
         checker.group(name, group);
@@ -98,7 +122,9 @@ pub fn may_be_set_by_kubelet(label: &str) -> bool {
         "failure-domain.beta.kubernetes.io/zone",
         "failure-domain.beta.kubernetes.io/region",
     ];
-    let Some((domain, _)) = label.split_once('/') else { return true };
+    let Some((domain, _)) = label.split_once('/') else {
+        return true;
+    };
     let under = |parent: &str| domain == parent || domain.ends_with(&format!(".{parent}"));
     let reserved = under("kubernetes.io") || under("k8s.io");
     !reserved || under("kubelet.kubernetes.io") || under("node.kubernetes.io") || ALLOWED.contains(&label)
@@ -123,47 +149,89 @@ impl Checker<'_> {
 
     fn warning(&mut self, path: &[&str], message: impl std::fmt::Display, suggestion: &str) {
         if self.warnings.len() < Self::MOST {
-            self.warnings.push(self.source.problem(path, message).suggest(suggestion));
+            self.warnings
+                .push(self.source.problem(path, message).suggest(suggestion));
         }
     }
 
     fn cluster(&mut self) {
         let cluster = &self.config.cluster;
         if cluster.kubernetes_version < OLDEST_KUBERNETES {
-            let message = format!("Kubernetes {} is too old for the agent to run", cluster.kubernetes_version);
-            self.warning(&["cluster", "kubernetes_version"], message, &format!("use {OLDEST_KUBERNETES} or later"));
+            let message = format!(
+                "Kubernetes {} is too old for the agent to run",
+                cluster.kubernetes_version
+            );
+            self.warning(
+                &["cluster", "kubernetes_version"],
+                message,
+                &format!("use {OLDEST_KUBERNETES} or later"),
+            );
         }
         for pods in cluster.pod_cidr.iter().flat_map(|cidrs| cidrs.iter()) {
-            for services in cluster.service_cidr.iter().filter(|net| net.contains(&pods) || pods.contains(net)) {
+            for services in cluster
+                .service_cidr
+                .iter()
+                .filter(|net| net.contains(&pods) || pods.contains(net))
+            {
                 let message = format!("{pods} overlaps the service CIDR {services}");
-                self.error(&["cluster", "pod_cidr"], message, "give pods and services separate ranges");
+                self.error(
+                    &["cluster", "pod_cidr"],
+                    message,
+                    "give pods and services separate ranges",
+                );
             }
         }
         let families = |cidrs: &Cidrs| cidrs.iter().map(|net| net.addr().is_ipv4()).collect::<BTreeSet<_>>();
-        if cluster.pod_cidr.as_ref().is_some_and(|pods| !families(pods).is_superset(&families(&cluster.service_cidr))) {
+        if cluster
+            .pod_cidr
+            .as_ref()
+            .is_some_and(|pods| !families(pods).is_superset(&families(&cluster.service_cidr)))
+        {
             let message = "pods lack an IP family that services have";
-            self.error(&["cluster", "pod_cidr"], message, "give a range for each family in `service_cidr`");
+            self.error(
+                &["cluster", "pod_cidr"],
+                message,
+                "give a range for each family in `service_cidr`",
+            );
         }
         if describe::cluster_dns(cluster).is_none() {
             let message = "it is too small to hold the cluster DNS address, its tenth";
-            self.error(&["cluster", "service_cidr"], message, "use a larger range, or set `cluster_dns`");
+            self.error(
+                &["cluster", "service_cidr"],
+                message,
+                "use a larger range, or set `cluster_dns`",
+            );
         }
     }
 
     fn eks(&mut self) {
-        let (config, Some(eks)) = (self.config, &self.config.eks) else { return };
+        let (config, Some(eks)) = (self.config, &self.config.eks) else {
+            return;
+        };
         if let Err(why) = crate::eks::check_name(&eks.name) {
             self.error(&["eks", "name"], why, "take it from `aws eks list-clusters`");
         }
         let ca = crate::eks::decode_ca(&eks.certificate_authority);
         if let Err(why) = ca.and_then(|pem| Ok(agent_model::pki::parse_ca(pem.as_bytes())?)) {
-            self.error(&["eks", "certificate_authority"], why, "take it from `aws eks describe-cluster`");
+            self.error(
+                &["eks", "certificate_authority"],
+                why,
+                "take it from `aws eks describe-cluster`",
+            );
         }
         if config.cni.mode != CniMode::Daemonset {
-            self.error(&["cni", "mode"], "on EKS an add-on writes the CNI config", "use \"daemonset\"");
+            self.error(
+                &["cni", "mode"],
+                "on EKS an add-on writes the CNI config",
+                "use \"daemonset\"",
+            );
         }
         if !config.etcd.is_empty() || config.groups.values().any(|group| group.role != Role::Worker) {
-            self.error(&["eks"], "EKS runs the control plane and etcd", "keep only groups with role = \"worker\"");
+            self.error(
+                &["eks"],
+                "EKS runs the control plane and etcd",
+                "keep only groups with role = \"worker\"",
+            );
         }
     }
 
@@ -171,9 +239,17 @@ impl Checker<'_> {
         let Some(dns) = &self.config.dns else { return };
         let name = &self.config.cluster.name;
         if dns.zone.is_none() && dns.zone_id.is_none() {
-            self.error(&["dns"], "it names no zone", "set `zone` or `zone_id`, or leave [dns] out");
+            self.error(
+                &["dns"],
+                "it names no zone",
+                "set `zone` or `zone_id`, or leave [dns] out",
+            );
         }
-        if let Some(zone) = dns.zone.as_ref().filter(|zone| !describe::internal_domain(name).is_within(zone)) {
+        if let Some(zone) = dns
+            .zone
+            .as_ref()
+            .filter(|zone| !describe::internal_domain(name).is_within(zone))
+        {
             let message =
                 format!("the cluster's name, {name}, is outside the zone {zone}, so nothing can be published");
             let advice = match zone.starts_with('z') && !zone.contains('.') {
@@ -191,56 +267,105 @@ impl Checker<'_> {
         let cni = &self.config.cni;
         let generated = matches!(cni.mode, CniMode::Bridge | CniMode::Ptp);
         match (cni.mode == CniMode::Conflist, cni.conflist.is_some()) {
-            (true, false) => {
-                self.error(&["cni", "mode"], "this mode needs a conflist", "add conflist = '''{ JSON }'''")
-            }
+            (true, false) => self.error(
+                &["cni", "mode"],
+                "this mode needs a conflist",
+                "add conflist = '''{ JSON }'''",
+            ),
             (false, true) => self.error(&["cni", "conflist"], "this mode ignores it", "set mode = \"conflist\""),
             _ => {}
         }
-        for (key, given) in
-            [("mtu", cni.mtu.is_some()), ("masquerade", cni.masquerade.is_some()), ("routes", cni.routes.is_some())]
-        {
+        for (key, given) in [
+            ("mtu", cni.mtu.is_some()),
+            ("masquerade", cni.masquerade.is_some()),
+            ("routes", cni.routes.is_some()),
+        ] {
             if given && !generated {
                 self.error(&["cni", key], "only the modes bridge and ptp use it", "remove it");
             }
         }
         if cni.mtu.is_some_and(|mtu| !(1280..=65_535).contains(&mtu)) {
-            self.error(&["cni", "mtu"], "it is out of range", "use 1280 to 65535, or leave it to the interface");
+            self.error(
+                &["cni", "mtu"],
+                "it is out of range",
+                "use 1280 to 65535, or leave it to the interface",
+            );
         }
         if generated && self.config.cluster.pod_cidr.is_none() {
-            self.error(&["cluster", "pod_cidr"], "the modes bridge and ptp need it", "add it, like \"100.96.0.0/11\"");
+            self.error(
+                &["cluster", "pod_cidr"],
+                "the modes bridge and ptp need it",
+                "add it, like \"100.96.0.0/11\"",
+            );
         }
     }
 
     fn control_plane(&mut self) {
         let config = self.config;
-        let nodes = config.groups.values().filter(|group| group.role != Role::Etcd).filter_map(|group| group.instances);
+        let nodes = config
+            .groups
+            .values()
+            .filter(|group| group.role != Role::Etcd)
+            .filter_map(|group| group.instances);
         let nodes: u64 = nodes.map(u64::from).sum();
         if config.routes_pods() && nodes > ROUTE_QUOTA {
             let message = format!("{nodes} nodes need a VPC route each, and AWS's default quota is {ROUTE_QUOTA}");
-            self.warning(&["cni", "mode"], message, "have the route quota raised, or use a network add-on");
+            self.warning(
+                &["cni", "mode"],
+                message,
+                "have the route quota raised, or use a network add-on",
+            );
         }
         if config.control_plane.managed == Some(true) && config.etcd.is_empty() {
-            self.error(&["control_plane", "managed"], "there is no etcd cluster to run", "add [etcd.main]");
+            self.error(
+                &["control_plane", "managed"],
+                "there is no etcd cluster to run",
+                "add [etcd.main]",
+            );
         }
         for flag in config.control_plane.api_server_flags.keys() {
-            if ["secure-port", "advertise-address", "etcd-servers", "etcd-servers-overrides"].contains(&&**flag) {
+            if [
+                "secure-port",
+                "advertise-address",
+                "etcd-servers",
+                "etcd-servers-overrides",
+            ]
+            .contains(&&**flag)
+            {
                 let path = ["control_plane", "api_server_flags", flag];
-                self.error(&path, "this flag is the agent's", "remove it; `port` under [control_plane] sets the port");
+                self.error(
+                    &path,
+                    "this flag is the agent's",
+                    "remove it; `port` under [control_plane] sets the port",
+                );
             }
         }
         if config.backups.keep == 0 {
-            self.error(&["backups", "keep"], "it would delete every backup", "keep some, or set enabled = false");
+            self.error(
+                &["backups", "keep"],
+                "it would delete every backup",
+                "keep some, or set enabled = false",
+            );
         }
         for (name, etcd) in &config.etcd {
             for key in etcd.settings.keys() {
-                let is_ours = ["initial-", "listen-", "advertise-", "discovery"].iter().any(|it| key.starts_with(it));
+                let is_ours = ["initial-", "listen-", "advertise-", "discovery"]
+                    .iter()
+                    .any(|it| key.starts_with(it));
                 if is_ours || RESERVED_SETTINGS.contains(&key.as_str()) {
-                    self.error(&["etcd", name, "settings", key], "this setting is the agent's", "remove it");
+                    self.error(
+                        &["etcd", name, "settings", key],
+                        "this setting is the agent's",
+                        "remove it",
+                    );
                 } else if !key.starts_with(char::is_alphabetic) || key.contains(|c: char| c == '_' || c.is_uppercase())
                 {
                     let advice = "write it like quota-backend-bytes";
-                    self.error(&["etcd", name, "settings", key], "etcd would ignore this spelling", advice);
+                    self.error(
+                        &["etcd", name, "settings", key],
+                        "etcd would ignore this spelling",
+                        advice,
+                    );
                 }
             }
         }
@@ -249,15 +374,27 @@ impl Checker<'_> {
     fn containerd(&mut self) {
         let overrides = &self.config.containerd.config;
         if overrides.contains_key("version") {
-            self.error(&["containerd", "config", "version"], "the agent chooses the format", "remove it");
+            self.error(
+                &["containerd", "config", "version"],
+                "the agent chooses the format",
+                "remove it",
+            );
         }
         if toml::to_string(&serde_json::json!(overrides)).is_err() {
             self.error(&["containerd", "config"], "it holds nan or inf", "write a number");
         }
-        let plugins = overrides.get("plugins").and_then(toml::Value::as_table).into_iter().flat_map(toml::Table::keys);
+        let plugins = overrides
+            .get("plugins")
+            .and_then(toml::Value::as_table)
+            .into_iter()
+            .flat_map(toml::Table::keys);
         for plugin in plugins.filter(|plugin| plugin.split('.').count() < 4) {
             let advice = "write the whole name in quotes, like plugins.\"io.containerd.grpc.v1.cri\"";
-            self.error(&["containerd", "config", "plugins", plugin], "containerd refuses this plugin name", advice);
+            self.error(
+                &["containerd", "config", "plugins", plugin],
+                "containerd refuses this plugin name",
+                advice,
+            );
         }
     }
 
@@ -279,13 +416,19 @@ impl Checker<'_> {
             }
             for member in &etcd.members {
                 if !config.members().contains(member) {
-                    self.error(&path, format!("`{member}` is not a member of main"), "use the same names as main");
+                    self.error(
+                        &path,
+                        format!("`{member}` is not a member of main"),
+                        "use the same names as main",
+                    );
                 }
                 match agent_model::etcd_names::record_name(&config.cluster.name, name, member) {
                     Ok(record) if records.insert(record.clone()) => {}
-                    Ok(record) => {
-                        self.error(&path, format!("two members would be {record}"), "make the names distinct")
-                    }
+                    Ok(record) => self.error(
+                        &path,
+                        format!("two members would be {record}"),
+                        "make the names distinct",
+                    ),
                     Err(_) => self.error(&path, format!("`{member}` makes a DNS name too long"), "shorten it"),
                 }
             }
@@ -298,38 +441,83 @@ impl Checker<'_> {
         if let Some((name, _)) = largest.filter(|_| instances > members as u64) {
             let noun = if members == 1 { "member" } else { "members" };
             let message = format!("{instances} instances for {members} etcd {noun}: the rest will get no volume");
-            self.warning(&["groups", name, "instances"], message, "run one instance for each member");
+            self.warning(
+                &["groups", name, "instances"],
+                message,
+                "run one instance for each member",
+            );
         }
     }
 
     fn group(&mut self, name: &str, group: &Group) {
         for label in group.labels.keys().filter(|label| !may_be_set_by_kubelet(label)) {
             let advice = "use your own domain or node.kubernetes.io/, or set it with kubectl";
-            self.error(&["groups", name, "labels", label], "kubelet refuses to start with this label", advice);
+            self.error(
+                &["groups", name, "labels", label],
+                "kubelet refuses to start with this label",
+                advice,
+            );
         }
-        if group.sysctls.iter().any(|(key, value)| &**key == "net.ipv4.ip_forward" && value.0 != "1") {
-            self.warning(&["groups", name, "sysctls", "net.ipv4.ip_forward"], "pods need forwarding", "remove it");
+        if group
+            .sysctls
+            .iter()
+            .any(|(key, value)| &**key == "net.ipv4.ip_forward" && value.0 != "1")
+        {
+            self.warning(
+                &["groups", name, "sysctls", "net.ipv4.ip_forward"],
+                "pods need forwarding",
+                "remove it",
+            );
         }
         let mut taints = BTreeSet::new();
-        for taint in group.taints.iter().flatten().filter(|taint| !taints.insert((&taint.key, &taint.effect))) {
+        for taint in group
+            .taints
+            .iter()
+            .flatten()
+            .filter(|taint| !taints.insert((&taint.key, &taint.effect)))
+        {
             let message = format!("{}:{} is there twice", taint.key, taint.effect);
             self.error(&["groups", name, "taints"], message, "keep one");
         }
         if group.role == Role::Etcd && self.config.etcd.is_empty() {
-            self.error(&["groups", name, "role"], "there is no etcd cluster to run", "add [etcd.main]");
+            self.error(
+                &["groups", name, "role"],
+                "there is no etcd cluster to run",
+                "add [etcd.main]",
+            );
         }
         if group.publish_dns && self.config.dns.is_none() {
-            self.error(&["groups", name, "publish_dns"], "there is no zone to publish in", "add [dns]");
+            self.error(
+                &["groups", name, "publish_dns"],
+                "there is no zone to publish in",
+                "add [dns]",
+            );
         }
     }
 
     fn kubelet(&mut self, name: &str, group: &Group) {
         let own = "remove it: the agent sets this itself, from `labels`, `taints` and [cluster]";
-        for flag in group.kubelet_flags.keys().filter(|flag| RESERVED_FLAGS.contains(&&***flag)) {
-            self.error(&["groups", name, "kubelet_flags", flag], "this flag is the agent's", own);
+        for flag in group
+            .kubelet_flags
+            .keys()
+            .filter(|flag| RESERVED_FLAGS.contains(&&***flag))
+        {
+            self.error(
+                &["groups", name, "kubelet_flags", flag],
+                "this flag is the agent's",
+                own,
+            );
         }
-        for flag in group.kubelet_flags.keys().filter(|flag| REMOVED_FLAGS.contains(&&***flag)) {
-            self.error(&["groups", name, "kubelet_flags", flag], "kubelet no longer has this flag", "remove it");
+        for flag in group
+            .kubelet_flags
+            .keys()
+            .filter(|flag| REMOVED_FLAGS.contains(&&***flag))
+        {
+            self.error(
+                &["groups", name, "kubelet_flags", flag],
+                "kubelet no longer has this flag",
+                "remove it",
+            );
         }
         for (field, value) in &group.kubelet {
             let path = ["groups", name, "kubelet", field];
@@ -340,13 +528,18 @@ impl Checker<'_> {
                 }
                 Some(_) => {}
                 None if ["labels", "taints", "sysctls", "instances", "publish_dns"].contains(&field.as_str()) => {
-                    self.error(&path, format!("unknown key `{field}`"), &format!("move it up, under [groups.{name}]"));
+                    self.error(
+                        &path,
+                        format!("unknown key `{field}`"),
+                        &format!("move it up, under [groups.{name}]"),
+                    );
                 }
                 None => {
                     let message = format!("unknown key `{field}`");
                     let near = text::closest(field, kubelet_fields::all());
-                    let advice =
-                        near.map_or("use a KubeletConfiguration field".into(), |n| format!("did you mean `{n}`?"));
+                    let advice = near.map_or("use a KubeletConfiguration field".into(), |n| {
+                        format!("did you mean `{n}`?")
+                    });
                     match self.config.cluster.kubernetes_version.minor > kubelet_fields::COMPLETE_UNTIL_MINOR {
                         true => self.warning(&path, message + ", unless it is newer than this agent", &advice),
                         false => self.error(&path, message, &advice),

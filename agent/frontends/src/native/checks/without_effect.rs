@@ -8,7 +8,10 @@ impl Checker<'_> {
     pub(super) fn keys_without_effect(&mut self) {
         let config = self.config;
         if config.is_managed() == Some(false) {
-            let only_managed = ControlPlane { managed: config.control_plane.managed, ..ControlPlane::default() };
+            let only_managed = ControlPlane {
+                managed: config.control_plane.managed,
+                ..ControlPlane::default()
+            };
             if config.control_plane != only_managed {
                 let message = "its settings have no effect, since the agent runs no API server of this cluster";
                 self.warning(&["control_plane"], message, "remove them");
@@ -17,7 +20,11 @@ impl Checker<'_> {
                 let message = "no backup is taken, since the agent does not run this cluster's etcd";
                 self.warning(&["backups"], message, "remove it");
             }
-            for (name, _) in config.etcd.iter().filter(|(_, etcd)| etcd.image.is_some() || !etcd.settings.is_empty()) {
+            for (name, _) in config
+                .etcd
+                .iter()
+                .filter(|(_, etcd)| etcd.image.is_some() || !etcd.settings.is_empty())
+            {
                 let message = "`image` and `settings` have no effect, since the agent does not run this cluster's etcd";
                 self.warning(&["etcd", name], message, "remove them");
             }
@@ -25,7 +32,11 @@ impl Checker<'_> {
         for (name, group) in config.groups.iter().filter(|(_, group)| group.role == Role::Etcd) {
             for (key, is_given) in [("labels", !group.labels.is_empty()), ("taints", group.taints.is_some())] {
                 if is_given {
-                    self.warning(&["groups", name, key], "an instance with role `etcd` has no Node", "remove it");
+                    self.warning(
+                        &["groups", name, key],
+                        "an instance with role `etcd` has no Node",
+                        "remove it",
+                    );
                 }
             }
         }

@@ -1,9 +1,9 @@
 //! What there is to see of a member: its volume, its files, its own word and its peers'.
 
-use super::{EtcdInput, EtcdPhase, Own};
+use super::{EtcdInput, EtcdPhase, LocalMember};
 use crate::etcd::peers::Addresses;
 use crate::shared::certificates::Issue;
-use crate::shared::pods::Witness;
+use crate::shared::pods::PodLogs;
 use agent_clients::etcd::client::{Client, Listed, first_with_quorum};
 use agent_clients::etcd::{Member, Roster};
 use agent_clients::state;
@@ -12,12 +12,12 @@ use agent_model::etcd_names::host_name;
 use agent_model::file::File;
 use agent_model::finding::{Code, Finding};
 use agent_model::pki::{Holder, Subject, Usage, Wanted};
-use agent_model::render::etcd::{IfEmpty, Seat, pki_directory, pod_name};
+use agent_model::render::etcd::{IfEmpty, MemberSpec, pki_directory, pod_name};
 use agent_ports::names::Label;
 use agent_ports::{Content, Ports, paths};
 use serde_json::{Value, json};
 
-pub struct Sight {
+pub struct MemberState {
     /// The names at the top of the volume, and in etcd's directory on it.
     pub root: Vec<String>,
     pub directory: Vec<String>,
@@ -36,27 +36,44 @@ pub struct Sight {
 }
 
 /// Says which cluster and member the data beside it belongs to. This is a stored format.
-pub fn stamp(seat: &Seat) -> (Value, File) {
+pub fn stamp(seat: &MemberSpec) -> (Value, File) {
     let stamp = json!({ "format": 1, "token": seat.token, "etcd_cluster": seat.etcd.name, "member": seat.member });
-    let file = File::new(format!("{}/member.json", seat.directory()), Content::private(format!("{stamp:#}\n")));
+    let file = File::new(
+        format!("{}/member.json", seat.directory()),
+        Content::private(format!("{stamp:#}\n")),
+    );
     (stamp, file)
 }
 
-pub async fn at_own(ports: &Ports, input: &EtcdInput, own: &Own, phase: &mut EtcdPhase) -> Result<Sight, Finding> {
+pub async fn at_own(
+    ports: &Ports,
+    input: &EtcdInput,
+    own: &LocalMember,
+    phase: &mut EtcdPhase,
+) -> Result<MemberState, Finding> {
     let (seat, node) = (&own.seat, &input.node);
     let mount_point = paths::mount_point(&seat.volume);
-    let logs = ports.files.list(&format!("{}/member/wal", seat.data_directory())).await?;
-    let entry = if own.entry.started { Ok(own.entry.clone()) } else { fresh_entry(ports, input, seat).await };
+    let logs = ports
+        .files
+        .list(&format!("{}/member/wal", seat.data_directory()))
+        .await?;
+    let entry = if own.entry.started {
+        Ok(own.entry.clone())
+    } else {
+        fresh_entry(ports, input, seat).await
+    };
     let is_joining = entry.as_ref().is_ok_and(|entry| entry.joins && !entry.started);
     let hosts = [seat.host_name(), "localhost".into(), "127.0.0.1".into(), "::1".into()].into_iter();
     // With its address in its certificate, a member is accepted by peers that still have the old one for its name.
-    let hosts = hosts.chain(node.instance.addresses().into_iter().map(|address| address.to_string())).collect();
+    let hosts = hosts
+        .chain(node.instance.addresses().into_iter().map(|address| address.to_string()))
+        .collect();
     let wanted = input.keys.etcd.get(&seat.etcd.name).map(|(authority, _)| Wanted {
         authority: authority.clone(),
         subject: Subject::new(&*seat.member, None, Usage::Peer(hosts)),
         holder: Holder::pair(&format!("{}/member", pki_directory(&seat.etcd.name))),
     });
-    let mut sight = Sight {
+    let mut sight = MemberState {
         restart: None,
         root: ports.files.list(&mount_point).await?,
         directory: ports.files.list(&seat.directory()).await?,
@@ -77,24 +94,43 @@ pub async fn at_own(ports: &Ports, input: &EtcdInput, own: &Own, phase: &mut Etc
         },
         config: ports.files.read(&seat.config(&IfEmpty::Exit).path).await?,
         manifest: ports.files.read(&seat.manifest().path).await?,
-        trouble: health(ports, input, seat, &mut phase.witness).await?,
+        trouble: health(ports, input, seat, &mut phase.pod_logs).await?,
     };
-    let is_outdated = sight.manifest.as_ref().is_some_and(|found| *found != seat.manifest().content);
+    let is_outdated = sight
+        .manifest
+        .as_ref()
+        .is_some_and(|found| *found != seat.manifest().content);
     if is_outdated && sight.trouble.is_none() {
         sight.restart = all_are_healthy(ports, input, seat).await.transpose();
     }
     // Asked last. An empty directory on the root disk says nothing of the volume.
-    match ports.disks.mounts().await?.iter().any(|mount| mount.path == mount_point) {
+    match ports
+        .disks
+        .mounts()
+        .await?
+        .iter()
+        .any(|mount| mount.path == mount_point)
+    {
         true => Ok(sight),
-        false => Err(Finding::new(Code::DeviceMissing, format!("{mount_point} is no longer mounted"))),
+        false => Err(Finding::new(
+            Code::DeviceMissing,
+            format!("{mount_point} is no longer mounted"),
+        )),
     }
 }
 
-async fn fresh_entry(ports: &Ports, input: &EtcdInput, seat: &Seat) -> Result<Member, Finding> {
-    let roster = Roster::read(ports, &Store::of(&input.node), &seat.etcd.name).await?.map(|stored| stored.roster);
-    let entry = roster.filter(|roster| roster.token == seat.token).and_then(|it| it.members.get(&seat.member).cloned());
+async fn fresh_entry(ports: &Ports, input: &EtcdInput, seat: &MemberSpec) -> Result<Member, Finding> {
+    let roster = Roster::read(ports, &Store::of(&input.node), &seat.etcd.name)
+        .await?
+        .map(|stored| stored.roster);
+    let entry = roster
+        .filter(|roster| roster.token == seat.token)
+        .and_then(|it| it.members.get(&seat.member).cloned());
     entry.filter(|entry| entry.volume == seat.volume).ok_or_else(|| {
-        Finding::new(Code::EtcdRosterUnusable, format!("the store no longer has {} in its roster", seat.host_name()))
+        Finding::new(
+            Code::EtcdRosterUnusable,
+            format!("the store no longer has {} in its roster", seat.host_name()),
+        )
     })
 }
 
@@ -105,8 +141,14 @@ async fn addresses(
     etcd_cluster: &Label,
 ) -> Result<Vec<(Label, Option<std::net::IpAddr>)>, Finding> {
     let node = &input.node;
-    let known = state::load::<Addresses>(ports, &node.instance.id).await?.unwrap_or_default().addresses;
-    let members = crate::etcd::members::kept(ports, node).await?.remove(etcd_cluster).map(|roster| roster.members);
+    let known = state::load::<Addresses>(ports, &node.instance.id)
+        .await?
+        .unwrap_or_default()
+        .addresses;
+    let members = crate::etcd::members::kept(ports, node)
+        .await?
+        .remove(etcd_cluster)
+        .map(|roster| roster.members);
     let with_address = |member: Label| {
         let address = known.get(&host_name(&node.cluster, etcd_cluster, &member)).copied();
         (member, address)
@@ -117,7 +159,9 @@ async fn addresses(
 fn no_quorum(etcd_cluster: &Label, members: &[(Label, Option<std::net::IpAddr>)]) -> Finding {
     let finding = Finding::new(Code::EtcdNoQuorum, format!("etcd cluster {etcd_cluster} has no quorum"));
     members.iter().fold(finding, |finding, (member, address)| {
-        let place = address.map_or("no instance holds its volume".into(), |address| format!("last seen at {address}"));
+        let place = address.map_or("no instance holds its volume".into(), |address| {
+            format!("last seen at {address}")
+        });
         finding.with(format!("member {member}"), place)
     })
 }
@@ -132,21 +176,29 @@ async fn ask_others(
     let members = addresses(ports, input, etcd_cluster).await?;
     let client = input.keys.etcd.get(etcd_cluster).map(|(_, client)| client);
     let others = members.iter().filter(|(member, _)| Some(member) != but);
-    let clients: Vec<_> = others.filter_map(|(_, address)| Some(client?.at((*address)?, port))).collect();
+    let clients: Vec<_> = others
+        .filter_map(|(_, address)| Some(client?.at((*address)?, port)))
+        .collect();
     first_with_quorum(ports, &clients).await.map_err(|faults| {
-        faults
-            .iter()
-            .fold(no_quorum(etcd_cluster, &members), |finding, fault| finding.with(&fault.target, fault.cause()))
+        faults.iter().fold(no_quorum(etcd_cluster, &members), |finding, fault| {
+            finding.with(&fault.target, fault.cause())
+        })
     })
 }
 
 /// `None` for a lone member, which has nobody to wait for.
-async fn all_are_healthy(ports: &Ports, input: &EtcdInput, seat: &Seat) -> Result<Option<Client>, Finding> {
+async fn all_are_healthy(ports: &Ports, input: &EtcdInput, seat: &MemberSpec) -> Result<Option<Client>, Finding> {
     let (members, name) = (addresses(ports, input, &seat.etcd.name).await?, &seat.etcd.name);
-    let Some((_, client)) = input.keys.etcd.get(name).filter(|_| members.len() > 1) else { return Ok(None) };
+    let Some((_, client)) = input.keys.etcd.get(name).filter(|_| members.len() > 1) else {
+        return Ok(None);
+    };
     for (member, address) in members.iter().filter(|(member, _)| *member != seat.member) {
         let answer = match address {
-            Some(address) => client.at(*address, seat.port).members(ports).await.map_err(|fault| fault.cause()),
+            Some(address) => client
+                .at(*address, seat.port)
+                .members(ports)
+                .await
+                .map_err(|fault| fault.cause()),
             None => Err("no instance holds its volume".into()),
         };
         let summary = format!("etcd cluster {name} must restart here, and member {member} is not healthy");
@@ -173,23 +225,32 @@ pub async fn remote_trouble(ports: &Ports, input: &EtcdInput) -> Result<Option<F
 async fn health(
     ports: &Ports,
     input: &EtcdInput,
-    seat: &Seat,
-    witness: &mut Witness,
+    seat: &MemberSpec,
+    pod_logs: &mut PodLogs,
 ) -> Result<Option<Finding>, Finding> {
     let (name, pod) = (&seat.etcd.name, pod_name(&seat.etcd.name));
     let reply = match ports.network.get(&seat.health_url()).await {
         Ok(reply) => reply,
         // Without a quorum, the check can take longer than we wait.
-        Err(_) if ports.network.get(&format!("{}?serializable=true", seat.health_url())).await.is_ok() => {
+        Err(_)
+            if ports
+                .network
+                .get(&format!("{}?serializable=true", seat.health_url()))
+                .await
+                .is_ok() =>
+        {
             let finding = no_quorum(name, &addresses(ports, input, name).await?);
-            return Ok(Some(finding.with("sign", "it runs, and a read does not end; a slow disk can do that too")));
+            return Ok(Some(finding.with(
+                "sign",
+                "it runs, and a read does not end; a slow disk can do that too",
+            )));
         }
         Err(_) => {
             let finding = Finding::new(Code::StaticPodFailing, format!("{pod} is not running"));
-            return Ok(Some(witness.explain(ports, &pod, &input.node.name, finding).await));
+            return Ok(Some(pod_logs.explain(ports, &pod, &input.node.name, finding).await));
         }
     };
-    witness.forget(&pod);
+    pod_logs.forget(&pod);
     let body: Value = serde_json::from_slice(&reply.body).unwrap_or_default();
     Ok(match body["reason"].as_str().unwrap_or_default() {
         _ if reply.status == 200 => None,

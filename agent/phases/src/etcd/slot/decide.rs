@@ -1,23 +1,23 @@
 //! What to do about a survey.
 
-use super::Act;
+use super::Change;
 use super::survey::{Candidate, Standing, Survey};
 use crate::storage::claim::{Claim, Claimed, Slot};
 use agent_model::finding::{Code, Finding};
-use agent_model::plan::{EtcdSpec, Node};
+use agent_model::plan::{EtcdSlots, NodePlan};
 use agent_model::{marks, text};
 use agent_ports::names::{Label, VolumeId};
 use agent_ports::paths;
 use std::time::Duration;
 
-type Next = agent_engine::Next<Act, Slot>;
+type Next = agent_engine::Next<Change, Slot>;
 
 /// AWS's own CSI driver waits this long before it undoes an attach.
 const ATTACH_DEADLINE: Duration = Duration::from_secs(90);
 /// A volume is released only if several answers over this time agree that it must be.
 const CONFIRMED_AFTER: Duration = Duration::from_secs(10);
 
-pub fn next(spec: &EtcdSpec, node: &Node, survey: &Survey) -> Next {
+pub fn next(spec: &EtcdSlots, node: &NodePlan, survey: &Survey) -> Next {
     let view = View { spec, node, survey };
     if let Some((member, lock)) = &survey.unrecognised_lock {
         let summary =
@@ -26,7 +26,11 @@ pub fn next(spec: &EtcdSpec, node: &Node, survey: &Survey) -> Next {
             "Put back the volume's tags and the member's name. If the member was removed, terminate this instance.";
         return Next::Refuse(Finding::new(Code::SlotIncomplete, summary).fixed_by(fix));
     }
-    if let Some(leaving) = survey.candidates.iter().find(|candidate| candidate.standing == Standing::Leaving) {
+    if let Some(leaving) = survey
+        .candidates
+        .iter()
+        .find(|candidate| candidate.standing == Standing::Leaving)
+    {
         return Next::Wait(stuck(leaving, "detaching"));
     }
     match survey.lock() {
@@ -36,8 +40,8 @@ pub fn next(spec: &EtcdSpec, node: &Node, survey: &Survey) -> Next {
 }
 
 struct View<'a> {
-    spec: &'a EtcdSpec,
-    node: &'a Node,
+    spec: &'a EtcdSlots,
+    node: &'a NodePlan,
     survey: &'a Survey,
 }
 
@@ -45,20 +49,36 @@ impl View<'_> {
     /// One usable volume for each of the member's etcd clusters, the lock first.
     fn volumes_of(&self, member: &Label) -> Result<Vec<&Candidate>, Finding> {
         let mut volumes: Vec<&Candidate> = Vec::new();
-        for cluster in self.spec.slots.get(member).into_iter().flatten().map(|spec| &spec.etcd_cluster) {
-            let all = self.survey.candidates.iter().filter(|it| it.member == *member && it.etcd_cluster == *cluster);
+        for cluster in self
+            .spec
+            .slots
+            .get(member)
+            .into_iter()
+            .flatten()
+            .map(|spec| &spec.etcd_cluster)
+        {
+            let all = self
+                .survey
+                .candidates
+                .iter()
+                .filter(|it| it.member == *member && it.etcd_cluster == *cluster);
             let mut all: Vec<&Candidate> = all.collect();
             // A twin that appears later does not unseat the volume that this instance has been using.
             if let Some(claimed) = all.iter().find(|it| self.survey.is_claimed(it)) {
                 all = vec![claimed];
             }
-            let missing =
-                || Finding::new(Code::SlotIncomplete, format!("member {member} has no {cluster} volume in its zone"));
+            let missing = || {
+                Finding::new(
+                    Code::SlotIncomplete,
+                    format!("member {member} has no {cluster} volume in its zone"),
+                )
+            };
             let candidate = match all[..] {
                 [] => {
-                    return Err(
-                        missing().with("tag looked for", format!("{}{cluster}={member}/...", marks::ETCD_TAG_PREFIX))
-                    );
+                    return Err(missing().with(
+                        "tag looked for",
+                        format!("{}{cluster}={member}/...", marks::ETCD_TAG_PREFIX),
+                    ));
                 }
                 [one] if volumes.first().is_some_and(|lock| lock.volume.zone != one.volume.zone) => {
                     return Err(missing().with(&one.volume.id, whereabouts(one)));
@@ -87,7 +107,8 @@ impl View<'_> {
         let holds_part_of = |member: &Label| self.survey.strays().any(|stray| stray.member == *member);
         let locks = || self.survey.candidates.iter().filter(|candidate| candidate.is_lock);
         let usable = |lock: &&Candidate| {
-            self.volumes_of(&lock.member).is_ok_and(|all| all.iter().any(|it| it.volume.id == lock.volume.id))
+            self.volumes_of(&lock.member)
+                .is_ok_and(|all| all.iter().any(|it| it.volume.id == lock.volume.id))
         };
         // Instances that start together prefer different slots, and each keeps its preference after a crash.
         let preference = |lock: &&Candidate| {
@@ -104,31 +125,62 @@ impl View<'_> {
             return Next::Do(self.attach(&[lock]));
         }
         let zone = &self.node.instance.zone;
-        let here = self.survey.candidates.iter().filter(|it| it.volume.zone == *zone && it.standing == Standing::Free);
-        if let Some(finding) = here.filter_map(|candidate| self.volumes_of(&candidate.member).err()).next() {
+        let here = self
+            .survey
+            .candidates
+            .iter()
+            .filter(|it| it.volume.zone == *zone && it.standing == Standing::Free);
+        if let Some(finding) = here
+            .filter_map(|candidate| self.volumes_of(&candidate.member).err())
+            .next()
+        {
             return Next::Refuse(finding);
         }
         let is_lost = |member: &&Label| locks().next().is_some() && locks().all(|lock| lock.member != **member);
-        if let Some(finding) = self.spec.slots.keys().filter(is_lost).find_map(|member| self.volumes_of(member).err()) {
+        if let Some(finding) = self
+            .spec
+            .slots
+            .keys()
+            .filter(is_lost)
+            .find_map(|member| self.volumes_of(member).err())
+        {
             return Next::Wait(finding);
         }
         let elsewhere: Vec<_> = locks().filter(|lock| lock.standing == Standing::Free).collect();
         let finding = match (locks().next(), &elsewhere[..]) {
             (None, _) => {
-                let required = text::list(self.spec.required_tags.iter().map(|(key, value)| format!("{key}={value}")));
-                Finding::new(Code::NoVolumes, format!("no volume is tagged as a member of {}", self.node.cluster))
-                    .with(
-                        "tags looked for",
-                        format!("{} and {}main", marks::cluster_tag(&self.node.cluster), marks::ETCD_TAG_PREFIX),
-                    )
-                    .with_some("and", Some(required).filter(|_| !self.spec.required_tags.is_empty()))
-                    .with("members", text::list(self.spec.slots.keys()))
+                let required = text::list(
+                    self.spec
+                        .required_tags
+                        .iter()
+                        .map(|(key, value)| format!("{key}={value}")),
+                );
+                Finding::new(
+                    Code::NoVolumes,
+                    format!("no volume is tagged as a member of {}", self.node.cluster),
+                )
+                .with(
+                    "tags looked for",
+                    format!(
+                        "{} and {}main",
+                        marks::cluster_tag(&self.node.cluster),
+                        marks::ETCD_TAG_PREFIX
+                    ),
+                )
+                .with_some("and", Some(required).filter(|_| !self.spec.required_tags.is_empty()))
+                .with("members", text::list(self.spec.slots.keys()))
             }
             (Some(_), []) => Finding::new(Code::NoFreeSlot, "other instances hold every etcd slot")
                 .with("members", text::list(self.spec.slots.keys())),
             (Some(_), free) => {
-                let zones = text::list(free.iter().map(|lock| format!("{} in {}", lock.member, lock.volume.zone)));
-                Finding::new(Code::SlotInOtherZone, format!("no etcd slot is free in {zone}; free elsewhere: {zones}"))
+                let zones = text::list(
+                    free.iter()
+                        .map(|lock| format!("{} in {}", lock.member, lock.volume.zone)),
+                );
+                Finding::new(
+                    Code::SlotInOtherZone,
+                    format!("no etcd slot is free in {zone}; free elsewhere: {zones}"),
+                )
             }
         };
         Next::Wait(listing(finding, locks()))
@@ -141,8 +193,16 @@ impl View<'_> {
             Err(finding) => return Next::Refuse(finding),
         };
         let lock_is_here = volumes.first().is_some_and(|lock| lock.standing == Standing::Here);
-        let wanted = if lock_is_here { &volumes[..] } else { &volumes[..volumes.len().min(1)] };
-        let free: Vec<_> = wanted.iter().copied().filter(|candidate| candidate.standing == Standing::Free).collect();
+        let wanted = if lock_is_here {
+            &volumes[..]
+        } else {
+            &volumes[..volumes.len().min(1)]
+        };
+        let free: Vec<_> = wanted
+            .iter()
+            .copied()
+            .filter(|candidate| candidate.standing == Standing::Free)
+            .collect();
         if !free.is_empty() {
             return Next::Do(self.attach(&free));
         }
@@ -156,9 +216,12 @@ impl View<'_> {
                 let claimed = |it: &&Candidate| Claimed {
                     etcd_cluster: it.etcd_cluster.clone(),
                     id: it.volume.id.clone(),
-                    device: it.volume.attachment_to(&self.node.instance.id).map(|attachment| attachment.device.clone()),
+                    device: it
+                        .volume
+                        .attachment_to(&self.node.instance.id)
+                        .map(|attachment| attachment.device.clone()),
                 };
-                Next::act(Act::Remember(Claim {
+                Next::change(Change::Remember(Claim {
                     member: member.clone(),
                     volumes: volumes.iter().map(claimed).collect(),
                 }))
@@ -166,8 +229,8 @@ impl View<'_> {
         }
     }
 
-    fn attach(&self, candidates: &[&Candidate]) -> Vec<Act> {
-        let attach = |(candidate, device): (&&Candidate, &String)| Act::Attach {
+    fn attach(&self, candidates: &[&Candidate]) -> Vec<Change> {
+        let attach = |(candidate, device): (&&Candidate, &String)| Change::Attach {
             volume: candidate.volume.id.clone(),
             role: format!("{} of member {}", candidate.etcd_cluster, candidate.member),
             device: device.clone(),
@@ -190,16 +253,25 @@ impl View<'_> {
         let Some(attachment) = attachment.filter(|it| it.state == "attached" || !driverless.is_empty()) else {
             return Next::Wait(stuck(candidate, "attaching"));
         };
-        let disks =
-            self.survey.disks.iter().map(|it| format!("{} ({})", it.name, it.serial.as_deref().unwrap_or("no serial")));
+        let disks = self
+            .survey
+            .disks
+            .iter()
+            .map(|it| format!("{} ({})", it.name, it.serial.as_deref().unwrap_or("no serial")));
         let lacks = (!driverless.is_empty())
             .then(|| format!("an NVMe driver for the controller at {}", text::list(driverless)));
         Next::Wait(
-            Finding::new(Code::DeviceMissing, format!("the kernel shows no disk for {}", volume.id))
-                .with("EC2 says", format!("{} to this instance as {}", attachment.state, attachment.device))
-                .with("serial looked for", volume.id.serial())
-                .with("the kernel shows", text::list(disks))
-                .with_some("the image lacks", lacks),
+            Finding::new(
+                Code::DeviceMissing,
+                format!("the kernel shows no disk for {}", volume.id),
+            )
+            .with(
+                "EC2 says",
+                format!("{} to this instance as {}", attachment.state, attachment.device),
+            )
+            .with("serial looked for", volume.id.serial())
+            .with("the kernel shows", text::list(disks))
+            .with_some("the image lacks", lacks),
         )
     }
 
@@ -207,7 +279,10 @@ impl View<'_> {
     fn release_strays(&self) -> Option<Next> {
         let stray = self.survey.strays().min_by_key(|stray| stray.is_lock)?;
         if self.survey.strays_lasted < CONFIRMED_AFTER {
-            let summary = format!("{} belongs to member {}, which this instance is not", stray.volume.id, stray.member);
+            let summary = format!(
+                "{} belongs to member {}, which this instance is not",
+                stray.volume.id, stray.member
+            );
             return Some(Next::Wait(Finding::new(Code::VolumeStuck, summary)));
         }
         Some(release(stray, "whose slot this instance does not hold"))
@@ -217,8 +292,12 @@ impl View<'_> {
 fn release(candidate: &Candidate, why: &'static str) -> Next {
     let volume = &candidate.volume.id;
     match &candidate.mounted_at {
-        None => Next::act(Act::Detach { volume: volume.clone(), disk: candidate.disk.clone(), why }),
-        Some(path) if *path == paths::mount_point(volume) => Next::act(Act::Unmount(path.clone())),
+        None => Next::change(Change::Detach {
+            volume: volume.clone(),
+            disk: candidate.disk.clone(),
+            why,
+        }),
+        Some(path) if *path == paths::mount_point(volume) => Next::change(Change::Unmount(path.clone())),
         Some(path) => Next::Refuse(Finding::new(
             Code::MountInTheWay,
             format!("{volume}, {why}, was mounted at {path} by someone else"),
@@ -232,21 +311,33 @@ fn stuck(candidate: &Candidate, doing: &str) -> Finding {
 }
 
 pub fn key_unusable(volume: &VolumeId, key: Option<&str>) -> Finding {
-    Finding::new(Code::VolumeKeyUnusable, format!("{volume} does not attach, because the role may not use its KMS key"))
-        .with("key", key.unwrap_or("unknown"))
-        .with("action", "kms:CreateGrant")
+    Finding::new(
+        Code::VolumeKeyUnusable,
+        format!("{volume} does not attach, because the role may not use its KMS key"),
+    )
+    .with("key", key.unwrap_or("unknown"))
+    .with("action", "kms:CreateGrant")
 }
 
 fn whereabouts(candidate: &Candidate) -> String {
     let volume = &candidate.volume;
-    let origin = volume.snapshot.as_ref().map(|snapshot| format!(", made from {snapshot}")).unwrap_or_default();
+    let origin = volume
+        .snapshot
+        .as_ref()
+        .map(|snapshot| format!(", made from {snapshot}"))
+        .unwrap_or_default();
     match volume.holder() {
-        Some(holder) => format!("held by {} ({}) in {}{origin}", holder.instance, holder.state, volume.zone),
+        Some(holder) => format!(
+            "held by {} ({}) in {}{origin}",
+            holder.instance, holder.state, volume.zone
+        ),
         None => format!("{} in {}{origin}", volume.state, volume.zone),
     }
 }
 
 fn listing<'a>(finding: Finding, candidates: impl IntoIterator<Item = &'a Candidate>) -> Finding {
     let name = |it: &Candidate| format!("{} (member {})", it.volume.id, it.member);
-    candidates.into_iter().fold(finding, |finding, candidate| finding.with(name(candidate), whereabouts(candidate)))
+    candidates.into_iter().fold(finding, |finding, candidate| {
+        finding.with(name(candidate), whereabouts(candidate))
+    })
 }

@@ -13,12 +13,11 @@ use agent_clients::state;
 use agent_engine::{Heading, Shared};
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::{Code, Finding, allow};
-use agent_model::plan::{EtcdSpec, Node, VolumeSpec};
+use agent_model::plan::{EtcdSlots, NodePlan};
 use agent_model::text;
 use agent_ports::fault::{Fault, Kind};
-use agent_ports::names::{InstanceId, Label, VolumeId};
-use agent_ports::{Disk, Outcome, Ports};
-use serde::{Deserialize, Serialize};
+use agent_ports::names::VolumeId;
+use agent_ports::{Disk, Ports};
 use std::{fmt, sync::Arc};
 pub use survey::place;
 use survey::{Memory, Request, Survey};
@@ -38,17 +37,28 @@ pub enum Seen {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Act {
-    Attach { volume: VolumeId, role: String, device: String, kms_key: Option<String> },
+pub enum Change {
+    Attach {
+        volume: VolumeId,
+        role: String,
+        device: String,
+        kms_key: Option<String>,
+    },
     Unmount(String),
-    Detach { volume: VolumeId, disk: Option<Disk>, why: &'static str },
+    Detach {
+        volume: VolumeId,
+        disk: Option<Disk>,
+        why: &'static str,
+    },
     Remember(Claim),
 }
 
-impl fmt::Display for Act {
+impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Attach { volume, role, device, .. } => write!(f, "attach {volume} ({role}) as {device}"),
+            Self::Attach {
+                volume, role, device, ..
+            } => write!(f, "attach {volume} ({role}) as {device}"),
             Self::Unmount(path) => write!(f, "unmount {path}"),
             Self::Detach { volume, why, .. } => write!(f, "detach {volume}, {why}"),
             Self::Remember(claim) => write!(f, "record that this instance is member {}", claim.member),
@@ -56,17 +66,27 @@ impl fmt::Display for Act {
     }
 }
 
-type Input = (EtcdSpec, Arc<Node>);
+type Input = (EtcdSlots, Arc<NodePlan>);
 
 impl SlotPhase {
     pub fn new(heading: Heading, held_hook: &Shared<Option<String>>) -> Self {
-        Self { heading, held_hook: held_hook.clone(), memory: Memory::default() }
+        Self {
+            heading,
+            held_hook: held_hook.clone(),
+            memory: Memory::default(),
+        }
     }
 
     fn attach_failed(&mut self, fault: Fault, volume: &VolumeId, device: &str, kms_key: Option<&str>) -> Finding {
         if fault.outcome_is_unknown() {
             // A timeout does not mean that EC2 ignored us. Look again before attaching anything else.
-            self.memory.requested(volume, Request::Attach { device: device.into(), accepted: false });
+            self.memory.requested(
+                volume,
+                Request::Attach {
+                    device: device.into(),
+                    accepted: false,
+                },
+            );
         }
         match fault.code.as_str() {
             "VolumeInUse" => Finding::new(Code::VolumeHeldElsewhere, format!("{volume} is in use")).with_fault(&fault),
@@ -88,11 +108,11 @@ impl SlotPhase {
 impl NodePhase for SlotPhase {
     type Reads = Option<Arc<Rosters>>;
 
-    fn is_needed(node: &Node) -> bool {
-        node.etcd.is_some()
+    fn is_needed(node: &NodePlan) -> bool {
+        node.etcd.slots().is_some()
     }
 
-    fn input(node: Arc<Node>, rosters: Self::Reads) -> Option<Self::In> {
+    fn input(node: Arc<NodePlan>, rosters: Self::Reads) -> Option<Self::In> {
         Some((super::members::slots(&node, rosters.as_deref())?, node))
     }
 }
@@ -101,7 +121,7 @@ impl Phase for SlotPhase {
     const INFO: Info = Info::new("slot", Pace::REMOTE).watches_disks().takes_resources(true);
     type In = Input;
     type Seen = Seen;
-    type Act = Act;
+    type Change = Change;
     type Out = Slot;
 
     async fn observe(&mut self, ports: &Ports, (spec, node): &Input) -> Result<Seen, Finding> {
@@ -111,14 +131,18 @@ impl Phase for SlotPhase {
             && slot.is_held(ports).await?
         {
             self.memory = Memory::default();
-            self.heading.describe(|node| node.member = Some(slot.member.to_string()));
+            self.heading
+                .describe(|node| node.member = Some(slot.member.to_string()));
             return Ok(Seen::Held(slot));
         }
         self.heading.describe(|node| node.member = None);
-        Ok(Seen::Surveyed(Survey::take(ports, spec, node, claim, &mut self.memory).await?, self.held_hook.get()))
+        Ok(Seen::Surveyed(
+            Survey::take(ports, spec, node, claim, &mut self.memory).await?,
+            self.held_hook.get(),
+        ))
     }
 
-    fn decide((spec, node): &Input, seen: &Seen) -> Next<Act, Slot> {
+    fn decide((spec, node): &Input, seen: &Seen) -> Next<Change, Slot> {
         match seen {
             Seen::Surveyed(survey, hook) => match (decide::next(spec, node, survey), hook) {
                 (Next::Wait(finding), Some(hook)) if finding.code() == Code::NoFreeSlot => {
@@ -128,23 +152,37 @@ impl Phase for SlotPhase {
                 (next, _) => next,
             },
             Seen::Held(slot) => {
-                let volumes = slot.volumes.iter().map(|(_, volume)| format!("{} {}", volume.etcd_cluster, volume.id));
+                let volumes = slot
+                    .volumes
+                    .iter()
+                    .map(|(_, volume)| format!("{} {}", volume.etcd_cluster, volume.id));
                 Next::Ready(slot.clone(), format!("member {}: {}", slot.member, text::list(volumes)))
             }
         }
     }
 
-    async fn apply(&mut self, ports: &Ports, (_, node): &Input, act: &Act) -> Result<(), Finding> {
+    async fn apply(&mut self, ports: &Ports, (_, node): &Input, change: &Change) -> Result<(), Finding> {
         let (region, instance) = (&node.instance.region, &node.instance.id);
-        match act {
-            Act::Attach { volume, device, kms_key, .. } => {
+        match change {
+            Change::Attach {
+                volume,
+                device,
+                kms_key,
+                ..
+            } => {
                 let attached = ports.ec2.attach(region, volume, instance, device).await;
                 attached.map_err(|fault| self.attach_failed(fault, volume, device, kms_key.as_deref()))?;
-                self.memory.requested(volume, Request::Attach { device: device.clone(), accepted: true });
+                self.memory.requested(
+                    volume,
+                    Request::Attach {
+                        device: device.clone(),
+                        accepted: true,
+                    },
+                );
                 Ok(())
             }
-            Act::Unmount(path) => unmount(ports, node, path).await,
-            Act::Detach { volume, disk, .. } => {
+            Change::Unmount(path) => unmount(ports, node, path).await,
+            Change::Detach { volume, disk, .. } => {
                 if let Some(disk) = disk {
                     require_unused(ports, volume, disk).await?;
                 }
@@ -154,7 +192,7 @@ impl Phase for SlotPhase {
                 }
                 Ok(detached?)
             }
-            Act::Remember(claim) => state::save(ports, instance, claim).await,
+            Change::Remember(claim) => state::save(ports, instance, claim).await,
         }
     }
 }

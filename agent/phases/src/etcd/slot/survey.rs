@@ -3,9 +3,9 @@
 use super::device;
 use crate::storage::claim::{Claim, Claimed};
 use agent_model::marks;
-use agent_model::plan::{EtcdSpec, Node};
+use agent_model::plan::{EtcdSlots, NodePlan};
 use agent_ports::names::{Label, VolumeId};
-use agent_ports::{Disk, Outcome, Ports, Volume, paths};
+use agent_ports::{Disk, PortResult, Ports, Volume, paths};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 use tokio::time::Instant;
@@ -82,12 +82,16 @@ impl Memory {
 
     /// Whether a disk that the kernel shows may be about to go.
     pub fn is_releasing(&self) -> bool {
-        self.requests.values().any(|(request, at)| matches!(request, Request::Detach) && at.elapsed() < LAG)
+        self.requests
+            .values()
+            .any(|(request, at)| matches!(request, Request::Detach) && at.elapsed() < LAG)
     }
 
     /// Corrects a standing by a request that EC2's answer may not show yet.
     fn correct(&mut self, volume: &VolumeId, standing: Standing) -> Standing {
-        let Some((request, at)) = self.requests.get(volume) else { return standing };
+        let Some((request, at)) = self.requests.get(volume) else {
+            return standing;
+        };
         match (request, standing, at.elapsed() < LAG) {
             (Request::Attach { .. }, Standing::Free, true) => Standing::Arriving,
             (Request::Attach { accepted: true, .. }, Standing::Taken, true) => Standing::Arriving,
@@ -107,7 +111,10 @@ impl Memory {
     }
 
     fn lasted(&mut self, volume: &VolumeId, standing: Standing) -> Duration {
-        let entry = self.standings.entry(volume.clone()).or_insert((standing, Instant::now()));
+        let entry = self
+            .standings
+            .entry(volume.clone())
+            .or_insert((standing, Instant::now()));
         if entry.0 != standing {
             *entry = (standing, Instant::now());
         }
@@ -116,7 +123,11 @@ impl Memory {
 
     /// Names from the documented range that neither CSI drivers nor people reach for first.
     fn free_devices(&mut self, disks: &[Disk]) -> Vec<String> {
-        let all = || ['c', 'b'].into_iter().flat_map(|first| ('a'..='z').map(move |second| format!("{first}{second}")));
+        let all = || {
+            ['c', 'b']
+                .into_iter()
+                .flat_map(|first| ('a'..='z').map(move |second| format!("{first}{second}")))
+        };
         let in_kernel = |letters: &String| disks.iter().any(|disk| device::letters(&disk.name) == Some(letters));
         if all().all(|letters| in_kernel(&letters) || self.tried_devices.contains(&letters)) {
             self.tried_devices.clear();
@@ -129,13 +140,16 @@ impl Memory {
 impl Survey {
     pub async fn take(
         ports: &Ports,
-        spec: &EtcdSpec,
-        node: &Node,
+        spec: &EtcdSlots,
+        node: &NodePlan,
         claim: Option<Claim>,
         memory: &mut Memory,
-    ) -> Outcome<Self> {
+    ) -> PortResult<Self> {
         // Other zones are included: a twin there makes a slot ambiguous, and a free slot there explains a wait.
-        let mut volumes = ports.ec2.volumes(&node.instance.region, &[marks::cluster_tag(&node.cluster)]).await?;
+        let mut volumes = ports
+            .ec2
+            .volumes(&node.instance.region, &[marks::cluster_tag(&node.cluster)])
+            .await?;
         volumes.retain(|volume| !matches!(volume.state.as_str(), "deleting" | "deleted"));
         volumes.sort_by(|a, b| a.id.cmp(&b.id));
         // The kernel is asked second, so that it is the newer of the two.
@@ -144,9 +158,13 @@ impl Survey {
         for volume in volumes {
             let ours = volume.attachment_to(&node.instance.id);
             ours.iter().for_each(|attachment| memory.avoid(&attachment.device));
-            let Some((etcd_cluster, member, is_lock)) = place(spec, &volume) else { continue };
+            let Some((etcd_cluster, member, is_lock)) = place(spec, &volume) else {
+                continue;
+            };
             let attached_as = ours.filter(|it| it.state == "attached").map(|it| it.device.as_str());
-            let disk = device::find(ports, &disks, &volume.id, attached_as).await?.map(|found| found.disk);
+            let disk = device::find(ports, &disks, &volume.id, attached_as)
+                .await?
+                .map(|found| found.disk);
             let standing = match (ours.map(|attachment| attachment.state.as_str()), &disk) {
                 (Some("detaching" | "busy"), _) => Standing::Leaving,
                 (_, Some(_)) => Standing::Here,
@@ -156,8 +174,9 @@ impl Survey {
             };
             let standing = memory.correct(&volume.id, standing);
             let own_path = paths::mount_point(&volume.id);
-            let mount =
-                mounts.iter().rfind(|it| it.path == own_path || disk.as_ref().is_some_and(|d| d.number == it.number));
+            let mount = mounts
+                .iter()
+                .rfind(|it| it.path == own_path || disk.as_ref().is_some_and(|d| d.number == it.number));
             candidates.push(Candidate {
                 lasted: memory.lasted(&volume.id, standing),
                 mounted_at: mount.map(|mount| mount.path.clone()),
@@ -173,11 +192,19 @@ impl Survey {
         let mut unrecognised_lock = None;
         if let Some(Claim { member, volumes }) = &claim {
             // On Xen, another volume under a claimed name would pass for the claimed one.
-            volumes.iter().filter_map(|volume| volume.device.as_deref()).for_each(|name| memory.avoid(name));
-            let is_candidate =
-                |lock: &&Claimed| candidates.iter().any(|it| it.volume.id == lock.id && it.member == *member);
+            volumes
+                .iter()
+                .filter_map(|volume| volume.device.as_deref())
+                .for_each(|name| memory.avoid(name));
+            let is_candidate = |lock: &&Claimed| {
+                candidates
+                    .iter()
+                    .any(|it| it.volume.id == lock.id && it.member == *member)
+            };
             if let Some(lock) = volumes.first().filter(|lock| !is_candidate(lock))
-                && device::find(ports, &disks, &lock.id, lock.device.as_deref()).await?.is_some()
+                && device::find(ports, &disks, &lock.id, lock.device.as_deref())
+                    .await?
+                    .is_some()
             {
                 unrecognised_lock = Some((member.clone(), lock.id.clone()));
             }
@@ -192,25 +219,41 @@ impl Survey {
             strays_lasted: Duration::ZERO,
         };
         let strays: Vec<VolumeId> = survey.strays().map(|stray| stray.volume.id.clone()).collect();
-        memory.strays.take_if(|(earlier, _)| strays.is_empty() || !strays.iter().all(|stray| earlier.contains(stray)));
+        memory
+            .strays
+            .take_if(|(earlier, _)| strays.is_empty() || !strays.iter().all(|stray| earlier.contains(stray)));
         survey.strays_lasted = memory.strays.get_or_insert((strays, Instant::now())).1.elapsed();
         Ok(survey)
     }
 
     /// The lock to keep, of those that we hold. Only a lost reply or an operator makes that more than one.
     pub fn lock(&self) -> Option<&Candidate> {
-        let locks = self.candidates.iter().filter(|candidate| candidate.is_lock && candidate.is_ours());
-        locks.max_by_key(|lock| (lock.mounted_at.is_some(), self.is_claimed(lock), lock.standing == Standing::Here))
+        let locks = self
+            .candidates
+            .iter()
+            .filter(|candidate| candidate.is_lock && candidate.is_ours());
+        locks.max_by_key(|lock| {
+            (
+                lock.mounted_at.is_some(),
+                self.is_claimed(lock),
+                lock.standing == Standing::Here,
+            )
+        })
     }
 
     /// The volumes that we hold without holding their slot.
     pub fn strays(&self) -> impl Iterator<Item = &Candidate> {
         let member = self.lock().map(|lock| &lock.member);
-        self.candidates.iter().filter(move |candidate| candidate.is_ours() && Some(&candidate.member) != member)
+        self.candidates
+            .iter()
+            .filter(move |candidate| candidate.is_ours() && Some(&candidate.member) != member)
     }
 
     pub fn is_claimed(&self, candidate: &Candidate) -> bool {
-        self.claim.iter().flat_map(|claim| &claim.volumes).any(|volume| volume.id == candidate.volume.id)
+        self.claim
+            .iter()
+            .flat_map(|claim| &claim.volumes)
+            .any(|volume| volume.id == candidate.volume.id)
     }
 }
 
@@ -222,12 +265,21 @@ impl Candidate {
 
 /// The etcd cluster and member that a volume's tags name, and whether that makes it a lock.
 /// A volume that is tagged for two etcd clusters serves neither.
-pub fn place(spec: &EtcdSpec, volume: &Volume) -> Option<(Label, Label, bool)> {
-    spec.required_tags.iter().all(|(key, value)| volume.tags.get(key) == Some(value)).then_some(())?;
-    let mut places =
-        volume.tags.iter().filter_map(|(key, value)| Some((key.strip_prefix(marks::ETCD_TAG_PREFIX)?, value)));
+pub fn place(spec: &EtcdSlots, volume: &Volume) -> Option<(Label, Label, bool)> {
+    spec.required_tags
+        .iter()
+        .all(|(key, value)| volume.tags.get(key) == Some(value))
+        .then_some(())?;
+    let mut places = volume
+        .tags
+        .iter()
+        .filter_map(|(key, value)| Some((key.strip_prefix(marks::ETCD_TAG_PREFIX)?, value)));
     let (etcd_cluster, value) = places.next().filter(|_| places.next().is_none())?;
     let (etcd_cluster, member): (Label, Label) = (etcd_cluster.parse().ok()?, value.split('/').next()?.parse().ok()?);
-    let position = spec.slots.get(&member)?.iter().position(|spec| spec.etcd_cluster == etcd_cluster)?;
+    let position = spec
+        .slots
+        .get(&member)?
+        .iter()
+        .position(|spec| spec.etcd_cluster == etcd_cluster)?;
     Some((etcd_cluster, member, position == 0))
 }

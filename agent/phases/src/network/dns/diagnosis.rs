@@ -25,7 +25,11 @@ pub struct Delegation {
 }
 
 fn values<'a>(records: impl IntoIterator<Item = &'a Record>, name: &str, kind: &str) -> BTreeSet<String> {
-    records.into_iter().filter(|it| it.name == name && it.kind == kind).map(|it| it.value.clone()).collect()
+    records
+        .into_iter()
+        .filter(|it| it.name == name && it.kind == kind)
+        .map(|it| it.value.clone())
+        .collect()
 }
 
 pub async fn first_mismatch(ports: &Ports, records: &[Wanted]) -> Option<Mismatch> {
@@ -36,12 +40,21 @@ pub async fn first_mismatch(ports: &Ports, records: &[Wanted]) -> Option<Mismatc
                 continue;
             }
             let answer = ports.network.query(None, &record.name, kind).await;
-            let answer = answer.unwrap_or_else(|fault| Answer { failure: Some(fault.cause()), ..Answer::default() });
-            let (given, ours) =
-                (values(&answer.records, &record.name, kind), wanted.iter().map(IpAddr::to_string).collect());
+            let answer = answer.unwrap_or_else(|fault| Answer {
+                failure: Some(fault.cause()),
+                ..Answer::default()
+            });
+            let (given, ours) = (
+                values(&answer.records, &record.name, kind),
+                wanted.iter().map(IpAddr::to_string).collect(),
+            );
             // Route 53 answers with at most eight of a name's multivalue sets.
             if !(given == ours || (record.shared && (given.is_superset(&ours) || given.len() == 8))) {
-                return Some(Mismatch { name: record.name.clone(), wanted, answer });
+                return Some(Mismatch {
+                    name: record.name.clone(),
+                    wanted,
+                    answer,
+                });
             }
         }
     }
@@ -53,7 +66,11 @@ pub async fn delegation(ports: &Ports, zone: &Zone) -> Option<Delegation> {
     let zone = &zone.name.parse::<DnsName>().ok().filter(|_| !zone.private)?;
     let mut parent = zone.parent()?;
     let servers = loop {
-        let servers = values(&ports.network.query(None, &parent, "NS").await.ok()?.records, &parent, "NS");
+        let servers = values(
+            &ports.network.query(None, &parent, "NS").await.ok()?.records,
+            &parent,
+            "NS",
+        );
         if !servers.is_empty() {
             break servers;
         }
@@ -61,7 +78,9 @@ pub async fn delegation(ports: &Ports, zone: &Zone) -> Option<Delegation> {
     };
     for server in servers.iter().take(2) {
         let addresses = ports.network.query(None, server, "A").await.ok()?.records;
-        let Some(address) = addresses.iter().find_map(|record| record.value.parse().ok()) else { continue };
+        let Some(address) = addresses.iter().find_map(|record| record.value.parse().ok()) else {
+            continue;
+        };
         if let Ok(answer @ Answer { failure: None, .. }) = ports.network.query(Some(address), zone, "NS").await {
             let name_servers = values(answer.records.iter().chain(&answer.authority), zone, "NS");
             return Some(Delegation { parent, name_servers });
@@ -77,19 +96,27 @@ impl Delegation {
         let summary = match name_servers.is_empty() {
             true => format!("{parent} has no NS records for {}", zone.name),
             false if name_servers.iter().all(|server| zone.name_servers.contains(server)) => return None,
-            false => format!("{parent} delegates {} to other name servers than the hosted zone's", zone.name),
+            false => format!(
+                "{parent} delegates {} to other name servers than the hosted zone's",
+                zone.name
+            ),
         };
         let finding = Finding::new(Code::ZoneNotDelegated, summary)
             .with(format!("NS in {parent}"), text::list(name_servers))
             .with(format!("NS of {}", zone.id), &ours);
-        Some(finding.fixed_by(format!("In the zone {parent}, set the NS records of {} to: {ours}", zone.name)))
+        Some(finding.fixed_by(format!(
+            "In the zone {parent}, set the NS records of {} to: {ours}",
+            zone.name
+        )))
     }
 }
 
 pub fn not_in_vpc(zone: &Zone, region: &str, vpc: Option<&str>) -> Option<Finding> {
     let vpc = vpc.filter(|vpc| zone.private && !zone.vpcs.iter().any(|known| known == vpc))?;
-    let finding =
-        Finding::new(Code::ZoneNotInVpc, format!("the private zone {} is not associated with {vpc}", zone.name));
+    let finding = Finding::new(
+        Code::ZoneNotInVpc,
+        format!("the private zone {} is not associated with {vpc}", zone.name),
+    );
     let fix = format!(
         "aws route53 associate-vpc-with-hosted-zone --hosted-zone-id {} --vpc VPCRegion={region},VPCId={vpc}",
         zone.id
@@ -105,7 +132,12 @@ impl Mismatch {
     /// How much longer the resolver may keep this answer, if it says.
     pub fn cached_for(&self) -> Option<u32> {
         let soa = || self.answer.authority.iter().find(|record| record.kind == "SOA");
-        self.answer.records.first().or_else(soa).map(|record| record.ttl).filter(|_| self.answer.failure.is_none())
+        self.answer
+            .records
+            .first()
+            .or_else(soa)
+            .map(|record| record.ttl)
+            .filter(|_| self.answer.failure.is_none())
     }
 
     /// `outlived_cache` says that the answer has stayed for longer than a cache would keep it.
@@ -125,10 +157,20 @@ impl Mismatch {
         let given = text::list(self.answer.records.iter().map(|record| &record.value));
         let finding = match self.cached_for().filter(|_| !outlived_cache) {
             Some(seconds) => {
-                let how = if self.answer.records.is_empty() { "as missing" } else { "with an old address" };
-                Finding::new(Code::RecordCached, format!("{name} is cached {how} for {seconds} more seconds"))
+                let how = if self.answer.records.is_empty() {
+                    "as missing"
+                } else {
+                    "with an old address"
+                };
+                Finding::new(
+                    Code::RecordCached,
+                    format!("{name} is cached {how} for {seconds} more seconds"),
+                )
             }
-            None => Finding::new(Code::RecordNotResolving, format!("{name} is published, but does not resolve here")),
+            None => Finding::new(
+                Code::RecordNotResolving,
+                format!("{name} is published, but does not resolve here"),
+            ),
         };
         finding
             .with("published", text::list(&self.wanted))

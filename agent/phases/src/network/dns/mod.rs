@@ -15,11 +15,11 @@ use crate::storage::claim::Slot;
 use agent_clients::state;
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::{Code, Finding};
-use agent_model::plan::{ApiRecord, DnsSpec, Node, ZoneChoice};
+use agent_model::plan::{ApiRecord, DnsSpec, NodePlan, ZoneChoice};
 use agent_model::text;
 use agent_ports::fault::Kind;
 use agent_ports::names::{DnsName, ZoneId};
-use agent_ports::{Change, Ports, RecordSet, Zone};
+use agent_ports::{Ports, RecordChange, RecordSet, Zone};
 use diagnosis::{Delegation, Mismatch};
 use records::Wanted;
 use serde::{Deserialize, Serialize};
@@ -33,7 +33,7 @@ const RECHECK: Duration = Duration::from_secs(30);
 
 #[derive(PartialEq)]
 pub struct DnsInput {
-    pub node: Arc<Node>,
+    pub node: Arc<NodePlan>,
     pub spec: DnsSpec,
     pub slot: Option<Slot>,
 }
@@ -46,7 +46,7 @@ pub struct Published {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Kept<const API: bool> {
+struct SavedRecords<const API: bool> {
     #[serde(flatten)]
     published: Published,
     /// A withdrawal has begun. The records may be gone, while caches still give them.
@@ -54,7 +54,7 @@ struct Kept<const API: bool> {
     in_doubt: bool,
 }
 
-impl<const API: bool> state::Record for Kept<API> {
+impl<const API: bool> state::Record for SavedRecords<API> {
     const FILE: &str = if API { "api-dns.json" } else { "dns.json" };
     const IF_DAMAGED: &str = state::IS_REBUILT;
 }
@@ -82,21 +82,35 @@ pub struct DnsPhase<const API: bool> {
 
 pub enum Seen {
     Resolving,
-    Listed { publishing: Published, sets: Vec<Vec<RecordSet>>, right_for: Duration },
-    Changed { publishing: Published, id: String, in_sync: bool, undelegated: Option<Finding> },
-    NotResolving { mismatch: Mismatch, zone: Zone, delegation: Option<Delegation>, outlived_cache: bool },
+    Listed {
+        publishing: Published,
+        sets: Vec<Vec<RecordSet>>,
+        right_for: Duration,
+    },
+    Changed {
+        publishing: Published,
+        id: String,
+        in_sync: bool,
+        undelegated: Option<Finding>,
+    },
+    NotResolving {
+        mismatch: Mismatch,
+        zone: Zone,
+        delegation: Option<Delegation>,
+        outlived_cache: bool,
+    },
 }
 
-pub enum Act {
-    Change(Published, Vec<Change>),
+pub enum Change {
+    RecordChange(Published, Vec<RecordChange>),
     Remember(Published),
 }
 
-impl fmt::Display for Act {
+impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let names = |published: &Published| text::list(published.records.iter().map(|record| &record.name));
         match self {
-            Self::Change(published, _) => write!(f, "publish {} in {}", names(published), published.zone),
+            Self::RecordChange(published, _) => write!(f, "publish {} in {}", names(published), published.zone),
             Self::Remember(published) => write!(f, "record that Route 53 serves {}", names(published)),
         }
     }
@@ -106,7 +120,9 @@ impl DnsInput {
     fn wanted(&self, api: bool) -> Vec<Wanted> {
         let Self { node, spec, slot } = self;
         let instance = format!("instance/{}", node.instance.id);
-        let holder = slot.as_ref().map_or(instance.clone(), |slot| format!("member/{}", slot.member));
+        let holder = slot
+            .as_ref()
+            .map_or(instance.clone(), |slot| format!("member/{}", slot.member));
         let wanted = |name: &DnsName, mark, addresses| Wanted {
             name: name.clone(),
             addresses,
@@ -116,21 +132,40 @@ impl DnsInput {
         };
         if api {
             let shared = |record: &ApiRecord| {
-                let ipv4 = node.instance.public_ipv4.filter(|_| record.public).or(node.instance.ipv4);
-                let addresses = ipv4.map(IpAddr::from).into_iter().chain(node.instance.ipv6.map(IpAddr::from));
-                wanted(&record.name, records::set_identifier(&node.cluster, &holder), addresses.collect())
+                let ipv4 = node
+                    .instance
+                    .public_ipv4
+                    .filter(|_| record.public)
+                    .or(node.instance.ipv4);
+                let addresses = ipv4
+                    .map(IpAddr::from)
+                    .into_iter()
+                    .chain(node.instance.ipv6.map(IpAddr::from));
+                wanted(
+                    &record.name,
+                    records::set_identifier(&node.cluster, &holder),
+                    addresses.collect(),
+                )
             };
             return spec.api_records.iter().map(shared).collect();
         }
-        let of_slot = slot.iter().flat_map(|slot| &slot.volumes).map(|(volume, _)| (&volume.record, &holder));
+        let of_slot = slot
+            .iter()
+            .flat_map(|slot| &slot.volumes)
+            .map(|(volume, _)| (&volume.record, &holder));
         let own = of_slot.chain(spec.node_record.iter().map(|name| (name, &instance)));
-        own.map(|(name, owner)| wanted(name, records::mark(&node.cluster, owner), node.instance.addresses())).collect()
+        own.map(|(name, owner)| wanted(name, records::mark(&node.cluster, owner), node.instance.addresses()))
+            .collect()
     }
 }
 
 impl Published {
-    fn changes(&self, node: &Node, sets: &[Vec<RecordSet>]) -> Result<Vec<Change>, Finding> {
-        let changes = self.records.iter().zip(sets).map(|(wanted, existing)| wanted.changes(&node.cluster, existing));
+    fn changes(&self, node: &NodePlan, sets: &[Vec<RecordSet>]) -> Result<Vec<RecordChange>, Finding> {
+        let changes = self
+            .records
+            .iter()
+            .zip(sets)
+            .map(|(wanted, existing)| wanted.changes(&node.cluster, existing));
         Ok(changes.collect::<Result<Vec<_>, _>>()?.concat())
     }
 }
@@ -155,13 +190,22 @@ impl<const API: bool> DnsPhase<API> {
         };
         self.zone = Some((choice.clone(), zone.clone()));
         if is_new {
-            return Ok((Published { zone, records: records.clone() }, vec![Vec::new(); records.len()]));
+            return Ok((
+                Published {
+                    zone,
+                    records: records.clone(),
+                },
+                vec![Vec::new(); records.len()],
+            ));
         }
         let mut sets = Vec::new();
         for record in &records {
             let listed = ports.route53.records(region, &zone, &record.name).await;
             // A zone that is gone may be back under another id.
-            let exists = listed.as_ref().err().is_none_or(|fault| fault.code != "NoSuchHostedZone");
+            let exists = listed
+                .as_ref()
+                .err()
+                .is_none_or(|fault| fault.code != "NoSuchHostedZone");
             self.zone = exists.then(|| (choice.clone(), zone.clone()));
             sets.push(listed.map_err(|fault| zone::explain(fault, &zone))?);
         }
@@ -184,18 +228,27 @@ impl<const API: bool> DnsPhase<API> {
                     true => self.undelegated(ports, &instance.region, &publishing.zone).await,
                     false => None,
                 };
-                return Ok(Seen::Changed { publishing, id, in_sync, undelegated });
+                return Ok(Seen::Changed {
+                    publishing,
+                    id,
+                    in_sync,
+                    undelegated,
+                });
             }
         }
-        let kept = state::load::<Kept<API>>(ports, &instance.id).await?;
+        let kept = state::load::<SavedRecords<API>>(ports, &instance.id).await?;
         self.must_list |= kept.as_ref().is_some_and(|kept| kept.in_doubt);
-        let published = kept.filter(|it| !it.in_doubt && it.published.records == wanted).map(|it| it.published);
+        let published = kept
+            .filter(|it| !it.in_doubt && it.published.records == wanted)
+            .map(|it| it.published);
         let mut mismatch = None;
         if published.is_some() {
             mismatch = diagnosis::first_mismatch(ports, &wanted).await;
             match (
                 mismatch.clone(),
-                self.details.clone().filter(|_| self.rechecked.is_some_and(|at| at.elapsed() < RECHECK)),
+                self.details
+                    .clone()
+                    .filter(|_| self.rechecked.is_some_and(|at| at.elapsed() < RECHECK)),
             ) {
                 (Some(mismatch), Some(zone)) => return Ok(self.diagnose(ports, mismatch, zone).await),
                 (Some(_), None) => {}
@@ -205,8 +258,12 @@ impl<const API: bool> DnsPhase<API> {
                 }
             }
         }
-        let (publishing, sets) = self.list(ports, input, is_worker && published.is_none() && !self.must_list).await?;
-        let is_right = publishing.changes(&input.node, &sets).is_ok_and(|changes| changes.is_empty());
+        let (publishing, sets) = self
+            .list(ports, input, is_worker && published.is_none() && !self.must_list)
+            .await?;
+        let is_right = publishing
+            .changes(&input.node, &sets)
+            .is_ok_and(|changes| changes.is_empty());
         if let Some(mismatch) = mismatch.filter(|_| is_right && published.as_ref() == Some(&publishing)) {
             let zone = ports.route53.zone(&instance.region, &publishing.zone).await?;
             (self.details, self.rechecked) = (Some(zone.clone()), Some(Instant::now()));
@@ -230,34 +287,51 @@ impl<const API: bool> DnsPhase<API> {
 
     async fn diagnose(&mut self, ports: &Ports, mismatch: Mismatch, zone: Zone) -> Seen {
         let delegation = diagnosis::delegation(ports, &zone).await;
-        if delegation.as_ref().is_some_and(|delegation| delegation.trouble(&zone).is_some()) {
+        if delegation
+            .as_ref()
+            .is_some_and(|delegation| delegation.trouble(&zone).is_some())
+        {
             self.cache_ends = None;
         }
         // Caches can be stacked, each counting from the full time.
         let longest = Duration::from_secs(2 * u64::from(mismatch.cached_for().unwrap_or_default())) + USUAL_SYNC;
         let outlived_cache = Instant::now() > *self.cache_ends.get_or_insert_with(|| Instant::now() + longest);
-        Seen::NotResolving { mismatch, zone, delegation, outlived_cache }
+        Seen::NotResolving {
+            mismatch,
+            zone,
+            delegation,
+            outlived_cache,
+        }
     }
 }
 
 impl<const API: bool> NodePhase for DnsPhase<API> {
     type Reads = Option<Slot>;
 
-    fn is_needed(node: &Node) -> bool {
-        if API { node.has_api_names() } else { node.has_own_names() }
+    fn is_needed(node: &NodePlan) -> bool {
+        if API {
+            node.has_api_names()
+        } else {
+            node.has_own_names()
+        }
     }
 
-    fn input(node: Arc<Node>, slot: Self::Reads) -> Option<Self::In> {
-        Some(DnsInput { spec: node.dns.clone()?, node, slot })
+    fn input(node: Arc<NodePlan>, slot: Self::Reads) -> Option<Self::In> {
+        Some(DnsInput {
+            spec: node.network.dns.clone()?,
+            node,
+            slot,
+        })
     }
 }
 
 impl<const API: bool> Phase for DnsPhase<API> {
-    const INFO: Info =
-        Info::new(if API { "api-dns" } else { "dns" }, Pace::SCARCE).backs_off_on_conflict().takes_resources(true);
+    const INFO: Info = Info::new(if API { "api-dns" } else { "dns" }, Pace::SCARCE)
+        .backs_off_on_conflict()
+        .takes_resources(true);
     type In = DnsInput;
     type Seen = Seen;
-    type Act = Act;
+    type Change = Change;
     type Out = ();
 
     async fn observe(&mut self, ports: &Ports, input: &DnsInput) -> Result<Seen, Finding> {
@@ -266,21 +340,39 @@ impl<const API: bool> Phase for DnsPhase<API> {
         seen
     }
 
-    fn decide(input: &DnsInput, seen: &Seen) -> Next<Act, ()> {
-        let syncing = || Finding::new(Code::RecordNotInSync, "Route 53 has the records, and is not yet in sync");
+    fn decide(input: &DnsInput, seen: &Seen) -> Next<Change, ()> {
+        let syncing = || {
+            Finding::new(
+                Code::RecordNotInSync,
+                "Route 53 has the records, and is not yet in sync",
+            )
+        };
         match seen {
             Seen::Resolving => Next::Ready((), text::list(input.wanted(API).iter().map(|record| &record.name))),
-            Seen::Changed { publishing, in_sync: true, .. } => Next::act(Act::Remember(publishing.clone())),
+            Seen::Changed {
+                publishing,
+                in_sync: true,
+                ..
+            } => Next::change(Change::Remember(publishing.clone())),
             Seen::Changed { id, undelegated, .. } => {
                 Next::Wait(undelegated.clone().unwrap_or(syncing().with("change", id)))
             }
-            Seen::Listed { publishing, sets, right_for } => match publishing.changes(&input.node, sets) {
+            Seen::Listed {
+                publishing,
+                sets,
+                right_for,
+            } => match publishing.changes(&input.node, sets) {
                 Err(finding) => Next::Refuse(finding.with("zone", &publishing.zone)),
-                Ok(changes) if !changes.is_empty() => Next::act(Act::Change(publishing.clone(), changes)),
+                Ok(changes) if !changes.is_empty() => Next::change(Change::RecordChange(publishing.clone(), changes)),
                 Ok(_) if *right_for < USUAL_SYNC => Next::Wait(syncing()),
-                Ok(_) => Next::act(Act::Remember(publishing.clone())),
+                Ok(_) => Next::change(Change::Remember(publishing.clone())),
             },
-            Seen::NotResolving { mismatch, zone, delegation, outlived_cache } => {
+            Seen::NotResolving {
+                mismatch,
+                zone,
+                delegation,
+                outlived_cache,
+            } => {
                 match mismatch.explain(zone, &input.node.instance, delegation.as_ref(), *outlived_cache) {
                     // The other API servers' look-ups keep a shared name in the cache, and it works meanwhile.
                     cached if API && cached.code() == Code::RecordCached && mismatch.gives_addresses() => {
@@ -292,10 +384,10 @@ impl<const API: bool> Phase for DnsPhase<API> {
         }
     }
 
-    async fn apply(&mut self, ports: &Ports, input: &DnsInput, act: &Act) -> Result<(), Finding> {
+    async fn apply(&mut self, ports: &Ports, input: &DnsInput, change: &Change) -> Result<(), Finding> {
         let instance = &input.node.instance;
-        match act {
-            Act::Change(publishing, changes) => {
+        match change {
+            Change::RecordChange(publishing, changes) => {
                 if let Some(slot) = &input.slot
                     && !slot.is_held(ports).await?
                 {
@@ -315,22 +407,29 @@ impl<const API: bool> Phase for DnsPhase<API> {
                 })?;
                 self.pending = Some((id, publishing.clone(), Instant::now()));
             }
-            Act::Remember(published) => {
-                state::save(ports, &instance.id, &Kept::<API> { published: published.clone(), in_doubt: false })
-                    .await?;
+            Change::Remember(published) => {
+                state::save(
+                    ports,
+                    &instance.id,
+                    &SavedRecords::<API> {
+                        published: published.clone(),
+                        in_doubt: false,
+                    },
+                )
+                .await?;
                 (self.pending, self.listed_since, self.rechecked) = (None, None, None);
             }
         }
         Ok(())
     }
 
-    fn rest(&self) -> Duration {
+    fn recheck_after(&self) -> Duration {
         Duration::from_secs(60)
     }
 }
 
 #[test]
 fn released_state_opens_whole() {
-    crate::stored_fixtures::assert_open_whole::<Kept<OWN_NAMES>>();
-    crate::stored_fixtures::assert_open_whole::<Kept<API_NAMES>>();
+    crate::stored_fixtures::assert_open_whole::<SavedRecords<OWN_NAMES>>();
+    crate::stored_fixtures::assert_open_whole::<SavedRecords<API_NAMES>>();
 }

@@ -3,7 +3,7 @@
 use agent_model::finding::{Code, Finding};
 use agent_model::text;
 use agent_ports::names::DnsName;
-use agent_ports::{Change, RecordSet};
+use agent_ports::{RecordChange, RecordSet};
 use serde::{Deserialize, Serialize};
 use std::net::IpAddr;
 
@@ -38,19 +38,31 @@ pub fn owner_of_set<'a>(cluster: &str, set: &'a RecordSet) -> Option<&'a str> {
 }
 
 fn is_placeholder(set: &RecordSet) -> bool {
-    let is_one = |value: &String| PLACEHOLDERS.iter().any(|it| it.parse::<IpAddr>().ok() == value.parse().ok());
+    let is_one = |value: &String| {
+        PLACEHOLDERS
+            .iter()
+            .any(|it| it.parse::<IpAddr>().ok() == value.parse().ok())
+    };
     set.multivalue.is_none() && set.values.iter().all(is_one)
 }
 
 impl Wanted {
     pub fn addresses_of(&self, kind: &str) -> Vec<IpAddr> {
-        self.addresses.iter().copied().filter(|address| address.is_ipv4() == (kind == "A")).collect()
+        self.addresses
+            .iter()
+            .copied()
+            .filter(|address| address.is_ipv4() == (kind == "A"))
+            .collect()
     }
 
     /// Each changed set is deleted by its exact values and created anew, so a concurrent writer fails the batch.
-    pub fn changes(&self, cluster: &str, existing: &[RecordSet]) -> Result<Vec<Change>, Finding> {
+    pub fn changes(&self, cluster: &str, existing: &[RecordSet]) -> Result<Vec<RecordChange>, Finding> {
         let identifier = self.shared.then(|| self.mark.clone());
-        let of_kind = |kind: &str| existing.iter().find(|set| set.kind == kind && set.multivalue == identifier);
+        let of_kind = |kind: &str| {
+            existing
+                .iter()
+                .find(|set| set.kind == kind && set.multivalue == identifier)
+        };
         let marks = of_kind("TXT").map(|set| set.values.clone()).unwrap_or_default();
         let is_marked = marks.contains(&self.mark);
         let is_foreign = |set: &RecordSet| match (set.kind.as_str(), self.shared) {
@@ -65,8 +77,10 @@ impl Wanted {
             _ => false,
         };
         if existing.iter().any(is_foreign) {
-            let finding =
-                Finding::new(Code::RecordForeign, format!("{} has a record that is not this node's", self.name));
+            let finding = Finding::new(
+                Code::RecordForeign,
+                format!("{} has a record that is not this node's", self.name),
+            );
             let shown = |set: &RecordSet| text::list(set.values.iter().chain(&set.routing).chain(&set.multivalue));
             let finding = existing.iter().fold(finding, |it, set| it.with(&set.kind, shown(set)));
             return Err(finding.with("our mark", &self.mark));
@@ -83,21 +97,29 @@ impl Wanted {
         let mut changes = Vec::new();
         for kind in ["A", "AAAA"] {
             // A plain set and multivalue ones cannot stand together.
-            let in_the_way = existing.iter().filter(|it| self.shared && it.kind == kind && is_placeholder(it));
-            changes.extend(in_the_way.cloned().map(Change::Delete));
+            let in_the_way = existing
+                .iter()
+                .filter(|it| self.shared && it.kind == kind && is_placeholder(it));
+            changes.extend(in_the_way.cloned().map(RecordChange::Delete));
             let wanted = self.addresses_of(kind);
             let is_right = |old: &RecordSet| {
-                old.values.iter().map(|value| value.parse().ok()).eq(wanted.iter().copied().map(Some))
+                old.values
+                    .iter()
+                    .map(|value| value.parse().ok())
+                    .eq(wanted.iter().copied().map(Some))
             };
             if !of_kind(kind).is_some_and(|old| is_right(old) && old.ttl == self.ttl) {
-                changes.extend(of_kind(kind).cloned().map(Change::Delete));
+                changes.extend(of_kind(kind).cloned().map(RecordChange::Delete));
                 let values: Vec<String> = wanted.iter().map(IpAddr::to_string).collect();
-                changes.extend((!values.is_empty()).then(|| Change::Create(set(kind, values))));
+                changes.extend((!values.is_empty()).then(|| RecordChange::Create(set(kind, values))));
             }
         }
         if !is_marked && !self.shared {
-            changes.extend(of_kind("TXT").cloned().map(Change::Delete));
-            changes.push(Change::Create(set("TXT", [marks, vec![self.mark.clone()]].concat())));
+            changes.extend(of_kind("TXT").cloned().map(RecordChange::Delete));
+            changes.push(RecordChange::Create(set(
+                "TXT",
+                [marks, vec![self.mark.clone()]].concat(),
+            )));
         }
         Ok(changes)
     }

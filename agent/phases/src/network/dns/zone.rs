@@ -16,16 +16,22 @@ pub async fn find(ports: &Ports, region: &str, choice: &ZoneChoice) -> Result<Zo
     let suits = |zone: &&Zone| visibility.is_none_or(|wanted| zone.private == (wanted == Visibility::Private));
     let finding = match all.iter().filter(suits).collect::<Vec<_>>()[..] {
         [zone] => return Ok(zone.id.clone()),
-        [] => Finding::new(Code::ZoneNotFound, format!("the account has no suitable hosted zone named {name}")),
+        [] => Finding::new(
+            Code::ZoneNotFound,
+            format!("the account has no suitable hosted zone named {name}"),
+        ),
         _ => Finding::new(Code::ZoneAmbiguous, format!("several hosted zones are named {name}")),
     };
-    Err(all
-        .iter()
-        .fold(finding, |finding, zone| finding.with(&zone.id, if zone.private { "private" } else { "public" })))
+    Err(all.iter().fold(finding, |finding, zone| {
+        finding.with(&zone.id, if zone.private { "private" } else { "public" })
+    }))
 }
 
 pub fn outside(name: &DnsName, zone: &str) -> Finding {
-    Finding::new(Code::NameOutsideZone, format!("{name} is not within the hosted zone {zone}"))
+    Finding::new(
+        Code::NameOutsideZone,
+        format!("{name} is not within the hosted zone {zone}"),
+    )
 }
 
 pub fn explain(fault: Fault, zone: &ZoneId) -> Finding {

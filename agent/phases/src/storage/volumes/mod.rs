@@ -6,13 +6,13 @@ mod target;
 pub use target::Target;
 
 use super::claim::{self, Claimed};
-use super::device::{self, Found};
+use super::device::{self, LocatedDisk};
 use crate::shared::filesystem::Checker;
 use crate::storage::claim::Slot;
 use agent_clients::state;
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::{Code, Finding};
-use agent_model::plan::{Node, VolumeSpec};
+use agent_model::plan::{NodePlan, VolumeSpec};
 use agent_model::{marks, text};
 use agent_ports::fault::Fault;
 use agent_ports::names::{Label, VolumeId};
@@ -42,7 +42,7 @@ impl state::Record for KnownUsed {
 
 pub struct Seen {
     target: Target,
-    found: Found,
+    found: LocatedDisk,
     history: History,
     remembered: bool,
     state: DiskState,
@@ -63,22 +63,36 @@ enum DiskState {
     },
 }
 
-pub enum Act {
+pub enum Change {
     Announce(Target),
-    Format { volume: VolumeId, disk: Disk, seen: Box<Probe>, format: Format },
+    Format {
+        volume: VolumeId,
+        disk: Disk,
+        seen: Box<Probe>,
+        format: Format,
+    },
     MarkInStore(Target),
     MarkByTag(VolumeId),
     Remember(VolumeId),
-    Mount { volume: VolumeId, disk: Disk, filesystem: Filesystem, path: String },
+    Mount {
+        volume: VolumeId,
+        disk: Disk,
+        filesystem: Filesystem,
+        path: String,
+    },
     Unmount(String),
 }
 
-impl fmt::Display for Act {
+impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Announce(Target { id, only_marks: None, .. }) => write!(f, "tag {id} with the UUID that it will get"),
+            Self::Announce(Target {
+                id, mark_store: None, ..
+            }) => write!(f, "tag {id} with the UUID that it will get"),
             Self::Announce(Target { id, .. }) => write!(f, "note in the store the UUID that {id} will get"),
-            Self::Format { volume, disk, format, .. } => {
+            Self::Format {
+                volume, disk, format, ..
+            } => {
                 write!(f, "format {volume} ({disk}) as {}", format.filesystem.name())
             }
             Self::MarkInStore(target) => write!(f, "mark {} as used, in the store", target.id),
@@ -90,7 +104,7 @@ impl fmt::Display for Act {
     }
 }
 
-type Input = (Vec<Target>, Arc<Node>);
+type Input = (Vec<Target>, Arc<NodePlan>);
 /// Each path, and its disk.
 pub type Mounted = Vec<(String, Disk)>;
 
@@ -101,15 +115,20 @@ fn unreadable(volume: &VolumeId, disk: &Disk, fault: &Fault) -> Finding {
 /// Any source that cannot be read is an error here, and so can never pass for "not used".
 async fn history(
     ports: &Ports,
-    node: &Node,
+    node: &NodePlan,
     target: &Target,
     disk: &Disk,
     volumes: &[Volume],
 ) -> Result<History, Finding> {
     let id = &target.id;
     let unconfirmed = |what: &str| Finding::new(Code::VolumeStuck, format!("EC2 does not yet confirm {what} {id}"));
-    let volume = volumes.iter().find(|volume| volume.id == *id).ok_or_else(|| unconfirmed("the tags of"))?;
-    let attachment = volume.attachment_to(&node.instance.id).filter(|attachment| attachment.state == "attached");
+    let volume = volumes
+        .iter()
+        .find(|volume| volume.id == *id)
+        .ok_or_else(|| unconfirmed("the tags of"))?;
+    let attachment = volume
+        .attachment_to(&node.instance.id)
+        .filter(|attachment| attachment.state == "attached");
     if disk.serial.is_none() && attachment.map(|attachment| &attachment.device) != target.device.as_ref() {
         return Err(unconfirmed("the device name of"));
     }
@@ -123,22 +142,44 @@ async fn history(
     })
 }
 
-async fn find(ports: &Ports, disks: &[Disk], Target { id, device, .. }: &Target) -> Result<Found, Finding> {
-    let gone = || Finding::new(Code::DeviceMissing, format!("the kernel no longer shows a disk for {id}"));
-    device::find(ports, disks, id, device.as_deref()).await?.ok_or_else(gone)
+async fn find(ports: &Ports, disks: &[Disk], Target { id, device, .. }: &Target) -> Result<LocatedDisk, Finding> {
+    let gone = || {
+        Finding::new(
+            Code::DeviceMissing,
+            format!("the kernel no longer shows a disk for {id}"),
+        )
+    };
+    device::find(ports, disks, id, device.as_deref())
+        .await?
+        .ok_or_else(gone)
 }
 
 async fn examine(
     ports: &Ports,
-    Target { id, format: ours, member, .. }: &Target,
+    Target {
+        id,
+        format: ours,
+        member,
+        ..
+    }: &Target,
     disk: &Disk,
     history: &History,
 ) -> Result<(Probe, Option<Vec<String>>), Finding> {
-    let probe = ports.disks.probe(disk).await.map_err(|fault| unreadable(id, disk, &fault))?;
+    let probe = ports
+        .disks
+        .probe(disk)
+        .await
+        .map_err(|fault| unreadable(id, disk, &fault))?;
     let root = match contents::needs_listing(&probe, history, ours) {
         // A data volume may come with anybody's files, so none of them counts against it.
         _ if member.is_none() => Some(Vec::new()),
-        true => Some(ports.disks.root_entries(disk).await.map_err(|fault| unreadable(id, disk, &fault))?),
+        true => Some(
+            ports
+                .disks
+                .root_entries(disk)
+                .await
+                .map_err(|fault| unreadable(id, disk, &fault))?,
+        ),
         false => None,
     };
     Ok((probe, root))
@@ -147,35 +188,53 @@ async fn examine(
 /// What is on a disk, whatever its marks say. `None` only on proof that it is empty.
 pub async fn holdings(
     ports: &Ports,
-    node: &Node,
+    node: &NodePlan,
     member: &Label,
     spec: &VolumeSpec,
     claimed: &Claimed,
 ) -> Result<Option<String>, Finding> {
     let target = Target::of_member(node, member, spec, claimed);
     let disk = find(ports, &ports.disks.list().await?, &target).await?.disk;
-    if ports.disks.mounts().await?.iter().any(|mount| mount.number == disk.number) {
+    if ports
+        .disks
+        .mounts()
+        .await?
+        .iter()
+        .any(|mount| mount.number == disk.number)
+    {
         return Ok(Some("a filesystem that is mounted".into()));
     }
     let unmarked = History::default();
     let (probe, root) = examine(ports, &target, &disk, &unmarked).await?;
-    Ok(match (contents::verdict(&probe, root.as_deref(), &unmarked, &target.format), root) {
-        (Verdict::Format, _) => None,
-        (Verdict::Mount(_), Some(names)) if names.iter().all(|name| name == "lost+found") => None,
-        (Verdict::Mount(_), Some(names)) => Some(format!("etcd-manager's or protokube's data: {}", text::list(names))),
-        (Verdict::Mount(_), None) => Some("a filesystem that the agent made for this member".into()),
-        (Verdict::Emptied(what) | Verdict::Foreign(what), _) => Some(what),
-    })
+    Ok(
+        match (
+            contents::verdict(&probe, root.as_deref(), &unmarked, &target.format),
+            root,
+        ) {
+            (Verdict::Format, _) => None,
+            (Verdict::Mount(_), Some(names)) if names.iter().all(|name| name == "lost+found") => None,
+            (Verdict::Mount(_), Some(names)) => {
+                Some(format!("etcd-manager's or protokube's data: {}", text::list(names)))
+            }
+            (Verdict::Mount(_), None) => Some("a filesystem that the agent made for this member".into()),
+            (Verdict::Emptied(what) | Verdict::Foreign(what), _) => Some(what),
+        },
+    )
 }
 
 impl Seen {
-    fn changes(&self) -> Result<Vec<Act>, Finding> {
+    fn changes(&self) -> Result<Vec<Change>, Finding> {
         let (Target { id, path, format, .. }, disk) = (&self.target, &self.found.disk);
-        let mount = |filesystem| Act::Mount { volume: id.clone(), disk: disk.clone(), filesystem, path: path.clone() };
+        let mount = |filesystem| Change::Mount {
+            volume: id.clone(),
+            disk: disk.clone(),
+            filesystem,
+            path: path.clone(),
+        };
         let marks = [
-            (!self.history.used_by_store).then(|| Act::MarkInStore(self.target.clone())),
-            (!self.history.used_by_tag && self.target.only_marks.is_none()).then(|| Act::MarkByTag(id.clone())),
-            (!self.remembered).then(|| Act::Remember(id.clone())),
+            (!self.history.used_by_store).then(|| Change::MarkInStore(self.target.clone())),
+            (!self.history.used_by_tag && self.target.mark_store.is_none()).then(|| Change::MarkByTag(id.clone())),
+            (!self.remembered).then(|| Change::Remember(id.clone())),
         ];
         let marks = marks.into_iter().flatten();
         let (probe, root) = match &self.state {
@@ -184,7 +243,9 @@ impl Seen {
             DiskState::Mounted { read_only: true } => {
                 return Err(Finding::new(Code::FilesystemDamaged, format!("{path} is read-only")).with("device", disk));
             }
-            DiskState::Covered { device_is_gone: true, .. } => return Ok(vec![Act::Unmount(path.clone())]),
+            DiskState::Covered {
+                device_is_gone: true, ..
+            } => return Ok(vec![Change::Unmount(path.clone())]),
             DiskState::Covered { by, .. } => {
                 return Err(Finding::new(
                     Code::MountInTheWay,
@@ -195,20 +256,26 @@ impl Seen {
         match contents::verdict(probe, root, &self.history, format) {
             Verdict::Mount(filesystem) => Ok(marks.chain([mount(filesystem)]).collect()),
             Verdict::Format => {
-                let announce = (!self.history.announced).then(|| Act::Announce(self.target.clone()));
+                let announce = (!self.history.announced).then(|| Change::Announce(self.target.clone()));
                 let mount = mount(format.filesystem);
-                let format = Act::Format {
+                let format = Change::Format {
                     volume: id.clone(),
                     disk: disk.clone(),
                     seen: probe.clone().into(),
                     format: format.clone(),
                 };
-                Ok(announce.into_iter().chain([format]).chain(marks).chain([mount]).collect())
+                Ok(announce
+                    .into_iter()
+                    .chain([format])
+                    .chain(marks)
+                    .chain([mount])
+                    .collect())
             }
-            Verdict::Emptied(why) => {
-                Err(Finding::new(Code::VolumeEmptied, format!("{id} shows no filesystem, though {why}"))
-                    .with("device", disk))
-            }
+            Verdict::Emptied(why) => Err(Finding::new(
+                Code::VolumeEmptied,
+                format!("{id} shows no filesystem, though {why}"),
+            )
+            .with("device", disk)),
             Verdict::Foreign(what) => {
                 Err(Finding::new(Code::VolumeUnexpectedContents, format!("{id} holds {what}")).with("device", disk))
             }
@@ -217,7 +284,7 @@ impl Seen {
 }
 
 /// What EC2 says of them.
-async fn describe(ports: &Ports, node: &Node, targets: &[Target]) -> Result<Vec<Volume>, Finding> {
+async fn describe(ports: &Ports, node: &NodePlan, targets: &[Target]) -> Result<Vec<Volume>, Finding> {
     let (region, mut volumes) = (&node.instance.region, Vec::new());
     if targets.iter().all(|target| target.member.is_some()) {
         return Ok(ports.ec2.volumes(region, &[marks::cluster_tag(&node.cluster)]).await?);
@@ -231,11 +298,11 @@ async fn describe(ports: &Ports, node: &Node, targets: &[Target]) -> Result<Vec<
 impl NodePhase for VolumesPhase<ETCD> {
     type Reads = Slot;
 
-    fn is_needed(node: &Node) -> bool {
-        node.etcd.is_some()
+    fn is_needed(node: &NodePlan) -> bool {
+        node.etcd.slots().is_some()
     }
 
-    fn input(node: Arc<Node>, slot: Self::Reads) -> Option<Self::In> {
+    fn input(node: Arc<NodePlan>, slot: Self::Reads) -> Option<Self::In> {
         Some((Target::of_slot(&node, &slot), node))
     }
 }
@@ -243,25 +310,28 @@ impl NodePhase for VolumesPhase<ETCD> {
 impl NodePhase for VolumesPhase<DATA> {
     type Reads = Vec<Target>;
 
-    fn is_needed(node: &Node) -> bool {
-        !node.data_volumes.is_empty()
+    fn is_needed(node: &NodePlan) -> bool {
+        !node.storage.data_volumes.is_empty()
     }
 
-    fn input(node: Arc<Node>, targets: Self::Reads) -> Option<Self::In> {
+    fn input(node: Arc<NodePlan>, targets: Self::Reads) -> Option<Self::In> {
         Some((targets, node))
     }
 }
 
 impl<const OF_ETCD: bool> Phase for VolumesPhase<OF_ETCD> {
-    const INFO: Info =
-        Info::new(if OF_ETCD { "volumes" } else { "data" }, Pace::REMOTE).watches_disks().takes_resources(OF_ETCD);
+    const INFO: Info = Info::new(if OF_ETCD { "volumes" } else { "data" }, Pace::REMOTE)
+        .watches_disks()
+        .takes_resources(OF_ETCD);
     type In = Input;
     type Seen = Vec<Seen>;
-    type Act = Act;
+    type Change = Change;
     type Out = Mounted;
 
     async fn observe(&mut self, ports: &Ports, (targets, node): &Input) -> Result<Vec<Seen>, Finding> {
-        let known = state::load::<KnownUsed>(ports, &node.instance.id).await?.unwrap_or_default();
+        let known = state::load::<KnownUsed>(ports, &node.instance.id)
+            .await?
+            .unwrap_or_default();
         let described = match targets.iter().all(|target| known.used.contains(&target.id)) {
             true => Vec::new(),
             false => describe(ports, node, targets).await?,
@@ -272,58 +342,88 @@ impl<const OF_ETCD: bool> Phase for VolumesPhase<OF_ETCD> {
             let found = find(ports, &disks, target).await?;
             let (disk, remembered) = (&found.disk, known.used.contains(&target.id));
             let history = match remembered {
-                true => History { used_by_tag: true, used_by_store: true, ..History::default() },
+                true => History {
+                    used_by_tag: true,
+                    used_by_store: true,
+                    ..History::default()
+                },
                 false => history(ports, node, target, disk, &described).await?,
             };
             let state = match mounts.iter().rfind(|mount| mount.path == target.path) {
-                Some(mount) if mount.number == disk.number => DiskState::Mounted { read_only: mount.read_only },
+                Some(mount) if mount.number == disk.number => DiskState::Mounted {
+                    read_only: mount.read_only,
+                },
                 Some(mount) => {
                     let vanished =
                         mount.source.starts_with("/dev/") && ports.disks.follow(&mount.source).await?.is_none();
-                    let replaced = disks.iter().any(|it| it.to_string() == mount.source && it.number != mount.number);
-                    DiskState::Covered { by: mount.clone(), device_is_gone: vanished || replaced }
+                    let replaced = disks
+                        .iter()
+                        .any(|it| it.to_string() == mount.source && it.number != mount.number);
+                    DiskState::Covered {
+                        by: mount.clone(),
+                        device_is_gone: vanished || replaced,
+                    }
                 }
                 None => {
                     let (probe, root) = examine(ports, target, disk, &history).await?;
                     DiskState::Unmounted { probe, root }
                 }
             };
-            seen.push(Seen { target: target.clone(), found, history, remembered, state });
+            seen.push(Seen {
+                target: target.clone(),
+                found,
+                history,
+                remembered,
+                state,
+            });
         }
         Ok(seen)
     }
 
     /// If any volume of the slot is refused, none is touched.
-    fn decide(_: &Input, seen: &Vec<Seen>) -> Next<Act, Mounted> {
+    fn decide(_: &Input, seen: &Vec<Seen>) -> Next<Change, Mounted> {
         match seen.iter().map(Seen::changes).collect::<Result<Vec<_>, _>>() {
             Err(finding) => Next::Refuse(finding),
             Ok(changes) if changes.iter().all(Vec::is_empty) => {
                 let mount = |it: &Seen| format!("{} (found by {})", it.found.disk, it.found.by);
-                let mounted = seen.iter().map(|it| (it.target.path.clone(), it.found.disk.clone())).collect();
+                let mounted = seen
+                    .iter()
+                    .map(|it| (it.target.path.clone(), it.found.disk.clone()))
+                    .collect();
                 Next::Ready(mounted, format!("mounted {}", text::list(seen.iter().map(mount))))
             }
             Ok(changes) => Next::Do(changes.into_iter().flatten().collect()),
         }
     }
 
-    async fn apply(&mut self, ports: &Ports, (_, node): &Input, act: &Act) -> Result<(), Finding> {
-        match act {
-            Act::Announce(target) => target.announce(ports, node).await,
-            Act::Format { disk, seen, format, .. } => Ok(ports.disks.format(disk, seen, format).await?),
-            Act::MarkInStore(target) => target.mark_in_store(ports, node).await,
-            Act::MarkByTag(volume) => {
-                Ok(ports.ec2.tag(&node.instance.region, volume, marks::USED_TAG, marks::USED_VALUE).await?)
-            }
-            Act::Remember(volume) => {
-                let mut known = state::load::<KnownUsed>(ports, &node.instance.id).await?.unwrap_or_default();
+    async fn apply(&mut self, ports: &Ports, (_, node): &Input, change: &Change) -> Result<(), Finding> {
+        match change {
+            Change::Announce(target) => target.announce(ports, node).await,
+            Change::Format { disk, seen, format, .. } => Ok(ports.disks.format(disk, seen, format).await?),
+            Change::MarkInStore(target) => target.mark_in_store(ports, node).await,
+            Change::MarkByTag(volume) => Ok(ports
+                .ec2
+                .tag(&node.instance.region, volume, marks::USED_TAG, marks::USED_VALUE)
+                .await?),
+            Change::Remember(volume) => {
+                let mut known = state::load::<KnownUsed>(ports, &node.instance.id)
+                    .await?
+                    .unwrap_or_default();
                 known.used.insert(volume.clone());
                 state::save(ports, &node.instance.id, &known).await
             }
-            Act::Mount { volume, disk, filesystem, path } => {
-                self.checker.require_sound(ports, disk, *filesystem, &format!("{volume} ({disk})")).await?;
+            Change::Mount {
+                volume,
+                disk,
+                filesystem,
+                path,
+            } => {
+                self.checker
+                    .require_sound(ports, disk, *filesystem, &format!("{volume} ({disk})"))
+                    .await?;
                 Ok(ports.disks.mount(disk, *filesystem, path).await?)
             }
-            Act::Unmount(path) => claim::unmount(ports, node, path).await,
+            Change::Unmount(path) => claim::unmount(ports, node, path).await,
         }
     }
 }

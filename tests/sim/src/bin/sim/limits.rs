@@ -11,7 +11,9 @@ const BOUNDS: [f64; 2] = [13.0, 20.0];
 /// This program again, with 256 MB for its data.
 pub fn under_the_cap() -> bool {
     let mut capped = Command::new("sh");
-    capped.args(["-c", "ulimit -d 250000 && exec \"$0\" limits --capped"]).arg(std::env::current_exe().unwrap());
+    capped
+        .args(["-c", "ulimit -d 250000 && exec \"$0\" limits --capped"])
+        .arg(std::env::current_exe().unwrap());
     capped.status().unwrap().success()
 }
 
@@ -39,7 +41,12 @@ pub fn measure() -> bool {
     }
     for (step, bound) in BOUNDS.into_iter().enumerate() {
         let ratio = best[step + 1].div_duration_f64(best[step]);
-        println!("{} groups cost {ratio:.1} times what {} do ({:.1?})", sizes[step + 1], sizes[step], best[step + 1]);
+        println!(
+            "{} groups cost {ratio:.1} times what {} do ({:.1?})",
+            sizes[step + 1],
+            sizes[step],
+            best[step + 1]
+        );
         passed &= ratio < bound;
     }
     passed

@@ -1,6 +1,10 @@
 //! `cargo sim`: the proofs that are too long for an unoptimised test.
 
-#![allow(clippy::unwrap_used, clippy::panic, reason = "this is test code, and a panic fails the run")]
+#![allow(
+    clippy::unwrap_used,
+    clippy::panic,
+    reason = "this is test code, and a panic fails the run"
+)]
 
 mod bugs;
 mod limits;
@@ -91,7 +95,11 @@ fn main() -> ExitCode {
         Command::Limits { capped: false } => limits::under_the_cap(),
         Command::Limits { capped: true } => return ExitCode::from(u8::from(!limits::measure())),
     };
-    println!("{} in {:.0?}", if passed { "passed" } else { "FAILED" }, started.elapsed());
+    println!(
+        "{} in {:.0?}",
+        if passed { "passed" } else { "FAILED" },
+        started.elapsed()
+    );
     ExitCode::from(u8::from(!passed))
 }
 
@@ -107,8 +115,16 @@ fn seeds(first: u64, boots: usize) -> bool {
         }
     });
     let total = so_far();
-    let Tally { boots, calls, faults, strikes, .. } = tally.into_inner().unwrap();
-    strikes.iter().for_each(|(what, times)| println!("{times:>9} times {what}"));
+    let Tally {
+        boots,
+        calls,
+        faults,
+        strikes,
+        ..
+    } = tally.into_inner().unwrap();
+    strikes
+        .iter()
+        .for_each(|(what, times)| println!("{times:>9} times {what}"));
     println!("{total} boots: {boots:?}\n{calls} calls, {faults} of them faulty");
     swept.report("seeds")
 }

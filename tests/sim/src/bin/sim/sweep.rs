@@ -14,7 +14,13 @@ pub struct Swept<T> {
 
 /// A case fails by panicking.
 pub fn sweep<T: Copy + Send>(cases: impl Iterator<Item = T> + Send, run: impl Fn(T) + Sync) -> Swept<T> {
-    let state = Mutex::new((cases, Swept { count: 0, failed: Vec::new() }));
+    let state = Mutex::new((
+        cases,
+        Swept {
+            count: 0,
+            failed: Vec::new(),
+        },
+    ));
     let next = || {
         let (cases, swept) = &mut *state.lock().unwrap();
         let case = cases.next().filter(|_| swept.failed.len() < MOST_FAILURES);

@@ -1,0 +1,46 @@
+//! The API server and the pods beside it.
+
+use crate::values::ApiEndpoint;
+use agent_ports::names::Version;
+use std::net::IpAddr;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ControlPlaneSpec {
+    pub version: Version,
+    /// Where everyone else finds the API.
+    pub shared_endpoint: ApiEndpoint,
+    pub port: u16,
+    pub address: IpAddr,
+    /// The names and addresses in the API server's certificate.
+    pub names: Vec<String>,
+    /// kubeadm's `ClusterConfiguration`, but for `etcd`.
+    pub kubeadm: serde_json::Value,
+    /// Routes and the Nodes of terminated instances are then that controller's business.
+    pub has_cloud_controller: bool,
+}
+
+impl ControlPlaneSpec {
+    pub fn own_endpoint(&self) -> ApiEndpoint {
+        ApiEndpoint::on_loopback(self.port)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StaticPod {
+    pub path: String,
+    pub manifest: serde_json::Value,
+}
+
+/// The job that protokube does on a control plane up to kOps 1.35.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Protokube {
+    /// The addresses of the channels of add-ons, in the order in which they are applied.
+    pub channels: Vec<String>,
+    /// The program that applies one.
+    pub program: &'static str,
+    pub environment: Vec<(String, String)>,
+    /// The path of the one among the node's credentials that may do all this.
+    pub kubeconfig: &'static str,
+    /// Those that the Node must have, each with an empty value.
+    pub labels: &'static [&'static str],
+}

@@ -1,0 +1,77 @@
+//! How kubelet proves to the API server who it is.
+
+use crate::pki::{Holder, Wanted};
+use crate::values::ApiEndpoint;
+use agent_ports::ApiAccess;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Login {
+    /// It has no API server, and runs only static pods.
+    Standalone,
+    /// With the join token from the store, for which it gets a certificate.
+    BootstrapToken(ApiEndpoint),
+    /// With a certificate that this node, a control plane, signs with the cluster's CA.
+    OwnCa(ApiEndpoint),
+    /// With one of the certificates that the plan lists, as on kOps.
+    Certificates(ApiEndpoint, Credentials),
+    /// With the instance's IAM role, as on EKS.
+    Iam(ApiEndpoint, ApiAccess),
+}
+
+impl Login {
+    pub fn endpoint(&self) -> Option<&ApiEndpoint> {
+        match self {
+            Self::Standalone => None,
+            Self::BootstrapToken(endpoint)
+            | Self::OwnCa(endpoint)
+            | Self::Certificates(endpoint, _)
+            | Self::Iam(endpoint, _) => Some(endpoint),
+        }
+    }
+
+    pub fn certificates(&self) -> Option<&Credentials> {
+        if let Self::Certificates(_, credentials) = self {
+            Some(credentials)
+        } else {
+            None
+        }
+    }
+
+    pub fn iam_access(&self) -> Option<&ApiAccess> {
+        if let Self::Iam(_, access) = self {
+            Some(access)
+        } else {
+            None
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Credentials {
+    /// Those that the node signs for itself.
+    pub signed_here: Vec<Wanted>,
+    pub enrolment: Option<Enrolment>,
+    /// The path of the one with which kubelet logs in.
+    pub kubelet: String,
+}
+
+/// Certificates that a server signs for an instance that proves who it is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Enrolment {
+    pub controller: Controller,
+    /// For each CA, the id of the key that must sign.
+    pub signers: BTreeMap<String, String>,
+    /// By the server's name for each certificate.
+    pub holders: BTreeMap<String, Holder>,
+}
+
+/// kops-controller.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Controller {
+    pub servers: Vec<String>,
+    /// The name in their certificate, where they are given by address.
+    pub certified_name: Option<String>,
+    pub ca: String,
+}

@@ -1,0 +1,120 @@
+//! The operating system: its settings, packages, programs, files and units.
+
+use crate::file::File;
+use crate::text::sha256_hex;
+use crate::values::Binary;
+use agent_ports::names::Version;
+use agent_ports::{Content, PackageManager, Secret, paths};
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Machine {
+    pub host: HostSpec,
+    pub packages: Option<Packages>,
+    pub binaries: BTreeMap<String, Binary>,
+    pub extras: Extras,
+    /// For containerd and kubelet.
+    pub proxy: Option<ProxySpec>,
+    /// Those that the config needs of the image, since nothing installs them.
+    pub needed_programs: Vec<&'static str>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct HostSpec {
+    pub modules: Vec<String>,
+    pub sysctls: BTreeMap<String, String>,
+    /// Set only where the kernel's value is lower or empty, so that the image's or a script's higher one stays.
+    pub sysctl_floors: BTreeMap<String, String>,
+    pub swap_allowed: bool,
+    pub cgroup_v1_allowed: bool,
+    /// The user chose kubelet's `resolvConf`, so the agent need not.
+    pub resolver_given: bool,
+    /// In place of the agent's own. As with `sysctl --system`, a key that the kernel lacks is then passed over.
+    pub sysctl_file: Option<File>,
+    /// Names for `/etc/hosts`.
+    pub hosts: BTreeMap<String, Vec<IpAddr>>,
+}
+
+impl HostSpec {
+    /// What a kubelet with this config needs.
+    pub fn for_kubelet(config: &serde_json::Value, version: Version, has_ipv6: bool) -> Self {
+        let mut sysctls = vec![
+            ("net.ipv4.ip_forward", "1"),
+            ("net.bridge.bridge-nf-call-iptables", "1"),
+            ("net.bridge.bridge-nf-call-ip6tables", "1"),
+        ];
+        sysctls.extend(has_ipv6.then_some(("net.ipv6.conf.all.forwarding", "1")));
+        if config["protectKernelDefaults"] == true {
+            // kubelet then exits unless it finds these, where it would otherwise set them.
+            sysctls.extend([
+                ("vm.overcommit_memory", "1"),
+                ("kernel.panic", "10"),
+                ("kernel.panic_on_oops", "1"),
+            ]);
+        }
+        Self {
+            modules: vec!["overlay".into(), "br_netfilter".into()],
+            sysctls: sysctls
+                .into_iter()
+                .map(|(key, value)| (key.into(), value.into()))
+                .collect(),
+            swap_allowed: config["failSwapOn"] == false,
+            cgroup_v1_allowed: version.minor < 35 || config["failCgroupV1"] == false,
+            resolver_given: config.get("resolvConf").is_some(),
+            ..Self::default()
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Packages {
+    pub manager: PackageManager,
+    pub names: Vec<String>,
+}
+
+/// What is there only for as long as the config asks for it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Extras {
+    /// Those of units included.
+    pub files: Vec<File>,
+    /// The units to enable and start, by name.
+    pub units: BTreeMap<String, ExtraUnit>,
+    /// Those to stop and disable.
+    pub unwanted_units: Vec<String>,
+}
+
+impl Extras {
+    pub fn add_file(&mut self, path: impl Into<String>, text: impl Into<Vec<u8>>) {
+        self.files.push(File::new(path, Content::public(text)));
+    }
+
+    /// A unit that runs to its end once, and again whenever it or `inputs` changes.
+    pub fn add_job(&mut self, name: &str, text: &str, inputs: &str) -> &mut ExtraUnit {
+        self.add_file(format!("{}/{name}", paths::UNITS), text);
+        let digest = sha256_hex(format!("{text}{inputs}"));
+        self.units.entry(name.into()).or_insert(ExtraUnit {
+            digest,
+            is_oneshot: true,
+            ..ExtraUnit::default()
+        })
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ExtraUnit {
+    /// Of its file and its drop-ins.
+    pub digest: String,
+    /// It has done its work when it has ended.
+    pub is_oneshot: bool,
+    /// systemd does not start it at boot, so the agent must.
+    pub runs_each_boot: bool,
+    pub precedes_kubelet: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ProxySpec {
+    /// It may hold a password.
+    pub url: Secret,
+    pub exceptions: Vec<String>,
+}

@@ -1,0 +1,67 @@
+//! containerd and kubelet.
+
+use crate::file::File;
+use crate::values::Binary;
+use agent_ports::paths;
+use std::collections::BTreeMap;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RuntimeSpec {
+    pub socket: String,
+    pub systemd_cgroups: bool,
+    pub cni_bin_dir: String,
+    pub setup: RuntimeSetup,
+    pub preloads: Vec<Preload>,
+    /// To be pulled while the instance waits in a warm pool.
+    pub warm_images: Vec<String>,
+}
+
+impl RuntimeSpec {
+    pub fn new(setup: RuntimeSetup) -> Self {
+        Self {
+            socket: paths::CONTAINERD_SOCKET.into(),
+            systemd_cgroups: true,
+            cni_bin_dir: paths::CNI_PLUGINS.into(),
+            setup,
+            preloads: Vec::new(),
+            warm_images: Vec::new(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum RuntimeSetup {
+    Ours {
+        sandbox_image: String,
+        overrides: serde_json::Value,
+    },
+    /// For containerd 1.x, unless that cannot take it, and for later ones.
+    Templates(Result<ServiceTemplate, String>, ServiceTemplate),
+    /// Something else installs and starts it.
+    External,
+}
+
+/// An image that no registry has under the name by which pods ask for it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Preload {
+    Archive { image: Option<String>, download: Binary },
+    Alias { image: String, of: String },
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct KubeletSpec {
+    /// The whole `KubeletConfiguration`, but for a `resolvConf` that the host decides.
+    pub config: serde_json::Value,
+    pub flags: BTreeMap<String, String>,
+    /// The file name of the program that gets credentials for ECR.
+    pub ecr_provider: Option<String>,
+    /// In place of the files that the agent would make of the above.
+    pub given: Option<ServiceTemplate>,
+}
+
+/// A service's files, and the lines for the `[Service]` section of the agent's drop-in.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ServiceTemplate {
+    pub files: Vec<File>,
+    pub settings: String,
+}

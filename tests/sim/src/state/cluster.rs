@@ -1,0 +1,193 @@
+//! What the API server holds, and how it answers.
+
+use crate::eks::{self, Mapping};
+use crate::example;
+use agent_ports::{Credential, Reply, Request};
+use base64::prelude::*;
+use serde_json::{Value, json};
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+#[derive(Clone, Debug, Default)]
+pub struct KubeNode {
+    pub pod_cidr: Option<String>,
+    pub ready: bool,
+    pub message: String,
+    pub boot_id: String,
+    /// What it prints for `--version`.
+    pub kubelet: String,
+    pub taints: Vec<String>,
+    pub labels: Value,
+    /// Later Nodes have greater ones.
+    pub serial: u32,
+}
+
+#[derive(Clone)]
+pub struct Cluster {
+    pub version: String,
+    /// One that someone else made, and that never expires.
+    pub token: String,
+    pub approves_certificates: bool,
+    pub accepts_certificates: bool,
+    pub allocates_cidrs: bool,
+    pub has_cloud_controller: bool,
+    pub role: Mapping,
+    pub nodes: BTreeMap<String, KubeNode>,
+    /// The pods of every node.
+    pub pods: Vec<Value>,
+    /// Anything else, by its path.
+    pub objects: BTreeMap<String, Value>,
+    /// kubeadm's cluster-wide phases, each with the version that it ran for.
+    pub kubeadm_runs: Vec<String>,
+    pub(crate) cidrs_given: u32,
+    pub(crate) writes: u32,
+}
+
+impl Default for Cluster {
+    fn default() -> Self {
+        let (nodes, pods, objects, kubeadm_runs) = Default::default();
+        Self {
+            version: "v1.34.3".into(),
+            token: example::TOKEN.into(),
+            approves_certificates: true,
+            accepts_certificates: true,
+            allocates_cidrs: true,
+            has_cloud_controller: false,
+            role: Mapping::Node,
+            nodes,
+            pods,
+            objects,
+            kubeadm_runs,
+            cidrs_given: 0,
+            writes: 0,
+        }
+    }
+}
+
+/// RFC 7386.
+fn merge_patch(target: &mut Value, patch: &Value) {
+    let Some(fields) = patch.as_object() else {
+        return target.clone_from(patch);
+    };
+    let mut merged = target.as_object().cloned().unwrap_or_default();
+    for (key, value) in fields {
+        if value.is_null() {
+            merged.remove(key);
+        } else {
+            merge_patch(merged.entry(key).or_insert(Value::Null), value);
+        }
+    }
+    *target = merged.into();
+}
+
+impl Cluster {
+    pub fn accepts_token(&self, token: &str, now: SystemTime) -> bool {
+        let (id, secret) = token.split_once('.').unwrap_or_default();
+        let known = self
+            .objects
+            .get(&format!("/api/v1/namespaces/kube-system/secrets/bootstrap-token-{id}"));
+        let expires =
+            |known: &Value| humantime::parse_rfc3339(known["stringData"]["expiration"].as_str().unwrap()).unwrap();
+        token == self.token
+            || known.is_some_and(|known| known["stringData"]["token-secret"] == secret && expires(known) > now)
+    }
+
+    pub fn answer(&mut self, credential: &Credential, path: &str, request: Request, now: SystemTime) -> Reply {
+        let (status, body) = match credential {
+            Credential::Iam { .. } => panic!("a port was given a role in place of a token"),
+            Credential::Token(token) if token.expose().starts_with("k8s-aws-v1.") => match self.role {
+                _ if !token.expose().ends_with(&BASE64_URL_SAFE_NO_PAD.encode(eks::NAME)) => (401, json!({})),
+                Mapping::Nobody => (401, json!({ "message": "Unauthorized" })),
+                _ if path == "/version" => (200, json!({ "gitVersion": self.version })),
+                Mapping::SomeoneElse => (
+                    403,
+                    json!({ "message": "User \"admin\" cannot get resource \"nodes\"" }),
+                ),
+                Mapping::Node => self
+                    .serve(path, request)
+                    .unwrap_or((404, json!({ "reason": "NotFound" }))),
+            },
+            Credential::Token(token) if !self.accepts_token(token.expose(), now) => {
+                (401, json!({ "message": "Unauthorized" }))
+            }
+            Credential::Certificate(_) if !self.accepts_certificates => (401, json!({ "message": "Unauthorized" })),
+            _ if ["/version", "/readyz"].contains(&path) => (200, json!({ "gitVersion": self.version })),
+            Credential::Token(_) if path.contains("/certificatesigningrequests") => (200, json!({ "items": [] })),
+            Credential::Certificate(_) => self
+                .serve(path, request)
+                .unwrap_or((404, json!({ "reason": "NotFound" }))),
+            Credential::Token(_) | Credential::Anonymous => (403, json!({ "message": "Forbidden" })),
+        };
+        Reply {
+            status,
+            body: body.to_string().into(),
+        }
+    }
+
+    fn serve(&mut self, path: &str, request: Request) -> Option<(u16, Value)> {
+        let conflict = Some((409, json!({ "reason": "Conflict" })));
+        self.writes += u32::from(request != Request::Get);
+        let body = match (request, path.strip_prefix("/api/v1/nodes/")) {
+            (Request::Get, Some(name)) => self.nodes.get(name)?.json(name),
+            (Request::Patch(patch), Some(name)) => {
+                merge_patch(&mut self.nodes.get_mut(name)?.labels, &patch["metadata"]["labels"]);
+                json!({})
+            }
+            (Request::Delete(only), Some(name))
+                if self.nodes.get(name)?.json(name)["metadata"]["uid"] != only["preconditions"]["uid"] =>
+            {
+                return conflict;
+            }
+            (Request::Delete(_), Some(name)) => self.nodes.remove(name)?.json(name),
+            (Request::Get, None) if path.starts_with("/api/v1/pods?") => json!({ "items": self.pods }),
+            // In pages of two, so that every caller has to go on.
+            (Request::Get, None) if path.starts_with("/api/v1/nodes?") => {
+                let mut rest = self.nodes.range(path.rsplit('=').next()?.to_owned()..);
+                let items: Vec<_> = rest.by_ref().take(2).map(|(name, node)| node.json(name)).collect();
+                json!({ "items": items, "metadata": { "continue": rest.next().map(|(name, _)| name) } })
+            }
+            (Request::Get, None) => self.objects.get(path)?.clone(),
+            (Request::Post(object), None) => {
+                let (path, mut object) = (
+                    format!("{path}/{}", object["metadata"]["name"].as_str()?),
+                    object.clone(),
+                );
+                for (key, value) in object["stringData"].as_object().cloned().unwrap_or_default() {
+                    object["data"][key] = BASE64_STANDARD.encode(value.as_str()?).into();
+                }
+                object["metadata"]["resourceVersion"] = self.writes.to_string().into();
+                if self.objects.contains_key(&path) {
+                    return conflict;
+                }
+                self.objects.entry(path).or_insert(object).clone()
+            }
+            (Request::Patch(patch), None) => {
+                let (object, read_at) = (self.objects.get_mut(path)?, &patch["metadata"]["resourceVersion"]);
+                if !read_at.is_null() && *read_at != object["metadata"]["resourceVersion"] {
+                    return conflict;
+                }
+                merge_patch(object, patch);
+                object["metadata"]["resourceVersion"] = self.writes.to_string().into();
+                object.clone()
+            }
+            (other, _) => panic!("the model has no {other:?} of {path}"),
+        };
+        Some((200, body))
+    }
+}
+
+impl KubeNode {
+    fn json(&self, name: &str) -> Value {
+        let ready =
+            json!({ "type": "Ready", "status": if self.ready { "True" } else { "False" }, "message": self.message });
+        let (taints, serial) = (
+            Vec::from_iter(self.taints.iter().map(|key| json!({ "key": key }))),
+            format!("{:08}", self.serial),
+        );
+        json!({
+            "metadata": { "name": name, "uid": serial, "creationTimestamp": serial, "labels": self.labels },
+            "spec": { "podCIDRs": Vec::from_iter(&self.pod_cidr), "taints": taints, "providerID": format!("aws:///us-west-2a/{name}") },
+            "status": { "conditions": [ready], "nodeInfo": { "bootID": self.boot_id, "kubeletVersion": self.kubelet.rsplit(' ').next() } },
+        })
+    }
+}

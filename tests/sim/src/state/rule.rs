@@ -1,0 +1,17 @@
+//! The agent's promises, as the referee names them.
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Rule {
+    UnknownIsNeverBlank,
+    NeverForceADetach,
+    MemberIsASlot,
+    OneCluster,
+    NoDiskNoEtcd,
+    OnlyOurs,
+    LeftAlone,
+    BootsWithoutAws,
+    ReadyMeansVerified,
+    NoSilentWait,
+    Converges,
+    NoEarlyLookup,
+}

@@ -1,0 +1,16 @@
+//! The lab's network, and the names in it.
+
+/// The API server, and AWS on port 4566.
+pub const GATEWAY: &str = "172.20.0.1";
+/// The VPC's caching resolver.
+pub const RESOLVER: &str = "172.20.0.2";
+/// The root zone and the parent of the cluster's zone.
+pub const PARENT_SERVER: &str = "172.20.0.3";
+/// Route 53's name servers.
+pub const ROUTE53_SERVER: &str = "172.20.0.4";
+pub const METADATA: &str = "169.254.169.254";
+pub const GATEWAY_6: &str = "2001:db8::1";
+pub const METADATA_6: &str = "fd00:ec2::254";
+pub const BRIDGE: &str = "vpc";
+pub const MTU: u32 = 9001;
+pub const KOPS_CLUSTER: &str = "minimal.example.com";

@@ -1,0 +1,178 @@
+//! Getting what the lab needs, and keeping it outside the checkout.
+
+pub mod containers;
+mod host;
+pub mod image;
+pub mod isolate;
+
+pub use host::{kubernetes, moto};
+
+use super::process::{Run, command, progress};
+use anyhow::{Context, Result};
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+pub const KUBERNETES: &str = "1.34.3";
+/// For an API server that is older than the guests' kubelet, and for a cluster to upgrade.
+pub const OLDER_KUBERNETES: &str = "1.33.4";
+pub const PROGRAMS: [&str; 7] = [
+    "kube-apiserver",
+    "kube-controller-manager",
+    "kube-proxy",
+    "kube-scheduler",
+    "kubeadm",
+    "kubectl",
+    "kubelet",
+];
+const PROJECT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Debian {
+    /// 12
+    Bookworm,
+    /// 13
+    #[default]
+    Trixie,
+}
+
+impl Debian {
+    pub fn suite(self) -> &'static str {
+        match self {
+            Self::Bookworm => "bookworm",
+            Self::Trixie => "trixie",
+        }
+    }
+}
+
+pub struct Cache {
+    pub root: PathBuf,
+    pub kvm: bool,
+    /// Guests get the release build of the agent.
+    pub release: bool,
+    /// Noted at the start, because building the workspace replaces the file.
+    pub lab_program: PathBuf,
+}
+
+impl Cache {
+    pub fn open(root: Option<PathBuf>, kvm: bool, release: bool) -> Result<Self> {
+        let home = || std::env::home_dir().map(|home| home.join(".cache"));
+        let usual = || {
+            Some(
+                std::env::var_os("XDG_CACHE_HOME")
+                    .map(PathBuf::from)
+                    .or_else(home)?
+                    .join("bootstrap-agent"),
+            )
+        };
+        let root = root
+            .or_else(usual)
+            .context("there is no home directory; give --cache DIR")?;
+        fs::create_dir_all(&root)?;
+        Ok(Self {
+            root: root.canonicalize()?,
+            kvm,
+            release,
+            lab_program: std::env::current_exe()?,
+        })
+    }
+
+    pub fn kubernetes(&self, program: &str) -> PathBuf {
+        self.kubernetes_of(KUBERNETES, program)
+    }
+
+    pub fn kubernetes_of(&self, version: &str, program: &str) -> PathBuf {
+        self.root.join(format!("kubernetes-{version}/bin/{program}"))
+    }
+
+    pub fn coredns(&self) -> PathBuf {
+        self.root.join("coredns-1.8.4/bin/coredns")
+    }
+
+    pub fn agent(&self) -> PathBuf {
+        self.lab_program
+            .with_file_name(if self.release { "../release/agent" } else { "agent" })
+    }
+
+    pub fn package(&self) -> PathBuf {
+        self.root.join("bootstrap-agent.deb")
+    }
+
+    pub fn containerd_2(&self) -> PathBuf {
+        self.root.join("containerd-2")
+    }
+
+    pub fn rootfs(&self, debian: Debian) -> PathBuf {
+        self.root.join(debian.suite())
+    }
+
+    pub fn image(&self, debian: Debian) -> PathBuf {
+        self.rootfs(debian).with_extension("img")
+    }
+
+    /// Holds a run's disks while it lasts, and its logs until the next run of that name.
+    pub fn run_directory(&self, name: &str) -> PathBuf {
+        self.root.join("runs").join(name)
+    }
+
+    /// Keeps a second lab from rebuilding the image under this one's guests.
+    pub fn lock(&self) -> Result<File> {
+        let lock = File::create(self.root.join("lock"))?;
+        lock.try_lock()
+            .context("another lab is using the cache; stop it first, or give --cache DIR")?;
+        Ok(lock)
+    }
+}
+
+/// Give it `--workspace` where the AWS SDK is involved: another selection of packages would build that again.
+pub fn cargo(words: &str) -> Command {
+    let mut cargo = command(std::env::var_os("CARGO").unwrap_or("cargo".into()), words);
+    // `cargo run` set these for us, and build scripts that watch them would run again.
+    for (name, _) in
+        std::env::vars().filter(|(name, _)| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
+    {
+        cargo.env_remove(name);
+    }
+    cargo.current_dir(PROJECT);
+    cargo
+}
+
+/// Makes the guest image current, and with `other_platforms` those that few suites need.
+pub fn prepare(cache: &Cache, other_platforms: bool) -> Result<()> {
+    host::packages()?;
+    host::kubernetes(cache, KUBERNETES, &PROGRAMS)?;
+    host::coredns(cache)?;
+    progress("Building the agent (the first build compiles the AWS SDK, which takes minutes)");
+    let what = if cache.release {
+        "--release --package bootstrap-agent"
+    } else {
+        "--workspace"
+    };
+    cargo(&format!("build --locked {what}")).show()?;
+    let deb = cache.package();
+    Command::new(project("packaging/build-deb"))
+        .arg(cache.agent())
+        .arg(&deb)
+        .env("SOURCE_DATE_EPOCH", "0")
+        .text()?;
+    isolate::command(cache, "image")
+        .arg(deb)
+        .arg(host::debian_mirror())
+        .args(other_platforms.then_some("--other-platforms"))
+        .show()
+}
+
+pub fn project(path: &str) -> PathBuf {
+    Path::new(PROJECT).join(path)
+}
+
+/// A digest of the contents of files, and of the files in directories.
+pub fn digest(paths: &[&Path]) -> Result<String> {
+    let sums = Command::new("find")
+        .args(paths)
+        .args("-type f -exec sha256sum {} +".split(' '))
+        .text()?;
+    let mut sums: Vec<&str> = sums.lines().filter_map(|line| line.split(' ').next()).collect();
+    sums.sort_unstable();
+    Ok(agent_model::text::sha256_hex(sums.concat()))
+}
