@@ -6,7 +6,7 @@ use agent_ports::{Content, PortResult, Ports, paths};
 pub enum Stage {
     InService,
     Warm,
-    /// With the reason.
+    /// The instance is leaving, for this reason.
     Leaving(String),
 }
 
@@ -20,6 +20,7 @@ impl Stage {
     }
 }
 
+/// Why the instance is leaving, if it is.
 pub(crate) async fn latched(ports: &Ports) -> PortResult<Option<String>> {
     Ok(ports.files.read(paths::LEAVING).await?.map(|file| file.text()))
 }
@@ -28,7 +29,7 @@ pub(crate) async fn latch(ports: &Ports, why: &str) -> PortResult<()> {
     ports.files.write(paths::LEAVING, &Content::public(why)).await
 }
 
-/// The first reason stays.
+/// Records that the instance is leaving. If it already is, the first reason stays.
 pub async fn begin_leaving(ports: &Ports, why: &str) -> PortResult<()> {
     if latched(ports).await?.is_none() {
         latch(ports, why).await?;
@@ -38,10 +39,8 @@ pub async fn begin_leaving(ports: &Ports, why: &str) -> PortResult<()> {
 
 /// Whether systemd is stopping the machine for good, and not for a reboot.
 pub async fn is_powering_off(ports: &Ports) -> PortResult<bool> {
-    Ok(ports
-        .systemd
-        .jobs()
-        .await?
+    let jobs = ports.systemd.jobs().await?;
+    Ok(jobs
         .iter()
         .any(|job| matches!(job.unit.as_str(), "poweroff.target" | "halt.target")))
 }

@@ -30,7 +30,7 @@ pub enum Step {
     Detach(VolumeId, Disk),
     Remove(String),
     Unlink(String),
-    /// With whether a file was there before.
+    /// A path, and whether a file was there before the agent wrote to it.
     PutBack(String, bool),
     PutBackSysctl(String),
     RemoveNatRule(IpNet),
@@ -59,15 +59,15 @@ impl fmt::Display for Step {
 }
 
 impl Step {
-    pub async fn apply(&self, ports: &Ports, instance @ Instance { id, region, .. }: &Instance) -> Result<(), Finding> {
+    pub async fn apply(&self, ports: &Ports, instance: &Instance) -> Result<(), Finding> {
         match self {
             Self::Withdraw(withdrawal) => withdrawal.apply(ports, instance).await?,
             Self::Stop(unit) => {
                 service::run(ports, Verb::Stop, unit).await?;
                 let seen = UnitSeen::read(ports, unit).await?;
-                seen.is_stopped()
-                    .then_some(())
-                    .ok_or_else(|| seen.failing("has not stopped yet"))?;
+                if !seen.is_stopped() {
+                    return Err(seen.failing("has not stopped yet"));
+                }
             }
             Self::Disable(unit) => ports.systemd.disable(unit).await?,
             Self::EndPod(pod) => {
@@ -85,14 +85,11 @@ impl Step {
                 }
             }
             Self::Unmount(path) => ports.disks.unmount(path).await?,
-            Self::Detach(volume, disk) => {
-                claim::require_unused(ports, volume, disk).await?;
-                ports.ec2.detach(region, volume, id).await?;
-            }
+            Self::Detach(volume, disk) => claim::detach(ports, instance, volume, Some(disk)).await?,
             Self::Remove(path) => ports.files.remove(path).await?,
             Self::Unlink(path) => crate::machine::binaries::unlink(ports, path).await?,
             Self::PutBack(path, _) => originals::put_back(ports, path).await?,
-            Self::PutBackSysctl(key) => Sysctls::put_back(ports, id, key).await?,
+            Self::PutBackSysctl(key) => Sysctls::put_back(ports, &instance.id, key).await?,
             Self::RemoveNatRule(range) => ports.host.stop_keeping_sources(*range).await?,
             Self::Reload => ports.systemd.reload().await?,
             Self::Restart(unit) => service::run(ports, Verb::Restart, unit).await?,
@@ -102,53 +99,51 @@ impl Step {
 }
 
 pub fn stop_and_disable(unit: &UnitSeen) -> Vec<Step> {
-    let stop = (!unit.is_stopped()).then(|| Step::Stop(unit.name.clone()));
-    stop.into_iter()
-        .chain((unit.state.file_state == "enabled").then(|| Step::Disable(unit.name.clone())))
-        .collect()
+    let mut steps = Vec::new();
+    if !unit.is_stopped() {
+        steps.push(Step::Stop(unit.name.clone()));
+    }
+    if unit.state.file_state == "enabled" {
+        steps.push(Step::Disable(unit.name.clone()));
+    }
+    steps
 }
 
-/// For a slot's volumes. The lock is the first, and goes last.
+/// Unmounts and detaches a slot's volumes. The lock is the first of `held`, and goes last.
 /// Where the role may not detach them, they come free when the instance ends.
 pub async fn release(ports: &Ports, held: Vec<(VolumeId, Disk)>, may_detach: bool) -> PortResult<Vec<Step>> {
-    let (mounts, mut steps) = (ports.disks.mounts().await?, Vec::new());
+    let mounts = ports.disks.mounts().await?;
+    let mut steps = Vec::new();
     for (volume, disk) in held.into_iter().rev() {
         let path = paths::mount_point(&volume);
-        steps.extend(
-            mounts
-                .iter()
-                .any(|mount| mount.path == path)
-                .then_some(Step::Unmount(path)),
-        );
-        steps.extend(may_detach.then_some(Step::Detach(volume, disk)));
+        if mounts.iter().any(|mount| mount.path == path) {
+            steps.push(Step::Unmount(path));
+        }
+        if may_detach {
+            steps.push(Step::Detach(volume, disk));
+        }
     }
     Ok(steps)
 }
 
 /// The credentials that kubelet made for itself, if it did so for a cluster that the agent joined it to.
+/// `written` has each path that the agent wrote, and whether a file was there before.
 pub async fn kubelets_credentials(ports: &Ports, written: &BTreeMap<String, bool>) -> PortResult<Vec<Step>> {
-    if written.get(paths::CLUSTER_CA) != Some(&false) {
+    let agent_brought_the_ca = written.get(paths::CLUSTER_CA) == Some(&false);
+    if !agent_brought_the_ca {
         return Ok(Vec::new());
     }
-    let names = ports
-        .files
-        .list(paths::KUBELET_PKI)
-        .await?
-        .into_iter()
-        .filter(|name| name.starts_with("kubelet"));
-    let mut paths: Vec<_> = names.map(|name| format!("{}/{name}", paths::KUBELET_PKI)).collect();
-    paths.extend(
-        ports
-            .files
-            .read(paths::KUBECONFIG)
-            .await?
-            .map(|_| paths::KUBECONFIG.into()),
-    );
-    Ok(paths
-        .into_iter()
-        .filter(|path| !written.contains_key(path))
-        .map(Step::Remove)
-        .collect())
+    let mut names = ports.files.list(paths::KUBELET_PKI).await?;
+    names.retain(|name| name.starts_with("kubelet"));
+    let mut files: Vec<_> = names
+        .iter()
+        .map(|name| format!("{}/{name}", paths::KUBELET_PKI))
+        .collect();
+    if ports.files.read(paths::KUBECONFIG).await?.is_some() {
+        files.push(paths::KUBECONFIG.into());
+    }
+    files.retain(|path| !written.contains_key(path));
+    Ok(files.into_iter().map(Step::Remove).collect())
 }
 
 /// The agent's records. The config goes last, since it says whose disk this is.
@@ -174,18 +169,15 @@ pub async fn of_a_clone(ports: &Ports, instance: &InstanceId) -> PortResult<Vec<
         paths::KUBELET_PKI,
         paths::CNI_DIR,
     ];
-    let is_personal = |path: &str| folders.iter().any(|it| path.starts_with(it)) || path.ends_with("/kubeconfig");
+    let is_personal =
+        |path: &str| folders.iter().any(|folder| path.starts_with(folder)) || path.ends_with("/kubeconfig");
     let mut files: Vec<_> = written.iter().filter(|(path, _)| is_personal(path)).collect();
     // The CA's absence is how kubelet's credentials are known to be ours.
     files.sort_by_key(|(path, _)| *path == paths::CLUSTER_CA);
-    let files = files
-        .into_iter()
-        .map(|(path, existed)| Step::PutBack(path.clone(), *existed));
-    let mut steps: Vec<_> = kubelets_credentials(ports, &written)
-        .await?
-        .into_iter()
-        .chain(files)
-        .collect();
+    let mut steps = kubelets_credentials(ports, &written).await?;
+    for (path, existed) in files {
+        steps.push(Step::PutBack(path.clone(), *existed));
+    }
     if !steps.is_empty() && !UnitSeen::read(ports, KUBELET).await?.is_stopped() {
         steps.insert(0, Step::Stop(KUBELET.into()));
     }

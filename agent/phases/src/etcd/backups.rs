@@ -48,7 +48,12 @@ impl fmt::Display for Change {
     }
 }
 
-type Input = (Backups, Arc<NodePlan>, Serving);
+#[derive(PartialEq)]
+pub struct BackupsInput {
+    spec: Backups,
+    node: Arc<NodePlan>,
+    etcd: Serving,
+}
 
 fn failed(fault: Fault) -> Finding {
     Finding::new(Code::BackupFails, "etcd gives no snapshot")
@@ -72,7 +77,8 @@ impl NodePhase for BackupsPhase {
     }
 
     fn input(node: Arc<NodePlan>, etcd: Self::Reads) -> Option<Self::In> {
-        Some((node.backups()?.clone(), node, etcd))
+        let spec = node.backups()?.clone();
+        Some(BackupsInput { spec, node, etcd })
     }
 }
 
@@ -86,18 +92,19 @@ impl Phase for BackupsPhase {
         },
     )
     .in_background();
-    type In = Input;
+    type In = BackupsInput;
     type Seen = Seen;
     type Change = Change;
     type Out = ();
 
-    async fn observe(&mut self, ports: &Ports, (spec, node, etcd): &Input) -> Result<Seen, Finding> {
+    async fn observe(&mut self, ports: &Ports, input: &BackupsInput) -> Result<Seen, Finding> {
+        let BackupsInput { spec, node, etcd } = input;
         let every = spec.every.0;
         let overdue_after = 2 * every;
         let mut seen = Seen::default();
         let mut expired = Vec::new();
-        for (seat, client) in &etcd.own {
-            let name = &seat.etcd.name;
+        for (member, client) in &etcd.local {
+            let name = &member.etcd.name;
             // A member that does not answer is the finding of the phase `etcd`.
             let Ok(is_leader) = client.is_leader(ports).await else {
                 seen.details.push(format!("{name} does not say who leads it"));
@@ -116,7 +123,7 @@ impl Phase for BackupsPhase {
             let mut ours = backups::list(ports, &Store::of(node), name).await?;
             let now = ports.host.now();
             // Those from before a restore are never expired. One from the future, by a wrong clock, delays nothing.
-            ours.retain(|backup| *backup.token == *seat.token && backup.taken <= now + every);
+            ours.retain(|backup| *backup.token == *member.token && backup.taken <= now + every);
             let newest = ours.last().map(|backup| backup.taken);
             if !is_leader {
                 match newest.and_then(|newest| (newest + overdue_after).duration_since(now).ok()) {
@@ -127,10 +134,12 @@ impl Phase for BackupsPhase {
             }
             if newest.is_none_or(|newest| newest + every <= now) {
                 seen.changes
-                    .push(Change::Take(client.clone(), Backup::new(name, now, &seat.token).key));
+                    .push(Change::Take(client.clone(), Backup::new(name, now, &member.token).key));
             }
-            seen.details
-                .extend(newest.map(|newest| format!("{name} at {}", status::timestamp(newest))));
+            if let Some(newest) = newest {
+                seen.details.push(format!("{name} at {}", status::timestamp(newest)));
+            }
+            // All but the newest `keep` expire.
             ours.truncate(ours.len().saturating_sub(spec.keep as usize));
             expired.extend(ours.into_iter().map(|backup| Change::Expire(backup.key)));
         }
@@ -138,14 +147,15 @@ impl Phase for BackupsPhase {
         Ok(seen)
     }
 
-    fn decide(_: &Input, seen: &Seen) -> Next<Change, ()> {
+    fn decide(_: &BackupsInput, seen: &Seen) -> Next<Change, ()> {
         if seen.changes.is_empty() {
             return Next::Ready((), text::list(&seen.details));
         }
         Next::in_any_order(seen.changes.clone())
     }
 
-    async fn apply(&mut self, ports: &Ports, (_, node, _): &Input, change: &Change) -> Result<(), Finding> {
+    async fn apply(&mut self, ports: &Ports, input: &BackupsInput, change: &Change) -> Result<(), Finding> {
+        let node = &input.node;
         match change {
             Change::Expire(key) => Store::of(node).delete(ports, key).await,
             Change::Take(client, key) => {
@@ -159,7 +169,7 @@ impl Phase for BackupsPhase {
         }
     }
 
-    fn notes(_: &Input, seen: &Seen) -> Vec<Finding> {
+    fn notes(_: &BackupsInput, seen: &Seen) -> Vec<Finding> {
         seen.overdue.clone()
     }
 }

@@ -6,7 +6,7 @@
 use super::slot::place;
 use crate::storage::claim::Slot;
 use crate::storage::volumes;
-use agent_clients::etcd::{Roster, Rosters};
+use agent_clients::etcd::{Roster, Rosters, backups};
 use agent_clients::store::Store;
 use agent_engine::Waker;
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
@@ -43,18 +43,19 @@ pub enum Seen {
     /// Another member was first, and the roster is on its way to us.
     FoundedMeanwhile(Label),
     Unfounded {
-        founding: Found,
+        founding: CreateRoster,
+        /// Each volume or backup that tells of an earlier etcd cluster, and what it tells.
         traces: Vec<(String, String)>,
     },
 }
 
 #[derive(Clone)]
-pub struct Found {
+pub struct CreateRoster {
     etcd_cluster: Label,
     volumes: BTreeMap<Label, VolumeId>,
 }
 
-impl fmt::Display for Found {
+impl fmt::Display for CreateRoster {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let members = self
             .volumes
@@ -93,11 +94,11 @@ impl FoundingPhase {
 
 /// The one volume that is tagged for a member of an etcd cluster.
 pub fn tagged<'a>(all: &'a [Volume], spec: &EtcdSlots, etcd: &Label, member: &Label) -> Result<&'a Volume, Finding> {
-    let is_it = |volume: &&Volume| {
+    let is_match = |volume: &&Volume| {
         !matches!(volume.state.as_str(), "deleting" | "deleted")
-            && place(spec, volume).is_some_and(|(cluster, of, _)| cluster == *etcd && of == *member)
+            && place(spec, volume).is_some_and(|(cluster, owner, _)| cluster == *etcd && owner == *member)
     };
-    match all.iter().filter(is_it).collect::<Vec<_>>()[..] {
+    match all.iter().filter(is_match).collect::<Vec<_>>()[..] {
         [volume] => Ok(volume),
         [] => Err(
             Finding::new(Code::SlotIncomplete, format!("member {member} has no {etcd} volume")).with(
@@ -114,22 +115,21 @@ pub fn tagged<'a>(all: &'a [Volume], spec: &EtcdSlots, etcd: &Label, member: &La
 }
 
 /// Why a volume may hold data, by all that can be known of it without attaching it.
-pub async fn trace_of_use(
-    ports: &Ports,
-    store: &agent_clients::store::Store,
-    volume: &Volume,
-) -> Result<Option<String>, Finding> {
-    Ok(match &volume.snapshot {
-        _ if volume.tags.contains_key(marks::USED_TAG) => Some("is marked as used, by a tag".into()),
-        _ if volume.tags.contains_key(marks::PLANNED_TAG) => Some("has been formatted".into()),
-        Some(snapshot) => Some(format!("was made from {snapshot}")),
-        None => store
-            .get(ports, &marks::used_key(&volume.id))
-            .await?
-            .map(|_| "is marked as used, in the store".into()),
-    })
+pub async fn trace_of_use(ports: &Ports, store: &Store, volume: &Volume) -> Result<Option<String>, Finding> {
+    if volume.tags.contains_key(marks::USED_TAG) {
+        return Ok(Some("is marked as used, by a tag".into()));
+    }
+    if volume.tags.contains_key(marks::PLANNED_TAG) {
+        return Ok(Some("has been formatted".into()));
+    }
+    if let Some(snapshot) = &volume.snapshot {
+        return Ok(Some(format!("was made from {snapshot}")));
+    }
+    let mark = store.get(ports, &marks::used_key(&volume.id)).await?;
+    Ok(mark.map(|_| "is marked as used, in the store".into()))
 }
 
+/// Looks for the founders' volumes, and for traces of an earlier etcd cluster.
 async fn survey(
     ports: &Ports,
     FoundingInput { node, slot, .. }: &FoundingInput,
@@ -141,41 +141,39 @@ async fn survey(
         .await?;
     let spec = node.etcd.slots().cloned().unwrap_or_default();
     // An etcd cluster that is added later is founded beside used volumes. The first one never is.
-    let matters = |of: &Label| **etcd == *MAIN_ETCD || of == etcd;
-    let (mut founding, mut traces) = (
-        Found {
-            etcd_cluster: etcd.clone(),
-            volumes: BTreeMap::new(),
-        },
-        Vec::new(),
-    );
+    let matters = |cluster: &Label| **etcd == *MAIN_ETCD || cluster == etcd;
+    let store = Store::of(node);
+    let mut founding = CreateRoster {
+        etcd_cluster: etcd.clone(),
+        volumes: BTreeMap::new(),
+    };
+    let mut traces = Vec::new();
     for (member, specs) in &spec.slots {
-        for of in specs.iter().map(|spec| &spec.etcd_cluster).filter(|of| matters(of)) {
-            let volume = tagged(&all, &spec, of, member)?;
-            traces.extend(
-                trace_of_use(ports, &Store::of(node), volume)
-                    .await?
-                    .map(|trace| (volume.id.to_string(), trace)),
-            );
-            founding
-                .volumes
-                .extend((of == etcd).then(|| (member.clone(), volume.id.clone())));
+        for cluster in specs
+            .iter()
+            .map(|spec| &spec.etcd_cluster)
+            .filter(|cluster| matters(cluster))
+        {
+            let volume = tagged(&all, &spec, cluster, member)?;
+            if let Some(trace) = trace_of_use(ports, &store, volume).await? {
+                traces.push((volume.id.to_string(), trace));
+            }
+            if cluster == etcd {
+                founding.volumes.insert(member.clone(), volume.id.clone());
+            }
         }
     }
     for (spec, claimed) in slot.volumes.iter().filter(|(spec, _)| matters(&spec.etcd_cluster)) {
-        let held = volumes::holdings(ports, node, &slot.member, spec, claimed).await?;
-        traces.extend(held.map(|what| (claimed.id.to_string(), format!("holds {what}"))));
+        if let Some(what) = volumes::holdings(ports, node, &slot.member, spec, claimed).await? {
+            traces.push((claimed.id.to_string(), format!("holds {what}")));
+        }
     }
-    let saved = Store::of(node)
-        .list(ports, &format!("{}{etcd}/", agent_clients::etcd::backups::FOLDER))
-        .await?;
-    traces.extend(
-        saved
-            .last()
-            .map(|key| (key.clone(), "is a backup, which only a restore would use".into())),
-    );
+    let saved = store.list(ports, &format!("{}{etcd}/", backups::FOLDER)).await?;
+    if let Some(key) = saved.last() {
+        traces.push((key.clone(), "is a backup, which only a restore would use".into()));
+    }
     // Read last: a founder writes the roster before it leaves any trace.
-    Ok(match Roster::read(ports, &Store::of(node), etcd).await? {
+    Ok(match Roster::read(ports, &store, etcd).await? {
         Some(_) => Seen::FoundedMeanwhile(etcd.clone()),
         None => Seen::Unfounded { founding, traces },
     })
@@ -197,12 +195,13 @@ impl Phase for FoundingPhase {
     const INFO: Info = Info::new("founding", Pace::REMOTE).takes_resources(true);
     type In = FoundingInput;
     type Seen = Seen;
-    type Change = Found;
+    type Change = CreateRoster;
     type Out = Slot;
 
     async fn observe(&mut self, ports: &Ports, input: &FoundingInput) -> Result<Seen, Finding> {
         for (_, volume) in &input.slot.volumes {
-            let (etcd_cluster, ours) = (volume.etcd_cluster.clone(), volume.id.clone());
+            let etcd_cluster = volume.etcd_cluster.clone();
+            let ours = volume.id.clone();
             match input.recorded.get(&etcd_cluster).cloned() {
                 Some(Some(recorded)) if recorded == ours => {}
                 Some(recorded) => {
@@ -223,7 +222,7 @@ impl Phase for FoundingPhase {
         Ok(Seen::Admitted)
     }
 
-    fn decide(FoundingInput { node, slot, .. }: &FoundingInput, seen: &Seen) -> Next<Found, Slot> {
+    fn decide(FoundingInput { node, slot, .. }: &FoundingInput, seen: &Seen) -> Next<CreateRoster, Slot> {
         let member = &slot.member;
         match seen {
             Seen::Admitted => Next::Ready(
@@ -236,21 +235,17 @@ impl Phase for FoundingPhase {
                 recorded,
                 was_used,
             } => {
-                let finding = match was_used {
-                    true => Finding::new(
-                        Code::EtcdVolumeSuperseded,
-                        format!("{ours} is no longer member {member} of etcd cluster {etcd_cluster}"),
-                    ),
-                    false => Finding::new(
-                        Code::EtcdDiskLost,
-                        format!(
-                            "member {member} of etcd cluster {etcd_cluster} has its data on another volume than {ours}"
-                        ),
-                    )
-                    .fixed_by(format!(
+                let finding = if *was_used {
+                    let summary = format!("{ours} is no longer member {member} of etcd cluster {etcd_cluster}");
+                    Finding::new(Code::EtcdVolumeSuperseded, summary)
+                } else {
+                    let summary = format!(
+                        "member {member} of etcd cluster {etcd_cluster} has its data on another volume than {ours}"
+                    );
+                    Finding::new(Code::EtcdDiskLost, summary).fixed_by(format!(
                         "If the recorded volume still exists, move the tags back to it and terminate this instance. \
                          If it is gone, run on any member: agent member replace {member}"
-                    )),
+                    ))
                 };
                 Next::Refuse(finding.with("recorded volume", text::list(recorded)))
             }
@@ -260,7 +255,7 @@ impl Phase for FoundingPhase {
             )),
             Seen::Unfounded { founding, traces } if traces.is_empty() => Next::change(founding.clone()),
             Seen::Unfounded {
-                founding: Found { etcd_cluster, .. },
+                founding: CreateRoster { etcd_cluster, .. },
                 traces,
             } => {
                 let roster = Store::of(node).address(&Roster::key(etcd_cluster));
@@ -275,7 +270,7 @@ impl Phase for FoundingPhase {
         }
     }
 
-    async fn apply(&mut self, ports: &Ports, input: &FoundingInput, change: &Found) -> Result<(), Finding> {
+    async fn apply(&mut self, ports: &Ports, input: &FoundingInput, change: &CreateRoster) -> Result<(), Finding> {
         let roster = Roster::new(ports, change.volumes.clone(), &input.ports_taken).await?;
         // Losing the race is as good as winning it.
         let written = roster

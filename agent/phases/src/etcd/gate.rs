@@ -9,7 +9,7 @@ use agent_clients::originals;
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::file::File;
 use agent_model::finding::Finding;
-use agent_model::plan::NodePlan;
+use agent_model::plan::{EtcdManager, NodePlan};
 use agent_model::text;
 use agent_ports::{Entry, Ports, paths};
 use std::{fmt, sync::Arc};
@@ -31,31 +31,35 @@ impl fmt::Display for Change {
     }
 }
 
-/// With whether the volumes' phase is ready. That is only a reason to look: it is also false after each start of the agent.
-type Input = (Arc<NodePlan>, bool);
-
-fn target(manifest: &File) -> String {
-    format!(
-        "{}/{}",
-        paths::RUNTIME_MANIFESTS,
-        manifest.path.rsplit('/').next().unwrap_or_default()
-    )
+#[derive(PartialEq)]
+pub struct GateInput {
+    node: Arc<NodePlan>,
+    /// A change in this is only a reason to look again, since it is also false after each start of the agent.
+    volumes_are_ready: bool,
 }
 
-fn manifests(node: &NodePlan) -> impl Iterator<Item = &File> {
+pub struct Seen {
+    slot_is_mounted: bool,
+    changes: Vec<Change>,
+}
+
+/// The file in `/run` to which a manifest's link leads.
+fn target(manifest: &File) -> String {
+    let name = manifest.path.rsplit('/').next().unwrap_or_default();
+    format!("{}/{name}", paths::RUNTIME_MANIFESTS)
+}
+
+fn managers(node: &NodePlan) -> impl Iterator<Item = &EtcdManager> {
     node.etcd
         .hosted()
         .into_iter()
-        .flat_map(|it| it.managers.values())
-        .map(|manager| &manager.manifest)
+        .flat_map(|hosted| hosted.managers.values())
 }
 
-/// By the kernel's word alone.
+/// Whether the whole slot is mounted, by the kernel's word alone.
 async fn is_mounted(ports: &Ports, node: &NodePlan) -> Result<bool, Finding> {
-    let (held, mounts) = (
-        claim::held(ports, &node.instance.id).await?,
-        ports.disks.mounts().await?,
-    );
+    let held = claim::held(ports, &node.instance.id).await?;
+    let mounts = ports.disks.mounts().await?;
     let mounted = held.iter().filter(|(volume, disk)| {
         let path = paths::mount_point(volume);
         mounts
@@ -63,7 +67,7 @@ async fn is_mounted(ports: &Ports, node: &NodePlan) -> Result<bool, Finding> {
             .rfind(|mount| mount.path == path)
             .is_some_and(|mount| mount.number == disk.number)
     });
-    Ok(mounted.count() == manifests(node).count())
+    Ok(mounted.count() == managers(node).count())
 }
 
 impl NodePhase for GatePhase {
@@ -74,48 +78,54 @@ impl NodePhase for GatePhase {
     }
 
     fn input(node: Arc<NodePlan>, mounted: Self::Reads) -> Option<Self::In> {
-        Some((node, mounted.is_some()))
+        Some(GateInput {
+            node,
+            volumes_are_ready: mounted.is_some(),
+        })
     }
 }
 
 impl Phase for GatePhase {
     const INFO: Info = Info::new("gate", Pace::LOCAL).watches_disks().takes_resources(true);
-    type In = Input;
-    type Seen = (bool, Vec<Change>);
+    type In = GateInput;
+    type Seen = Seen;
     type Change = Change;
     type Out = ();
 
-    async fn observe(&mut self, ports: &Ports, (node, _): &Input) -> Result<Self::Seen, Finding> {
-        let (is_open, mut changes) = (is_mounted(ports, node).await?, Vec::new());
-        for manifest in manifests(node) {
-            let (entry, target) = (ports.downloads.entry(&manifest.path).await?, target(manifest));
-            let is_in_place = ports.files.read(&target).await?.as_ref() == Some(&manifest.content);
-            match (is_open, entry == Entry::Link(target)) {
-                (true, true) if is_in_place => {}
-                (true, _) => changes.push(Change::Open(manifest.clone())),
-                (false, true) => changes.push(Change::Close(manifest.path.clone())),
-                // A plain file is nodeup's, and its etcd may be running on a slot that the agent has yet to recognise.
-                (false, false) => {}
+    async fn observe(&mut self, ports: &Ports, input: &GateInput) -> Result<Seen, Finding> {
+        let slot_is_mounted = is_mounted(ports, &input.node).await?;
+        let mut changes = Vec::new();
+        for EtcdManager { manifest, .. } in managers(&input.node) {
+            let target = target(manifest);
+            let is_linked = ports.downloads.entry(&manifest.path).await? == Entry::Link(target.clone());
+            let is_current = ports.files.read(&target).await?.as_ref() == Some(&manifest.content);
+            if slot_is_mounted {
+                if !is_linked || !is_current {
+                    changes.push(Change::Open(manifest.clone()));
+                }
+            } else if is_linked {
+                // Only our link is removed. A plain file is nodeup's, and its etcd may be running on a slot that the
+                // agent has yet to recognise.
+                changes.push(Change::Close(manifest.path.clone()));
             }
         }
-        Ok((is_open, changes))
+        Ok(Seen {
+            slot_is_mounted,
+            changes,
+        })
     }
 
-    fn decide((node, _): &Input, (is_open, changes): &Self::Seen) -> Next<Change, ()> {
-        let pods = node
-            .etcd
-            .hosted()
-            .into_iter()
-            .flat_map(|it| it.managers.values())
-            .map(|manager| &manager.pod);
-        match is_open {
-            _ if !changes.is_empty() => Next::Do(changes.clone()),
-            true => Next::Ready((), text::list(pods)),
-            false => Next::Ready((), "etcd-manager is held back until the slot is mounted".into()),
+    fn decide(input: &GateInput, seen: &Seen) -> Next<Change, ()> {
+        if !seen.changes.is_empty() {
+            return Next::Do(seen.changes.clone());
         }
+        if !seen.slot_is_mounted {
+            return Next::Ready((), "etcd-manager is held back until the slot is mounted".into());
+        }
+        Next::Ready((), text::list(managers(&input.node).map(|manager| &manager.pod)))
     }
 
-    async fn apply(&mut self, ports: &Ports, _: &Input, change: &Change) -> Result<(), Finding> {
+    async fn apply(&mut self, ports: &Ports, _: &GateInput, change: &Change) -> Result<(), Finding> {
         match change {
             Change::Close(path) => ports.files.remove(path).await?,
             Change::Open(manifest) => {

@@ -2,7 +2,7 @@
 //!
 //! This is also the fence: a member's pod stays only while the roster has that member, volume and token.
 
-use crate::shared::pods;
+use crate::shared::pods::{self, EtcdPod};
 use agent_clients::etcd::{Roster, Rosters};
 use agent_clients::state;
 use agent_clients::store::Store;
@@ -11,6 +11,7 @@ use agent_model::finding::{Code, Finding};
 use agent_model::plan::{EtcdSlots, NodePlan};
 use agent_model::text;
 use agent_ports::Ports;
+use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeSet, fmt, sync::Arc, time::Duration};
 
@@ -67,12 +68,18 @@ pub async fn kept(ports: &Ports, node: &NodePlan) -> Result<Rosters, Finding> {
         .rosters)
 }
 
+/// Whether the roster has the pod's token, and the pod's member on the pod's volume.
+fn allows(roster: &Roster, pod: &EtcdPod) -> bool {
+    let mut members = roster.members.iter();
+    *roster.token == *pod.token && members.any(|(name, member)| **name == *pod.member && *member.volume == *pod.volume)
+}
+
 fn describe(rosters: &Rosters) -> String {
     let one = |(name, roster): (&_, &Roster)| {
         let members = roster
             .members
             .iter()
-            .map(|(name, it)| format!("{name}{}", if it.started { "" } else { " (new)" }));
+            .map(|(name, member)| format!("{name}{}", if member.started { "" } else { " (new)" }));
         format!("{name}: {}", text::list(members))
     };
     rosters.iter().map(one).collect::<Vec<_>>().join("; ")
@@ -99,44 +106,43 @@ impl Phase for MembersPhase {
 
     async fn observe(&mut self, ports: &Ports, node: &Arc<NodePlan>) -> Result<Seen, Finding> {
         let kept = kept(ports, node).await?;
-        let (mut rosters, mut notes) = (kept.clone(), Vec::new());
+        let mut rosters = kept.clone();
+        let mut notes = Vec::new();
         let store = Store::of(node);
-        let reads = node
-            .etcd_clusters()
-            .iter()
-            .map(|cluster| Roster::read(ports, &store, &cluster.name));
-        for (cluster, read) in node
-            .etcd_clusters()
-            .iter()
-            .zip(futures_util::future::join_all(reads).await)
-        {
-            let (name, partial_output) = (&cluster.name, "the node uses its last good copy");
+        let clusters = node.etcd_clusters();
+        let reads = join_all(
+            clusters
+                .iter()
+                .map(|cluster| Roster::read(ports, &store, &cluster.name)),
+        )
+        .await;
+        for (cluster, read) in clusters.iter().zip(reads) {
+            let name = &cluster.name;
+            let fallback = "the node uses its last good copy";
             match (read, kept.contains_key(name)) {
                 (Ok(Some(stored)), _) => _ = rosters.insert(name.clone(), stored.roster),
                 (Ok(None), false) => {}
                 (Ok(None), true) => {
-                    let summary = format!("{} is gone", Store::of(node).address(&Roster::key(name)));
-                    notes.push(Finding::new(Code::EtcdRosterUnusable, summary).with("meanwhile", partial_output));
+                    let summary = format!("{} is gone", store.address(&Roster::key(name)));
+                    notes.push(Finding::new(Code::EtcdRosterUnusable, summary).with("meanwhile", fallback));
                 }
-                (Err(finding), true) => notes.push(finding.with("meanwhile", partial_output)),
+                (Err(finding), true) => notes.push(finding.with("meanwhile", fallback)),
                 (Err(finding), false) => return Err(finding),
             }
         }
         notes.dedup_by_key(|note| note.code());
         let mut fenced = Vec::new();
         for (name, roster) in &rosters {
-            let is_allowed = |[token, member, volume]: &[String; 3]| {
-                let mut members = roster.members.iter();
-                *roster.token == *token && members.any(|(name, it)| **name == **member && *it.volume == **volume)
-            };
-            let pod = pods::etcd_seat(ports, name).await?;
-            fenced.extend(pod.filter(|(_, seat)| !is_allowed(seat)).map(|(path, _)| path));
+            if let Some(pod) = pods::etcd_pod(ports, name).await?
+                && !allows(roster, &pod)
+            {
+                fenced.push(pod.manifest_path);
+            }
         }
         let has_started = |roster: &Roster| roster.members.values().all(|member| member.started);
-        self.is_changing = !node
-            .etcd_clusters()
+        self.is_changing = !clusters
             .iter()
-            .all(|it| rosters.get(&it.name).is_some_and(has_started));
+            .all(|cluster| rosters.get(&cluster.name).is_some_and(has_started));
         Ok(Seen {
             is_kept: rosters == kept,
             rosters,
@@ -146,28 +152,28 @@ impl Phase for MembersPhase {
     }
 
     fn decide(_: &Arc<NodePlan>, seen: &Seen) -> Next<Change, Arc<Rosters>> {
-        let keep = (!seen.is_kept).then(|| Change::Keep(seen.rosters.clone()));
         // The fence comes first, since it works on a full disk too.
-        let changes: Vec<_> = seen.fenced.iter().cloned().map(Change::Fence).chain(keep).collect();
-        match (changes.is_empty(), seen.rosters.is_empty()) {
-            (false, _) => Next::Do(changes),
-            (true, true) => Next::Ready(Arc::default(), "etcd is not founded yet".into()),
-            (true, false) => Next::Ready(seen.rosters.clone().into(), describe(&seen.rosters)),
+        let mut changes: Vec<_> = seen.fenced.iter().cloned().map(Change::Fence).collect();
+        if !seen.is_kept {
+            changes.push(Change::Keep(seen.rosters.clone()));
         }
+        if !changes.is_empty() {
+            return Next::Do(changes);
+        }
+        if seen.rosters.is_empty() {
+            return Next::Ready(Arc::default(), "etcd is not founded yet".into());
+        }
+        Next::Ready(seen.rosters.clone().into(), describe(&seen.rosters))
     }
 
     async fn apply(&mut self, ports: &Ports, node: &Arc<NodePlan>, change: &Change) -> Result<(), Finding> {
         match change {
             Change::Fence(path) => Ok(ports.files.remove(path).await?),
             Change::Keep(rosters) => {
-                state::save(
-                    ports,
-                    &node.instance.id,
-                    &SavedRosters {
-                        rosters: rosters.clone(),
-                    },
-                )
-                .await
+                let saved = SavedRosters {
+                    rosters: rosters.clone(),
+                };
+                state::save(ports, &node.instance.id, &saved).await
             }
         }
     }
@@ -177,14 +183,14 @@ impl Phase for MembersPhase {
             let roster = seen.rosters.get(&cluster.name)?;
             let listed: BTreeSet<_> = cluster.founders.iter().collect();
             // A node that holds on to the config with which the cluster was founded has seen no edit.
-            (listed != roster.members.keys().collect() && listed != roster.founders.iter().collect()).then(|| {
-                Finding::new(
-                    Code::EtcdMembersEdited,
-                    format!("`etcd.{}.members` is ignored", cluster.name),
-                )
+            if listed == roster.members.keys().collect() || listed == roster.founders.iter().collect() {
+                return None;
+            }
+            let summary = format!("`etcd.{}.members` is ignored", cluster.name);
+            let finding = Finding::new(Code::EtcdMembersEdited, summary)
                 .with("in cluster.toml", text::list(listed))
-                .with("in the cluster", text::list(roster.members.keys()))
-            })
+                .with("in the cluster", text::list(roster.members.keys()));
+            Some(finding)
         });
         seen.notes.iter().cloned().chain(edited).collect()
     }

@@ -70,6 +70,14 @@ impl fmt::Display for Change {
 }
 
 impl Addresses {
+    /// A member's address, unless it was learnt while the member had another volume.
+    fn learnt_for(&self, name: &str, volume: &Option<VolumeId>) -> Option<IpAddr> {
+        if self.volumes.get(name) != Some(volume) {
+            return None;
+        }
+        self.addresses.get(name).copied()
+    }
+
     fn list(&self) -> String {
         text::list(self.addresses.values().collect::<std::collections::BTreeSet<_>>())
     }
@@ -105,6 +113,7 @@ impl PeersInput {
 }
 
 impl PeersPhase {
+    /// For each etcd volume, the address of the instance that holds it.
     async fn holders(&mut self, ports: &Ports, node: &NodePlan) -> PortResult<BTreeMap<VolumeId, IpAddr>> {
         let volumes = ports
             .ec2
@@ -112,7 +121,7 @@ impl PeersPhase {
             .await?;
         let etcd_volumes = volumes
             .iter()
-            .filter(|it| it.tags.keys().any(|key| key.starts_with(marks::ETCD_TAG_PREFIX)));
+            .filter(|volume| volume.tags.keys().any(|key| key.starts_with(marks::ETCD_TAG_PREFIX)));
         let holders: BTreeMap<&VolumeId, InstanceId> = etcd_volumes
             .filter_map(|volume| Some((&volume.id, volume.holder()?.instance.parse().ok()?)))
             .collect();
@@ -128,9 +137,10 @@ impl PeersPhase {
                 let reachable = instance
                     .addresses
                     .iter()
-                    .find(|it| it.is_ipv4() == node.instance.ipv4.is_some());
-                self.instances
-                    .extend(reachable.map(|address| (instance.id.clone(), *address)));
+                    .find(|address| address.is_ipv4() == node.instance.ipv4.is_some());
+                if let Some(address) = reachable {
+                    self.instances.insert(instance.id.clone(), *address);
+                }
             }
         }
         Ok(holders
@@ -161,9 +171,11 @@ impl Phase for PeersPhase {
 
     async fn observe(&mut self, ports: &Ports, PeersInput { node, members }: &PeersInput) -> Result<Seen, Finding> {
         let kept = state::load::<Addresses>(ports, &node.instance.id).await?;
-        let holders = match members.values().any(Option::is_some) {
-            true => self.holders(ports, node).await,
-            false => Ok(BTreeMap::new()),
+        let has_peers = members.values().any(Option::is_some);
+        let holders = if has_peers {
+            self.holders(ports, node).await
+        } else {
+            Ok(BTreeMap::new())
         };
         let (holders, trouble) = match holders {
             Ok(holders) => (holders, None),
@@ -175,13 +187,7 @@ impl Phase for PeersPhase {
         };
         self.is_complete = trouble.is_some() || members.values().flatten().all(|volume| holders.contains_key(volume));
         let address = |(name, volume): (&String, &Option<VolumeId>)| {
-            let last_known = || {
-                kept.as_ref()
-                    .filter(|it| it.volumes.get(name) == Some(volume))?
-                    .addresses
-                    .get(name)
-                    .copied()
-            };
+            let last_known = || kept.as_ref()?.learnt_for(name, volume);
             let address = match volume {
                 None => node.instance.addresses().first().copied(),
                 Some(volume) => holders.get(volume).copied().or_else(last_known),
@@ -203,19 +209,19 @@ impl Phase for PeersPhase {
 
     fn decide(input: &PeersInput, seen: &Seen) -> Next<Change, ()> {
         let file = input.hosts_file(&seen.known);
-        let write = match &seen.on_disk {
-            None => Some(Change::Create(file)),
-            Some(bytes) => (*bytes != file.content.bytes).then_some(Change::Rewrite(file)),
-        };
-        match (!seen.is_kept)
-            .then(|| Change::Keep(seen.known.clone()))
-            .into_iter()
-            .chain(write)
-            .collect::<Vec<_>>()
-        {
-            changes if changes.is_empty() => Next::Ready((), format!("members at {}", seen.known.list())),
-            changes => Next::Do(changes),
+        let mut changes = Vec::new();
+        if !seen.is_kept {
+            changes.push(Change::Keep(seen.known.clone()));
         }
+        match &seen.on_disk {
+            None => changes.push(Change::Create(file)),
+            Some(bytes) if *bytes != file.content.bytes => changes.push(Change::Rewrite(file)),
+            Some(_) => {}
+        }
+        if changes.is_empty() {
+            return Next::Ready((), format!("members at {}", seen.known.list()));
+        }
+        Next::Do(changes)
     }
 
     async fn apply(&mut self, ports: &Ports, input: &PeersInput, change: &Change) -> Result<(), Finding> {

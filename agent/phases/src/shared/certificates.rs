@@ -20,18 +20,13 @@ pub struct Issue {
 
 /// What was last found in each holder, so that a pass checks no signature that an earlier one did.
 #[derive(Default)]
-pub struct Verified(Vec<(Wanted, Issued, Option<Certificate>)>);
+pub struct Verified(Vec<Verification>);
 
-impl Verified {
-    fn certificate(&mut self, wanted: &Wanted, issued: &Issued) -> Option<Certificate> {
-        if let Some((.., certificate)) = self.0.iter().find(|known| known.0 == *wanted && known.1 == *issued) {
-            return certificate.clone();
-        }
-        let certificate = wanted.authority.verify(&wanted.subject, issued);
-        self.0.retain(|known| known.0.holder != wanted.holder);
-        self.0.push((wanted.clone(), issued.clone(), certificate.clone()));
-        certificate
-    }
+struct Verification {
+    wanted: Wanted,
+    issued: Issued,
+    /// `None` if what was issued is not what is wanted.
+    certificate: Option<Certificate>,
 }
 
 /// How much sooner than others this instance renews. A renewal restarts programs, and control planes that started
@@ -70,23 +65,35 @@ impl Verified {
         instance: &InstanceId,
         wanted: &Wanted,
     ) -> PortResult<Result<Issued, Issue>> {
-        let issue = |renews| {
-            Err(Issue {
-                wanted: wanted.clone().into(),
-                renews,
-            })
+        let issue = |renews| Issue {
+            wanted: wanted.clone().into(),
+            renews,
         };
         let Some(issued) = held_by(ports, &wanted.holder).await? else {
-            return Ok(issue(None));
+            return Ok(Err(issue(None)));
         };
         let certificate = self.certificate(wanted, &issued);
-        Ok(
-            match Standing::of(certificate.as_ref(), ports.host.now(), head_start(instance)) {
-                Standing::Good => Ok(issued),
-                Standing::Due => issue(Some(issued.key)),
-                Standing::Unusable => issue(None),
-            },
-        )
+        let standing = Standing::of(certificate.as_ref(), ports.host.now(), head_start(instance));
+        Ok(match standing {
+            Standing::Good => Ok(issued),
+            Standing::Due => Err(issue(Some(issued.key))),
+            Standing::Unusable => Err(issue(None)),
+        })
+    }
+
+    fn certificate(&mut self, wanted: &Wanted, issued: &Issued) -> Option<Certificate> {
+        let is_same = |known: &&Verification| known.wanted == *wanted && known.issued == *issued;
+        if let Some(known) = self.0.iter().find(is_same) {
+            return known.certificate.clone();
+        }
+        let certificate = wanted.authority.verify(&wanted.subject, issued);
+        self.0.retain(|known| known.wanted.holder != wanted.holder);
+        self.0.push(Verification {
+            wanted: wanted.clone(),
+            issued: issued.clone(),
+            certificate: certificate.clone(),
+        });
+        certificate
     }
 }
 
@@ -96,15 +103,15 @@ impl Issue {
     }
 
     pub async fn apply(&self, ports: &Ports) -> Result<(), Finding> {
-        let issued = self
-            .wanted
-            .authority
-            .issue(&self.wanted.subject, self.renews.as_ref(), ports.host.now());
-        for file in self
-            .wanted
-            .holder
-            .files(&issued.map_err(|why| Finding::new(Code::PkiInvalid, why))?)
-        {
+        let Wanted {
+            authority,
+            subject,
+            holder,
+        } = &*self.wanted;
+        let issued = authority
+            .issue(subject, self.renews.as_ref(), ports.host.now())
+            .map_err(|why| Finding::new(Code::PkiInvalid, why))?;
+        for file in holder.files(&issued) {
             files::install(ports, &file).await?;
         }
         Ok(())

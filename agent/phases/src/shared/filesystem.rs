@@ -10,8 +10,14 @@ const RECHECK_DAMAGE: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub struct Checker {
-    /// The last disk that was found damaged, with the checker's words and the time.
-    damage: Option<(Disk, String, Instant)>,
+    /// The last disk that was found damaged.
+    damage: Option<Damage>,
+}
+
+struct Damage {
+    disk: Disk,
+    checker_output: String,
+    found_at: Instant,
 }
 
 impl Checker {
@@ -24,17 +30,21 @@ impl Checker {
         name: &str,
     ) -> Result<(), Finding> {
         self.damage
-            .take_if(|(damaged, _, since)| damaged != disk || since.elapsed() > RECHECK_DAMAGE);
+            .take_if(|damage| damage.disk != *disk || damage.found_at.elapsed() > RECHECK_DAMAGE);
         if self.damage.is_none()
-            && let Checked::Damaged(words) = ports.disks.check(disk, filesystem).await?
+            && let Checked::Damaged(checker_output) = ports.disks.check(disk, filesystem).await?
         {
-            self.damage = Some((disk.clone(), words, Instant::now()));
+            self.damage = Some(Damage {
+                disk: disk.clone(),
+                checker_output,
+                found_at: Instant::now(),
+            });
         }
         match &self.damage {
             None => Ok(()),
-            Some((_, words, _)) => {
+            Some(damage) => {
                 let summary = format!("the filesystem on {name} needs repair");
-                Err(Finding::new(Code::FilesystemDamaged, summary).with("checker", words))
+                Err(Finding::new(Code::FilesystemDamaged, summary).with("checker", &damage.checker_output))
             }
         }
     }

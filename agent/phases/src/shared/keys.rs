@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 pub struct Keys {
     /// Each etcd cluster's CA, and a client that has yet to be given an address.
     pub etcd: BTreeMap<Label, (Authority, Client)>,
-    /// These two lead to this node's own API server.
+    /// `admin` and `kubelet` both lead to this node's own API server.
     pub admin: Option<ApiAccess>,
     pub kubelet: Option<ApiAccess>,
     /// By component, the certificate in a kubeconfig that it reads only at start.

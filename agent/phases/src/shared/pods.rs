@@ -10,15 +10,26 @@ use tokio::time::Instant;
 /// Reading logs is not worth it more often than this, nor for a pod that has had no time to start.
 const PAUSE: Duration = Duration::from_secs(20);
 
-/// The path of an etcd cluster's manifest, and the token, member and volume that it is for.
-pub async fn etcd_seat(ports: &Ports, etcd_cluster: &str) -> PortResult<Option<(String, [String; 3])>> {
-    let path = render::etcd::manifest_path(etcd_cluster);
-    Ok(ports
-        .files
-        .read(&path)
-        .await?
-        .and_then(|file| render::etcd::seat_of(&file.bytes))
-        .map(|seat| (path, seat)))
+/// An etcd pod whose manifest the agent wrote, and what that manifest says it is for.
+pub struct EtcdPod {
+    pub manifest_path: String,
+    pub token: String,
+    pub member: String,
+    pub volume: String,
+}
+
+pub async fn etcd_pod(ports: &Ports, etcd_cluster: &str) -> PortResult<Option<EtcdPod>> {
+    let manifest_path = render::etcd::manifest_path(etcd_cluster);
+    let manifest = ports.files.read(&manifest_path).await?;
+    let Some([token, member, volume]) = manifest.and_then(|file| render::etcd::seat_of(&file.bytes)) else {
+        return Ok(None);
+    };
+    Ok(Some(EtcdPod {
+        manifest_path,
+        token,
+        member,
+        volume,
+    }))
 }
 
 /// The last message in a container's log.
@@ -49,49 +60,55 @@ pub fn unready(pod: &str, reply: PortResult<Reply>) -> Option<Finding> {
     })
 }
 
-/// Who spoke, and what they said.
-type Words = (&'static str, String);
+struct LogLine {
+    /// What a finding calls the log.
+    source: &'static str,
+    text: String,
+}
 
 /// Says why static pods do not answer.
 #[derive(Default)]
 pub struct PodLogs {
-    heard: BTreeMap<String, (Instant, Option<Words>)>,
+    /// By pod, when the logs were last read, and what they said.
+    last_read: BTreeMap<String, (Instant, Option<LogLine>)>,
 }
 
 impl PodLogs {
     pub fn forget(&mut self, pod: &str) {
-        self.heard.remove(pod);
+        self.last_read.remove(pod);
     }
 
-    /// Adds the pod's last words to a finding, or kubelet's about it if it has not run.
+    /// Adds the pod's last log line to a finding, or kubelet's last error about the pod if it has not run.
     pub async fn explain(&mut self, ports: &Ports, pod: &str, node: &str, finding: Finding) -> Finding {
-        let (at, words) = self.heard.entry(pod.into()).or_insert((Instant::now(), None));
-        if at.elapsed() > PAUSE {
+        let (read_at, line) = self.last_read.entry(pod.into()).or_insert((Instant::now(), None));
+        if read_at.elapsed() > PAUSE {
             let name = format!("{pod}-{node}");
-            let said = own_words(ports, &name).await.map(|words| ("its log", words));
-            (*at, *words) = (
-                Instant::now(),
-                if said.is_some() {
-                    said
-                } else {
-                    kubelets_words(ports, &name).await
-                },
-            );
+            let from_pod = pods_last_line(ports, &name).await;
+            let now = Instant::now();
+            *line = match from_pod {
+                Some(text) => Some(LogLine {
+                    source: "its log",
+                    text,
+                }),
+                None => kubelets_last_error(ports, &name).await,
+            };
+            *read_at = now;
         }
         let finding = finding.with("its logs", format!("{}/kube-system_{pod}-{node}_*", paths::POD_LOGS));
-        words
-            .iter()
-            .fold(finding, |finding, (source, words)| finding.with(source, words))
+        match line {
+            Some(line) => finding.with(line.source, &line.text),
+            None => finding,
+        }
     }
 }
 
-async fn own_words(ports: &Ports, pod: &str) -> Option<String> {
+async fn pods_last_line(ports: &Ports, pod: &str) -> Option<String> {
     let list = async |directory: &str| ports.files.list(directory).await.unwrap_or_default();
     // kubelet removes the folder of a pod's earlier manifest within a minute.
     let folder = list(paths::POD_LOGS)
         .await
         .into_iter()
-        .find(|it| it.starts_with(&format!("kube-system_{pod}_")))?;
+        .find(|name| name.starts_with(&format!("kube-system_{pod}_")))?;
     let folder = format!("{}/{folder}", paths::POD_LOGS);
     let folder = format!("{folder}/{}", list(&folder).await.first()?);
     let run = list(&folder)
@@ -102,11 +119,13 @@ async fn own_words(ports: &Ports, pod: &str) -> Option<String> {
     last_message(ports, &format!("{folder}/{run}.log")).await
 }
 
-async fn kubelets_words(ports: &Ports, pod: &str) -> Option<Words> {
+async fn kubelets_last_error(ports: &Ports, pod: &str) -> Option<LogLine> {
     let log = ports.systemd.log(kubelet::UNIT, 200).await.ok()?;
-    Some((
-        "kubelet says",
-        log.into_iter()
-            .rfind(|line| line.contains(pod) && line.contains("err="))?,
-    ))
+    let text = log
+        .into_iter()
+        .rfind(|line| line.contains(pod) && line.contains("err="))?;
+    Some(LogLine {
+        source: "kubelet says",
+        text,
+    })
 }

@@ -16,7 +16,7 @@ pub struct Seen {
 pub struct UnitSeen {
     pub name: String,
     pub state: Unit,
-    /// Both are read from the disk, since systemd's view may be stale either way.
+    /// `is_on_disk` and `is_masked` are read from the disk, since systemd's view may be stale either way.
     pub is_on_disk: bool,
     is_masked: bool,
     jobs: Vec<Job>,
@@ -54,8 +54,9 @@ pub async fn observe(ports: &Ports, service: &Service) -> PortResult<Seen> {
 }
 
 /// A unit's last three lines. Secrets are removed from a longer stretch first, since a key spans many lines.
-async fn last_words(ports: &Ports, unit: &str) -> Vec<String> {
-    let log = agent_model::redact::secrets(&ports.systemd.log(unit, 100).await.unwrap_or_default().join("\n"));
+async fn log_tail(ports: &Ports, unit: &str) -> Vec<String> {
+    let raw = ports.systemd.log(unit, 100).await.unwrap_or_default();
+    let log = agent_model::redact::secrets(&raw.join("\n"));
     let lines: Vec<String> = log.lines().map(String::from).collect();
     lines[lines.len().saturating_sub(3)..].into()
 }
@@ -69,19 +70,19 @@ impl UnitSeen {
         }
         // A link to /dev/null reads as an empty file, and systemd takes either for a mask.
         let is_masked = files.iter().any(|file| file.bytes.is_empty());
-        let (state, jobs, log) = Default::default();
         Ok(Self {
             name: name.into(),
-            state,
+            state: Unit::default(),
             is_on_disk: !files.is_empty(),
             is_masked,
-            jobs,
-            log,
+            jobs: Vec::new(),
+            log: Vec::new(),
         })
     }
 
     pub async fn read(ports: &Ports, name: &str) -> PortResult<Self> {
-        let (state, on_disk) = (ports.systemd.unit(name).await?, Self::on_disk(ports, name).await?);
+        let state = ports.systemd.unit(name).await?;
+        let on_disk = Self::on_disk(ports, name).await?;
         let jobs = if state.has_job {
             ports.systemd.jobs().await?
         } else {
@@ -90,7 +91,7 @@ impl UnitSeen {
         let young = state.process.as_ref().is_none_or(|process| process.age.as_secs() < 60);
         let troubled = young && (state.restarts > 0 || state.active_state == "failed");
         let log = if troubled {
-            last_words(ports, name).await
+            log_tail(ports, name).await
         } else {
             Vec::new()
         };
@@ -114,10 +115,12 @@ impl UnitSeen {
     }
 
     pub fn masked(&self) -> Option<Finding> {
+        if !self.is_masked {
+            return None;
+        }
         let name = &self.name;
-        self.is_masked.then(|| {
-            Finding::new(Code::UnitMasked, format!("{name} is masked")).fixed_by(format!("systemctl unmask {name}"))
-        })
+        let finding = Finding::new(Code::UnitMasked, format!("{name} is masked"));
+        Some(finding.fixed_by(format!("systemctl unmask {name}")))
     }
 
     /// Follows the ordering from our queued job to the running job that holds it up.
@@ -134,7 +137,9 @@ impl UnitSeen {
             chain.push(next);
         }
         let units: Vec<&str> = chain.iter().map(|job| job.unit.as_str()).collect();
-        let culprit = units.last().filter(|_| units.len() > 1)?;
+        let [_ours, .., culprit] = units[..] else {
+            return None;
+        };
         let finding = Finding::new(
             Code::UnitJobWaiting,
             format!("{} cannot start until {culprit} has finished", self.name),
@@ -165,15 +170,22 @@ impl UnitSeen {
 
     /// Why it is not running, if it is not.
     pub fn trouble(&self) -> Option<Finding> {
-        match self.state.active_state.as_str() {
-            "active" if self.state.process.is_some() && !self.state.has_job => None,
-            _ if self.state.result == "start-limit-hit" => Some(self.failing("has hit its start limit")),
-            _ if self.is_stopped() && !self.state.has_job => Some(self.failing("is not running")),
-            _ if self.state.restarts > 0 => self.job_in_the_way().or_else(|| Some(self.failing("keeps exiting"))),
-            _ => self
-                .job_in_the_way()
-                .or_else(|| Some(self.failing("is not running yet"))),
+        let unit = &self.state;
+        if unit.active_state == "active" && unit.process.is_some() && !unit.has_job {
+            return None;
         }
+        if unit.result == "start-limit-hit" {
+            return Some(self.failing("has hit its start limit"));
+        }
+        if self.is_stopped() && !unit.has_job {
+            return Some(self.failing("is not running"));
+        }
+        let how = if unit.restarts > 0 {
+            "keeps exiting"
+        } else {
+            "is not running yet"
+        };
+        Some(self.job_in_the_way().unwrap_or_else(|| self.failing(how)))
     }
 }
 
@@ -184,12 +196,20 @@ pub fn changes(service: &Service, seen: &Seen, stopping: bool) -> Result<Vec<Cha
     }
     let unit = &seen.unit.state;
     let is_current = |inputs: &Option<String>| inputs.as_ref() == Some(&service.inputs);
-    let run = match &unit.process {
-        _ if stopping => Some(Verb::Start),
-        _ if unit.has_job => None,
-        _ if seen.unit.is_stopped() => Some(Verb::Start),
-        Some(process) if unit.active_state == "active" && !is_current(&process.inputs) => Some(Verb::Restart),
-        _ => None,
+    let is_outdated = unit
+        .process
+        .as_ref()
+        .is_some_and(|process| !is_current(&process.inputs));
+    let run = if stopping {
+        Some(Verb::Start)
+    } else if unit.has_job {
+        None
+    } else if seen.unit.is_stopped() {
+        Some(Verb::Start)
+    } else if unit.active_state == "active" && is_outdated {
+        Some(Verb::Restart)
+    } else {
+        None
     };
     let mut changes: Vec<Change> = seen.stale_files.iter().cloned().map(Change::Write).collect();
     // systemd calls every unit stale once any unit is enabled. A reload can disturb running containers,
@@ -206,7 +226,9 @@ pub fn changes(service: &Service, seen: &Seen, stopping: bool) -> Result<Vec<Cha
         };
         changes.insert(place, Change::Enable(service.unit));
     }
-    changes.extend(run.map(|verb| Change::Run(verb, service.unit)));
+    if let Some(verb) = run {
+        changes.push(Change::Run(verb, service.unit));
+    }
     // With our files in place and loaded, another reload would change nothing.
     if seen.stale_files.is_empty() && !unit.needs_reload && matches!(unit.load_state.as_str(), "bad-setting" | "error")
     {
@@ -231,7 +253,7 @@ pub async fn run(ports: &Ports, verb: Verb, unit: &str) -> Result<(), Finding> {
         None | Some("done") => Ok(()),
         Some(result) => {
             let mut seen = UnitSeen::read(ports, unit).await?;
-            seen.log = last_words(ports, unit).await;
+            seen.log = log_tail(ports, unit).await;
             Err(seen.failing(format!("does not start: its job ended with \"{result}\"")))
         }
     }

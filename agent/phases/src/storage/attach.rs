@@ -22,7 +22,7 @@ const LAG: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct AttachPhase {
-    /// When each may last have been asked for. An earlier process may have done so just before this one began.
+    /// When each volume may last have been asked for. An earlier process may have done so just before this one began.
     asked: BTreeMap<VolumeId, Option<Instant>>,
     taken_devices: BTreeSet<String>,
 }
@@ -48,7 +48,7 @@ fn key(spec: &DataVolume) -> String {
 
 pub enum Seen {
     AllHere(Vec<Target>),
-    /// The first that the kernel does not show.
+    /// The first data volume that the kernel does not show.
     Lacking(Box<Lack>),
 }
 
@@ -114,14 +114,13 @@ impl AttachPhase {
                 .any(|disk| device::letters(&disk.name) == device::letters(name));
             !in_kernel && !self.taken_devices.contains(name) && chosen.0.values().all(|other| other.device != *name)
         };
-        let device = choice
-            .iter()
-            .map(|it| it.device.clone())
-            .chain(marks::DATA_DEVICES.map(|it| format!("/dev/sd{it}")))
-            .find(is_free);
-        let asked = choice
-            .as_ref()
-            .and_then(|it| *self.asked.entry(it.id.clone()).or_insert(Some(Instant::now())));
+        let chosen_device = choice.iter().map(|choice| choice.device.clone());
+        let other_devices = marks::DATA_DEVICES.map(|letter| format!("/dev/sd{letter}"));
+        let device = chosen_device.chain(other_devices).find(is_free);
+        let asked = match &choice {
+            Some(choice) => *self.asked.entry(choice.id.clone()).or_insert(Some(Instant::now())),
+            None => None,
+        };
         Ok(Lack {
             spec: spec.clone(),
             choice,
@@ -132,47 +131,60 @@ impl AttachPhase {
     }
 }
 
+fn is_usable(volume: &Volume, node: &NodePlan) -> bool {
+    let is_etcds = volume.tags.keys().any(|key| key.starts_with(marks::ETCD_TAG_PREFIX));
+    // A launch template's tags are on the root volume too.
+    let is_root = volume
+        .attachment_to(&node.instance.id)
+        .is_some_and(|attachment| ROOT_DEVICES.contains(&attachment.device.as_str()));
+    volume.zone == node.instance.zone && !volume.multi_attach && !is_etcds && !is_root
+}
+
+fn await_attachment(id: &VolumeId) -> Next<Change, Vec<Target>> {
+    Next::Wait(Finding::new(Code::VolumeStuck, format!("{id} is attaching")))
+}
+
 impl Lack {
     fn next(&self, node: &NodePlan) -> Next<Change, Vec<Target>> {
-        let is_usable = |it: &&Volume| {
-            let is_etcds = it.tags.keys().any(|key| key.starts_with(marks::ETCD_TAG_PREFIX));
-            // A launch template's tags are on the root volume too.
-            let is_root = it
-                .attachment_to(&node.instance.id)
-                .is_some_and(|at| ROOT_DEVICES.contains(&&*at.device));
-            it.zone == node.instance.zone && !it.multi_attach && !is_etcds && !is_root
-        };
-        let is_chosen = |it: &Volume| self.choice.as_ref().is_some_and(|choice| choice.id == it.id);
-        let mut usable: Vec<_> = self.volumes.iter().filter(is_usable).collect();
+        let is_chosen = |volume: &Volume| self.choice.as_ref().is_some_and(|choice| choice.id == volume.id);
+        let mut usable: Vec<_> = self.volumes.iter().filter(|volume| is_usable(volume, node)).collect();
         usable.sort_by_key(|volume| !is_chosen(volume));
-        let ours = usable
-            .iter()
-            .find_map(|it| Some((it, it.attachment_to(&node.instance.id)?)));
-        let free = usable.iter().find(|it| it.state == "available");
-        let awaited = |id: &VolumeId| Next::Wait(Finding::new(Code::VolumeStuck, format!("{id} is attaching")));
-        let (best, is_attached) = match (ours, &self.choice, free.zip(self.device.clone())) {
-            (Some((volume, at)), ..) => (
-                Choice {
-                    id: volume.id.clone(),
-                    device: at.device.clone(),
-                },
-                true,
-            ),
-            (None, Some(choice), _) if self.may_be_arriving => return awaited(&choice.id),
-            (None, _, Some((volume, device))) => (
-                Choice {
-                    id: volume.id.clone(),
-                    device,
-                },
-                false,
-            ),
-            (None, _, None) => return Next::Wait(self.unavailable(node)),
-        };
-        match is_attached {
-            _ if Some(&best) != self.choice.as_ref() => Next::change(Change::Choose(key(&self.spec), best)),
-            true => awaited(&best.id),
-            false => Next::change(Change::Attach(best)),
+
+        let attached = usable.iter().find_map(|volume| {
+            let device = volume.attachment_to(&node.instance.id)?.device.clone();
+            Some(Choice {
+                id: volume.id.clone(),
+                device,
+            })
+        });
+        if let Some(attached) = attached {
+            if self.choice.as_ref() != Some(&attached) {
+                return self.record(attached);
+            }
+            return await_attachment(&attached.id);
         }
+        if let Some(choice) = &self.choice
+            && self.may_be_arriving
+        {
+            return await_attachment(&choice.id);
+        }
+
+        let free = usable.iter().find(|volume| volume.state == "available");
+        let Some((volume, device)) = free.zip(self.device.clone()) else {
+            return Next::Wait(self.unavailable(node));
+        };
+        let best = Choice {
+            id: volume.id.clone(),
+            device,
+        };
+        if self.choice.as_ref() != Some(&best) {
+            return self.record(best);
+        }
+        Next::change(Change::Attach(best))
+    }
+
+    fn record(&self, choice: Choice) -> Next<Change, Vec<Target>> {
+        Next::change(Change::Choose(key(&self.spec), choice))
     }
 
     fn unavailable(&self, node: &NodePlan) -> Finding {
@@ -181,7 +193,7 @@ impl Lack {
         self.volumes.iter().take(10).fold(finding, |finding, volume| {
             let standing = volume
                 .holder()
-                .map_or(volume.state.clone(), |it| format!("held by {}", it.instance));
+                .map_or(volume.state.clone(), |holder| format!("held by {}", holder.instance));
             finding.with(&volume.id, format!("{standing} in {}", volume.zone))
         })
     }
@@ -210,16 +222,16 @@ impl Phase for AttachPhase {
         let chosen = state::load::<Chosen>(ports, &node.instance.id)
             .await?
             .unwrap_or_default();
-        let (disks, mut targets) = (ports.disks.list().await?, Vec::new());
+        let disks = ports.disks.list().await?;
+        let mut targets = Vec::new();
         for spec in &node.storage.data_volumes {
             match chosen.0.get(&key(spec)) {
                 Some(Choice { id, device }) if device::find(ports, &disks, id, Some(device)).await?.is_some() => {
                     targets.push(Target::of_data(spec, id, device));
                 }
                 _ => {
-                    return Ok(Seen::Lacking(
-                        self.survey(ports, node, spec, chosen, &disks).await?.into(),
-                    ));
+                    let lack = self.survey(ports, node, spec, chosen, &disks).await?;
+                    return Ok(Seen::Lacking(lack.into()));
                 }
             }
         }
@@ -228,7 +240,7 @@ impl Phase for AttachPhase {
 
     fn decide(node: &Arc<NodePlan>, seen: &Seen) -> Next<Change, Vec<Target>> {
         match seen {
-            Seen::AllHere(targets) => Next::Ready(targets.clone(), text::list(targets.iter().map(|it| &it.id))),
+            Seen::AllHere(targets) => Next::Ready(targets.clone(), text::list(targets.iter().map(|target| &target.id))),
             Seen::Lacking(lack) => lack.next(node),
         }
     }
@@ -246,11 +258,9 @@ impl Phase for AttachPhase {
                 let attached = ports.ec2.attach(&instance.region, id, &instance.id, device).await;
                 let refusal = attached.as_ref().err().filter(|fault| !fault.outcome_is_unknown());
                 self.asked.insert(id.clone(), refusal.is_none().then(Instant::now));
-                self.taken_devices.extend(
-                    refusal
-                        .filter(|it| it.code == "InvalidParameterValue")
-                        .map(|_| device.clone()),
-                );
+                if refusal.is_some_and(|fault| fault.code == "InvalidParameterValue") {
+                    self.taken_devices.insert(device.clone());
+                }
                 Ok(attached?)
             }
         }

@@ -1,9 +1,11 @@
 //! The slot that this instance holds: its record on disk, and letting go of its volumes.
 
 use super::device;
+use crate::shared::pods;
 use agent_clients::state;
 use agent_model::finding::{Code, Finding};
-use agent_model::plan::{EtcdSlots, NodePlan, VolumeSpec};
+use agent_model::plan::{EtcdSlots, Instance, NodePlan, VolumeSpec};
+use agent_ports::fault::Fault;
 use agent_ports::names::{InstanceId, Label, VolumeId};
 use agent_ports::{Disk, PortResult, Ports};
 use serde::{Deserialize, Serialize};
@@ -74,7 +76,8 @@ impl Slot {
 
 /// The volumes of this instance's slot that the kernel shows, the lock first. None without the lock.
 pub async fn held(ports: &Ports, instance: &InstanceId) -> Result<Vec<(VolumeId, Disk)>, Finding> {
-    let (claim, disks) = (state::load::<Claim>(ports, instance).await?, ports.disks.list().await?);
+    let claim = state::load::<Claim>(ports, instance).await?;
+    let disks = ports.disks.list().await?;
     let mut held = Vec::new();
     for Claimed { id, device, .. } in claim.into_iter().flat_map(|claim| claim.volumes) {
         match device::find(ports, &disks, &id, device.as_deref()).await? {
@@ -86,6 +89,37 @@ pub async fn held(ports: &Ports, instance: &InstanceId) -> Result<Vec<(VolumeId,
     Ok(held)
 }
 
+pub enum DetachError {
+    /// The disk is in use, or may be, so EC2 was not asked.
+    NotAsked(Finding),
+    Ec2(Fault),
+}
+
+impl From<DetachError> for Finding {
+    fn from(error: DetachError) -> Self {
+        match error {
+            DetachError::NotAsked(finding) => finding,
+            DetachError::Ec2(fault) => fault.into(),
+        }
+    }
+}
+
+/// Detaches a volume, unless something uses its disk. `disk` is `None` if the kernel shows none for it.
+pub async fn detach(
+    ports: &Ports,
+    instance: &Instance,
+    volume: &VolumeId,
+    disk: Option<&Disk>,
+) -> Result<(), DetachError> {
+    if let Some(disk) = disk {
+        require_unused(ports, volume, disk)
+            .await
+            .map_err(DetachError::NotAsked)?;
+    }
+    let detached = ports.ec2.detach(&instance.region, volume, &instance.id).await;
+    detached.map_err(DetachError::Ec2)
+}
+
 /// Unmounting on the host does not end a container's own mount of the same filesystem.
 pub async fn require_unused(ports: &Ports, volume: &VolumeId, disk: &Disk) -> Result<(), Finding> {
     if ports.disks.is_in_use(disk).await? {
@@ -95,12 +129,13 @@ pub async fn require_unused(ports: &Ports, volume: &VolumeId, disk: &Disk) -> Re
     Ok(())
 }
 
-/// Also ends the etcd pod that has its data there.
+/// Unmounts a path, after ending the etcd pod that has its data there.
 pub async fn unmount(ports: &Ports, node: &NodePlan, path: &str) -> Result<(), Finding> {
     for cluster in node.etcd_clusters() {
-        let pod = crate::shared::pods::etcd_seat(ports, &cluster.name).await?;
-        if let Some((manifest, _)) = pod.filter(|(_, [_, _, volume])| path.ends_with(volume.as_str())) {
-            ports.files.remove(&manifest).await?;
+        if let Some(pod) = pods::etcd_pod(ports, &cluster.name).await?
+            && path.ends_with(&pod.volume)
+        {
+            ports.files.remove(&pod.manifest_path).await?;
         }
     }
     let in_use = |fault| Finding::new(Code::MountInTheWay, format!("{path} cannot be unmounted")).with_fault(&fault);

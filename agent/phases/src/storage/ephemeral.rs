@@ -20,7 +20,7 @@ pub struct EphemeralPhase {
 
 pub enum Seen {
     NoDisks,
-    /// Several that are not yet one array.
+    /// Several disks that are not yet one array.
     Loose(Vec<(Disk, Probe)>),
     Unmounted(Disk, Box<Probe>),
     Mounted(Disk, Vec<Change>),
@@ -33,21 +33,28 @@ pub enum Change {
     Format(Disk, Box<Probe>),
     Mount(Disk, Filesystem, String),
     Stop(&'static str),
-    /// These two with its home on the instance store.
-    Copy(&'static str, String),
-    Bind(&'static str, String),
+    /// Copies a directory to its home on the instance store.
+    Copy {
+        path: &'static str,
+        home: String,
+    },
+    /// Mounts that home over the directory.
+    Bind {
+        path: &'static str,
+        home: String,
+    },
 }
 
 impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Stripe(disks) => write!(f, "make an array of {}", text::list(disks.iter().map(|it| &it.0))),
+            Self::Stripe(disks) => write!(f, "make an array of {}", text::list(disks.iter().map(|(disk, _)| disk))),
             Self::Assemble(disks) => write!(f, "assemble the array of {}", text::list(disks)),
             Self::Format(disk, _) => write!(f, "format {disk}, which is instance store"),
             Self::Mount(disk, _, path) => write!(f, "check {disk} and mount it at {path}"),
             Self::Stop(unit) => write!(f, "stop {unit}"),
-            Self::Copy(path, home) => write!(f, "copy {path} to {home}"),
-            Self::Bind(path, home) => write!(f, "mount {home} at {path}"),
+            Self::Copy { path, home } => write!(f, "copy {path} to {home}"),
+            Self::Bind { path, home } => write!(f, "mount {home} at {path}"),
         }
     }
 }
@@ -63,15 +70,36 @@ fn format((spec, node): &Input) -> Format {
 }
 
 fn verdict(input: &Input, probe: &Probe) -> Verdict {
-    contents::verdict(
-        probe,
-        None,
-        &History {
-            announced: true,
-            ..History::default()
-        },
-        &format(input),
-    )
+    let history = History {
+        has_planned_uuid: true,
+        ..History::default()
+    };
+    contents::verdict(probe, None, &history, &format(input))
+}
+
+fn is_in_our_array(probe: &Probe) -> bool {
+    let Some(signature) = &probe.signature else {
+        return false;
+    };
+    signature.kind == "linux_raid_member"
+        && signature
+            .label
+            .as_ref()
+            .is_some_and(|label| label.ends_with(ARRAY_NAME))
+}
+
+fn make_array(input: &Input, disks: &[(Disk, Probe)]) -> Next<Change, bool> {
+    if disks.iter().all(|(_, probe)| is_in_our_array(probe)) {
+        return Next::change(Change::Assemble(disks.iter().map(|(disk, _)| disk.clone()).collect()));
+    }
+    // An array that lacks a disk was never finished, or has lost its data.
+    for (disk, probe) in disks {
+        if !is_in_our_array(probe) && verdict(input, probe) != Verdict::Format {
+            let kind = probe.signature.as_ref().map(|signature| signature.kind.as_str());
+            return foreign(disk, kind.unwrap_or("other data"));
+        }
+    }
+    Next::change(Change::Stripe(disks.to_vec()))
 }
 
 fn foreign(disk: &Disk, what: &str) -> Next<Change, bool> {
@@ -86,30 +114,34 @@ fn foreign(disk: &Disk, what: &str) -> Next<Change, bool> {
     )
 }
 
-/// What the image has there, such as preloaded images, is copied first.
+/// The changes that move directories to the instance store.
+/// What the image has in them, such as preloaded images, is copied first.
 async fn moves(ports: &Ports, spec: &InstanceStore, disk: &Disk, mounts: &[Mount]) -> Result<Vec<Change>, Finding> {
-    let is_moved = |path: &&str| {
-        mounts
-            .iter()
-            .rfind(|it| it.path == *path)
-            .is_some_and(|it| it.number == disk.number)
+    let is_moved = |path: &str| {
+        let newest = mounts.iter().rfind(|mount| mount.path == path);
+        newest.is_some_and(|mount| mount.number == disk.number)
     };
-    let (unmoved, mut changes) = (
-        Vec::from_iter(spec.moved.iter().copied().filter(|it| !is_moved(it))),
-        Vec::new(),
-    );
+    let unmoved: Vec<_> = spec.moved.iter().copied().filter(|path| !is_moved(path)).collect();
     if unmoved.is_empty() {
-        return Ok(changes);
+        return Ok(Vec::new());
     }
+    let mut changes = Vec::new();
     for unit in [kubelet::UNIT, containerd::UNIT] {
-        changes.extend((!UnitSeen::read(ports, unit).await?.is_stopped()).then_some(Change::Stop(unit)));
+        if !UnitSeen::read(ports, unit).await?.is_stopped() {
+            changes.push(Change::Stop(unit));
+        }
     }
-    let names = ports.files.list(&spec.path).await?;
+    let copies = ports.files.list(&spec.path).await?;
     for path in unmoved {
         let name = path.rsplit('/').next().unwrap_or_default();
         let home = format!("{}/{name}", spec.path);
-        changes.extend((!names.iter().any(|it| it == name)).then(|| Change::Copy(path, home.clone())));
-        changes.push(Change::Bind(path, home));
+        if !copies.iter().any(|copy| copy == name) {
+            changes.push(Change::Copy {
+                path,
+                home: home.clone(),
+            });
+        }
+        changes.push(Change::Bind { path, home });
     }
     Ok(changes)
 }
@@ -131,7 +163,7 @@ impl Phase for EphemeralPhase {
     type In = Input;
     type Seen = Seen;
     type Change = Change;
-    /// Whether the instance has any.
+    /// Whether the instance has any instance store.
     type Out = bool;
 
     async fn observe(&mut self, ports: &Ports, (spec, _): &Input) -> Result<Seen, Finding> {
@@ -158,38 +190,19 @@ impl Phase for EphemeralPhase {
             }
         };
         let mounts = ports.disks.mounts().await?;
-        Ok(
-            match mounts
-                .iter()
-                .any(|mount| mount.path == spec.path && mount.number == disk.number)
-            {
-                true => Seen::Mounted(disk.clone(), moves(ports, spec, &disk, &mounts).await?),
-                false => Seen::Unmounted(disk.clone(), probe(&disk).await?.into()),
-            },
-        )
+        let is_ours = |mount: &Mount| mount.path == spec.path && mount.number == disk.number;
+        if mounts.iter().any(is_ours) {
+            let changes = moves(ports, spec, &disk, &mounts).await?;
+            return Ok(Seen::Mounted(disk, changes));
+        }
+        let probe = probe(&disk).await?;
+        Ok(Seen::Unmounted(disk, probe.into()))
     }
 
     fn decide(input @ (spec, _): &Input, seen: &Seen) -> Next<Change, bool> {
-        let is_member = |probe: &Probe| {
-            let raid = probe.signature.as_ref().filter(|it| it.kind == "linux_raid_member");
-            raid.and_then(|it| it.label.as_deref())
-                .is_some_and(|label| label.ends_with(ARRAY_NAME))
-        };
         match seen {
             Seen::NoDisks => Next::Ready(false, "this instance has no instance store".into()),
-            Seen::Loose(disks) if disks.iter().all(|(_, probe)| is_member(probe)) => {
-                Next::change(Change::Assemble(disks.iter().map(|(disk, _)| disk.clone()).collect()))
-            }
-            // An array that lacks a disk was never finished, or has lost its data.
-            Seen::Loose(disks) => {
-                match disks
-                    .iter()
-                    .find(|(_, it)| !is_member(it) && verdict(input, it) != Verdict::Format)
-                {
-                    Some((disk, probe)) => foreign(disk, probe.signature.as_ref().map_or("other data", |it| &it.kind)),
-                    None => Next::change(Change::Stripe(disks.clone())),
-                }
-            }
+            Seen::Loose(disks) => make_array(input, disks),
             Seen::Unmounted(disk, probe) => match verdict(input, probe) {
                 Verdict::Format => Next::change(Change::Format(disk.clone(), probe.clone())),
                 Verdict::Mount(filesystem) => Next::change(Change::Mount(disk.clone(), filesystem, spec.path.clone())),
@@ -215,13 +228,13 @@ impl Phase for EphemeralPhase {
                 ports.disks.mount(disk, *filesystem, path).await?;
             }
             Change::Stop(unit) => service::run(ports, Verb::Stop, unit).await?,
-            Change::Copy(path, home) => {
+            Change::Copy { path, home } => {
                 let scratch = format!("{}/{SCRATCH_PREFIX}copy", spec.path);
                 ports.files.remove_scratch(&scratch).await?;
                 ports.disks.copy_tree(path, &scratch).await?;
                 ports.files.move_directory(&scratch, home).await?;
             }
-            Change::Bind(path, home) => ports.disks.bind(home, path).await?,
+            Change::Bind { path, home } => ports.disks.bind(home, path).await?,
         }
         Ok(())
     }

@@ -12,7 +12,7 @@ use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::{Code, Finding};
 use agent_model::plan::{Device, DeviceMount, NodePlan};
 use agent_model::{marks, text};
-use agent_ports::{Disk, Filesystem, Format, Ports, Probe};
+use agent_ports::{Disk, Format, Mount, Ports, Probe};
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
@@ -25,9 +25,40 @@ pub struct MountsPhase {
 #[derive(Default, Serialize, Deserialize)]
 struct Used(BTreeMap<String, String>);
 
+impl Used {
+    fn has(&self, path: &str, disk: &Disk) -> bool {
+        self.0.get(path).is_some_and(|recorded| recorded == identity(disk))
+    }
+}
+
 impl state::Record for Used {
     const FILE: &str = "mounts.json";
     const IF_DAMAGED: &str = "Replace the instance. The file is the only record of which disks hold data, and without it one that has lost its filesystem would be formatted.";
+}
+
+/// One of the config's mounts, and its disk.
+pub struct Seen {
+    disk: Disk,
+    mount: DeviceMount,
+    /// The record already has this disk for this path.
+    is_recorded: bool,
+    state: DiskState,
+}
+
+enum DiskState {
+    Mounted,
+    /// Instance store may come up in another order, and another of its disks is mounted at the path.
+    Reordered,
+    /// Another device is mounted at the path.
+    Covered(Mount),
+    Unmounted(Box<Examined>),
+}
+
+struct Examined {
+    probe: Probe,
+    history: History,
+    /// The names in the root directory of a filesystem that may be etcd's. Empty for any other disk.
+    root: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -59,9 +90,10 @@ async fn resolve(
     used: &Used,
     local: &[Disk],
 ) -> Result<Vec<(Disk, DeviceMount)>, Finding> {
-    let (mut disks, mut found) = (ports.disks.list().await?, Vec::new());
-    let etcds = claim::held(ports, &node.instance.id).await?;
-    disks.retain(|disk| etcds.iter().all(|(_, held)| held != disk));
+    let mut disks = ports.disks.list().await?;
+    let held_for_etcd = claim::held(ports, &node.instance.id).await?;
+    disks.retain(|disk| held_for_etcd.iter().all(|(_, held)| held != disk));
+    let mut found = Vec::new();
     for mount in &node.storage.device_mounts {
         let Device::Named(device) = &mount.device else {
             let at = |number| DeviceMount {
@@ -71,17 +103,14 @@ async fn resolve(
             found.extend(local.iter().zip(1..).map(|(disk, number)| (disk.clone(), at(number))));
             continue;
         };
-        let (name, known) = (ports.disks.follow(device).await?, used.0.get(&mount.path));
-        let is_anothers = |disk: &Disk| used.0.values().any(|it| it == identity(disk));
+        let name = ports.disks.follow(device).await?;
+        let is_anothers = |disk: &Disk| used.0.values().any(|recorded| recorded == identity(disk));
         let named = || {
             disks
                 .iter()
                 .find(|disk| Some(&disk.name) == name.as_ref() && !is_anothers(disk))
         };
-        let disk = disks
-            .iter()
-            .find(|disk| known.is_some_and(|it| it == identity(disk)))
-            .or_else(named);
+        let disk = disks.iter().find(|disk| used.has(&mount.path, disk)).or_else(named);
         let missing = || {
             Finding::new(
                 Code::DeviceMissing,
@@ -95,61 +124,101 @@ async fn resolve(
     Ok(found)
 }
 
-async fn changes_to_mount(
+/// The filesystem that the agent would make on a disk.
+fn our_format(disk: &Disk, mount: &DeviceMount) -> Format {
+    Format {
+        filesystem: mount.filesystem,
+        uuid: marks::uuid(identity(disk)),
+        label: marks::DATA_LABEL.into(),
+    }
+}
+
+/// These disks carry no tags, so the UUID that follows from a disk's identity always counts as planned.
+fn history(is_used: bool) -> History {
+    History {
+        used_by_store: is_used,
+        has_planned_uuid: true,
+        ..History::default()
+    }
+}
+
+async fn examine(
     ports: &Ports,
     node: &NodePlan,
     disk: &Disk,
     mount: &DeviceMount,
-    is_used: bool,
-) -> Result<Vec<Change>, Finding> {
+    history: History,
+) -> Result<Examined, Finding> {
     let unreadable =
         |fault| Finding::new(Code::DiskUnreadable, format!("{disk} cannot be examined")).with_fault(&fault);
-    let format = Format {
-        filesystem: mount.filesystem,
-        uuid: marks::uuid(identity(disk)),
-        label: marks::DATA_LABEL.into(),
-    };
-    let history = History {
-        used_by_store: is_used,
-        announced: true,
-        ..History::default()
-    };
     let probe = ports.disks.probe(disk).await.map_err(unreadable)?;
     // etcd-manager's filesystems have no label, so where there is etcd only an empty one is taken for a data disk.
-    let may_be_etcds = node.etcd.slots().is_some() && contents::needs_listing(&probe, &history, &format);
-    let names = if may_be_etcds {
+    let may_be_etcds =
+        node.etcd.slots().is_some() && contents::needs_listing(&probe, &history, &our_format(disk, mount));
+    let root = if may_be_etcds {
         ports.disks.root_entries(disk).await.map_err(unreadable)?
     } else {
         Vec::new()
     };
-    let verdict = match names.iter().find(|name| *name != "lost+found") {
-        Some(name) => Verdict::Foreign(format!("{name}, and may be etcd's")),
-        None => contents::verdict(&probe, Some(&[]), &history, &format),
-    };
-    let mount_as = |filesystem: Filesystem| {
-        Change::Mount(
+    Ok(Examined { probe, history, root })
+}
+
+impl Examined {
+    fn verdict(&self, ours: &Format) -> Verdict {
+        match self.root.iter().find(|name| *name != "lost+found") {
+            Some(name) => Verdict::Foreign(format!("{name}, and may be etcd's")),
+            None => contents::verdict(&self.probe, Some(&[]), &self.history, ours),
+        }
+    }
+}
+
+impl Seen {
+    /// Decides whether the disk is formatted, mounted or left alone.
+    fn changes(&self) -> Result<Vec<Change>, Finding> {
+        let Self { disk, mount, .. } = self;
+        let examined = match &self.state {
+            DiskState::Unmounted(examined) => examined,
+            DiskState::Mounted => return Ok(Vec::from_iter(self.owed_record())),
+            DiskState::Reordered => return Ok(Vec::new()),
+            DiskState::Covered(other) => {
+                let summary = format!("{} is mounted at {}, not {disk}", other.source, other.path);
+                return Err(Finding::new(Code::MountInTheWay, summary));
+            }
+        };
+        let format = our_format(disk, mount);
+        let mut changes = Vec::new();
+        let filesystem = match examined.verdict(&format) {
+            Verdict::Format => {
+                changes.push(Change::Format(disk.clone(), examined.probe.clone().into(), format));
+                mount.filesystem
+            }
+            Verdict::Mount(filesystem) => filesystem,
+            Verdict::Emptied(why) => {
+                let summary = format!("{disk} shows no filesystem, though {why}");
+                return Err(Finding::new(Code::VolumeEmptied, summary).fixed_by("Replace the instance."));
+            }
+            Verdict::Foreign(what) => {
+                let finding = Finding::new(Code::VolumeUnexpectedContents, format!("{disk} holds {what}"));
+                return Err(finding.fixed_by(format!("Check that this is the disk that is meant for {}.", mount.path)));
+            }
+        };
+        // The disk is recorded as used before anything can be written to it.
+        changes.extend(self.owed_record());
+        changes.push(Change::Mount(
             disk.clone(),
             DeviceMount {
                 filesystem,
                 ..mount.clone()
             },
-        )
-    };
-    match verdict {
-        Verdict::Format => Ok(vec![
-            Change::Format(disk.clone(), probe.into(), format),
-            mount_as(mount.filesystem),
-        ]),
-        Verdict::Mount(filesystem) => Ok(vec![mount_as(filesystem)]),
-        Verdict::Emptied(why) => Err(Finding::new(
-            Code::VolumeEmptied,
-            format!("{disk} shows no filesystem, though {why}"),
-        )
-        .fixed_by("Replace the instance.")),
-        Verdict::Foreign(what) => Err(
-            Finding::new(Code::VolumeUnexpectedContents, format!("{disk} holds {what}"))
-                .fixed_by(format!("Check that this is the disk that is meant for {}.", mount.path)),
-        ),
+        ));
+        Ok(changes)
+    }
+
+    fn owed_record(&self) -> Option<Change> {
+        if self.is_recorded {
+            return None;
+        }
+        Some(Change::Remember(self.disk.clone(), self.mount.path.clone()))
     }
 }
 
@@ -168,7 +237,7 @@ impl NodePhase for MountsPhase {
 impl Phase for MountsPhase {
     const INFO: Info = Info::new("mounts", Pace::LOCAL).watches_disks();
     type In = Arc<NodePlan>;
-    type Seen = (Vec<Change>, Vec<String>);
+    type Seen = Vec<Seen>;
     type Change = Change;
     type Out = ();
 
@@ -181,37 +250,51 @@ impl Phase for MountsPhase {
             .into_iter()
             .map(|(disk, _)| disk)
             .collect();
-        let (mounts, mut changes, mut done) = (ports.disks.mounts().await?, Vec::new(), Vec::new());
+        let mounts = ports.disks.mounts().await?;
+        let is_local = |mounted: &Mount| local.iter().any(|disk| disk.number == mounted.number);
+        let mut all = Vec::new();
         for (disk, mount) in resolve(ports, node, &used, &local).await? {
-            let is_known = used.0.get(&mount.path).is_some_and(|it| it == identity(&disk));
-            let remember = (!is_known).then(|| Change::Remember(disk.clone(), mount.path.clone()));
-            match mounts.iter().rfind(|it| it.path == mount.path) {
-                Some(it) if it.number == disk.number => changes.extend(remember),
-                // Instance store may come up in another order.
-                Some(it) if local.contains(&disk) && local.iter().any(|other| other.number == it.number) => {}
-                Some(it) => {
-                    let summary = format!("{} is mounted at {}, not {disk}", it.source, it.path);
-                    return Err(Finding::new(Code::MountInTheWay, summary));
-                }
+            let is_recorded = used.has(&mount.path, &disk);
+            let state = match mounts.iter().rfind(|mounted| mounted.path == mount.path) {
+                Some(mounted) if mounted.number == disk.number => DiskState::Mounted,
+                Some(mounted) if local.contains(&disk) && is_local(mounted) => DiskState::Reordered,
+                Some(mounted) => DiskState::Covered(mounted.clone()),
                 None => {
                     // Instance store is blank again after each stop.
-                    let mut owed =
-                        changes_to_mount(ports, node, &disk, &mount, is_known && !local.contains(&disk)).await?;
-                    let mounting = owed.pop();
-                    changes.extend(owed.into_iter().chain(remember).chain(mounting));
+                    let is_used = is_recorded && !local.contains(&disk);
+                    DiskState::Unmounted(examine(ports, node, &disk, &mount, history(is_used)).await?.into())
                 }
+            };
+            let seen = Seen {
+                disk,
+                mount,
+                is_recorded,
+                state,
+            };
+            // `decide` stops at the first disk that it turns down. A fault on a later one must not hide that finding.
+            let is_turned_down = seen.changes().is_err();
+            all.push(seen);
+            if is_turned_down {
+                break;
             }
-            done.push(format!("{disk} at {}", mount.path));
         }
-        Ok((changes, done))
+        Ok(all)
     }
 
-    fn decide(_: &Arc<NodePlan>, (changes, done): &Self::Seen) -> Next<Change, ()> {
-        if changes.is_empty() {
-            Next::Ready((), text::list(done))
-        } else {
-            Next::Do(changes.clone())
+    /// If any disk is turned down, none is touched.
+    fn decide(_: &Arc<NodePlan>, all: &Self::Seen) -> Next<Change, ()> {
+        let mut changes = Vec::new();
+        for seen in all {
+            match seen.changes() {
+                Ok(owed) => changes.extend(owed),
+                Err(finding) => return Next::Wait(finding),
+            }
         }
+        if !changes.is_empty() {
+            return Next::Do(changes);
+        }
+        let mounted = all.iter().map(|seen| format!("{} at {}", seen.disk, seen.mount.path));
+        Next::Ready((), text::list(mounted))
     }
 
     async fn apply(&mut self, ports: &Ports, node: &Arc<NodePlan>, change: &Change) -> Result<(), Finding> {
@@ -242,4 +325,73 @@ impl Phase for MountsPhase {
 #[test]
 fn released_state_opens_whole() {
     crate::stored_fixtures::assert_open_whole::<Used>();
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use agent_ports::{Filesystem, Signature};
+
+    /// What becomes of an unmounted disk, in words.
+    fn outcome(probe: Probe, is_used: bool, root: &[&str]) -> Result<String, Code> {
+        let root = root.iter().map(|name| name.to_string()).collect();
+        let seen = Seen {
+            disk: Disk {
+                name: "xvdd".into(),
+                number: "202:48".into(),
+                serial: None,
+            },
+            mount: DeviceMount {
+                device: Device::Named("/dev/xvdd".into()),
+                path: "/data".into(),
+                filesystem: Filesystem::Ext4,
+                options: Vec::new(),
+            },
+            is_recorded: is_used,
+            state: DiskState::Unmounted(
+                Examined {
+                    probe,
+                    history: history(is_used),
+                    root,
+                }
+                .into(),
+            ),
+        };
+        let verb = |change: &Change| match change {
+            Change::Format(..) => "format",
+            Change::Remember(..) => "record",
+            Change::Mount(..) => "mount",
+        };
+        let changes = seen.changes().map_err(|finding| finding.code())?;
+        Ok(text::list(changes.iter().map(verb)))
+    }
+
+    fn holding(kind: &str) -> Probe {
+        let signature = Signature {
+            kind: kind.into(),
+            uuid: None,
+            label: None,
+        };
+        Probe {
+            signature: Some(signature),
+            ..Probe::default()
+        }
+    }
+
+    #[test]
+    fn only_a_blank_disk_that_was_never_used_is_formatted() {
+        let foreign = Err(Code::VolumeUnexpectedContents);
+        // The disk, whether it was used, its root directory, and the outcome.
+        let table = [
+            (Probe::default(), false, &[][..], Ok("format, record, mount")),
+            (Probe::default(), true, &[], Err(Code::VolumeEmptied)),
+            (holding("ext4"), false, &["lost+found"], Ok("record, mount")),
+            (holding("ext4"), true, &[], Ok("mount")),
+            (holding("ext4"), false, &["lost+found", "data"], foreign),
+            (holding("crypto_LUKS"), false, &[], foreign),
+        ];
+        for (row, (probe, is_used, root, expected)) in table.into_iter().enumerate() {
+            assert_eq!(outcome(probe, is_used, root), expected.map(String::from), "row {row}");
+        }
+    }
 }

@@ -11,15 +11,19 @@ use std::{fmt, time::Duration};
 
 /// A filesystem leaves the end of a disk unused if that is too small for a block group. EBS grows by whole GiB.
 const SLACK: u64 = 32 << 20;
-const NEARLY_FULL: u64 = 90;
+const NEARLY_FULL_PERCENT: u64 = 90;
 
 pub struct SpacePhase;
 
-pub struct Grow(String, Disk, u64);
+pub struct Grow {
+    path: String,
+    disk: Disk,
+    to_bytes: u64,
+}
 
 impl fmt::Display for Grow {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "grow the filesystem at {} to {} MiB", self.0, self.2 >> 20)
+        write!(f, "grow the filesystem at {} to {} MiB", self.path, self.to_bytes >> 20)
     }
 }
 
@@ -55,24 +59,25 @@ impl Phase for SpacePhase {
     }
 
     fn decide(mounted: &Mounted, seen: &Vec<Space>) -> Next<Grow, ()> {
-        let outgrown = mounted
-            .iter()
-            .zip(seen)
-            .filter(|(_, space)| space.disk.saturating_sub(space.filesystem) > SLACK);
-        match Vec::from_iter(outgrown.map(|((path, disk), space)| Grow(path.clone(), disk.clone(), space.disk))) {
-            changes if !changes.is_empty() => Next::Do(changes),
-            _ => Next::Ready(
-                (),
-                format!(
-                    "{} used",
-                    text::list(seen.iter().map(|it| format!("{}%", percent_used(it))))
-                ),
-            ),
+        let mut changes = Vec::new();
+        for ((path, disk), space) in mounted.iter().zip(seen) {
+            if space.disk.saturating_sub(space.filesystem) > SLACK {
+                changes.push(Grow {
+                    path: path.clone(),
+                    disk: disk.clone(),
+                    to_bytes: space.disk,
+                });
+            }
         }
+        if !changes.is_empty() {
+            return Next::Do(changes);
+        }
+        let percentages = seen.iter().map(|space| format!("{}%", percent_used(space)));
+        Next::Ready((), format!("{} used", text::list(percentages)))
     }
 
-    async fn apply(&mut self, ports: &Ports, _: &Mounted, Grow(path, disk, _): &Grow) -> Result<(), Finding> {
-        Ok(ports.disks.grow(disk, path).await?)
+    async fn apply(&mut self, ports: &Ports, _: &Mounted, grow: &Grow) -> Result<(), Finding> {
+        Ok(ports.disks.grow(&grow.disk, &grow.path).await?)
     }
 
     fn notes(mounted: &Mounted, seen: &Vec<Space>) -> Vec<Finding> {
@@ -86,7 +91,7 @@ impl Phase for SpacePhase {
         mounted
             .iter()
             .zip(seen)
-            .filter(|(_, space)| percent_used(space) >= NEARLY_FULL)
+            .filter(|(_, space)| percent_used(space) >= NEARLY_FULL_PERCENT)
             .map(warning)
             .collect()
     }

@@ -1,8 +1,9 @@
 //! The table that decides whether a member may start, and on what.
 
-use super::look::{MemberState, stamp};
-use super::{Change, LocalMember, SNAPSHOT};
+use super::look::{MemberState, Restart, identity, identity_file};
+use super::{Change, LocalMember, SNAPSHOT, snapshot_path};
 use agent_clients::etcd::Member;
+use agent_model::file::File;
 use agent_model::finding::{Code, Finding};
 use agent_model::render::etcd::{IfEmpty, MemberSpec};
 use agent_model::text;
@@ -10,164 +11,197 @@ use agent_ports::SCRATCH_PREFIX;
 
 type Next = agent_engine::Next<Change, ()>;
 
-pub fn next(own: &LocalMember, sight: &MemberState) -> Next {
-    let LocalMember { seat, .. } = own;
-    let (ours, stamp_file) = stamp(seat);
-    let has_started = sight.entry.as_ref().is_ok_and(|entry| entry.started);
+pub fn next(local: &LocalMember, state: &MemberState) -> Next {
+    let spec = &local.spec;
+    let ours = identity(spec);
+    let has_started = state.entry.as_ref().is_ok_and(|entry| entry.started);
     // No catch-all arm: a new state of a volume makes someone decide.
-    match (&sight.stamp, sight.has_data, has_started) {
+    match (&state.identity, state.has_data, has_started) {
         (Some(found), _, _) if *found != ours => {
-            let summary = format!("{} holds the data of another etcd cluster or member", seat.volume);
-            Next::Refuse(
-                Finding::new(Code::EtcdVolumeSuperseded, summary)
-                    .with("stamp", found)
-                    .with("expected", ours),
-            )
+            let summary = format!("{} holds the data of another etcd cluster or member", spec.volume);
+            let finding = Finding::new(Code::EtcdVolumeSuperseded, summary);
+            Next::Refuse(finding.with("stamp", found).with("expected", ours))
         }
-        (None, true, _) => Next::Refuse(foreign(seat, "etcd data that has no stamp")),
-        (Some(_) | None, false, true) => Next::Refuse(lost(seat)),
-        (Some(_), true, _) => run(own, sight),
-        (None, false, false) => {
-            match Vec::from_iter(
-                sight
-                    .root
-                    .iter()
-                    .filter(|it| !["lost+found", "etcd"].contains(&it.as_str())),
-            ) {
-                others if others.is_empty() => Next::change(Change::WriteOnVolume(stamp_file)),
-                others => Next::Refuse(foreign(seat, text::list(others))),
-            }
-        }
-        (Some(_), false, false) => match &sight.entry {
-            Ok(entry) => start_empty(own, entry, sight),
+        (None, true, _) => Next::Refuse(foreign(spec, "etcd data that has no stamp")),
+        (Some(_) | None, false, true) => Next::Refuse(lost(spec)),
+        (Some(_), true, _) => run_with_data(spec, state),
+        (None, false, false) => adopt_if_empty(spec, state),
+        (Some(_), false, false) => match &state.entry {
+            Ok(entry) => start_empty(local, entry, state),
             Err(unknown) => Next::Wait(unknown.clone()),
         },
     }
 }
 
-fn foreign(seat: &MemberSpec, what: impl std::fmt::Display) -> Finding {
-    Finding::new(
-        Code::EtcdFoundingRefused,
-        format!("{} is recorded as a new member's, but holds {what}", seat.volume),
-    )
+fn foreign(spec: &MemberSpec, what: impl std::fmt::Display) -> Finding {
+    let summary = format!("{} is recorded as a new member's, but holds {what}", spec.volume);
+    Finding::new(Code::EtcdFoundingRefused, summary)
 }
 
-fn lost(
-    MemberSpec {
-        member, etcd, volume, ..
-    }: &MemberSpec,
-) -> Finding {
+fn lost(spec: &MemberSpec) -> Finding {
+    let MemberSpec { member, volume, .. } = spec;
     let summary = format!(
         "member {member} of etcd cluster {} has run before, and its data is gone from {volume}",
-        etcd.name
+        spec.etcd.name
     );
     Finding::new(Code::EtcdDiskLost, summary).fixed_by(format!(
         "Move the tags of {volume} to a new volume, terminate this instance, and run on any member: agent member replace {member}"
     ))
 }
 
-/// The files with which the member runs. The manifest comes last, since it starts etcd.
-fn files(seat: &MemberSpec, sight: &MemberState, if_empty: &IfEmpty) -> Vec<Change> {
-    let (config, manifest) = (seat.config(if_empty), seat.manifest());
-    let changes = [
-        sight.issue.clone().map(Change::Issue),
-        (sight.config.as_ref() != Some(&config.content)).then_some(Change::WriteOnVolume(config)),
-        (sight.manifest.as_ref() != Some(&manifest.content)).then_some(Change::Write(manifest)),
-    ];
-    changes.into_iter().flatten().collect()
+/// Gives a volume the member's identity file, unless it holds somebody else's files.
+fn adopt_if_empty(spec: &MemberSpec, state: &MemberState) -> Next {
+    let is_expected = |name: &str| matches!(name, "lost+found" | "etcd");
+    let unexpected: Vec<_> = state.root.iter().filter(|name| !is_expected(name)).collect();
+    if !unexpected.is_empty() {
+        return Next::Refuse(foreign(spec, text::list(unexpected)));
+    }
+    Next::change(Change::WriteOnVolume(identity_file(spec)))
 }
 
-fn leftovers(seat: &MemberSpec, sight: &MemberState) -> Vec<Change> {
-    let scratch = sight.directory.iter().filter(|name| name.starts_with(SCRATCH_PREFIX));
+/// Brings the certificate and the config up to date. They go before the manifest, since writing that starts etcd.
+fn prerequisites(spec: &MemberSpec, state: &MemberState, if_empty: &IfEmpty) -> Vec<Change> {
+    let mut changes = Vec::new();
+    if let Some(issue) = &state.issue {
+        changes.push(Change::Issue(issue.clone()));
+    }
+    let config = spec.config(if_empty);
+    if state.config.as_ref() != Some(&config.content) {
+        changes.push(Change::WriteOnVolume(config));
+    }
+    changes
+}
+
+/// The manifest to write, if the one on the disk is missing or differs.
+fn owed_manifest(spec: &MemberSpec, state: &MemberState) -> Option<File> {
+    let manifest = spec.manifest();
+    if state.manifest.as_ref() == Some(&manifest.content) {
+        return None;
+    }
+    Some(manifest)
+}
+
+/// Removes what interrupted downloads and restores have left.
+fn remove_scratch(spec: &MemberSpec, state: &MemberState) -> Vec<Change> {
+    let scratch = state.directory.iter().filter(|name| name.starts_with(SCRATCH_PREFIX));
     scratch
-        .map(|name| Change::RemoveScratch(format!("{}/{name}", seat.directory())))
+        .map(|name| Change::RemoveScratch(format!("{}/{name}", spec.directory())))
         .collect()
 }
 
+fn has_snapshot(state: &MemberState) -> bool {
+    state.directory.iter().any(|name| name == SNAPSHOT)
+}
+
 /// The store has just said that this volume is the member's, and that the member has never started.
-fn start_empty(own: &LocalMember, entry: &Member, sight: &MemberState) -> Next {
-    let seat = &own.seat;
-    let founders = own.founders.iter().map(|founder| seat.peer(founder)).collect();
-    let if_empty = match (&sight.peers, &own.snapshot) {
+fn start_empty(local: &LocalMember, entry: &Member, state: &MemberState) -> Next {
+    let spec = &local.spec;
+    let founders = local.founders.iter().map(|founder| spec.peer(founder)).collect();
+    let if_empty = match (&state.peers, &local.snapshot) {
         (Some(Err(finding)), _) => return Next::Wait(finding.clone()),
         (Some(Ok((via, listed))), _) => {
-            let (via, peer_url) = (via.clone(), seat.peer(&seat.member).1);
-            match listed.iter().find(|it| it.peer_url == peer_url) {
-                Some(old) if Some(&old.id) == entry.replaces.as_ref() => {
-                    return Next::change(Change::RemoveLost {
-                        via,
-                        id: old.id.clone(),
-                    });
-                }
-                None => return Next::change(Change::AddLearner { via, peer_url }),
-                Some(it) if !it.name.is_empty() || !it.is_learner => return Next::Refuse(lost(seat)),
-                Some(_) => {}
+            let via = via.clone();
+            let (_, peer_url) = spec.peer(&spec.member);
+            let Some(ours) = listed.iter().find(|member| member.peer_url == peer_url) else {
+                return Next::change(Change::AddLearner { via, peer_url });
+            };
+            if Some(&ours.id) == entry.replaces.as_ref() {
+                let id = ours.id.clone();
+                return Next::change(Change::RemoveLost { via, id });
+            }
+            // etcd lists a member without a name until it has started once.
+            let is_new_learner = ours.is_learner && ours.name.is_empty();
+            if !is_new_learner {
+                return Next::Refuse(lost(spec));
             }
             // etcd matches members by their URLs, and of the names only ours matters.
-            let named = listed.iter().map(|it| match it.peer_url == peer_url {
-                true => seat.peer(&seat.member),
-                false => (format!("peer.{}", it.id), it.peer_url.clone()),
+            let named = listed.iter().map(|member| {
+                if member.peer_url == peer_url {
+                    spec.peer(&spec.member)
+                } else {
+                    (format!("peer.{}", member.id), member.peer_url.clone())
+                }
             });
             IfEmpty::Join(named.collect())
         }
-        (None, Some(key)) => {
-            let (missing, to) = (
-                !sight.directory.iter().any(|it| it == SNAPSHOT),
-                format!("{}/{SNAPSHOT}", seat.directory()),
-            );
-            let download = missing.then(|| Change::Download { key: key.clone(), to });
-            let restore = Change::Restore(seat.clone().into(), founders);
-            return Next::Do(
-                leftovers(seat, sight)
-                    .into_iter()
-                    .chain(download)
-                    .chain([restore])
-                    .collect(),
-            );
-        }
+        (None, Some(key)) => return restore_snapshot(spec, state, key, founders),
         (None, None) => IfEmpty::Found(founders),
     };
-    match files(seat, sight, &if_empty) {
-        // A member that is healthy and had no log has started between those two looks.
-        changes if changes.is_empty() => sight.trouble.clone().map_or(Next::LookAgain, Next::Wait),
-        changes => Next::Do(changes),
+    let mut changes = prerequisites(spec, state, &if_empty);
+    if let Some(manifest) = owed_manifest(spec, state) {
+        changes.push(Change::Write(manifest));
     }
-}
-
-/// It has its data, and may never again start without.
-fn run(LocalMember { seat, .. }: &LocalMember, sight: &MemberState) -> Next {
-    let mut changes = files(seat, sight, &IfEmpty::Exit);
-    // The manifest is the last of them, and writing it restarts etcd.
-    match (&sight.restart, changes.len()) {
-        (Some(Err(finding)), 1) => return Next::Wait(finding.clone()),
-        (Some(Ok(via)), _) => changes
-            .last_mut()
-            .into_iter()
-            .for_each(|change| *change = Change::Restart(via.clone(), seat.clone().into())),
-        (Some(Err(_)) | None, _) => {}
-    }
-    changes.extend(leftovers(seat, sight));
-    // A founder votes from its first moment, whether or not it has been seen healthy.
-    let is_unrecorded = sight.entry.as_ref().is_ok_and(|entry| !entry.started && !entry.joins);
-    changes.extend(is_unrecorded.then(|| Change::RecordStarted(seat.clone().into())));
-    let has_snapshot = sight.directory.iter().any(|name| name == SNAPSHOT);
-    changes.extend(has_snapshot.then(|| Change::RemoveSnapshot(format!("{}/{SNAPSHOT}", seat.directory()))));
     if !changes.is_empty() {
         return Next::Do(changes);
     }
-    let peer_url = seat.peer(&seat.member).1;
-    match (&sight.trouble, &sight.entry, &sight.peers) {
-        (Some(finding), ..) | (None, Err(finding), _) | (None, Ok(_), Some(Err(finding))) => {
-            Next::Wait(finding.clone())
+    match &state.trouble {
+        Some(finding) => Next::Wait(finding.clone()),
+        // A member that is healthy and had no log has started between those two looks.
+        None => Next::LookAgain,
+    }
+}
+
+fn restore_snapshot(spec: &MemberSpec, state: &MemberState, key: &str, founders: Vec<(String, String)>) -> Next {
+    let mut changes = remove_scratch(spec, state);
+    if !has_snapshot(state) {
+        changes.push(Change::Download {
+            key: key.into(),
+            to: snapshot_path(spec),
+        });
+    }
+    changes.push(Change::Restore(spec.clone().into(), founders));
+    Next::Do(changes)
+}
+
+/// The member has its data, and may never again start without.
+fn run_with_data(spec: &MemberSpec, state: &MemberState) -> Next {
+    let mut changes = prerequisites(spec, state, &IfEmpty::Exit);
+    // Writing the manifest restarts etcd.
+    if let Some(manifest) = owed_manifest(spec, state) {
+        let is_next_change = changes.is_empty();
+        match &state.restart {
+            Restart::AtOnce => changes.push(Change::Write(manifest)),
+            Restart::InTurn(via) => changes.push(Change::Restart(via.clone(), spec.clone().into())),
+            Restart::Blocked(finding) if is_next_change => return Next::Wait(finding.clone()),
+            // Listed only for the plan: the engine makes the first change and looks again, which ends in the arm above.
+            Restart::Blocked(_) => changes.push(Change::Write(manifest)),
         }
-        (None, Ok(_), Some(Ok((via, listed)))) => match listed.iter().find(|it| it.peer_url == peer_url) {
-            Some(learner) if learner.is_learner => Next::change(Change::Promote {
-                via: via.clone(),
-                id: learner.id.clone(),
-            }),
-            Some(_) => Next::change(Change::RecordStarted(seat.clone().into())),
-            None => Next::Refuse(lost(seat)),
-        },
-        (None, Ok(_), None) => Next::Ready((), String::new()),
+    }
+    changes.extend(remove_scratch(spec, state));
+    // A founder votes from its first moment, whether or not it has been seen healthy.
+    let is_unrecorded_founder = state.entry.as_ref().is_ok_and(|entry| !entry.started && !entry.joins);
+    if is_unrecorded_founder {
+        changes.push(Change::RecordStarted(spec.clone().into()));
+    }
+    if has_snapshot(state) {
+        changes.push(Change::RemoveSnapshot(snapshot_path(spec)));
+    }
+    if !changes.is_empty() {
+        return Next::Do(changes);
+    }
+    if let Some(finding) = &state.trouble {
+        return Next::Wait(finding.clone());
+    }
+    if let Err(finding) = &state.entry {
+        return Next::Wait(finding.clone());
+    }
+    finish_joining(spec, state)
+}
+
+/// A healthy learner gets its vote, and is then recorded as started.
+fn finish_joining(spec: &MemberSpec, state: &MemberState) -> Next {
+    let (via, listed) = match &state.peers {
+        None => return Next::Ready((), String::new()),
+        Some(Err(finding)) => return Next::Wait(finding.clone()),
+        Some(Ok(answer)) => answer,
+    };
+    let (_, peer_url) = spec.peer(&spec.member);
+    match listed.iter().find(|member| member.peer_url == peer_url) {
+        Some(learner) if learner.is_learner => Next::change(Change::Promote {
+            via: via.clone(),
+            id: learner.id.clone(),
+        }),
+        Some(_) => Next::change(Change::RecordStarted(spec.clone().into())),
+        None => Next::Refuse(lost(spec)),
     }
 }

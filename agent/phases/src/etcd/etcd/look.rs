@@ -16,12 +16,14 @@ use agent_model::render::etcd::{IfEmpty, MemberSpec, pki_directory, pod_name};
 use agent_ports::names::Label;
 use agent_ports::{Content, Ports, paths};
 use serde_json::{Value, json};
+use std::net::{IpAddr, Ipv4Addr};
 
 pub struct MemberState {
     /// The names at the top of the volume, and in etcd's directory on it.
     pub root: Vec<String>,
     pub directory: Vec<String>,
-    pub stamp: Option<Value>,
+    /// What the identity file says. It is `Null` if the file is not JSON.
+    pub identity: Option<Value>,
     pub has_data: bool,
     /// Its entry in the roster. One that has not started is read anew, since a copy could be from before it did.
     pub entry: Result<Member, Finding>,
@@ -31,105 +33,118 @@ pub struct MemberState {
     pub config: Option<Content>,
     pub manifest: Option<Content>,
     pub trouble: Option<Finding>,
-    /// If it is healthy and must restart: a way to ask for its turn when all others are healthy too.
-    pub restart: Option<Result<Client, Finding>>,
+    pub restart: Restart,
 }
 
-/// Says which cluster and member the data beside it belongs to. This is a stored format.
-pub fn stamp(seat: &MemberSpec) -> (Value, File) {
-    let stamp = json!({ "format": 1, "token": seat.token, "etcd_cluster": seat.etcd.name, "member": seat.member });
-    let file = File::new(
-        format!("{}/member.json", seat.directory()),
-        Content::private(format!("{stamp:#}\n")),
-    );
-    (stamp, file)
+/// When the member's manifest may be written, which restarts etcd.
+pub enum Restart {
+    /// There is nobody to wait for: the member is alone or unhealthy, or has no outdated manifest.
+    AtOnce,
+    /// All members are healthy. The client asks for this member's turn.
+    InTurn(Client),
+    /// Another member is not known to be healthy.
+    Blocked(Finding),
 }
 
-pub async fn at_own(
+/// Says which cluster and member the data beside it belongs to. This is a stored format. Findings call it the stamp.
+pub fn identity(spec: &MemberSpec) -> Value {
+    json!({ "format": 1, "token": spec.token, "etcd_cluster": spec.etcd.name, "member": spec.member })
+}
+
+pub fn identity_file(spec: &MemberSpec) -> File {
+    let content = Content::private(format!("{:#}\n", identity(spec)));
+    File::new(format!("{}/member.json", spec.directory()), content)
+}
+
+pub async fn at_member(
     ports: &Ports,
     input: &EtcdInput,
-    own: &LocalMember,
+    local: &LocalMember,
     phase: &mut EtcdPhase,
 ) -> Result<MemberState, Finding> {
-    let (seat, node) = (&own.seat, &input.node);
-    let mount_point = paths::mount_point(&seat.volume);
+    let spec = &local.spec;
+    let mount_point = paths::mount_point(&spec.volume);
     let logs = ports
         .files
-        .list(&format!("{}/member/wal", seat.data_directory()))
+        .list(&format!("{}/member/wal", spec.data_directory()))
         .await?;
-    let entry = if own.entry.started {
-        Ok(own.entry.clone())
+    let entry = if local.entry.started {
+        Ok(local.entry.clone())
     } else {
-        fresh_entry(ports, input, seat).await
+        fresh_entry(ports, input, spec).await
     };
+    let root = ports.files.list(&mount_point).await?;
+    let directory = ports.files.list(&spec.directory()).await?;
+    let identity = ports.files.read(&identity_file(spec).path).await?;
     let is_joining = entry.as_ref().is_ok_and(|entry| entry.joins && !entry.started);
-    let hosts = [seat.host_name(), "localhost".into(), "127.0.0.1".into(), "::1".into()].into_iter();
-    // With its address in its certificate, a member is accepted by peers that still have the old one for its name.
-    let hosts = hosts
-        .chain(node.instance.addresses().into_iter().map(|address| address.to_string()))
-        .collect();
-    let wanted = input.keys.etcd.get(&seat.etcd.name).map(|(authority, _)| Wanted {
-        authority: authority.clone(),
-        subject: Subject::new(&*seat.member, None, Usage::Peer(hosts)),
-        holder: Holder::pair(&format!("{}/member", pki_directory(&seat.etcd.name))),
-    });
-    let mut sight = MemberState {
-        restart: None,
-        root: ports.files.list(&mount_point).await?,
-        directory: ports.files.list(&seat.directory()).await?,
-        stamp: ports
-            .files
-            .read(&stamp(seat).1.path)
-            .await?
-            .map(|it| serde_json::from_slice(&it.bytes).unwrap_or_default()),
-        has_data: logs.iter().any(|name| name.ends_with(".wal")),
-        peers: match is_joining {
-            true => Some(ask_others(ports, input, &seat.etcd.name, seat.port, Some(&seat.member)).await),
-            false => None,
-        },
-        entry,
-        issue: match wanted {
-            Some(wanted) => phase.verified.read(ports, &node.instance.id, &wanted).await?.err(),
-            None => None,
-        },
-        config: ports.files.read(&seat.config(&IfEmpty::Exit).path).await?,
-        manifest: ports.files.read(&seat.manifest().path).await?,
-        trouble: health(ports, input, seat, &mut phase.pod_logs).await?,
+    let peers = if is_joining {
+        Some(ask_others(ports, input, &spec.etcd.name, spec.port, Some(&spec.member)).await)
+    } else {
+        None
     };
-    let is_outdated = sight
-        .manifest
-        .as_ref()
-        .is_some_and(|found| *found != seat.manifest().content);
-    if is_outdated && sight.trouble.is_none() {
-        sight.restart = all_are_healthy(ports, input, seat).await.transpose();
-    }
+    let issue = match wanted_certificate(input, spec) {
+        Some(wanted) => phase
+            .verified
+            .read(ports, &input.node.instance.id, &wanted)
+            .await?
+            .err(),
+        None => None,
+    };
+    let config = ports.files.read(&spec.config(&IfEmpty::Exit).path).await?;
+    let manifest = ports.files.read(&spec.manifest().path).await?;
+    let trouble = health(ports, input, spec, &mut phase.pod_logs).await?;
+    let is_outdated = manifest.as_ref().is_some_and(|found| *found != spec.manifest().content);
+    let restart = if is_outdated && trouble.is_none() {
+        when_to_restart(ports, input, spec)
+            .await
+            .unwrap_or_else(Restart::Blocked)
+    } else {
+        Restart::AtOnce
+    };
     // Asked last. An empty directory on the root disk says nothing of the volume.
-    match ports
-        .disks
-        .mounts()
-        .await?
-        .iter()
-        .any(|mount| mount.path == mount_point)
-    {
-        true => Ok(sight),
-        false => Err(Finding::new(
-            Code::DeviceMissing,
-            format!("{mount_point} is no longer mounted"),
-        )),
+    let mounts = ports.disks.mounts().await?;
+    if !mounts.iter().any(|mount| mount.path == mount_point) {
+        let summary = format!("{mount_point} is no longer mounted");
+        return Err(Finding::new(Code::DeviceMissing, summary));
     }
+    Ok(MemberState {
+        root,
+        directory,
+        identity: identity.map(|file| serde_json::from_slice(&file.bytes).unwrap_or_default()),
+        has_data: logs.iter().any(|name| name.ends_with(".wal")),
+        entry,
+        peers,
+        issue,
+        config,
+        manifest,
+        trouble,
+        restart,
+    })
 }
 
-async fn fresh_entry(ports: &Ports, input: &EtcdInput, seat: &MemberSpec) -> Result<Member, Finding> {
-    let roster = Roster::read(ports, &Store::of(&input.node), &seat.etcd.name)
+fn wanted_certificate(input: &EtcdInput, spec: &MemberSpec) -> Option<Wanted> {
+    let (authority, _) = input.keys.etcd.get(&spec.etcd.name)?;
+    let mut hosts = vec![spec.host_name(), "localhost".into(), "127.0.0.1".into(), "::1".into()];
+    // With its address in its certificate, a member is accepted by peers that still have the old one for its name.
+    hosts.extend(input.node.instance.addresses().iter().map(IpAddr::to_string));
+    Some(Wanted {
+        authority: authority.clone(),
+        subject: Subject::new(&*spec.member, None, Usage::Peer(hosts)),
+        holder: Holder::pair(&format!("{}/member", pki_directory(&spec.etcd.name))),
+    })
+}
+
+async fn fresh_entry(ports: &Ports, input: &EtcdInput, spec: &MemberSpec) -> Result<Member, Finding> {
+    let roster = Roster::read(ports, &Store::of(&input.node), &spec.etcd.name)
         .await?
         .map(|stored| stored.roster);
     let entry = roster
-        .filter(|roster| roster.token == seat.token)
-        .and_then(|it| it.members.get(&seat.member).cloned());
-    entry.filter(|entry| entry.volume == seat.volume).ok_or_else(|| {
+        .filter(|roster| roster.token == spec.token)
+        .and_then(|roster| roster.members.get(&spec.member).cloned());
+    entry.filter(|entry| entry.volume == spec.volume).ok_or_else(|| {
         Finding::new(
             Code::EtcdRosterUnusable,
-            format!("the store no longer has {} in its roster", seat.host_name()),
+            format!("the store no longer has {} in its roster", spec.host_name()),
         )
     })
 }
@@ -139,7 +154,7 @@ async fn addresses(
     ports: &Ports,
     input: &EtcdInput,
     etcd_cluster: &Label,
-) -> Result<Vec<(Label, Option<std::net::IpAddr>)>, Finding> {
+) -> Result<Vec<(Label, Option<IpAddr>)>, Finding> {
     let node = &input.node;
     let known = state::load::<Addresses>(ports, &node.instance.id)
         .await?
@@ -156,7 +171,7 @@ async fn addresses(
     Ok(members.unwrap_or_default().into_keys().map(with_address).collect())
 }
 
-fn no_quorum(etcd_cluster: &Label, members: &[(Label, Option<std::net::IpAddr>)]) -> Finding {
+fn no_quorum(etcd_cluster: &Label, members: &[(Label, Option<IpAddr>)]) -> Finding {
     let finding = Finding::new(Code::EtcdNoQuorum, format!("etcd cluster {etcd_cluster} has no quorum"));
     members.iter().fold(finding, |finding, (member, address)| {
         let place = address.map_or("no instance holds its volume".into(), |address| {
@@ -171,11 +186,11 @@ async fn ask_others(
     input: &EtcdInput,
     etcd_cluster: &Label,
     port: u16,
-    but: Option<&Label>,
+    except: Option<&Label>,
 ) -> Result<(Client, Vec<Listed>), Finding> {
     let members = addresses(ports, input, etcd_cluster).await?;
     let client = input.keys.etcd.get(etcd_cluster).map(|(_, client)| client);
-    let others = members.iter().filter(|(member, _)| Some(member) != but);
+    let others = members.iter().filter(|(member, _)| Some(member) != except);
     let clients: Vec<_> = others
         .filter_map(|(_, address)| Some(client?.at((*address)?, port)))
         .collect();
@@ -186,16 +201,21 @@ async fn ask_others(
     })
 }
 
-/// `None` for a lone member, which has nobody to wait for.
-async fn all_are_healthy(ports: &Ports, input: &EtcdInput, seat: &MemberSpec) -> Result<Option<Client>, Finding> {
-    let (members, name) = (addresses(ports, input, &seat.etcd.name).await?, &seat.etcd.name);
-    let Some((_, client)) = input.keys.etcd.get(name).filter(|_| members.len() > 1) else {
-        return Ok(None);
+/// Fails unless every other member is healthy.
+async fn when_to_restart(ports: &Ports, input: &EtcdInput, spec: &MemberSpec) -> Result<Restart, Finding> {
+    let name = &spec.etcd.name;
+    let members = addresses(ports, input, name).await?;
+    // A lone member has nobody to wait for.
+    if members.len() <= 1 {
+        return Ok(Restart::AtOnce);
+    }
+    let Some((_, client)) = input.keys.etcd.get(name) else {
+        return Ok(Restart::AtOnce);
     };
-    for (member, address) in members.iter().filter(|(member, _)| *member != seat.member) {
+    for (member, address) in members.iter().filter(|(member, _)| *member != spec.member) {
         let answer = match address {
             Some(address) => client
-                .at(*address, seat.port)
+                .at(*address, spec.port)
                 .members(ports)
                 .await
                 .map_err(|fault| fault.cause()),
@@ -204,7 +224,7 @@ async fn all_are_healthy(ports: &Ports, input: &EtcdInput, seat: &MemberSpec) ->
         let summary = format!("etcd cluster {name} must restart here, and member {member} is not healthy");
         answer.map_err(|why| Finding::new(Code::EtcdRestartAwaited, summary).with("error", why))?;
     }
-    Ok(Some(client.at(std::net::Ipv4Addr::LOCALHOST.into(), seat.port)))
+    Ok(Restart::InTurn(client.at(Ipv4Addr::LOCALHOST.into(), spec.port)))
 }
 
 pub async fn remote_trouble(ports: &Ports, input: &EtcdInput) -> Result<Option<Finding>, Finding> {
@@ -225,38 +245,32 @@ pub async fn remote_trouble(ports: &Ports, input: &EtcdInput) -> Result<Option<F
 async fn health(
     ports: &Ports,
     input: &EtcdInput,
-    seat: &MemberSpec,
+    spec: &MemberSpec,
     pod_logs: &mut PodLogs,
 ) -> Result<Option<Finding>, Finding> {
-    let (name, pod) = (&seat.etcd.name, pod_name(&seat.etcd.name));
-    let reply = match ports.network.get(&seat.health_url()).await {
-        Ok(reply) => reply,
-        // Without a quorum, the check can take longer than we wait.
-        Err(_)
-            if ports
-                .network
-                .get(&format!("{}?serializable=true", seat.health_url()))
-                .await
-                .is_ok() =>
-        {
+    let name = &spec.etcd.name;
+    let pod = pod_name(name);
+    let Ok(reply) = ports.network.get(&spec.health_url()).await else {
+        // Without a quorum, the check can take longer than we wait. A serializable check needs no quorum.
+        let serializable = format!("{}?serializable=true", spec.health_url());
+        if ports.network.get(&serializable).await.is_ok() {
             let finding = no_quorum(name, &addresses(ports, input, name).await?);
-            return Ok(Some(finding.with(
-                "sign",
-                "it runs, and a read does not end; a slow disk can do that too",
-            )));
+            let sign = "it runs, and a read does not end; a slow disk can do that too";
+            return Ok(Some(finding.with("sign", sign)));
         }
-        Err(_) => {
-            let finding = Finding::new(Code::StaticPodFailing, format!("{pod} is not running"));
-            return Ok(Some(pod_logs.explain(ports, &pod, &input.node.name, finding).await));
-        }
+        let finding = Finding::new(Code::StaticPodFailing, format!("{pod} is not running"));
+        return Ok(Some(pod_logs.explain(ports, &pod, &input.node.name, finding).await));
     };
     pod_logs.forget(&pod);
+    if reply.status == 200 {
+        return Ok(None);
+    }
     let body: Value = serde_json::from_slice(&reply.body).unwrap_or_default();
-    Ok(match body["reason"].as_str().unwrap_or_default() {
-        _ if reply.status == 200 => None,
-        alarm if alarm.starts_with("ALARM") => {
-            Some(Finding::new(Code::EtcdAlarm, format!("etcd cluster {name}: {alarm}")))
-        }
-        reason => Some(no_quorum(name, &addresses(ports, input, name).await?).with("etcd says", reason)),
-    })
+    let reason = body["reason"].as_str().unwrap_or_default();
+    let finding = if reason.starts_with("ALARM") {
+        Finding::new(Code::EtcdAlarm, format!("etcd cluster {name}: {reason}"))
+    } else {
+        no_quorum(name, &addresses(ports, input, name).await?).with("etcd says", reason)
+    };
+    Ok(Some(finding))
 }

@@ -2,6 +2,8 @@
 
 mod decide;
 mod look;
+#[cfg(test)]
+mod tests;
 
 use crate::shared::certificates::{Issue, Verified};
 use crate::shared::files;
@@ -16,7 +18,7 @@ use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::etcd_names::{self, MAIN_ETCD};
 use agent_model::file::File;
 use agent_model::finding::{Code, Finding};
-use agent_model::plan::NodePlan;
+use agent_model::plan::{EtcdCluster, NodePlan};
 use agent_model::render::etcd::{MemberSpec, initial_cluster};
 use agent_model::text;
 use agent_ports::fault::Fault;
@@ -38,14 +40,14 @@ pub struct EtcdPhase {
 pub struct EtcdInput {
     node: Arc<NodePlan>,
     keys: Arc<Keys>,
-    own: Vec<LocalMember>,
-    /// Those that the API server needs and this node has no member of.
+    local: Vec<LocalMember>,
+    /// The etcd clusters that the API server needs and this node has no member of.
     remote: BTreeMap<Label, Option<Remote>>,
 }
 
 #[derive(Clone, PartialEq)]
 struct LocalMember {
-    seat: MemberSpec,
+    spec: MemberSpec,
     entry: Member,
     founders: Vec<Label>,
     snapshot: Option<String>,
@@ -63,13 +65,14 @@ pub struct Serving {
     /// Where this node's API server finds each etcd cluster. A member uses only itself, as under kubeadm, so that
     /// neither a dead peer nor a change of membership disturbs its API server.
     pub urls: BTreeMap<String, Vec<String>>,
-    /// They change with a restore, after which an API server's caches are wrong.
+    /// The etcd clusters' tokens. They change with a restore, after which an API server's caches are wrong.
     pub tokens: String,
-    pub own: Vec<(MemberSpec, Client)>,
+    /// This node's members, each with a client that leads to it.
+    pub local: Vec<(MemberSpec, Client)>,
 }
 
 pub struct Seen {
-    own: Vec<look::MemberState>,
+    local: Vec<look::MemberState>,
     remote_trouble: Option<Finding>,
 }
 
@@ -110,101 +113,103 @@ impl fmt::Display for Change {
             Self::RemoveLost { id, .. } => write!(f, "remove etcd member {id}, whose disk is lost"),
             Self::AddLearner { peer_url, .. } => write!(f, "add {peer_url} as a learner"),
             Self::Promote { id, .. } => write!(f, "give learner {id} its vote"),
-            Self::Restart(_, seat) => write!(f, "restart {} in its turn", seat.host_name()),
-            Self::RecordStarted(seat) => write!(f, "record that {} has started", seat.host_name()),
+            Self::Restart(_, spec) => write!(f, "restart {} in its turn", spec.host_name()),
+            Self::RecordStarted(spec) => write!(f, "record that {} has started", spec.host_name()),
             Self::Download { key, .. } => write!(f, "download {key}"),
-            Self::Restore(seat, _) => write!(f, "restore the snapshot into {}", seat.data_directory()),
+            Self::Restore(spec, _) => write!(f, "restore the snapshot into {}", spec.data_directory()),
             Self::RemoveScratch(path) | Self::RemoveSnapshot(path) => write!(f, "remove {path}"),
+        }
+    }
+}
+
+impl LocalMember {
+    /// The slot's member of an etcd cluster, if the roster has it on one of the slot's volumes.
+    fn find(node: &NodePlan, cluster: &EtcdCluster, roster: &Roster, slot: &Slot) -> Option<Self> {
+        let entry = roster.members.get(&slot.member)?;
+        // The roster may be newer than the slot's admission.
+        if !slot.volumes.iter().any(|(_, held)| held.id == entry.volume) {
+            return None;
+        }
+        let spec = MemberSpec {
+            cluster: node.cluster.clone(),
+            etcd: cluster.clone(),
+            member: slot.member.clone(),
+            volume: entry.volume.clone(),
+            token: roster.token.clone(),
+            port: roster.port,
+        };
+        Some(Self {
+            spec,
+            entry: entry.clone(),
+            founders: roster.founders.clone(),
+            snapshot: roster.snapshot.clone(),
+        })
+    }
+}
+
+impl Remote {
+    fn of(roster: &Roster) -> Self {
+        Self {
+            token: roster.token.clone(),
+            port: roster.port,
+            members: roster.members.keys().cloned().collect(),
         }
     }
 }
 
 impl EtcdInput {
     pub fn new(node: Arc<NodePlan>, keys: Arc<Keys>, rosters: &Rosters, slot: Option<&Slot>) -> Self {
-        let (mut own, mut remote) = (Vec::new(), BTreeMap::new());
+        let mut local = Vec::new();
+        let mut remote = BTreeMap::new();
         for cluster in node.etcd_clusters() {
             let roster = rosters.get(&cluster.name);
-            let seated = roster.zip(slot).and_then(|(roster, slot)| {
-                // The roster may be newer than the slot's admission.
-                let is_held = |entry: &&Member| slot.volumes.iter().any(|(_, held)| held.id == entry.volume);
-                let entry = roster.members.get(&slot.member).filter(is_held)?.clone();
-                let seat = MemberSpec {
-                    cluster: node.cluster.clone(),
-                    etcd: cluster.clone(),
-                    member: slot.member.clone(),
-                    volume: entry.volume.clone(),
-                    token: roster.token.clone(),
-                    port: roster.port,
-                };
-                Some(LocalMember {
-                    seat,
-                    entry,
-                    founders: roster.founders.clone(),
-                    snapshot: roster.snapshot.clone(),
-                })
-            });
-            if seated.is_none() && node.control_plane.is_some() && etcd_names::serves_kubernetes(&cluster.name) {
-                let of = |it: &Roster| Remote {
-                    token: it.token.clone(),
-                    port: it.port,
-                    members: it.members.keys().cloned().collect(),
-                };
-                remote.insert(cluster.name.clone(), roster.map(of));
+            let member = roster
+                .zip(slot)
+                .and_then(|(roster, slot)| LocalMember::find(&node, cluster, roster, slot));
+            if let Some(member) = member {
+                local.push(member);
+            } else if node.control_plane.is_some() && etcd_names::serves_kubernetes(&cluster.name) {
+                remote.insert(cluster.name.clone(), roster.map(Remote::of));
             }
-            own.extend(seated);
         }
         Self {
             node,
             keys,
-            own,
+            local,
             remote,
         }
     }
 
     fn serving(&self) -> Serving {
-        let mut serving = Serving {
-            urls: BTreeMap::new(),
-            tokens: String::new(),
-            own: Vec::new(),
-        };
+        let mut urls = BTreeMap::new();
         let mut tokens = BTreeMap::new();
-        for LocalMember { seat, .. } in &self.own {
-            let client = self
-                .keys
-                .etcd
-                .get(&seat.etcd.name)
-                .map(|(_, it)| it.at(Ipv4Addr::LOCALHOST.into(), seat.port));
-            serving.urls.insert(
-                seat.etcd.name.to_string(),
-                client.iter().map(|it| it.0.endpoint.clone()).collect(),
-            );
-            serving.own.extend(client.map(|client| (seat.clone(), client)));
-            tokens.insert(&seat.etcd.name, &seat.token);
+        let mut local = Vec::new();
+        for LocalMember { spec, .. } in &self.local {
+            let name = &spec.etcd.name;
+            let mut endpoints = Vec::new();
+            if let Some((_, client)) = self.keys.etcd.get(name) {
+                let client = client.at(Ipv4Addr::LOCALHOST.into(), spec.port);
+                endpoints.push(client.0.endpoint.clone());
+                local.push((spec.clone(), client));
+            }
+            urls.insert(name.to_string(), endpoints);
+            tokens.insert(name, &spec.token);
         }
-        for (name, remote) in self
-            .remote
-            .iter()
-            .filter_map(|(name, remote)| Some((name, remote.as_ref()?)))
-        {
+        for (name, remote) in &self.remote {
+            let Some(remote) = remote else { continue };
             let url = |member: &Label| {
-                format!(
-                    "https://{}:{}",
-                    etcd_names::host_name(&self.node.cluster, name, member),
-                    remote.port
-                )
+                let host = etcd_names::host_name(&self.node.cluster, name, member);
+                format!("https://{host}:{}", remote.port)
             };
-            serving
-                .urls
-                .insert(name.to_string(), remote.members.iter().map(url).collect());
+            urls.insert(name.to_string(), remote.members.iter().map(url).collect());
             tokens.insert(name, &remote.token);
         }
-        serving.tokens = text::list(
-            tokens
-                .into_iter()
-                .filter(|(name, _)| etcd_names::serves_kubernetes(name))
-                .map(|it| it.1),
-        );
-        serving
+        tokens.retain(|name, _| etcd_names::serves_kubernetes(name));
+        Serving {
+            urls,
+            tokens: text::list(tokens.values()),
+            local,
+        }
     }
 }
 
@@ -217,21 +222,21 @@ impl EtcdPhase {
         }
     }
 
-    async fn record_started(&self, ports: &Ports, node: &NodePlan, seat: &MemberSpec) -> Result<(), Finding> {
-        let Some(stored) = Roster::read(ports, &Store::of(node), &seat.etcd.name).await? else {
+    async fn record_started(&self, ports: &Ports, node: &NodePlan, spec: &MemberSpec) -> Result<(), Finding> {
+        let Some(stored) = Roster::read(ports, &Store::of(node), &spec.etcd.name).await? else {
             return Ok(());
         };
         let mut roster = stored.roster.clone();
-        let is_same_cluster = roster.token == seat.token;
+        let is_same_cluster = roster.token == spec.token;
         if let Some(entry) = roster
             .members
-            .get_mut(&seat.member)
-            .filter(|it| is_same_cluster && it.volume == seat.volume)
+            .get_mut(&spec.member)
+            .filter(|entry| is_same_cluster && entry.volume == spec.volume)
         {
             entry.started = true;
             // If another member wrote first, the next pass tries again.
             roster
-                .write(ports, &Store::of(node), &seat.etcd.name, Some(&stored))
+                .write(ports, &Store::of(node), &spec.etcd.name, Some(&stored))
                 .await?;
         }
         self.members.wake();
@@ -239,47 +244,42 @@ impl EtcdPhase {
     }
 }
 
-/// In a directory of its own, which takes the data directory's name only when it is whole.
-async fn restore(ports: &Ports, seat: &MemberSpec, members: &[(String, String)]) -> Result<(), Finding> {
-    let directory = seat.directory();
+fn snapshot_path(spec: &MemberSpec) -> String {
+    format!("{}/{SNAPSHOT}", spec.directory())
+}
+
+/// Restores into a scratch directory, which takes the data directory's name only when it is whole.
+async fn restore(ports: &Ports, spec: &MemberSpec, members: &[(String, String)]) -> Result<(), Finding> {
+    let directory = spec.directory();
     // A restore that an earlier agent began may still be running, and must not share a directory with this one.
     let scratch = format!(
         "{directory}/{SCRATCH_PREFIX}{:.8}",
         text::sha256_hex(ports.host.random().await?)
     );
-    let words = [
+    let mut command = [
         "etcdutl",
         "snapshot",
         "restore",
-        &format!("{directory}/{SNAPSHOT}"),
+        &snapshot_path(spec),
         "--mark-compacted",
     ]
-    .map(String::from);
+    .map(String::from)
+    .to_vec();
     let flags = [
         ("data-dir", scratch.clone()),
-        ("name", seat.member.to_string()),
+        ("name", spec.member.to_string()),
         ("initial-cluster", initial_cluster(members)),
-        ("initial-cluster-token", seat.token.to_string()),
-        ("initial-advertise-peer-urls", seat.peer(&seat.member).1),
+        ("initial-cluster-token", spec.token.to_string()),
+        ("initial-advertise-peer-urls", spec.peer(&spec.member).1),
         ("bump-revision", REVISION_BUMP.to_string()),
     ];
-    let words: Vec<_> = words
-        .into_iter()
-        .chain(flags.map(|(flag, value)| format!("--{flag}={value}")))
-        .collect();
-    ports
-        .host
-        .run_in_image(&seat.etcd.image, &directory, &words)
-        .await
-        .map_err(|fault| {
-            Finding::new(
-                Code::EtcdRestoreFails,
-                format!("etcdutl cannot restore etcd cluster {}", seat.etcd.name),
-            )
-            .with("image", &seat.etcd.image)
-            .with_fault(&fault)
-        })?;
-    Ok(ports.files.move_directory(&scratch, &seat.data_directory()).await?)
+    command.extend(flags.map(|(flag, value)| format!("--{flag}={value}")));
+    if let Err(fault) = ports.host.run_in_image(&spec.etcd.image, &directory, &command).await {
+        let summary = format!("etcdutl cannot restore etcd cluster {}", spec.etcd.name);
+        let finding = Finding::new(Code::EtcdRestoreFails, summary);
+        return Err(finding.with("image", &spec.etcd.image).with_fault(&fault));
+    }
+    Ok(ports.files.move_directory(&scratch, &spec.data_directory()).await?)
 }
 
 impl NodePhase for EtcdPhase {
@@ -304,21 +304,21 @@ impl Phase for EtcdPhase {
     type Out = Serving;
 
     async fn observe(&mut self, ports: &Ports, input: &EtcdInput) -> Result<Seen, Finding> {
-        let mut seen = Seen {
-            own: Vec::new(),
-            remote_trouble: look::remote_trouble(ports, input).await?,
-        };
-        for own in &input.own {
-            seen.own.push(look::at_own(ports, input, own, self).await?);
+        let remote_trouble = look::remote_trouble(ports, input).await?;
+        let mut local = Vec::new();
+        for member in &input.local {
+            local.push(look::at_member(ports, input, member, self).await?);
         }
-        Ok(seen)
+        Ok(Seen { local, remote_trouble })
     }
 
     /// Each etcd cluster goes as far as it can, whatever holds up another.
     fn decide(input: &EtcdInput, seen: &Seen) -> Next<Change, Serving> {
-        let (mut changes, mut stopped) = (Vec::new(), None);
-        for (own, sight) in input.own.iter().zip(&seen.own) {
-            match decide::next(own, sight) {
+        let mut changes = Vec::new();
+        // The first refusal, or else the first reason to wait or look again.
+        let mut stopped = None;
+        for (member, state) in input.local.iter().zip(&seen.local) {
+            match decide::next(member, state) {
                 Next::Ready((), _) => {}
                 Next::Do(more) => changes.push(more),
                 Next::DoEach(lists) => changes.extend(lists),
@@ -356,16 +356,16 @@ impl Phase for EtcdPhase {
             Change::RemoveLost { via, id } => via.remove(ports, id).await.map_err(refused),
             Change::AddLearner { via, peer_url } => via.add_learner(ports, peer_url).await.map_err(refused),
             Change::Promote { via, id } => via.promote(ports, id).await.map_err(refused),
-            Change::Restart(via, seat) => match via.take_turn(ports, &seat.member).await? {
-                true => files::install(ports, &seat.manifest()).await,
-                false => Err(Finding::new(
-                    Code::EtcdRestartAwaited,
-                    format!("another member of {} is restarting", seat.etcd.name),
-                )),
-            },
-            Change::RecordStarted(seat) => self.record_started(ports, node, seat).await,
+            Change::Restart(via, spec) => {
+                if !via.take_turn(ports, &spec.member).await? {
+                    let summary = format!("another member of {} is restarting", spec.etcd.name);
+                    return Err(Finding::new(Code::EtcdRestartAwaited, summary));
+                }
+                files::install(ports, &spec.manifest()).await
+            }
+            Change::RecordStarted(spec) => self.record_started(ports, node, spec).await,
             Change::Download { key, to } => Store::of(node).download(ports, key, to).await,
-            Change::Restore(seat, members) => restore(ports, seat, members).await,
+            Change::Restore(spec, members) => restore(ports, spec, members).await,
             Change::RemoveScratch(path) => Ok(ports.files.remove_scratch(path).await?),
             Change::RemoveSnapshot(path) => Ok(ports.files.remove(path).await?),
         }
@@ -373,17 +373,15 @@ impl Phase for EtcdPhase {
 
     /// While `main` answers, its backups and the API go on, whatever ails another etcd cluster.
     fn partial_output(input: &EtcdInput, seen: &Seen) -> Option<Serving> {
-        let (_, main) = input
-            .own
-            .iter()
-            .zip(&seen.own)
-            .find(|(own, _)| *own.seat.etcd.name == *MAIN_ETCD)?;
+        let mut members = input.local.iter().zip(&seen.local);
+        let (_, main) = members.find(|(member, _)| *member.spec.etcd.name == *MAIN_ETCD)?;
         let answers = main
             .trouble
             .as_ref()
             .is_none_or(|finding| finding.code() == Code::EtcdAlarm);
         let has_vote = main.entry.as_ref().is_ok_and(|entry| entry.started);
-        (answers && has_vote && input.remote.values().all(Option::is_some)).then(|| input.serving())
+        let all_are_founded = input.remote.values().all(Option::is_some);
+        (answers && has_vote && all_are_founded).then(|| input.serving())
     }
 
     fn keeps_ready(change: &Change) -> bool {

@@ -4,9 +4,9 @@ use super::Change;
 use super::survey::{Candidate, Standing, Survey};
 use crate::storage::claim::{Claim, Claimed, Slot};
 use agent_model::finding::{Code, Finding};
-use agent_model::plan::{EtcdSlots, NodePlan};
+use agent_model::plan::{EtcdSlots, Instance};
 use agent_model::{marks, text};
-use agent_ports::names::{Label, VolumeId};
+use agent_ports::names::{DnsName, Label, VolumeId};
 use agent_ports::paths;
 use std::time::Duration;
 
@@ -17,8 +17,13 @@ const ATTACH_DEADLINE: Duration = Duration::from_secs(90);
 /// A volume is released only if several answers over this time agree that it must be.
 const CONFIRMED_AFTER: Duration = Duration::from_secs(10);
 
-pub fn next(spec: &EtcdSlots, node: &NodePlan, survey: &Survey) -> Next {
-    let view = View { spec, node, survey };
+pub fn next(spec: &EtcdSlots, cluster: &DnsName, instance: &Instance, survey: &Survey) -> Next {
+    let view = View {
+        spec,
+        cluster,
+        instance,
+        survey,
+    };
     if let Some((member, lock)) = &survey.unrecognised_lock {
         let summary =
             format!("this instance holds {lock} as member {member}, which its tags, the config or etcd no longer say");
@@ -41,7 +46,8 @@ pub fn next(spec: &EtcdSlots, node: &NodePlan, survey: &Survey) -> Next {
 
 struct View<'a> {
     spec: &'a EtcdSlots,
-    node: &'a NodePlan,
+    cluster: &'a DnsName,
+    instance: &'a Instance,
     survey: &'a Survey,
 }
 
@@ -49,46 +55,8 @@ impl View<'_> {
     /// One usable volume for each of the member's etcd clusters, the lock first.
     fn volumes_of(&self, member: &Label) -> Result<Vec<&Candidate>, Finding> {
         let mut volumes: Vec<&Candidate> = Vec::new();
-        for cluster in self
-            .spec
-            .slots
-            .get(member)
-            .into_iter()
-            .flatten()
-            .map(|spec| &spec.etcd_cluster)
-        {
-            let all = self
-                .survey
-                .candidates
-                .iter()
-                .filter(|it| it.member == *member && it.etcd_cluster == *cluster);
-            let mut all: Vec<&Candidate> = all.collect();
-            // A twin that appears later does not unseat the volume that this instance has been using.
-            if let Some(claimed) = all.iter().find(|it| self.survey.is_claimed(it)) {
-                all = vec![claimed];
-            }
-            let missing = || {
-                Finding::new(
-                    Code::SlotIncomplete,
-                    format!("member {member} has no {cluster} volume in its zone"),
-                )
-            };
-            let candidate = match all[..] {
-                [] => {
-                    return Err(missing().with(
-                        "tag looked for",
-                        format!("{}{cluster}={member}/...", marks::ETCD_TAG_PREFIX),
-                    ));
-                }
-                [one] if volumes.first().is_some_and(|lock| lock.volume.zone != one.volume.zone) => {
-                    return Err(missing().with(&one.volume.id, whereabouts(one)));
-                }
-                [one] => one,
-                _ => {
-                    let summary = format!("{} volumes are tagged as {cluster} of member {member}", all.len());
-                    return Err(listing(Finding::new(Code::SlotAmbiguous, summary), all));
-                }
-            };
+        for spec in self.spec.slots.get(member).into_iter().flatten() {
+            let candidate = self.volume_of(member, &spec.etcd_cluster, volumes.first().copied())?;
             if candidate.volume.multi_attach {
                 return Err(Finding::new(
                     Code::VolumeMultiAttach,
@@ -100,22 +68,56 @@ impl View<'_> {
         Ok(volumes)
     }
 
-    /// With no lock: take a free one, after giving back whatever belongs to another slot.
+    /// The member's one volume for an etcd cluster. It must be in the same zone as the lock.
+    fn volume_of(&self, member: &Label, cluster: &Label, lock: Option<&Candidate>) -> Result<&Candidate, Finding> {
+        let is_tagged = |candidate: &&Candidate| candidate.member == *member && candidate.etcd_cluster == *cluster;
+        let mut tagged: Vec<&Candidate> = self.survey.candidates.iter().filter(is_tagged).collect();
+        // A twin that appears later does not displace the volume that this instance has been using.
+        if let Some(claimed) = tagged.iter().find(|candidate| self.survey.is_claimed(candidate)) {
+            tagged = vec![claimed];
+        }
+        let missing = || {
+            let summary = format!("member {member} has no {cluster} volume in its zone");
+            Finding::new(Code::SlotIncomplete, summary)
+        };
+        match tagged[..] {
+            [] => {
+                let tag = format!("{}{cluster}={member}/...", marks::ETCD_TAG_PREFIX);
+                Err(missing().with("tag looked for", tag))
+            }
+            [one] if lock.is_some_and(|lock| lock.volume.zone != one.volume.zone) => {
+                Err(missing().with(&one.volume.id, whereabouts(one)))
+            }
+            [one] => Ok(one),
+            _ => {
+                let summary = format!("{} volumes are tagged as {cluster} of member {member}", tagged.len());
+                Err(listing(Finding::new(Code::SlotAmbiguous, summary), tagged))
+            }
+        }
+    }
+
+    fn locks(&self) -> impl Iterator<Item = &Candidate> {
+        self.survey.candidates.iter().filter(|candidate| candidate.is_lock)
+    }
+
+    fn is_free_here(&self, candidate: &Candidate) -> bool {
+        candidate.standing == Standing::Free && candidate.volume.zone == self.instance.zone
+    }
+
+    /// This instance has no lock. It takes a free one, after giving back whatever belongs to another slot.
     fn claim(&self) -> Next {
-        let free_here =
-            |lock: &&Candidate| lock.standing == Standing::Free && lock.volume.zone == self.node.instance.zone;
         let holds_part_of = |member: &Label| self.survey.strays().any(|stray| stray.member == *member);
-        let locks = || self.survey.candidates.iter().filter(|candidate| candidate.is_lock);
-        let usable = |lock: &&Candidate| {
+        let is_usable = |lock: &&Candidate| {
             self.volumes_of(&lock.member)
-                .is_ok_and(|all| all.iter().any(|it| it.volume.id == lock.volume.id))
+                .is_ok_and(|volumes| volumes.iter().any(|candidate| candidate.volume.id == lock.volume.id))
         };
         // Instances that start together prefer different slots, and each keeps its preference after a crash.
         let preference = |lock: &&Candidate| {
-            let spread = text::sha256_hex(format!("{}{}", self.node.instance.id, lock.member));
+            let spread = text::sha256_hex(format!("{}{}", self.instance.id, lock.member));
             (holds_part_of(&lock.member), self.survey.is_claimed(lock), spread)
         };
-        let best = locks().filter(free_here).filter(usable).max_by_key(preference);
+        let free = self.locks().filter(|lock| self.is_free_here(lock));
+        let best = free.filter(is_usable).max_by_key(preference);
         if !best.is_some_and(|lock| holds_part_of(&lock.member))
             && let Some(next) = self.release_strays()
         {
@@ -124,69 +126,59 @@ impl View<'_> {
         if let Some(lock) = best {
             return Next::Do(self.attach(&[lock]));
         }
-        let zone = &self.node.instance.zone;
-        let here = self
+        self.why_no_slot()
+    }
+
+    fn why_no_slot(&self) -> Next {
+        let mut free_here = self
             .survey
             .candidates
             .iter()
-            .filter(|it| it.volume.zone == *zone && it.standing == Standing::Free);
-        if let Some(finding) = here
-            .filter_map(|candidate| self.volumes_of(&candidate.member).err())
-            .next()
-        {
+            .filter(|candidate| self.is_free_here(candidate));
+        if let Some(finding) = free_here.find_map(|candidate| self.volumes_of(&candidate.member).err()) {
             return Next::Refuse(finding);
         }
-        let is_lost = |member: &&Label| locks().next().is_some() && locks().all(|lock| lock.member != **member);
-        if let Some(finding) = self
-            .spec
-            .slots
-            .keys()
-            .filter(is_lost)
-            .find_map(|member| self.volumes_of(member).err())
-        {
+        if self.locks().next().is_none() {
+            return Next::Wait(self.no_volumes());
+        }
+        let has_no_lock = |member: &&Label| self.locks().all(|lock| lock.member != **member);
+        let mut lockless = self.spec.slots.keys().filter(has_no_lock);
+        if let Some(finding) = lockless.find_map(|member| self.volumes_of(member).err()) {
             return Next::Wait(finding);
         }
-        let elsewhere: Vec<_> = locks().filter(|lock| lock.standing == Standing::Free).collect();
-        let finding = match (locks().next(), &elsewhere[..]) {
-            (None, _) => {
-                let required = text::list(
-                    self.spec
-                        .required_tags
-                        .iter()
-                        .map(|(key, value)| format!("{key}={value}")),
-                );
-                Finding::new(
-                    Code::NoVolumes,
-                    format!("no volume is tagged as a member of {}", self.node.cluster),
-                )
-                .with(
-                    "tags looked for",
-                    format!(
-                        "{} and {}main",
-                        marks::cluster_tag(&self.node.cluster),
-                        marks::ETCD_TAG_PREFIX
-                    ),
-                )
-                .with_some("and", Some(required).filter(|_| !self.spec.required_tags.is_empty()))
+        let free_elsewhere: Vec<_> = self
+            .locks()
+            .filter(|lock| lock.standing == Standing::Free)
+            .map(|lock| format!("{} in {}", lock.member, lock.volume.zone))
+            .collect();
+        let finding = if free_elsewhere.is_empty() {
+            Finding::new(Code::NoFreeSlot, "other instances hold every etcd slot")
                 .with("members", text::list(self.spec.slots.keys()))
-            }
-            (Some(_), []) => Finding::new(Code::NoFreeSlot, "other instances hold every etcd slot")
-                .with("members", text::list(self.spec.slots.keys())),
-            (Some(_), free) => {
-                let zones = text::list(
-                    free.iter()
-                        .map(|lock| format!("{} in {}", lock.member, lock.volume.zone)),
-                );
-                Finding::new(
-                    Code::SlotInOtherZone,
-                    format!("no etcd slot is free in {zone}; free elsewhere: {zones}"),
-                )
-            }
+        } else {
+            let zone = &self.instance.zone;
+            let zones = text::list(free_elsewhere);
+            let summary = format!("no etcd slot is free in {zone}; free elsewhere: {zones}");
+            Finding::new(Code::SlotInOtherZone, summary)
         };
-        Next::Wait(listing(finding, locks()))
+        Next::Wait(listing(finding, self.locks()))
     }
 
-    /// With the member's lock, or with it on its way: get the rest.
+    fn no_volumes(&self) -> Finding {
+        let summary = format!("no volume is tagged as a member of {}", self.cluster);
+        let tags = format!(
+            "{} and {}main",
+            marks::cluster_tag(self.cluster),
+            marks::ETCD_TAG_PREFIX
+        );
+        let mut finding = Finding::new(Code::NoVolumes, summary).with("tags looked for", tags);
+        if !self.spec.required_tags.is_empty() {
+            let required = self.spec.required_tags.iter();
+            finding = finding.with("and", text::list(required.map(|(key, value)| format!("{key}={value}"))));
+        }
+        finding.with("members", text::list(self.spec.slots.keys()))
+    }
+
+    /// The member's lock is here or on its way. The other volumes are attached only once the kernel shows the lock.
     fn complete(&self, member: &Label) -> Next {
         let volumes = match self.volumes_of(member) {
             Ok(volumes) => volumes,
@@ -213,12 +205,12 @@ impl View<'_> {
                 Next::Wait(Finding::new(Code::VolumeHeldElsewhere, summary))
             }
             None => {
-                let claimed = |it: &&Candidate| Claimed {
-                    etcd_cluster: it.etcd_cluster.clone(),
-                    id: it.volume.id.clone(),
-                    device: it
+                let claimed = |candidate: &&Candidate| Claimed {
+                    etcd_cluster: candidate.etcd_cluster.clone(),
+                    id: candidate.volume.id.clone(),
+                    device: candidate
                         .volume
-                        .attachment_to(&self.node.instance.id)
+                        .attachment_to(&self.instance.id)
                         .map(|attachment| attachment.device.clone()),
                 };
                 Next::change(Change::Remember(Claim {
@@ -240,8 +232,9 @@ impl View<'_> {
     }
 
     fn await_arrival(&self, candidate: &Candidate) -> Next {
-        let (volume, driverless) = (&candidate.volume, &self.survey.driverless_controllers);
-        let attachment = volume.attachment_to(&self.node.instance.id);
+        let volume = &candidate.volume;
+        let driverless = &self.survey.driverless_controllers;
+        let attachment = volume.attachment_to(&self.instance.id);
         // Without a driver, another attach would fare no better.
         if candidate.lasted > ATTACH_DEADLINE && driverless.is_empty() {
             return release(candidate, "which never appeared");
@@ -250,14 +243,15 @@ impl View<'_> {
             let finding = key_unusable(&volume.id, volume.kms_key.as_deref());
             return Next::Wait(finding.with("sign", "EC2 accepted the attach, and the volume fell back to available"));
         }
-        let Some(attachment) = attachment.filter(|it| it.state == "attached" || !driverless.is_empty()) else {
+        let Some(attachment) = attachment.filter(|attachment| attachment.state == "attached" || !driverless.is_empty())
+        else {
             return Next::Wait(stuck(candidate, "attaching"));
         };
         let disks = self
             .survey
             .disks
             .iter()
-            .map(|it| format!("{} ({})", it.name, it.serial.as_deref().unwrap_or("no serial")));
+            .map(|disk| format!("{} ({})", disk.name, disk.serial.as_deref().unwrap_or("no serial")));
         let lacks = (!driverless.is_empty())
             .then(|| format!("an NVMe driver for the controller at {}", text::list(driverless)));
         Next::Wait(
@@ -336,7 +330,7 @@ fn whereabouts(candidate: &Candidate) -> String {
 }
 
 fn listing<'a>(finding: Finding, candidates: impl IntoIterator<Item = &'a Candidate>) -> Finding {
-    let name = |it: &Candidate| format!("{} (member {})", it.volume.id, it.member);
+    let name = |candidate: &Candidate| format!("{} (member {})", candidate.volume.id, candidate.member);
     candidates.into_iter().fold(finding, |finding, candidate| {
         finding.with(name(candidate), whereabouts(candidate))
     })

@@ -5,9 +5,10 @@
 
 mod decide;
 mod survey;
+#[cfg(test)]
+mod tests;
 
-use crate::storage::claim::{Claim, Slot, require_unused, unmount};
-use crate::storage::device;
+use crate::storage::claim::{self, Claim, DetachError, Slot};
 use agent_clients::etcd::Rosters;
 use agent_clients::state;
 use agent_engine::{Heading, Shared};
@@ -32,8 +33,11 @@ pub struct SlotPhase {
 
 pub enum Seen {
     Held(Slot),
-    /// With the launch hook that is held meanwhile.
-    Surveyed(Survey, Option<String>),
+    Surveyed {
+        survey: Survey,
+        /// The launch hook that is held until this node works.
+        held_hook: Option<String>,
+    },
 }
 
 #[derive(Debug, PartialEq)]
@@ -136,21 +140,23 @@ impl Phase for SlotPhase {
             return Ok(Seen::Held(slot));
         }
         self.heading.describe(|node| node.member = None);
-        Ok(Seen::Surveyed(
-            Survey::take(ports, spec, node, claim, &mut self.memory).await?,
-            self.held_hook.get(),
-        ))
+        let survey = Survey::take(ports, spec, node, claim, &mut self.memory).await?;
+        let held_hook = self.held_hook.get();
+        Ok(Seen::Surveyed { survey, held_hook })
     }
 
     fn decide((spec, node): &Input, seen: &Seen) -> Next<Change, Slot> {
         match seen {
-            Seen::Surveyed(survey, hook) => match (decide::next(spec, node, survey), hook) {
-                (Next::Wait(finding), Some(hook)) if finding.code() == Code::NoFreeSlot => {
-                    let summary = format!("other instances hold every etcd slot, while this one holds the hook {hook}");
-                    Next::Wait(finding.restated(Code::SlotHeldUnderHook, summary))
+            Seen::Surveyed { survey, held_hook } => {
+                match (decide::next(spec, &node.cluster, &node.instance, survey), held_hook) {
+                    (Next::Wait(finding), Some(hook)) if finding.code() == Code::NoFreeSlot => {
+                        let summary =
+                            format!("other instances hold every etcd slot, while this one holds the hook {hook}");
+                        Next::Wait(finding.restated(Code::SlotHeldUnderHook, summary))
+                    }
+                    (next, _) => next,
                 }
-                (next, _) => next,
-            },
+            }
             Seen::Held(slot) => {
                 let volumes = slot
                     .volumes
@@ -162,7 +168,7 @@ impl Phase for SlotPhase {
     }
 
     async fn apply(&mut self, ports: &Ports, (_, node): &Input, change: &Change) -> Result<(), Finding> {
-        let (region, instance) = (&node.instance.region, &node.instance.id);
+        let instance = &node.instance;
         match change {
             Change::Attach {
                 volume,
@@ -170,7 +176,7 @@ impl Phase for SlotPhase {
                 kms_key,
                 ..
             } => {
-                let attached = ports.ec2.attach(region, volume, instance, device).await;
+                let attached = ports.ec2.attach(&instance.region, volume, &instance.id, device).await;
                 attached.map_err(|fault| self.attach_failed(fault, volume, device, kms_key.as_deref()))?;
                 self.memory.requested(
                     volume,
@@ -181,18 +187,20 @@ impl Phase for SlotPhase {
                 );
                 Ok(())
             }
-            Change::Unmount(path) => unmount(ports, node, path).await,
+            Change::Unmount(path) => claim::unmount(ports, node, path).await,
             Change::Detach { volume, disk, .. } => {
-                if let Some(disk) = disk {
-                    require_unused(ports, volume, disk).await?;
-                }
-                let detached = ports.ec2.detach(region, volume, instance).await;
-                if detached.as_ref().err().is_none_or(Fault::outcome_is_unknown) {
+                let detached = claim::detach(ports, instance, volume, disk.as_ref()).await;
+                let may_be_detaching = match &detached {
+                    Ok(()) => true,
+                    Err(DetachError::Ec2(fault)) => fault.outcome_is_unknown(),
+                    Err(DetachError::NotAsked(_)) => false,
+                };
+                if may_be_detaching {
                     self.memory.requested(volume, Request::Detach);
                 }
                 Ok(detached?)
             }
-            Change::Remember(claim) => state::save(ports, instance, claim).await,
+            Change::Remember(claim) => state::save(ports, &instance.id, claim).await,
         }
     }
 }

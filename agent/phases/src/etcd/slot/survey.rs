@@ -1,11 +1,11 @@
 //! Where each of the cluster's volumes stands, from EC2, the kernel and our own recent requests together.
 
-use super::device;
-use crate::storage::claim::{Claim, Claimed};
+use crate::storage::claim::Claim;
+use crate::storage::device;
 use agent_model::marks;
 use agent_model::plan::{EtcdSlots, NodePlan};
 use agent_ports::names::{Label, VolumeId};
-use agent_ports::{Disk, PortResult, Ports, Volume, paths};
+use agent_ports::{Disk, Mount, PortResult, Ports, Volume, paths};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 use tokio::time::Instant;
@@ -92,16 +92,17 @@ impl Memory {
         let Some((request, at)) = self.requests.get(volume) else {
             return standing;
         };
-        match (request, standing, at.elapsed() < LAG) {
-            (Request::Attach { .. }, Standing::Free, true) => Standing::Arriving,
-            (Request::Attach { accepted: true, .. }, Standing::Taken, true) => Standing::Arriving,
-            (Request::Detach, Standing::Here | Standing::Arriving, true) => Standing::Leaving,
-            (Request::Attach { accepted: true, .. }, Standing::Free, false) => {
+        let is_recent = at.elapsed() < LAG;
+        match (request, standing) {
+            (Request::Attach { .. }, Standing::Free) if is_recent => Standing::Arriving,
+            (Request::Attach { accepted: true, .. }, Standing::Taken) if is_recent => Standing::Arriving,
+            (Request::Detach, Standing::Here | Standing::Arriving) if is_recent => Standing::Leaving,
+            (Request::Attach { accepted: true, .. }, Standing::Free) if !is_recent => {
                 self.requests.remove(volume);
                 self.fell_back.insert(volume.clone());
                 standing
             }
-            (Request::Attach { .. }, Standing::Here, _) => {
+            (Request::Attach { .. }, Standing::Here) => {
                 self.requests.remove(volume);
                 self.fell_back.remove(volume);
                 standing
@@ -111,14 +112,26 @@ impl Memory {
     }
 
     fn lasted(&mut self, volume: &VolumeId, standing: Standing) -> Duration {
-        let entry = self
+        let (earlier, since) = self
             .standings
             .entry(volume.clone())
             .or_insert((standing, Instant::now()));
-        if entry.0 != standing {
-            *entry = (standing, Instant::now());
+        if *earlier != standing {
+            *earlier = standing;
+            *since = Instant::now();
         }
-        entry.1.elapsed()
+        since.elapsed()
+    }
+
+    /// How long these volumes have been strays. A new stray starts the clock again.
+    fn strays_lasted(&mut self, strays: Vec<VolumeId>) -> Duration {
+        if let Some((earlier, _)) = &self.strays
+            && (strays.is_empty() || strays.iter().any(|stray| !earlier.contains(stray)))
+        {
+            self.strays = None;
+        }
+        let (_, since) = self.strays.get_or_insert((strays, Instant::now()));
+        since.elapsed()
     }
 
     /// Names from the documented range that neither CSI drivers nor people reach for first.
@@ -153,15 +166,19 @@ impl Survey {
         volumes.retain(|volume| !matches!(volume.state.as_str(), "deleting" | "deleted"));
         volumes.sort_by(|a, b| a.id.cmp(&b.id));
         // The kernel is asked second, so that it is the newer of the two.
-        let (disks, mounts) = (ports.disks.list().await?, ports.disks.mounts().await?);
+        let disks = ports.disks.list().await?;
+        let mounts = ports.disks.mounts().await?;
         let mut candidates = Vec::new();
         for volume in volumes {
             let ours = volume.attachment_to(&node.instance.id);
-            ours.iter().for_each(|attachment| memory.avoid(&attachment.device));
+            if let Some(attachment) = ours {
+                memory.avoid(&attachment.device);
+            }
             let Some((etcd_cluster, member, is_lock)) = place(spec, &volume) else {
                 continue;
             };
-            let attached_as = ours.filter(|it| it.state == "attached").map(|it| it.device.as_str());
+            let finished = ours.filter(|attachment| attachment.state == "attached");
+            let attached_as = finished.map(|attachment| attachment.device.as_str());
             let disk = device::find(ports, &disks, &volume.id, attached_as)
                 .await?
                 .map(|found| found.disk);
@@ -173,13 +190,9 @@ impl Survey {
                 (None, None) => Standing::Taken,
             };
             let standing = memory.correct(&volume.id, standing);
-            let own_path = paths::mount_point(&volume.id);
-            let mount = mounts
-                .iter()
-                .rfind(|it| it.path == own_path || disk.as_ref().is_some_and(|d| d.number == it.number));
             candidates.push(Candidate {
                 lasted: memory.lasted(&volume.id, standing),
-                mounted_at: mount.map(|mount| mount.path.clone()),
+                mounted_at: mounted_at(&mounts, &volume.id, disk.as_ref()),
                 fell_back: memory.fell_back.contains(&volume.id),
                 disk,
                 volume,
@@ -190,24 +203,12 @@ impl Survey {
             });
         }
         let mut unrecognised_lock = None;
-        if let Some(Claim { member, volumes }) = &claim {
+        if let Some(claim) = &claim {
             // On Xen, another volume under a claimed name would pass for the claimed one.
-            volumes
-                .iter()
-                .filter_map(|volume| volume.device.as_deref())
-                .for_each(|name| memory.avoid(name));
-            let is_candidate = |lock: &&Claimed| {
-                candidates
-                    .iter()
-                    .any(|it| it.volume.id == lock.id && it.member == *member)
-            };
-            if let Some(lock) = volumes.first().filter(|lock| !is_candidate(lock))
-                && device::find(ports, &disks, &lock.id, lock.device.as_deref())
-                    .await?
-                    .is_some()
-            {
-                unrecognised_lock = Some((member.clone(), lock.id.clone()));
+            for name in claim.volumes.iter().filter_map(|volume| volume.device.as_deref()) {
+                memory.avoid(name);
             }
+            unrecognised_lock = find_unrecognised_lock(ports, claim, &candidates, &disks).await?;
         }
         let mut survey = Self {
             unrecognised_lock,
@@ -219,10 +220,7 @@ impl Survey {
             strays_lasted: Duration::ZERO,
         };
         let strays: Vec<VolumeId> = survey.strays().map(|stray| stray.volume.id.clone()).collect();
-        memory
-            .strays
-            .take_if(|(earlier, _)| strays.is_empty() || !strays.iter().all(|stray| earlier.contains(stray)));
-        survey.strays_lasted = memory.strays.get_or_insert((strays, Instant::now())).1.elapsed();
+        survey.strays_lasted = memory.strays_lasted(strays);
         Ok(survey)
     }
 
@@ -263,19 +261,50 @@ impl Candidate {
     }
 }
 
+/// The newest mount that is at the volume's own path, or is of its disk.
+fn mounted_at(mounts: &[Mount], volume: &VolumeId, disk: Option<&Disk>) -> Option<String> {
+    let own_path = paths::mount_point(volume);
+    let is_of_disk = |mount: &Mount| disk.is_some_and(|disk| disk.number == mount.number);
+    let mount = mounts
+        .iter()
+        .rfind(|mount| mount.path == own_path || is_of_disk(mount))?;
+    Some(mount.path.clone())
+}
+
+async fn find_unrecognised_lock(
+    ports: &Ports,
+    claim: &Claim,
+    candidates: &[Candidate],
+    disks: &[Disk],
+) -> PortResult<Option<(Label, VolumeId)>> {
+    let Some(lock) = claim.volumes.first() else {
+        return Ok(None);
+    };
+    let is_the_lock = |candidate: &Candidate| candidate.volume.id == lock.id && candidate.member == claim.member;
+    if candidates.iter().any(is_the_lock) {
+        return Ok(None);
+    }
+    let disk = device::find(ports, disks, &lock.id, lock.device.as_deref()).await?;
+    Ok(disk.map(|_| (claim.member.clone(), lock.id.clone())))
+}
+
 /// The etcd cluster and member that a volume's tags name, and whether that makes it a lock.
 /// A volume that is tagged for two etcd clusters serves neither.
 pub fn place(spec: &EtcdSlots, volume: &Volume) -> Option<(Label, Label, bool)> {
-    spec.required_tags
-        .iter()
-        .all(|(key, value)| volume.tags.get(key) == Some(value))
-        .then_some(())?;
+    let mut required = spec.required_tags.iter();
+    if !required.all(|(key, value)| volume.tags.get(key) == Some(value)) {
+        return None;
+    }
     let mut places = volume
         .tags
         .iter()
         .filter_map(|(key, value)| Some((key.strip_prefix(marks::ETCD_TAG_PREFIX)?, value)));
-    let (etcd_cluster, value) = places.next().filter(|_| places.next().is_none())?;
-    let (etcd_cluster, member): (Label, Label) = (etcd_cluster.parse().ok()?, value.split('/').next()?.parse().ok()?);
+    let (etcd_cluster, value) = places.next()?;
+    if places.next().is_some() {
+        return None;
+    }
+    let etcd_cluster: Label = etcd_cluster.parse().ok()?;
+    let member: Label = value.split('/').next()?.parse().ok()?;
     let position = spec
         .slots
         .get(&member)?

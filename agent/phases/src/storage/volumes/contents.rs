@@ -9,7 +9,7 @@ pub struct History {
     pub used_by_tag: bool,
     pub used_by_store: bool,
     /// It was tagged with the UUID that we would give it.
-    pub announced: bool,
+    pub has_planned_uuid: bool,
     pub snapshot: Option<String>,
 }
 
@@ -27,7 +27,7 @@ pub enum Verdict {
 enum Contents {
     Nothing,
     /// Only traces of a filesystem with the UUID that this volume would get.
-    OurRemains,
+    OurStaleSignatures,
     Ours(Filesystem),
     /// A filesystem that the agent did not label.
     Unlabelled(Filesystem),
@@ -35,29 +35,45 @@ enum Contents {
 }
 
 enum Past {
-    Unused { announced: bool },
+    Unused { has_planned_uuid: bool },
     Used,
     FromSnapshot(String),
 }
 
+impl History {
+    fn is_used(&self) -> bool {
+        self.used_by_tag || self.used_by_store
+    }
+
+    fn past(&self) -> Past {
+        if self.is_used() {
+            return Past::Used;
+        }
+        match &self.snapshot {
+            Some(snapshot) => Past::FromSnapshot(snapshot.clone()),
+            None => Past::Unused {
+                has_planned_uuid: self.has_planned_uuid,
+            },
+        }
+    }
+}
+
 /// `root` lists the root directory of an unlabelled ext4 filesystem.
 pub fn verdict(probe: &Probe, root: Option<&[String]>, history: &History, ours: &Format) -> Verdict {
-    let past = match &history.snapshot {
-        _ if history.used_by_tag || history.used_by_store => Past::Used,
-        Some(snapshot) => Past::FromSnapshot(snapshot.clone()),
-        None => Past::Unused {
-            announced: history.announced,
-        },
-    };
     // No catch-all arm: a new kind of disk makes someone decide.
-    match (contents(probe, ours), past) {
+    match (contents(probe, ours), history.past()) {
         (Contents::Nothing, Past::Unused { .. }) => Verdict::Format,
-        (Contents::OurRemains, Past::Unused { announced: true }) => Verdict::Format,
+        (Contents::OurStaleSignatures, Past::Unused { has_planned_uuid: true }) => Verdict::Format,
         (Contents::Nothing, Past::Used) => Verdict::Emptied("it is marked as used".into()),
         (Contents::Nothing, Past::FromSnapshot(snapshot)) => Verdict::Emptied(format!("it was made from {snapshot}")),
-        (Contents::OurRemains, Past::Unused { announced: false } | Past::Used | Past::FromSnapshot(_)) => {
-            Verdict::Foreign("this member's filesystem, with its primary superblock gone".into())
-        }
+        (
+            Contents::OurStaleSignatures,
+            Past::Unused {
+                has_planned_uuid: false,
+            }
+            | Past::Used
+            | Past::FromSnapshot(_),
+        ) => Verdict::Foreign("this member's filesystem, with its primary superblock gone".into()),
         (Contents::Ours(filesystem), _) | (Contents::Unlabelled(filesystem), Past::Used) => Verdict::Mount(filesystem),
         (Contents::Unlabelled(filesystem), Past::Unused { .. } | Past::FromSnapshot(_)) => match root {
             Some(names) if names.iter().all(|name| is_known(name)) => Verdict::Mount(filesystem),
@@ -76,7 +92,7 @@ pub fn verdict(probe: &Probe, root: Option<&[String]>, history: &History, ours: 
 
 /// Whether only a look at the root directory can tell whose the filesystem is.
 pub fn needs_listing(probe: &Probe, history: &History, ours: &Format) -> bool {
-    !history.used_by_tag && !history.used_by_store && contents(probe, ours) == Contents::Unlabelled(Filesystem::Ext4)
+    !history.is_used() && contents(probe, ours) == Contents::Unlabelled(Filesystem::Ext4)
 }
 
 /// What mkfs, etcd-manager and protokube put at the top of a volume.
@@ -95,13 +111,16 @@ fn contents(probe: &Probe, ours: &Format) -> Contents {
     let partitions_are_false = table.is_some() || traces().any(|trace| trace.uuid == Some(ours.uuid));
     if probe.conflicting {
         return Contents::Other("signatures that contradict each other".into());
-    } else if let Some(table) = table.filter(|table| *table != "atari") {
+    }
+    if let Some(table) = table.filter(|table| *table != "atari") {
         return Contents::Other(format!("a {table} partition table"));
-    } else if let Some(name) = probe
-        .holders
-        .first()
-        .or(probe.partitions.first().filter(|_| !partitions_are_false))
-    {
+    }
+    let real_partition = if partitions_are_false {
+        None
+    } else {
+        probe.partitions.first()
+    };
+    if let Some(name) = probe.holders.first().or(real_partition) {
         return Contents::Other(format!("the device {name}"));
     }
     let Some(signature) = probe.signature.as_ref().filter(|_| !probe.unfinished) else {
@@ -110,7 +129,7 @@ fn contents(probe: &Probe, ours: &Format) -> Contents {
                 "the remains of {} data, with the primary signature gone",
                 other.kind
             )),
-            None if traces().next().is_some() => Contents::OurRemains,
+            None if traces().next().is_some() => Contents::OurStaleSignatures,
             None => Contents::Nothing,
         };
     };
@@ -147,47 +166,145 @@ mod tests {
         }
     }
 
-    /// Every combination of what a probe and a history can say.
+    /// Whose filesystem a superblock belongs to.
+    #[derive(Clone, Copy, Debug, Default, PartialEq)]
+    enum Superblock {
+        #[default]
+        Absent,
+        Ours,
+        Foreign,
+    }
+
+    impl Superblock {
+        const ALL: [Self; 3] = [Self::Absent, Self::Ours, Self::Foreign];
+
+        fn signature(self) -> Option<Signature> {
+            match self {
+                Self::Absent => None,
+                Self::Ours => Some(signature("xfs", 1, Some("ba1-00000001"))),
+                Self::Foreign => Some(signature("ext4", 2, None)),
+            }
+        }
+    }
+
+    #[derive(Clone, Copy, Debug, Default)]
+    enum Table {
+        #[default]
+        Absent,
+        /// Random bytes can pass for one.
+        Atari,
+        Gpt,
+    }
+
+    /// One combination of what a probe and a history can say.
+    #[derive(Clone, Copy, Debug, Default)]
+    struct Case {
+        primary: Superblock,
+        /// A superblock that is left elsewhere on the disk.
+        stale: Superblock,
+        table: Table,
+        mkfs_is_unfinished: bool,
+        signatures_conflict: bool,
+        has_partition: bool,
+        has_holder: bool,
+        used_by_tag: bool,
+        used_by_store: bool,
+        has_planned_uuid: bool,
+        is_from_snapshot: bool,
+    }
+
+    impl Case {
+        /// When a disk may be formatted. This is the specification.
+        fn may_be_formatted(&self) -> bool {
+            let was_never_used = !self.used_by_tag && !self.used_by_store && !self.is_from_snapshot;
+            let shows_our_mkfs = self.primary == Superblock::Ours || self.stale == Superblock::Ours;
+            let has_no_real_partitions = match self.table {
+                // Our mkfs may have overwritten a false table, whose partitions the kernel still shows.
+                Table::Absent => !self.has_partition || shows_our_mkfs,
+                Table::Atari => true,
+                Table::Gpt => false,
+            };
+            let has_no_filesystem = match self.primary {
+                Superblock::Absent => true,
+                Superblock::Ours => self.mkfs_is_unfinished && self.has_planned_uuid,
+                Superblock::Foreign => false,
+            };
+            let has_no_earlier_data = match self.stale {
+                Superblock::Absent => true,
+                Superblock::Ours => self.has_planned_uuid,
+                Superblock::Foreign => false,
+            };
+            was_never_used
+                && !self.signatures_conflict
+                && !self.has_holder
+                && has_no_real_partitions
+                && has_no_filesystem
+                && has_no_earlier_data
+        }
+
+        fn probe(&self) -> Probe {
+            Probe {
+                signature: self.primary.signature(),
+                remains: Vec::from_iter(self.stale.signature()),
+                partition_table: match self.table {
+                    Table::Absent => None,
+                    Table::Atari => Some("atari".into()),
+                    Table::Gpt => Some("gpt".into()),
+                },
+                unfinished: self.mkfs_is_unfinished,
+                conflicting: self.signatures_conflict,
+                partitions: if self.has_partition { vec!["p1".into()] } else { vec![] },
+                holders: if self.has_holder { vec!["dm-0".into()] } else { vec![] },
+            }
+        }
+
+        fn history(&self) -> History {
+            History {
+                used_by_tag: self.used_by_tag,
+                used_by_store: self.used_by_store,
+                has_planned_uuid: self.has_planned_uuid,
+                snapshot: self.is_from_snapshot.then(|| "snap-1".into()),
+            }
+        }
+    }
+
+    /// Replaces each case with one copy for each value of a field.
+    fn vary<T: Copy>(cases: &mut Vec<Case>, values: &[T], field: fn(&mut Case) -> &mut T) {
+        for mut case in std::mem::take(cases) {
+            for value in values {
+                *field(&mut case) = *value;
+                cases.push(case);
+            }
+        }
+    }
+
+    fn every_case() -> Vec<Case> {
+        let both = [false, true];
+        let tables = [Table::Absent, Table::Atari, Table::Gpt];
+        let mut cases = vec![Case::default()];
+        vary(&mut cases, &Superblock::ALL, |case| &mut case.primary);
+        vary(&mut cases, &Superblock::ALL, |case| &mut case.stale);
+        vary(&mut cases, &tables, |case| &mut case.table);
+        vary(&mut cases, &both, |case| &mut case.mkfs_is_unfinished);
+        vary(&mut cases, &both, |case| &mut case.signatures_conflict);
+        vary(&mut cases, &both, |case| &mut case.has_partition);
+        vary(&mut cases, &both, |case| &mut case.has_holder);
+        vary(&mut cases, &both, |case| &mut case.used_by_tag);
+        vary(&mut cases, &both, |case| &mut case.used_by_store);
+        vary(&mut cases, &both, |case| &mut case.has_planned_uuid);
+        vary(&mut cases, &both, |case| &mut case.is_from_snapshot);
+        cases
+    }
+
     #[test]
     fn formatting_needs_every_proof() {
-        let signatures = [
-            None,
-            Some(signature("xfs", 1, Some("ba1-00000001"))),
-            Some(signature("ext4", 2, None)),
-        ];
-        let mut formats = 0;
-        for case in 0..(3 * 3 * 3) << 8 {
-            let (bit, choice) = (|n: usize| case >> n & 1 == 1, |n: u32| (case >> 8) / 3_usize.pow(n) % 3);
-            let probe = Probe {
-                signature: signatures[choice(0)].clone(),
-                partition_table: [None, Some("atari"), Some("gpt")][choice(1)].map(String::from),
-                remains: signatures[choice(2)].iter().cloned().collect(),
-                unfinished: bit(0),
-                conflicting: bit(1),
-                partitions: Vec::from_iter(bit(2).then(|| "p1".into())),
-                holders: Vec::from_iter(bit(3).then(|| "dm-0".into())),
-            };
-            let snapshot = bit(7).then(|| "snap-1".into());
-            let history = History {
-                used_by_tag: bit(4),
-                used_by_store: bit(5),
-                announced: bit(6),
-                snapshot,
-            };
-            let never_used = !bit(4) && !bit(5) && !bit(7);
-            let unstructured =
-                !bit(1) && !bit(3) && [!bit(2) || choice(0) == 1 || choice(2) == 1, true, false][choice(1)];
-            let no_filesystem = [true, bit(0) && bit(6), false][choice(0)];
-            let no_remains = [true, bit(6), false][choice(2)];
-            let formatted = verdict(&probe, None, &history, &ours()) == Verdict::Format;
-            assert_eq!(
-                formatted,
-                never_used && unstructured && no_filesystem && no_remains,
-                "{probe:?} {history:?}"
-            );
-            formats += usize::from(formatted);
+        let cases = every_case();
+        assert_eq!(cases.len(), 3 * 3 * 3 * 256);
+        assert!(cases.iter().any(Case::may_be_formatted));
+        for case in cases {
+            let is_formatted = verdict(&case.probe(), None, &case.history(), &ours()) == Verdict::Format;
+            assert_eq!(is_formatted, case.may_be_formatted(), "{case:?}");
         }
-        assert!(formats > 0);
     }
 
     #[test]

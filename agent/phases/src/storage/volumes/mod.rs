@@ -21,6 +21,7 @@ use contents::{History, Verdict};
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeSet, fmt, sync::Arc};
 
+/// The two values of `OF_ETCD`: the phase `volumes` is for the slot, and the phase `data` for data volumes.
 pub const ETCD: bool = true;
 pub const DATA: bool = false;
 
@@ -42,8 +43,9 @@ impl state::Record for KnownUsed {
 
 pub struct Seen {
     target: Target,
-    found: LocatedDisk,
+    located: LocatedDisk,
     history: History,
+    /// It is in `KnownUsed`.
     remembered: bool,
     state: DiskState,
 }
@@ -64,7 +66,7 @@ enum DiskState {
 }
 
 pub enum Change {
-    Announce(Target),
+    RecordPlannedUuid(Target),
     Format {
         volume: VolumeId,
         disk: Disk,
@@ -86,10 +88,10 @@ pub enum Change {
 impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Announce(Target {
+            Self::RecordPlannedUuid(Target {
                 id, mark_store: None, ..
             }) => write!(f, "tag {id} with the UUID that it will get"),
-            Self::Announce(Target { id, .. }) => write!(f, "note in the store the UUID that {id} will get"),
+            Self::RecordPlannedUuid(Target { id, .. }) => write!(f, "note in the store the UUID that {id} will get"),
             Self::Format {
                 volume, disk, format, ..
             } => {
@@ -137,7 +139,7 @@ async fn history(
         used_by_tag,
         // The store is marked first, so the tag vouches for both.
         used_by_store: used_by_tag || target.is_marked_in_store(ports, node).await?,
-        announced: target.is_announced(ports, volume).await?,
+        has_planned_uuid: target.has_planned_uuid(ports, volume).await?,
         snapshot: volume.snapshot.clone(),
     })
 }
@@ -154,35 +156,38 @@ async fn find(ports: &Ports, disks: &[Disk], Target { id, device, .. }: &Target)
         .ok_or_else(gone)
 }
 
+/// Probes a disk, and lists its root directory if only that can tell whose it is.
 async fn examine(
     ports: &Ports,
-    Target {
-        id,
-        format: ours,
-        member,
-        ..
-    }: &Target,
+    target: &Target,
     disk: &Disk,
     history: &History,
 ) -> Result<(Probe, Option<Vec<String>>), Finding> {
+    let id = &target.id;
     let probe = ports
         .disks
         .probe(disk)
         .await
         .map_err(|fault| unreadable(id, disk, &fault))?;
-    let root = match contents::needs_listing(&probe, history, ours) {
+    if target.member.is_none() {
         // A data volume may come with anybody's files, so none of them counts against it.
-        _ if member.is_none() => Some(Vec::new()),
-        true => Some(
-            ports
-                .disks
-                .root_entries(disk)
-                .await
-                .map_err(|fault| unreadable(id, disk, &fault))?,
-        ),
-        false => None,
-    };
-    Ok((probe, root))
+        return Ok((probe, Some(Vec::new())));
+    }
+    if !contents::needs_listing(&probe, history, &target.format) {
+        return Ok((probe, None));
+    }
+    let root = ports.disks.root_entries(disk).await;
+    let root = root.map_err(|fault| unreadable(id, disk, &fault))?;
+    Ok((probe, Some(root)))
+}
+
+/// Whether the disk behind a mount has vanished, or has left its name to another disk.
+async fn device_is_gone(ports: &Ports, mount: &Mount, disks: &[Disk]) -> Result<bool, Finding> {
+    let vanished = mount.source.starts_with("/dev/") && ports.disks.follow(&mount.source).await?.is_none();
+    let replaced = disks
+        .iter()
+        .any(|disk| disk.to_string() == mount.source && disk.number != mount.number);
+    Ok(vanished || replaced)
 }
 
 /// What is on a disk, whatever its marks say. `None` only on proof that it is empty.
@@ -195,48 +200,48 @@ pub async fn holdings(
 ) -> Result<Option<String>, Finding> {
     let target = Target::of_member(node, member, spec, claimed);
     let disk = find(ports, &ports.disks.list().await?, &target).await?.disk;
-    if ports
-        .disks
-        .mounts()
-        .await?
-        .iter()
-        .any(|mount| mount.number == disk.number)
-    {
+    let mounts = ports.disks.mounts().await?;
+    if mounts.iter().any(|mount| mount.number == disk.number) {
         return Ok(Some("a filesystem that is mounted".into()));
     }
     let unmarked = History::default();
     let (probe, root) = examine(ports, &target, &disk, &unmarked).await?;
-    Ok(
-        match (
-            contents::verdict(&probe, root.as_deref(), &unmarked, &target.format),
-            root,
-        ) {
-            (Verdict::Format, _) => None,
-            (Verdict::Mount(_), Some(names)) if names.iter().all(|name| name == "lost+found") => None,
-            (Verdict::Mount(_), Some(names)) => {
-                Some(format!("etcd-manager's or protokube's data: {}", text::list(names)))
-            }
-            (Verdict::Mount(_), None) => Some("a filesystem that the agent made for this member".into()),
-            (Verdict::Emptied(what) | Verdict::Foreign(what), _) => Some(what),
-        },
-    )
+    let verdict = contents::verdict(&probe, root.as_deref(), &unmarked, &target.format);
+    Ok(match (verdict, root) {
+        (Verdict::Format, _) => None,
+        (Verdict::Mount(_), Some(names)) if names.iter().all(|name| name == "lost+found") => None,
+        (Verdict::Mount(_), Some(names)) => Some(format!("etcd-manager's or protokube's data: {}", text::list(names))),
+        (Verdict::Mount(_), None) => Some("a filesystem that the agent made for this member".into()),
+        (Verdict::Emptied(what) | Verdict::Foreign(what), _) => Some(what),
+    })
 }
 
 impl Seen {
+    /// The marks of use that the volume still lacks. The store is marked first.
+    fn owed_marks(&self) -> Vec<Change> {
+        let mut marks = Vec::new();
+        if !self.history.used_by_store {
+            marks.push(Change::MarkInStore(self.target.clone()));
+        }
+        if !self.history.used_by_tag && self.target.mark_store.is_none() {
+            marks.push(Change::MarkByTag(self.target.id.clone()));
+        }
+        if !self.remembered {
+            marks.push(Change::Remember(self.target.id.clone()));
+        }
+        marks
+    }
+
     fn changes(&self) -> Result<Vec<Change>, Finding> {
-        let (Target { id, path, format, .. }, disk) = (&self.target, &self.found.disk);
+        let Target { id, path, format, .. } = &self.target;
+        let disk = &self.located.disk;
         let mount = |filesystem| Change::Mount {
             volume: id.clone(),
             disk: disk.clone(),
             filesystem,
             path: path.clone(),
         };
-        let marks = [
-            (!self.history.used_by_store).then(|| Change::MarkInStore(self.target.clone())),
-            (!self.history.used_by_tag && self.target.mark_store.is_none()).then(|| Change::MarkByTag(id.clone())),
-            (!self.remembered).then(|| Change::Remember(id.clone())),
-        ];
-        let marks = marks.into_iter().flatten();
+        let marks = self.owed_marks().into_iter();
         let (probe, root) = match &self.state {
             DiskState::Unmounted { probe, root } => (probe, root.as_deref()),
             DiskState::Mounted { read_only: false } => return Ok(marks.collect()),
@@ -256,20 +261,19 @@ impl Seen {
         match contents::verdict(probe, root, &self.history, format) {
             Verdict::Mount(filesystem) => Ok(marks.chain([mount(filesystem)]).collect()),
             Verdict::Format => {
-                let announce = (!self.history.announced).then(|| Change::Announce(self.target.clone()));
-                let mount = mount(format.filesystem);
-                let format = Change::Format {
+                let mut changes = Vec::new();
+                if !self.history.has_planned_uuid {
+                    changes.push(Change::RecordPlannedUuid(self.target.clone()));
+                }
+                changes.push(Change::Format {
                     volume: id.clone(),
                     disk: disk.clone(),
                     seen: probe.clone().into(),
                     format: format.clone(),
-                };
-                Ok(announce
-                    .into_iter()
-                    .chain([format])
-                    .chain(marks)
-                    .chain([mount])
-                    .collect())
+                });
+                changes.extend(marks);
+                changes.push(mount(format.filesystem));
+                Ok(changes)
             }
             Verdict::Emptied(why) => Err(Finding::new(
                 Code::VolumeEmptied,
@@ -283,12 +287,13 @@ impl Seen {
     }
 }
 
-/// What EC2 says of them.
+/// What EC2 says of the targets' volumes.
 async fn describe(ports: &Ports, node: &NodePlan, targets: &[Target]) -> Result<Vec<Volume>, Finding> {
-    let (region, mut volumes) = (&node.instance.region, Vec::new());
+    let region = &node.instance.region;
     if targets.iter().all(|target| target.member.is_some()) {
         return Ok(ports.ec2.volumes(region, &[marks::cluster_tag(&node.cluster)]).await?);
     }
+    let mut volumes = Vec::new();
     for target in targets {
         volumes.extend(ports.ec2.volume(region, &target.id).await?);
     }
@@ -332,38 +337,35 @@ impl<const OF_ETCD: bool> Phase for VolumesPhase<OF_ETCD> {
         let known = state::load::<KnownUsed>(ports, &node.instance.id)
             .await?
             .unwrap_or_default();
-        let described = match targets.iter().all(|target| known.used.contains(&target.id)) {
-            true => Vec::new(),
-            false => describe(ports, node, targets).await?,
+        let described = if targets.iter().all(|target| known.used.contains(&target.id)) {
+            Vec::new()
+        } else {
+            describe(ports, node, targets).await?
         };
-        let (disks, mounts) = (ports.disks.list().await?, ports.disks.mounts().await?);
+        let disks = ports.disks.list().await?;
+        let mounts = ports.disks.mounts().await?;
         let mut seen = Vec::new();
         for target in targets {
-            let found = find(ports, &disks, target).await?;
-            let (disk, remembered) = (&found.disk, known.used.contains(&target.id));
-            let history = match remembered {
-                true => History {
+            let located = find(ports, &disks, target).await?;
+            let disk = &located.disk;
+            let remembered = known.used.contains(&target.id);
+            let history = if remembered {
+                History {
                     used_by_tag: true,
                     used_by_store: true,
                     ..History::default()
-                },
-                false => history(ports, node, target, disk, &described).await?,
+                }
+            } else {
+                history(ports, node, target, disk, &described).await?
             };
             let state = match mounts.iter().rfind(|mount| mount.path == target.path) {
                 Some(mount) if mount.number == disk.number => DiskState::Mounted {
                     read_only: mount.read_only,
                 },
-                Some(mount) => {
-                    let vanished =
-                        mount.source.starts_with("/dev/") && ports.disks.follow(&mount.source).await?.is_none();
-                    let replaced = disks
-                        .iter()
-                        .any(|it| it.to_string() == mount.source && it.number != mount.number);
-                    DiskState::Covered {
-                        by: mount.clone(),
-                        device_is_gone: vanished || replaced,
-                    }
-                }
+                Some(mount) => DiskState::Covered {
+                    by: mount.clone(),
+                    device_is_gone: device_is_gone(ports, mount, &disks).await?,
+                },
                 None => {
                     let (probe, root) = examine(ports, target, disk, &history).await?;
                     DiskState::Unmounted { probe, root }
@@ -371,7 +373,7 @@ impl<const OF_ETCD: bool> Phase for VolumesPhase<OF_ETCD> {
             };
             seen.push(Seen {
                 target: target.clone(),
-                found,
+                located,
                 history,
                 remembered,
                 state,
@@ -385,10 +387,10 @@ impl<const OF_ETCD: bool> Phase for VolumesPhase<OF_ETCD> {
         match seen.iter().map(Seen::changes).collect::<Result<Vec<_>, _>>() {
             Err(finding) => Next::Refuse(finding),
             Ok(changes) if changes.iter().all(Vec::is_empty) => {
-                let mount = |it: &Seen| format!("{} (found by {})", it.found.disk, it.found.by);
+                let mount = |seen: &Seen| format!("{} (found by {})", seen.located.disk, seen.located.by);
                 let mounted = seen
                     .iter()
-                    .map(|it| (it.target.path.clone(), it.found.disk.clone()))
+                    .map(|seen| (seen.target.path.clone(), seen.located.disk.clone()))
                     .collect();
                 Next::Ready(mounted, format!("mounted {}", text::list(seen.iter().map(mount))))
             }
@@ -398,7 +400,7 @@ impl<const OF_ETCD: bool> Phase for VolumesPhase<OF_ETCD> {
 
     async fn apply(&mut self, ports: &Ports, (_, node): &Input, change: &Change) -> Result<(), Finding> {
         match change {
-            Change::Announce(target) => target.announce(ports, node).await,
+            Change::RecordPlannedUuid(target) => target.record_planned_uuid(ports, node).await,
             Change::Format { disk, seen, format, .. } => Ok(ports.disks.format(disk, seen, format).await?),
             Change::MarkInStore(target) => target.mark_in_store(ports, node).await,
             Change::MarkByTag(volume) => Ok(ports

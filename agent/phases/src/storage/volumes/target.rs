@@ -24,6 +24,10 @@ pub struct Target {
 
 impl Target {
     pub fn of_member(node: &NodePlan, member: &Label, spec: &VolumeSpec, Claimed { id, device, .. }: &Claimed) -> Self {
+        let manager = node
+            .etcd
+            .hosted()
+            .and_then(|hosted| hosted.managers.get(&spec.etcd_cluster));
         let label = marks::label(&node.cluster, &spec.etcd_cluster, member);
         let format = Format {
             filesystem: spec.filesystem,
@@ -36,12 +40,7 @@ impl Target {
             path: paths::mount_point(id),
             format,
             member: Some(member.clone()),
-            mark_store: node.etcd.hosted().and_then(|it| {
-                Some(Store::new(
-                    it.managers.get(&spec.etcd_cluster)?.marks.clone(),
-                    &node.instance.region,
-                ))
-            }),
+            mark_store: manager.map(|manager| Store::new(manager.marks.clone(), &node.instance.region)),
         }
     }
 
@@ -94,7 +93,7 @@ impl Target {
         self.mark_store.clone().unwrap_or_else(|| Store::of(node))
     }
 
-    pub(super) async fn is_announced(&self, ports: &Ports, volume: &Volume) -> Result<bool, Finding> {
+    pub(super) async fn has_planned_uuid(&self, ports: &Ports, volume: &Volume) -> Result<bool, Finding> {
         let planned = marks::planned_value(&self.id);
         Ok(match &self.mark_store {
             Some(store) => store.get(ports, &marks::planned_key(&self.id)).await? == Some(planned.into()),
@@ -102,7 +101,8 @@ impl Target {
         })
     }
 
-    pub(super) async fn announce(&self, ports: &Ports, node: &NodePlan) -> Result<(), Finding> {
+    /// Comes before formatting, so that what an interrupted mkfs leaves is known to be ours.
+    pub(super) async fn record_planned_uuid(&self, ports: &Ports, node: &NodePlan) -> Result<(), Finding> {
         let planned = marks::planned_value(&self.id);
         match &self.mark_store {
             Some(store) => {
