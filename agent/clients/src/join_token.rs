@@ -5,7 +5,6 @@
 use crate::kube;
 use crate::store::Store;
 use agent_model::finding::{Code, Finding};
-use agent_model::json::text;
 use agent_model::pki;
 use agent_model::status::timestamp;
 use agent_model::store_layout::JOIN_TOKEN;
@@ -23,7 +22,7 @@ pub enum Stored {
         id: String,
         expires: SystemTime,
     },
-    /// Absent, malformed, old, or unknown to the cluster, as after a restore. With the object's version.
+    /// Absent, malformed, old, or unknown to the cluster, as after a restore. Holds the version of the store's object.
     Stale(Option<String>),
 }
 
@@ -35,15 +34,17 @@ pub async fn read(ports: &Ports, store: &Store, admin: &ApiAccess, life: Duratio
     let Some((id, secret)) = token.expose().split_once('.') else {
         return Ok(Stored::Stale(Some(object.version)));
     };
-    let known = kube::get(ports, admin, &format!("{SECRETS}/bootstrap-token-{id}"))
-        .await?
-        .unwrap_or_default();
-    let field = |name: &str| String::from_utf8(BASE64_STANDARD.decode(text(&known["data"][name])).ok()?).ok();
-    let expires = field("expiration").and_then(|time| humantime::parse_rfc3339(&time).ok());
-    Ok(match expires.filter(|expires| *expires > ports.host.now() + life / 2) {
-        Some(expires) if field("token-secret").as_deref() == Some(secret) => Stored::Fresh { id: id.into(), expires },
-        _ => Stored::Stale(Some(object.version)),
-    })
+    let path = format!("{SECRETS}/bootstrap-token-{id}");
+    let known: kube::objects::Secret = kube::get(ports, admin, &path).await?.unwrap_or_default();
+    let field = |name: &str| String::from_utf8(BASE64_STANDARD.decode(known.data.get(name)?).ok()?).ok();
+    if let Some(expiration) = field("expiration")
+        && let Ok(expires) = humantime::parse_rfc3339(&expiration)
+        && expires > ports.host.now() + life / 2
+        && field("token-secret").as_deref() == Some(secret)
+    {
+        return Ok(Stored::Fresh { id: id.into(), expires });
+    }
+    Ok(Stored::Stale(Some(object.version)))
 }
 
 /// The cluster gets the token before the store does. If another writer is first, ours expires unused.
@@ -55,14 +56,13 @@ pub async fn replace(
     old: Option<&str>,
 ) -> Result<(), Finding> {
     const LETTERS: &[u8; 32] = b"abcdefghijklmnopqrstuvwxyz234567";
-    let letters: String = ports
-        .host
-        .random()
-        .await?
+    let random = ports.host.random().await?;
+    let letters: String = random
         .iter()
         .map(|byte| char::from(LETTERS[usize::from(byte % 32)]))
         .collect();
-    let (id, secret) = (&letters[..6], &letters[6..22]);
+    let id = &letters[..6];
+    let secret = &letters[6..22];
     let object = json!({
         "metadata": { "name": format!("bootstrap-token-{id}") },
         "type": "bootstrap.kubernetes.io/token",

@@ -24,7 +24,7 @@ fn capitalised(header: &str) -> String {
     header.split('-').map(word).collect::<Vec<String>>().join("-")
 }
 
-/// It is good for this one request, whose hash is among the signed headers.
+/// The header is good for this one request, whose hash is among the signed headers.
 async fn authorization(ports: &Ports, region: &str, body: &[u8]) -> Result<Secret, Finding> {
     let hash = BASE64_STANDARD_NO_PAD.encode(Sha256::digest(body));
     let headers = ports
@@ -81,7 +81,10 @@ pub async fn ask(ports: &Ports, controller: &Controller, region: &str, mut reque
         match post(ports, controller, server, &authorization, &body).await {
             Ok(reply) => match answer(server, &reply) {
                 Ok(value) => return Ok(value),
-                Err(refusal) => (finding, was_answered) = (refusal, true),
+                Err(refusal) => {
+                    finding = refusal;
+                    was_answered = true;
+                }
             },
             Err(silence) if !was_answered => finding = silence,
             Err(_) => {}
@@ -103,7 +106,8 @@ async fn post(
     let addresses = ports.network.addresses(host.trim_matches(['[', ']'])).await?;
     if let Some(finding) = kube::placeholder(host, &addresses) {
         return Err(finding);
-    } else if addresses.is_empty() {
+    }
+    if addresses.is_empty() {
         let fix = "Check that the cluster's zone is delegated, or associated with this VPC.";
         return Err(failure(server, "has a name that does not resolve").fixed_by(fix));
     }

@@ -2,6 +2,7 @@
 
 pub mod eks_token;
 pub mod etcd;
+mod go_json;
 pub mod join_token;
 pub mod kops_controller;
 pub mod kube;

@@ -15,7 +15,8 @@ fn copy_of(path: &str) -> String {
 
 /// Only the first call for a path does anything.
 pub async fn save(ports: &Ports, path: &str) -> PortResult<()> {
-    let (copy, absent) = (copy_of(path), copy_of(path) + ABSENT);
+    let copy = copy_of(path);
+    let absent = copy_of(path) + ABSENT;
     if ports.files.read(&copy).await?.is_some() || ports.files.read(&absent).await?.is_some() {
         return Ok(());
     }
@@ -27,23 +28,25 @@ pub async fn save(ports: &Ports, path: &str) -> PortResult<()> {
 
 /// Each path that the agent has written, and whether a file was there before.
 pub async fn list(ports: &Ports) -> PortResult<BTreeMap<String, bool>> {
-    let (root, copies) = (copy_of(""), ports.files.walk(&copy_of("")).await?);
+    let root = copy_of("");
+    let copies = ports.files.walk(&root).await?;
     // A crash can leave the half-made copy of a file that was never replaced.
     let paths = copies
         .iter()
         .filter_map(|copy| copy.strip_prefix(&root))
         .filter(|path| !path.ends_with(".agent-new"));
     Ok(paths
-        .map(|path| {
-            path.strip_suffix(ABSENT)
-                .map_or((path.into(), true), |path| (path.into(), false))
+        .map(|path| match path.strip_suffix(ABSENT) {
+            Some(path) => (path.into(), false),
+            None => (path.into(), true),
         })
         .collect())
 }
 
 /// The copy goes last, so that this can be repeated after a crash.
 pub async fn put_back(ports: &Ports, path: &str) -> PortResult<()> {
-    let (copy, absent) = (copy_of(path), copy_of(path) + ABSENT);
+    let copy = copy_of(path);
+    let absent = copy_of(path) + ABSENT;
     if let Some(content) = ports.files.read(&copy).await? {
         ports.files.write(path, &content).await?;
         ports.files.remove(&copy).await
@@ -71,7 +74,9 @@ impl Sysctls {
 
     pub async fn set(ports: &Ports, instance: &InstanceId, key: &str, value: &str) -> Result<(), Finding> {
         let mut known = Self::load(ports, instance).await?;
-        if let Some(old) = ports.host.sysctl(key).await?.filter(|_| !known.0.contains_key(key)) {
+        if let Some(old) = ports.host.sysctl(key).await?
+            && !known.0.contains_key(key)
+        {
             known.0.insert(key.into(), old.trim_end_matches('\n').into());
             state::save(ports, instance, &known).await?;
         }
@@ -81,7 +86,10 @@ impl Sysctls {
     pub async fn put_back(ports: &Ports, instance: &InstanceId, key: &str) -> Result<(), Finding> {
         let mut known = Self::load(ports, instance).await?;
         // The setting is gone if its module is not loaded in this boot.
-        if let Some((old, _)) = known.0.remove(key).zip(ports.host.sysctl(key).await?) {
+        let current = ports.host.sysctl(key).await?;
+        if let Some(old) = known.0.remove(key)
+            && current.is_some()
+        {
             ports.host.set_sysctl(key, &format!("{old}\n")).await?;
         }
         state::save(ports, instance, &known).await

@@ -127,10 +127,12 @@ impl Store {
         Ok(match only {
             Condition::Always => ports.files.write(&path, &content).await.map(|()| true)?,
             Condition::Absent => ports.files.write_if(&path, &content, None).await?,
-            Condition::Unchanged(version) => match self.object(ports, key).await?.filter(|it| it.version == version) {
-                Some(old) => ports.files.write_if(&path, &content, Some(&old.bytes)).await?,
-                None => false,
-            },
+            Condition::Unchanged(version) => {
+                match self.object(ports, key).await?.filter(|old| old.version == version) {
+                    Some(old) => ports.files.write_if(&path, &content, Some(&old.bytes)).await?,
+                    None => false,
+                }
+            }
         })
     }
 

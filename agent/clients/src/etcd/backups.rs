@@ -11,7 +11,7 @@ pub const FOLDER: &str = "backups/";
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Backup {
     pub taken: SystemTime,
-    /// That of the cluster which it was taken from. A restore makes a new one.
+    /// The token of the cluster that it was taken from. A restore makes a new one.
     pub token: String,
     pub key: String,
 }

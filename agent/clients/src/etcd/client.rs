@@ -1,9 +1,11 @@
 //! Asking etcd, through the JSON gateway on its client port.
 
-use agent_model::json::{items, text};
+use super::replies::{Lease, MemberList, Refusal, Status, Transaction};
+use crate::go_json;
 use agent_ports::fault::{Fault, Kind};
 use agent_ports::{ApiAccess, PortResult, Ports, Request};
 use base64::prelude::*;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 use std::net::{IpAddr, SocketAddr};
 
@@ -33,78 +35,83 @@ impl Client {
         })
     }
 
-    async fn call(&self, ports: &Ports, path: &str, request: Request<'_>) -> PortResult<Value> {
+    async fn call<T: DeserializeOwned + Default>(
+        &self,
+        ports: &Ports,
+        path: &str,
+        request: Request<'_>,
+    ) -> PortResult<T> {
+        let fault = |message: String| Fault::new(Kind::Server, path, &self.0.endpoint, message);
         let reply = ports.network.api(&self.0, path, request).await?;
         match serde_json::from_slice::<Value>(&reply.body) {
-            Ok(body) if reply.status == 200 => Ok(body),
+            Ok(body) if reply.status == 200 => {
+                go_json::decode(body).map_err(|error| fault(format!("the reply cannot be read: {error}")))
+            }
             body => {
-                let message = format!(
-                    "status {}: {}",
-                    reply.status,
-                    text(&body.unwrap_or_default()["message"])
-                );
-                Err(Fault::new(Kind::Server, path, &self.0.endpoint, message))
+                let refusal: Refusal = go_json::decode(body.unwrap_or_default()).unwrap_or_default();
+                Err(fault(format!("status {}: {}", reply.status, refusal.message)))
             }
         }
     }
 
+    /// Asks for a change whose reply says nothing that we need.
+    async fn change(&self, ports: &Ports, path: &str, body: &Value) -> PortResult<()> {
+        self.call::<IgnoredAny>(ports, path, Request::Post(body)).await?;
+        Ok(())
+    }
+
     /// It goes through the log, so an answer also proves that there is a quorum.
     pub async fn members(&self, ports: &Ports) -> PortResult<Vec<Listed>> {
-        let list = self
-            .call(
-                ports,
-                "/v3/cluster/member/list",
-                Request::Ask(&json!({ "linearizable": true })),
-            )
+        let question = json!({ "linearizable": true });
+        let list: MemberList = self
+            .call(ports, "/v3/cluster/member/list", Request::Ask(&question))
             .await?;
-        let listed = |member: &Value| Listed {
-            id: text(&member["ID"]).into(),
-            name: text(&member["name"]).into(),
-            peer_url: text(&member["peerURLs"][0]).into(),
-            is_learner: member["isLearner"] == true,
-        };
-        Ok(items(&list["members"]).map(listed).collect())
+        let members = list.members.into_iter().map(|member| Listed {
+            id: member.id,
+            name: member.name,
+            peer_url: member.peer_urls.into_iter().next().unwrap_or_default(),
+            is_learner: member.is_learner,
+        });
+        Ok(members.collect())
     }
 
     pub async fn is_leader(&self, ports: &Ports) -> PortResult<bool> {
-        let status = self
+        let status: Status = self
             .call(ports, "/v3/maintenance/status", Request::Ask(&json!({})))
             .await?;
-        Ok(status["leader"].is_string() && status["leader"] == status["header"]["member_id"])
+        Ok(status.leader.is_some() && status.leader == status.header.member_id)
     }
 
     pub async fn add_learner(&self, ports: &Ports, peer_url: &str) -> PortResult<()> {
         let member = json!({ "peerURLs": [peer_url], "isLearner": true });
-        self.call(ports, "/v3/cluster/member/add", Request::Post(&member))
-            .await
-            .map(drop)
+        self.change(ports, "/v3/cluster/member/add", &member).await
     }
 
     /// etcd refuses until the learner has caught up.
     pub async fn promote(&self, ports: &Ports, id: &str) -> PortResult<()> {
-        self.call(ports, "/v3/cluster/member/promote", Request::Post(&json!({ "ID": id })))
+        self.change(ports, "/v3/cluster/member/promote", &json!({ "ID": id }))
             .await
-            .map(drop)
     }
 
     /// Takes the right to restart, unless another member has it. It is never given back, and ends with its lease:
     /// nobody could tell from here when kubelet has ended the old process.
     pub async fn take_turn(&self, ports: &Ports, member: &str) -> PortResult<bool> {
-        let lease = self
+        let lease: Lease = self
             .call(ports, "/v3/lease/grant", Request::Post(&json!({ "TTL": TURN_SECONDS })))
             .await?;
-        let [key, value] = [TURN_KEY, member].map(|text| BASE64_STANDARD.encode(text));
+        let key = BASE64_STANDARD.encode(TURN_KEY);
+        let value = BASE64_STANDARD.encode(member);
         let if_free = json!({
             "compare": [{ "key": key, "target": "CREATE", "result": "EQUAL", "create_revision": 0 }],
-            "success": [{ "request_put": { "key": key, "value": value, "lease": lease["ID"] } }],
+            "success": [{ "request_put": { "key": key, "value": value, "lease": lease.id } }],
         });
-        Ok(self.call(ports, "/v3/kv/txn", Request::Post(&if_free)).await?["succeeded"] == true)
+        let transaction: Transaction = self.call(ports, "/v3/kv/txn", Request::Post(&if_free)).await?;
+        Ok(transaction.succeeded)
     }
 
     pub async fn remove(&self, ports: &Ports, id: &str) -> PortResult<()> {
-        self.call(ports, "/v3/cluster/member/remove", Request::Post(&json!({ "ID": id })))
+        self.change(ports, "/v3/cluster/member/remove", &json!({ "ID": id }))
             .await
-            .map(drop)
     }
 }
 
@@ -113,7 +120,7 @@ pub async fn first_with_quorum(ports: &Ports, clients: &[Client]) -> Result<(Cli
     use futures_util::stream::{FuturesUnordered, StreamExt};
     let mut asked: FuturesUnordered<_> = clients
         .iter()
-        .map(async |it| (it.clone(), it.members(ports).await))
+        .map(async |client| (client.clone(), client.members(ports).await))
         .collect();
     let mut faults = Vec::new();
     while let Some((client, answer)) = asked.next().await {

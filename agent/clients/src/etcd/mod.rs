@@ -2,6 +2,7 @@
 
 pub mod backups;
 pub mod client;
+mod replies;
 mod roster;
 
 pub use roster::{Member, Roster, Rosters, Stored};

@@ -13,7 +13,7 @@ const FORMAT: u32 = 1;
 /// etcd's own client port. Each etcd cluster takes three ports in a row: for clients, peers and health checks.
 const FIRST_PORT: u16 = 2379;
 
-/// By etcd cluster. One that is not founded has none.
+/// The rosters by etcd cluster. A cluster that is not founded has none.
 pub type Rosters = BTreeMap<Label, Roster>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -91,11 +91,13 @@ impl Roster {
         }
         let roster: Self = serde_json::from_value(value).map_err(|error| error.to_string())?;
         let is_backup = |key: &String| key.starts_with(super::backups::FOLDER) && !key.contains("..");
-        match () {
-            () if !(1024..u16::MAX - 2).contains(&roster.port) => Err("its port is out of range".into()),
-            () if !roster.snapshot.iter().all(is_backup) => Err("its snapshot is not among the backups".into()),
-            () => Ok(roster),
+        if !(1024..u16::MAX - 2).contains(&roster.port) {
+            return Err("its port is out of range".into());
         }
+        if !roster.snapshot.iter().all(is_backup) {
+            return Err("its snapshot is not among the backups".into());
+        }
+        Ok(roster)
     }
 
     /// `None` only if the store says that there is none.
@@ -120,13 +122,9 @@ impl Roster {
     /// Writes it in place of `old`. `false` if the store holds anything else by now.
     pub async fn write(&self, ports: &Ports, store: &Store, name: &str, old: Option<&Stored>) -> Result<bool, Finding> {
         let condition = old.map_or(Condition::Absent, |old| Condition::Unchanged(&old.version));
+        let document = format!("{:#}\n", serde_json::json!(self));
         store
-            .put_if(
-                ports,
-                &Self::key(name),
-                format!("{:#}\n", serde_json::json!(self)).as_bytes(),
-                condition,
-            )
+            .put_if(ports, &Self::key(name), document.as_bytes(), condition)
             .await
     }
 }

@@ -1,6 +1,6 @@
 //! Metadata, credentials, the clock, AWS, the store, volumes and DNS.
 
-use super::{Check, Checked, Doctor, Not, needs, unless};
+use super::{Check, Checked, Doctor, NotFine, fail_on, needs};
 use crate::startup::config::ConfigPhase;
 use crate::startup::handle::Handle;
 use crate::startup::identity::{self, IdentityPhase};
@@ -35,47 +35,52 @@ pub(super) async fn checks(doctor: Doctor<'_>, boot_config: &str) -> Vec<Check> 
         needs(&instance, "metadata")?;
         match look(IdentityPhase::new(boot_config, &handle), ports, &()).await {
             // Without a kubelet from some other tool either, nothing is going to make this a node.
-            Err(Not::Error(it)) if it.code() == Code::NoBootConfig && super::kubelet::discover(ports).await.is_ok() => {
-                Err(Not::Skipped(NOT_OURS))
+            Err(NotFine::Error(finding))
+                if finding.code() == Code::NoBootConfig && super::kubelet::discover(ports).await.is_ok() =>
+            {
+                Err(NotFine::Skipped(NOT_OURS))
             }
             other => other,
         }
     });
     let identity = identity.await;
-    let is_foreign = matches!(identity, Err(Not::Skipped(_)));
+    let is_foreign = matches!(identity, Err(NotFine::Skipped(_)));
 
     let configured = async {
-        let config = async { look(ConfigPhase::new(&handle), ports, &needs(&identity, "boot config")?.0).await };
+        let config = async {
+            look(
+                ConfigPhase::new(&handle),
+                ports,
+                &needs(&identity, "boot config")?.output,
+            )
+            .await
+        };
         let config = doctor.in_time(config).await;
-        let node = || needs(&config, "config").map(|(node, _)| node);
+        let node = || needs(&config, "config").map(|looked| &looked.output);
         // Our own nodes call only what they need. Another tool's needs are not known, so there both are tried.
-        let region = |is_needed: fn(&NodePlan) -> bool| match is_foreign {
-            true => Ok(&needs(&instance, "metadata")?.region),
-            false if is_needed(node()?) => Ok(&node()?.instance.region),
-            false => Err(Not::Skipped("this node does not need it")),
+        let region = |is_needed: fn(&NodePlan) -> bool| {
+            if is_foreign {
+                Ok(&needs(&instance, "metadata")?.region)
+            } else if is_needed(node()?) {
+                Ok(&node()?.instance.region)
+            } else {
+                Err(NotFine::Skipped("this node does not need it"))
+            }
         };
         let ec2 = async {
-            endpoint(
-                ports
-                    .ec2
-                    .volumes(region(|it| it.etcd.slots().is_some())?, &[marks::USED_TAG.into()])
-                    .await,
-            )
+            let region = region(|node| node.etcd.slots().is_some())?;
+            endpoint(ports.ec2.volumes(region, &[marks::USED_TAG.into()]).await)
         };
         let route53 = async {
-            let name = "invalid".parse().map_err(Not::Unknown)?;
-            endpoint(
-                ports
-                    .route53
-                    .zones_named(region(|it| it.network.dns.is_some())?, &name)
-                    .await,
-            )
+            let name = "invalid".parse().map_err(NotFine::Unknown)?;
+            let region = region(|node| node.network.dns.is_some())?;
+            endpoint(ports.route53.zones_named(region, &name).await)
         };
         let (store, ec2, route53, delegation, (slot, records)) = tokio::join!(
             doctor.check("store", async {
-                match needs(&identity, "boot config")?.0.boot {
+                match needs(&identity, "boot config")?.output.boot {
                     Boot::Own(_) => store(ports, node()?).await,
-                    Boot::Kops { .. } | Boot::Eks { .. } => Err(Not::Skipped("this node has no cluster.toml")),
+                    Boot::Kops { .. } | Boot::Eks { .. } => Err(NotFine::Skipped("this node has no cluster.toml")),
                 }
             }),
             doctor.check("ec2 endpoint", ec2),
@@ -83,7 +88,7 @@ pub(super) async fn checks(doctor: Doctor<'_>, boot_config: &str) -> Vec<Check> 
             doctor.check("zone", async { delegation(ports, node()?).await }),
             slot_and_records(doctor, node()),
         );
-        let config = Check::of("config", &config, |(_, detail)| detail.clone());
+        let config = Check::of("config", &config, |looked| looked.detail.clone());
         [vec![config, store, ec2, route53], slot, vec![delegation, records]].concat()
     };
     let (credentials, clock, configured) = tokio::join!(
@@ -93,37 +98,51 @@ pub(super) async fn checks(doctor: Doctor<'_>, boot_config: &str) -> Vec<Check> 
         doctor.check("clock", clock(ports)),
         configured,
     );
-    let metadata = Check::of("metadata", &instance, |it| format!("{} in {}", it.id, it.zone));
-    let boot = Check::of("boot config", &identity, |(it, _)| {
-        it.boot
-            .group()
-            .map_or(it.boot.to_string(), |group| format!("group {group} of {}", it.boot))
+    let metadata = Check::of("metadata", &instance, |instance| {
+        format!("{} in {}", instance.id, instance.zone)
+    });
+    let boot = Check::of("boot config", &identity, |looked| {
+        let boot = &looked.output.boot;
+        match boot.group() {
+            Some(group) => format!("group {group} of {boot}"),
+            None => boot.to_string(),
+        }
     });
     [vec![metadata, credentials, clock, boot], configured].concat()
 }
 
-/// One pass of a phase, without its last step.
-async fn look<P: Phase>(mut phase: P, ports: &Ports, input: &P::In) -> Checked<(P::Out, String)> {
+/// What a phase would hand on, and its line of status.
+struct Looked<T> {
+    output: T,
+    detail: String,
+}
+
+/// One pass of a phase that observes and decides, but applies nothing.
+async fn look<P: Phase>(mut phase: P, ports: &Ports, input: &P::In) -> Checked<Looked<P::Out>> {
     let seen = phase.observe(ports, input).await?;
     let pending = match P::decide(input, &seen) {
-        Next::Ready(output, detail) => return Ok((output, detail)),
+        Next::Ready(output, detail) => return Ok(Looked { output, detail }),
         Next::Wait(finding) | Next::Refuse(finding) => return Err(finding.into()),
         Next::Do(changes) => format!("the daemon has yet to {}", text::list(changes.first())),
         Next::DoEach(lists) => format!("the daemon has yet to {}", text::list(lists.iter().flatten().next())),
         Next::LookAgain => "it was changing".into(),
     };
-    P::preview(input, &seen)
-        .map(|output| (output, pending.clone()))
-        .ok_or(Not::Unknown(pending))
+    match P::preview(input, &seen) {
+        Some(output) => Ok(Looked {
+            output,
+            detail: pending,
+        }),
+        None => Err(NotFine::Unknown(pending)),
+    }
 }
 
 async fn credentials(ports: &Ports, instance: &Instance, is_foreign: bool) -> Checked {
     let Some(role) = &instance.role else {
         let finding = Finding::new(Code::NoCredentials, "the instance has no IAM role");
         return Err(if is_foreign {
-            Not::Warning(finding)
+            NotFine::Warning(finding)
         } else {
-            Not::Error(finding)
+            NotFine::Error(finding)
         });
     };
     let document = ports
@@ -147,22 +166,18 @@ async fn clock(ports: &Ports) -> Checked {
         .metadata
         .time()
         .await
-        .map_err(|fault| Not::Unknown(fault.to_string()))?;
+        .map_err(|fault| NotFine::Unknown(fault.to_string()))?;
     let ours = ports.host.now();
-    match ours
-        .duration_since(theirs)
-        .unwrap_or_else(|behind| behind.duration())
-        .as_secs()
-    {
-        skew @ ..=TOLERATED_SKEW_SECONDS => Ok(format!("within {}s of the metadata service's", skew + 1)),
-        skew => Err(Finding::new(
-            Code::ClockWrong,
-            format!("this node's clock is off by {}", text::duration(skew)),
-        )
-        .with("this node", status::timestamp(ours))
-        .with("the metadata service", status::timestamp(theirs))
-        .into()),
+    let difference = ours.duration_since(theirs).unwrap_or_else(|behind| behind.duration());
+    let skew = difference.as_secs();
+    if skew <= TOLERATED_SKEW_SECONDS {
+        return Ok(format!("within {}s of the metadata service's", skew + 1));
     }
+    let summary = format!("this node's clock is off by {}", text::duration(skew));
+    let finding = Finding::new(Code::ClockWrong, summary)
+        .with("this node", status::timestamp(ours))
+        .with("the metadata service", status::timestamp(theirs));
+    Err(finding.into())
 }
 
 /// A refusal also proves DNS, TCP, TLS and the credentials. It is the later checks that need permissions,
@@ -173,8 +188,8 @@ fn endpoint<T>(outcome: PortResult<T>) -> Checked {
         Err(Fault {
             kind: Kind::NoCredentials,
             ..
-        }) => Err(Not::Unknown("there are no credentials to try it with".into())),
-        Err(fault) => Err(Not::Warning(fault.into())),
+        }) => Err(NotFine::Unknown("there are no credentials to try it with".into())),
+        Err(fault) => Err(NotFine::Warning(fault.into())),
     }
 }
 
@@ -193,13 +208,10 @@ async fn store(ports: &Ports, node: &NodePlan) -> Checked {
 
 /// Looks up none of the node's own names, which a resolver might then cache as missing.
 async fn delegation(ports: &Ports, node: &NodePlan) -> Checked {
-    let (spec, region) = (
-        node.network
-            .dns
-            .as_ref()
-            .ok_or(Not::Skipped("this node publishes no names"))?,
-        &node.instance.region,
-    );
+    let Some(spec) = &node.network.dns else {
+        return Err(NotFine::Skipped("this node publishes no names"));
+    };
+    let region = &node.instance.region;
     let id = zone::find(ports, region, &spec.zone).await?;
     let zone = ports
         .route53
@@ -207,15 +219,13 @@ async fn delegation(ports: &Ports, node: &NodePlan) -> Checked {
         .await
         .map_err(|fault| zone::explain(fault, &id))?;
     if zone.private {
-        unless(diagnosis::not_in_vpc(&zone, region, node.instance.vpc.as_deref()))?;
+        fail_on(diagnosis::not_in_vpc(&zone, region, node.instance.vpc.as_deref()))?;
         return Ok(format!("{} is private, and associated with this VPC", zone.name));
     }
-    let delegation = diagnosis::delegation(ports, &zone).await;
-    unless(
-        delegation
-            .ok_or(Not::Unknown("the parent zone's servers did not answer".into()))?
-            .trouble(&zone),
-    )?;
+    let Some(delegation) = diagnosis::delegation(ports, &zone).await else {
+        return Err(NotFine::Unknown("the parent zone's servers did not answer".into()));
+    };
+    fail_on(delegation.trouble(&zone))?;
     Ok(format!(
         "{} is delegated to {}",
         zone.name,
@@ -224,55 +234,47 @@ async fn delegation(ports: &Ports, node: &NodePlan) -> Checked {
 }
 
 async fn slot_and_records(doctor: Doctor<'_>, node: Checked<&Arc<NodePlan>>) -> (Vec<Check>, Check) {
-    let (ports, node) = (doctor.ports, || node.clone().cloned());
+    let ports = doctor.ports;
+    let node = || node.clone().cloned();
     let slot = doctor.in_time(async {
         let node = node()?;
-        let rosters = match node.is_member() {
-            true => Some(look(MembersPhase::default(), ports, &node).await?.0),
-            false => None,
+        let rosters = if node.is_member() {
+            Some(look(MembersPhase::default(), ports, &node).await?.output)
+        } else {
+            None
         };
-        let spec = slots(&node, rosters.as_deref()).ok_or(Not::Skipped("this node runs no etcd"))?;
+        let spec = slots(&node, rosters.as_deref()).ok_or(NotFine::Skipped("this node runs no etcd"))?;
         let held = look(SlotPhase::default(), ports, &(spec, node.clone())).await?;
         if let Some(rosters) = rosters {
-            look(
-                FoundingPhase::default(),
-                ports,
-                &FoundingInput::new(node, held.0.clone(), &rosters),
-            )
-            .await?;
+            let input = FoundingInput::new(node, held.output.clone(), &rosters);
+            look(FoundingPhase::default(), ports, &input).await?;
         }
         Ok(held)
     });
     let slot = slot.await;
-    let held = || needs(&slot, "slot").map(|(slot, _)| slot.clone());
+    let held = || needs(&slot, "slot").map(|looked| looked.output.clone());
     let volumes = async {
         let node = node()?;
-        Ok(look(
-            VolumesPhase::<ETCD>::default(),
-            ports,
-            &(Target::of_slot(&node, &held()?), node),
-        )
-        .await?
-        .1)
+        let input = (Target::of_slot(&node, &held()?), node);
+        Ok(look(VolumesPhase::<ETCD>::default(), ports, &input).await?.detail)
     };
     let records = async {
         let node = node()?;
-        let spec = node
-            .network
-            .dns
-            .clone()
-            .filter(|_| node.has_own_names())
-            .ok_or(Not::Skipped("this node has no names"))?;
-        let slot = node.etcd.slots().map(|_| held()).transpose()?;
-        Ok(
-            look(DnsPhase::<OWN_NAMES>::default(), ports, &DnsInput { node, spec, slot })
-                .await?
-                .1,
-        )
+        let spec = match &node.network.dns {
+            Some(spec) if node.has_own_names() => spec.clone(),
+            _ => return Err(NotFine::Skipped("this node has no names")),
+        };
+        let slot = if node.etcd.slots().is_some() {
+            Some(held()?)
+        } else {
+            None
+        };
+        let input = DnsInput { node, spec, slot };
+        Ok(look(DnsPhase::<OWN_NAMES>::default(), ports, &input).await?.detail)
     };
     let (volumes, records) = tokio::join!(doctor.check("volumes", volumes), doctor.check("records", records));
     (
-        vec![Check::of("slot", &slot, |(_, detail)| detail.clone()), volumes],
+        vec![Check::of("slot", &slot, |looked| looked.detail.clone()), volumes],
         records,
     )
 }

@@ -1,7 +1,7 @@
 //! The API server, certificates, versions, the Node and its network pod.
 
 use super::kubelet::Setup;
-use super::{Check, Checked, Doctor, Not, needs, unless};
+use super::{Check, Checked, Doctor, NotFine, fail_on, needs};
 use agent_clients::kubeconfig::Kubeconfig;
 use agent_clients::{kube, programs};
 use agent_model::finding::{Code, Finding};
@@ -29,7 +29,7 @@ pub(super) async fn checks(doctor: Doctor<'_>, setup: &Checked<Setup>) -> Vec<Ch
             node(ports, needs(setup, "kubelet config")?, usable()?, &access.clone()?).await
         }),
     );
-    let found = Check::of("kubeconfig", &kubeconfig, |it| it.path.clone());
+    let found = Check::of("kubeconfig", &kubeconfig, |kubeconfig| kubeconfig.path.clone());
     vec![
         found,
         Check::new("api server", api),
@@ -44,11 +44,13 @@ async fn kubeconfig(ports: &Ports, setup: &Setup) -> Checked<Kubeconfig> {
     let path = setup
         .kubeconfig_path
         .as_ref()
-        .ok_or(Not::Skipped("kubelet runs standalone"))?;
+        .ok_or(NotFine::Skipped("kubelet runs standalone"))?;
     let own = Kubeconfig::read(ports, path).await?;
-    let bootstrap = match own.as_ref().is_some_and(|own| own.certificate.is_some()) {
-        true => None,
-        false => Kubeconfig::read(ports, paths::BOOTSTRAP_KUBECONFIG).await?,
+    let has_certificate = own.as_ref().is_some_and(|own| own.certificate.is_some());
+    let bootstrap = if has_certificate {
+        None
+    } else {
+        Kubeconfig::read(ports, paths::BOOTSTRAP_KUBECONFIG).await?
     };
     let missing = || {
         Finding::new(
@@ -89,18 +91,16 @@ fn certificates(ports: &Ports, kubeconfig: &Kubeconfig) -> Checked {
             not_before,
             not_after,
         } = Certificate::parse(pem).ok_or_else(unreadable)?;
-        let (from, until, now) = (
-            status::timestamp(not_before),
-            status::timestamp(not_after),
-            ports.host.now(),
-        );
-        let finding = match () {
-            () if not_after <= now => Finding::new(Code::CertificateExpired, format!("{name} expired at {until}")),
-            () if not_before > now => Finding::new(Code::ClockWrong, format!("{name} is not valid until {from}")),
-            () => {
-                ends.push(format!("{name} lasts until {until}"));
-                continue;
-            }
+        let from = status::timestamp(not_before);
+        let until = status::timestamp(not_after);
+        let now = ports.host.now();
+        let finding = if not_after <= now {
+            Finding::new(Code::CertificateExpired, format!("{name} expired at {until}"))
+        } else if not_before > now {
+            Finding::new(Code::ClockWrong, format!("{name} is not valid until {from}"))
+        } else {
+            ends.push(format!("{name} lasts until {until}"));
+            continue;
         };
         return Err(finding
             .with("subject", common_name)
@@ -116,9 +116,9 @@ async fn skew(ports: &Ports, access: &ApiAccess) -> Checked {
     // A refusal of the credentials is the next check's to report.
     let server = kube::version(ports, access)
         .await
-        .map_err(|finding| Not::Unknown(finding.to_string()))?;
-    let server = server.ok_or(Not::Unknown("the API server does not tell its version".into()))?;
-    unless(kube::skew(kubelet, server))?;
+        .map_err(|finding| NotFine::Unknown(finding.to_string()))?;
+    let server = server.ok_or(NotFine::Unknown("the API server does not tell its version".into()))?;
+    fail_on(kube::skew(kubelet, server))?;
     Ok(format!("kubelet {kubelet}, API server {server}"))
 }
 
@@ -127,22 +127,7 @@ async fn node(ports: &Ports, setup: &Setup, kubeconfig: &Kubeconfig, access: &Ap
         kube::try_token(ports, access).await?;
         return Err(Finding::new(Code::CertificateNotIssued, "kubelet has not been given its certificate").into());
     }
-    let certificate = kubeconfig
-        .certificate
-        .as_ref()
-        .and_then(|pem| Certificate::parse(pem.expose()));
-    let by_certificate = certificate.and_then(|it| Some(it.common_name.strip_prefix("system:node:")?.to_owned()));
-    let hostname = ports
-        .host
-        .sysctl("kernel.hostname")
-        .await?
-        .map(|name| name.trim().to_lowercase());
-    let name = setup
-        .node_name
-        .clone()
-        .or(by_certificate)
-        .or(hostname)
-        .ok_or(Not::Unknown("the node's name is not known".into()))?;
+    let name = node_name(ports, setup, kubeconfig).await?;
     let seen = join::Seen::read(ports, access, &name, true)
         .await
         .map_err(|finding| match finding.code() {
@@ -151,6 +136,17 @@ async fn node(ports: &Ports, setup: &Setup, kubeconfig: &Kubeconfig, access: &Ap
                 .fixed_by("On EKS, give the node's role an access entry, or map it in the aws-auth ConfigMap."),
             _ => finding,
         })?;
-    unless(seen.trouble())?;
+    fail_on(seen.trouble())?;
     Ok(format!("{name} is Ready"))
+}
+
+async fn node_name(ports: &Ports, setup: &Setup, kubeconfig: &Kubeconfig) -> Checked<String> {
+    let pem = kubeconfig.certificate.as_ref();
+    let certificate = pem.and_then(|pem| Certificate::parse(pem.expose()));
+    let by_certificate =
+        certificate.and_then(|certificate| certificate.common_name.strip_prefix("system:node:").map(String::from));
+    let hostname = ports.host.sysctl("kernel.hostname").await?;
+    let by_hostname = hostname.map(|name| name.trim().to_lowercase());
+    let name = setup.node_name.clone().or(by_certificate).or(by_hostname);
+    name.ok_or(NotFine::Unknown("the node's name is not known".into()))
 }

@@ -1,6 +1,6 @@
 //! `agent doctor --image`: whether instances of this disk could become nodes. It asks neither AWS nor the metadata service.
 
-use super::{Check, Checked, DEADLINE, Doctor, Not, Report, unless};
+use super::{Check, Checked, DEADLINE, Doctor, NotFine, Report, fail_on};
 use agent_clients::programs;
 use agent_frontends::native::{ClusterConfig, CniMode, Group, Role};
 use agent_model::finding::{Code, Finding};
@@ -50,7 +50,8 @@ impl Needs {
     }
 
     fn of(config: &ClusterConfig) -> Self {
-        let (mut needs, groups) = (Self::usual(), || config.groups.values());
+        let mut needs = Self::usual();
+        let groups = || config.groups.values();
         let any = |has: fn(&Group) -> bool| groups().any(has);
         let is_managed = config.is_managed() != Some(false);
         let data = groups()
@@ -61,13 +62,20 @@ impl Needs {
             .values()
             .map(|etcd| etcd.filesystem)
             .chain(data)
-            .any(|it| it == Filesystem::Xfs);
-        let those = |wanted: [(bool, &'static str); 2]| wanted.into_iter().filter_map(|(is, name)| is.then_some(name));
-        let runs_kubeadm = is_managed && any(|group| group.role == Role::ControlPlane);
-        needs
-            .programs
-            .extend(those([(runs_kubeadm, "kubeadm"), (has_xfs, "mkfs.xfs")]));
-        needs.optional_programs = those([(is_managed, "ctr"), (any(|group| group.instance_store), "mdadm")]).collect();
+            .any(|filesystem| filesystem == Filesystem::Xfs);
+        if is_managed && any(|group| group.role == Role::ControlPlane) {
+            needs.programs.insert("kubeadm");
+        }
+        if has_xfs {
+            needs.programs.insert("mkfs.xfs");
+        }
+        needs.optional_programs.clear();
+        if is_managed {
+            needs.optional_programs.insert("ctr");
+        }
+        if any(|group| group.instance_store) {
+            needs.optional_programs.insert("mdadm");
+        }
         needs.modules.extend(
             groups()
                 .flat_map(|group| &group.kernel_modules)
@@ -86,9 +94,9 @@ impl Needs {
 
     fn unless_downloaded(&self, checked: Checked) -> Checked {
         match checked {
-            Err(Not::Error(finding)) if self.downloads && finding.code() != Code::UnitMasked => Err(Not::Warning(
-                finding.fixed_by("Install it in the image, unless the config's `binaries` bring it."),
-            )),
+            Err(NotFine::Error(finding)) if self.downloads && finding.code() != Code::UnitMasked => Err(
+                NotFine::Warning(finding.fixed_by("Install it in the image, unless the config's `binaries` bring it.")),
+            ),
             other => other,
         }
     }
@@ -137,8 +145,10 @@ fn missing(summary: String) -> Finding {
 
 async fn unit(ports: &Ports, name: &str) -> Checked {
     let unit = UnitSeen::on_disk(ports, name).await?;
-    unless(unit.masked())?;
-    unless((!unit.is_on_disk).then(|| missing(format!("there is no unit {name}"))))?;
+    fail_on(unit.masked())?;
+    if !unit.is_on_disk {
+        return Err(missing(format!("there is no unit {name}")).into());
+    }
     Ok(format!("{name} is installed"))
 }
 
@@ -155,20 +165,24 @@ async fn programs(ports: &Ports, needs: &Needs) -> Checked {
     }
     let lacking = |names: &BTreeSet<&str>| {
         let names = Vec::from_iter(names.iter().filter(|name| !installed.contains(**name)));
-        (!names.is_empty()).then(|| missing(format!("the image lacks {}", text::list(names))))
+        if names.is_empty() {
+            return None;
+        }
+        Some(missing(format!("the image lacks {}", text::list(names))))
     };
-    unless(lacking(&needs.programs))?;
+    fail_on(lacking(&needs.programs))?;
     let why = "Control planes need kubeadm, a restore needs ctr, and several instance-store disks need mdadm.";
-    lacking(&needs.optional_programs).map_or(Ok(text::list(&needs.programs)), |it| {
-        Err(Not::Warning(it.fixed_by(why)))
-    })
+    if let Some(finding) = lacking(&needs.optional_programs) {
+        return Err(NotFine::Warning(finding.fixed_by(why)));
+    }
+    Ok(text::list(&needs.programs))
 }
 
 async fn cni_plugins(ports: &Ports, needs: &Needs) -> Checked {
     if needs.conflist.plugins.is_empty() {
-        return Err(Not::Skipped("the network's DaemonSet brings them"));
+        return Err(NotFine::Skipped("the network's DaemonSet brings them"));
     }
-    unless(cni::unusable_plugin(ports, &needs.bin_dir, &needs.conflist).await?)?;
+    fail_on(cni::unusable_plugin(ports, &needs.bin_dir, &needs.conflist).await?)?;
     Ok(format!("{} in {}", text::list(&needs.conflist.plugins), needs.bin_dir))
 }
 
@@ -192,12 +206,8 @@ async fn modules(ports: &Ports, wanted: Vec<&str>) -> Checked {
     let mut kernels = Vec::new();
     for kernel in ports.files.list(KERNELS).await? {
         // A kernel that was removed leaves its indexes behind.
-        if ports
-            .files
-            .list(&format!("{KERNELS}/{kernel}/kernel"))
-            .await?
-            .is_empty()
-        {
+        let modules = ports.files.list(&format!("{KERNELS}/{kernel}/kernel")).await?;
+        if modules.is_empty() {
             continue;
         }
         let has = modules_of(ports, &kernel).await?;
@@ -210,18 +220,19 @@ async fn modules(ports: &Ports, wanted: Vec<&str>) -> Checked {
         }
         kernels.push(kernel);
     }
-    unless(
-        kernels
-            .is_empty()
-            .then(|| missing(format!("{KERNELS} holds no kernel's modules"))),
-    )?;
+    if kernels.is_empty() {
+        return Err(missing(format!("{KERNELS} holds no kernel's modules")).into());
+    }
     Ok(format!("{} in {}", text::list(wanted), text::list(kernels)))
 }
 
-async fn leftovers(ports: &Ports) -> Checked {
+/// The files and directories that only a node has.
+async fn traces_of_a_node(ports: &Ports) -> PortResult<Vec<String>> {
     let mut found = Vec::new();
     for directory in [paths::STATE, paths::PKI, paths::KUBELET_PKI] {
-        found.extend((!ports.files.walk(directory).await?.is_empty()).then(|| directory.to_owned()));
+        if !ports.files.walk(directory).await?.is_empty() {
+            found.push(directory.to_owned());
+        }
     }
     for file in [
         paths::KUBECONFIG,
@@ -229,11 +240,18 @@ async fn leftovers(ports: &Ports) -> Checked {
         paths::SUPER_ADMIN_KUBECONFIG,
         paths::CNI_CONFIG,
     ] {
-        found.extend(ports.files.read(file).await?.map(|_| file.to_owned()));
+        if ports.files.read(file).await?.is_some() {
+            found.push(file.to_owned());
+        }
     }
     let pods = ports.files.list(paths::STATIC_PODS).await?.into_iter();
     let pods = pods.filter(|name| name.starts_with("etcd") || name.starts_with("kube-apiserver"));
     found.extend(pods.map(|name| format!("{}/{name}", paths::STATIC_PODS)));
+    Ok(found)
+}
+
+async fn leftovers(ports: &Ports) -> Checked {
+    let found = traces_of_a_node(ports).await?;
     if !found.is_empty() {
         return Err(Finding::new(Code::ImageNotClean, "this disk has been a node")
             .with("left", text::list(found))
@@ -241,21 +259,21 @@ async fn leftovers(ports: &Ports) -> Checked {
     }
     let shared = |path: &str, fix: &str| {
         let summary = format!("every instance of this image would have the same {path}");
-        Err(Not::Warning(Finding::new(Code::ImageNotClean, summary).fixed_by(fix)))
+        Err(NotFine::Warning(
+            Finding::new(Code::ImageNotClean, summary).fixed_by(fix),
+        ))
     };
     let is_set = async |path| -> PortResult<bool> {
-        Ok(ports
-            .files
-            .read(path)
-            .await?
-            .is_some_and(|file| !matches!(file.text().trim(), "" | "uninitialized")))
+        let file = ports.files.read(path).await?;
+        Ok(file.is_some_and(|file| !matches!(file.text().trim(), "" | "uninitialized")))
     };
     if is_set(paths::BOOT_CONFIG).await? {
         return shared(
             paths::BOOT_CONFIG,
             "Delete it, unless the image is for that one group. It wins over user data.",
         );
-    } else if is_set(MACHINE_ID).await? {
+    }
+    if is_set(MACHINE_ID).await? {
         return shared(MACHINE_ID, "As the bake's last change: truncate -s 0 /etc/machine-id");
     }
     Ok("none".into())

@@ -1,6 +1,6 @@
 //! Finding out how kubelet is set up, whichever tool did it.
 
-use super::{Checked, Not};
+use super::{Checked, NotFine};
 use agent_clients::kubeconfig::read_yaml;
 use agent_model::json;
 use agent_model::render::kubelet::UNIT;
@@ -41,7 +41,7 @@ const FLAGS: &[(&str, &str)] = &[
 
 pub(super) struct Setup {
     pub config_path: String,
-    /// With drop-ins and flags laid over it.
+    /// The config, with drop-ins and flags laid over it.
     pub config: Value,
     /// `None` for a standalone kubelet.
     pub kubeconfig_path: Option<String>,
@@ -66,23 +66,15 @@ pub(super) async fn unit_name(ports: &Ports) -> &'static str {
 
 /// The command line of a running kubelet, or else the flags that it would be started with.
 async fn arguments(ports: &Ports) -> PortResult<Vec<String>> {
-    if let Some(process) = ports
-        .systemd
-        .unit(unit_name(ports).await)
-        .await
-        .ok()
-        .and_then(|unit| unit.process)
+    if let Ok(unit) = ports.systemd.unit(unit_name(ports).await).await
+        && let Some(process) = unit.process
     {
         return Ok(process.arguments);
     }
     let mut words = Vec::new();
     for path in FLAG_FILES {
-        let text = ports
-            .files
-            .read(path)
-            .await?
-            .map(|file| file.text())
-            .unwrap_or_default();
+        let file = ports.files.read(path).await?;
+        let text = file.map(|file| file.text()).unwrap_or_default();
         for line in text.lines().filter(|line| !line.trim_start().starts_with('#')) {
             let flags = line.find("--").map_or("", |start| &line[start..]);
             words.extend(flags.split_whitespace().map(|word| word.replace(['"', '\''], "")));
@@ -91,15 +83,36 @@ async fn arguments(ports: &Ports) -> PortResult<Vec<String>> {
     Ok(words)
 }
 
+/// The value of the last `--name value` or `--name=value`.
+fn flag_value(arguments: &[String], name: &str) -> Option<String> {
+    let value = |(at, word): (usize, &String)| match word.strip_prefix("--")?.strip_prefix(name)? {
+        "" => arguments.get(at + 1).cloned(),
+        rest => rest.strip_prefix('=').map(String::from),
+    };
+    arguments.iter().enumerate().filter_map(value).next_back()
+}
+
+async fn merge_drop_ins(ports: &Ports, config: &mut Value, directory: &str) -> PortResult<()> {
+    let names = ports.files.list(directory).await?;
+    for name in names.iter().filter(|name| name.ends_with(".conf")) {
+        let drop_in = read_yaml(ports, &format!("{directory}/{name}")).await?;
+        json::merge(config, drop_in.unwrap_or(json!({})));
+    }
+    Ok(())
+}
+
+fn merge_flags(config: &mut Value, arguments: &[String]) {
+    for &(flag, field) in FLAGS {
+        if let Some(text) = flag_value(arguments, flag) {
+            let value = text.parse::<bool>().map_or(json!(text), Value::Bool);
+            json::merge(config, json!({ field: value }));
+        }
+    }
+}
+
 pub(super) async fn discover(ports: &Ports) -> Checked<Setup> {
     let arguments = arguments(ports).await?;
-    let flag = |name: &str| {
-        let value = |(at, word): (usize, &String)| match word.strip_prefix("--")?.strip_prefix(name)? {
-            "" => arguments.get(at + 1).cloned(),
-            rest => rest.strip_prefix('=').map(String::from),
-        };
-        arguments.iter().enumerate().filter_map(value).next_back()
-    };
+    let flag = |name| flag_value(&arguments, name);
     let named = flag("config").map(|config| (config, flag("kubeconfig")));
     let usual = LAYOUTS
         .iter()
@@ -109,26 +122,8 @@ pub(super) async fn discover(ports: &Ports) -> Checked<Setup> {
             continue;
         };
         let drop_ins = flag("config-dir").unwrap_or_else(|| format!("{config_path}.d"));
-        for name in ports
-            .files
-            .list(&drop_ins)
-            .await?
-            .iter()
-            .filter(|name| name.ends_with(".conf"))
-        {
-            json::merge(
-                &mut config,
-                read_yaml(ports, &format!("{drop_ins}/{name}"))
-                    .await?
-                    .unwrap_or(json!({})),
-            );
-        }
-        for (field, value) in FLAGS.iter().filter_map(|(name, field)| Some((*field, flag(name)?))) {
-            json::merge(
-                &mut config,
-                json!({ field: value.parse::<bool>().map_or(json!(value), Value::Bool) }),
-            );
-        }
+        merge_drop_ins(ports, &mut config, &drop_ins).await?;
+        merge_flags(&mut config, &arguments);
         return Ok(Setup {
             config_path,
             config,
@@ -136,7 +131,7 @@ pub(super) async fn discover(ports: &Ports) -> Checked<Setup> {
             node_name: flag("hostname-override"),
         });
     }
-    Err(Not::Unknown(
+    Err(NotFine::Unknown(
         "kubelet is not running, and there is no config where the usual tools put it".into(),
     ))
 }

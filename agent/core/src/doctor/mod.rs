@@ -49,33 +49,36 @@ pub enum Verdict {
 
 /// Why a check is not fine.
 #[derive(Clone)]
-enum Not {
+enum NotFine {
     Error(Finding),
     Warning(Finding),
     Unknown(String),
     Skipped(&'static str),
 }
 
-type Checked<T = String> = Result<T, Not>;
+type Checked<T = String> = Result<T, NotFine>;
 
-impl<F: Into<Finding>> From<F> for Not {
+impl<F: Into<Finding>> From<F> for NotFine {
     fn from(finding: F) -> Self {
-        match finding.into() {
-            finding if finding.code() == Code::HostError => Self::Unknown(finding.described()),
-            finding => Self::Error(finding),
+        let finding = finding.into();
+        if finding.code() == Code::HostError {
+            Self::Unknown(finding.described())
+        } else {
+            Self::Error(finding)
         }
     }
 }
 
-fn unless(finding: Option<Finding>) -> Checked<()> {
+/// Fails the check if there is a finding.
+fn fail_on(finding: Option<Finding>) -> Checked<()> {
     finding.map_or(Ok(()), |finding| Err(finding.into()))
 }
 
 /// What an earlier check found, for a later one. If it found nothing, the later one is unknown.
 fn needs<'a, T>(earlier: &'a Checked<T>, name: &str) -> Checked<&'a T> {
     earlier.as_ref().map_err(|not| match not {
-        Not::Skipped(why) => Not::Skipped(why),
-        _ => Not::Unknown(format!("needs the {name} check to pass")),
+        NotFine::Skipped(why) => NotFine::Skipped(why),
+        _ => NotFine::Unknown(format!("needs the {name} check to pass")),
     })
 }
 
@@ -89,7 +92,7 @@ impl Doctor<'_> {
     async fn in_time<T>(self, work: impl Future<Output = Checked<T>>) -> Checked<T> {
         timeout_at(self.deadline, work)
             .await
-            .unwrap_or_else(|_| Err(Not::Unknown("it did not end in time".into())))
+            .unwrap_or_else(|_| Err(NotFine::Unknown("it did not end in time".into())))
     }
 
     async fn check(self, name: &'static str, work: impl Future<Output = Checked>) -> Check {
@@ -99,23 +102,23 @@ impl Doctor<'_> {
 
 impl Check {
     fn new(name: &'static str, checked: Checked) -> Self {
-        let (result, detail, finding) = match checked {
-            Ok(detail) => (Verdict::Fine, detail, None),
-            Err(Not::Error(finding)) => (Verdict::Error, finding.to_string(), Some(finding)),
-            Err(Not::Warning(finding)) => (Verdict::Warning, finding.to_string(), Some(finding)),
-            Err(Not::Unknown(why)) => (Verdict::Unknown, why, None),
-            Err(Not::Skipped(why)) => (Verdict::Skipped, why.into(), None),
-        };
-        Self {
+        let check = |result, detail: String, finding| Self {
             name,
             result,
             detail: printable(&detail),
             finding,
+        };
+        match checked {
+            Ok(detail) => check(Verdict::Fine, detail, None),
+            Err(NotFine::Error(finding)) => check(Verdict::Error, finding.to_string(), Some(finding)),
+            Err(NotFine::Warning(finding)) => check(Verdict::Warning, finding.to_string(), Some(finding)),
+            Err(NotFine::Unknown(why)) => check(Verdict::Unknown, why, None),
+            Err(NotFine::Skipped(why)) => check(Verdict::Skipped, why.into(), None),
         }
     }
 
     fn of<T>(name: &'static str, checked: &Checked<T>, detail: impl FnOnce(&T) -> String) -> Self {
-        Self::new(name, checked.as_ref().map(detail).map_err(Not::clone))
+        Self::new(name, checked.as_ref().map(detail).map_err(NotFine::clone))
     }
 }
 
@@ -139,11 +142,11 @@ impl Report {
             .iter()
             .filter_map(|check| Some((check, check.finding.as_ref()?)))
             .collect();
-        // These two follow from nearly every other fault, the network pod's included.
-        found.sort_by_key(|(_, finding)| {
-            [Code::CniConfigMissing, Code::NodeNotReady]
-                .iter()
-                .position(|code| *code == finding.code())
+        // These two come last: they follow from nearly every other fault, the network pod's included.
+        found.sort_by_key(|(_, finding)| match finding.code() {
+            Code::CniConfigMissing => 1,
+            Code::NodeNotReady => 2,
+            _ => 0,
         });
         let status = |(check, finding): (&Check, &Finding)| {
             let severity = if check.result == Verdict::Error {
@@ -164,11 +167,8 @@ impl Report {
     /// Puts the daemon's findings first. It has watched for longer, and knows what failed when it tried.
     pub fn lead_with(&mut self, daemons: &[FindingStatus]) {
         for finding in [daemons, &std::mem::take(&mut self.findings)].concat() {
-            if !self
-                .findings
-                .iter()
-                .any(|known| (&known.code, &known.summary) == (&finding.code, &finding.summary))
-            {
+            let is_same = |known: &FindingStatus| known.code == finding.code && known.summary == finding.summary;
+            if !self.findings.iter().any(is_same) {
                 self.findings.push(finding);
             }
         }

@@ -5,16 +5,15 @@
 
 use super::api::kubeadm;
 use super::pki::ADMINS;
-use agent_clients::kube::{self, ROLE_LABEL};
+use agent_clients::kube::{self, ROLE_LABEL, objects::ConfigMap};
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::{Code, Finding};
-use agent_model::json::text;
 use agent_model::plan::{ControlPlaneSpec, NodePlan};
 use agent_model::status;
 use agent_ports::names::Version;
 use agent_ports::{ApiAccess, Ports, Request, paths};
 use base64::prelude::*;
-use serde_json::{Value, json};
+use serde_json::json;
 use std::{fmt, sync::Arc, time::Duration};
 
 const CONFIG_MAPS: &str = "/api/v1/namespaces/kube-system/configmaps";
@@ -27,7 +26,7 @@ pub struct AddonsPhase;
 
 pub struct Seen {
     is_labelled: bool,
-    record: Option<Value>,
+    record: Option<ConfigMap>,
     /// Newer than the record's, if the cluster was upgraded by kubeadm itself.
     kubeadms_version: Option<Version>,
     is_claimed: bool,
@@ -37,8 +36,8 @@ pub struct Seen {
 
 pub enum Change {
     Label,
-    /// Only if the record is still at this resource version.
-    Claim(Version, Option<Value>),
+    /// Holds the record as it was read. The claim is made only if that has not changed.
+    Claim(Version, Option<ConfigMap>),
     Install(Version),
 }
 
@@ -54,8 +53,42 @@ impl fmt::Display for Change {
 
 type Input = (ControlPlaneSpec, Arc<NodePlan>, ApiAccess);
 
-fn installed(record: Option<&Value>) -> Option<Version> {
-    text(&record?["data"]["version"]).parse().ok()
+fn installed(record: Option<&ConfigMap>) -> Option<Version> {
+    record?.value("version").parse().ok()
+}
+
+fn kubeadms_version(kubeadm_config: &ConfigMap) -> Option<Version> {
+    let mut lines = kubeadm_config.value("ClusterConfiguration").lines();
+    lines.find_map(|line| line.strip_prefix("kubernetesVersion:")?.parse().ok())
+}
+
+fn is_claimed(ports: &Ports, record: &ConfigMap) -> bool {
+    let Ok(until) = humantime::parse_rfc3339(record.value("claimed-until")) else {
+        return false;
+    };
+    // A claim that ends too far ahead was made by a wrong clock.
+    until
+        .duration_since(ports.host.now())
+        .is_ok_and(|left| left < 2 * CLAIM_LASTS)
+}
+
+async fn claim(ports: &Ports, (_, node, admin): &Input, old: Option<&ConfigMap>) -> Result<(), Finding> {
+    let until = status::timestamp(ports.host.now() + CLAIM_LASTS);
+    let data = json!({ "format": "1", "claimed-by": node.name, "claimed-until": until });
+    let read_at = old.and_then(|old| old.metadata.resource_version.as_ref());
+    let record = json!({ "metadata": { "name": RECORD, "resourceVersion": read_at }, "data": data });
+    if old.is_some() {
+        kube::change(
+            ports,
+            admin,
+            &format!("{CONFIG_MAPS}/{RECORD}"),
+            Request::Patch(&record),
+        )
+        .await?;
+    } else {
+        kube::change(ports, admin, CONFIG_MAPS, Request::Post(&record)).await?;
+    }
+    Ok(())
 }
 
 async fn install(ports: &Ports, (spec, _, admin): &Input) -> Result<(), Finding> {
@@ -116,64 +149,58 @@ impl Phase for AddonsPhase {
 
     async fn observe(&mut self, ports: &Ports, (spec, node, admin): &Input) -> Result<Seen, Finding> {
         let object = kube::node(ports, admin, &node.name).await?;
-        let record = kube::get(ports, admin, &format!("{CONFIG_MAPS}/{RECORD}")).await?;
-        let uploaded = kube::get(ports, admin, &format!("{CONFIG_MAPS}/kubeadm-config"))
-            .await?
-            .unwrap_or_default();
-        let mut lines = text(&uploaded["data"]["ClusterConfiguration"]).lines();
-        let until = record
-            .as_ref()
-            .and_then(|it| humantime::parse_rfc3339(text(&it["data"]["claimed-until"])).ok());
-        // A claim that ends too far ahead was made by a wrong clock.
-        let left = until.and_then(|until| until.duration_since(ports.host.now()).ok());
-        let is_older = |version: Option<Version>| version.is_some_and(|it| it.minor < spec.version.minor);
-        let mut laggards = match is_older(installed(record.as_ref())) {
-            true => kube::nodes(ports, admin, &node.instance.region).await?,
-            false => Vec::new(),
-        };
-        laggards.retain(|it| it.is_control_plane && it.name != node.name && is_older(it.kubelet));
+        let record = kube::get::<ConfigMap>(ports, admin, &format!("{CONFIG_MAPS}/{RECORD}")).await?;
+        let kubeadm_config = kube::get::<ConfigMap>(ports, admin, &format!("{CONFIG_MAPS}/kubeadm-config")).await?;
+        let is_claimed = record.as_ref().is_some_and(|record| is_claimed(ports, record));
+        let is_older = |version: Option<Version>| version.is_some_and(|version| version.minor < spec.version.minor);
+        let mut laggards = Vec::new();
+        if is_older(installed(record.as_ref())) {
+            for other in kube::nodes(ports, admin, &node.instance.region).await? {
+                if other.is_control_plane && other.name != node.name && is_older(other.kubelet) {
+                    laggards.push(other.name);
+                }
+            }
+        }
         Ok(Seen {
-            laggards: laggards.into_iter().map(|it| it.name).collect(),
-            is_labelled: object.is_none_or(|node| node["metadata"]["labels"].get(ROLE_LABEL).is_some()),
-            kubeadms_version: lines.find_map(|line| line.strip_prefix("kubernetesVersion:")?.parse().ok()),
-            is_claimed: left.is_some_and(|left| left < 2 * CLAIM_LASTS),
+            laggards,
+            is_labelled: object.is_none_or(|node| node.is_control_plane()),
+            kubeadms_version: kubeadm_config.as_ref().and_then(kubeadms_version),
+            is_claimed,
             record,
         })
     }
 
     fn decide((spec, node, _): &Input, seen: &Seen) -> Next<Change, Version> {
-        let data = seen.record.as_ref().map_or(&Value::Null, |record| &record["data"]);
+        if !seen.is_labelled {
+            return Next::change(Change::Label);
+        }
         let installed = installed(seen.record.as_ref());
-        if let Some(old) = installed.filter(|_| seen.is_labelled && !seen.laggards.is_empty()) {
+        if let Some(old) = installed
+            && !seen.laggards.is_empty()
+        {
             let laggards = agent_model::text::list(&seen.laggards);
             return Next::Ready(
                 old,
                 format!("those of {old} stay until these nodes are replaced: {laggards}"),
             );
         }
-        let installed = installed.filter(|it| *it >= spec.version);
-        match (
-            installed.max(seen.kubeadms_version.filter(|it| *it > spec.version)),
-            text(&data["claimed-by"]),
-        ) {
-            _ if !seen.is_labelled => Next::change(Change::Label),
-            (Some(version), _) => Next::Ready(version, format!("those of {version} are installed")),
-            (None, by) if seen.is_claimed && by == node.name => Next::change(Change::Install(spec.version)),
-            (None, by) if seen.is_claimed => Next::Wait(Finding::new(
-                Code::AddonsAwaited,
-                format!("{by} is installing the cluster's add-ons"),
-            )),
-            (None, _) => {
-                let read_at = seen
-                    .record
-                    .as_ref()
-                    .map(|record| record["metadata"]["resourceVersion"].clone());
-                Next::Do(vec![
-                    Change::Claim(spec.version, read_at),
-                    Change::Install(spec.version),
-                ])
-            }
+        let by_agent = installed.filter(|version| *version >= spec.version);
+        let by_kubeadm = seen.kubeadms_version.filter(|version| *version > spec.version);
+        if let Some(version) = by_agent.max(by_kubeadm) {
+            return Next::Ready(version, format!("those of {version} are installed"));
         }
+        if !seen.is_claimed {
+            return Next::Do(vec![
+                Change::Claim(spec.version, seen.record.clone()),
+                Change::Install(spec.version),
+            ]);
+        }
+        let claimant = seen.record.as_ref().map_or("", |record| record.value("claimed-by"));
+        if claimant == node.name {
+            return Next::change(Change::Install(spec.version));
+        }
+        let summary = format!("{claimant} is installing the cluster's add-ons");
+        Next::Wait(Finding::new(Code::AddonsAwaited, summary))
     }
 
     async fn apply(&mut self, ports: &Ports, input @ (_, node, admin): &Input, change: &Change) -> Result<(), Finding> {
@@ -181,25 +208,12 @@ impl Phase for AddonsPhase {
             Change::Label => {
                 let labels = json!({ ROLE_LABEL: "", "node.kubernetes.io/exclude-from-external-load-balancers": "" });
                 let patch = json!({ "metadata": { "labels": labels } });
-                kube::change(
-                    ports,
-                    admin,
-                    &format!("/api/v1/nodes/{}", node.name),
-                    Request::Patch(&patch),
-                )
-                .await
-                .map(drop)
+                let path = format!("/api/v1/nodes/{}", node.name);
+                kube::change(ports, admin, &path, Request::Patch(&patch))
+                    .await
+                    .map(drop)
             }
-            Change::Claim(_, read_at) => {
-                let until = status::timestamp(ports.host.now() + CLAIM_LASTS);
-                let data = json!({ "format": "1", "claimed-by": node.name, "claimed-until": until });
-                let record = json!({ "metadata": { "name": RECORD, "resourceVersion": read_at }, "data": data });
-                let (path, request) = match read_at {
-                    Some(_) => (format!("{CONFIG_MAPS}/{RECORD}"), Request::Patch(&record)),
-                    None => (CONFIG_MAPS.into(), Request::Post(&record)),
-                };
-                kube::change(ports, admin, &path, request).await.map(drop)
-            }
+            Change::Claim(_, old) => claim(ports, input, old.as_ref()).await,
             Change::Install(_) => install(ports, input).await,
         }
     }

@@ -109,10 +109,8 @@ impl ApiPhase {
         for (name, pod) in pods {
             let reply = match (name.as_str(), health_url(pod)) {
                 (API_SERVER, _) => {
-                    ports
-                        .network
-                        .api(input.keys.admin.as_ref()?, "/readyz", Request::Get)
-                        .await
+                    let admin = input.keys.admin.as_ref()?;
+                    ports.network.api(admin, "/readyz", Request::Get).await
                 }
                 (_, Some(url)) => ports.network.get(&url).await,
                 (_, None) => continue,
@@ -160,7 +158,7 @@ impl Phase for ApiPhase {
         let config = render::kubeadm::config(node, spec, &etcd.urls);
         let config_digest = text::sha256_hex(&config.content.bytes);
         let made = state::load::<KubeadmOutput>(ports, &node.instance.id).await?;
-        if made.as_ref().is_none_or(|it| it.minor != spec.version.minor)
+        if made.as_ref().is_none_or(|made| made.minor != spec.version.minor)
             && let Some(finding) = objection(ports, node, spec).await?
         {
             return Ok(Seen {
@@ -168,26 +166,29 @@ impl Phase for ApiPhase {
                 trouble: Some(finding),
             });
         }
-        let made = made.filter(|it| it.config_digest == config_digest);
+        let made = made.filter(|made| made.config_digest == config_digest);
         let manifest = |(name, pod): (&String, &Value)| {
             render::kubeadm::manifest(name, pod, keys.read_at_start.get(name.as_str()).unwrap_or(&etcd.tokens))
         };
         let writes = |stale: Vec<File>| Vec::from_iter(stale.into_iter().map(Change::Write));
         let mut changes = writes(files::stale(ports, &[config]).await?);
-        changes.extend(made.is_none().then_some(Change::Make { config_digest }));
-        let Some(made) = made.filter(|_| changes.is_empty()) else {
+        let Some(made) = made else {
+            changes.push(Change::Make { config_digest });
             return Ok(Seen { changes, trouble: None });
         };
+        if !changes.is_empty() {
+            return Ok(Seen { changes, trouble: None });
+        }
         // The API server first. Started without it, the other two would exit, and kubelet would hold them back.
         let (server, clients): (Vec<_>, Vec<_>) = made.pods.iter().partition(|(name, _)| *name == API_SERVER);
         for pods in [server, clients] {
-            let changes = writes(files::stale(ports, &Vec::from_iter(pods.iter().copied().map(manifest))).await?);
-            let trouble = if changes.is_empty() {
-                self.trouble(ports, input, &pods).await
-            } else {
-                None
-            };
-            if !changes.is_empty() || trouble.is_some() {
+            let manifests: Vec<_> = pods.iter().copied().map(manifest).collect();
+            let changes = writes(files::stale(ports, &manifests).await?);
+            if !changes.is_empty() {
+                return Ok(Seen { changes, trouble: None });
+            }
+            let trouble = self.trouble(ports, input, &pods).await;
+            if trouble.is_some() {
                 return Ok(Seen { changes, trouble });
             }
         }
@@ -220,16 +221,12 @@ impl Phase for ApiPhase {
             pods.insert(name.into(), pod.ok_or_else(missing)?);
         }
         ports.files.remove_scratch(&scratch()).await?;
-        state::save(
-            ports,
-            &input.node.instance.id,
-            &KubeadmOutput {
-                config_digest,
-                minor: input.spec.version.minor,
-                pods,
-            },
-        )
-        .await
+        let output = KubeadmOutput {
+            config_digest,
+            minor: input.spec.version.minor,
+            pods,
+        };
+        state::save(ports, &input.node.instance.id, &output).await
     }
 
     fn recheck_after(&self) -> Duration {

@@ -19,10 +19,15 @@ const LOOK_EVERY: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct ChannelsPhase {
-    /// By channel, when its last run ended and how.
-    runs: BTreeMap<String, (Instant, Result<(), Fault>)>,
+    /// The last run of each channel.
+    runs: BTreeMap<String, Run>,
     /// False at the start and after each run, until the phase has rested once.
     has_rested: bool,
+}
+
+struct Run {
+    ended: Instant,
+    outcome: Result<(), Fault>,
 }
 
 pub struct Seen {
@@ -71,13 +76,13 @@ impl Phase for ChannelsPhase {
         };
         for channel in &protokube.channels {
             let run = self.runs.get(channel);
-            if run.is_none_or(|(ended, _)| ended.elapsed() >= EVERY) {
+            if run.is_none_or(|run| run.ended.elapsed() >= EVERY) {
                 seen.due.push(channel.clone());
             }
-            match run {
+            match run.map(|run| &run.outcome) {
                 None => {}
-                Some((_, Ok(()))) => seen.applied += 1,
-                Some((_, Err(fault))) => {
+                Some(Ok(())) => seen.applied += 1,
+                Some(Err(fault)) => {
                     let summary = format!("the add-ons of {} are not applied", shown(channel));
                     seen.failures
                         .push(Finding::new(Code::ChannelNotApplied, summary).with_fault(fault));
@@ -86,7 +91,7 @@ impl Phase for ChannelsPhase {
         }
         // The one that has waited longest comes first, so that slow channels starve no other.
         seen.due
-            .sort_by_key(|channel| self.runs.get(channel).map(|(ended, _)| *ended));
+            .sort_by_key(|channel| self.runs.get(channel).map(|run| run.ended));
         // `agent plan` looks only once, and must not list a run as a pending change.
         // And where runs are so slow that one is always due, the engine would take them for a change that does not hold.
         if !self.has_rested {
@@ -101,12 +106,10 @@ impl Phase for ChannelsPhase {
             return Next::Do(seen.due.iter().cloned().map(Apply).collect());
         }
         let detail = format!("applied: {} of {}", seen.applied, protokube.channels.len());
-        Next::Ready(
-            (),
-            seen.failures
-                .first()
-                .map_or(detail.clone(), |first| format!("{detail}; {}", first.described())),
-        )
+        match seen.failures.first() {
+            Some(first) => Next::Ready((), format!("{detail}; {}", first.described())),
+            None => Next::Ready((), detail),
+        }
     }
 
     /// A failure is kept for the next look, so that it holds up no other channel.
@@ -115,7 +118,13 @@ impl Phase for ChannelsPhase {
             .host
             .apply_channel(protokube.program, channel, &protokube.environment)
             .await;
-        self.runs.insert(channel.clone(), (Instant::now(), outcome));
+        self.runs.insert(
+            channel.clone(),
+            Run {
+                ended: Instant::now(),
+                outcome,
+            },
+        );
         self.has_rested = false;
         Ok(())
     }

@@ -26,8 +26,23 @@ pub struct CleanupPhase {
     listed: Option<(Vec<OwnedSet>, Instant)>,
 }
 
-/// One of the API's sets, with its owner.
-type OwnedSet = (ZoneId, RecordSet, String);
+/// A record set under one of the API's names.
+#[derive(Clone)]
+struct OwnedSet {
+    zone: ZoneId,
+    set: RecordSet,
+    owner: String,
+}
+
+impl OwnedSet {
+    fn owning_instance(&self) -> Option<InstanceId> {
+        self.owner.strip_prefix("instance/")?.parse().ok()
+    }
+
+    fn owning_member(&self) -> Option<&str> {
+        self.owner.strip_prefix("member/")
+    }
+}
 
 #[derive(Clone)]
 pub enum Change {
@@ -44,9 +59,16 @@ impl fmt::Display for Change {
     }
 }
 
-/// With whether this node is in the API's names. Until then a dead address may be their last, and resolvers would cache
-/// a name without one as missing.
-type Input = (Arc<NodePlan>, ApiAccess, bool);
+#[derive(PartialEq)]
+pub struct CleanupInput {
+    node: Arc<NodePlan>,
+    admin: ApiAccess,
+    /// Whether this node is in the API's names. Until it is, a dead address may be their last, and resolvers would
+    /// cache a name without one as missing.
+    is_published: bool,
+}
+
+type Input = CleanupInput;
 
 impl CleanupPhase {
     pub fn new(nodes: &NodeList) -> Self {
@@ -64,20 +86,25 @@ impl CleanupPhase {
         if let Some((sets, _)) = self.listed.as_ref().filter(|(_, at)| at.elapsed() < LIST_NAMES_EVERY) {
             return Ok(sets.clone());
         }
-        let (zone, mut sets) = (zone::find(ports, &node.instance.region, &dns.zone).await?, Vec::new());
+        let region = &node.instance.region;
+        let zone = zone::find(ports, region, &dns.zone).await?;
+        let mut sets = Vec::new();
         for record in &dns.api_records {
-            for set in ports
-                .route53
-                .records(&node.instance.region, &zone, &record.name)
-                .await?
-            {
-                let owner = records::owner_of_set(&node.cluster, &set).map(String::from);
-                sets.extend(owner.map(|owner| (zone.clone(), set, owner)));
+            for set in ports.route53.records(region, &zone, &record.name).await? {
+                if let Some(owner) = records::owner_of_set(&node.cluster, &set).map(String::from) {
+                    sets.push(OwnedSet {
+                        zone: zone.clone(),
+                        set,
+                        owner,
+                    });
+                }
             }
         }
-        Ok(self.listed.insert((sets, Instant::now())).0.clone())
+        self.listed = Some((sets.clone(), Instant::now()));
+        Ok(sets)
     }
 
+    /// Those of the instances that are terminated, or that EC2 has not known for long.
     async fn gone(
         &mut self,
         ports: &Ports,
@@ -90,26 +117,21 @@ impl CleanupPhase {
         } else {
             ports.ec2.instances(&node.instance.region, &ids).await?
         };
-        let unknown = ids.into_iter().filter(|id| known.iter().all(|it| it.id != *id));
-        let since = |id: InstanceId| {
-            (
-                id.clone(),
-                self.unknown_since.get(&id).copied().unwrap_or_else(Instant::now),
-            )
-        };
-        self.unknown_since = unknown.map(since).collect();
-        let forgotten = self
-            .unknown_since
-            .iter()
-            .filter(|(_, since)| since.elapsed() > UNKNOWN_MEANS_GONE)
-            .map(|it| it.0);
-        Ok(known
-            .iter()
-            .filter(|it| it.is_gone())
-            .map(|it| &it.id)
-            .chain(forgotten)
-            .cloned()
-            .collect())
+        let terminated = known.iter().filter(|instance| instance.is_gone());
+        let mut gone: BTreeSet<_> = terminated.map(|instance| instance.id.clone()).collect();
+        let mut unknown_since = BTreeMap::new();
+        for id in ids {
+            if known.iter().any(|instance| instance.id == id) {
+                continue;
+            }
+            let since = self.unknown_since.get(&id).copied().unwrap_or_else(Instant::now);
+            if since.elapsed() > UNKNOWN_MEANS_GONE {
+                gone.insert(id.clone());
+            }
+            unknown_since.insert(id, since);
+        }
+        self.unknown_since = unknown_since;
+        Ok(gone)
     }
 }
 
@@ -121,7 +143,11 @@ impl NodePhase for CleanupPhase {
     }
 
     fn input(node: Arc<NodePlan>, (admin, api_dns): Self::Reads) -> Option<Self::In> {
-        Some((node, admin, api_dns.is_some()))
+        Some(CleanupInput {
+            node,
+            admin,
+            is_published: api_dns.is_some(),
+        })
     }
 }
 
@@ -132,7 +158,12 @@ impl Phase for CleanupPhase {
     type Change = Change;
     type Out = ();
 
-    async fn observe(&mut self, ports: &Ports, (node, admin, is_published): &Input) -> Result<Vec<Change>, Finding> {
+    async fn observe(&mut self, ports: &Ports, input: &Input) -> Result<Vec<Change>, Finding> {
+        let CleanupInput {
+            node,
+            admin,
+            is_published,
+        } = input;
         let mut silent = if node.tends_nodes() {
             self.nodes.get(ports, admin, &node.instance.region).await?
         } else {
@@ -144,39 +175,27 @@ impl Phase for CleanupPhase {
         } else {
             Ok(Vec::new())
         };
-        let instance_of = |owner: &str| owner.strip_prefix("instance/")?.parse::<InstanceId>().ok();
-        let owners = sets.iter().flatten().filter_map(|(_, _, owner)| instance_of(owner));
-        let gone = self
-            .gone(
-                ports,
-                node,
-                silent
-                    .iter()
-                    .filter_map(|it| it.instance.clone())
-                    .chain(owners)
-                    .collect(),
-            )
-            .await?;
+        let silent_instances = silent.iter().filter_map(|listed| listed.instance.clone());
+        let owners = sets.iter().flatten().filter_map(OwnedSet::owning_instance);
+        let gone = self.gone(ports, node, silent_instances.chain(owners).collect()).await?;
         silent.retain(|listed| listed.instance.as_ref().is_some_and(|id| gone.contains(id)));
         if !silent.is_empty() {
             return Ok(silent.into_iter().map(Change::DeleteNode).collect());
         }
         let mut sets = sets?;
         // Read after the sets, so that a new member's is never taken for a removed one's.
-        let roster = match sets.iter().any(|(_, _, owner)| owner.starts_with("member/")) {
-            true => Roster::read(ports, &Store::of(node), MAIN_ETCD)
-                .await?
-                .map(|stored| stored.roster),
-            false => None,
+        let roster = if sets.iter().any(|owned| owned.owning_member().is_some()) {
+            let stored = Roster::read(ports, &Store::of(node), MAIN_ETCD).await?;
+            stored.map(|stored| stored.roster)
+        } else {
+            None
         };
-        sets.retain(|(_, _, owner)| match (owner.strip_prefix("member/"), &roster) {
+        sets.retain(|owned| match (owned.owning_member(), &roster) {
             (Some(member), Some(roster)) => roster.members.keys().all(|name| **name != *member),
-            _ => instance_of(owner).is_some_and(|id| gone.contains(&id)),
+            _ => owned.owning_instance().is_some_and(|id| gone.contains(&id)),
         });
-        Ok(sets
-            .into_iter()
-            .map(|(zone, set, _)| Change::DeleteSet(zone, set))
-            .collect())
+        let deletions = sets.into_iter().map(|owned| Change::DeleteSet(owned.zone, owned.set));
+        Ok(deletions.collect())
     }
 
     fn decide(_: &Input, owed: &Vec<Change>) -> Next<Change, ()> {
@@ -187,7 +206,8 @@ impl Phase for CleanupPhase {
         }
     }
 
-    async fn apply(&mut self, ports: &Ports, (node, admin, _): &Input, change: &Change) -> Result<(), Finding> {
+    async fn apply(&mut self, ports: &Ports, input: &Input, change: &Change) -> Result<(), Finding> {
+        let CleanupInput { node, admin, .. } = input;
         match change {
             Change::DeleteNode(Listed { name, uid, .. }) => {
                 // A new instance may have taken the name since.
@@ -198,11 +218,9 @@ impl Phase for CleanupPhase {
             }
             Change::DeleteSet(zone, set) => {
                 self.listed = None;
-                Ok(ports
-                    .route53
-                    .change(&node.instance.region, zone, &[RecordChange::Delete(set.clone())])
-                    .await
-                    .map(drop)?)
+                let deletion = [RecordChange::Delete(set.clone())];
+                ports.route53.change(&node.instance.region, zone, &deletion).await?;
+                Ok(())
             }
         }
     }

@@ -56,7 +56,7 @@ pub enum Change {
 impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Keep(kept) => write!(f, "keep {}", text::list(kept.authorities.keys())),
+            Self::Keep(saved) => write!(f, "keep {}", text::list(saved.authorities.keys())),
             Self::Write(file) => write!(f, "write {}", file.path),
             Self::Issue(issue) => issue.fmt(f),
         }
@@ -89,7 +89,7 @@ struct Pass<'a> {
     ports: &'a Ports,
     node: &'a NodePlan,
     verified: &'a mut Verified,
-    kept: SavedAuthorities,
+    saved: SavedAuthorities,
     fetched: bool,
     files: Vec<File>,
     issues: Vec<Issue>,
@@ -97,29 +97,30 @@ struct Pass<'a> {
 }
 
 impl Pass<'_> {
-    /// Also puts its certificate at `path`.
+    /// The CA with this key in the store. Also puts its certificate at `path`.
     async fn authority(&mut self, key: &str, path: String) -> Result<Authority, Finding> {
-        let authority = match self.kept.authorities.get(key) {
-            Some(kept) => kept.clone(),
+        let authority = match self.saved.authorities.get(key) {
+            Some(saved) => saved.clone(),
             None => {
                 self.fetched = true;
-                fetch(self.ports, &Store::of(&self.node), key, Authority::parse).await?
+                fetch(self.ports, &Store::of(self.node), key, Authority::parse).await?
             }
         };
         if let Some(expired) = authority
             .certificate()
-            .filter(|it| it.not_after < self.ports.host.now())
+            .filter(|certificate| certificate.not_after < self.ports.host.now())
         {
             let summary = format!("the CA in {key} expired at {}", status::timestamp(expired.not_after));
             let fix = "Check this node's clock. If that is right, the CA needs a new certificate for the same key.";
             return Err(Finding::new(Code::CertificateExpired, summary).fixed_by(fix));
         }
-        self.kept.authorities.insert(key.into(), authority.clone());
+        self.saved.authorities.insert(key.into(), authority.clone());
         self.files
             .push(File::new(path, Content::public(&*authority.certificates)));
         Ok(authority)
     }
 
+    /// `None` if the certificate has yet to be issued, which is then noted as a change.
     async fn certificate(
         &mut self,
         by: &Authority,
@@ -133,7 +134,13 @@ impl Pass<'_> {
             holder,
         };
         let read = self.verified.read(self.ports, &self.node.instance.id, &wanted).await?;
-        Ok(read.map_err(|issue| self.issues.push(issue)).ok())
+        match read {
+            Ok(issued) => Ok(Some(issued)),
+            Err(issue) => {
+                self.issues.push(issue);
+                Ok(None)
+            }
+        }
     }
 
     async fn etcd(&mut self, keys: &mut Keys) -> Result<(), Finding> {
@@ -146,11 +153,12 @@ impl Pass<'_> {
             let issued = self
                 .certificate(&authority, client("kube-etcd-healthcheck-client", None), holder)
                 .await?;
-            let client = issued.map(|issued| Client(access("", &authority, &issued)));
-            keys.etcd
-                .extend(client.map(|client| (cluster.name.clone(), (authority.clone(), client))));
+            if let Some(issued) = issued {
+                let client = Client(access("", &authority, &issued));
+                keys.etcd.insert(cluster.name.clone(), (authority.clone(), client));
+            }
             if self.node.control_plane.is_some() && *cluster.name == *MAIN_ETCD {
-                let subject = self::client("kube-apiserver-etcd-client", None);
+                let subject = client("kube-apiserver-etcd-client", None);
                 self.certificate(&authority, subject, pair("apiserver-etcd-client"))
                     .await?;
             }
@@ -165,19 +173,19 @@ impl Pass<'_> {
         let proxy_ca = self
             .authority(store_layout::FRONT_PROXY_AUTHORITY, format!("{PKI}/front-proxy-ca.crt"))
             .await?;
-        let signer = match self.kept.service_account.clone() {
-            Some(kept) => kept,
+        let signer = match self.saved.service_account.clone() {
+            Some(saved) => saved,
             None => {
                 fetch(
                     self.ports,
-                    &Store::of(&self.node),
+                    &Store::of(self.node),
                     store_layout::SERVICE_ACCOUNT_KEY,
                     ServiceAccountKey::parse,
                 )
                 .await?
             }
         };
-        self.fetched |= self.kept.service_account.replace(signer.clone()).is_none();
+        self.fetched |= self.saved.service_account.replace(signer.clone()).is_none();
         self.files.extend([
             File::new(format!("{PKI}/ca.key"), Content::private(ca.key.expose())),
             File::new(format!("{PKI}/sa.key"), Content::private(signer.private.expose())),
@@ -196,7 +204,13 @@ impl Pass<'_> {
         )
         .await?;
 
-        let (endpoint, node) = (spec.own_endpoint(), self.node);
+        self.kubeconfigs(spec, &ca, keys).await
+    }
+
+    /// The identities with which administrators and this node's components reach its API server.
+    async fn kubeconfigs(&mut self, spec: &ControlPlaneSpec, ca: &Authority, keys: &mut Keys) -> Result<(), Finding> {
+        let endpoint = spec.own_endpoint();
+        let node = self.node;
         let kubeconfig = |path: &str, subject: &Subject| Holder::Kubeconfig {
             path: path.into(),
             cluster: node.cluster.to_string(),
@@ -206,7 +220,7 @@ impl Pass<'_> {
             owner: None,
         };
         let admin = client("kubernetes-admin", Some(ADMINS));
-        self.certificate(&ca, admin.clone(), kubeconfig("/etc/kubernetes/admin.conf", &admin))
+        self.certificate(ca, admin.clone(), kubeconfig("/etc/kubernetes/admin.conf", &admin))
             .await?;
         for (component, file) in [
             ("kube-controller-manager", "controller-manager"),
@@ -214,19 +228,21 @@ impl Pass<'_> {
         ] {
             let subject = client(&format!("system:{component}"), None);
             let holder = kubeconfig(&format!("/etc/kubernetes/{file}.conf"), &subject);
-            let issued = self.certificate(&ca, subject, holder).await?;
-            keys.read_at_start
-                .extend(issued.map(|issued| (component, issued.certificate)));
+            let issued = self.certificate(ca, subject, holder).await?;
+            if let Some(issued) = issued {
+                keys.read_at_start.insert(component, issued.certificate);
+            }
         }
         let master = client("kubernetes-super-admin", Some("system:masters"));
         let admin = self
-            .certificate(&ca, master.clone(), kubeconfig(paths::SUPER_ADMIN_KUBECONFIG, &master))
+            .certificate(ca, master.clone(), kubeconfig(paths::SUPER_ADMIN_KUBECONFIG, &master))
             .await?;
         let kubelet = client(&format!("system:node:{}", node.name), Some("system:nodes"));
         let kubelet = self
-            .certificate(&ca, kubelet, Holder::pair(paths::KUBELET_OWN_PAIR))
+            .certificate(ca, kubelet, Holder::pair(paths::KUBELET_OWN_PAIR))
             .await?;
-        [keys.admin, keys.kubelet] = [admin, kubelet].map(|issued| Some(access(&endpoint, &ca, &issued?)));
+        keys.admin = admin.map(|issued| access(&endpoint, ca, &issued));
+        keys.kubelet = kubelet.map(|issued| access(&endpoint, ca, &issued));
         Ok(())
     }
 }
@@ -268,7 +284,7 @@ impl Phase for PkiPhase {
     type Out = Arc<Keys>;
 
     async fn observe(&mut self, ports: &Ports, node: &Arc<NodePlan>) -> Result<Seen, Finding> {
-        let kept = state::load::<SavedAuthorities>(ports, &node.instance.id)
+        let saved = state::load::<SavedAuthorities>(ports, &node.instance.id)
             .await?
             .unwrap_or_default();
         let verified = &mut self.verified;
@@ -276,7 +292,7 @@ impl Phase for PkiPhase {
             ports,
             node,
             verified,
-            kept,
+            saved,
             fetched: false,
             files: Vec::new(),
             issues: Vec::new(),
@@ -287,26 +303,30 @@ impl Phase for PkiPhase {
         if let Some(spec) = &node.control_plane {
             pass.kubernetes(spec, &mut keys).await?;
         }
-        let changes = (pass.fetched.then_some(Change::Keep(pass.kept)).into_iter())
-            .chain(files::stale(ports, &pass.files).await?.into_iter().map(Change::Write))
-            .chain(pass.issues.into_iter().map(Change::Issue));
+        let mut changes = Vec::new();
+        if pass.fetched {
+            changes.push(Change::Keep(pass.saved));
+        }
+        changes.extend(files::stale(ports, &pass.files).await?.into_iter().map(Change::Write));
+        changes.extend(pass.issues.into_iter().map(Change::Issue));
         Ok(Seen {
-            changes: changes.collect(),
+            changes,
             keys,
             count: pass.count,
         })
     }
 
     fn decide(_: &Arc<NodePlan>, seen: &Seen) -> Next<Change, Arc<Keys>> {
-        match seen.changes.is_empty() {
-            true => Next::Ready(seen.keys.clone().into(), format!("good certificates: {}", seen.count)),
-            false => Next::Do(seen.changes.clone()),
+        if seen.changes.is_empty() {
+            Next::Ready(seen.keys.clone().into(), format!("good certificates: {}", seen.count))
+        } else {
+            Next::Do(seen.changes.clone())
         }
     }
 
     async fn apply(&mut self, ports: &Ports, node: &Arc<NodePlan>, change: &Change) -> Result<(), Finding> {
         match change {
-            Change::Keep(kept) => state::save(ports, &node.instance.id, kept).await,
+            Change::Keep(saved) => state::save(ports, &node.instance.id, saved).await,
             Change::Write(file) => files::install(ports, file).await,
             Change::Issue(issue) => issue.apply(ports).await,
         }

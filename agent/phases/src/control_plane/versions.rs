@@ -27,7 +27,12 @@ fn summary(running: &Running) -> String {
     )
 }
 
-/// With the version whose add-ons are installed.
+pub struct Seen {
+    running: Running,
+    stored: Option<Running>,
+}
+
+/// The version is the one whose add-ons are installed.
 type Input = (Arc<NodePlan>, ApiAccess, Version);
 
 impl NodePhase for VersionsPhase {
@@ -45,24 +50,20 @@ impl NodePhase for VersionsPhase {
 impl Phase for VersionsPhase {
     const INFO: Info = Info::new("versions", Pace::SCARCE).in_background();
     type In = Input;
-    /// What is so, and what the store says.
-    type Seen = (Running, Option<Running>);
+    type Seen = Seen;
     type Change = Record;
     type Out = ();
 
-    async fn observe(&mut self, ports: &Ports, (node, admin, installed): &Input) -> Result<Self::Seen, Finding> {
-        let oldest = kube::nodes(ports, admin, &node.instance.region)
-            .await?
-            .iter()
-            .filter_map(|it| it.kubelet)
-            .min();
-        Ok((
-            Running::new(*installed, oldest.unwrap_or(*installed)),
-            Running::read(ports, &Store::of(node)).await?,
-        ))
+    async fn observe(&mut self, ports: &Ports, (node, admin, installed): &Input) -> Result<Seen, Finding> {
+        let nodes = kube::nodes(ports, admin, &node.instance.region).await?;
+        let oldest_kubelet = nodes.iter().filter_map(|listed| listed.kubelet).min();
+        Ok(Seen {
+            running: Running::new(*installed, oldest_kubelet.unwrap_or(*installed)),
+            stored: Running::read(ports, &Store::of(node)).await?,
+        })
     }
 
-    fn decide(_: &Input, (running, stored): &Self::Seen) -> Next<Record, ()> {
+    fn decide(_: &Input, Seen { running, stored }: &Seen) -> Next<Record, ()> {
         if Some(running) == stored.as_ref() {
             Next::Ready((), summary(running))
         } else {

@@ -26,7 +26,7 @@ pub struct CertsPhase {
 pub struct Held {
     pub kubelet: Option<ApiAccess>,
     pub protokube: Option<ApiAccess>,
-    /// Of every certificate, for the programs that read theirs only at start.
+    /// A digest of every certificate, for the programs that read theirs only at start.
     pub digest: String,
 }
 
@@ -65,20 +65,25 @@ impl fmt::Display for Change {
     }
 }
 
+pub struct Seen {
+    changes: Vec<Change>,
+    held: Held,
+    good_certificates: usize,
+}
+
 type Input = (Credentials, Arc<NodePlan>);
 
 async fn enrol(ports: &Ports, node: &NodePlan, enrolment: &Enrolment) -> Result<(), Finding> {
-    let (mut keys, mut requests) = (Vec::new(), BTreeMap::new());
+    let mut keys = Vec::new();
+    let mut requests = BTreeMap::new();
     for name in enrolment.holders.keys() {
         let (key, contents) = pki::new_key_pair().map_err(|why| Finding::new(Code::PkiInvalid, why))?;
         // The server wants this label on any kind of key, and PKIX inside.
-        requests.insert(
-            name,
-            pki::encode(&Pem {
-                label: "RSA PUBLIC KEY".into(),
-                contents,
-            }),
-        );
+        let public_key = Pem {
+            label: "RSA PUBLIC KEY".into(),
+            contents,
+        };
+        requests.insert(name, pki::encode(&public_key));
         keys.push((name, key));
     }
     let request = json!({ "certs": requests, "keypairIDs": enrolment.signers });
@@ -95,15 +100,30 @@ async fn enrol(ports: &Ports, node: &NodePlan, enrolment: &Enrolment) -> Result<
                 format!("kops-controller gives no certificate for {name}"),
             )
         };
-        enrolled.0.insert(
-            name.clone(),
-            Issued {
-                certificate: certificate.ok_or_else(missing)?.into(),
-                key,
-            },
-        );
+        let certificate = certificate.ok_or_else(missing)?.into();
+        enrolled.0.insert(name.clone(), Issued { certificate, key });
     }
     state::save(ports, &node.instance.id, &enrolled).await
+}
+
+/// What kops-controller gave for each holder. `None` if any certificate is missing or has expired.
+async fn saved_certificates<'a>(
+    ports: &Ports,
+    node: &NodePlan,
+    enrolment: &'a Enrolment,
+) -> Result<Option<Vec<(&'a Holder, Issued)>>, Finding> {
+    let mut enrolled: Enrolled = state::load(ports, &node.instance.id).await?.unwrap_or_default();
+    let is_valid = |issued: &Issued| {
+        Certificate::parse(&issued.certificate).is_some_and(|certificate| certificate.not_after > ports.host.now())
+    };
+    let mut saved = Vec::new();
+    for (name, holder) in &enrolment.holders {
+        let Some(issued) = enrolled.0.remove(name).filter(is_valid) else {
+            return Ok(None);
+        };
+        saved.push((holder, issued));
+    }
+    Ok(Some(saved))
 }
 
 /// What the kubeconfig at this path holds.
@@ -133,12 +153,13 @@ impl NodePhase for CertsPhase {
 impl Phase for CertsPhase {
     const INFO: Info = Info::new("certs", Pace::REMOTE);
     type In = Input;
-    type Seen = (Vec<Change>, Held, usize);
+    type Seen = Seen;
     type Change = Change;
     type Out = Held;
 
-    async fn observe(&mut self, ports: &Ports, (wanted, node): &Input) -> Result<Self::Seen, Finding> {
-        let (mut changes, mut good) = (Vec::new(), Vec::new());
+    async fn observe(&mut self, ports: &Ports, (wanted, node): &Input) -> Result<Seen, Finding> {
+        let mut changes = Vec::new();
+        let mut good = Vec::new();
         for wanted in &wanted.signed_here {
             match self.verified.read(ports, &node.instance.id, wanted).await? {
                 Ok(issued) => good.push((&wanted.holder, issued)),
@@ -146,16 +167,7 @@ impl Phase for CertsPhase {
             }
         }
         if let Some(enrolment) = &wanted.enrolment {
-            let mut enrolled = state::load::<Enrolled>(ports, &node.instance.id)
-                .await?
-                .unwrap_or_default();
-            let is_valid =
-                |it: &Issued| Certificate::parse(&it.certificate).is_some_and(|it| it.not_after > ports.host.now());
-            let held = enrolment
-                .holders
-                .iter()
-                .map(|(name, holder)| Some((holder, enrolled.0.remove(name).filter(is_valid)?)));
-            match held.collect::<Option<Vec<_>>>() {
+            match saved_certificates(ports, node, enrolment).await? {
                 None => changes.push(Change::Enrol),
                 Some(held) => {
                     let all: Vec<File> = held.iter().flat_map(|(holder, issued)| holder.files(issued)).collect();
@@ -170,21 +182,23 @@ impl Phase for CertsPhase {
             .as_ref()
             .and_then(|protokube| access(&good, protokube.kubeconfig));
         let digest = text::sha256_hex(good.iter().map(|(_, issued)| &*issued.certificate).collect::<String>());
-        Ok((
+        let held = Held {
+            kubelet,
+            protokube,
+            digest,
+        };
+        Ok(Seen {
             changes,
-            Held {
-                kubelet,
-                protokube,
-                digest,
-            },
-            good.len(),
-        ))
+            held,
+            good_certificates: good.len(),
+        })
     }
 
-    fn decide(_: &Input, (changes, held, count): &Self::Seen) -> Next<Change, Held> {
-        match changes.is_empty() {
-            true => Next::Ready(held.clone(), format!("{count} certificates")),
-            false => Next::Do(changes.clone()),
+    fn decide(_: &Input, seen: &Seen) -> Next<Change, Held> {
+        if seen.changes.is_empty() {
+            Next::Ready(seen.held.clone(), format!("{} certificates", seen.good_certificates))
+        } else {
+            Next::Do(seen.changes.clone())
         }
     }
 
@@ -201,8 +215,8 @@ impl Phase for CertsPhase {
         matches!(change, Change::Issue(issue) if issue.is_renewal())
     }
 
-    fn preview(_: &Input, (_, held, _): &Self::Seen) -> Option<Held> {
-        Some(held.clone())
+    fn preview(_: &Input, seen: &Seen) -> Option<Held> {
+        Some(seen.held.clone())
     }
 }
 

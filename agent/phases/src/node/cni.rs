@@ -40,10 +40,8 @@ pub async fn configs(ports: &Ports, directory: &str) -> PortResult<Vec<String>> 
             .iter()
             .any(|ending| name.ends_with(ending))
     };
-    Ok(ports
-        .files
-        .list(directory)
-        .await?
+    let names = ports.files.list(directory).await?;
+    Ok(names
         .into_iter()
         .filter(is_config)
         .map(|name| format!("{directory}/{name}"))
@@ -65,16 +63,20 @@ pub async fn unusable_plugin(ports: &Ports, bin_dir: &str, conflist: &Conflist) 
     }
     // The runtime adds loopback by itself, at a version of its own choosing.
     let loopback = format!("{bin_dir}/loopback");
-    Ok((!ports.host.has_program(&loopback).await?).then(|| unusable(&loopback, "does not exist")))
+    if !ports.host.has_program(&loopback).await? {
+        return Ok(Some(unusable(&loopback, "does not exist")));
+    }
+    Ok(None)
 }
 
 /// A winning config that came with a runtime's package, and gives pods addresses that the cluster cannot route.
 pub fn bundled_winner(configs: &[String]) -> Option<Finding> {
     let winner = configs.first()?;
-    ["podman", "crio", "containerd-net", "nerdctl"]
-        .iter()
-        .any(|maker| winner.contains(maker))
-        .then(|| shadowed(winner, configs))
+    let makers = ["podman", "crio", "containerd-net", "nerdctl"];
+    if makers.iter().any(|maker| winner.contains(maker)) {
+        return Some(shadowed(winner, configs));
+    }
+    None
 }
 
 pub fn shadowed(winner: &str, configs: &[String]) -> Finding {
@@ -83,6 +85,19 @@ pub fn shadowed(winner: &str, configs: &[String]) -> Finding {
         format!("the runtime uses the stray CNI config {winner}"),
     )
     .with("configs, in order", text::list(configs))
+}
+
+impl CniPhase {
+    /// Notes whether the runtime has yet to load the config, and says whether it seems to have missed the file's event.
+    fn was_missed(&mut self, is_unloaded: bool) -> bool {
+        if !is_unloaded {
+            self.unloaded_since = None;
+            self.has_rewritten = false;
+            return false;
+        }
+        let since = self.unloaded_since.get_or_insert_with(Instant::now);
+        !self.has_rewritten && since.elapsed() > NOTICED_WITHIN
+    }
 }
 
 impl NodePhase for CniPhase {
@@ -129,17 +144,11 @@ impl Phase for CniPhase {
         // A runtime that does not answer is another phase's finding.
         let status = ports.network.runtime_status(paths::CONTAINERD_SOCKET).await.ok();
         let unloaded = status
-            .filter(|it| !it.network_ready && stale_files.is_empty())
-            .map(|it| it.message);
-        self.unloaded_since = unloaded
-            .as_ref()
-            .map(|_| self.unloaded_since.unwrap_or_else(Instant::now));
-        self.has_rewritten &= unloaded.is_some();
-        let was_missed = !self.has_rewritten
-            && self
-                .unloaded_since
-                .is_some_and(|since| since.elapsed() > NOTICED_WITHIN);
-        stale_files.extend(was_missed.then_some(file));
+            .filter(|status| !status.network_ready && stale_files.is_empty())
+            .map(|status| status.message);
+        if self.was_missed(unloaded.is_some()) {
+            stale_files.push(file);
+        }
         let unusable_plugin = unusable_plugin(ports, &node.runtime.cni_bin_dir, &conflist).await?;
         Ok(Seen {
             unusable_plugin,
@@ -152,38 +161,43 @@ impl Phase for CniPhase {
     fn decide((node, _): &Input, seen: &Seen) -> Next<Change, ()> {
         if node.network.cni.is_an_add_ons() || node.network.cni == CniSpec::FromTemplate {
             // Ours is there only if the mode has changed, and would shadow the add-on's.
-            return match seen.configs.iter().any(|path| path == paths::CNI_CONFIG) {
-                true => Next::change(Change::Remove(paths::CNI_CONFIG)),
-                false if node.network.cni == CniSpec::FromTemplate => Next::Ready((), "left to containerd".into()),
-                false => Next::Ready((), "left to the network add-on".into()),
-            };
+            if seen.configs.iter().any(|path| path == paths::CNI_CONFIG) {
+                return Next::change(Change::Remove(paths::CNI_CONFIG));
+            }
+            if node.network.cni == CniSpec::FromTemplate {
+                return Next::Ready((), "left to containerd".into());
+            }
+            return Next::Ready((), "left to the network add-on".into());
         }
         // The config makes the Node Ready, so it is written only once pods could really start.
         if let Some(finding) = &seen.unusable_plugin {
             return Next::Wait(finding.clone());
         }
-        match seen.configs.first() {
-            _ if !seen.stale_files.is_empty() => {
-                Next::Do(seen.stale_files.iter().cloned().map(Change::Write).collect())
-            }
-            Some(winner) if winner != paths::CNI_CONFIG => Next::Refuse(shadowed(winner, &seen.configs)),
-            _ => match &seen.unloaded {
-                None => Next::Ready((), paths::CNI_CONFIG.into()),
-                Some(message) => {
-                    let summary = format!("the runtime has not loaded {}", paths::CNI_CONFIG);
-                    Next::Wait(Finding::new(Code::CniConfigNotLoaded, summary).with("it says", message))
-                }
-            },
+        if !seen.stale_files.is_empty() {
+            return Next::Do(seen.stale_files.iter().cloned().map(Change::Write).collect());
         }
+        if let Some(winner) = seen.configs.first()
+            && winner != paths::CNI_CONFIG
+        {
+            return Next::Refuse(shadowed(winner, &seen.configs));
+        }
+        if let Some(message) = &seen.unloaded {
+            let summary = format!("the runtime has not loaded {}", paths::CNI_CONFIG);
+            return Next::Wait(Finding::new(Code::CniConfigNotLoaded, summary).with("it says", message));
+        }
+        Next::Ready((), paths::CNI_CONFIG.into())
     }
 
     async fn apply(&mut self, ports: &Ports, _: &Input, change: &Change) -> Result<(), Finding> {
-        service::apply(ports, change)
-            .await
-            .map(|()| self.has_rewritten = self.unloaded_since.is_some())
+        service::apply(ports, change).await?;
+        self.has_rewritten = self.unloaded_since.is_some();
+        Ok(())
     }
 
     fn notes((node, _): &Input, seen: &Seen) -> Vec<Finding> {
-        Vec::from_iter(bundled_winner(&seen.configs).filter(|_| node.network.cni.is_an_add_ons()))
+        if !node.network.cni.is_an_add_ons() {
+            return Vec::new();
+        }
+        Vec::from_iter(bundled_winner(&seen.configs))
     }
 }

@@ -27,20 +27,26 @@ const REFETCH: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct KubeletPhase {
-    /// The CA and token from the store, and when they were fetched.
-    fetched: Option<(Instant, String, Secret)>,
+    fetched: Option<JoinSecrets>,
     bootstrapping: bool,
+}
+
+/// What the store gives a kubelet to join with.
+struct JoinSecrets {
+    fetched_at: Instant,
+    ca: String,
+    token: Secret,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Kubelet {
-    /// With the join token, until kubelet has its certificate.
+    /// Its credential is the join token, until kubelet has its certificate.
     pub access: Option<ApiAccess>,
 }
 
 pub enum Seen {
     /// kubelet has another node's certificate, and must not speak for that node.
-    Impostor {
+    ForeignIdentity {
         finding: Finding,
         is_stopped: bool,
     },
@@ -53,7 +59,7 @@ pub struct Setup {
     service: service::Seen,
     stale_credentials: Vec<File>,
     token_on_disk: bool,
-    debris: Vec<&'static str>,
+    blank_credentials: Vec<&'static str>,
     health: Option<PortResult<Reply>>,
 }
 
@@ -62,7 +68,7 @@ pub struct KubeletInput {
     pub node: Arc<NodePlan>,
     pub resolv_conf: &'static str,
     pub on_instance_store: bool,
-    /// Where kubelet needs no join token.
+    /// kubelet's own access to the API server, if it needs no join token.
     pub own: Option<ApiAccess>,
     /// A digest of credentials that it reads only at start.
     pub embedded: String,
@@ -80,29 +86,24 @@ impl KubeletPhase {
         };
         if let Some(certificate) = own_certificate(ports, node).await? {
             self.fetched = None;
-            let ca = match ports
-                .files
-                .read(paths::CLUSTER_CA)
-                .await?
-                .and_then(|file| pki::parse_ca(&file.bytes).ok())
-            {
+            let on_disk = ports.files.read(paths::CLUSTER_CA).await?;
+            let ca = match on_disk.and_then(|file| pki::parse_ca(&file.bytes).ok()) {
                 Some(ca) => ca,
                 None => fetch(ports, node, store_layout::CA, pki::parse_ca).await?,
             };
             return Ok(access(ca, Credential::Certificate(certificate)));
         }
-        let (_, ca, token) = match self.fetched.take().filter(|(at, ..)| at.elapsed() < REFETCH) {
-            Some(recent) => self.fetched.insert(recent),
-            None => {
+        let secrets = match self.fetched.take() {
+            Some(recent) if recent.fetched_at.elapsed() < REFETCH => recent,
+            _ => {
                 let ca = fetch(ports, node, store_layout::CA, pki::parse_ca).await?;
-                self.fetched.insert((
-                    Instant::now(),
-                    ca,
-                    fetch(ports, node, store_layout::JOIN_TOKEN, pki::parse_token).await?,
-                ))
+                let fetched_at = Instant::now();
+                let token = fetch(ports, node, store_layout::JOIN_TOKEN, pki::parse_token).await?;
+                JoinSecrets { fetched_at, ca, token }
             }
         };
-        Ok(access(ca.clone(), Credential::Token(token.clone())))
+        let secrets = self.fetched.insert(secrets);
+        Ok(access(secrets.ca.clone(), Credential::Token(secrets.token.clone())))
     }
 }
 
@@ -131,15 +132,12 @@ pub async fn fetch<T>(
 }
 
 async fn own_certificate(ports: &Ports, node: &NodePlan) -> Result<Option<Secret>, Finding> {
-    let Some(pem) = ports
-        .files
-        .read(paths::KUBELET_CERTIFICATE)
-        .await?
-        .map(|file| file.text())
-    else {
+    let Some(file) = ports.files.read(paths::KUBELET_CERTIFICATE).await? else {
         return Ok(None);
     };
-    let Some(certificate) = Certificate::parse(&pem).filter(|it| it.not_after > ports.host.now()) else {
+    let pem = file.text();
+    let Some(certificate) = Certificate::parse(&pem).filter(|certificate| certificate.not_after > ports.host.now())
+    else {
         return Ok(None);
     };
     let expected = format!("system:node:{}", node.name);
@@ -151,21 +149,26 @@ async fn own_certificate(ports: &Ports, node: &NodePlan) -> Result<Option<Secret
         );
     }
     let kubeconfig = ports.files.read(paths::KUBECONFIG).await?;
-    Ok(kubeconfig.filter(|file| !file.is_blank()).map(|_| Secret::new(pem)))
+    if kubeconfig.is_none_or(|file| file.is_blank()) {
+        return Ok(None);
+    }
+    Ok(Some(Secret::new(pem)))
 }
 
 /// kubelet does not sync its credentials, and never starts again on those that a power cut has left blank, or on half a pair.
-async fn debris(ports: &Ports) -> PortResult<Vec<&'static str>> {
+async fn blank_credentials(ports: &Ports) -> PortResult<Vec<&'static str>> {
     let is_blank = async |path| PortResult::Ok(ports.files.read(path).await?.map(|file| file.is_blank()));
     let [key, certificate] = paths::KUBELET_SERVING_PAIR;
     // The key goes first, so that a crash in between leaves a state that is still recognised.
-    let mut debris = match (is_blank(key).await?, is_blank(certificate).await?) {
+    let mut unusable = match (is_blank(key).await?, is_blank(certificate).await?) {
         (None, Some(_)) => vec![certificate],
         (None, None) | (Some(false), Some(false)) => Vec::new(),
         (Some(_), _) => vec![key],
     };
-    debris.extend((is_blank(paths::KUBELET_CERTIFICATE).await? == Some(true)).then_some(paths::KUBELET_CERTIFICATE));
-    Ok(debris)
+    if is_blank(paths::KUBELET_CERTIFICATE).await? == Some(true) {
+        unusable.push(paths::KUBELET_CERTIFICATE);
+    }
+    Ok(unusable)
 }
 
 /// Where a kubelet with this config answers health checks, unless they are off.
@@ -191,6 +194,40 @@ pub fn unhealthy(health: &PortResult<Reply>) -> Option<String> {
             String::from_utf8_lossy(&reply.body)
         )),
         Err(_) => Some("does not answer its health check yet".into()),
+    }
+}
+
+impl Setup {
+    fn is_bootstrapping(&self) -> bool {
+        let access = self.kubelet.access.as_ref();
+        access.is_some_and(|access| matches!(access.credential, Credential::Token(_)))
+    }
+
+    fn changes(&self) -> Result<Vec<Change>, Finding> {
+        let unit = &self.service.unit;
+        let bootstrapping = self.is_bootstrapping();
+        // kubelet reads its token only at start. Stopping it before the write leaves no restart to remember.
+        // And only once it is stopped is a blank file sure not to be one that it is writing.
+        let must_stop = (bootstrapping && !self.stale_credentials.is_empty()) || !self.blank_credentials.is_empty();
+        let stopping = must_stop && !unit.is_stopped();
+
+        let mut changes = Vec::new();
+        if stopping {
+            changes.push(Change::Run(Verb::Stop, UNIT));
+        }
+        changes.extend(self.blank_credentials.iter().copied().map(Change::Remove));
+        changes.extend(self.stale_credentials.iter().cloned().map(Change::Write));
+        changes.extend(service::changes(&self.wanted, &self.service, stopping)?);
+        if self.token_on_disk && !bootstrapping {
+            changes.push(Change::Remove(paths::BOOTSTRAP_KUBECONFIG));
+        }
+
+        let process = unit.state.process.as_ref();
+        let is_overdue = bootstrapping && process.is_some_and(|process| process.age > BOOTSTRAP_PATIENCE);
+        if changes.is_empty() && is_overdue {
+            changes.push(Change::Run(Verb::Restart, UNIT));
+        }
+        Ok(changes)
     }
 }
 
@@ -229,25 +266,19 @@ impl Phase for KubeletPhase {
     type Change = Change;
     type Out = Kubelet;
 
-    async fn observe(
-        &mut self,
-        ports: &Ports,
-        KubeletInput {
-            node,
-            resolv_conf,
-            on_instance_store,
-            own,
-            embedded,
-        }: &Input,
-    ) -> Result<Seen, Finding> {
+    async fn observe(&mut self, ports: &Ports, input: &Input) -> Result<Seen, Finding> {
+        let node = &input.node;
         if !ports.host.has_program("kubelet").await? {
             return Err(not_installed("kubelet"));
         }
-        let (mut access, mut credentials) = (own.clone(), Vec::new());
-        if let Some(endpoint) = node.login.endpoint().filter(|_| own.is_none()) {
+        let mut access = input.own.clone();
+        let mut credentials = Vec::new();
+        if let Some(endpoint) = node.login.endpoint()
+            && input.own.is_none()
+        {
             let access = match self.access(ports, node, endpoint).await {
                 Err(finding) if finding.code() == Code::KubeletIdentityForeign => {
-                    return Ok(Seen::Impostor {
+                    return Ok(Seen::ForeignIdentity {
                         finding,
                         is_stopped: UnitSeen::read(ports, UNIT).await?.is_stopped(),
                     });
@@ -260,80 +291,55 @@ impl Phase for KubeletPhase {
             }
         }
         self.bootstrapping = self.fetched.is_some();
-        let wanted = render::kubelet::service(node, resolv_conf, *on_instance_store, embedded);
+        let wanted = render::kubelet::service(node, input.resolv_conf, input.on_instance_store, &input.embedded);
         let service = service::observe(ports, &wanted).await?;
         // Running it costs as much as its start, so that is done only to tell a damaged program from a bad config.
         if service.unit.state.result == "exit-code" {
             version_of(ports, "kubelet").await?;
         }
+        let blank_credentials = if service.unit.state.process.is_none() {
+            blank_credentials(ports).await?
+        } else {
+            Vec::new()
+        };
+        let stale_credentials = crate::shared::files::stale(ports, &credentials).await?;
+        let token_on_disk = ports.files.read(paths::BOOTSTRAP_KUBECONFIG).await?.is_some();
+        let health = match health_url(&node.kubelet.config) {
+            Some(url) => Some(ports.network.get(&url).await),
+            None => None,
+        };
         Ok(Seen::Ours(Box::new(Setup {
             kubelet: Kubelet { access },
-            debris: if service.unit.state.process.is_none() {
-                debris(ports).await?
-            } else {
-                Vec::new()
-            },
-            service,
             wanted,
-            stale_credentials: crate::shared::files::stale(ports, &credentials).await?,
-            token_on_disk: ports.files.read(paths::BOOTSTRAP_KUBECONFIG).await?.is_some(),
-            health: match health_url(&node.kubelet.config) {
-                Some(url) => Some(ports.network.get(&url).await),
-                None => None,
-            },
+            service,
+            stale_credentials,
+            token_on_disk,
+            blank_credentials,
+            health,
         })))
     }
 
     fn decide(_: &Input, seen: &Seen) -> Next<Change, Kubelet> {
         let seen = match seen {
-            Seen::Impostor { is_stopped: false, .. } => return Next::change(Change::Run(Verb::Stop, UNIT)),
-            Seen::Impostor { finding, .. } => return Next::Refuse(finding.clone()),
+            Seen::ForeignIdentity { is_stopped: false, .. } => return Next::change(Change::Run(Verb::Stop, UNIT)),
+            Seen::ForeignIdentity { finding, .. } => return Next::Refuse(finding.clone()),
             Seen::Ours(setup) => setup,
         };
-        let unit = &seen.service.unit;
-        let bootstrapping = seen
-            .kubelet
-            .access
-            .as_ref()
-            .is_some_and(|it| matches!(it.credential, Credential::Token(_)));
-        // kubelet reads its token only at start. Stopping it before the write leaves no restart to remember.
-        // And only once it is stopped is a blank file sure not to be one that it is writing.
-        let must_stop = (bootstrapping && !seen.stale_credentials.is_empty()) || !seen.debris.is_empty();
-        let stopping = must_stop && !unit.is_stopped();
-        let of_service = match service::changes(&seen.wanted, &seen.service, stopping) {
+        let changes = match seen.changes() {
             Ok(changes) => changes,
             Err(finding) => return Next::Refuse(finding),
         };
-        let mut changes = Vec::from_iter(stopping.then_some(Change::Run(Verb::Stop, UNIT)));
-        changes.extend(seen.debris.iter().copied().map(Change::Remove));
-        changes.extend(
-            seen.stale_credentials
-                .iter()
-                .cloned()
-                .map(Change::Write)
-                .chain(of_service),
-        );
-        changes.extend((seen.token_on_disk && !bootstrapping).then_some(Change::Remove(paths::BOOTSTRAP_KUBECONFIG)));
-        if changes.is_empty()
-            && bootstrapping
-            && unit
-                .state
-                .process
-                .as_ref()
-                .is_some_and(|it| it.age > BOOTSTRAP_PATIENCE)
-        {
-            changes.push(Change::Run(Verb::Restart, UNIT));
-        }
         if !changes.is_empty() {
             return Next::Do(changes);
         }
-        match unit
-            .trouble()
-            .or_else(|| seen.health.as_ref().and_then(unhealthy).map(|how| unit.failing(how)))
-        {
-            Some(finding) => Next::Wait(finding),
-            None => Next::Ready(seen.kubelet.clone(), "kubelet is healthy".into()),
+        let unit = &seen.service.unit;
+        if let Some(finding) = unit.trouble() {
+            return Next::Wait(finding);
         }
+        if let Some(how) = seen.health.as_ref().and_then(unhealthy) {
+            return Next::Wait(unit.failing(how));
+        }
+        Next::Ready(seen.kubelet.clone(), "kubelet is healthy".into())
     }
 
     async fn apply(&mut self, ports: &Ports, _: &Input, change: &Change) -> Result<(), Finding> {
@@ -343,7 +349,10 @@ impl Phase for KubeletPhase {
     fn preview(_: &Input, seen: &Seen) -> Option<Kubelet> {
         // One that has yet to join leads to nothing that can be foreseen.
         let Seen::Ours(setup) = seen else { return None };
-        Some(setup.kubelet.clone()).filter(|_| setup.service.unit.trouble().is_none())
+        if setup.service.unit.trouble().is_some() {
+            return None;
+        }
+        Some(setup.kubelet.clone())
     }
 
     fn recheck_after(&self) -> Duration {

@@ -59,8 +59,8 @@ impl Phase for LabelsPhase {
         let object = kube::node(ports, admin, &node.name).await?;
         self.has_seen_node = object.is_some();
         let Some(object) = object else { return Ok(Seen::NoNode) };
-        // Each label's value must be the empty text. An absent one reads as null.
-        let is_lacking = |label: &&str| object["metadata"]["labels"][label] != "";
+        // Each label's value must be the empty text.
+        let is_lacking = |label: &&str| object.metadata.labels.get(*label).is_none_or(|value| !value.is_empty());
         Ok(Seen::Lacking(wanted(node).iter().copied().filter(is_lacking).collect()))
     }
 
@@ -76,14 +76,9 @@ impl Phase for LabelsPhase {
     async fn apply(&mut self, ports: &Ports, (node, admin): &Input, change: &SetLabels) -> Result<(), Finding> {
         let labels: Map<_, _> = change.0.iter().map(|label| (label.to_string(), "".into())).collect();
         let patch = json!({ "metadata": { "labels": labels } });
-        kube::change(
-            ports,
-            admin,
-            &format!("/api/v1/nodes/{}", node.name),
-            Request::Patch(&patch),
-        )
-        .await
-        .map(drop)
+        let path = format!("/api/v1/nodes/{}", node.name);
+        kube::change(ports, admin, &path, Request::Patch(&patch)).await?;
+        Ok(())
     }
 
     fn recheck_after(&self) -> Duration {

@@ -1,4 +1,4 @@
-//! Static pods whose manifests the description gives, and the health of the API server among them.
+//! Static pods whose manifests the plan gives, and the health of the API server among them.
 
 use super::certs::Held;
 use crate::shared::files;
@@ -16,6 +16,12 @@ const API_SERVER: &str = "kube-apiserver";
 #[derive(Default)]
 pub struct ManifestsPhase {
     pod_logs: PodLogs,
+}
+
+pub enum Seen {
+    Stale(Vec<Change>),
+    ApiServerUnready(Finding),
+    Fine,
 }
 
 type Input = (Arc<NodePlan>, Held);
@@ -43,43 +49,48 @@ impl Phase for ManifestsPhase {
         .backs_off_on_conflict()
         .keeps_output_briefly();
     type In = Input;
-    type Seen = (Vec<Change>, Option<Finding>);
+    type Seen = Seen;
     type Change = Change;
     type Out = ();
 
-    async fn observe(&mut self, ports: &Ports, (node, held): &Input) -> Result<Self::Seen, Finding> {
+    async fn observe(&mut self, ports: &Ports, (node, held): &Input) -> Result<Seen, Finding> {
         let wanted: Vec<_> = node
             .static_pods
             .iter()
             .map(|pod| render::static_pod(pod, Some(&held.digest)))
             .collect();
-        let changes: Vec<_> = files::stale(ports, &wanted)
-            .await?
-            .into_iter()
-            .map(Change::Write)
-            .collect();
-        let serves = changes.is_empty() && names(node).any(|name| name == API_SERVER);
-        let Some(access) = held.kubelet.as_ref().filter(|_| serves) else {
-            return Ok((changes, None));
+        let stale = files::stale(ports, &wanted).await?;
+        if !stale.is_empty() {
+            return Ok(Seen::Stale(stale.into_iter().map(Change::Write).collect()));
+        }
+        if !names(node).any(|name| name == API_SERVER) {
+            return Ok(Seen::Fine);
+        }
+        let Some(access) = &held.kubelet else {
+            return Ok(Seen::Fine);
         };
-        let Some(mut finding) = pods::unready(API_SERVER, ports.network.api(access, "/readyz", Request::Get).await)
-        else {
+        let reply = ports.network.api(access, "/readyz", Request::Get).await;
+        let Some(mut finding) = pods::unready(API_SERVER, reply) else {
             self.pod_logs = PodLogs::default();
-            return Ok((changes, None));
+            return Ok(Seen::Fine);
         };
         finding = self.pod_logs.explain(ports, API_SERVER, &node.name, finding).await;
         // An API server that cannot reach etcd only says that it timed out.
-        if let Some(main) = node.etcd.hosted().and_then(|it| it.managers.get(&"main".parse().ok()?)) {
+        if let Some(main) = node
+            .etcd
+            .hosted()
+            .and_then(|etcd| etcd.managers.get(&"main".parse().ok()?))
+        {
             finding = self.pod_logs.explain(ports, &main.pod, &node.name, finding).await;
         }
-        Ok((changes, Some(finding)))
+        Ok(Seen::ApiServerUnready(finding))
     }
 
-    fn decide((node, _): &Input, seen: &Self::Seen) -> Next<Change, ()> {
+    fn decide((node, _): &Input, seen: &Seen) -> Next<Change, ()> {
         match seen {
-            (changes, _) if !changes.is_empty() => Next::Do(changes.clone()),
-            (_, Some(finding)) => Next::Wait(finding.clone()),
-            (_, None) => Next::Ready((), text::list(names(node))),
+            Seen::Stale(changes) => Next::Do(changes.clone()),
+            Seen::ApiServerUnready(finding) => Next::Wait(finding.clone()),
+            Seen::Fine => Next::Ready((), text::list(names(node))),
         }
     }
 
@@ -87,7 +98,7 @@ impl Phase for ManifestsPhase {
         service::apply(ports, change).await
     }
 
-    fn preview(_: &Input, _: &Self::Seen) -> Option<()> {
+    fn preview(_: &Input, _: &Seen) -> Option<()> {
         Some(())
     }
 }

@@ -6,5 +6,6 @@ pub mod join;
 pub mod kubelet;
 pub mod labels;
 pub mod manifests;
+mod network_pod;
 pub mod register;
 mod vpc_cni;

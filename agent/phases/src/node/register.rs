@@ -59,13 +59,8 @@ impl RegisterPhase {
         }
         let Some(object) = kube::node(ports, access, &node.name).await? else {
             let since = self.missing_since.insert(missing_since.unwrap_or_else(Instant::now));
-            let kubelet_age = ports
-                .systemd
-                .unit(UNIT)
-                .await?
-                .process
-                .map(|process| process.age)
-                .unwrap_or_default();
+            let unit = ports.systemd.unit(UNIT).await?;
+            let kubelet_age = unit.process.map(|process| process.age).unwrap_or_default();
             return Ok(Seen::Missing {
                 lasted: since.elapsed(),
                 kubelet_age,
@@ -73,9 +68,9 @@ impl RegisterPhase {
         };
         let registered = Registered {
             access: access.clone(),
-            pod_cidrs: kube::pod_cidrs(&object),
+            pod_cidrs: object.pod_cidrs(),
         };
-        Ok(Seen::Present(registered, kube::kubelet_version(&object)))
+        Ok(Seen::Present(registered, object.kubelet_version()))
     }
 }
 
@@ -144,12 +139,19 @@ impl Phase for RegisterPhase {
                 Code::NodeNotRegistered,
                 format!("the cluster has no Node {name}"),
             )),
-            Seen::Present(it, _) if it.pod_cidrs.is_empty() && node.network.cni.needs_pod_cidr() => Next::Wait(
-                Finding::new(Code::NoPodCidr, format!("the Node {name} has no pod CIDR yet")),
-            ),
-            Seen::Present(it, version) => {
-                let (version, ranges) = (text::list(version), text::list(&it.pod_cidrs));
-                Next::Ready(it.clone(), format!("Node {name}, kubelet {version}, pod CIDR {ranges}"))
+            Seen::Present(registered, _) if registered.pod_cidrs.is_empty() && node.network.cni.needs_pod_cidr() => {
+                Next::Wait(Finding::new(
+                    Code::NoPodCidr,
+                    format!("the Node {name} has no pod CIDR yet"),
+                ))
+            }
+            Seen::Present(registered, version) => {
+                let version = text::list(version);
+                let ranges = text::list(&registered.pod_cidrs);
+                Next::Ready(
+                    registered.clone(),
+                    format!("Node {name}, kubelet {version}, pod CIDR {ranges}"),
+                )
             }
         }
     }

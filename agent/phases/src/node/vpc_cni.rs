@@ -14,21 +14,17 @@ fn denied(message: &str, ipv6: bool) -> Finding {
         .split_once("not authorized to perform: ")
         .and_then(|(_, rest)| rest.split_whitespace().next());
     let called = || {
-        Some(format!(
-            "ec2:{}",
-            message.split_once("operation error EC2: ")?.1.split(',').next()?
-        ))
+        let (_, rest) = message.split_once("operation error EC2: ")?;
+        let operation = rest.split(',').next()?;
+        Some(format!("ec2:{operation}"))
     };
     let action = named.map(String::from).or_else(called);
     let summary = format!("the VPC CNI may not call {}", action.as_deref().unwrap_or("EC2"));
-    let fix = match ipv6 {
-        false => {
-            "Attach the policy AmazonEKS_CNI_Policy to the node's role, or to the role of the service account aws-node."
-        }
-        true => {
-            "AmazonEKS_CNI_Policy is for IPv4 only. Allow ec2:AssignIpv6Addresses, ec2:DescribeInstances, ec2:DescribeTags, \
+    let fix = if ipv6 {
+        "AmazonEKS_CNI_Policy is for IPv4 only. Allow ec2:AssignIpv6Addresses, ec2:DescribeInstances, ec2:DescribeTags, \
              ec2:DescribeNetworkInterfaces, ec2:DescribeInstanceTypes and ec2:CreateTags, for the node's role or aws-node's."
-        }
+    } else {
+        "Attach the policy AmazonEKS_CNI_Policy to the node's role, or to the role of the service account aws-node."
     };
     Finding::new(Code::VpcCniDenied, summary)
         .with("IP family", if ipv6 { "IPv6" } else { "IPv4" })
@@ -50,7 +46,8 @@ fn meaning(message: &str, ipv6: bool) -> Option<Finding> {
 
 /// What ipamd has lately complained of.
 pub async fn complaint(ports: &Ports, ipv6: bool) -> Option<Finding> {
-    let (log, now) = (ports.files.tail(IPAMD_LOG).await.ok()?, ports.host.now());
+    let log = ports.files.tail(IPAMD_LOG).await.ok()?;
+    let now = ports.host.now();
     let entries = log
         .lines()
         .rev()
@@ -68,7 +65,10 @@ pub async fn complaint(ports: &Ports, ipv6: bool) -> Option<Finding> {
 
 /// The cause of what is wrong with a network add-on's pod, as far as it is one that is usual on EKS.
 pub fn cause(finding: Finding, complaint: Option<Finding>, ipv6: bool) -> Finding {
-    let evidence = |name| finding.evidence().iter().find(|it| it.0 == name).map_or("", |it| &it.1);
+    let evidence = |name| {
+        let entry = finding.evidence().iter().find(|(key, _)| *key == name);
+        entry.map_or("", |(_, value)| value)
+    };
     let registry = evidence("image").split('/').next().unwrap_or_default().to_owned();
     match finding.code() {
         Code::CniPodMissing => finding.restated(
@@ -79,11 +79,13 @@ pub fn cause(finding: Finding, complaint: Option<Finding>, ipv6: bool) -> Findin
             let is_refusal = ["no basic auth", "401", "403", "denied"]
                 .iter()
                 .any(|cue| evidence("error").contains(cue));
-            match is_refusal {
-                false => finding.restated(Code::EcrUnreachable, format!("the network pod's image cannot be had from {registry}")),
-                true => finding.restated(Code::EcrUnreachable, format!("{registry} refuses this node the network pod's image")).fixed_by(
-                    "Attach AmazonEC2ContainerRegistryPullOnly to the node's role, and put ecr-credential-provider in the image.",
-                ),
+            if is_refusal {
+                let summary = format!("{registry} refuses this node the network pod's image");
+                let fix = "Attach AmazonEC2ContainerRegistryPullOnly to the node's role, and put ecr-credential-provider in the image.";
+                finding.restated(Code::EcrUnreachable, summary).fixed_by(fix)
+            } else {
+                let summary = format!("the network pod's image cannot be had from {registry}");
+                finding.restated(Code::EcrUnreachable, summary)
             }
         }
         Code::CniPodFailing => complaint

@@ -1,0 +1,57 @@
+//! The replies of etcd's JSON gateway, with only the fields that the agent reads.
+//!
+//! The gateway sends 64-bit numbers as strings, and leaves out fields that are false or zero.
+
+use serde::Deserialize;
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Refusal {
+    pub message: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct MemberList {
+    pub members: Vec<Member>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Member {
+    #[serde(rename = "ID")]
+    pub id: String,
+    pub name: String,
+    #[serde(rename = "peerURLs")]
+    pub peer_urls: Vec<String>,
+    #[serde(rename = "isLearner")]
+    pub is_learner: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    pub header: Header,
+    /// The leader's id, if there is a leader.
+    pub leader: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Header {
+    /// The id of the member that answers.
+    pub member_id: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Lease {
+    #[serde(rename = "ID")]
+    pub id: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Transaction {
+    pub succeeded: bool,
+}

@@ -1,0 +1,93 @@
+//! Asking the API server.
+
+use super::diagnosis;
+use super::objects::{List, Node, Pod, ServerVersion};
+use crate::{eks_token, go_json};
+use agent_model::finding::Finding;
+use agent_ports::names::Version;
+use agent_ports::{ApiAccess, Credential, Ports, Request};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+/// The body of a refusal.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Status {
+    reason: String,
+    message: Option<String>,
+}
+
+/// `None` if the object does not exist.
+pub async fn get<T: DeserializeOwned + Default>(
+    ports: &Ports,
+    access: &ApiAccess,
+    path: &str,
+) -> Result<Option<T>, Finding> {
+    let Some(body) = send(ports, access, path, Request::Get).await? else {
+        return Ok(None);
+    };
+    let object = go_json::decode(body).map_err(|error| diagnosis::undecodable(&access.endpoint, path, &error))?;
+    Ok(Some(object))
+}
+
+/// `false` if the object was not as expected: there already, changed since it was read, or gone.
+pub async fn change(ports: &Ports, access: &ApiAccess, path: &str, request: Request<'_>) -> Result<bool, Finding> {
+    Ok(send(ports, access, path, request).await?.is_some())
+}
+
+async fn send(ports: &Ports, access: &ApiAccess, path: &str, request: Request<'_>) -> Result<Option<Value>, Finding> {
+    let signed = with_iam_token(ports, access).await?;
+    let reply = match ports
+        .network
+        .api(signed.as_ref().unwrap_or(access), path, request)
+        .await
+    {
+        Ok(reply) => reply,
+        Err(fault) => return Err(diagnosis::why_unreachable(ports, access, &fault).await),
+    };
+    let body = serde_json::from_slice::<Value>(&reply.body).ok();
+    if matches!(reply.status, 200..=202) && body.is_some() {
+        return Ok(body);
+    }
+    let status: Status = go_json::decode(body.unwrap_or_default()).unwrap_or_default();
+    match reply.status {
+        409 if request != Request::Get => Ok(None),
+        404 if status.reason == "NotFound" => Ok(None),
+        code => Err(diagnosis::refusal(access, path, code).with_some("answer", status.message)),
+    }
+}
+
+/// The same access with a fresh token in place of an IAM role. `None` for any other credential.
+async fn with_iam_token(ports: &Ports, access: &ApiAccess) -> Result<Option<ApiAccess>, Finding> {
+    let Credential::Iam { cluster, region } = &access.credential else {
+        return Ok(None);
+    };
+    let token = eks_token::token(ports, region, cluster).await?;
+    Ok(Some(ApiAccess {
+        credential: Credential::Token(token),
+        ..access.clone()
+    }))
+}
+
+pub async fn node(ports: &Ports, access: &ApiAccess, name: &str) -> Result<Option<Node>, Finding> {
+    get(ports, access, &format!("/api/v1/nodes/{name}")).await
+}
+
+pub async fn pods_on(ports: &Ports, access: &ApiAccess, node: &str) -> Result<Option<Vec<Pod>>, Finding> {
+    let path = format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{node}");
+    let list = get::<List<Pod>>(ports, access, &path).await?;
+    Ok(list.map(|list| list.items))
+}
+
+pub async fn version(ports: &Ports, access: &ApiAccess) -> Result<Option<Version>, Finding> {
+    let answer = get::<ServerVersion>(ports, access, "/version").await?;
+    Ok(answer.and_then(|answer| answer.git_version.parse().ok()))
+}
+
+/// A bootstrapper may list certificate requests, so this shows whether a join token works.
+pub async fn try_token(ports: &Ports, access: &ApiAccess) -> Result<(), Finding> {
+    let path = "/apis/certificates.k8s.io/v1/certificatesigningrequests?limit=1";
+    send(ports, access, path, Request::Get).await?;
+    Ok(())
+}
