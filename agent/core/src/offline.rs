@@ -89,30 +89,30 @@ impl Facts {
 
     /// Unless the facts list the image's programs, it is taken to have all that a config may need.
     fn machine(&self) -> MachineFacts {
-        let usual = [USUAL_RUNC, ECR_PROVIDER[0], GVISOR_RUNTIME]
-            .into_iter()
-            .chain(SOCI_SNAPSHOTTER);
-        let usual = usual.chain(self.nvidia_gpu.then_some(NVIDIA_RUNTIME));
+        let mut usual = vec![USUAL_RUNC, ECR_PROVIDER[0], GVISOR_RUNTIME];
+        usual.extend(SOCI_SNAPSHOTTER);
+        if self.nvidia_gpu {
+            usual.push(NVIDIA_RUNTIME);
+        }
         let distribution = Distribution::named(self.distribution.as_deref().unwrap_or_default());
+        let has_resolved = match self.resolv_conf.as_deref() {
+            Some(path) => path == paths::RESOLVED_UPSTREAMS,
+            None => matches!(distribution, Distribution::Ubuntu(_)),
+        };
+        let private_dns_name = match &self.private_dns_name {
+            Some(name) => name.to_string(),
+            None => self.instance().private_dns_name(),
+        };
         MachineFacts {
             architecture: self.architecture.as_deref().unwrap_or("amd64").into(),
             interface: self.primary_interface.as_deref().unwrap_or("ens5").into(),
-            has_resolved: self
-                .resolv_conf
-                .as_deref()
-                .map_or(matches!(distribution, Distribution::Ubuntu(_)), |it| {
-                    it == paths::RESOLVED_UPSTREAMS
-                }),
+            has_resolved,
             has_nvidia_gpu: self.nvidia_gpu,
             programs: self
                 .programs
                 .clone()
-                .unwrap_or_else(|| usual.map(String::from).collect()),
-            private_dns_name: Some(
-                self.private_dns_name
-                    .as_ref()
-                    .map_or(self.instance().private_dns_name(), |it| it.to_string()),
-            ),
+                .unwrap_or_else(|| usual.into_iter().map(String::from).collect()),
+            private_dns_name: Some(private_dns_name),
             kubelet: self.kubelet_version,
             distribution,
             ..MachineFacts::default()
@@ -128,13 +128,11 @@ impl Facts {
         own: Option<&native::ClusterConfig>,
         has_scripts: bool,
     ) -> Result<NodePlan, String> {
-        let (mut gathered, mut managed) = (
-            Gathered {
-                facts: self.machine(),
-                ..Gathered::default()
-            },
-            false,
-        );
+        let mut gathered = Gathered {
+            facts: self.machine(),
+            ..Gathered::default()
+        };
+        let mut managed = false;
         let mut text = String::new();
         match (&boot, own) {
             (Boot::Kops { kops }, _) => {
@@ -143,7 +141,9 @@ impl Facts {
                     region: &self.region,
                     copy: Some(copy),
                 };
-                (text, gathered.objects) = reader.read(kops).await.map_err(|finding| finding.described())?;
+                let (config, objects) = reader.read(kops).await.map_err(|finding| finding.described())?;
+                text = config;
+                gathered.objects = objects;
             }
             (Boot::Eks { eks }, _) => {
                 text = eks.to_json();
@@ -153,7 +153,7 @@ impl Facts {
                 gathered.facts.kubelet = Some(config.cluster.kubernetes_version);
                 managed = is_managed(ports, &Store::new(copy.clone(), ""), config)
                     .await
-                    .map_err(|it| it.described())?;
+                    .map_err(|finding| finding.described())?;
             }
             (Boot::Own(_), None) => {}
         }
@@ -166,7 +166,10 @@ impl Facts {
             scripts: Scripts::None,
         };
         let node = describe(&identity, &saved, own).map_err(|problem| problem.to_string())?;
-        refusal(&identity.boot, &node).map_or(Ok(node), |problem| Err(problem.to_string()))
+        match refusal(&identity.boot, &node) {
+            Some(problem) => Err(problem.to_string()),
+            None => Ok(node),
+        }
     }
 
     /// These distributions' cloud images run systemd-resolved.
@@ -194,53 +197,45 @@ pub fn all(node: &NodePlan, facts: &Facts, ca: Option<&str>) -> Result<Rendered,
         kubelet.files,
     ]
     .concat();
-    files.extend(runtime.into_iter().flat_map(|runtime| runtime.files));
-    files.extend(
-        node.static_pods
-            .iter()
-            .map(|pod| agent_model::render::static_pod(pod, None)),
-    );
-    files.extend(
-        node.etcd
-            .hosted()
-            .into_iter()
-            .flat_map(|it| it.managers.values())
-            .map(|it| it.manifest.clone()),
-    );
-    let mut left_out = Vec::from_iter(
-        (!node.machine.binaries.is_empty()).then_some((paths::BINARIES, "binaries are downloaded on the node")),
-    );
-    left_out.extend(
-        node.machine
-            .needed_programs
-            .iter()
-            .map(|path| (*path, "the image must have it, or the node is refused")),
-    );
-    left_out.extend(
-        (!node.machine.host.hosts.is_empty()).then_some((paths::HOSTS, "the agent adds a block to the machine's own")),
-    );
-    left_out.extend(node.login.certificates().map(|_| {
-        (
+    if let Some(runtime) = runtime {
+        files.extend(runtime.files);
+    }
+    for pod in &node.static_pods {
+        files.push(agent_model::render::static_pod(pod, None));
+    }
+    if let Some(hosted) = node.etcd.hosted() {
+        files.extend(hosted.managers.values().map(|manager| manager.manifest.clone()));
+    }
+
+    let mut left_out = Vec::new();
+    if !node.machine.binaries.is_empty() {
+        left_out.push((paths::BINARIES, "binaries are downloaded on the node"));
+    }
+    for path in &node.machine.needed_programs {
+        left_out.push((*path, "the image must have it, or the node is refused"));
+    }
+    if !node.machine.host.hosts.is_empty() {
+        left_out.push((paths::HOSTS, "the agent adds a block to the machine's own"));
+    }
+    if node.login.certificates().is_some() {
+        left_out.push((
             "/srv/kubernetes",
             "keys, certificates and kubeconfigs come to be on the node",
-        )
-    }));
-    if node.joins_by_token() || node.control_plane.is_some() {
-        files.extend(ca.map(agent_model::render::kubelet::ca_file));
-        left_out.extend(
-            ca.is_none()
-                .then_some((paths::CLUSTER_CA, "the store has no pki/ca.crt")),
-        );
+        ));
     }
-    match &node.control_plane {
-        Some(_) => left_out.push((
+    if node.joins_by_token() || node.control_plane.is_some() {
+        match ca {
+            Some(ca) => files.push(agent_model::render::kubelet::ca_file(ca)),
+            None => left_out.push((paths::CLUSTER_CA, "the store has no pki/ca.crt")),
+        }
+    }
+    if node.control_plane.is_some() {
+        left_out.push((
             paths::KUBEADM_CONFIG,
             "it names etcd's members, which only the live cluster knows",
-        )),
-        None => left_out.extend(
-            node.joins_by_token()
-                .then_some((paths::BOOTSTRAP_KUBECONFIG, "it holds the join token")),
-        ),
+        ));
+    } else if node.joins_by_token() {
+        left_out.push((paths::BOOTSTRAP_KUBECONFIG, "it holds the join token"));
     }
     if node.etcd.quorum().is_some() {
         left_out.push((paths::PKI, "certificates, keys and kubeconfigs are issued on the node"));
@@ -264,11 +259,8 @@ pub fn all(node: &NodePlan, facts: &Facts, ca: Option<&str>) -> Result<Rendered,
                 .mtu
                 .or(facts.mtu)
                 .ok_or("the CNI config needs \"mtu\" among the facts")?;
-            files.push(agent_model::render::cni::file(&agent_model::render::cni::generate(
-                spec,
-                &facts.pod_cidrs,
-                mtu,
-            )));
+            let conflist = agent_model::render::cni::generate(spec, &facts.pod_cidrs, mtu);
+            files.push(agent_model::render::cni::file(&conflist));
         }
     }
     files.sort_by(|a, b| a.path.cmp(&b.path));

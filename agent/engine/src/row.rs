@@ -24,10 +24,9 @@ pub struct Row {
     pub trouble: Option<Finding>,
     slow: Option<(Finding, Instant)>,
     notes: Vec<Finding>,
-    /// When each condition was first and last seen.
-    episodes: BTreeMap<Code, (Instant, Instant)>,
+    episodes: BTreeMap<Code, Episode>,
     next_retry: Option<Instant>,
-    /// When it was let go on its way to being first ready, and by which phase.
+    /// When the phase began the work that first made it ready, and which phase it had waited for.
     first_start: Option<(Instant, Option<&'static str>)>,
     first_ready: Option<Instant>,
     attempts: u64,
@@ -36,6 +35,12 @@ pub struct Row {
     pub passes: u64,
     pub hinted: bool,
     pub is_changing: bool,
+}
+
+/// When a condition was first and last seen.
+struct Episode {
+    first: Instant,
+    last: Instant,
 }
 
 pub enum Post {
@@ -107,10 +112,12 @@ impl Row {
                 let is_new = self.trouble.as_ref().is_none_or(|old| old.code() != finding.code());
                 self.enter(State::Waiting, finding.summary().into());
                 self.remember(finding.code());
-                match (self.was_due(&finding), finding.code().id()) {
-                    (true, code) if is_new || !was_named => log_finding(phase, code, &finding),
-                    (false, code) if is_new => tracing::info!(phase, code, "{phase}: waiting: {finding}"),
-                    _ => {}
+                let is_due = self.was_due(&finding);
+                let code = finding.code().id();
+                if is_due && (is_new || !was_named) {
+                    log_finding(phase, code, &finding);
+                } else if is_new {
+                    tracing::info!(phase, code, "{phase}: waiting: {finding}");
                 }
                 self.trouble = Some(finding);
                 self.next_retry = Some(now + retry);
@@ -145,9 +152,14 @@ impl Row {
     fn enter(&mut self, state: State, detail: String) {
         if self.state != state {
             self.since = Instant::now();
-            self.attempts = if self.state.is_done() { 0 } else { self.attempts };
+            if self.state.is_done() {
+                self.attempts = 0;
+            }
         }
-        (self.state, self.detail, self.next_retry, self.blocked_by) = (state, detail, None, None);
+        self.state = state;
+        self.detail = detail;
+        self.next_retry = None;
+        self.blocked_by = None;
     }
 
     fn start_over(&mut self, state: State, detail: String) {
@@ -163,65 +175,64 @@ impl Row {
             .iter()
             .chain(&self.notes)
             .any(|finding| finding.code() == code);
-        let (first, last) = self.episodes.entry(code).or_insert((now, now));
-        if !on_show && now - *last > SAME_EPISODE {
-            *first = now;
+        let episode = self.episodes.entry(code).or_insert(Episode { first: now, last: now });
+        if !on_show && now - episode.last > SAME_EPISODE {
+            episode.first = now;
         }
-        *last = now;
+        episode.last = now;
     }
 
-    /// Whether its grace was over when it was last seen.
+    /// Whether the finding's grace was over when it was last seen.
     fn was_due(&self, finding: &Finding) -> bool {
-        self.episodes
-            .get(&finding.code())
-            .is_some_and(|(first, last)| *last - *first >= finding.code().entry().grace)
+        let episode = self.episodes.get(&finding.code());
+        episode.is_some_and(|episode| episode.last - episode.first >= finding.code().entry().grace)
     }
 
-    /// How long it has lasted, if that is longer than its grace.
+    /// How long the finding has lasted, if that is longer than its grace.
     fn overdue(&self, finding: &Finding) -> Option<Duration> {
-        let (first, _) = self.episodes.get(&finding.code())?;
-        Some(first.elapsed()).filter(|lasted| *lasted >= finding.code().entry().grace)
+        let episode = self.episodes.get(&finding.code())?;
+        Some(episode.first.elapsed()).filter(|lasted| *lasted >= finding.code().entry().grace)
+    }
+
+    /// The finding as a status shows it, once its grace is over.
+    fn shown(&self, finding: &Finding, severity: Severity, node: &NodeStatus) -> Option<FindingStatus> {
+        let lasted = self.overdue(finding)?;
+        let role = node.iam_role.as_ref().filter(|_| finding.code().concerns_role());
+        let finding = finding.clone().with_some("role", role);
+        Some(FindingStatus::new(&finding, severity, self.info.name, lasted))
     }
 
     pub fn findings(&self, node: &NodeStatus) -> Vec<FindingStatus> {
-        let mild = |note: &Finding| {
-            if note.code().is_benign() {
+        let mut findings = Vec::new();
+        if let Some(trouble) = &self.trouble {
+            findings.extend(self.shown(trouble, Severity::Error, node));
+        }
+        for note in &self.notes {
+            let severity = if note.code().is_benign() {
                 Severity::Notice
             } else {
                 Severity::Warning
-            }
-        };
-        let trouble = self.trouble.iter().map(|finding| (finding, Severity::Error));
-        let all = trouble.chain(self.notes.iter().map(|note| (note, mild(note))));
-        let named = all.filter_map(|(finding, severity)| {
-            let role = node.iam_role.as_ref().filter(|_| finding.code().concerns_role());
-            Some(FindingStatus::new(
-                &finding.clone().with_some("role", role),
-                severity,
-                self.info.name,
-                self.overdue(finding)?,
-            ))
-        });
-        let slow = self
-            .slow
-            .iter()
-            .filter(|(finding, since)| since.elapsed() >= finding.code().entry().grace);
-        let severity = if self.state.is_done() {
-            Severity::Warning
-        } else {
-            Severity::Error
-        };
-        named
-            .chain(slow.map(|(finding, since)| FindingStatus::new(finding, severity, self.info.name, since.elapsed())))
-            .collect()
+            };
+            findings.extend(self.shown(note, severity, node));
+        }
+        if let Some((slow, since)) = &self.slow
+            && since.elapsed() >= slow.code().entry().grace
+        {
+            let severity = if self.state.is_done() {
+                Severity::Warning
+            } else {
+                Severity::Error
+            };
+            findings.push(FindingStatus::new(slow, severity, self.info.name, since.elapsed()));
+        }
+        findings
     }
 
     pub fn status(&self, started: Instant) -> PhaseStatus {
         let failing = self
             .trouble
             .as_ref()
-            .and_then(|finding| self.overdue(finding))
-            .is_some();
+            .is_some_and(|finding| self.overdue(finding).is_some());
         let seconds = |at: Instant| (at - started).as_millis() as f64 / 1000.0;
         PhaseStatus {
             name: self.info.name.into(),

@@ -22,7 +22,9 @@ use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 const OBSERVE_DEADLINE: Duration = Duration::from_secs(120);
 /// Long enough to check a large filesystem.
 const APPLY_DEADLINE: Duration = Duration::from_secs(3600);
+/// How long a phase that `keeps_output_briefly` does so.
 const BLIP: Duration = Duration::from_secs(40);
+/// A step that takes longer than this is posted as slow.
 const SLOW: Duration = Duration::from_secs(12);
 
 /// What one phase would do now.
@@ -37,7 +39,7 @@ pub enum Step {
     Ready(String),
     Changes(Vec<String>),
     Stopped(Finding),
-    /// By the phase of this name.
+    /// Waits for the phase of this name.
     Blocked(&'static str),
     Skipped,
 }
@@ -61,7 +63,7 @@ pub(crate) struct Runner<P: Phase> {
     /// How many changes have failed since the phase was last ready. It picks the list of changes whose turn it is.
     failures: usize,
     repairs: Repairs,
-    /// It was ready with this input and has made no change since, so its next change is a repair.
+    /// The phase was ready with this input and has made no change since, so its next change is a repair.
     was_right: bool,
     notes: Vec<Finding>,
     /// What stops a background phase.
@@ -110,10 +112,9 @@ impl<P: Phase + 'static> Runner<P> {
             match self.input.get() {
                 Ok(input) => self.pursue(&input).await,
                 Err(idle) => {
-                    let post = if let Idle::BlockedBy(phase) = idle {
-                        Post::Blocked(phase)
-                    } else {
-                        Post::Skipped
+                    let post = match idle {
+                        Idle::BlockedBy(phase) => Post::Blocked(phase),
+                        Idle::Skipped => Post::Skipped,
                     };
                     self.board.post(self.row, post);
                     self.set_output(None);
@@ -129,7 +130,9 @@ impl<P: Phase + 'static> Runner<P> {
         self.set_output(None);
         self.backoff.reset();
         self.made.clear();
-        (self.notes, self.setback, self.was_right) = (Vec::new(), None, false);
+        self.notes.clear();
+        self.setback = None;
+        self.was_right = false;
         while self.is_current(input) {
             // The other phases get their turn even if every call here is answered at once.
             tokio::task::yield_now().await;
@@ -162,15 +165,19 @@ impl<P: Phase + 'static> Runner<P> {
             return Duration::ZERO;
         }
         let next = P::decide(input, &seen);
-        (self.notes, self.partial_output) = (P::notes(input, &seen), P::partial_output(input, &seen));
-        self.setback.take_if(|_| matches!(next, Next::Ready(..)));
+        self.notes = P::notes(input, &seen);
+        self.partial_output = P::partial_output(input, &seen);
+        if matches!(next, Next::Ready(..)) {
+            self.setback = None;
+        }
         self.post_notes();
         if !matches!(next, Next::Do(_) | Next::DoEach(_) | Next::LookAgain) {
             self.made.clear();
         }
         match next {
             Next::Ready(output, detail) => {
-                (self.unready_since, self.was_right) = (None, true);
+                self.unready_since = None;
+                self.was_right = true;
                 self.failures = 0;
                 self.set_output(Some(output));
                 self.board.post(self.row, Post::Ready(detail));
@@ -186,22 +193,22 @@ impl<P: Phase + 'static> Runner<P> {
     }
 
     fn post_notes(&self) {
-        self.board.post(
-            self.row,
-            Post::Notes(self.setback.iter().chain(&self.notes).cloned().collect()),
-        );
+        let notes = self.setback.iter().chain(&self.notes).cloned().collect();
+        self.board.post(self.row, Post::Notes(notes));
     }
 
     async fn change_one_of(&mut self, input: &P::In, lists: &[Vec<P::Change>]) -> Duration {
         let firsts: Vec<&P::Change> = lists.iter().filter_map(|changes| changes.first()).collect();
-        match self.failures.checked_rem(firsts.len()) {
-            Some(turn) => self.change(input, firsts[turn]).await,
-            None => self.backoff.next(RetrySpeed::Eager),
+        if firsts.is_empty() {
+            return self.backoff.next(RetrySpeed::Eager);
         }
+        let turn = self.failures % firsts.len();
+        self.change(input, firsts[turn]).await
     }
 
     async fn change(&mut self, input: &P::In, change: &P::Change) -> Duration {
-        let (phase, words) = (P::INFO.name, printable(&change.to_string()));
+        let phase = P::INFO.name;
+        let words = printable(&change.to_string());
         let is_quiet = P::INFO.is_background || P::keeps_ready(change);
         if P::INFO.can_be_paused && !P::keeps_ready(change) {
             let asking = async { Ok(pause::current(&self.ports, &self.board).await?) };
@@ -213,22 +220,18 @@ impl<P: Phase + 'static> Runner<P> {
             }
         }
         let is_repair = P::INFO.backs_off_on_conflict && self.was_right && !is_quiet;
-        if let Some((times, left)) = self.repairs.held(&words).filter(|_| is_repair) {
+        if let Some((times, left)) = self.repairs.held(&words)
+            && is_repair
+        {
             // Later phases keep their input, since what they need of this one may well still work.
             let finding = Finding::new(
                 Code::ChangeDoesNotHold,
                 format!("something keeps undoing this: {words}"),
-            );
+            )
+            .with("times", times)
+            .with("next repair in", duration(left.as_secs()));
             let delay = left.min(self.phase.recheck_after());
-            self.board.post(
-                self.row,
-                Post::Waiting(
-                    finding
-                        .with("times", times)
-                        .with("next repair in", duration(left.as_secs())),
-                    delay,
-                ),
-            );
+            self.board.post(self.row, Post::Waiting(finding, delay));
             return delay;
         }
         if !is_quiet {
@@ -239,26 +242,18 @@ impl<P: Phase + 'static> Runner<P> {
             self.board.post(self.row, Post::Ready(format!("under way: {words}")));
         }
         self.board.set_changing(self.row, true);
-        let done = watched::<P, _>(
-            &self.board,
-            self.row,
-            &words,
-            APPLY_DEADLINE,
-            self.phase.apply(&self.ports, input, change),
-        )
-        .await;
+        let applying = self.phase.apply(&self.ports, input, change);
+        let done = watched::<P, _>(&self.board, self.row, &words, APPLY_DEADLINE, applying).await;
         self.board.set_changing(self.row, false);
         if let Err(finding) = done {
             self.failures += 1;
             let needs_a_person = finding.code().entry().grace.is_zero();
-            return self.wait(
-                finding,
-                if needs_a_person {
-                    RetrySpeed::Patient
-                } else {
-                    RetrySpeed::Eager
-                },
-            );
+            let speed = if needs_a_person {
+                RetrySpeed::Patient
+            } else {
+                RetrySpeed::Eager
+            };
+            return self.wait(finding, speed);
         }
         tracing::info!(phase, action = words, "{phase}: done: {words}");
         if is_repair {
@@ -268,30 +263,34 @@ impl<P: Phase + 'static> Runner<P> {
         if !is_quiet {
             self.board.post(self.row, Post::Changed(words.clone()));
         }
-        let made = self.made.entry(words.clone()).or_default();
-        *made += 1;
-        match *made {
-            1 => self.backoff.reset(),
-            // Reads may lag behind a change, and some changes are rightly made twice.
-            2 | 3 => return self.backoff.next(RetrySpeed::Eager),
-            _ => {
-                self.failures += 1;
-                let finding = Finding::new(
-                    Code::ChangeDoesNotHold,
-                    format!("this is needed again and again: {words}"),
-                );
-                return self.wait(finding, RetrySpeed::Patient);
-            }
-        }
-        Duration::ZERO
+        self.count_change(&words)
     }
 
+    /// Notes that a change was made, and returns how long to sleep. One that is made over and over is a finding.
+    fn count_change(&mut self, words: &str) -> Duration {
+        let times = self.made.entry(words.into()).or_default();
+        *times += 1;
+        match *times {
+            1 => {
+                self.backoff.reset();
+                Duration::ZERO
+            }
+            // Reads may lag behind a change, and some changes are rightly made twice.
+            2 | 3 => self.backoff.next(RetrySpeed::Eager),
+            _ => {
+                self.failures += 1;
+                let summary = format!("this is needed again and again: {words}");
+                self.wait(Finding::new(Code::ChangeDoesNotHold, summary), RetrySpeed::Patient)
+            }
+        }
+    }
+
+    /// Shows what stops the phase, and returns how long to sleep.
     fn wait(&mut self, finding: Finding, speed: RetrySpeed) -> Duration {
-        let delay = self.backoff.next(if finding.code() == Code::AwsThrottled {
-            RetrySpeed::Patient
-        } else {
-            speed
-        });
+        let is_throttled = finding.code() == Code::AwsThrottled;
+        let delay = self
+            .backoff
+            .next(if is_throttled { RetrySpeed::Patient } else { speed });
         let is_blip =
             P::INFO.keeps_output_briefly && self.unready_since.get_or_insert_with(Instant::now).elapsed() < BLIP;
         if self.partial_output.is_some() || !is_blip {

@@ -9,6 +9,7 @@ use crate::startup::saved_config::SavedConfig;
 use agent_model::plan::NodePlan;
 use agent_model::text;
 use agent_ports::Ports;
+use agent_ports::names::Label;
 use std::mem::discriminant;
 use std::time::Duration;
 
@@ -27,21 +28,18 @@ pub struct Pending {
 
 /// `None` if the node has that config, or still follows the store by itself.
 pub async fn pending(ports: &Ports, boot_config: &str) -> Result<Option<Pending>, Refusal> {
-    let (identity, mut reader) = (
-        output(IdentityPhase::new(boot_config, &Handle::default()), ports, &()).await?,
-        Reader::default(),
-    );
-    let Some(in_use) = SavedConfig::load(ports, &identity.instance.id, &identity.boot)
-        .await?
-        .filter(SavedConfig::is_held)
-    else {
+    let identity = output(IdentityPhase::new(boot_config, &Handle::default()), ports, &()).await?;
+    let saved = SavedConfig::load(ports, &identity.instance.id, &identity.boot).await?;
+    let Some(in_use) = saved.filter(SavedConfig::is_held) else {
         return Ok(None);
     };
-    let (old, (offered, new)) = (
-        reader.node(&identity, &in_use)?,
-        reader.offer(ports, &identity, Some(&in_use)).await?,
-    );
-    Ok(offered.differs_from(&in_use).then(|| Pending {
+    let mut reader = Reader::default();
+    let old = reader.node(&identity, &in_use)?;
+    let (offered, new) = reader.offer(ports, &identity, Some(&in_use)).await?;
+    if !offered.differs_from(&in_use) {
+        return Ok(None);
+    }
+    Ok(Some(Pending {
         difference: text::difference(&in_use.text, &offered.text),
         obstacle: obstacle(&old, &new).map(|what| format!("it changes {what}, which a running node cannot take")),
         sha256: offered.status().sha256,
@@ -50,60 +48,64 @@ pub async fn pending(ports: &Ports, boot_config: &str) -> Result<Option<Pending>
     }))
 }
 
-/// These could not be undone by going back, or would leave the node two things at once.
+/// The first change that could not be undone by going back, or that would leave the node two things at once.
 fn obstacle(old: &NodePlan, new: &NodePlan) -> Option<&'static str> {
     let role = |node: &NodePlan| (discriminant(&node.login), discriminant(&node.etcd));
-    let etcd = |it: &NodePlan| {
-        Vec::from_iter(
-            it.etcd
-                .slots()
-                .into_iter()
-                .flat_map(|it| it.slots.values().flatten().map(|it| it.etcd_cluster.clone())),
-        )
+    let api_minor = |node: &NodePlan| {
+        let version = &node.control_plane.as_ref()?.version;
+        Some((version.major, version.minor))
     };
-    let loses_etcd = etcd(old).iter().any(|name| !etcd(new).contains(name));
-    let minor = |it: &NodePlan| {
-        it.control_plane
-            .as_ref()
-            .map(|spec| (spec.version.major, spec.version.minor))
-    };
-    // Its patch version may change. A newer minor version writes data that the older one cannot read.
-    let etcd_minors = |it: &NodePlan| {
-        Vec::from_iter(
-            it.etcd_clusters()
-                .iter()
-                .map(|it| (it.name.clone(), minor_of(&it.image))),
-        )
-    };
-    let moves_etcd = etcd_minors(old)
+    let remaining_etcd = etcd_clusters_with_volumes(new);
+    let loses_etcd = etcd_clusters_with_volumes(old)
         .iter()
-        .any(|(name, was)| etcd_minors(new).iter().any(|(it, is)| it == name && is != was));
-    let obstacles = [
-        (old.cluster != new.cluster, "the cluster's name"),
-        (old.name != new.name, "the Node's name"),
-        (role(old) != role(new), "the node's role, or who runs the control plane"),
-        (loses_etcd, "the etcd clusters that the node has volumes of"),
-        (
-            old.storage.device_mounts != new.storage.device_mounts,
-            "the disks that are mounted",
-        ),
-        (
-            old.storage.instance_store != new.storage.instance_store,
-            "where containerd and kubelet keep their data",
-        ),
-        (
-            !old.storage
-                .data_volumes
-                .iter()
-                .all(|it| new.storage.data_volumes.contains(it)),
-            "a data volume that is in use",
-        ),
-        (minor(old) != minor(new), "the API server's minor version"),
-        (moves_etcd && old.is_member(), "etcd's minor version"),
-    ];
-    obstacles
-        .into_iter()
-        .find_map(|(changes, what)| changes.then_some(what))
+        .any(|name| !remaining_etcd.contains(name));
+    let remaining_volumes = &new.storage.data_volumes;
+    let loses_data_volume = old
+        .storage
+        .data_volumes
+        .iter()
+        .any(|volume| !remaining_volumes.contains(volume));
+
+    if old.cluster != new.cluster {
+        Some("the cluster's name")
+    } else if old.name != new.name {
+        Some("the Node's name")
+    } else if role(old) != role(new) {
+        Some("the node's role, or who runs the control plane")
+    } else if loses_etcd {
+        Some("the etcd clusters that the node has volumes of")
+    } else if old.storage.device_mounts != new.storage.device_mounts {
+        Some("the disks that are mounted")
+    } else if old.storage.instance_store != new.storage.instance_store {
+        Some("where containerd and kubelet keep their data")
+    } else if loses_data_volume {
+        Some("a data volume that is in use")
+    } else if api_minor(old) != api_minor(new) {
+        Some("the API server's minor version")
+    } else if changes_etcd_minor(old, new) && old.is_member() {
+        Some("etcd's minor version")
+    } else {
+        None
+    }
+}
+
+fn etcd_clusters_with_volumes(node: &NodePlan) -> Vec<&Label> {
+    let Some(spec) = node.etcd.slots() else {
+        return Vec::new();
+    };
+    spec.slots
+        .values()
+        .flatten()
+        .map(|volume| &volume.etcd_cluster)
+        .collect()
+}
+
+/// etcd's patch version may change. A newer minor version writes data that the older one cannot read.
+fn changes_etcd_minor(old: &NodePlan, new: &NodePlan) -> bool {
+    old.etcd_clusters().iter().any(|before| {
+        let mut namesakes = new.etcd_clusters().iter().filter(|after| after.name == before.name);
+        namesakes.any(|after| minor_of(&after.image) != minor_of(&before.image))
+    })
 }
 
 /// `3.5` of `registry.k8s.io/etcd:3.5.24-0`, or the whole of an image that has no such tag.
@@ -118,7 +120,7 @@ fn minor_of(image: &str) -> String {
 }
 
 impl Pending {
-    /// Hands it to the agent behind `handle`, which goes back if the node is not ready again within `timeout`.
+    /// Hands the config to the agent behind `handle`, which goes back if the node is not ready again within `timeout`.
     pub fn request(&self, ports: &Ports, handle: &Handle, timeout: Duration) -> Result<(), Refusal> {
         if let Some(obstacle) = &self.obstacle {
             return Err(format!("{obstacle}; replace the instance").into());

@@ -11,7 +11,7 @@ use agent_phases::control_plane::pki::{ADMINS, fetch};
 use agent_ports::{ApiAccess, Condition, Ports, Secret};
 use std::time::Duration;
 
-/// Its rights come from a role binding, so unlike those of `system:masters` they can be taken away.
+/// The kubeconfig's rights come from a role binding, so unlike those of `system:masters` they can be taken away.
 pub async fn admin_kubeconfig(
     ports: &Ports,
     store: &Store,

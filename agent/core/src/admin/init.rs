@@ -26,18 +26,15 @@ impl Imported {
         };
         let mut imported = BTreeMap::new();
         // With an external etcd, kubeadm has no CA for it.
-        let has_etcd = !ports
-            .files
-            .list(&path("etcd"))
-            .await?
-            .iter()
-            .all(|name| name != "ca.key");
-        let etcd = has_etcd.then(|| (authority_key(MAIN_ETCD), "etcd/ca"));
-        let usual = [
+        let etcd_files = ports.files.list(&path("etcd")).await?;
+        let mut authorities = vec![
             (store_layout::CLUSTER_AUTHORITY.into(), "ca"),
             (store_layout::FRONT_PROXY_AUTHORITY.into(), "front-proxy-ca"),
         ];
-        for (key, stem) in usual.into_iter().chain(etcd) {
+        if etcd_files.iter().any(|name| name == "ca.key") {
+            authorities.push((authority_key(MAIN_ETCD), "etcd/ca"));
+        }
+        for (key, stem) in authorities {
             let both = format!(
                 "{}\n{}",
                 read(&format!("{stem}.crt")).await?,
@@ -71,11 +68,8 @@ pub async fn init(ports: &Ports, store: &Store, config: &ClusterConfig, file: &[
         )
     };
     let is_same = |stored: &[u8]| text::decode(stored) == text::decode(file);
-    if store
-        .get(ports, CLUSTER_CONFIG)
-        .await?
-        .is_some_and(|stored| !is_same(&stored))
-    {
+    let stored = store.get(ports, CLUSTER_CONFIG).await?;
+    if stored.is_some_and(|stored| !is_same(&stored)) {
         return Err(other_config().into());
     }
     let mut done = match config.is_managed() {
@@ -103,14 +97,12 @@ fn line(store: &Store, key: &str, created: bool) -> String {
     format!("{} {}", if created { "created" } else { "kept" }, store.address(key))
 }
 
-/// Makes whichever keys the store lacks.
-pub(super) async fn keys(ports: &Ports, store: &Store, config: &ClusterConfig, imported: &Imported) -> Done {
+/// Refuses a store whose public CA is not that of the signing key, whether that key is stored or imported.
+async fn require_matching_ca(ports: &Ports, store: &Store, imported: &Imported) -> Result<(), Refusal> {
     let public = store.get(ports, CA).await?;
     let private = store.get(ports, store_layout::CLUSTER_AUTHORITY).await?;
-    let signer = private.as_deref().or(imported
-        .0
-        .get(store_layout::CLUSTER_AUTHORITY)
-        .map(|pem| pem.expose().as_bytes()));
+    let given = imported.0.get(store_layout::CLUSTER_AUTHORITY);
+    let signer = private.as_deref().or(given.map(|pem| pem.expose().as_bytes()));
     let signer = signer.and_then(|pem| Authority::parse(pem).ok());
     let is_trusted = |bundle: &[u8], signer: &Authority| {
         let first = signer
@@ -127,6 +119,13 @@ pub(super) async fn keys(ports: &Ports, store: &Store, config: &ClusterConfig, i
         )
         .into());
     }
+    Ok(())
+}
+
+/// Makes whichever keys the store lacks.
+pub(super) async fn keys(ports: &Ports, store: &Store, config: &ClusterConfig, imported: &Imported) -> Done {
+    require_matching_ca(ports, store, imported).await?;
+    // For each key, the etcd clusters whose roster shows that the key has been in use.
     let mut wanted: BTreeMap<String, BTreeSet<&str>> = BTreeMap::new();
     for key in [
         store_layout::CLUSTER_AUTHORITY,
@@ -135,41 +134,60 @@ pub(super) async fn keys(ports: &Ports, store: &Store, config: &ClusterConfig, i
     ] {
         wanted.entry(key.into()).or_default().insert(MAIN_ETCD);
     }
-    config
-        .etcd
-        .keys()
-        .for_each(|name| _ = wanted.entry(authority_key(name)).or_default().insert(name));
+    for name in config.etcd.keys() {
+        wanted.entry(authority_key(name)).or_default().insert(name);
+    }
     let mut done = Vec::new();
     for (key, etcd_clusters) in wanted {
-        let (address, given) = (store.address(&key), imported.0.get(&key));
+        let address = store.address(&key);
+        let given = imported.0.get(&key);
         let mut created = false;
         if store.get(ports, &key).await?.is_none() {
-            for name in etcd_clusters.iter().filter(|_| given.is_none()) {
-                // The roster is read first: had it been founded since, the key would be there by now.
-                if Roster::read(ports, store, name).await?.is_some() && store.get(ports, &key).await?.is_none() {
-                    return Err(format!("{address} is gone from a cluster that has run; put it back, as a new one would split the cluster").into());
+            let pem = match given {
+                Some(pem) => pem.clone(),
+                None => {
+                    require_never_used(ports, store, &key, &etcd_clusters).await?;
+                    generate(ports, &key)?
                 }
-            }
-            let pem = given.cloned().map_or_else(|| generate(ports, &key), Ok)?;
+            };
             created = store
                 .put_if(ports, &key, pem.expose().as_bytes(), Condition::Absent)
                 .await?;
         }
-        if given.is_some() && given.map(|pem| pem.expose().as_bytes()) != store.get(ports, &key).await?.as_deref() {
+        if let Some(pem) = given
+            && store.get(ports, &key).await?.as_deref() != Some(pem.expose().as_bytes())
+        {
             return Err(format!("{address} exists, and is not the key to import; use an empty store").into());
         }
         done.push(line(store, &key, created));
     }
     // From whichever CA won, which need not be ours.
     let authority = fetch(ports, store, store_layout::CLUSTER_AUTHORITY, Authority::parse).await?;
-    done.push(line(
-        store,
-        CA,
-        store
-            .put_if(ports, CA, authority.certificates.as_bytes(), Condition::Absent)
-            .await?,
-    ));
+    let created = store
+        .put_if(ports, CA, authority.certificates.as_bytes(), Condition::Absent)
+        .await?;
+    done.push(line(store, CA, created));
     Ok(done)
+}
+
+/// Refuses to make a missing key anew if one of the etcd clusters that depend on it has been founded.
+async fn require_never_used(
+    ports: &Ports,
+    store: &Store,
+    key: &str,
+    etcd_clusters: &BTreeSet<&str>,
+) -> Result<(), Refusal> {
+    for name in etcd_clusters {
+        // The roster is read first: had it been founded since, the key would be there by now.
+        if Roster::read(ports, store, name).await?.is_some() && store.get(ports, key).await?.is_none() {
+            let address = store.address(key);
+            let why = format!(
+                "{address} is gone from a cluster that has run; put it back, as a new one would split the cluster"
+            );
+            return Err(why.into());
+        }
+    }
+    Ok(())
 }
 
 fn generate(ports: &Ports, key: &str) -> Result<Secret, String> {

@@ -21,7 +21,8 @@ use agent_ports::fault::{Fault, Kind};
 use agent_ports::names::{InstanceId, Label};
 use agent_ports::{PortResult, Ports, Volume};
 use serde::Serialize;
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 /// A busy machine can be late with one handshake, which says nothing about the member.
 const TRIES: usize = 3;
@@ -78,16 +79,12 @@ impl Membership {
         if !node.is_member() {
             return Err(String::from("this node runs no etcd; run this on one that does").into());
         }
-        let (keys, region) = (output(PkiPhase::default(), ports, &node).await?, &node.instance.region);
+        let keys = output(PkiPhase::default(), ports, &node).await?;
+        let region = &node.instance.region;
         let volumes = ports.ec2.volumes(region, &[marks::cluster_tag(&node.cluster)]).await?;
         let holder = |member: &Member| {
-            volumes
-                .iter()
-                .find(|it| it.id == member.volume)?
-                .holder()?
-                .instance
-                .parse::<InstanceId>()
-                .ok()
+            let volume = volumes.iter().find(|volume| volume.id == member.volume)?;
+            volume.holder()?.instance.parse::<InstanceId>().ok()
         };
         let mut clusters = Vec::new();
         for name in node.etcd_clusters().iter().rev().map(|cluster| &cluster.name) {
@@ -98,11 +95,9 @@ impl Membership {
             let holders: Vec<_> = stored.roster.members.values().filter_map(holder).collect();
             let instances = ports.ec2.instances(region, &holders).await?;
             let client = |entry: &Member| {
-                let address = instances
-                    .iter()
-                    .find(|it| Some(&it.id) == holder(entry).as_ref())?
-                    .addresses
-                    .first()?;
+                let holder = holder(entry)?;
+                let instance = instances.iter().find(|instance| instance.id == holder)?;
+                let address = instance.addresses.first()?;
                 Some(keys.etcd.get(name)?.1.at(*address, stored.roster.port))
             };
             let asked = stored.roster.members.iter().map(async |(member, entry)| {
@@ -116,14 +111,18 @@ impl Membership {
                 };
                 (member.clone(), answer)
             });
-            let (mut healthy, mut faults, mut listed) = (BTreeMap::new(), BTreeMap::new(), None);
+            let mut healthy = BTreeMap::new();
+            let mut faults = BTreeMap::new();
+            let mut listed = None;
             for (member, answer) in futures_util::future::join_all(asked).await {
                 match answer {
                     Ok((client, members)) => {
                         healthy.insert(member, client);
                         listed.get_or_insert(members);
                     }
-                    Err(fault) => _ = faults.insert(member, fault),
+                    Err(fault) => {
+                        faults.insert(member, fault);
+                    }
                 }
             }
             clusters.push(Cluster {
@@ -147,38 +146,45 @@ impl Membership {
     }
 
     pub fn rows(&self) -> Vec<Row> {
-        let rows = self.clusters.iter().rev().flat_map(|cluster| {
-            cluster.stored.roster.members.iter().map(move |(member, entry)| Row {
-                etcd_cluster: cluster.name.to_string(),
-                member: member.to_string(),
-                state: match (entry.started, cluster.healthy.contains_key(member)) {
-                    (false, _) => "joining",
-                    (true, true) => "healthy",
-                    (true, false) => "unreachable",
-                },
-                id: self
-                    .listed(cluster, member)
-                    .and_then(|it| it.id.parse::<u64>().ok())
-                    .map(|id| format!("{id:x}")),
-                volume: entry.volume.to_string(),
-                holder: self
-                    .volumes
-                    .iter()
-                    .find(|it| it.id == entry.volume)
-                    .and_then(Volume::holder)
-                    .map(|it| it.instance.clone()),
-                error: cluster.error(member),
-            })
-        });
-        rows.collect()
+        let mut rows = Vec::new();
+        for cluster in self.clusters.iter().rev() {
+            for (member, entry) in &cluster.stored.roster.members {
+                rows.push(self.row(cluster, member, entry));
+            }
+        }
+        rows
+    }
+
+    fn row(&self, cluster: &Cluster, member: &Label, entry: &Member) -> Row {
+        let state = if !entry.started {
+            "joining"
+        } else if cluster.healthy.contains_key(member) {
+            "healthy"
+        } else {
+            "unreachable"
+        };
+        let id = self
+            .listed(cluster, member)
+            .and_then(|listed| listed.id.parse::<u64>().ok());
+        let volume = self.volumes.iter().find(|volume| volume.id == entry.volume);
+        let attachment = volume.and_then(Volume::holder);
+        Row {
+            etcd_cluster: cluster.name.to_string(),
+            member: member.to_string(),
+            state,
+            id: id.map(|id| format!("{id:x}")),
+            volume: entry.volume.to_string(),
+            holder: attachment.map(|attachment| attachment.instance.clone()),
+            error: cluster.error(member),
+        }
     }
 
     /// The volume that is tagged for the member, whether or not it is in the roster yet.
     fn tagged(&self, cluster: &Cluster, member: &Label) -> Result<&Volume, Finding> {
         let mut with_member = self.node.etcd_clusters().to_vec();
-        with_member
-            .iter_mut()
-            .for_each(|cluster| cluster.founders = vec![member.clone()]);
+        for cluster in &mut with_member {
+            cluster.founders = vec![member.clone()];
+        }
         let spec = etcd::slots(&self.node.cluster, &with_member, &Rosters::new());
         let spec = spec.map_err(|why| Finding::new(Code::ConfigInvalid, why))?;
         tagged(&self.volumes, &spec, &cluster.name, member)
@@ -194,18 +200,14 @@ impl Membership {
     ) -> Result<Roster, Refusal> {
         cluster.has_quorum()?;
         // etcd takes no learner while a member is down, and only one at a time.
-        let mut others = cluster
-            .stored
-            .roster
-            .members
-            .iter()
-            .filter(|(other, _)| *other != member);
+        let members = &cluster.stored.roster.members;
+        let mut others = members.iter().filter(|(other, _)| *other != member);
         if let Some((other, entry)) =
             others.find(|(other, entry)| !entry.started || !cluster.healthy.contains_key(other))
         {
-            let state = match cluster.error(other).filter(|_| entry.started) {
-                Some(error) => format!("does not answer ({error})"),
-                None => "is still joining".into(),
+            let state = match cluster.error(other) {
+                Some(error) if entry.started => format!("does not answer ({error})"),
+                Some(_) | None => "is still joining".into(),
             };
             return Err(format!(
                 "{other} of etcd cluster {} {state}; wait for it, or remove it first",
@@ -231,13 +233,14 @@ impl Membership {
     }
 
     async fn write(&self, ports: &Ports, cluster: &Cluster, roster: &Roster) -> Result<(), Refusal> {
-        match roster
-            .write(ports, &Store::of(&self.node), &cluster.name, Some(&cluster.stored))
+        let store = Store::of(&self.node);
+        if !roster
+            .write(ports, &store, &cluster.name, Some(&cluster.stored))
             .await?
         {
-            true => Ok(()),
-            false => Err(raced(Store::of(&self.node).address(&Roster::key(&cluster.name)))),
+            return Err(raced(store.address(&Roster::key(&cluster.name))));
         }
+        Ok(())
     }
 
     async fn write_all(&self, ports: &Ports, member: &Label, changes: Vec<(&Cluster, Roster)>) -> Done {
@@ -253,14 +256,14 @@ impl Membership {
         Ok(done)
     }
 
-    /// In each etcd cluster for which the member's tags have moved to another volume.
+    /// Replaces the member in each etcd cluster for which its tags have moved to another volume.
     pub async fn replace(&self, ports: &Ports, member: &Label) -> Done {
-        let (mut changes, mut is_under_way) = (Vec::new(), false);
-        for (cluster, entry) in self
-            .clusters
-            .iter()
-            .filter_map(|it| Some((it, it.stored.roster.members.get(member)?)))
-        {
+        let mut changes = Vec::new();
+        let mut is_under_way = false;
+        for cluster in &self.clusters {
+            let Some(entry) = cluster.stored.roster.members.get(member) else {
+                continue;
+            };
             let volume = self.tagged(cluster, member)?;
             is_under_way |= entry.joins && !entry.started;
             if volume.id != entry.volume {
@@ -272,27 +275,24 @@ impl Membership {
                 changes.push((cluster, self.joining(ports, cluster, member, volume).await?));
             }
         }
-        match (changes.is_empty(), is_under_way) {
-            (false, _) => self.write_all(ports, member, changes).await,
-            (true, true) => Ok(vec![format!("{member} is joining already")]),
-            (true, false) => Err(self
-                .unknown(member)
-                .unwrap_or(format!(
-                    "{member} still has its recorded volumes, and needs only an instance; \
-                 if one is lost, move its tags to a new volume first"
-                ))
-                .into()),
+        if !changes.is_empty() {
+            return self.write_all(ports, member, changes).await;
         }
+        if is_under_way {
+            return Ok(vec![format!("{member} is joining already")]);
+        }
+        self.require_known(member)?;
+        Err(format!(
+            "{member} still has its recorded volumes, and needs only an instance; \
+             if one is lost, move its tags to a new volume first"
+        )
+        .into())
     }
 
-    /// To `main`, and to each other etcd cluster for which it has a tagged volume.
+    /// Adds the member to `main`, and to each other etcd cluster for which it has a tagged volume.
     pub async fn add(&self, ports: &Ports, member: &Label) -> Done {
         let mut changes = Vec::new();
-        for cluster in self
-            .clusters
-            .iter()
-            .filter(|it| !it.stored.roster.members.contains_key(member))
-        {
+        for cluster in self.clusters.iter().filter(|cluster| !cluster.has(member)) {
             let volume = match self.tagged(cluster, member) {
                 Err(absent) if absent.code() == Code::SlotIncomplete && *cluster.name != *MAIN_ETCD => {
                     continue;
@@ -301,40 +301,22 @@ impl Membership {
             };
             changes.push((cluster, self.joining(ports, cluster, member, volume).await?));
         }
-        match changes.is_empty() {
-            true => Ok(vec![format!("{member} is a member already")]),
-            false => self.write_all(ports, member, changes).await,
+        if changes.is_empty() {
+            return Ok(vec![format!("{member} is a member already")]);
         }
+        self.write_all(ports, member, changes).await
     }
 
-    /// Its volumes are left as they are.
+    /// Removes the member from every etcd cluster. Its volumes are left as they are.
     pub async fn remove(&self, ports: &Ports, member: &Label) -> Done {
-        let clusters: Vec<_> = self
-            .clusters
-            .iter()
-            .filter(|it| it.stored.roster.members.contains_key(member))
-            .collect();
-        let mut ways = Vec::new();
-        for cluster in &clusters {
+        // Every cluster is checked before any is changed.
+        let mut removals = Vec::new();
+        for cluster in self.clusters.iter().filter(|cluster| cluster.has(member)) {
             cluster.has_quorum()?;
-            let votes = |(name, entry): &(&Label, &Member)| *name != member && (entry.started || !entry.joins);
-            let staying = cluster.stored.roster.members.iter().filter(votes).count();
-            let healthy: Vec<_> = cluster
-                .healthy
-                .iter()
-                .filter(|(name, _)| *name != member)
-                .map(|it| it.1)
-                .collect();
-            let too_few = || format!("without {member}, etcd cluster {} would have no quorum", cluster.name);
-            ways.push(
-                *healthy
-                    .first()
-                    .filter(|_| 2 * healthy.len() > staying)
-                    .ok_or_else(too_few)?,
-            );
+            removals.push((cluster, cluster.client_for_removing(member)?));
         }
         let mut done = Vec::new();
-        for (cluster, via) in clusters.into_iter().zip(ways) {
+        for (cluster, via) in removals {
             // etcd first: while the roster has the member, running this again finishes the job.
             if let Some(listed) = self.listed(cluster, member) {
                 via.remove(ports, &listed.id)
@@ -346,23 +328,40 @@ impl Membership {
             self.write(ports, cluster, &roster).await?;
             done.push(format!("removed {member} from etcd cluster {}", cluster.name));
         }
-        self.unknown(member).map_or(Ok(done), |why| Err(why.into()))
+        self.require_known(member)?;
+        Ok(done)
     }
 
-    fn unknown(&self, member: &Label) -> Option<String> {
-        let members = || {
-            self.clusters
-                .iter()
-                .flat_map(|cluster| cluster.stored.roster.members.keys())
-        };
-        let all = text::list(members().collect::<std::collections::BTreeSet<_>>());
-        members()
-            .all(|name| name != member)
-            .then(|| format!("there is no member {member}; there are {all}"))
+    fn require_known(&self, member: &Label) -> Result<(), String> {
+        let rosters = self.clusters.iter().map(|cluster| &cluster.stored.roster);
+        let all: BTreeSet<&Label> = rosters.flat_map(|roster| roster.members.keys()).collect();
+        if all.contains(&member) {
+            return Ok(());
+        }
+        Err(format!("there is no member {member}; there are {}", text::list(all)))
     }
 }
 
 impl Cluster {
+    fn has(&self, member: &Label) -> bool {
+        self.stored.roster.members.contains_key(member)
+    }
+
+    /// The client of another healthy member, provided that the healthy ones are a quorum of the voters who stay.
+    fn client_for_removing(&self, member: &Label) -> Result<&Client, String> {
+        let stays_and_votes = |(name, entry): &(&Label, &Member)| *name != member && (entry.started || !entry.joins);
+        let voters = self.stored.roster.members.iter().filter(stays_and_votes).count();
+        let others = self.healthy.iter().filter(|(name, _)| *name != member);
+        let healthy: Vec<&Client> = others.map(|(_, client)| client).collect();
+        match healthy.first() {
+            Some(client) if 2 * healthy.len() > voters => Ok(client),
+            Some(_) | None => Err(format!(
+                "without {member}, etcd cluster {} would have no quorum",
+                self.name
+            )),
+        }
+    }
+
     fn error(&self, member: &Label) -> Option<String> {
         self.faults.get(member).map(|fault| match fault.kind {
             Kind::Unreachable { .. } => format!("{}: {}", fault.target, fault.cause()),
@@ -379,16 +378,17 @@ impl Cluster {
             .faults
             .keys()
             .filter_map(|member| Some(format!("{member}: {}", self.error(member)?)));
-        let (name, errors) = (&self.name, errors.collect::<Vec<_>>().join("; "));
-        Err(match self.faults.values().any(|fault| fault.kind == Kind::Server) {
-            true => format!(
+        let errors = errors.collect::<Vec<_>>().join("; ");
+        let name = &self.name;
+        if self.faults.values().any(|fault| fault.kind == Kind::Server) {
+            return Err(format!(
                 "etcd cluster {name} has no quorum, so its membership cannot change ({errors}); bring members back, \
                  or if their volumes are gone for good, run `agent cluster restore`"
-            ),
-            false => format!(
-                "no member of etcd cluster {name} answers this node ({errors}); \
-                 run `agent member list` on another member to see whether the fault is here"
-            ),
-        })
+            ));
+        }
+        Err(format!(
+            "no member of etcd cluster {name} answers this node ({errors}); \
+             run `agent member list` on another member to see whether the fault is here"
+        ))
     }
 }

@@ -17,7 +17,7 @@ use agent_ports::Ports;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
-    /// With what to do instead.
+    /// The reason, which also says what to do instead.
     #[error("{0}")]
     Because(String),
     #[error("{}", .0.described())]
@@ -45,7 +45,7 @@ impl From<String> for Refusal {
 /// What a command did, a line each.
 pub type Done = Result<Vec<String>, Refusal>;
 
-/// What a phase of this node has come to.
+/// Runs one pass of a phase without changing anything, and gives its output if it is ready.
 async fn output<P: Phase>(mut phase: P, ports: &Ports, input: &P::In) -> Result<P::Out, Refusal> {
     match P::decide(input, &phase.observe(ports, input).await?) {
         Next::Ready(output, _) => Ok(output),

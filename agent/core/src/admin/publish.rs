@@ -28,7 +28,8 @@ pub async fn examine(ports: &Ports, store: &Store, config: &ClusterConfig, file:
     // Publishing is also how a broken config is mended.
     let old = native::load(&address, &stored.bytes).ok().map(|checked| checked.config);
     suits_the_cluster(ports, store, old.as_ref(), config).await?;
-    let [before, after] = [&stored.bytes[..], file].map(|bytes| text::decode(bytes).unwrap_or_default());
+    let before = text::decode(&stored.bytes).unwrap_or_default();
+    let after = text::decode(file).unwrap_or_default();
     Ok(Change {
         difference: text::difference(&before, &after),
         is_needed: before != after,
@@ -96,12 +97,10 @@ impl Change {
         if config.is_managed() != Some(false) && store.get(ports, store_layout::CLUSTER_AUTHORITY).await?.is_some() {
             init::keys(ports, store, config, &Imported::default()).await?;
         }
-        match store
-            .put_if(ports, CLUSTER_CONFIG, file, Condition::Unchanged(&self.replaces))
-            .await?
-        {
-            true => Ok(()),
-            false => Err(raced(store.address(CLUSTER_CONFIG))),
+        let condition = Condition::Unchanged(&self.replaces);
+        if !store.put_if(ports, CLUSTER_CONFIG, file, condition).await? {
+            return Err(raced(store.address(CLUSTER_CONFIG)));
         }
+        Ok(())
     }
 }

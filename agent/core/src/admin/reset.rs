@@ -24,7 +24,7 @@ pub struct Reset {
     steps: Vec<Step>,
 }
 
-/// As its last good config describes it, whatever the boot config says by now.
+/// The plan from the node's last good config, whatever the boot config says by now.
 async fn node(ports: &Ports, instance: &Instance) -> Result<Option<Arc<NodePlan>>, Refusal> {
     let Some(saved) = state::load::<SavedConfig>(ports, &instance.id).await? else {
         return Ok(None);
@@ -42,12 +42,13 @@ async fn node(ports: &Ports, instance: &Instance) -> Result<Option<Arc<NodePlan>
 impl Reset {
     /// Reads only. Whatever is undone already is left out.
     pub async fn plan(ports: &Ports) -> Result<Self, Refusal> {
-        let (instance, written) = (identity::read_instance(ports).await?, originals::list(ports).await?);
+        let instance = identity::read_instance(ports).await?;
+        let written = originals::list(ports).await?;
         let held = claim::held(ports, &instance.id).await?;
         // Clients leave before the server does. A member's name may be changed only while its lock is held.
         let withdrawals = dns::withdrawals(ports, &instance.id).await?.into_iter();
         let mut steps: Vec<_> = withdrawals
-            .filter(|it| !it.needs_slot() || !held.is_empty())
+            .filter(|withdrawal| !withdrawal.needs_slot() || !held.is_empty())
             .map(Step::Withdraw)
             .collect();
 
@@ -59,44 +60,31 @@ impl Reset {
         if wrote(KUBELET) {
             steps.extend(undo::stop_and_disable(&UnitSeen::read(ports, KUBELET).await?));
             // While the CNI config is still there, so that their addresses are given back.
-            steps.extend(
-                ports
-                    .network
-                    .pods(paths::CONTAINERD_SOCKET)
-                    .await
-                    .is_ok()
-                    .then_some(Step::RemovePods),
-            );
+            if ports.network.pods(paths::CONTAINERD_SOCKET).await.is_ok() {
+                steps.push(Step::RemovePods);
+            }
         }
         let node = node(ports, &instance).await?;
-        steps.extend(undo::release(ports, held, node.as_ref().is_none_or(|it| it.etcd.hosted().is_none())).await?);
+        let has_no_etcd_manager = node.as_ref().is_none_or(|node| node.etcd.hosted().is_none());
+        steps.extend(undo::release(ports, held, has_no_etcd_manager).await?);
         for unit in extras::started_units(ports, &instance.id).await? {
             steps.extend(undo::stop_and_disable(&UnitSeen::read(ports, &unit).await?));
         }
-        let (links, runtime) = (
-            binaries::links(ports, &instance.id).await?,
-            UnitSeen::read(ports, CONTAINERD).await?,
-        );
+        let links = binaries::links(ports, &instance.id).await?;
+        let runtime = UnitSeen::read(ports, CONTAINERD).await?;
         let brought_runtime = links.iter().any(|path| path.ends_with("/containerd"))
             || written.get(&format!("{}/{CONTAINERD}", paths::UNITS)) == Some(&false);
-        steps.extend(undo::stop_and_disable(&runtime).into_iter().filter(|_| brought_runtime));
+        if brought_runtime {
+            steps.extend(undo::stop_and_disable(&runtime));
+        }
         steps.extend(links.into_iter().map(Step::Unlink));
         for range in node.iter().flat_map(|node| &node.network.routed_pods) {
-            steps.extend(
-                ports
-                    .host
-                    .keeps_sources(*range)
-                    .await?
-                    .then_some(Step::RemoveNatRule(*range)),
-            );
+            if ports.host.keeps_sources(*range).await? {
+                steps.push(Step::RemoveNatRule(*range));
+            }
         }
-        steps.extend(
-            Sysctls::load(ports, &instance.id)
-                .await?
-                .0
-                .into_keys()
-                .map(Step::PutBackSysctl),
-        );
+        let Sysctls(sysctls) = Sysctls::load(ports, &instance.id).await?;
+        steps.extend(sysctls.into_keys().map(Step::PutBackSysctl));
         steps.extend(undo::kubelets_credentials(ports, &written).await?);
         steps.extend(
             written
@@ -106,13 +94,12 @@ impl Reset {
 
         let records = undo::records(ports).await?;
         if !written.is_empty() || !records.is_empty() {
-            // Its process says whether it runs with our config, even if an earlier reset has put the files back.
-            let has_our_config = !brought_runtime && runtime.state.process.is_some_and(|it| it.inputs.is_some());
-            steps.extend(
-                [Step::Reload]
-                    .into_iter()
-                    .chain(has_our_config.then_some(Step::Restart(CONTAINERD))),
-            );
+            steps.push(Step::Reload);
+            // The process says whether it runs with our config, even if an earlier reset has put the files back.
+            let has_our_config = runtime.state.process.is_some_and(|process| process.inputs.is_some());
+            if has_our_config && !brought_runtime {
+                steps.push(Step::Restart(CONTAINERD));
+            }
         }
         steps.extend(records);
         Ok(Self { instance, steps })
@@ -134,6 +121,7 @@ impl Reset {
             step.apply(ports, &self.instance).await.map_err(failed)?;
         }
         ports.files.remove(paths::LEAVING).await?;
-        Ok(agent_engine::pause::end(ports, &Board::default()).await.map(drop)?)
+        agent_engine::pause::end(ports, &Board::default()).await?;
+        Ok(())
     }
 }

@@ -15,13 +15,34 @@ use std::collections::BTreeMap;
 /// What a restore would write.
 pub struct Plan {
     store: Store,
-    rosters: Vec<(Label, Roster, Option<Stored>)>,
+    rosters: Vec<NewRoster>,
+}
+
+struct NewRoster {
+    etcd_cluster: Label,
+    roster: Roster,
+    replaces: Option<Stored>,
+}
+
+/// The key of the newest backup. Those taken under the `current` roster come before all others.
+async fn newest_backup(
+    ports: &Ports,
+    store: &Store,
+    name: &Label,
+    current: Option<&Roster>,
+) -> Result<Option<String>, Refusal> {
+    let all = backups::list(ports, store, name).await?;
+    let past = all.into_iter().filter(|backup| backup.taken <= ports.host.now());
+    let is_current = |backup: &Backup| current.is_some_and(|roster| *roster.token == *backup.token);
+    let newest = past.max_by_key(|backup| (is_current(backup), backup.taken));
+    Ok(newest.map(|backup| backup.key))
 }
 
 /// `only` names etcd clusters, and `snapshots` keys in the store. Without them it is every one, from its newest.
 pub async fn plan(ports: &Ports, store: &Store, only: &[Label], snapshots: &[String]) -> Result<Plan, Refusal> {
     let config = stored_config(ports, store).await?;
-    let (store, clusters) = (encrypted(store, &config), native::etcd_clusters(&config));
+    let store = encrypted(store, &config);
+    let clusters = native::etcd_clusters(&config);
     if let Some(unknown) = only.iter().find(|name| !config.etcd.contains_key(name)) {
         return Err(format!(
             "there is no etcd cluster {unknown}; the config has {}",
@@ -31,50 +52,36 @@ pub async fn plan(ports: &Ports, store: &Store, only: &[Label], snapshots: &[Str
     }
     let mut stored = BTreeMap::new();
     for cluster in &clusters {
-        stored.extend(
-            Roster::read(ports, &store, &cluster.name)
-                .await?
-                .map(|it| (cluster.name.clone(), it)),
-        );
+        if let Some(roster) = Roster::read(ports, &store, &cluster.name).await? {
+            stored.insert(cluster.name.clone(), roster);
+        }
     }
     let current: Rosters = stored
         .iter()
-        .map(|(name, it)| (name.clone(), it.roster.clone()))
+        .map(|(name, stored)| (name.clone(), stored.roster.clone()))
         .collect();
     let spec = etcd::slots(&config.cluster.name, &clusters, &current)?;
     let all = ports
         .ec2
         .volumes(&store.region, &[marks::cluster_tag(&config.cluster.name)])
         .await?;
-    let mut taken: Vec<u16> = current.values().map(|roster| roster.port).collect();
+    let mut taken_ports: Vec<u16> = current.values().map(|roster| roster.port).collect();
     let mut unused: Vec<&str> = snapshots
         .iter()
         .map(|key| key.trim().trim_start_matches(&store.address("")))
         .collect();
     let mut rosters = Vec::new();
-    for name in clusters
-        .iter()
-        .map(|cluster| &cluster.name)
-        .filter(|name| only.is_empty() || only.contains(name))
-    {
+    for cluster in &clusters {
+        let name = &cluster.name;
+        if !only.is_empty() && !only.contains(name) {
+            continue;
+        }
         let folder = format!("{}{name}/", backups::FOLDER);
-        let snapshot = match unused
-            .iter()
-            .position(|key| key.starts_with(&folder))
-            .map(|at| unused.remove(at))
-        {
+        let named = unused.iter().position(|key| key.starts_with(&folder));
+        let snapshot = match named.map(|index| unused.remove(index)) {
             Some(key) if store.list(ports, &folder).await?.iter().any(|known| known == key) => Some(key.to_owned()),
             Some(key) => return Err(format!("{} does not exist", store.address(key)).into()),
-            None => {
-                let all = backups::list(ports, &store, name)
-                    .await?
-                    .into_iter()
-                    .filter(|it| it.taken <= ports.host.now());
-                let is_current =
-                    |backup: &Backup| current.get(name).is_some_and(|roster| *roster.token == *backup.token);
-                all.max_by_key(|backup| (is_current(backup), backup.taken))
-                    .map(|backup| backup.key)
-            }
+            None => newest_backup(ports, &store, name, current.get(name)).await?,
         };
         if snapshot.is_none() && **name == *MAIN_ETCD {
             return Err(format!(
@@ -84,11 +91,10 @@ pub async fn plan(ports: &Ports, store: &Store, only: &[Label], snapshots: &[Str
             .into());
         }
         let mut volumes = BTreeMap::new();
-        for (member, _) in spec
-            .slots
-            .iter()
-            .filter(|(_, specs)| specs.iter().any(|it| it.etcd_cluster == *name))
-        {
+        for (member, slot_volumes) in &spec.slots {
+            if !slot_volumes.iter().any(|volume| volume.etcd_cluster == *name) {
+                continue;
+            }
             let volume = tagged(&all, &spec, name, member)?;
             if let Some(trace) = trace_of_use(ports, &store, volume).await? {
                 return Err(format!(
@@ -100,10 +106,17 @@ pub async fn plan(ports: &Ports, store: &Store, only: &[Label], snapshots: &[Str
             }
             volumes.insert(member.clone(), volume.id.clone());
         }
-        let mut roster = Roster::new(ports, volumes, &taken).await?;
-        (roster.snapshot, roster.port) = (snapshot, current.get(name).map_or(roster.port, |old| old.port));
-        taken.push(roster.port);
-        rosters.push((name.clone(), roster, stored.remove(name)));
+        let mut roster = Roster::new(ports, volumes, &taken_ports).await?;
+        roster.snapshot = snapshot;
+        if let Some(old) = current.get(name) {
+            roster.port = old.port;
+        }
+        taken_ports.push(roster.port);
+        rosters.push(NewRoster {
+            etcd_cluster: name.clone(),
+            roster,
+            replaces: stored.remove(name),
+        });
     }
     match unused.first() {
         Some(key) => Err(format!(
@@ -114,28 +127,32 @@ pub async fn plan(ports: &Ports, store: &Store, only: &[Label], snapshots: &[Str
     }
 }
 
+impl NewRoster {
+    fn describe(&self) -> String {
+        let members = self.roster.members.iter();
+        let volumes = text::list(members.map(|(member, entry)| format!("{member} on {}", entry.volume)));
+        let from = match &self.roster.snapshot {
+            Some(key) => format!("from {key}"),
+            None => "empty, as it has no backup".into(),
+        };
+        format!("etcd cluster {} starts anew {from}: {volumes}", self.etcd_cluster)
+    }
+}
+
 impl Plan {
     pub fn describe(&self) -> Vec<String> {
-        let one = |(name, roster, _): &(Label, Roster, _)| {
-            let volumes = text::list(
-                roster
-                    .members
-                    .iter()
-                    .map(|(member, it)| format!("{member} on {}", it.volume)),
-            );
-            let from = roster
-                .snapshot
-                .as_ref()
-                .map_or("empty, as it has no backup".into(), |key| format!("from {key}"));
-            format!("etcd cluster {name} starts anew {from}: {volumes}")
-        };
-        self.rosters.iter().map(one).collect()
+        self.rosters.iter().map(NewRoster::describe).collect()
     }
 
     pub async fn carry_out(&self, ports: &Ports) -> Done {
         // `main` last: until then no slot is admitted, so a restore that is cut short can be run again.
-        for (name, roster, old) in self.rosters.iter().rev() {
-            if !roster.write(ports, &self.store, name, old.as_ref()).await? {
+        for new in self.rosters.iter().rev() {
+            let name = &new.etcd_cluster;
+            if !new
+                .roster
+                .write(ports, &self.store, name, new.replaces.as_ref())
+                .await?
+            {
                 return Err(raced(self.store.address(&Roster::key(name))));
             }
         }

@@ -43,19 +43,13 @@ const DIRECTORIES: &[&str] = &[
 
 /// Each entry's name and text. What could not be read is listed in `missing.txt`.
 pub async fn collect(ports: &Ports, boot_config: &str, reports: Vec<(String, String)>) -> Vec<(String, String)> {
-    let (mut entries, mut missing) = (reports, String::new());
+    let mut entries = reports;
+    let mut missing = String::new();
     let mut paths: Vec<String> = [boot_config].iter().chain(FILES).map(|path| path.to_string()).collect();
     paths.extend(cni::configs(ports, paths::CNI_DIR).await.unwrap_or_default());
     for directory in DIRECTORIES {
-        paths.extend(
-            ports
-                .files
-                .list(directory)
-                .await
-                .unwrap_or_default()
-                .iter()
-                .map(|name| format!("{directory}/{name}")),
-        );
+        let names = ports.files.list(directory).await.unwrap_or_default();
+        paths.extend(names.iter().map(|name| format!("{directory}/{name}")));
     }
     for path in paths {
         match ports.files.read(&path).await {
@@ -65,21 +59,8 @@ pub async fn collect(ports: &Ports, boot_config: &str, reports: Vec<(String, Str
             Err(fault) => missing += &format!("{fault}\n"),
         }
     }
-    let saved = ports
-        .files
-        .read(&format!("{}/config.json", paths::STATE))
-        .await
-        .ok()
-        .flatten();
-    let saved: Value = saved
-        .and_then(|file| serde_json::from_slice(&file.bytes).ok())
-        .unwrap_or_default();
-    // Other tools' configs carry users' files and variables, in which no pattern could find every secret.
-    match saved["record"]["text"]
-        .as_str()
-        .filter(|_| saved["record"]["boot"]["store"].is_string())
-    {
-        Some(text) => entries.push(("cluster.toml".into(), text.into())),
+    match saved_cluster_toml(ports).await {
+        Some(text) => entries.push(("cluster.toml".into(), text)),
         None => missing += "the node has no cluster.toml\n",
     }
     for unit in UNITS {
@@ -93,4 +74,20 @@ pub async fn collect(ports: &Ports, boot_config: &str, reports: Vec<(String, Str
         .into_iter()
         .map(|(name, text)| (name, redact::secrets(&text)))
         .collect()
+}
+
+/// The text of the node's saved config, if that is a `cluster.toml`.
+async fn saved_cluster_toml(ports: &Ports) -> Option<String> {
+    let file = ports
+        .files
+        .read(&format!("{}/config.json", paths::STATE))
+        .await
+        .ok()??;
+    let saved: Value = serde_json::from_slice(&file.bytes).ok()?;
+    let record = &saved["record"];
+    // Other tools' configs carry users' files and variables, in which no pattern could find every secret.
+    if !record["boot"]["store"].is_string() {
+        return None;
+    }
+    record["text"].as_str().map(String::from)
 }

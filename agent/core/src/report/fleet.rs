@@ -58,44 +58,53 @@ pub enum Health {
     Unknown,
 }
 
-/// `region` is the cluster's. Without it, it is taken from the nodes' reports.
-pub async fn survey(ports: &Ports, store: &Store, region: Option<&str>) -> Result<Fleet, Finding> {
-    let invalid = |why: String| Finding::new(Code::ConfigInvalid, why);
-    let config = native::load(
-        &store.address(CLUSTER_CONFIG),
-        &store.require(ports, CLUSTER_CONFIG).await?,
-    );
-    let config = config
-        .map_err(|problems| invalid(agent_model::text::list(problems)))?
-        .config;
-    let mut unknown = Vec::from_iter(
-        (!config.status.report_to_store)
-            .then(|| "nodes report only with `report_to_store = true` under [status]".into()),
-    );
+/// Reads one node's report, and says which instance it is from.
+async fn read_report(ports: &Ports, store: &Store, key: &str) -> Result<(String, Status), String> {
+    let bytes = store.require(ports, key).await.map_err(|finding| finding.to_string())?;
+    // A node may write only its own key, so the key says who is speaking, and the body does not.
+    let instance = printable(key.rsplit('/').next().unwrap_or_default().trim_end_matches(".json"));
+    match serde_json::from_slice(&bytes) {
+        Ok(status) => Ok((instance, status)),
+        Err(_) => Err(printable(&format!("{} is not a status report", store.address(key)))),
+    }
+}
 
+/// Each instance's newest report. Those that cannot be read are noted in `unknown`.
+async fn read_reports(
+    ports: &Ports,
+    store: &Store,
+    unknown: &mut Vec<String>,
+) -> Result<Vec<(String, Status)>, Finding> {
     let keys = store.list(ports, store_layout::STATUS_FOLDER).await?;
-    let fetch = async |key: &String| {
-        let bytes = store.require(ports, key).await.map_err(|finding| finding.to_string())?;
-        // A node may write only its own key, so the key says who is speaking, and the body does not.
-        let instance = printable(key.rsplit('/').next().unwrap_or_default().trim_end_matches(".json"));
-        let status = serde_json::from_slice::<Status>(&bytes);
-        Ok((
-            instance,
-            status.map_err(|_| printable(&format!("{} is not a status report", store.address(key))))?,
-        ))
-    };
+    let reading = stream::iter(&keys).map(|key| read_report(ports, store, key));
+    let results: Vec<_> = reading.buffered(16).collect().await;
     let mut reports = Vec::new();
-    for result in stream::iter(&keys)
-        .map(fetch)
-        .buffered(16)
-        .collect::<Vec<Result<_, String>>>()
-        .await
-    {
-        result.map_or_else(|why| unknown.push(why), |report| reports.push(report));
+    for result in results {
+        match result {
+            Ok(report) => reports.push(report),
+            Err(why) => unknown.push(why),
+        }
     }
     // An instance has two reports if its role has changed.
     reports.sort_by(|(a, older), (b, newer)| (a, &newer.time).cmp(&(b, &older.time)));
-    reports.dedup_by(|a, b| a.0 == b.0);
+    reports.dedup_by(|(a, _), (b, _)| a == b);
+    Ok(reports)
+}
+
+/// `region` is the cluster's. Without it, it is taken from the nodes' reports.
+pub async fn survey(ports: &Ports, store: &Store, region: Option<&str>) -> Result<Fleet, Finding> {
+    let invalid = |why: String| Finding::new(Code::ConfigInvalid, why);
+    let bytes = store.require(ports, CLUSTER_CONFIG).await?;
+    let checked = native::load(&store.address(CLUSTER_CONFIG), &bytes);
+    let config = checked
+        .map_err(|problems| invalid(agent_model::text::list(problems)))?
+        .config;
+    let mut unknown = Vec::new();
+    if !config.status.report_to_store {
+        unknown.push("nodes report only with `report_to_store = true` under [status]".into());
+    }
+
+    let reports = read_reports(ports, store, &mut unknown).await?;
     let nodes: Vec<NodeRow> = reports
         .iter()
         .map(|(instance, status)| node_row(ports, instance, status))
@@ -108,7 +117,7 @@ pub async fn survey(ports: &Ports, store: &Store, region: Option<&str>) -> Resul
         .keys()
         .filter(|name| ***name == *etcd_names::MAIN_ETCD)
         .cloned()
-        .zip(main.map(|it| it.roster));
+        .zip(main.map(|stored| stored.roster));
     let spec = etcd::slots(
         &config.cluster.name,
         &native::etcd_clusters(&config),
@@ -118,26 +127,26 @@ pub async fn survey(ports: &Ports, store: &Store, region: Option<&str>) -> Resul
     let reported = reports
         .iter()
         .find_map(|(_, status)| status.node.region.as_ref()?.parse::<agent_ports::names::Label>().ok());
-    let volumes = match region.or(reported.as_deref()).filter(|_| !spec.slots.is_empty()) {
-        Some(region) => ports
-            .ec2
-            .volumes(region, &[marks::cluster_tag(&config.cluster.name)])
-            .await
-            .map_err(|it| it.to_string()),
-        None => Err("give the cluster's region with --region".into()),
+    let has_slots = !spec.slots.is_empty();
+    let volumes = match region.or(reported.as_deref()) {
+        Some(region) if has_slots => {
+            let tags = [marks::cluster_tag(&config.cluster.name)];
+            ports
+                .ec2
+                .volumes(region, &tags)
+                .await
+                .map_err(|fault| fault.to_string())
+        }
+        Some(_) | None => Err("give the cluster's region with --region".into()),
     };
-    unknown.extend(
-        volumes
-            .as_ref()
-            .err()
-            .filter(|_| !spec.slots.is_empty())
-            .map(|why| printable(&format!("who holds each slot: {why}"))),
-    );
+    if has_slots && let Err(why) = &volumes {
+        unknown.push(printable(&format!("who holds each slot: {why}")));
+    }
     let slots = spec.slots.keys().map(|member| {
         let locks = volumes
             .iter()
             .flatten()
-            .filter(|it| place(&spec, it).is_some_and(|(_, of, is_lock)| is_lock && of == *member));
+            .filter(|volume| place(&spec, volume).is_some_and(|(_, of, is_lock)| is_lock && of == *member));
         let lock = locks.max_by_key(|volume| volume.holder().is_some());
         let holder = lock
             .and_then(|volume| volume.holder())
@@ -152,8 +161,8 @@ pub async fn survey(ports: &Ports, store: &Store, region: Option<&str>) -> Resul
         SlotRow {
             member: member.to_string(),
             state,
-            volume: lock.map(|it| it.id.to_string()),
-            zone: lock.map(|it| it.zone.clone()),
+            volume: lock.map(|volume| volume.id.to_string()),
+            zone: lock.map(|volume| volume.zone.clone()),
             holder,
         }
     });
@@ -212,25 +221,20 @@ impl Fleet {
         if !self.slots.is_empty() {
             text += &format!("\n{QUIET}SLOT         STATE     ZONE         VOLUME                 HOLDER{QUIET:#}\n");
         }
-        for SlotRow {
-            member,
-            state,
-            volume,
-            zone,
-            holder,
-        } in &self.slots
-        {
+        for slot in &self.slots {
             text += &format!(
-                "{member:<12} {} {:<12} {:<22} {}\n",
-                state.cell(),
-                cell(zone),
-                cell(volume),
-                cell(holder)
+                "{:<12} {} {:<12} {:<22} {}\n",
+                slot.member,
+                slot.state.cell(),
+                cell(&slot.zone),
+                cell(&slot.volume),
+                cell(&slot.holder)
             );
         }
         text += &format!("\n{QUIET}INSTANCE             STATE     GROUP            REPORTED  DETAIL{QUIET:#}\n");
         for node in &self.nodes {
-            let (age, detail) = (cell(&node.age_seconds.map(duration)), printable(&node.headline));
+            let age = cell(&node.age_seconds.map(duration));
+            let detail = printable(&node.headline);
             text += &format!(
                 "{:<20} {} {:<16} {age:<9} {detail}\n",
                 node.instance_id,
@@ -240,17 +244,16 @@ impl Fleet {
         }
         // One node's full finding stands for all that share its code.
         let mut shown = std::collections::BTreeSet::new();
-        for (node, blocker) in self
-            .nodes
-            .iter()
-            .filter_map(|node| Some((node, node.blocker.as_ref()?)))
-        {
-            if shown.insert(&blocker.code) {
+        for node in &self.nodes {
+            if let Some(blocker) = &node.blocker
+                && shown.insert(&blocker.code)
+            {
                 text += &format!("\nOn {}:\n{}", node.instance_id, view::finding(blocker));
             }
         }
-        self.unknown.iter().fold(text, |text, what| {
-            format!("{text}\n{CAUTION}unknown{CAUTION:#}: {what}\n")
-        })
+        for what in &self.unknown {
+            text += &format!("\n{CAUTION}unknown{CAUTION:#}: {what}\n");
+        }
+        text
     }
 }

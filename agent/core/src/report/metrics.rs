@@ -23,7 +23,7 @@ pub fn render(status: &Status, calls: &BTreeMap<(&str, &str), u64>, expiries: &[
         status
             .phases
             .iter()
-            .filter_map(|it| Some((format!("phase=\"{}\"", it.name), value(it)?)))
+            .filter_map(|phase| Some((format!("phase=\"{}\"", phase.name), value(phase)?)))
             .collect()
     };
     let states = [
@@ -34,18 +34,18 @@ pub fn render(status: &Status, calls: &BTreeMap<(&str, &str), u64>, expiries: &[
         State::Ready,
         State::Skipped,
     ];
-    let in_state = |it: &PhaseStatus| {
+    let in_state = |phase: &PhaseStatus| {
         states.map(|state| {
             (
-                format!("phase=\"{}\",state=\"{}\"", it.name, state.name()),
-                f64::from(it.state == state),
+                format!("phase=\"{}\",state=\"{}\"", phase.name, state.name()),
+                f64::from(phase.state == state),
             )
         })
     };
-    let findings = status.findings.iter().map(|it| {
+    let findings = status.findings.iter().map(|finding| {
         (
-            format!("phase=\"{}\",code=\"{}\"", it.phase, it.code),
-            it.lasted_seconds as f64,
+            format!("phase=\"{}\",code=\"{}\"", finding.phase, finding.code),
+            finding.lasted_seconds as f64,
         )
     });
     let calls = calls
@@ -71,27 +71,27 @@ pub fn render(status: &Status, calls: &BTreeMap<(&str, &str), u64>, expiries: &[
     family(
         "phase_state_seconds",
         "How long a phase has been in its state.",
-        by_phase(|it| Some(it.age_seconds as f64)),
+        by_phase(|phase| Some(phase.age_seconds as f64)),
     );
     family(
         "phase_ready_after_seconds",
         "From the agent's start until a phase was first ready.",
-        by_phase(|it| it.ready_after_seconds),
+        by_phase(|phase| phase.ready_after_seconds),
     );
     family(
         "phase_passes_total",
         "Passes that have ended.",
-        by_phase(|it| Some(it.passes as f64)),
+        by_phase(|phase| Some(phase.passes as f64)),
     );
     family(
         "phase_retries_total",
         "Passes that ended in a wait or an error.",
-        by_phase(|it| Some(it.retries as f64)),
+        by_phase(|phase| Some(phase.retries as f64)),
     );
     family(
         "phase_changes_total",
         "Changes made.",
-        by_phase(|it| Some(it.changes as f64)),
+        by_phase(|phase| Some(phase.changes as f64)),
     );
     family(
         "finding_seconds",

@@ -29,22 +29,21 @@ impl Console {
     pub fn message(&mut self, status: &Status) -> Option<String> {
         let blocker = status.blocker();
         let code = blocker.map(|finding| finding.code.clone());
-        if code == self.blocker
-            || (code.is_none() && !status.ready)
-            || self.spoke.is_some_and(|at| at.elapsed() < CONSOLE_GAP)
-        {
+        let is_news = code != self.blocker && (code.is_some() || status.ready);
+        let is_too_soon = self.spoke.is_some_and(|at| at.elapsed() < CONSOLE_GAP);
+        if !is_news || is_too_soon {
             return None;
         }
-        (self.blocker, self.spoke) = (code, Some(Instant::now()));
-        let evidence = blocker
-            .iter()
-            .flat_map(|it| &it.evidence)
-            .map(|it| format!("  {}: {}", it.name, it.value));
-        let lines = [status.headline()]
-            .into_iter()
-            .chain(evidence)
-            .chain(blocker.map(|it| format!("  fix: {}", it.fix)));
-        Some(lines.map(|line| format!("bootstrap-agent: {line}\n")).collect())
+        self.blocker = code;
+        self.spoke = Some(Instant::now());
+        let mut lines = vec![status.headline()];
+        if let Some(blocker) = blocker {
+            for evidence in &blocker.evidence {
+                lines.push(format!("  {}: {}", evidence.name, evidence.value));
+            }
+            lines.push(format!("  fix: {}", blocker.fix));
+        }
+        Some(lines.iter().map(|line| format!("bootstrap-agent: {line}\n")).collect())
     }
 }
 
@@ -56,10 +55,17 @@ fn key(instance: &Instance, by_arn: bool) -> String {
     format!("{STATUS_FOLDER}{}.json", if by_arn { &arn } else { &*instance.id })
 }
 
+/// The part of a status whose change is reported without waiting for the heartbeat.
+#[derive(PartialEq)]
+struct Gist {
+    ready: bool,
+    codes: Vec<String>,
+}
+
 /// Keeps this node's object in the store current, if the config asks for that. Never returns.
 pub(crate) async fn to_store(ports: &Ports, handle: &Handle) {
     let board = &handle.board;
-    let mut sent: Option<((bool, Vec<String>), Instant)> = None;
+    let mut sent: Option<(Gist, Instant)> = None;
     let mut by_arn = false;
     loop {
         sleep(STORE_GAP).await;
@@ -68,10 +74,10 @@ pub(crate) async fn to_store(ports: &Ports, handle: &Handle) {
             continue;
         };
         let status = board.status(ports.host.now());
-        let gist = (
-            status.ready,
-            status.findings.iter().map(|finding| finding.code.clone()).collect(),
-        );
+        let gist = Gist {
+            ready: status.ready,
+            codes: status.findings.iter().map(|finding| finding.code.clone()).collect(),
+        };
         if sent
             .as_ref()
             .is_some_and(|(last, at)| *last == gist && at.elapsed() < HEARTBEAT)
@@ -79,22 +85,17 @@ pub(crate) async fn to_store(ports: &Ports, handle: &Handle) {
             continue;
         }
         let body = serde_json::to_vec(&status).unwrap_or_default();
-        let mut failure = Store::of(&node)
-            .put(ports, &key(&node.instance, by_arn), &body)
-            .await
-            .err();
+        let store = Store::of(&node);
+        let mut failure = store.put(ports, &key(&node.instance, by_arn), &body).await.err();
         if failure
             .as_ref()
             .is_some_and(|finding| finding.code() == Code::StoreDenied)
         {
             by_arn = !by_arn;
-            failure = Store::of(&node)
-                .put(ports, &key(&node.instance, by_arn), &body)
-                .await
-                .err();
+            failure = store.put(ports, &key(&node.instance, by_arn), &body).await.err();
         }
         let is_new = board.set_warning(ConfigPhase::INFO.name, failure.clone());
-        if let Some(finding) = failure.as_ref().filter(|_| is_new) {
+        if is_new && let Some(finding) = &failure {
             tracing::warn!(
                 code = finding.code().id(),
                 "cannot report to the store: {finding}. {}",

@@ -32,9 +32,18 @@ pub fn status(status: &Status) -> String {
         .filter_map(|(name, value)| Some(format!("{name}{}", value.as_ref()?)))
         .collect();
     let mut text = format!("{style}{verdict}{style:#}  {}\n\n", printable(&facts.join(", ")));
-    text.extend(status.findings.iter().map(|it| finding(it) + "\n"));
+    for current in &status.findings {
+        text += &finding(current);
+        text.push('\n');
+    }
     text += &format!("{QUIET}PHASE     STATE    FOR      TRIES  DETAIL{QUIET:#}\n");
-    text.extend(status.phases.iter().filter(|it| it.state != State::Skipped).map(phase));
+    text.extend(
+        status
+            .phases
+            .iter()
+            .filter(|phase| phase.state != State::Skipped)
+            .map(phase),
+    );
     text
 }
 
@@ -48,12 +57,15 @@ pub fn state_style(state: State) -> Style {
 }
 
 fn phase(phase: &PhaseStatus) -> String {
-    let (style, age) = (state_style(phase.state), duration(phase.age_seconds));
+    let style = state_style(phase.state);
+    let age = duration(phase.age_seconds);
     let retry = phase
         .next_retry_seconds
         .map(|seconds| format!(" {QUIET}(next try in {seconds}s){QUIET:#}"))
         .unwrap_or_default();
-    let (name, state, detail) = (printable(&phase.name), phase.state.name(), printable(&phase.detail));
+    let name = printable(&phase.name);
+    let state = phase.state.name();
+    let detail = printable(&phase.detail);
     format!(
         "{name:<9} {style}{state:<8}{style:#} {age:<8} {:<6} {detail}{retry}\n",
         phase.attempts
@@ -71,18 +83,14 @@ pub fn finding(finding: &FindingStatus) -> String {
         printable(&finding.code),
         printable(&finding.summary)
     );
-    let lasted = (finding.lasted_seconds > 0).then(|| ("for".into(), duration(finding.lasted_seconds)));
-    let evidence = finding
-        .evidence
-        .iter()
-        .map(|it| (printable(&it.name), printable(&it.value)));
-    for (name, value) in lasted
-        .into_iter()
-        .chain(evidence)
-        .chain([("fix".into(), printable(&finding.fix))])
-    {
-        text += &format!("  {QUIET}{name}:{QUIET:#} {value}\n");
+    let line = |name: &str, value: &str| format!("  {QUIET}{name}:{QUIET:#} {value}\n");
+    if finding.lasted_seconds > 0 {
+        text += &line("for", &duration(finding.lasted_seconds));
     }
+    for evidence in &finding.evidence {
+        text += &line(&printable(&evidence.name), &printable(&evidence.value));
+    }
+    text += &line("fix", &printable(&finding.fix));
     text
 }
 
@@ -96,28 +104,29 @@ impl Progress {
     pub fn update(&mut self, status: &Status) -> String {
         let last = self.last.replace(status.clone());
         let (old_phases, old_findings) = last.map(|last| (last.phases, last.findings)).unwrap_or_default();
-        let is_old = |it: &PhaseStatus| {
+        let is_old = |phase: &PhaseStatus| {
             old_phases
                 .iter()
-                .any(|old| (&old.name, old.state, &old.detail) == (&it.name, it.state, &it.detail))
+                .any(|old| (&old.name, old.state, &old.detail) == (&phase.name, phase.state, &phase.detail))
         };
-        let is_news = |it: &PhaseStatus| !matches!(it.state, State::Blocked | State::Skipped) && it.detail != LOOKING;
+        let is_news =
+            |phase: &PhaseStatus| !matches!(phase.state, State::Blocked | State::Skipped) && phase.detail != LOOKING;
         let mut text = String::new();
-        for phase in status.phases.iter().filter(|it| !is_old(it) && is_news(it)) {
-            let (style, state, detail) = (state_style(phase.state), phase.state.name(), printable(&phase.detail));
+        for phase in status.phases.iter().filter(|phase| !is_old(phase) && is_news(phase)) {
+            let style = state_style(phase.state);
+            let state = phase.state.name();
+            let detail = printable(&phase.detail);
             let time = duration(status.uptime_seconds);
             text += &format!(
                 "{QUIET}{time:>7}{QUIET:#}  {:<9} {style}{state:<8}{style:#} {detail}\n",
                 printable(&phase.name)
             );
         }
-        text.extend(
-            status
-                .findings
-                .iter()
-                .filter(|it| !old_findings.iter().any(|old| old.code == it.code))
-                .map(finding),
-        );
+        for current in &status.findings {
+            if !old_findings.iter().any(|old| old.code == current.code) {
+                text += &finding(current);
+            }
+        }
         text
     }
 }

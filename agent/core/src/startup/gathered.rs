@@ -6,25 +6,25 @@ use agent_ports::fault::Kind;
 use agent_ports::names::DnsName;
 use agent_ports::{NetworkLimits, Ports};
 
-/// With the instance type that they are of.
+/// An instance type and its network limits, if they have been looked up.
 pub type Limits = Option<(String, NetworkLimits)>;
 
 /// `known` is kept unless the instance's type has changed.
 pub async fn network_limits(ports: &Ports, instance: &Instance, known: Limits) -> agent_ports::PortResult<Limits> {
-    match instance
-        .instance_type
+    let Some(instance_type) = &instance.instance_type else {
+        return Ok(known);
+    };
+    if known
         .as_ref()
-        .filter(|kind| known.as_ref().is_none_or(|known| known.0 != **kind))
+        .is_some_and(|(known_type, _)| known_type == instance_type)
     {
-        Some(kind) => Ok(Some((
-            kind.clone(),
-            ports.ec2.network_limits(&instance.region, kind).await?,
-        ))),
-        None => Ok(known),
+        return Ok(known);
     }
+    let limits = ports.ec2.network_limits(&instance.region, instance_type).await?;
+    Ok(Some((instance_type.clone(), limits)))
 }
 
-/// For a node that has joined without them, and must not now be held up by a refusal.
+/// A node that has joined without the limits must not be held up later because EC2 refuses to give them.
 pub async fn network_limits_if_allowed(ports: &Ports, instance: &Instance, known: Limits) -> Result<Limits, Finding> {
     match network_limits(ports, instance, known.clone()).await {
         Err(fault) if matches!(fault.kind, Kind::Denied | Kind::Rejected) => Ok(known),
@@ -38,13 +38,14 @@ pub async fn private_dns_name(ports: &Ports, instance: &Instance) -> Result<Stri
         .ec2
         .instances(&instance.region, std::slice::from_ref(&instance.id))
         .await?;
-    found.into_iter().find_map(|it| it.private_dns_name).ok_or_else(|| {
+    let name = found.into_iter().find_map(|described| described.private_dns_name);
+    name.ok_or_else(|| {
         Finding::new(Code::AwsError, "EC2 gives this instance no private DNS name")
             .fixed_by("That passes on a new instance. If it lasts, turn on enableDnsHostnames for the VPC, or the feature gate InstanceIdNodeName.")
     })
 }
 
-/// With DHCP options that list several domains, there is one for each.
+/// The instance's host names. With DHCP options that list several domains, there is one for each.
 pub async fn host_names(ports: &Ports) -> Result<Vec<String>, Finding> {
     let answer = ports
         .metadata

@@ -20,7 +20,7 @@ pub struct Handle {
 }
 
 impl Handle {
-    /// From the config in force.
+    /// The plan from the config in force.
     pub fn plan(&self) -> Option<Arc<NodePlan>> {
         self.plan.get()
     }

@@ -87,22 +87,19 @@ impl IdentityPhase {
             (&*self.boot_config, ports.files.read(&self.boot_config).await?),
             (paths::HAND_OVER, hand_over.clone()),
         ];
-        // cloud-init syncs neither of them, so a power cut can leave them empty.
-        if let Some((path, file)) = files
-            .into_iter()
-            .find_map(|(path, file)| Some((path, file.filter(|it| !it.is_blank())?)))
-        {
-            return Boot::parse(path, &file.bytes).map_err(invalid);
+        for (path, file) in files {
+            // cloud-init syncs neither of them, so a power cut can leave them empty.
+            if let Some(file) = file
+                && !file.is_blank()
+            {
+                return Boot::parse(path, &file.bytes).map_err(invalid);
+            }
         }
         let (length, user_data) = match &self.user_data {
             Some(known) => known,
             None => {
-                let bytes = ports
-                    .metadata
-                    .get("user-data")
-                    .await
-                    .map_err(unreachable)?
-                    .unwrap_or_default();
+                let answer = ports.metadata.get("user-data").await.map_err(unreachable)?;
+                let bytes = answer.unwrap_or_default();
                 self.user_data.insert((bytes.len(), UserData::read(&bytes)))
             }
         };
@@ -175,13 +172,8 @@ impl IdentityPhase {
 
 async fn drop_ins(ports: &Ports) -> Result<DropIns, Finding> {
     let mut files = DropIns::new();
-    for name in ports
-        .files
-        .list(paths::NODE_CONFIGS)
-        .await?
-        .into_iter()
-        .filter(|name| is_drop_in(name))
-    {
+    let names = ports.files.list(paths::NODE_CONFIGS).await?;
+    for name in names.into_iter().filter(|name| is_drop_in(name)) {
         if let Some(file) = ports.files.read(&format!("{}/{name}", paths::NODE_CONFIGS)).await? {
             files.insert(name, file.bytes);
         }
@@ -190,19 +182,15 @@ async fn drop_ins(ports: &Ports) -> Result<DropIns, Finding> {
 }
 
 async fn variables_in(ports: &Ports, path: &str) -> Result<BTreeMap<String, String>, Finding> {
-    let text = ports
-        .files
-        .read(path)
-        .await?
-        .map(|file| file.text())
-        .unwrap_or_default();
+    let file = ports.files.read(path).await?;
+    let text = file.map(|file| file.text()).unwrap_or_default();
     let pairs = text.lines().filter_map(|line| line.split_once('='));
     Ok(pairs
         .map(|(name, value)| (name.trim().into(), value.trim().trim_matches(['"', '\'']).into()))
         .collect())
 }
 
-/// The way to AWS and to the store that another tool's config gives its bootstrapper, and that must then be the agent's.
+/// The proxy and endpoint variables that another tool's config gives its bootstrapper. The agent must use them too.
 async fn inherited_variables(ports: &Ports, boot: &Boot) -> Result<BTreeMap<String, String>, Finding> {
     let is_proxy = |name: &str| ["http_proxy", "https_proxy", "no_proxy"].contains(&&*name.to_lowercase());
     let mut variables = BTreeMap::new();
@@ -275,26 +263,14 @@ impl Phase for IdentityPhase {
         })
     }
 
-    fn decide(
-        (): &(),
-        Seen {
-            identity: seen,
-            foreign,
-            ..
-        }: &Seen,
-    ) -> Next<Step, Identity> {
-        if !foreign.is_empty() {
-            return Next::Do(foreign.clone());
+    fn decide((): &(), seen: &Seen) -> Next<Step, Identity> {
+        if !seen.foreign.is_empty() {
+            return Next::Do(seen.foreign.clone());
         }
-        let group = seen
-            .boot
-            .group()
-            .map(|group| format!(", group {group}"))
-            .unwrap_or_default();
-        Next::Ready(
-            seen.clone(),
-            format!("{} in {}{group}", seen.instance.id, seen.instance.zone),
-        )
+        let Identity { instance, boot, .. } = &seen.identity;
+        let group = boot.group().map(|group| format!(", group {group}")).unwrap_or_default();
+        let detail = format!("{} in {}{group}", instance.id, instance.zone);
+        Next::Ready(seen.identity.clone(), detail)
     }
 
     async fn apply(&mut self, ports: &Ports, (): &(), step: &Step) -> Result<(), Finding> {
@@ -360,7 +336,7 @@ pub async fn read_instance(ports: &Ports) -> Result<Instance, Finding> {
         ipv4: document
             .private_ip
             .and_then(|address| address.parse().ok())
-            .filter(|it: &Ipv4Addr| !it.is_link_local()),
+            .filter(|address: &Ipv4Addr| !address.is_link_local()),
         ipv6: item("meta-data/ipv6").await?.and_then(|address| address.parse().ok()),
         public_ipv4: public_ipv4(ports).await?,
         account: document.account_id.map(|id| id.to_string()),

@@ -17,6 +17,7 @@ use std::time::SystemTime;
 pub struct SavedConfig {
     pub boot: Boot,
     pub text: String,
+    /// The node has been ready, so it holds on to this copy and no longer follows the store.
     pub(super) converged: bool,
     /// The agent runs the control plane.
     pub(super) managed: bool,
@@ -82,7 +83,7 @@ impl SavedConfig {
     pub fn known(&self) -> PlanOptions {
         PlanOptions {
             managed: self.managed,
-            network: self.network.as_ref().map(|it| it.1),
+            network: self.network.as_ref().map(|(_, limits)| *limits),
         }
     }
 
@@ -112,11 +113,11 @@ impl SavedConfig {
         ConfigStatus {
             sha256: text::sha256_hex(&self.text),
             on_trial_until: self.trial.as_ref().map(|trial| timestamp(trial.ends)),
-            rolled_back: self.rolled_back.as_ref().map(|it| it.why.clone()),
+            rolled_back: self.rolled_back.as_ref().map(|rolled_back| rolled_back.why.clone()),
         }
     }
 
-    /// With `new` on trial. A trial that is under way is abandoned, and its config is never the one to go back to.
+    /// This config, with `new` on trial. A trial under way is abandoned, and its config is never the one to go back to.
     pub fn trying(&self, new: &Self, began: SystemTime, ends: SystemTime) -> Self {
         let last_good = self.last_good();
         let inputs = Inputs {
@@ -138,7 +139,7 @@ impl SavedConfig {
         }
     }
 
-    /// As it was before any trial.
+    /// This config as it was before any trial.
     pub fn last_good(&self) -> Self {
         let mut saved = self.clone();
         if let Some(trial) = saved.trial.take() {
@@ -152,12 +153,9 @@ impl SavedConfig {
     }
 
     pub fn summary(&self) -> String {
-        let [managed, trial] = [(self.managed, ", managed"), (self.trial.is_some(), ", on trial")];
-        let notes: String = [managed, trial]
-            .iter()
-            .filter_map(|(holds, note)| holds.then_some(*note))
-            .collect();
-        format!("sha256 {:.12}{notes}", text::sha256_hex(&self.text))
+        let managed = if self.managed { ", managed" } else { "" };
+        let trial = if self.trial.is_some() { ", on trial" } else { "" };
+        format!("sha256 {:.12}{managed}{trial}", text::sha256_hex(&self.text))
     }
 }
 

@@ -39,13 +39,16 @@ pub struct HooksPhase {
 struct Transition {
     stage: Stage,
     began: Instant,
+    /// When to ask Auto Scaling for the instance's state. `None` once its answer is known.
     ask_at: Option<Instant>,
     waiting: Option<Waiting>,
-    /// When Auto Scaling last heard from us, or was first seen to wait.
-    beaten: Instant,
+    /// When Auto Scaling last had a heartbeat or a completion from us. Before the first, when the transition began.
+    last_call: Instant,
+    /// Auto Scaling answered that call by saying that none of our hooks holds the instance.
     is_refused: bool,
 }
 
+/// An instance that Auto Scaling holds in a waiting state.
 #[derive(Clone)]
 pub struct Waiting {
     scaled: Scaled,
@@ -55,9 +58,22 @@ pub struct Waiting {
 
 pub struct Seen {
     waiting: Option<Waiting>,
-    awaited: Option<&'static str>,
-    is_due: bool,
+    /// Counts only while the instance is `waiting`.
+    hook: HookState,
     is_refused: bool,
+}
+
+/// Where a pending hook stands.
+#[derive(Clone, Copy)]
+enum HookState {
+    /// Our last call was refused, and it is too soon for another.
+    JustRefused,
+    /// The hook stays until the phase of this name is done.
+    HeldFor(&'static str),
+    /// A phase is still awaited, and Auto Scaling must be asked for more time.
+    NeedsHeartbeat,
+    /// Nothing is awaited any more.
+    Completable,
 }
 
 pub enum Change {
@@ -68,8 +84,8 @@ pub enum Change {
 impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Heartbeat(it) => write!(f, "ask for more time under the hook {}", it.hooks.join(" or ")),
-            Self::Complete(it) => write!(f, "complete the hook {}", it.hooks.join(" or ")),
+            Self::Heartbeat(waiting) => write!(f, "ask for more time under the hook {}", waiting.hooks.join(" or ")),
+            Self::Complete(waiting) => write!(f, "complete the hook {}", waiting.hooks.join(" or ")),
         }
     }
 }
@@ -78,8 +94,10 @@ type Input = (Arc<NodePlan>, Stage);
 
 /// The hooks that may be holding an instance in this state. `None` if it has yet to come to where they would.
 fn hooks_at(node: &NodePlan, stage: &Stage, state: &str) -> Option<Vec<String>> {
-    let (launch, termination) = (&node.hooks.launch, &node.hooks.termination);
-    let hooks = match (stage, state.trim_start_matches("Warmed:"), state.starts_with("Warmed:")) {
+    let launch = &node.hooks.launch;
+    let termination = &node.hooks.termination;
+    let is_warmed = state.starts_with("Warmed:");
+    let hooks = match (stage, state.trim_start_matches("Warmed:"), is_warmed) {
         (Stage::InService, "Pending:Wait", false) => vec![launch],
         // An instance that returns to the pool is held by the termination hook, in the same state.
         (Stage::Warm, "Pending:Wait", true) => vec![launch, termination],
@@ -115,25 +133,110 @@ fn proof(node: &NodePlan, stage: &Stage) -> Vec<Info> {
 }
 
 impl Transition {
-    /// Without Auto Scaling's word, the hook is taken to be pending until it is completed or has surely timed out.
-    fn unseen(&mut self, node: &NodePlan, group: &str, awaited: Option<&'static str>) -> Seen {
-        if (self.is_refused && self.began.elapsed() > LAG) || matches!(self.stage, Stage::Leaving(_)) {
+    fn begin(stage: &Stage, now: Instant) -> Self {
+        Self {
+            stage: stage.clone(),
+            began: now,
+            ask_at: Some(now),
+            waiting: None,
+            last_call: now,
+            is_refused: false,
+        }
+    }
+
+    fn is_leaving(&self) -> bool {
+        matches!(self.stage, Stage::Leaving(_))
+    }
+
+    /// No hook is pending, and none is expected.
+    fn is_over(&self) -> bool {
+        self.ask_at.is_none() && self.waiting.is_none()
+    }
+
+    fn is_call_due(&self) -> bool {
+        self.last_call.elapsed() >= HEARTBEAT
+    }
+
+    fn was_just_refused(&self) -> bool {
+        self.is_refused && !self.is_call_due()
+    }
+
+    fn hook_state(&self, awaited: Option<&'static str>) -> HookState {
+        match awaited {
+            _ if self.was_just_refused() => HookState::JustRefused,
+            None => HookState::Completable,
+            Some(_) if self.is_call_due() => HookState::NeedsHeartbeat,
+            Some(phase) => HookState::HeldFor(phase),
+        }
+    }
+
+    /// Whether this pass must ask Auto Scaling for the instance's state.
+    fn must_ask(&self, awaited: Option<&'static str>, now: Instant) -> bool {
+        // The hook's name is the same at the next launch, which an old answer would complete with nothing proven.
+        let will_complete = self.waiting.is_some() && matches!(self.hook_state(awaited), HookState::Completable);
+        // An instance can be taken from the pool and sent back between two looks at the metadata service.
+        let may_have_missed = self.stage == Stage::Warm && self.last_call.elapsed() >= REST;
+        will_complete || may_have_missed || self.ask_at.is_some_and(|at| at <= now)
+    }
+
+    /// Takes in the state that Auto Scaling gave when it was asked at `now`.
+    fn note_state(&mut self, node: &NodePlan, scaled: Option<Scaled>, now: Instant) {
+        let hooks = scaled
+            .as_ref()
+            .and_then(|scaled| hooks_at(node, &self.stage, &scaled.state));
+        let is_to_come = hooks.is_none() && (self.is_leaving() || self.began.elapsed() < LAG);
+        self.ask_at = if is_to_come {
+            Some(now + (self.began.elapsed() / 4).clamp(PACE.first, HEARTBEAT))
+        } else {
+            None
+        };
+        self.waiting = match (scaled, hooks) {
+            (Some(scaled), Some(hooks)) if !hooks.is_empty() => Some(Waiting { scaled, hooks }),
+            _ => None,
+        };
+    }
+
+    fn note_accepted(&mut self, change: &Change) {
+        self.last_call = Instant::now();
+        self.is_refused = false;
+        self.ask_at = None;
+        if matches!(change, Change::Complete(_)) {
+            self.waiting = None;
+        }
+    }
+
+    fn note_refused(&mut self) {
+        self.last_call = Instant::now();
+        self.is_refused = true;
+        self.ask_at = Some(Instant::now());
+    }
+
+    /// The launch hook that this node holds until it works.
+    fn held_launch_hook(&self) -> Option<String> {
+        if self.stage != Stage::InService || self.is_refused {
+            return None;
+        }
+        self.waiting.as_ref().map(|waiting| waiting.hooks.concat())
+    }
+
+    /// For a node that may only complete its hook. Without Auto Scaling's word, the hook is taken to be pending until
+    /// it is completed or has surely timed out.
+    fn assume_pending(&mut self, node: &NodePlan, group: &str, awaited: Option<&'static str>) -> Seen {
+        let has_timed_out = self.is_refused && self.began.elapsed() > LAG;
+        if has_timed_out || self.is_leaving() {
             self.ask_at = None;
         }
-        let is_resting = self.is_refused && self.beaten.elapsed() < HEARTBEAT;
-        let scaled = Scaled {
-            group: group.into(),
-            state: String::new(),
-        };
+        let is_pending = self.ask_at.is_some() && !self.was_just_refused();
         let waiting = Waiting {
-            scaled,
+            scaled: Scaled {
+                group: group.into(),
+                state: String::new(),
+            },
             hooks: Vec::from_iter(node.hooks.launch.clone()),
         };
-        let is_pending = self.ask_at.is_some() && !is_resting;
         Seen {
             waiting: is_pending.then_some(waiting),
-            awaited,
-            is_due: false,
+            hook: awaited.map_or(HookState::Completable, HookState::HeldFor),
             is_refused: false,
         }
     }
@@ -169,53 +272,32 @@ impl Phase for HooksPhase {
     type Out = ();
 
     async fn observe(&mut self, ports: &Ports, (node, stage): &Input) -> Result<Seen, Finding> {
-        let (now, is_leaving) = (Instant::now(), matches!(stage, Stage::Leaving(_)));
-        self.transition.take_if(|it| it.stage != *stage);
-        let it = self.transition.get_or_insert_with(|| Transition {
-            stage: stage.clone(),
-            began: now,
-            ask_at: Some(now),
-            waiting: None,
-            beaten: now,
-            is_refused: false,
-        });
+        let now = Instant::now();
+        self.transition.take_if(|transition| transition.stage != *stage);
+        let transition = self.transition.get_or_insert_with(|| Transition::begin(stage, now));
         // Out of service, a phase that is shown as skipped has not yet heard of the new stage.
         let is_done = |state: State| state == State::Ready || (state.is_done() && *stage == Stage::InService);
-        let awaited = |began: Instant| {
-            let awaited = proof(node, stage)
-                .into_iter()
-                .map(|info| info.name)
-                .find(|phase| !is_done(self.progress.state(phase)));
-            awaited.filter(|_| !is_leaving || began.elapsed() < LEAVING_PATIENCE)
+        let awaited_phase = |transition: &Transition| {
+            if transition.is_leaving() && transition.began.elapsed() >= LEAVING_PATIENCE {
+                return None;
+            }
+            let mut phases = proof(node, stage).into_iter().map(|info| info.name);
+            phases.find(|phase| !is_done(self.progress.state(phase)))
         };
+        let awaited = awaited_phase(transition);
         if let Some(group) = &node.hooks.complete_only_in_group {
-            return Ok(it.unseen(node, group, awaited(it.began)));
+            return Ok(transition.assume_pending(node, group, awaited));
         }
-        // The hook's name is the same at the next launch, which an old answer would complete with nothing proven.
-        let may_act = it.waiting.is_some() && (!it.is_refused || it.beaten.elapsed() >= HEARTBEAT);
-        let will_complete = may_act && awaited(it.began).is_none();
-        // An instance can be taken from the pool and sent back between two looks at the metadata service.
-        let may_have_missed = *stage == Stage::Warm && it.beaten.elapsed() >= REST;
-        if will_complete || may_have_missed || it.ask_at.is_some_and(|at| at <= now) {
+        if transition.must_ask(awaited, now) {
             let scaled = ports.scaling.instance(&node.instance.region, &node.instance.id).await?;
-            let hooks = scaled.as_ref().and_then(|scaled| hooks_at(node, stage, &scaled.state));
-            let is_to_come = hooks.is_none() && (is_leaving || it.began.elapsed() < LAG);
-            it.ask_at = is_to_come.then(|| now + (it.began.elapsed() / 4).clamp(PACE.first, HEARTBEAT));
-            it.waiting = scaled
-                .zip(hooks)
-                .filter(|it| !it.1.is_empty())
-                .map(|(scaled, hooks)| Waiting { scaled, hooks });
+            transition.note_state(node, scaled, now);
         }
-        let launch = it
-            .waiting
-            .as_ref()
-            .filter(|_| *stage == Stage::InService && !it.is_refused);
-        self.held_hook.set(launch.map(|waiting| waiting.hooks.concat()));
+        self.held_hook.set(transition.held_launch_hook());
         Ok(Seen {
-            waiting: it.waiting.clone(),
-            awaited: awaited(it.began),
-            is_due: it.beaten.elapsed() >= HEARTBEAT,
-            is_refused: it.is_refused,
+            waiting: transition.waiting.clone(),
+            // The other phases may have moved on while Auto Scaling was asked.
+            hook: transition.hook_state(awaited_phase(transition)),
+            is_refused: transition.is_refused,
         })
     }
 
@@ -224,11 +306,11 @@ impl Phase for HooksPhase {
             return Next::Ready((), "no hook of ours is pending".into());
         };
         let hooks = waiting.hooks.join(" or ");
-        match (seen.awaited, seen.is_due) {
-            (_, false) if seen.is_refused => Next::Ready((), format!("{hooks} is not pending")),
-            (None, _) => Next::change(Change::Complete(waiting.clone())),
-            (Some(_), true) => Next::change(Change::Heartbeat(waiting.clone())),
-            (Some(phase), false) => Next::Ready((), format!("holding {hooks} until {phase} is ready")),
+        match seen.hook {
+            HookState::JustRefused => Next::Ready((), format!("{hooks} is not pending")),
+            HookState::Completable => Next::change(Change::Complete(waiting.clone())),
+            HookState::NeedsHeartbeat => Next::change(Change::Heartbeat(waiting.clone())),
+            HookState::HeldFor(phase) => Next::Ready((), format!("holding {hooks} until {phase} is ready")),
         }
     }
 
@@ -246,31 +328,29 @@ impl Phase for HooksPhase {
                 Change::Complete(_) => ports.scaling.complete(&node.instance.region, hook).await?,
             };
         }
-        if let Some(it) = &mut self.transition {
-            (it.beaten, it.is_refused, it.ask_at) = (Instant::now(), !was_held, (!was_held).then(Instant::now));
-            it.waiting
-                .take_if(|_| was_held && matches!(change, Change::Complete(_)));
+        if let Some(transition) = &mut self.transition {
+            if was_held {
+                transition.note_accepted(change);
+            } else {
+                transition.note_refused();
+            }
         }
         Ok(())
     }
 
     fn notes(_: &Input, seen: &Seen) -> Vec<Finding> {
-        let finding = |Waiting { scaled, hooks }: &Waiting| {
-            Finding::new(
-                Code::HookNotPending,
-                format!("Auto Scaling holds this instance, but not by {}", text::list(hooks)),
-            )
-            .with("group", &scaled.group)
-            .with("state", &scaled.state)
-        };
-        seen.waiting.iter().filter(|_| seen.is_refused).map(finding).collect()
+        match &seen.waiting {
+            Some(Waiting { scaled, hooks }) if seen.is_refused => {
+                let summary = format!("Auto Scaling holds this instance, but not by {}", text::list(hooks));
+                let finding = Finding::new(Code::HookNotPending, summary);
+                vec![finding.with("group", &scaled.group).with("state", &scaled.state)]
+            }
+            Some(_) | None => Vec::new(),
+        }
     }
 
     fn recheck_after(&self) -> Duration {
-        let is_over = self
-            .transition
-            .as_ref()
-            .is_some_and(|it| it.ask_at.is_none() && it.waiting.is_none());
+        let is_over = self.transition.as_ref().is_some_and(Transition::is_over);
         if is_over { REST } else { Duration::from_secs(1) }
     }
 }

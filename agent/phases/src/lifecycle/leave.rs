@@ -55,39 +55,57 @@ impl fmt::Display for Change {
 
 type Input = (Arc<NodePlan>, Stage);
 
-/// Clients end before their servers. Each manifest goes before its pod, or kubelet would start that again.
+struct StaticPod {
+    name: String,
+    manifest: String,
+}
+
+/// The node's static pods, with clients before their servers.
+fn static_pods_in_order(node: &NodePlan) -> Vec<StaticPod> {
+    let named = |name: String| StaticPod {
+        manifest: format!("{}/{name}.yaml", paths::STATIC_PODS),
+        name,
+    };
+    let mut pods = Vec::new();
+    if node.control_plane.is_some() {
+        pods.extend(COMPONENTS.iter().rev().map(|name| named(name.to_string())));
+    }
+    for cluster in node.etcd_clusters() {
+        pods.push(named(render::etcd::pod_name(&cluster.name)));
+    }
+    if let Some(hosted) = node.etcd.hosted() {
+        for manager in hosted.managers.values() {
+            pods.push(StaticPod {
+                name: manager.pod.clone(),
+                manifest: manager.manifest.path.clone(),
+            });
+        }
+    }
+    pods
+}
+
+/// The steps that end the static pods. Each manifest goes before its pod, or kubelet would start that again.
 async fn static_pods(ports: &Ports, node: &NodePlan) -> Result<Vec<Step>, Finding> {
-    let servers = COMPONENTS
-        .iter()
-        .rev()
-        .filter(|_| node.control_plane.is_some())
-        .map(|name| name.to_string());
-    let members = node
-        .etcd_clusters()
-        .iter()
-        .map(|cluster| render::etcd::pod_name(&cluster.name));
-    let managers = node.etcd.hosted().into_iter().flat_map(|it| it.managers.values());
-    let ours = servers
-        .chain(members)
-        .map(|name| (format!("{}/{name}.yaml", paths::STATIC_PODS), name));
-    let names: Vec<_> = ours
-        .chain(managers.map(|it| (it.manifest.path.clone(), it.pod.clone())))
-        .collect();
-    if names.is_empty() {
+    let ours = static_pods_in_order(node);
+    if ours.is_empty() {
         return Ok(Vec::new());
     }
     // With the runtime down nothing can be ended. A volume that is still in use is not detached.
-    let pods = ports.network.pods(paths::CONTAINERD_SOCKET).await.unwrap_or_default();
-    let (manifests, mut steps) = (ports.files.list(paths::STATIC_PODS).await?, Vec::new());
-    for (path, name) in names {
-        let pod = format!("{name}-{}", node.name);
+    let running = ports.network.pods(paths::CONTAINERD_SOCKET).await.unwrap_or_default();
+    let files = ports.files.list(paths::STATIC_PODS).await?;
+    let mut steps = Vec::new();
+    for StaticPod { name, manifest } in ours {
+        if files.iter().any(|file| manifest.ends_with(&format!("/{file}"))) {
+            steps.push(Step::Remove(manifest));
+        }
+        let pod_name = format!("{name}-{}", node.name);
         steps.extend(
-            manifests
+            running
                 .iter()
-                .any(|it| path.ends_with(&format!("/{it}")))
-                .then_some(Step::Remove(path)),
+                .filter(|pod| pod.name == pod_name)
+                .cloned()
+                .map(Step::EndPod),
         );
-        steps.extend(pods.iter().filter(|it| it.name == pod).cloned().map(Step::EndPod));
     }
     Ok(steps)
 }
@@ -101,12 +119,15 @@ async fn unclaimed(ports: &Ports, node: &NodePlan) -> Result<Vec<(VolumeId, Disk
         .ec2
         .volumes(&node.instance.region, &[marks::cluster_tag(&node.cluster)])
         .await?;
-    let (disks, mut here) = (ports.disks.list().await?, Vec::new());
+    let disks = ports.disks.list().await?;
+    let mut here = Vec::new();
     for volume in volumes {
         let Some((_, _, is_lock)) = slot::place(spec, &volume) else {
             continue;
         };
-        let device = volume.attachment_to(&node.instance.id).map(|it| it.device.as_str());
+        let device = volume
+            .attachment_to(&node.instance.id)
+            .map(|attachment| attachment.device.as_str());
         if let Some(found) = device::find(ports, &disks, &volume.id, device).await? {
             here.insert(if is_lock { 0 } else { here.len() }, (volume.id, found.disk));
         }
@@ -169,8 +190,10 @@ impl Phase for LeavePhase {
         let mut held = claim::held(ports, &node.instance.id).await?;
         let mut withdrawals = dns::withdrawals(ports, &node.instance.id).await?;
         let has_slot = !held.is_empty() && self.detached.is_empty() && self.in_doubt_since.is_none();
-        withdrawals.retain(|it| !it.needs_slot() || has_slot);
-        self.withdrawing_since.take_if(|_| withdrawals.is_empty());
+        withdrawals.retain(|withdrawal| !withdrawal.needs_slot() || has_slot);
+        if withdrawals.is_empty() {
+            self.withdrawing_since = None;
+        }
         let is_late = self
             .withdrawing_since
             .is_some_and(|since| since.elapsed() > WITHDRAWAL_PATIENCE);
@@ -186,15 +209,15 @@ impl Phase for LeavePhase {
         }
         let (going, staying): (Vec<_>, _) = held.into_iter().partition(|(id, _)| self.detached.contains_key(id));
         steps.extend(undo::release(ports, staying, node.etcd.hosted().is_none()).await?);
-        Ok(match steps.is_empty() && !going.is_empty() {
-            true => Seen::Detaching(going.into_iter().map(|(id, _)| id).collect()),
-            false => Seen::Owed(steps.into_iter().map(Change::Undo).collect()),
-        })
+        if steps.is_empty() && !going.is_empty() {
+            return Ok(Seen::Detaching(going.into_iter().map(|(id, _)| id).collect()));
+        }
+        Ok(Seen::Owed(steps.into_iter().map(Change::Undo).collect()))
     }
 
     fn decide(_: &Input, seen: &Seen) -> Next<Change, ()> {
         match seen {
-            // One that takes long says so itself.
+            // A phase that takes long says so itself.
             Seen::OthersAreBusy => Next::LookAgain,
             Seen::Owed(changes) if changes.is_empty() => Next::Ready((), "holds nothing that another needs".into()),
             Seen::Owed(changes) => Next::Do(changes.clone()),
@@ -215,7 +238,9 @@ impl Phase for LeavePhase {
                 claim::require_unused(ports, volume, disk).await?;
                 let detached = ports.ec2.detach(&node.instance.region, volume, &node.instance.id).await;
                 match &detached {
-                    Ok(()) => _ = self.detached.insert(volume.clone(), Instant::now()),
+                    Ok(()) => {
+                        self.detached.insert(volume.clone(), Instant::now());
+                    }
                     Err(fault) if fault.outcome_is_unknown() => self.in_doubt_since = Some(Instant::now()),
                     Err(_) => {}
                 }

@@ -16,7 +16,7 @@ pub struct LifecyclePhase {
     progress: Progress,
     is_spot: Option<bool>,
     is_scaled: bool,
-    /// It holds while the metadata service is silent.
+    /// The last stage that was seen. It holds while the metadata service is silent.
     last: Option<Stage>,
 }
 
@@ -34,11 +34,8 @@ impl fmt::Display for Latch {
 }
 
 async fn item(ports: &Ports, path: &str) -> PortResult<Option<String>> {
-    Ok(ports
-        .metadata
-        .get(path)
-        .await?
-        .map(|bytes| String::from_utf8_lossy(&bytes).trim().into()))
+    let answer = ports.metadata.get(path).await?;
+    Ok(answer.map(|bytes| String::from_utf8_lossy(&bytes).trim().into()))
 }
 
 impl LifecyclePhase {
@@ -55,18 +52,14 @@ impl LifecyclePhase {
         let target = item(ports, "meta-data/autoscaling/target-lifecycle-state").await?;
         self.is_scaled = target.is_some();
         if self.is_spot.is_none() {
-            self.is_spot = Some(
-                item(ports, "meta-data/instance-life-cycle")
-                    .await?
-                    .is_some_and(|it| it == "spot"),
-            );
+            let life_cycle = item(ports, "meta-data/instance-life-cycle").await?;
+            self.is_spot = Some(life_cycle.as_deref() == Some("spot"));
         }
         if self.is_spot == Some(true) {
             let notice = item(ports, "meta-data/spot/instance-action").await?.unwrap_or_default();
+            let notice: Value = serde_json::from_str(&notice).unwrap_or_default();
             // A hibernated instance wakes in the same boot, and would find itself still leaving.
-            if let Some(action @ ("stop" | "terminate")) =
-                serde_json::from_str::<Value>(&notice).unwrap_or_default()["action"].as_str()
-            {
+            if let Some(action @ ("stop" | "terminate")) = notice["action"].as_str() {
                 return Ok(Stage::Leaving(format!("EC2 is about to {action} this spot instance")));
             }
         }
@@ -100,10 +93,10 @@ impl Phase for LifecyclePhase {
                 is_latched: true,
             });
         }
-        let stage = self
-            .ask(ports)
-            .await
-            .or_else(|fault| self.last.clone().ok_or_else(|| unreachable(fault)))?;
+        let stage = match self.ask(ports).await {
+            Ok(stage) => stage,
+            Err(fault) => self.last.clone().ok_or_else(|| unreachable(fault))?,
+        };
         Ok(Seen {
             stage: self.last.insert(stage).clone(),
             is_latched: false,
@@ -144,10 +137,7 @@ impl Phase for LifecyclePhase {
     }
 
     fn recheck_after(&self) -> Duration {
-        Duration::from_secs(if self.is_scaled || self.is_spot == Some(true) {
-            5
-        } else {
-            30
-        })
+        let may_get_notice = self.is_scaled || self.is_spot == Some(true);
+        Duration::from_secs(if may_get_notice { 5 } else { 30 })
     }
 }

@@ -28,7 +28,7 @@ pub struct BinariesPhase {
 /// By address, the hash of what it gave instead, and when.
 pub type Mismatches = BTreeMap<Download, (String, Instant)>;
 
-/// Each is noted before it is made.
+/// The paths of the agent's links. Each is noted before it is made.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Links(BTreeSet<String>);
 
@@ -81,11 +81,13 @@ fn is_ours(entry: &Entry) -> bool {
     matches!(entry, Entry::Link(target) if target.starts_with(&format!("{}/", paths::BINARIES)))
 }
 
-/// Those that are still the agent's.
+/// The noted links that are still the agent's.
 pub async fn links(ports: &Ports, instance: &InstanceId) -> Result<Vec<String>, Finding> {
     let mut links = Vec::new();
     for path in state::load::<Links>(ports, instance).await?.unwrap_or_default().0 {
-        links.extend(is_ours(&ports.downloads.entry(&path).await?).then_some(path));
+        if is_ours(&ports.downloads.entry(&path).await?) {
+            links.push(path);
+        }
     }
     Ok(links)
 }
@@ -95,24 +97,18 @@ async fn download(ports: &Ports, node: &NodePlan, url: &Download, to: &str) -> R
     match url {
         Download::Web(url) => ports.downloads.fetch(url, to).await?,
         Download::S3 { bucket, key } => {
-            ports
-                .s3
-                .download(
-                    Bucket {
-                        region: &node.instance.region,
-                        name: bucket,
-                        kms_key: None,
-                    },
-                    key,
-                    to,
-                )
-                .await?
+            let bucket = Bucket {
+                region: &node.instance.region,
+                name: bucket,
+                kms_key: None,
+            };
+            ports.s3.download(bucket, key, to).await?
         }
     }
     Ok(ports.downloads.sha256(to).await?)
 }
 
-/// From the first mirror that gives the right file. Returns its path, which is in `scratch`.
+/// Downloads from the first mirror that gives the right file. Returns the file's path, which is in `scratch`.
 pub async fn verified(
     ports: &Ports,
     node: &NodePlan,
@@ -128,13 +124,9 @@ pub async fn verified(
     ports.files.remove_scratch(scratch).await?;
     ports.files.write(&file, &Content::private("")).await?;
     for url in &binary.urls {
-        let known = wrong
-            .get(url)
-            .map(|it| it.0.clone())
-            .filter(|hash| **hash != *binary.sha256);
-        let hash = match known {
-            Some(hash) => Ok(hash),
-            None => download(ports, node, url, &file).await,
+        let hash = match wrong.get(url) {
+            Some((known, _)) if **known != *binary.sha256 => Ok(known.clone()),
+            Some(_) | None => download(ports, node, url, &file).await,
         };
         match hash {
             Ok(hash) if *hash == *binary.sha256 => return Ok(file),
@@ -157,10 +149,8 @@ async fn fetch(
     wrong: &mut Mismatches,
 ) -> Result<(), Finding> {
     let scratch = format!("{}/{SCRATCH_PREFIX}{name}", paths::BINARIES);
-    let (file, unpacked) = (
-        verified(ports, node, name, binary, &scratch, wrong).await?,
-        format!("{scratch}/unpacked"),
-    );
+    let file = verified(ports, node, name, binary, &scratch, wrong).await?;
+    let unpacked = format!("{scratch}/unpacked");
     ports.downloads.unpack(&file, &unpacked, name).await?;
     ports.files.move_directory(&unpacked, &directory(name, binary)).await?;
     Ok(ports.files.remove_scratch(&scratch).await?)
@@ -198,16 +188,21 @@ impl Phase for BinariesPhase {
     type Out = ();
 
     async fn observe(&mut self, ports: &Ports, node: &Arc<NodePlan>) -> Result<Vec<Change>, Finding> {
-        let (mut missing, mut wanted, mut changes) = (Vec::new(), BTreeMap::new(), Vec::new());
+        let mut missing = Vec::new();
+        let mut wanted = BTreeMap::new();
+        let mut changes = Vec::new();
         for (name, binary) in &node.machine.binaries {
             let from = directory(name, binary);
             let programs = ports.files.list(&from).await?;
-            missing.extend(programs.is_empty().then(|| (name.clone(), binary.clone())));
+            if programs.is_empty() {
+                missing.push((name.clone(), binary.clone()));
+            }
             for program in &programs {
                 let Some(to) = destination(binary, program) else {
                     continue;
                 };
-                let (path, source) = (format!("{to}/{program}"), format!("{from}/{program}"));
+                let path = format!("{to}/{program}");
+                let source = format!("{from}/{program}");
                 if binary.placement != Placement::Seed {
                     wanted.insert(path, (source, binary.placement));
                 } else if ports.downloads.entry(&path).await? == Entry::Absent {
@@ -222,10 +217,14 @@ impl Phase for BinariesPhase {
             .await?
             .unwrap_or_default();
         for path in noted.0.iter().filter(|path| !wanted.contains_key(*path)) {
-            changes.extend(is_ours(&ports.downloads.entry(path).await?).then(|| Change::Unlink(path.clone())));
+            if is_ours(&ports.downloads.entry(path).await?) {
+                changes.push(Change::Unlink(path.clone()));
+            }
         }
         let links = Links(wanted.keys().cloned().collect());
-        changes.extend((links != noted).then_some(Change::Note(links)));
+        if links != noted {
+            changes.push(Change::Note(links));
+        }
         for (path, (target, placement)) in wanted {
             match ports.downloads.entry(&path).await? {
                 Entry::Link(found) if found == target => {}
@@ -244,10 +243,12 @@ impl Phase for BinariesPhase {
     }
 
     fn decide(node: &Arc<NodePlan>, owed: &Vec<Change>) -> Next<Change, ()> {
-        match (owed.is_empty(), node.machine.binaries.is_empty()) {
-            (false, _) => Next::Do(owed.clone()),
-            (true, true) => Next::Ready((), "all are the image's".into()),
-            (true, false) => Next::Ready((), text::list(node.machine.binaries.keys())),
+        if !owed.is_empty() {
+            Next::Do(owed.clone())
+        } else if node.machine.binaries.is_empty() {
+            Next::Ready((), "all are the image's".into())
+        } else {
+            Next::Ready((), text::list(node.machine.binaries.keys()))
         }
     }
 
@@ -258,7 +259,7 @@ impl Phase for BinariesPhase {
                 let each = missing
                     .iter()
                     .zip(&mut wrong)
-                    .map(|((name, it), wrong)| fetch(ports, node, name, it, wrong));
+                    .map(|((name, binary), wrong)| fetch(ports, node, name, binary, wrong));
                 let results = join_all(each).await;
                 self.mismatches = wrong.into_iter().flatten().collect();
                 results.into_iter().collect()

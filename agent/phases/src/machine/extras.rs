@@ -27,9 +27,9 @@ pub struct ExtrasPhase {
 /// Users' units cannot be made to carry a digest, so it is noted here. A crash before that repeats a reload or a restart.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct InstalledExtras {
-    /// Each is noted before it is written.
+    /// Each file is noted before it is written.
     files: BTreeSet<String>,
-    /// With the digest of each when it was last started.
+    /// Each unit, and its digest when it was last started.
     units: BTreeMap<String, Option<String>>,
     /// The digest of all units and drop-ins at the last reload.
     loaded: Option<String>,
@@ -41,19 +41,16 @@ impl state::Record for InstalledExtras {
 }
 
 pub async fn started_units(ports: &Ports, instance: &InstanceId) -> Result<Vec<String>, Finding> {
-    Ok(state::load::<InstalledExtras>(ports, instance)
-        .await?
-        .unwrap_or_default()
-        .units
-        .into_keys()
-        .collect())
+    let installed = state::load::<InstalledExtras>(ports, instance).await?;
+    Ok(installed.unwrap_or_default().units.into_keys().collect())
 }
 
 pub struct Seen {
-    made: InstalledExtras,
+    installed: InstalledExtras,
     stale_files: Vec<File>,
-    /// Each with whether it was started a moment ago.
-    units: Vec<(UnitSeen, bool)>,
+    units: Vec<UnitSeen>,
+    /// The names of the units that were started a moment ago.
+    just_started: BTreeSet<String>,
     unwanted: Vec<Step>,
     boot_id: String,
 }
@@ -86,6 +83,18 @@ fn is_at_rest(wanted: &ExtraUnit, seen: &UnitSeen) -> bool {
     !seen.state.has_job && (state == "active" || (state == "inactive" && wanted.is_oneshot))
 }
 
+/// The digest of all units and drop-ins among `files`, if there are any.
+fn digest_of_unit_files(files: &[File]) -> Option<String> {
+    let unit_files = files.iter().filter(|file| file.path.starts_with(paths::UNITS));
+    let digests: String = unit_files
+        .map(|file| text::sha256_hex(&file.content.bytes) + &file.path)
+        .collect();
+    if digests.is_empty() {
+        return None;
+    }
+    Some(text::sha256_hex(digests))
+}
+
 impl Seen {
     /// What a unit must have been started with.
     fn digest(&self, unit: &ExtraUnit) -> String {
@@ -94,61 +103,50 @@ impl Seen {
 
     /// All that must be so before containerd and kubelet start, and the record as that leaves it.
     fn installing(&self, node: &NodePlan) -> (Vec<Change>, InstalledExtras) {
-        let (wanted, mut made, mut changes) = (&node.machine.extras, self.made.clone(), Vec::new());
-        for (unit, _) in self
+        let wanted = &node.machine.extras;
+        let (wanted_units, dropped_units): (Vec<_>, Vec<_>) = self
             .units
             .iter()
-            .filter(|(unit, _)| !wanted.units.contains_key(&unit.name))
-        {
-            changes.extend(
-                undo::stop_and_disable(unit)
-                    .into_iter()
-                    .map(|step| Change::Undo(step, made.clone())),
-            );
-            made.units.remove(&unit.name);
+            .partition(|unit| wanted.units.contains_key(&unit.name));
+        let mut record = self.installed.clone();
+        let mut changes = Vec::new();
+
+        for unit in dropped_units {
+            for step in undo::stop_and_disable(unit) {
+                changes.push(Change::Undo(step, record.clone()));
+            }
+            record.units.remove(&unit.name);
         }
-        made.files.extend(wanted.files.iter().map(|file| file.path.clone()));
-        wanted
-            .units
-            .keys()
-            .for_each(|name| _ = made.units.entry(name.clone()).or_default());
-        changes.extend((made != self.made).then(|| Change::Note(made.clone())));
-        for path in self
-            .made
-            .files
-            .iter()
-            .filter(|path| wanted.files.iter().all(|file| file.path != **path))
-        {
-            made.files.remove(path);
-            changes.push(Change::Undo(Step::PutBack(path.clone(), true), made.clone()));
+        record.files.extend(wanted.files.iter().map(|file| file.path.clone()));
+        for name in wanted.units.keys() {
+            record.units.entry(name.clone()).or_default();
         }
-        changes.extend(
-            self.unwanted
-                .iter()
-                .map(|step| Change::Undo(step.clone(), made.clone())),
-        );
+        if record != self.installed {
+            changes.push(Change::Note(record.clone()));
+        }
+
+        for path in &self.installed.files {
+            if wanted.files.iter().all(|file| file.path != *path) {
+                record.files.remove(path);
+                changes.push(Change::Undo(Step::PutBack(path.clone(), true), record.clone()));
+            }
+        }
+        for step in &self.unwanted {
+            changes.push(Change::Undo(step.clone(), record.clone()));
+        }
         changes.extend(self.stale_files.iter().cloned().map(Change::Write));
 
-        let of_units = wanted.files.iter().filter(|file| file.path.starts_with(paths::UNITS));
-        let digests: String = of_units
-            .map(|file| text::sha256_hex(&file.content.bytes) + &file.path)
-            .collect();
-        made.loaded = (!digests.is_empty()).then(|| text::sha256_hex(digests));
-        let units = || {
-            self.units
-                .iter()
-                .map(|it| &it.0)
-                .filter(|unit| wanted.units.contains_key(&unit.name))
-        };
-        if made.loaded != self.made.loaded || units().any(|unit| unit.state.load_state == "not-found") {
-            changes.push(Change::Reload(made.clone()));
+        record.loaded = digest_of_unit_files(&wanted.files);
+        let lacks_a_unit = wanted_units.iter().any(|unit| unit.state.load_state == "not-found");
+        if record.loaded != self.installed.loaded || lacks_a_unit {
+            changes.push(Change::Reload(record.clone()));
         }
-        changes.extend(
-            units()
-                .filter(|unit| unit.needs_enabling())
-                .map(|unit| Change::Enable(unit.name.clone())),
-        );
-        (changes, made)
+        for unit in wanted_units {
+            if unit.needs_enabling() {
+                changes.push(Change::Enable(unit.name.clone()));
+            }
+        }
+        (changes, record)
     }
 }
 
@@ -173,15 +171,13 @@ impl Phase for ExtrasPhase {
     type Out = bool;
 
     async fn observe(&mut self, ports: &Ports, node: &Arc<NodePlan>) -> Result<Seen, Finding> {
-        let (made, mut units) = (
-            state::load::<InstalledExtras>(ports, &node.instance.id)
-                .await?
-                .unwrap_or_default(),
-            Vec::new(),
-        );
+        let installed = state::load::<InstalledExtras>(ports, &node.instance.id)
+            .await?
+            .unwrap_or_default();
         self.started.retain(|_, at| at.elapsed() < RESTART_AFTER);
-        for name in BTreeSet::from_iter(made.units.keys().chain(node.machine.extras.units.keys())) {
-            units.push((UnitSeen::read(ports, name).await?, self.started.contains_key(name)));
+        let mut units = Vec::new();
+        for name in BTreeSet::from_iter(installed.units.keys().chain(node.machine.extras.units.keys())) {
+            units.push(UnitSeen::read(ports, name).await?);
         }
         let stale_files = files::stale(ports, &node.machine.extras.files).await?;
         // A link, such as a unit's mask, could not be put back as it was.
@@ -190,69 +186,80 @@ impl Phase for ExtrasPhase {
                 return Err(Finding::new(Code::FileInTheWay, format!("{path} is a link")).with("to", target));
             }
         }
-        let (mut unwanted, mut boot_id) = (Vec::new(), String::new());
+        let mut unwanted = Vec::new();
         for name in &node.machine.extras.unwanted_units {
             unwanted.extend(undo::stop_and_disable(&UnitSeen::read(ports, name).await?));
         }
+        let mut boot_id = String::new();
         if node.machine.extras.units.values().any(|unit| unit.runs_each_boot) {
             boot_id = ports.host.sysctl("kernel.random.boot_id").await?.unwrap_or_default();
         }
         Ok(Seen {
             stale_files,
-            made,
+            installed,
             units,
+            just_started: self.started.keys().cloned().collect(),
             unwanted,
             boot_id,
         })
     }
 
     fn decide(node: &Arc<NodePlan>, seen: &Seen) -> Next<Change, bool> {
-        let ((mut changes, mut made), mut trouble) = (seen.installing(node), None);
-        for (unit, is_fresh) in &seen.units {
-            let Some(wanted) = node.machine.extras.units.get(&unit.name) else {
+        let extras = &node.machine.extras;
+        let (mut changes, mut record) = seen.installing(node);
+        let mut trouble = None;
+        for unit in &seen.units {
+            let Some(wanted) = extras.units.get(&unit.name) else {
                 continue;
             };
-            let started_with = made
-                .units
-                .insert(unit.name.clone(), Some(seen.digest(wanted)))
-                .flatten();
-            let is_outdated = started_with != Some(seen.digest(wanted));
             if let Some(finding) = unit.masked() {
                 return Next::Refuse(finding);
-            } else if is_outdated || (unit.is_stopped() && !is_at_rest(wanted, unit) && !is_fresh) {
+            }
+            let digest = Some(seen.digest(wanted));
+            let started_with = record.units.insert(unit.name.clone(), digest.clone()).flatten();
+            let is_outdated = started_with != digest;
+            let is_down = unit.is_stopped() && !is_at_rest(wanted, unit);
+            if is_outdated || (is_down && !seen.just_started.contains(&unit.name)) {
                 let verb = if unit.is_stopped() { Verb::Start } else { Verb::Restart };
-                changes.push(Change::Run(verb, unit.name.clone(), made.clone()));
+                changes.push(Change::Run(verb, unit.name.clone(), record.clone()));
             } else if !is_at_rest(wanted, unit) {
                 trouble = trouble.or_else(|| unit.trouble());
             }
         }
-        match (trouble, node.machine.extras.files.len()) {
-            _ if !changes.is_empty() => Next::Do(changes),
-            (Some(finding), _) => Next::Wait(finding),
-            (None, 0) => Next::Ready(true, "none".into()),
-            (None, files) => Next::Ready(
-                true,
-                format!("files: {files}, units started: {}", node.machine.extras.units.len()),
-            ),
+        if !changes.is_empty() {
+            return Next::Do(changes);
         }
+        if let Some(finding) = trouble {
+            return Next::Wait(finding);
+        }
+        let detail = match extras.files.len() {
+            0 => "none".into(),
+            files => format!("files: {files}, units started: {}", extras.units.len()),
+        };
+        Next::Ready(true, detail)
     }
 
     async fn apply(&mut self, ports: &Ports, node: &Arc<NodePlan>, change: &Change) -> Result<(), Finding> {
-        let (done, made) = match change {
+        let record = match change {
             Change::Write(file) => return files::install(ports, file).await,
             Change::Enable(unit) => return Ok(ports.systemd.enable(unit).await?),
-            Change::Note(made) => (Ok(()), made),
-            Change::Undo(step, made) => (step.apply(ports, &node.instance).await, made),
-            Change::Reload(made) => (ports.systemd.reload().await.map_err(Finding::from), made),
-            Change::Run(verb, unit, made) => {
+            Change::Note(record) => record,
+            Change::Undo(step, record) => {
+                step.apply(ports, &node.instance).await?;
+                record
+            }
+            Change::Reload(record) => {
+                ports.systemd.reload().await?;
+                record
+            }
+            Change::Run(verb, unit, record) => {
                 // How its job ended shows in the next pass, so that one unit's failure does not hold up another.
                 ports.systemd.run(*verb, unit).await?;
                 self.started.insert(unit.clone(), Instant::now());
-                (Ok(()), made)
+                record
             }
         };
-        done?;
-        state::save(ports, &node.instance.id, made).await
+        state::save(ports, &node.instance.id, record).await
     }
 
     fn preview(_: &Arc<NodePlan>, _: &Seen) -> Option<bool> {
@@ -261,15 +268,13 @@ impl Phase for ExtrasPhase {
 
     /// A unit that fails, or that waits for kubelet, must not keep kubelet from running.
     fn partial_output(node: &Arc<NodePlan>, seen: &Seen) -> Option<bool> {
-        let was_started =
-            |(name, unit): (&String, &ExtraUnit)| seen.made.units.get(name) == Some(&Some(seen.digest(unit)));
-        let mut first = node
-            .machine
-            .extras
-            .units
-            .iter()
-            .filter(|(_, unit)| unit.precedes_kubelet);
-        seen.installing(node).0.is_empty().then(|| first.all(was_started))
+        let (changes, _) = seen.installing(node);
+        if !changes.is_empty() {
+            return None;
+        }
+        let units = &node.machine.extras.units;
+        let mut before_kubelet = units.iter().filter(|(_, unit)| unit.precedes_kubelet);
+        Some(before_kubelet.all(|(name, unit)| seen.installed.units.get(name) == Some(&Some(seen.digest(unit)))))
     }
 }
 

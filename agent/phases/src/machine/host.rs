@@ -16,7 +16,7 @@ pub struct Seen {
     stale_files: Vec<File>,
     missing_modules: Vec<String>,
     wrong_sysctls: Vec<(String, String)>,
-    /// Those that the agent once set, and the config no longer has.
+    /// The sysctls that the agent once set, and that the config no longer has.
     dropped_sysctls: Vec<String>,
     swaps: Vec<String>,
     cgroup_v2: bool,
@@ -46,12 +46,8 @@ impl fmt::Display for Change {
 
 /// Whether the file lists a name server that is not on loopback.
 pub async fn serves_pods(ports: &Ports, resolv_conf: &str) -> PortResult<bool> {
-    let servers = ports
-        .files
-        .read(resolv_conf)
-        .await?
-        .map(|file| name_servers(&file.text()))
-        .unwrap_or_default();
+    let file = ports.files.read(resolv_conf).await?;
+    let servers = file.map(|file| name_servers(&file.text())).unwrap_or_default();
     Ok(!servers.is_empty() && !servers.iter().any(IpAddr::is_loopback))
 }
 
@@ -93,26 +89,21 @@ impl Phase for HostPhase {
     type Out = &'static str;
 
     async fn observe(&mut self, ports: &Ports, node: &Arc<NodePlan>) -> Result<Seen, Finding> {
-        let ever_set = Sysctls::load(ports, &node.instance.id).await?.0;
-        let mut files = render::host::files(&node.machine.host);
-        if !node.machine.host.hosts.is_empty() {
-            let present = ports
-                .files
-                .read(paths::HOSTS)
-                .await?
-                .map(|file| file.text())
-                .unwrap_or_default();
-            files.push(render::host::hosts(&present, &node.machine.host.hosts));
+        let host = &node.machine.host;
+        let Sysctls(ever_set) = Sysctls::load(ports, &node.instance.id).await?;
+        let mut files = render::host::files(host);
+        if !host.hosts.is_empty() {
+            let file = ports.files.read(paths::HOSTS).await?;
+            let present = file.map(|file| file.text()).unwrap_or_default();
+            files.push(render::host::hosts(&present, &host.hosts));
         }
-        let is_wanted = |key: &str| {
-            node.machine.host.sysctls.contains_key(key) || node.machine.host.sysctl_floors.contains_key(key)
-        };
+        let is_wanted = |key: &str| host.sysctls.contains_key(key) || host.sysctl_floors.contains_key(key);
         let mut seen = Seen {
             dropped_sysctls: ever_set.into_keys().filter(|key| !is_wanted(key)).collect(),
             stale_files: files::stale(ports, &files).await?,
             missing_modules: Vec::new(),
             wrong_sysctls: Vec::new(),
-            swaps: if node.machine.host.swap_allowed {
+            swaps: if host.swap_allowed {
                 Vec::new()
             } else {
                 ports.host.swaps().await?
@@ -120,31 +111,26 @@ impl Phase for HostPhase {
             cgroup_v2: ports.host.has_cgroup_v2().await?,
             resolv_conf: choose_resolv_conf(ports).await?,
         };
-        for module in &node.machine.host.modules {
+        for module in &host.modules {
             if !ports.host.has_module(module).await? {
                 seen.missing_modules.push(module.clone());
             }
         }
-        for (key, wanted) in &node.machine.host.sysctls {
-            let live = ports.host.sysctl(key).await?;
-            let is_right = |live: String| live.split_whitespace().eq(wanted.split_whitespace());
-            if !live.map_or(node.machine.host.sysctl_file.is_some(), is_right) {
+        for (key, wanted) in &host.sysctls {
+            let is_right = match ports.host.sysctl(key).await? {
+                Some(live) => live.split_whitespace().eq(wanted.split_whitespace()),
+                None => host.sysctl_file.is_some(),
+            };
+            if !is_right {
                 seen.wrong_sysctls.push((key.clone(), wanted.clone()));
             }
         }
-        for (key, floor) in node
-            .machine
-            .host
-            .sysctl_floors
-            .iter()
-            .filter(|(key, _)| !node.machine.host.sysctls.contains_key(*key))
-        {
-            if ports
-                .host
-                .sysctl(key)
-                .await?
-                .is_some_and(|live| is_below(live.trim(), floor))
-            {
+        for (key, floor) in &host.sysctl_floors {
+            if host.sysctls.contains_key(key) {
+                continue;
+            }
+            let live = ports.host.sysctl(key).await?;
+            if live.is_some_and(|live| is_below(live.trim(), floor)) {
                 seen.wrong_sysctls.push((key.clone(), floor.clone()));
             }
         }
@@ -152,18 +138,15 @@ impl Phase for HostPhase {
     }
 
     fn decide(node: &Arc<NodePlan>, seen: &Seen) -> Next<Change, &'static str> {
+        let mut changes = Vec::new();
+        changes.extend(seen.stale_files.iter().cloned().map(Change::Write));
         // Modules come before sysctls, since the bridge settings exist only once br_netfilter is loaded.
-        let changes: Vec<Change> = (seen.stale_files.iter().cloned().map(Change::Write))
-            .chain(seen.missing_modules.iter().cloned().map(Change::LoadModule))
-            .chain(
-                seen.wrong_sysctls
-                    .iter()
-                    .cloned()
-                    .map(|(key, value)| Change::SetSysctl(key, value)),
-            )
-            .chain(seen.dropped_sysctls.iter().cloned().map(Change::PutBackSysctl))
-            .chain(seen.swaps.iter().cloned().map(Change::SwapOff))
-            .collect();
+        changes.extend(seen.missing_modules.iter().cloned().map(Change::LoadModule));
+        for (key, value) in &seen.wrong_sysctls {
+            changes.push(Change::SetSysctl(key.clone(), value.clone()));
+        }
+        changes.extend(seen.dropped_sysctls.iter().cloned().map(Change::PutBackSysctl));
+        changes.extend(seen.swaps.iter().cloned().map(Change::SwapOff));
         if !changes.is_empty() {
             return Next::Do(changes);
         }
@@ -194,9 +177,10 @@ impl Phase for HostPhase {
     }
 
     fn notes(node: &Arc<NodePlan>, seen: &Seen) -> Vec<Finding> {
-        Vec::from_iter(
-            (seen.resolv_conf.is_none() && !node.machine.host.resolver_given).then(|| loopback(paths::RESOLV_CONF)),
-        )
+        if seen.resolv_conf.is_none() && !node.machine.host.resolver_given {
+            return vec![loopback(paths::RESOLV_CONF)];
+        }
+        Vec::new()
     }
 
     fn preview(_: &Arc<NodePlan>, seen: &Seen) -> Option<&'static str> {

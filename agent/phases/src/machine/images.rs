@@ -48,10 +48,10 @@ impl Phase for ImagesPhase {
     }
 
     fn decide(node: &Arc<NodePlan>, missing: &Vec<Pull>) -> Next<Pull, ()> {
-        match missing.is_empty() {
-            true => Next::Ready((), format!("images at hand: {}", node.runtime.warm_images.len())),
-            false => Next::Do(missing.clone()),
+        if !missing.is_empty() {
+            return Next::Do(missing.clone());
         }
+        Next::Ready((), format!("images at hand: {}", node.runtime.warm_images.len()))
     }
 
     async fn apply(&mut self, ports: &Ports, node: &Arc<NodePlan>, Pull(image): &Pull) -> Result<(), Finding> {

@@ -43,10 +43,10 @@ impl Phase for PackagesPhase {
     }
 
     fn decide(wanted: &Packages, missing: &Vec<String>) -> Next<Install, ()> {
-        match missing.is_empty() {
-            true => Next::Ready((), text::list(&wanted.names)),
-            false => Next::change(Install(missing.clone())),
+        if !missing.is_empty() {
+            return Next::change(Install(missing.clone()));
         }
+        Next::Ready((), text::list(&wanted.names))
     }
 
     async fn apply(&mut self, ports: &Ports, wanted: &Packages, change: &Install) -> Result<(), Finding> {

@@ -67,16 +67,18 @@ impl Phase for PreloadPhase {
                 Preload::Archive { download, .. } => imported.0.contains(&*download.sha256),
                 Preload::Alias { image, .. } => ports.network.has_image(&node.runtime.socket, image).await?,
             };
-            owed.extend((!is_there).then(|| Load(preload.clone())));
+            if !is_there {
+                owed.push(Load(preload.clone()));
+            }
         }
         Ok(owed)
     }
 
     fn decide(node: &Arc<NodePlan>, owed: &Vec<Load>) -> Next<Load, ()> {
-        match owed.is_empty() {
-            true => Next::Ready((), format!("images loaded: {}", node.runtime.preloads.len())),
-            false => Next::Do(owed.clone()),
+        if !owed.is_empty() {
+            return Next::Do(owed.clone());
         }
+        Next::Ready((), format!("images loaded: {}", node.runtime.preloads.len()))
     }
 
     async fn apply(&mut self, ports: &Ports, node: &Arc<NodePlan>, load: &Load) -> Result<(), Finding> {

@@ -22,14 +22,19 @@ pub struct Seen {
 
 impl Seen {
     fn changes(&self) -> Result<Vec<Change>, Finding> {
-        self.wanted
-            .as_ref()
-            .map_or(Ok(Vec::new()), |wanted| service::changes(wanted, &self.service, false))
+        match &self.wanted {
+            Some(wanted) => service::changes(wanted, &self.service, false),
+            None => Ok(Vec::new()),
+        }
     }
 }
 
-/// With whether its data is on instance store.
-type Input = (bool, Arc<NodePlan>);
+#[derive(Clone, PartialEq)]
+pub struct Input {
+    /// containerd keeps its data on the instance store.
+    is_on_instance_store: bool,
+    node: Arc<NodePlan>,
+}
 
 /// What is wrong with a runtime that gave this answer.
 pub fn unhealthy(health: &PortResult<RuntimeStatus>) -> Option<String> {
@@ -50,8 +55,10 @@ pub fn uses_systemd_cgroups(status: &RuntimeStatus) -> Option<bool> {
 /// From containerd 2 on, kubelet asks the runtime for its driver, so they cannot differ.
 pub fn cgroup_mismatch(kubelet_uses_systemd: bool, containerd: Version, status: &RuntimeStatus) -> Option<Finding> {
     let name = |systemd| if systemd { "systemd" } else { "cgroupfs" };
-    let runtime =
-        uses_systemd_cgroups(status).filter(|runtime| *runtime != kubelet_uses_systemd && containerd.major < 2)?;
+    let runtime = uses_systemd_cgroups(status)?;
+    if runtime == kubelet_uses_systemd || containerd.major >= 2 {
+        return None;
+    }
     let finding = Finding::new(
         Code::CgroupDriverMismatch,
         "kubelet and containerd use different cgroup drivers",
@@ -71,7 +78,10 @@ impl NodePhase for RuntimePhase {
     }
 
     fn input(node: Arc<NodePlan>, is_on_instance_store: Self::Reads) -> Option<Self::In> {
-        Some((is_on_instance_store == Some(true), node))
+        Some(Input {
+            is_on_instance_store: is_on_instance_store == Some(true),
+            node,
+        })
     }
 }
 
@@ -84,9 +94,10 @@ impl Phase for RuntimePhase {
     type Change = Change;
     type Out = ();
 
-    async fn observe(&mut self, ports: &Ports, (on_instance_store, node): &Input) -> Result<Seen, Finding> {
+    async fn observe(&mut self, ports: &Ports, input: &Input) -> Result<Seen, Finding> {
+        let node = &input.node;
         let version = version_of(ports, "containerd").await?;
-        let wanted = render::containerd::service(node, version, *on_instance_store).map_err(|error| {
+        let wanted = render::containerd::service(node, version, input.is_on_instance_store).map_err(|error| {
             Finding::new(
                 Code::ConfigInvalid,
                 format!("containerd.config cannot be written: {error}"),
@@ -122,23 +133,30 @@ impl Phase for RuntimePhase {
             ));
         }
         match seen.changes() {
-            Err(finding) => Next::Refuse(finding),
-            Ok(changes) if !changes.is_empty() => Next::Do(changes),
-            Ok(_) => match unit
-                .trouble()
-                .or_else(|| unhealthy(&seen.health).map(|how| unit.failing(how)))
-            {
-                Some(finding) => Next::Wait(finding),
-                None => Next::Ready((), format!("containerd {}", seen.version)),
-            },
+            Err(finding) => return Next::Refuse(finding),
+            Ok(changes) if !changes.is_empty() => return Next::Do(changes),
+            Ok(_) => {}
         }
+        if let Some(finding) = unit.trouble() {
+            return Next::Wait(finding);
+        }
+        if let Some(how) = unhealthy(&seen.health) {
+            return Next::Wait(unit.failing(how));
+        }
+        Next::Ready((), format!("containerd {}", seen.version))
     }
 
-    /// Our config makes the two agree, unless `containerd.config` overrides it.
-    fn notes((_, node): &Input, seen: &Seen) -> Vec<Finding> {
-        let settled = seen.changes().is_ok_and(|changes| changes.is_empty());
-        let status = seen.health.as_ref().ok().filter(|_| settled);
-        Vec::from_iter(status.and_then(|status| cgroup_mismatch(node.runtime.systemd_cgroups, seen.version, status)))
+    /// Our config makes the two cgroup drivers agree, unless `containerd.config` overrides it.
+    fn notes(input: &Input, seen: &Seen) -> Vec<Finding> {
+        let is_settled = seen.changes().is_ok_and(|changes| changes.is_empty());
+        match &seen.health {
+            Ok(status) if is_settled => Vec::from_iter(cgroup_mismatch(
+                input.node.runtime.systemd_cgroups,
+                seen.version,
+                status,
+            )),
+            Ok(_) | Err(_) => Vec::new(),
+        }
     }
 
     async fn apply(&mut self, ports: &Ports, _: &Input, change: &Change) -> Result<(), Finding> {

@@ -32,7 +32,7 @@ impl fmt::Display for Change {
     }
 }
 
-/// From 0 to 1, spread evenly over all names.
+/// A number from 0 to 1, spread evenly over all names.
 fn fraction(name: &str) -> f64 {
     let digest = Sha256::digest(name);
     f64::from(u16::from_be_bytes([digest[0], digest[1]])) / f64::from(u16::MAX)
@@ -59,11 +59,8 @@ impl Phase for ForwardPhase {
 
     async fn observe(&mut self, ports: &Ports, node: &Arc<NodePlan>) -> Result<Vec<Change>, Finding> {
         if self.ask_at.is_none_or(|at| at <= Instant::now()) {
-            if ports
-                .ec2
-                .checks_addresses(&node.instance.region, &node.instance.id)
-                .await?
-            {
+            let instance = &node.instance;
+            if ports.ec2.checks_addresses(&instance.region, &instance.id).await? {
                 return Ok(vec![Change::StopChecking]);
             }
             // Nodes that start together must not all come back together.
@@ -85,16 +82,11 @@ impl Phase for ForwardPhase {
     }
 
     fn decide(node: &Arc<NodePlan>, owed: &Vec<Change>) -> Next<Change, ()> {
-        match owed.is_empty() {
-            true => Next::Ready(
-                (),
-                format!(
-                    "pods keep their addresses within {}",
-                    agent_model::text::list(&node.network.routed_pods)
-                ),
-            ),
-            false => Next::Do(owed.clone()),
+        if !owed.is_empty() {
+            return Next::Do(owed.clone());
         }
+        let ranges = agent_model::text::list(&node.network.routed_pods);
+        Next::Ready((), format!("pods keep their addresses within {ranges}"))
     }
 
     async fn apply(&mut self, ports: &Ports, node: &Arc<NodePlan>, change: &Change) -> Result<(), Finding> {

@@ -11,12 +11,13 @@ use serde::{Deserialize, Serialize};
 use std::time::{Duration, SystemTime};
 use std::{fmt, sync::Arc};
 
-/// How long the metadata service may take to show it. kops-controller refuses an interface that has two.
+/// How long the metadata service may take to show a new prefix. kops-controller refuses an interface that has two.
 const LAG: Duration = Duration::from_secs(120);
 
 pub struct PrefixPhase;
 
-/// Noted before the call, so that neither a lost reply nor a crash leads to a second one too soon.
+/// When EC2 was asked. It is noted before the call, so that neither a lost reply nor a crash leads to a second call
+/// too soon.
 #[derive(Serialize, Deserialize)]
 struct Asked(SystemTime);
 
@@ -60,24 +61,23 @@ impl Phase for PrefixPhase {
 
     async fn observe(&mut self, ports: &Ports, node: &Arc<NodePlan>) -> Result<Seen, Finding> {
         let item = async |path: &str| {
-            let bytes = ports
-                .metadata
-                .get(&format!("meta-data/{path}"))
-                .await
-                .map_err(unreachable)?;
-            Ok::<_, Finding>(agent_model::text::printable(&String::from_utf8_lossy(
-                &bytes.unwrap_or_default(),
-            )))
+            let answer = ports.metadata.get(&format!("meta-data/{path}")).await;
+            let bytes = answer.map_err(unreachable)?.unwrap_or_default();
+            Ok::<_, Finding>(agent_model::text::printable(&String::from_utf8_lossy(&bytes)))
         };
         let folder = format!("network/interfaces/macs/{}", item("mac").await?);
         let prefix = item(&format!("{folder}/ipv6-prefix")).await?;
-        Ok(match state::load::<Asked>(ports, &node.instance.id).await? {
-            _ if !prefix.is_empty() => Seen::Assigned(prefix),
-            Some(Asked(at)) if !deadline::has_passed(at, at + LAG, ports.host.now()) => Seen::Awaited,
-            _ => Seen::Lacking {
-                interface: item(&format!("{folder}/interface-id")).await?,
-            },
-        })
+        let asked = state::load::<Asked>(ports, &node.instance.id).await?;
+        if !prefix.is_empty() {
+            return Ok(Seen::Assigned(prefix));
+        }
+        if let Some(Asked(at)) = asked
+            && !deadline::has_passed(at, at + LAG, ports.host.now())
+        {
+            return Ok(Seen::Awaited);
+        }
+        let interface = item(&format!("{folder}/interface-id")).await?;
+        Ok(Seen::Lacking { interface })
     }
 
     fn decide(_: &Arc<NodePlan>, seen: &Seen) -> Next<Assign, ()> {

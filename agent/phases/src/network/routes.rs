@@ -37,7 +37,7 @@ impl RoutesPhase {
 pub struct Seen {
     owners: Owners,
     tables: Vec<RouteTable>,
-    /// Those of the owners that lack a route.
+    /// The instances of the owners that lack a route.
     instances: Vec<OtherInstance>,
 }
 
@@ -73,20 +73,21 @@ impl fmt::Display for Change {
 
 type Input = (Arc<NodePlan>, ApiAccess);
 
+fn is_in_pod_range(node: &NodePlan, cidr: &IpNet) -> bool {
+    node.network.routed_pods.iter().any(|range| range.contains(cidr))
+}
+
 /// A Node can ask for any range when it registers, so the range must be the cluster's, and the oldest Node keeps it.
 fn owners(node: &NodePlan, mut nodes: Vec<Listed>) -> Owners {
     nodes.sort_by(|a, b| a.created.cmp(&b.created));
     let mut owners = Owners::new();
-    for (listed, instance) in nodes
-        .iter()
-        .filter_map(|listed| Some((listed, listed.instance.as_ref()?)))
-    {
-        for cidr in listed
-            .pod_cidrs
-            .iter()
-            .filter(|cidr| node.network.routed_pods.iter().any(|range| range.contains(*cidr)))
-        {
-            if !owners.keys().any(|taken| taken.contains(cidr) || cidr.contains(taken)) {
+    for listed in &nodes {
+        let Some(instance) = &listed.instance else {
+            continue;
+        };
+        for cidr in &listed.pod_cidrs {
+            let is_taken = owners.keys().any(|taken| taken.contains(cidr) || cidr.contains(taken));
+            if is_in_pod_range(node, cidr) && !is_taken {
                 owners.insert(*cidr, instance.clone());
             }
         }
@@ -104,25 +105,22 @@ impl Seen {
 
     /// Deletes come first, since they make room.
     fn changes(&self, node: &NodePlan) -> Vec<Change> {
-        let (mut deletes, mut creates) = (Vec::new(), Vec::new());
+        let mut deletes = Vec::new();
+        let mut creates = Vec::new();
         let interface_of = |owner: &InstanceId| {
-            self.instances
-                .iter()
-                .find(|it| it.id == *owner && it.state == "running")
-                .and_then(|it| it.interface.clone())
+            let mut running = self.instances.iter().filter(|instance| instance.state == "running");
+            running.find(|instance| instance.id == *owner)?.interface.clone()
         };
         for table in &self.tables {
-            let is_ours =
-                |destination: &IpNet| node.network.routed_pods.iter().any(|range| range.contains(destination));
-            for route in table
-                .routes
-                .iter()
-                .filter(|route| is_ours(&route.destination) && route.interface.is_some())
-            {
+            for route in &table.routes {
+                let is_ours = is_in_pod_range(node, &route.destination) && route.interface.is_some();
+                if !is_ours {
+                    continue;
+                }
                 let owner = self.owners.get(&route.destination);
                 let is_dead = route.blackhole && route.instance.is_none();
-                let has_moved =
-                    owner.is_some_and(|it| route.instance.as_deref() != Some(it) && interface_of(it).is_some());
+                let has_moved = owner
+                    .is_some_and(|owner| route.instance.as_deref() != Some(owner) && interface_of(owner).is_some());
                 if is_dead || has_moved {
                     deletes.push(Change::Delete {
                         table: table.id.clone(),
@@ -130,17 +128,16 @@ impl Seen {
                     });
                 }
             }
-            for (cidr, owner) in self
-                .owners
-                .iter()
-                .filter(|(cidr, _)| table.routes.iter().all(|it| it.destination != **cidr))
-            {
-                creates.extend(interface_of(owner).map(|interface| Change::Create {
-                    table: table.id.clone(),
-                    destination: *cidr,
-                    interface,
-                    instance: owner.clone(),
-                }));
+            for (cidr, owner) in &self.owners {
+                let has_route = table.routes.iter().any(|route| route.destination == *cidr);
+                if !has_route && let Some(interface) = interface_of(owner) {
+                    creates.push(Change::Create {
+                        table: table.id.clone(),
+                        destination: *cidr,
+                        interface,
+                        instance: owner.clone(),
+                    });
+                }
             }
         }
         deletes.into_iter().chain(creates).collect()
@@ -169,10 +166,9 @@ impl Phase for RoutesPhase {
     async fn observe(&mut self, ports: &Ports, (node, admin): &Input) -> Result<Seen, Finding> {
         let region = &node.instance.region;
         let owners = owners(node, self.nodes.get(ports, admin, region).await?);
-        if let Some((seen, _)) = self
-            .settled
-            .as_ref()
-            .filter(|(seen, at)| seen.owners == owners && at.elapsed() < RECHECK)
+        if let Some((seen, at)) = &self.settled
+            && seen.owners == owners
+            && at.elapsed() < RECHECK
         {
             return Ok(seen.clone());
         }
@@ -184,7 +180,7 @@ impl Phase for RoutesPhase {
         let unrouted: Vec<_> = owners
             .iter()
             .filter(|(cidr, owner)| !is_routed(cidr, owner))
-            .map(|it| it.1.clone())
+            .map(|(_, owner)| owner.clone())
             .collect();
         let instances = if unrouted.is_empty() {
             Vec::new()
@@ -213,7 +209,7 @@ impl Phase for RoutesPhase {
             let route = table
                 .routes
                 .iter()
-                .find(|it| it.interface.is_none() && seen.owners.contains_key(&it.destination))?;
+                .find(|route| route.interface.is_none() && seen.owners.contains_key(&route.destination))?;
             let summary = format!(
                 "{} routes the pod CIDR {} to something other than an instance",
                 table.id, route.destination
@@ -223,14 +219,15 @@ impl Phase for RoutesPhase {
                     .fixed_by("Delete that route, or use a `pod_cidr` that is free."),
             )
         });
-        match (seen.changes(node), foreign) {
-            (changes, _) if !changes.is_empty() => Next::in_any_order(changes),
-            (_, Some(finding)) => Next::Refuse(finding),
-            (_, None) => {
-                let tables = agent_model::text::list(seen.tables.iter().map(|table| &table.id));
-                Next::Ready((), format!("pod CIDRs in {tables}: {}", seen.owners.len()))
-            }
+        let changes = seen.changes(node);
+        if !changes.is_empty() {
+            return Next::in_any_order(changes);
         }
+        if let Some(finding) = foreign {
+            return Next::Refuse(finding);
+        }
+        let tables = agent_model::text::list(seen.tables.iter().map(|table| &table.id));
+        Next::Ready((), format!("pod CIDRs in {tables}: {}", seen.owners.len()))
     }
 
     async fn apply(&mut self, ports: &Ports, (node, _): &Input, change: &Change) -> Result<(), Finding> {
@@ -244,13 +241,16 @@ impl Phase for RoutesPhase {
             } => ports.ec2.create_route(region, table, *destination, interface).await,
             Change::Delete { table, destination } => ports.ec2.delete_route(region, table, *destination).await,
         };
-        match outcome.as_ref().map_err(|fault| (fault.code.as_str(), fault)) {
+        let Err(fault) = outcome else {
+            return Ok(());
+        };
+        match fault.code.as_str() {
             // Another control-plane node was first.
-            Ok(()) | Err(("RouteAlreadyExists" | "InvalidRoute.NotFound", _)) => Ok(()),
-            Err(("RouteLimitExceeded", fault)) => {
-                Err(Finding::new(Code::RouteRefused, format!("the table is full: cannot {change}")).with_fault(fault))
+            "RouteAlreadyExists" | "InvalidRoute.NotFound" => Ok(()),
+            "RouteLimitExceeded" => {
+                Err(Finding::new(Code::RouteRefused, format!("the table is full: cannot {change}")).with_fault(&fault))
             }
-            Err((_, fault)) => Err(fault.clone().into()),
+            _ => Err(fault.into()),
         }
     }
 

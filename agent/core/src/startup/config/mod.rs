@@ -30,20 +30,55 @@ pub struct ConfigPhase {
     progress: Progress,
     /// The agent has just started, or has just fetched its copy.
     copy_is_fresh: bool,
-    rest: Duration,
+    recheck_after: Duration,
     reader: Reader,
-    /// Readiness from before this may be the old config's.
+    /// When the saved config last changed. Readiness from before then may be the old config's.
     changed: Instant,
 }
 
+/// A config, and the plan that is made from it.
+type PlannedConfig = (SavedConfig, Arc<NodePlan>);
+
 pub struct Seen {
-    saved: Option<(SavedConfig, Arc<NodePlan>)>,
+    saved: Option<PlannedConfig>,
     /// What the store holds, if it was asked.
-    offered: Option<Result<(SavedConfig, Arc<NodePlan>), Finding>>,
-    requested: Option<(SavedConfig, Arc<NodePlan>)>,
+    offered: Option<Result<PlannedConfig, Finding>>,
+    requested: Option<PlannedConfig>,
     node_is_ready: bool,
-    /// How a trial has ended: well, or with this in the way.
-    verdict: Option<Result<(), String>>,
+    /// How the trial has ended, if there is one and it has.
+    verdict: Option<Verdict>,
+}
+
+enum Verdict {
+    Passed,
+    /// Holds what kept the node from being ready.
+    Failed(String),
+}
+
+/// Where the node stands with its copy of the config. This decides whether a pass asks the store.
+#[derive(Clone, Copy)]
+enum Standing {
+    NoCopy,
+    /// The node is about to start on its copy.
+    FreshCopy,
+    /// `agent apply` has asked for a config, or one is on trial.
+    Applying,
+    /// The node is ready for the first time, and is about to hold on to its copy.
+    FirstReady,
+    /// The node has never been ready, so it takes whatever the store has.
+    Following,
+    /// The node keeps its copy, and only reports a newer config.
+    Holding,
+}
+
+impl Standing {
+    /// With a copy in hand, neither starting on it, holding on to it nor going back to it waits for S3.
+    fn asks_the_store(self) -> bool {
+        match self {
+            Self::NoCopy | Self::Following | Self::Holding => true,
+            Self::FreshCopy | Self::Applying | Self::FirstReady => false,
+        }
+    }
 }
 
 pub enum Change {
@@ -77,7 +112,7 @@ impl ConfigPhase {
             handle: handle.clone(),
             progress: Progress::of(&handle.board),
             copy_is_fresh: true,
-            rest: Duration::ZERO,
+            recheck_after: Duration::ZERO,
             reader: Reader::default(),
             changed: Instant::now(),
         }
@@ -101,12 +136,78 @@ impl ConfigPhase {
     }
 
     /// A node that is ready when time is up gets to finish settling.
-    fn verdict(&self, trial: &Trial, now: SystemTime) -> Option<Result<(), String>> {
+    fn verdict(&self, trial: &Trial, now: SystemTime) -> Option<Verdict> {
         match self.progress.ready_for() {
-            Some(ready) => (ready.min(self.changed.elapsed()) >= SETTLES).then_some(Ok(())),
-            None => deadline::has_passed(trial.began, trial.ends, now).then(|| Err(self.progress.holdup(now))),
+            Some(ready) if ready.min(self.changed.elapsed()) >= SETTLES => Some(Verdict::Passed),
+            None if deadline::has_passed(trial.began, trial.ends, now) => {
+                Some(Verdict::Failed(self.progress.holdup(now)))
+            }
+            Some(_) | None => None,
         }
     }
+
+    fn standing(&self, copy: Option<&SavedConfig>, is_applying: bool, node_is_ready: bool) -> Standing {
+        match copy {
+            None => Standing::NoCopy,
+            Some(_) if self.copy_is_fresh => Standing::FreshCopy,
+            Some(_) if is_applying => Standing::Applying,
+            Some(copy) if copy.converged => Standing::Holding,
+            Some(_) if node_is_ready => Standing::FirstReady,
+            Some(_) => Standing::Following,
+        }
+    }
+
+    /// The node's copy. One that this agent cannot use counts as none, unless the node has been ready with it.
+    async fn load_copy(&mut self, ports: &Ports, identity: &Identity) -> Result<Option<PlannedConfig>, Finding> {
+        let Some(saved) = SavedConfig::load(ports, &identity.instance.id, &identity.boot).await? else {
+            return Ok(None);
+        };
+        match self.reader.node(identity, &saved) {
+            Ok(node) => Ok(Some((saved, node))),
+            // Falling back to the store would let an upgrade of the agent roll out a pending config.
+            Err(finding) if saved.converged => Err(unusable_copy(finding)),
+            Err(_) => Ok(None),
+        }
+    }
+
+    /// The config that `agent apply` has asked for, if a plan can be made from it.
+    fn requested(&mut self, identity: &Identity) -> Option<PlannedConfig> {
+        let config = self.handle.requested_config.get()?;
+        let node = self.reader.node(identity, &config).ok()?;
+        Some((config, node))
+    }
+}
+
+fn unusable_copy(error: Finding) -> Finding {
+    let summary = format!(
+        "this agent cannot use the config in {}/config.json",
+        agent_ports::paths::STATE
+    );
+    let fix = format!(
+        "Install the agent that saved it. Or else: {}",
+        <SavedConfig as state::Record>::IF_DAMAGED
+    );
+    Finding::new(Code::StateUnreadable, summary)
+        .with("error", error)
+        .fixed_by(fix)
+}
+
+/// Says why the node runs with `saved` while the store has `new`.
+fn not_taken(saved: &SavedConfig, new: &SavedConfig) -> Finding {
+    let document = saved.boot.document();
+    let finding = match &saved.rolled_back {
+        Some(rolled_back) if rolled_back.sha256 == text::sha256_hex(&new.text) => {
+            let summary = format!("this node tried the new {document}, and went back");
+            Finding::new(Code::ConfigRolledBack, summary).with("because", &rolled_back.why)
+        }
+        Some(_) | None => {
+            let summary = format!("there is a new {document}, which this node has not taken");
+            Finding::new(Code::ConfigPending, summary)
+        }
+    };
+    finding
+        .with("in use", saved.summary())
+        .with("in the store", new.summary())
 }
 
 impl Phase for ConfigPhase {
@@ -118,48 +219,22 @@ impl Phase for ConfigPhase {
 
     async fn observe(&mut self, ports: &Ports, identity: &Identity) -> Result<Seen, Finding> {
         let node_is_ready = self.progress.ready_for().is_some();
-        let saved = match SavedConfig::load(ports, &identity.instance.id, &identity.boot)
-            .await?
-            .map(|saved| (self.reader.node(identity, &saved), saved))
-        {
-            Some((Ok(node), saved)) => Some((saved, node)),
-            // Falling back to the store would let an upgrade of the agent roll out a pending config.
-            Some((Err(finding), SavedConfig { converged: true, .. })) => {
-                let summary = format!(
-                    "this agent cannot use the config in {}/config.json",
-                    agent_ports::paths::STATE
-                );
-                let fix = format!(
-                    "Install the agent that saved it. Or else: {}",
-                    <SavedConfig as state::Record>::IF_DAMAGED
-                );
-                return Err(Finding::new(Code::StateUnreadable, summary)
-                    .with("error", finding)
-                    .fixed_by(fix));
-            }
-            Some((Err(_), _)) | None => None,
-        };
+        let saved = self.load_copy(ports, identity).await?;
         let copy = saved.as_ref().map(|(saved, _)| saved);
-        let (converged, trial) = (
-            copy.is_some_and(|it| it.converged),
-            copy.and_then(|it| it.trial.as_ref()),
-        );
-        let requested = self
-            .handle
-            .requested_config
-            .get()
-            .and_then(|it| Some((it.clone(), self.reader.node(identity, &it).ok()?)));
-        // With a copy in hand, neither starting on it, holding on to it nor going back to it waits for S3.
-        let is_busy = requested.is_some() || trial.is_some();
-        let offered = match copy.is_some() && (self.copy_is_fresh || is_busy || (node_is_ready && !converged)) {
-            true => None,
-            false => Some(self.reader.offer(ports, identity, copy).await),
+        let converged = copy.is_some_and(|copy| copy.converged);
+        let trial = copy.and_then(|copy| copy.trial.as_ref());
+        let requested = self.requested(identity);
+        let is_applying = requested.is_some() || trial.is_some();
+        let offered = if self.standing(copy, is_applying, node_is_ready).asks_the_store() {
+            Some(self.reader.offer(ports, identity, copy).await)
+        } else {
+            None
         };
         self.copy_is_fresh = saved.is_none() && matches!(offered, Some(Ok(_)));
-        self.rest = Duration::from_secs(match &offered {
+        self.recheck_after = Duration::from_secs(match &offered {
             Some(Ok(_)) if converged => 300,
             Some(Err(_)) if converged => 60,
-            _ if is_busy => 2,
+            _ if is_applying => 2,
             _ => 10,
         });
         if let Some((saved, node)) = &saved {
@@ -188,9 +263,9 @@ impl Phase for ConfigPhase {
             trial: None,
             ..saved.clone()
         };
-        match (saved.trial.as_ref().zip(seen.verdict.as_ref()), &seen.offered) {
-            (Some((_, Ok(()))), _) => Next::change(Change::Hold(held())),
-            (Some((_, Err(why))), _) => {
+        match (&seen.verdict, &seen.offered) {
+            (Some(Verdict::Passed), _) => Next::change(Change::Hold(held())),
+            (Some(Verdict::Failed(why)), _) => {
                 let rolled_back = Some(RolledBack {
                     sha256: text::sha256_hex(&saved.text),
                     why: why.clone(),
@@ -228,48 +303,28 @@ impl Phase for ConfigPhase {
         let Some((saved, node)) = &seen.saved else {
             return Vec::new();
         };
-        let (document, mut notes) = (saved.boot.document(), Vec::new());
+        let document = saved.boot.document();
+        let mut notes = Vec::new();
         if !node.unsupported.is_empty() {
             let summary = format!("this node runs without a part of {document}, and a new one would be refused");
-            let finding = Finding::new(Code::NotCarriedOut, summary);
-            notes.push(
-                node.unsupported
-                    .iter()
-                    .fold(finding, |finding, what| finding.with("left out", what)),
-            );
-        }
-        notes.extend(match &seen.offered {
-            Some(Err(finding)) => Some(finding.clone().with("meanwhile", "the node uses its last good config")),
-            Some(Ok((new, _))) if saved.converged && new.differs_from(saved) => {
-                let finding = match saved
-                    .rolled_back
-                    .as_ref()
-                    .filter(|it| it.sha256 == text::sha256_hex(&new.text))
-                {
-                    Some(it) => Finding::new(
-                        Code::ConfigRolledBack,
-                        format!("this node tried the new {document}, and went back"),
-                    )
-                    .with("because", &it.why),
-                    None => Finding::new(
-                        Code::ConfigPending,
-                        format!("there is a new {document}, which this node has not taken"),
-                    ),
-                };
-                Some(
-                    finding
-                        .with("in use", saved.summary())
-                        .with("in the store", new.summary()),
-                )
+            let mut finding = Finding::new(Code::NotCarriedOut, summary);
+            for part in &node.unsupported {
+                finding = finding.with("left out", part);
             }
-            Some(Ok(_)) | None => None,
-        });
+            notes.push(finding);
+        }
+        match &seen.offered {
+            Some(Err(finding)) => notes.push(finding.clone().with("meanwhile", "the node uses its last good config")),
+            Some(Ok((new, _))) if saved.converged && new.differs_from(saved) => notes.push(not_taken(saved, new)),
+            Some(Ok(_)) | None => {}
+        }
         notes
     }
 
     fn preview(_: &Identity, seen: &Seen) -> Option<Arc<NodePlan>> {
         let offered = seen.offered.as_ref().and_then(|offered| offered.as_ref().ok());
-        Some(seen.requested.as_ref().or(offered).or(seen.saved.as_ref())?.1.clone())
+        let (_, node) = seen.requested.as_ref().or(offered).or(seen.saved.as_ref())?;
+        Some(node.clone())
     }
 
     fn keeps_ready(change: &Change) -> bool {
@@ -277,6 +332,6 @@ impl Phase for ConfigPhase {
     }
 
     fn recheck_after(&self) -> Duration {
-        self.rest
+        self.recheck_after
     }
 }

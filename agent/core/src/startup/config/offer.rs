@@ -1,4 +1,4 @@
-//! From the place that a boot config names, or from a copy of what was there, to this node.
+//! Fetches the config that the boot config names, and makes the node's plan from it or from a saved copy.
 
 use crate::startup::gathered;
 use crate::startup::identity::{Identity, Scripts};
@@ -20,11 +20,18 @@ use agent_model::{etcd_names, text};
 use agent_ports::{Entry, Ports};
 use std::sync::Arc;
 
-/// It remembers the last file and the last node that were valid, since nearly every pass meets the same ones.
+/// Remembers the last valid file and the last valid plan, since nearly every pass meets the same ones.
 #[derive(Default)]
 pub struct Reader {
     config: Option<(Vec<u8>, ClusterConfig)>,
-    node: Option<(Identity, SavedConfig, Arc<NodePlan>)>,
+    last_plan: Option<CachedPlan>,
+}
+
+/// A plan, and what it was made from.
+struct CachedPlan {
+    identity: Identity,
+    saved: SavedConfig,
+    plan: Arc<NodePlan>,
 }
 
 fn invalid(problems: Vec<Problem>) -> Finding {
@@ -63,17 +70,19 @@ fn refused(boot: &Boot, problem: Problem) -> Finding {
 
 /// What a node that has been ready knows of its machine stays, so that a change there restarts nothing.
 async fn facts(ports: &Ports, old: Option<&SavedConfig>) -> Result<MachineFacts, Finding> {
-    let known = old.and_then(|old| old.gathered.as_ref()).map(|it| it.facts.clone());
+    let known = old
+        .and_then(|old| old.gathered.as_ref())
+        .map(|gathered| gathered.facts.clone());
     match known {
         Some(known) if old.is_some_and(SavedConfig::is_held) => Ok(known),
         _ => Ok(MachineFacts {
-            private_dns_name: known.and_then(|it| it.private_dns_name),
+            private_dns_name: known.and_then(|facts| facts.private_dns_name),
             ..MachineFacts::read(ports).await?
         }),
     }
 }
 
-/// What an EKS node needs to know, and its limits.
+/// The network limits and the facts that an EKS node needs.
 async fn for_eks(
     ports: &Ports,
     identity: &Identity,
@@ -96,13 +105,11 @@ async fn for_eks(
     } else {
         gathered::network_limits(ports, &identity.instance, known).await?
     };
-    Ok((
-        limits,
-        Gathered {
-            facts,
-            ..Gathered::default()
-        },
-    ))
+    let gathered = Gathered {
+        facts,
+        ..Gathered::default()
+    };
+    Ok((limits, gathered))
 }
 
 async fn of_eks(
@@ -133,7 +140,8 @@ async fn of_kops(
     boot: &KubeEnv,
     old: Option<&SavedConfig>,
 ) -> Result<SavedConfig, Finding> {
-    let (region, mut limits) = (&identity.instance.region, old.and_then(|old| old.network.clone()));
+    let region = &identity.instance.region;
+    let mut limits = old.and_then(|old| old.network.clone());
     let mut gathered = old.and_then(|old| old.gathered.clone()).unwrap_or_default();
     let is_final = |old: &&SavedConfig| {
         boot.check_hash(old.text.as_bytes()).is_ok() && (old.is_held() || boot.role == kops::Role::Node)
@@ -141,17 +149,15 @@ async fn of_kops(
     let text = match old.filter(is_final) {
         Some(old) => old.text.clone(),
         None => {
-            let (text, objects) = kops::gather::Reader {
+            let reader = kops::gather::Reader {
                 ports,
                 region,
                 copy: None,
-            }
-            .read(boot)
-            .await?;
+            };
+            let (text, objects) = reader.read(boot).await?;
             if boot.role == kops::Role::ControlPlane {
-                gathered
-                    .members
-                    .extend(kops::gather::members(ports, region, boot).await?);
+                let members = kops::gather::members(ports, region, boot).await?;
+                gathered.members.extend(members);
             }
             gathered.objects = objects;
             text
@@ -182,9 +188,11 @@ impl Reader {
     }
 
     pub fn node(&mut self, identity: &Identity, saved: &SavedConfig) -> Result<Arc<NodePlan>, Finding> {
-        let is_known = |it: &&(Identity, SavedConfig, _)| it.0 == *identity && !it.1.differs_from(saved);
-        if let Some((.., node)) = self.node.as_ref().filter(is_known) {
-            return Ok(node.clone());
+        if let Some(cached) = &self.last_plan
+            && cached.identity == *identity
+            && !cached.saved.differs_from(saved)
+        {
+            return Ok(cached.plan.clone());
         }
         let boot = &identity.boot;
         let own = match boot {
@@ -195,14 +203,16 @@ impl Reader {
         if let Some(why) = eks::unusable_ca(&node) {
             return Err(refused(boot, Problem::new(boot.document(), why)));
         }
-        Ok(self
-            .node
-            .insert((identity.clone(), saved.clone(), node.into()))
-            .2
-            .clone())
+        let plan = Arc::new(node);
+        self.last_plan = Some(CachedPlan {
+            identity: identity.clone(),
+            saved: saved.clone(),
+            plan: plan.clone(),
+        });
+        Ok(plan)
     }
 
-    /// What there is for this node now.
+    /// Fetches the latest config for this node, and makes its plan.
     pub async fn offer(
         &mut self,
         ports: &Ports,
@@ -217,10 +227,12 @@ impl Reader {
         let node = self.node(identity, &saved)?;
         // What an earlier agent saved stays in use, with a finding.
         let is_saved = old.is_some_and(|old| !saved.differs_from(old));
-        match refusal(&identity.boot, &node).filter(|_| !is_saved) {
-            Some(problem) => Err(refused(&identity.boot, problem)),
-            None => Ok((saved, node)),
+        if let Some(problem) = refusal(&identity.boot, &node)
+            && !is_saved
+        {
+            return Err(refused(&identity.boot, problem));
         }
+        Ok((saved, node))
     }
 
     async fn of_store(
@@ -234,17 +246,14 @@ impl Reader {
         let bytes = fetch(ports, &store, boot).await?;
         let text = text::decode(&bytes);
         let config = self.load(boot, text.as_ref().map_or(&bytes, String::as_bytes))?;
-        let matters = config
-            .groups
-            .get(&boot.group)
-            .is_some_and(|group| group.role != Role::Worker);
+        let group = config.groups.get(&boot.group);
+        let is_more_than_a_worker = group.is_some_and(|group| group.role != Role::Worker);
         // Keys that go missing do not make a cluster someone else's.
         let was_managed = config.is_managed().is_none() && old.is_some_and(|old| old.managed);
-        let managed = matters && (was_managed || is_managed(ports, &store, config).await?);
-        // They are kept even when no longer asked for, so that a saved config does not differ by them alone.
-        let (mut limits, mut gathered) = old
-            .map(|old| (old.network.clone(), old.gathered.clone()))
-            .unwrap_or_default();
+        let managed = is_more_than_a_worker && (was_managed || is_managed(ports, &store, config).await?);
+        // These are kept even when no longer asked for, so that a saved config does not differ by them alone.
+        let mut limits = old.and_then(|old| old.network.clone());
+        let mut gathered = old.and_then(|old| old.gathered.clone());
         if config.eks.is_some() {
             // Only a node that is named by its id has never looked up its private name.
             let joined_by_id = old.is_some_and(SavedConfig::is_held)
@@ -255,21 +264,17 @@ impl Reader {
                 .cluster
                 .node_name
                 .map_or(!joined_by_id, |naming| naming == NodeNaming::PrivateDnsName);
-            let (found, mut more) = for_eks(ports, identity, old, needs_name).await?;
-            more.facts.kubelet = Some(config.cluster.kubernetes_version);
-            (limits, gathered) = (found, Some(more));
+            let (eks_limits, mut eks_gathered) = for_eks(ports, identity, old, needs_name).await?;
+            eks_gathered.facts.kubelet = Some(config.cluster.kubernetes_version);
+            limits = eks_limits;
+            gathered = Some(eks_gathered);
         } else if has_network_add_on(config, boot) {
             gathered = Some(Gathered {
                 facts: facts(ports, old).await?,
                 ..Gathered::default()
             });
         }
-        if config.eks.is_none()
-            && config
-                .groups
-                .get(&boot.group)
-                .is_some_and(|group| group.max_pods_from_network)
-        {
+        if config.eks.is_none() && group.is_some_and(|group| group.max_pods_from_network) {
             limits = gathered::network_limits(ports, &identity.instance, limits).await?;
         }
         Ok(SavedConfig::new(
@@ -287,22 +292,19 @@ async fn fetch(ports: &Ports, store: &Store, boot: &BootConfig) -> Result<Vec<u8
         Some(version) => store.version(ports, CLUSTER_CONFIG, version).await?,
         None => store.require(ports, CLUSTER_CONFIG).await?,
     };
-    match boot
-        .config_sha256
-        .as_ref()
-        .map(|pinned| (pinned, text::sha256_hex(&bytes)))
-    {
-        Some((pinned, found)) if **pinned != *found => {
+    if let Some(pinned) = &boot.config_sha256 {
+        let found = text::sha256_hex(&bytes);
+        if **pinned != *found {
             let summary = format!(
                 "{} is not the file that the boot config pins",
                 store.address(CLUSTER_CONFIG)
             );
-            Err(Finding::new(Code::ConfigNotPinned, summary)
+            return Err(Finding::new(Code::ConfigNotPinned, summary)
                 .with("pinned", pinned)
-                .with("in the store", found))
+                .with("in the store", found));
         }
-        Some(_) | None => Ok(bytes),
     }
+    Ok(bytes)
 }
 
 /// Whether the agent runs the control plane. A store with a CA and none of its keys is for joining someone else's.
@@ -310,23 +312,16 @@ pub async fn is_managed(ports: &Ports, store: &Store, config: &ClusterConfig) ->
     if let Some(stated) = config.is_managed() {
         return Ok(stated);
     }
+    let is_private = |key: &String| format!("{key}/").starts_with(store_layout::PRIVATE);
     match store.list(ports, "pki/").await {
-        Ok(keys)
-            if keys
-                .iter()
-                .any(|key| format!("{key}/").starts_with(store_layout::PRIVATE)) =>
-        {
-            Ok(true)
-        }
+        Ok(keys) if keys.iter().any(is_private) => Ok(true),
         // With nothing there yet, waiting for the keys is safe, and marking new volumes as used is not.
         Ok(keys) => Ok(keys.is_empty() && config.groups.values().any(|group| group.role == Role::ControlPlane)),
         // A role that may neither list nor read keys was made for joining.
         Err(denied) if denied.code() == Code::PermissionDenied => {
-            match store
-                .get(ports, &agent_model::etcd_names::authority_key(etcd_names::MAIN_ETCD))
-                .await
-            {
-                Err(it) if matches!(it.code(), Code::StoreDenied | Code::StoreObjectMissing) => Ok(false),
+            let etcd_authority = etcd_names::authority_key(etcd_names::MAIN_ETCD);
+            match store.get(ports, &etcd_authority).await {
+                Err(finding) if matches!(finding.code(), Code::StoreDenied | Code::StoreObjectMissing) => Ok(false),
                 key => Ok(key?.is_some()),
             }
         }

@@ -27,8 +27,8 @@ pub struct Delegation {
 fn values<'a>(records: impl IntoIterator<Item = &'a Record>, name: &str, kind: &str) -> BTreeSet<String> {
     records
         .into_iter()
-        .filter(|it| it.name == name && it.kind == kind)
-        .map(|it| it.value.clone())
+        .filter(|record| record.name == name && record.kind == kind)
+        .map(|record| record.value.clone())
         .collect()
 }
 
@@ -44,12 +44,11 @@ pub async fn first_mismatch(ports: &Ports, records: &[Wanted]) -> Option<Mismatc
                 failure: Some(fault.cause()),
                 ..Answer::default()
             });
-            let (given, ours) = (
-                values(&answer.records, &record.name, kind),
-                wanted.iter().map(IpAddr::to_string).collect(),
-            );
+            let given = values(&answer.records, &record.name, kind);
+            let ours = wanted.iter().map(IpAddr::to_string).collect();
             // Route 53 answers with at most eight of a name's multivalue sets.
-            if !(given == ours || (record.shared && (given.is_superset(&ours) || given.len() == 8))) {
+            let is_right = given == ours || (record.shared && (given.is_superset(&ours) || given.len() == 8));
+            if !is_right {
                 return Some(Mismatch {
                     name: record.name.clone(),
                     wanted,
@@ -63,14 +62,14 @@ pub async fn first_mismatch(ports: &Ports, records: &[Wanted]) -> Option<Mismatc
 
 /// Asks the parent's own servers, so that no cache can mislead. `None` if none answers, or the zone is private.
 pub async fn delegation(ports: &Ports, zone: &Zone) -> Option<Delegation> {
-    let zone = &zone.name.parse::<DnsName>().ok().filter(|_| !zone.private)?;
+    if zone.private {
+        return None;
+    }
+    let zone = &zone.name.parse::<DnsName>().ok()?;
     let mut parent = zone.parent()?;
     let servers = loop {
-        let servers = values(
-            &ports.network.query(None, &parent, "NS").await.ok()?.records,
-            &parent,
-            "NS",
-        );
+        let answer = ports.network.query(None, &parent, "NS").await.ok()?;
+        let servers = values(&answer.records, &parent, "NS");
         if !servers.is_empty() {
             break servers;
         }
@@ -93,13 +92,15 @@ impl Delegation {
     pub fn trouble(&self, zone: &Zone) -> Option<Finding> {
         let Self { parent, name_servers } = self;
         let ours = text::list(&zone.name_servers);
-        let summary = match name_servers.is_empty() {
-            true => format!("{parent} has no NS records for {}", zone.name),
-            false if name_servers.iter().all(|server| zone.name_servers.contains(server)) => return None,
-            false => format!(
+        let summary = if name_servers.is_empty() {
+            format!("{parent} has no NS records for {}", zone.name)
+        } else if name_servers.iter().all(|server| zone.name_servers.contains(server)) {
+            return None;
+        } else {
+            format!(
                 "{parent} delegates {} to other name servers than the hosted zone's",
                 zone.name
-            ),
+            )
         };
         let finding = Finding::new(Code::ZoneNotDelegated, summary)
             .with(format!("NS in {parent}"), text::list(name_servers))
@@ -131,13 +132,11 @@ impl Mismatch {
 
     /// How much longer the resolver may keep this answer, if it says.
     pub fn cached_for(&self) -> Option<u32> {
+        if self.answer.failure.is_some() {
+            return None;
+        }
         let soa = || self.answer.authority.iter().find(|record| record.kind == "SOA");
-        self.answer
-            .records
-            .first()
-            .or_else(soa)
-            .map(|record| record.ttl)
-            .filter(|_| self.answer.failure.is_none())
+        self.answer.records.first().or_else(soa).map(|record| record.ttl)
     }
 
     /// `outlived_cache` says that the answer has stayed for longer than a cache would keep it.
@@ -172,12 +171,12 @@ impl Mismatch {
                 format!("{name} is published, but does not resolve here"),
             ),
         };
-        finding
+        let finding = finding
             .with("published", text::list(&self.wanted))
-            .with("the resolver gives", self.answer.failure.as_ref().unwrap_or(&given))
-            .with_some(
-                "delegation",
-                (!zone.private && delegation.is_none()).then_some("unknown: the parent did not answer"),
-            )
+            .with("the resolver gives", self.answer.failure.as_ref().unwrap_or(&given));
+        if !zone.private && delegation.is_none() {
+            return finding.with("delegation", "unknown: the parent did not answer");
+        }
+        finding
     }
 }

@@ -62,12 +62,19 @@ impl<const API: bool> state::Record for SavedRecords<API> {
 pub const OWN_NAMES: bool = false;
 pub const API_NAMES: bool = true;
 
+/// A change that Route 53 has accepted, and that is not yet known to be in sync.
+#[derive(Clone)]
+struct PendingChange {
+    id: String,
+    publishing: Published,
+    made: Instant,
+}
+
 #[derive(Default)]
 pub struct DnsPhase<const API: bool> {
     zone: Option<(ZoneChoice, ZoneId)>,
     details: Option<Zone>,
-    /// The change that we wait for, what it publishes, and when it was made.
-    pending: Option<(String, Published, Instant)>,
+    pending: Option<PendingChange>,
     /// The name has turned out not to be new, or a change may have been made.
     must_list: bool,
     /// Route 53 has throttled us, so no call is spent on a change that is probably not in sync yet.
@@ -132,11 +139,11 @@ impl DnsInput {
         };
         if api {
             let shared = |record: &ApiRecord| {
-                let ipv4 = node
-                    .instance
-                    .public_ipv4
-                    .filter(|_| record.public)
-                    .or(node.instance.ipv4);
+                let ipv4 = if record.public {
+                    node.instance.public_ipv4.or(node.instance.ipv4)
+                } else {
+                    node.instance.ipv4
+                };
                 let addresses = ipv4
                     .map(IpAddr::from)
                     .into_iter()
@@ -178,7 +185,9 @@ impl<const API: bool> DnsPhase<API> {
         input: &DnsInput,
         is_new: bool,
     ) -> Result<(Published, Vec<Vec<RecordSet>>), Finding> {
-        let (region, choice, records) = (&input.node.instance.region, &input.spec.zone, input.wanted(API));
+        let region = &input.node.instance.region;
+        let choice = &input.spec.zone;
+        let records = input.wanted(API);
         if let ZoneChoice::Named(zone, _) = choice
             && let Some(record) = records.iter().find(|record| !record.name.is_within(zone))
         {
@@ -190,86 +199,101 @@ impl<const API: bool> DnsPhase<API> {
         };
         self.zone = Some((choice.clone(), zone.clone()));
         if is_new {
-            return Ok((
-                Published {
-                    zone,
-                    records: records.clone(),
-                },
-                vec![Vec::new(); records.len()],
-            ));
+            let no_sets = vec![Vec::new(); records.len()];
+            return Ok((Published { zone, records }, no_sets));
         }
         let mut sets = Vec::new();
         for record in &records {
             let listed = ports.route53.records(region, &zone, &record.name).await;
             // A zone that is gone may be back under another id.
-            let exists = listed
-                .as_ref()
-                .err()
-                .is_none_or(|fault| fault.code != "NoSuchHostedZone");
-            self.zone = exists.then(|| (choice.clone(), zone.clone()));
+            if listed.as_ref().is_err_and(|fault| fault.code == "NoSuchHostedZone") {
+                self.zone = None;
+            }
             sets.push(listed.map_err(|fault| zone::explain(fault, &zone))?);
         }
         Ok((Published { zone, records }, sets))
     }
 
-    async fn look(&mut self, ports: &Ports, input: &DnsInput) -> Result<Seen, Finding> {
-        let (instance, wanted) = (&input.node.instance, input.wanted(API));
-        let is_worker = !API && input.slot.is_none();
-        if let Some((id, publishing, at)) = self.pending.take().filter(|(_, it, _)| it.records == wanted) {
-            let in_sync = match is_worker && self.is_sparing && at.elapsed() < USUAL_SYNC {
-                true => Ok(false),
-                false => ports.route53.is_in_sync(&instance.region, &id).await,
-            };
-            if in_sync.as_ref().err().is_none_or(|fault| fault.code != "NoSuchChange") {
-                self.pending = Some((id.clone(), publishing.clone(), at));
-                let in_sync = in_sync?;
-                // A member need not wait a minute to learn this. Workers are many, and spare Route 53 the call.
-                let undelegated = match !is_worker && !in_sync {
-                    true => self.undelegated(ports, &instance.region, &publishing.zone).await,
-                    false => None,
-                };
-                return Ok(Seen::Changed {
-                    publishing,
-                    id,
-                    in_sync,
-                    undelegated,
-                });
-            }
+    /// Asks how far a change has come. `None` if Route 53 no longer knows of it.
+    async fn follow(
+        &mut self,
+        ports: &Ports,
+        region: &str,
+        pending: PendingChange,
+        is_worker: bool,
+    ) -> Result<Option<Seen>, Finding> {
+        let is_too_soon = is_worker && self.is_sparing && pending.made.elapsed() < USUAL_SYNC;
+        let in_sync = if is_too_soon {
+            Ok(false)
+        } else {
+            ports.route53.is_in_sync(region, &pending.id).await
+        };
+        if in_sync.as_ref().is_err_and(|fault| fault.code == "NoSuchChange") {
+            return Ok(None);
         }
-        let kept = state::load::<SavedRecords<API>>(ports, &instance.id).await?;
-        self.must_list |= kept.as_ref().is_some_and(|kept| kept.in_doubt);
-        let published = kept
-            .filter(|it| !it.in_doubt && it.published.records == wanted)
-            .map(|it| it.published);
+        self.pending = Some(pending.clone());
+        let in_sync = in_sync?;
+        // A member need not wait a minute to learn this. Workers are many, and spare Route 53 the call.
+        let undelegated = if !is_worker && !in_sync {
+            self.undelegated(ports, region, &pending.publishing.zone).await
+        } else {
+            None
+        };
+        Ok(Some(Seen::Changed {
+            publishing: pending.publishing,
+            id: pending.id,
+            in_sync,
+            undelegated,
+        }))
+    }
+
+    async fn look(&mut self, ports: &Ports, input: &DnsInput) -> Result<Seen, Finding> {
+        let instance = &input.node.instance;
+        let wanted = input.wanted(API);
+        let is_worker = !API && input.slot.is_none();
+        if let Some(pending) = self.pending.take()
+            && pending.publishing.records == wanted
+            && let Some(seen) = self.follow(ports, &instance.region, pending, is_worker).await?
+        {
+            return Ok(seen);
+        }
+        let saved = state::load::<SavedRecords<API>>(ports, &instance.id).await?;
+        self.must_list |= saved.as_ref().is_some_and(|saved| saved.in_doubt);
+        let published = saved
+            .filter(|saved| !saved.in_doubt && saved.published.records == wanted)
+            .map(|saved| saved.published);
         let mut mismatch = None;
         if published.is_some() {
-            mismatch = diagnosis::first_mismatch(ports, &wanted).await;
-            match (
-                mismatch.clone(),
-                self.details
-                    .clone()
-                    .filter(|_| self.rechecked.is_some_and(|at| at.elapsed() < RECHECK)),
-            ) {
-                (Some(mismatch), Some(zone)) => return Ok(self.diagnose(ports, mismatch, zone).await),
-                (Some(_), None) => {}
-                (None, _) => {
-                    (self.rechecked, self.cache_ends) = (None, None);
-                    return Ok(Seen::Resolving);
-                }
+            let Some(found) = diagnosis::first_mismatch(ports, &wanted).await else {
+                self.rechecked = None;
+                self.cache_ends = None;
+                return Ok(Seen::Resolving);
+            };
+            let was_just_rechecked = self.rechecked.is_some_and(|at| at.elapsed() < RECHECK);
+            if was_just_rechecked && let Some(zone) = self.details.clone() {
+                return Ok(self.diagnose(ports, found, zone).await);
             }
+            mismatch = Some(found);
         }
-        let (publishing, sets) = self
-            .list(ports, input, is_worker && published.is_none() && !self.must_list)
-            .await?;
+        let is_new = is_worker && published.is_none() && !self.must_list;
+        let (publishing, sets) = self.list(ports, input, is_new).await?;
         let is_right = publishing
             .changes(&input.node, &sets)
             .is_ok_and(|changes| changes.is_empty());
-        if let Some(mismatch) = mismatch.filter(|_| is_right && published.as_ref() == Some(&publishing)) {
+        if let Some(mismatch) = mismatch
+            && is_right
+            && published.as_ref() == Some(&publishing)
+        {
             let zone = ports.route53.zone(&instance.region, &publishing.zone).await?;
-            (self.details, self.rechecked) = (Some(zone.clone()), Some(Instant::now()));
+            self.details = Some(zone.clone());
+            self.rechecked = Some(Instant::now());
             return Ok(self.diagnose(ports, mismatch, zone).await);
         }
-        self.listed_since = is_right.then(|| self.listed_since.unwrap_or_else(Instant::now));
+        if is_right {
+            self.listed_since.get_or_insert_with(Instant::now);
+        } else {
+            self.listed_since = None;
+        }
         Ok(Seen::Listed {
             publishing,
             sets,
@@ -397,27 +421,32 @@ impl<const API: bool> Phase for DnsPhase<API> {
                     ));
                 }
                 let changed = ports.route53.change(&instance.region, &publishing.zone, changes).await;
-                let is_throttled = changed.as_ref().is_err_and(|fault| fault.kind == Kind::Throttled);
-                (self.must_list, self.is_sparing) = (self.must_list || !is_throttled, self.is_sparing || is_throttled);
+                if changed.as_ref().is_err_and(|fault| fault.kind == Kind::Throttled) {
+                    self.is_sparing = true;
+                } else {
+                    self.must_list = true;
+                }
                 let id = changed.map_err(|fault| match publishing.records.first() {
                     Some(first) if fault.message.contains("not permitted in zone") => {
                         zone::outside(&first.name, &publishing.zone).with_fault(&fault)
                     }
                     _ => zone::explain(fault, &publishing.zone),
                 })?;
-                self.pending = Some((id, publishing.clone(), Instant::now()));
+                self.pending = Some(PendingChange {
+                    id,
+                    publishing: publishing.clone(),
+                    made: Instant::now(),
+                });
             }
             Change::Remember(published) => {
-                state::save(
-                    ports,
-                    &instance.id,
-                    &SavedRecords::<API> {
-                        published: published.clone(),
-                        in_doubt: false,
-                    },
-                )
-                .await?;
-                (self.pending, self.listed_since, self.rechecked) = (None, None, None);
+                let saved = SavedRecords::<API> {
+                    published: published.clone(),
+                    in_doubt: false,
+                };
+                state::save(ports, &instance.id, &saved).await?;
+                self.pending = None;
+                self.listed_since = None;
+                self.rechecked = None;
             }
         }
         Ok(())

@@ -41,7 +41,7 @@ fn is_placeholder(set: &RecordSet) -> bool {
     let is_one = |value: &String| {
         PLACEHOLDERS
             .iter()
-            .any(|it| it.parse::<IpAddr>().ok() == value.parse().ok())
+            .any(|placeholder| placeholder.parse::<IpAddr>().ok() == value.parse().ok())
     };
     set.multivalue.is_none() && set.values.iter().all(is_one)
 }
@@ -82,7 +82,9 @@ impl Wanted {
                 format!("{} has a record that is not this node's", self.name),
             );
             let shown = |set: &RecordSet| text::list(set.values.iter().chain(&set.routing).chain(&set.multivalue));
-            let finding = existing.iter().fold(finding, |it, set| it.with(&set.kind, shown(set)));
+            let finding = existing
+                .iter()
+                .fold(finding, |finding, set| finding.with(&set.kind, shown(set)));
             return Err(finding.with("our mark", &self.mark));
         }
 
@@ -99,7 +101,7 @@ impl Wanted {
             // A plain set and multivalue ones cannot stand together.
             let in_the_way = existing
                 .iter()
-                .filter(|it| self.shared && it.kind == kind && is_placeholder(it));
+                .filter(|old| self.shared && old.kind == kind && is_placeholder(old));
             changes.extend(in_the_way.cloned().map(RecordChange::Delete));
             let wanted = self.addresses_of(kind);
             let is_right = |old: &RecordSet| {
@@ -111,7 +113,9 @@ impl Wanted {
             if !of_kind(kind).is_some_and(|old| is_right(old) && old.ttl == self.ttl) {
                 changes.extend(of_kind(kind).cloned().map(RecordChange::Delete));
                 let values: Vec<String> = wanted.iter().map(IpAddr::to_string).collect();
-                changes.extend((!values.is_empty()).then(|| RecordChange::Create(set(kind, values))));
+                if !values.is_empty() {
+                    changes.push(RecordChange::Create(set(kind, values)));
+                }
             }
         }
         if !is_marked && !self.shared {

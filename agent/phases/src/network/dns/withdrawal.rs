@@ -10,31 +10,38 @@ use agent_ports::{PortResult, Ports, RecordChange, RecordSet};
 use std::fmt;
 
 #[derive(Clone)]
-pub struct Withdrawal(ZoneId, Wanted);
+pub struct Withdrawal {
+    zone: ZoneId,
+    record: Wanted,
+}
 
 impl fmt::Display for Withdrawal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "take this node's address out of {}", self.1.name)
+        write!(f, "take this node's address out of {}", self.record.name)
     }
 }
 
 pub async fn withdrawals(ports: &Ports, instance: &InstanceId) -> Result<Vec<Withdrawal>, Finding> {
-    let api = state::load::<SavedRecords<API_NAMES>>(ports, instance)
-        .await?
-        .map(|kept| kept.published);
-    let own = state::load::<SavedRecords<OWN_NAMES>>(ports, instance)
-        .await?
-        .map(|kept| kept.published);
-    let each = |Published { zone, records }| records.into_iter().map(move |record| Withdrawal(zone.clone(), record));
-    Ok(api
-        .into_iter()
-        .chain(own)
-        .flat_map(each)
-        .filter(|it| it.1.shared || !it.needs_slot())
-        .collect())
+    let api = state::load::<SavedRecords<API_NAMES>>(ports, instance).await?;
+    let own = state::load::<SavedRecords<OWN_NAMES>>(ports, instance).await?;
+    let published = [api.map(|saved| saved.published), own.map(|saved| saved.published)];
+    let mut withdrawals = Vec::new();
+    for Published { zone, records } in published.into_iter().flatten() {
+        for record in records {
+            let withdrawal = Withdrawal {
+                zone: zone.clone(),
+                record,
+            };
+            if withdrawal.record.shared || !withdrawal.needs_slot() {
+                withdrawals.push(withdrawal);
+            }
+        }
+    }
+    Ok(withdrawals)
 }
 
-/// Then forgets that anything was published, so that it is neither withdrawn twice nor taken to be there still.
+/// Withdraws them all, and forgets that anything was published, so that nothing is withdrawn twice or taken to be
+/// there still.
 pub async fn withdraw(ports: &Ports, instance: &Instance, all: &[Withdrawal]) -> PortResult<()> {
     for withdrawal in all {
         withdrawal.apply(ports, instance).await?;
@@ -43,11 +50,13 @@ pub async fn withdraw(ports: &Ports, instance: &Instance, all: &[Withdrawal]) ->
     state::forget::<SavedRecords<OWN_NAMES>>(ports).await
 }
 
-/// Should the withdrawal be cut short and the node stay, it then asks Route 53 and not a cache.
+/// Marks the saved records as in doubt. Should the withdrawal be cut short and the node stay, it then asks Route 53
+/// and not a cache.
 async fn doubt<const API: bool>(ports: &Ports, instance: &InstanceId) -> Result<(), Finding> {
     match state::load::<SavedRecords<API>>(ports, instance).await? {
-        Some(kept) if !kept.in_doubt => {
-            state::save(ports, instance, &SavedRecords::<API> { in_doubt: true, ..kept }).await
+        Some(mut saved) if !saved.in_doubt => {
+            saved.in_doubt = true;
+            state::save(ports, instance, &saved).await
         }
         _ => Ok(()),
     }
@@ -55,22 +64,18 @@ async fn doubt<const API: bool>(ports: &Ports, instance: &InstanceId) -> Result<
 
 impl Withdrawal {
     pub fn needs_slot(&self) -> bool {
-        self.1.mark.contains("member/")
+        self.record.mark.contains("member/")
     }
 
     /// Only sets that are still exactly ours are deleted. The API's last address stays, since resolvers would cache
     /// the name as missing for far longer than a successor needs.
     pub async fn apply(&self, ports: &Ports, Instance { id, region, .. }: &Instance) -> PortResult<()> {
-        let Self(zone, wanted) = self;
+        let Self { zone, record: wanted } = self;
         let is_ours = |set: &RecordSet| {
-            let addresses = wanted
-                .addresses_of(&set.kind)
-                .into_iter()
-                .map(|address| address.to_string());
             let values = if set.kind == "TXT" {
                 vec![wanted.mark.clone()]
             } else {
-                addresses.collect()
+                wanted.addresses_of(&set.kind).iter().map(ToString::to_string).collect()
             };
             set.values == values
                 && set.routing.is_none()
@@ -84,36 +89,20 @@ impl Withdrawal {
         }
         // A full disk must not keep a dead address in a name. DNS then shows the loss, only later.
         if wanted.shared {
-            doubt::<API_NAMES>(ports, id).await
+            doubt::<API_NAMES>(ports, id).await.ok();
         } else {
-            doubt::<OWN_NAMES>(ports, id).await
+            doubt::<OWN_NAMES>(ports, id).await.ok();
         }
-        .ok();
-        ports
-            .route53
-            .change(
-                region,
-                zone,
-                &Vec::from_iter(ours.iter().cloned().map(RecordChange::Delete)),
-            )
-            .await?;
+        let deletes: Vec<_> = ours.iter().cloned().map(RecordChange::Delete).collect();
+        ports.route53.change(region, zone, &deletes).await?;
+        if !wanted.shared {
+            return Ok(());
+        }
         // Servers that leave together each count on another's address.
-        if wanted.shared
-            && ports
-                .route53
-                .records(region, zone, &wanted.name)
-                .await?
-                .iter()
-                .all(|it| it.multivalue.is_none())
-        {
-            ports
-                .route53
-                .change(
-                    region,
-                    zone,
-                    &Vec::from_iter(ours.into_iter().map(RecordChange::Create)),
-                )
-                .await?;
+        let remaining = ports.route53.records(region, zone, &wanted.name).await?;
+        if remaining.iter().all(|set| set.multivalue.is_none()) {
+            let creates: Vec<_> = ours.into_iter().map(RecordChange::Create).collect();
+            ports.route53.change(region, zone, &creates).await?;
         }
         Ok(())
     }
