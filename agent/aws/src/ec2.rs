@@ -110,7 +110,8 @@ impl Ec2 for Aws {
     }
 
     async fn instances(&self, region: &str, ids: &[InstanceId]) -> PortResult<Vec<OtherInstance>> {
-        let (ec2, mut instances) = (&self.clients(region).await?.ec2, Vec::new());
+        let ec2 = &self.clients(region).await?.ec2;
+        let mut instances = Vec::new();
         // By filter, which takes 200 values. Asked for directly, one unknown id fails the whole call.
         for ids in ids.chunks(200) {
             let filter = Filter::builder()
@@ -128,7 +129,7 @@ impl Ec2 for Aws {
                 instances.extend(
                     page.reservations()
                         .iter()
-                        .flat_map(|it| it.instances())
+                        .flat_map(|reservation| reservation.instances())
                         .filter_map(instance),
                 );
             }
@@ -184,7 +185,8 @@ impl Ec2 for Aws {
     }
 
     async fn route_tables(&self, region: &str, tag_key: &str) -> PortResult<Vec<RouteTable>> {
-        let (ec2, mut tables) = (&self.clients(region).await?.ec2, Vec::new());
+        let ec2 = &self.clients(region).await?.ec2;
+        let mut tables = Vec::new();
         let filter = Filter::builder().name("tag-key").values(tag_key).build();
         let mut pages = ec2
             .client
@@ -244,9 +246,9 @@ fn limits(kind: &types::InstanceTypeInfo) -> Option<NetworkLimits> {
     let card = network
         .network_cards()
         .iter()
-        .find(|it| it.network_card_index() == network.default_network_card_index());
+        .find(|card| card.network_card_index() == network.default_network_card_index());
     let interfaces = card
-        .and_then(|it| it.maximum_network_interfaces())
+        .and_then(|card| card.maximum_network_interfaces())
         .or(network.maximum_network_interfaces())?;
     let ipv4_per_interface = network.ipv4_addresses_per_interface()?.try_into().ok()?;
     Some(NetworkLimits {
@@ -256,8 +258,9 @@ fn limits(kind: &types::InstanceTypeInfo) -> Option<NetworkLimits> {
 }
 
 fn instance(instance: &types::Instance) -> Option<OtherInstance> {
-    let is_primary = |it: &&types::InstanceNetworkInterface| {
-        it.attachment()
+    let is_primary = |interface: &&types::InstanceNetworkInterface| {
+        interface
+            .attachment()
             .is_some_and(|at| at.device_index() == Some(0) && at.network_card_index().unwrap_or(0) == 0)
     };
     let primary = instance.network_interfaces().iter().find(is_primary);
@@ -271,9 +274,11 @@ fn instance(instance: &types::Instance) -> Option<OtherInstance> {
             .private_ip_address()
             .into_iter()
             .chain(ipv6)
-            .filter_map(|it| it.parse().ok())
+            .filter_map(|address| address.parse().ok())
             .collect(),
-        interface: primary.and_then(|it| it.network_interface_id()).map(String::from),
+        interface: primary
+            .and_then(|interface| interface.network_interface_id())
+            .map(String::from),
         private_dns_name: instance
             .private_dns_name()
             .filter(|name| !name.is_empty())

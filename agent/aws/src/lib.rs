@@ -112,14 +112,13 @@ impl Aws {
 
     fn new(loader: Box<dyn Fn() -> ConfigLoader + Send + Sync>) -> Self {
         let reach = Box::new(Reach::default);
-        let (configs, regions, bucket_regions, calls) = Default::default();
         Self {
             loader,
             reach,
-            configs,
-            regions,
-            bucket_regions,
-            calls,
+            configs: Default::default(),
+            regions: Default::default(),
+            bucket_regions: Default::default(),
+            calls: Default::default(),
         }
     }
 
@@ -149,10 +148,8 @@ impl Aws {
         let loader = (self.loader)()
             .retry_config(RetryConfig::disabled())
             .timeout_config(timeouts.build());
-        let (loader, runtime) = (
-            (self.reach)().adapt(loader, Region::new(region.to_owned())),
-            tokio::runtime::Handle::current(),
-        );
+        let loader = (self.reach)().adapt(loader, Region::new(region.to_owned()));
+        let runtime = tokio::runtime::Handle::current();
         let config = async { loader.await.load().await };
         // Parsing the system's CA bundle takes long enough, on a starved machine, to time out every other call.
         let config = tokio::task::spawn_blocking(move || runtime.block_on(config))

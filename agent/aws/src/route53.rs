@@ -23,7 +23,8 @@ fn zone_arn(region: &str, zone: &ZoneId) -> String {
 impl Route53 for Aws {
     async fn zones_named(&self, region: &str, name: &DnsName) -> PortResult<Vec<Zone>> {
         let route53 = &self.clients(region).await?.route53;
-        let (mut zones, mut next) = (Vec::new(), None);
+        let mut zones = Vec::new();
+        let mut next = None;
         loop {
             let request = route53
                 .client
@@ -48,7 +49,9 @@ impl Route53 for Aws {
 
     async fn zone(&self, region: &str, id: &ZoneId) -> PortResult<Zone> {
         let route53 = &self.clients(region).await?.route53;
-        let call @ (action, resource) = ("route53:GetHostedZone", &*zone_arn(region, id));
+        let action = "route53:GetHostedZone";
+        let resource = &*zone_arn(region, id);
+        let call = (action, resource);
         let reply = self.finish(route53, call, route53.client.get_hosted_zone().id(&**id).send().await)?;
         let empty = || Fault::new(Kind::Server, action, resource, "the reply has no zone");
         Ok(Zone {
@@ -74,7 +77,8 @@ impl Route53 for Aws {
             .list_resource_record_sets()
             .hosted_zone_id(&**zone)
             .start_record_name(&**name);
-        let (mut sets, mut request) = (Vec::new(), first.clone().max_items(PAGE));
+        let mut sets = Vec::new();
+        let mut request = first.clone().max_items(PAGE);
         loop {
             let page = self.finish(
                 route53,
@@ -99,7 +103,9 @@ impl Route53 for Aws {
 
     async fn change(&self, region: &str, zone: &ZoneId, changes: &[RecordChange]) -> PortResult<String> {
         let route53 = &self.clients(region).await?.route53;
-        let call @ (action, resource) = ("route53:ChangeResourceRecordSets", &*zone_arn(region, zone));
+        let action = "route53:ChangeResourceRecordSets";
+        let resource = &*zone_arn(region, zone);
+        let call = (action, resource);
         let batch = batch(changes).map_err(|error| Fault::new(Kind::Rejected, action, resource, error))?;
         let result = route53
             .client

@@ -166,7 +166,8 @@ impl S3 for Aws {
 
     async fn list(&self, bucket: Bucket<'_>, prefix: &str) -> PortResult<Vec<String>> {
         let call = ("s3:ListBucket", &*arn::s3(bucket.region, bucket.name));
-        let (mut keys, mut token) = (Vec::new(), None);
+        let mut keys = Vec::new();
+        let mut token = None;
         loop {
             let send = |s3: &Client| {
                 s3.list_objects_v2()
@@ -216,7 +217,8 @@ impl S3 for Aws {
     }
 
     async fn download(&self, bucket: Bucket<'_>, key: &str, path: &str) -> PortResult<()> {
-        let (partial, failed) = (format!("{path}.partial"), |error| Fault::local("write", path, error));
+        let partial = format!("{path}.partial");
+        let failed = |error| Fault::local("write", path, error);
         let mut body = self.open(bucket, key).await?.body;
         let mut options = tokio::fs::OpenOptions::new();
         let mut file = options

@@ -25,10 +25,10 @@ impl AutoScaling for Aws {
             .await;
         let reply = self.finish(scaling, ("autoscaling:DescribeAutoScalingInstances", "*"), result)?;
         let found = reply.auto_scaling_instances().first();
-        Ok(found.and_then(|it| {
+        Ok(found.and_then(|details| {
             Some(Scaled {
-                group: it.auto_scaling_group_name()?.into(),
-                state: it.lifecycle_state()?.into(),
+                group: details.auto_scaling_group_name()?.into(),
+                state: details.lifecycle_state()?.into(),
             })
         }))
     }

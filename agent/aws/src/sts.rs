@@ -52,8 +52,8 @@ impl Sts for Aws {
         let mut url = url::Url::parse(&format!("https://{}/?{CALLER_IDENTITY}", sts_host(region))).map_err(failed)?;
         let mut settings = SigningSettings::default();
         // The receiver goes by the date alone, and wants this to be there.
-        (settings.signature_location, settings.expires_in) =
-            (SignatureLocation::QueryParams, Some(Duration::from_secs(60)));
+        settings.signature_location = SignatureLocation::QueryParams;
+        settings.expires_in = Some(Duration::from_secs(60));
         let request = SignableRequest::new("GET", url.to_string(), [header].into_iter(), SignableBody::empty())
             .map_err(failed)?;
         let added = self.sign(region, request, settings, now).await?;
@@ -74,10 +74,8 @@ impl Sts for Aws {
             ("content-type", "application/x-www-form-urlencoded; charset=utf-8"),
             header,
         ];
-        let (url, body) = (
-            format!("https://{}/", sts_host(region)),
-            SignableBody::Bytes(CALLER_IDENTITY.as_bytes()),
-        );
+        let url = format!("https://{}/", sts_host(region));
+        let body = SignableBody::Bytes(CALLER_IDENTITY.as_bytes());
         let request = SignableRequest::new("POST", url, headers.into_iter(), body).map_err(failed)?;
         let added = self.sign(region, request, SigningSettings::default(), now).await?;
         Ok(headers

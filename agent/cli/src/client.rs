@@ -34,9 +34,12 @@ async fn send(socket: &Path, method: Method, route: &str, seconds: u64) -> anyho
         .timeout(Duration::from_secs(seconds))
         .build()?
         .request(method, format!("http://localhost/v1/{route}"));
-    let reply = request.send().await.map_err(|error| match error.is_timeout() {
-        true => Slow.into(),
-        false => anyhow!("{}", anyhow::Error::from(error).root_cause()),
+    let reply = request.send().await.map_err(|error| {
+        if error.is_timeout() {
+            Slow.into()
+        } else {
+            anyhow!("{}", anyhow::Error::from(error).root_cause())
+        }
     });
     reply.with_context(|| NoDaemon(socket.into()))
 }

@@ -37,9 +37,12 @@ pub fn json(value: &impl serde::Serialize) -> anyhow::Result<()> {
 /// What a command has done, a line each.
 pub fn done(options: &Options, lines: &[String]) -> anyhow::Result<Exit> {
     let lines: Vec<_> = lines.iter().map(|line| printable(line)).collect();
-    match options.json {
-        true => json(&serde_json::json!({ "done": lines }))?,
-        false => lines.iter().for_each(|line| println!("{line}")),
+    if options.json {
+        json(&serde_json::json!({ "done": lines }))?;
+    } else {
+        for line in &lines {
+            println!("{line}");
+        }
     }
     Ok(Exit::Success)
 }
@@ -74,10 +77,9 @@ pub fn problems(errors: &[Problem], warnings: &[Problem]) {
     for (style, word, problems) in [(BAD, "error", errors), (CAUTION, "warning", warnings)] {
         for problem in problems {
             eprintln!("{style}{word}{style:#}: {}", problem.located());
-            problem
-                .suggestion
-                .iter()
-                .for_each(|suggestion| eprintln!("  help: {suggestion}"));
+            if let Some(suggestion) = &problem.suggestion {
+                eprintln!("  help: {suggestion}");
+            }
         }
     }
 }

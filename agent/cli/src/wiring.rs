@@ -49,7 +49,8 @@ pub fn adopt_daemon_environment() {
     let is_name = |name: &str| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
     // In reverse, since systemd lets the last assignment win.
     for (name, value) in text.lines().rev().filter_map(|line| line.split_once('=')) {
-        let (name, value) = (name.trim(), value.trim().trim_matches(['"', '\'']));
+        let name = name.trim();
+        let value = value.trim().trim_matches(['"', '\'']);
         if is_name(name) && !value.contains('\0') && std::env::var_os(name).is_none() {
             // SAFETY: there is no other thread yet that could be reading the environment.
             #[allow(unsafe_code)]

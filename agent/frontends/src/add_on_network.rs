@@ -64,7 +64,7 @@ impl Settings {
         ]);
     }
 
-    /// Its routing rules for pods' addresses would win over the add-on's.
+    /// nm-cloud-setup's routing rules for pods' addresses would win over the add-on's.
     fn without_nm_cloud_setup(&mut self) {
         self.file(
             "/etc/systemd/system/nm-cloud-setup.service.d/90-network-add-on.conf",

@@ -76,7 +76,8 @@ pub fn scalar(value: &Value) -> Option<String> {
     }
 }
 
-/// For documents that a program wrote. A value of another type than expected stays, and so is among the left-overs.
+/// These methods read documents that a program wrote. A value of another type than expected stays, and so is among the
+/// left-overs.
 impl Fields {
     pub fn take_as<T: serde::de::DeserializeOwned + Default>(&mut self, key: &str) -> T {
         let Some(typed) = self.spec.get(key).and_then(|value| T::deserialize(value).ok()) else {
@@ -118,9 +119,11 @@ impl Fields {
         scalar(path.iter().fold(&self.spec, |value, key| &value[key])).unwrap_or_default()
     }
 
-    /// For fields that have no bearing on a node.
+    /// Drops fields that have no bearing on a node.
     pub fn ignore(&mut self, keys: &[&str]) {
-        keys.iter().for_each(|key| _ = self.take(key));
+        for key in keys {
+            self.take(key);
+        }
     }
 
     fn child(&self, key: impl std::fmt::Display, spec: Value) -> Self {

@@ -12,7 +12,7 @@ pub const GVISOR_RUNTIME: &str = "/usr/bin/runsc";
 pub const SOCI_SNAPSHOTTER: [&str; 2] = ["/usr/bin/soci-snapshotter-grpc", "/usr/bin/unpigz"];
 /// Each in the order of preference. The first is where EKS' own images have it.
 pub const USUAL_RUNC: &str = "/usr/sbin/runc";
-/// In the order of systemd's search path.
+/// Where runc may be, in the order of systemd's search path.
 pub const RUNC: [&str; 4] = [
     "/usr/local/sbin/runc",
     "/usr/local/bin/runc",
@@ -28,14 +28,14 @@ const NVIDIA_VENDOR: &str = "0x10de";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MachineFacts {
-    /// By Go's name for it.
+    /// The CPU architecture, as Go names it.
     pub architecture: String,
     pub distribution: Distribution,
     pub interface: String,
     /// systemd-resolved runs, so pods need its list of servers and not its stub.
     pub has_resolved: bool,
     pub has_nvidia_gpu: bool,
-    /// Those of the paths above that exist.
+    /// The programs, among the paths above, that the machine has.
     pub programs: BTreeSet<String>,
     pub private_dns_name: Option<String>,
     pub kubelet: Option<Version>,
@@ -55,10 +55,10 @@ pub struct Login {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Distribution {
-    /// These two with their major version.
+    /// This variant and the next hold the major version.
     Debian(u32),
     Ubuntu(u32),
-    /// From 2023.
+    /// Amazon Linux 2023 or later.
     AmazonLinux,
     /// RHEL or one of its rebuilds, with its major version. Fedora's is above theirs, and it is like the newest.
     RedHat(u32),
@@ -67,7 +67,7 @@ pub enum Distribution {
 }
 
 impl Distribution {
-    /// From a name such as `debian-13`, `ubuntu-24.04` or `amzn-2023`.
+    /// Parses a name such as `debian-13`, `ubuntu-24.04` or `amzn-2023`.
     pub fn named(name: &str) -> Self {
         let name = name.to_ascii_lowercase();
         let digits: String = name
@@ -90,7 +90,7 @@ impl Distribution {
         }
     }
 
-    /// Its kernel has no modules for iptables.
+    /// Whether the distribution's kernel has no modules for iptables.
     pub fn has_only_nftables(self) -> bool {
         matches!(self, Self::RedHat(10..))
     }
@@ -105,10 +105,12 @@ impl Distribution {
 }
 
 impl MachineFacts {
-    /// Those that every config needs, which are all up to `programs`.
+    /// Reads the facts that every config needs, which are the fields up to `programs`.
     pub async fn read(ports: &Ports) -> PortResult<Self> {
-        let text =
-            async |path: &str| PortResult::Ok(ports.files.read(path).await?.map(|it| it.text()).unwrap_or_default());
+        let text = async |path: &str| {
+            let content = ports.files.read(path).await?;
+            PortResult::Ok(content.map(|content| content.text()).unwrap_or_default())
+        };
         let release = text("/etc/os-release").await?;
         let value = |key| {
             release
@@ -139,9 +141,9 @@ impl MachineFacts {
             .chain(RUNC)
             .chain(ECR_PROVIDER)
         {
-            facts
-                .programs
-                .extend((ports.downloads.entry(path).await? != Entry::Absent).then(|| path.into()));
+            if ports.downloads.entry(path).await? != Entry::Absent {
+                facts.programs.insert(path.into());
+            }
         }
         Ok(facts)
     }

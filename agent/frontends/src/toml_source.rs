@@ -28,15 +28,18 @@ impl Keys {
             _ if depth > DEEPEST => return Err(offset),
             DeValue::Table(table) => {
                 for (key, value) in table {
-                    let (name, at) = (key.get_ref().to_ascii_lowercase(), key.span().start);
+                    let name = key.get_ref().to_ascii_lowercase();
+                    let at = key.span().start;
                     keys.0
                         .entry(name)
                         .or_insert((at, Self::of(value.get_ref(), at, depth + 1)?));
                 }
             }
-            DeValue::Array(items) => items
-                .iter()
-                .try_for_each(|it| Self::of(it.get_ref(), offset, depth + 1).map(drop))?,
+            DeValue::Array(items) => {
+                for item in items.iter() {
+                    Self::of(item.get_ref(), offset, depth + 1)?;
+                }
+            }
             _ => {}
         }
         Ok(keys)
@@ -78,10 +81,12 @@ impl Source {
 
     /// A problem with the key at `path`. If the key is absent, the line is that of the nearest table.
     pub fn problem(&self, path: &[&str], message: impl fmt::Display) -> Problem {
-        let (mut table, mut offset) = (Some(&self.keys), None);
+        let mut table = Some(&self.keys);
+        let mut offset = None;
         for name in path {
             let found = table.and_then(|table| table.0.get(&name.to_ascii_lowercase()));
-            (offset, table) = (found.map(|(at, _)| *at).or(offset), found.map(|(_, inner)| inner));
+            offset = found.map(|(at, _)| *at).or(offset);
+            table = found.map(|(_, inner)| inner);
         }
         Problem {
             line: offset.map(|at| self.line_of(at)),
@@ -112,9 +117,10 @@ impl Source {
             key,
             ..Problem::new(&self.file, message)
         };
-        let suggestion = match syntax_errors.is_empty() {
-            true => suggestion,
-            false => syntax_advice(self.text.lines().nth(line - 1).unwrap_or_default(), error.message()),
+        let suggestion = if syntax_errors.is_empty() {
+            suggestion
+        } else {
+            syntax_advice(self.text.lines().nth(line - 1).unwrap_or_default(), error.message())
         };
         suggestion.into_iter().fold(problem, Problem::suggest)
     }

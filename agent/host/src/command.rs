@@ -23,9 +23,11 @@ pub fn new(program: &str) -> io::Result<Command> {
     Ok(command)
 }
 
-/// In a unit of its own, for work that the agent's unit forbids, such as making device files. Two of one `name` never run at once.
+/// A command that runs in a unit of its own, for work that the agent's unit forbids, such as making device files. Two
+/// of one `name` never run at once.
 pub fn unconfined(name: &str, program: &str) -> io::Result<Command> {
-    let (path, mut command) = (new(program)?.get_program().to_owned(), new("systemd-run")?);
+    let path = new(program)?.get_program().to_owned();
+    let mut command = new("systemd-run")?;
     command
         .args([
             "--quiet",
@@ -39,7 +41,7 @@ pub fn unconfined(name: &str, program: &str) -> io::Result<Command> {
     Ok(command)
 }
 
-/// For programs that are safe to kill.
+/// Only for programs that are safe to kill.
 pub async fn output_within(command: Command, seconds: u64) -> io::Result<Output> {
     let output = tokio::process::Command::from(command).kill_on_drop(true).output();
     let late = |_| io::Error::other(format!("it did not end within {seconds} seconds"));
@@ -50,9 +52,10 @@ pub async fn output_within(command: Command, seconds: u64) -> io::Result<Output>
 
 /// What the program printed, if it succeeded.
 pub fn stdout(output: Output) -> io::Result<String> {
-    match output.status.success() {
-        true => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
-        false => Err(io::Error::other(last_words(&output))),
+    if output.status.success() {
+        Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+    } else {
+        Err(io::Error::other(last_words(&output)))
     }
 }
 

@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use tokio::io::AsyncWriteExt;
 
-/// For a download, and for what it unpacks to. Past this, a mirror would only be filling the disk.
+/// The size limit for a download, and for what it unpacks to. Past this, a mirror would only be filling the disk.
 const LARGEST: u64 = 2 << 30;
 const TOO_LARGE: &str = "it is larger than the limit of 2 GiB";
 
@@ -25,10 +25,8 @@ impl Downloads for LinuxDownloads {
     async fn fetch(&self, url: &str, to: &str) -> PortResult<()> {
         // A query may hold a signature.
         let shown = url.split('?').next().unwrap_or_default();
-        let (unreachable, unwritten) = (
-            |error| http::unreachable("GET", shown, error),
-            |error| Fault::local("write", to, error),
-        );
+        let unreachable = |error| http::unreachable("GET", shown, error);
+        let unwritten = |error| Fault::local("write", to, error);
         let client = reqwest::Client::builder()
             .connect_timeout(Duration::from_secs(10))
             .read_timeout(Duration::from_secs(30));
@@ -44,7 +42,8 @@ impl Downloads for LinuxDownloads {
                 format!("status {}", reply.status()),
             ));
         }
-        let (mut file, mut length) = (tokio::fs::File::create(to).await.map_err(unwritten)?, 0);
+        let mut file = tokio::fs::File::create(to).await.map_err(unwritten)?;
+        let mut length = 0;
         while let Some(chunk) = reply.chunk().await.map_err(unreachable)? {
             length += chunk.len() as u64;
             if length > LARGEST {
@@ -58,7 +57,9 @@ impl Downloads for LinuxDownloads {
     async fn sha256(&self, path: &str) -> PortResult<String> {
         let owned = PathBuf::from(path);
         let work = move || {
-            let (mut file, mut hash, mut buffer) = (File::open(owned)?, Sha256::new(), vec![0; 1 << 16]);
+            let mut file = File::open(owned)?;
+            let mut hash = Sha256::new();
+            let mut buffer = vec![0; 1 << 16];
             while let length @ 1.. = file.read(&mut buffer)? {
                 hash.update(&buffer[..length]);
             }
@@ -108,7 +109,8 @@ impl Downloads for LinuxDownloads {
 
 /// Only the last part of a member's name is used, and no link is made, so nothing can be written elsewhere.
 fn unpack(path: &Path, directory: &Path, name: &Path) -> io::Result<()> {
-    let (mut source, mut room) = (BufReader::new(File::open(path)?), LARGEST);
+    let mut source = BufReader::new(File::open(path)?);
+    let mut room = LARGEST;
     fs::create_dir_all(directory)?;
     let mut install = |name: &Path, program: &mut dyn Read| {
         let mut file =

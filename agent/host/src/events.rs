@@ -33,7 +33,7 @@ impl DiskEvents {
                 Err(error) if error.raw_os_error() == Some(nix::libc::ENOBUFS) => return Ok(()),
                 other => other?,
             };
-            let has = |field: &[u8]| buffer[..length].split(|byte| *byte == 0).any(|it| it == field);
+            let has = |field: &[u8]| buffer[..length].split(|byte| *byte == 0).any(|part| part == field);
             // Not "change": our own fsck causes one, and a damaged disk would then be checked in a tight loop.
             if has(b"SUBSYSTEM=block") && (has(b"ACTION=add") || has(b"ACTION=remove")) {
                 return Ok(());

@@ -25,7 +25,8 @@ impl Files for LinuxFiles {
     }
 
     async fn write(&self, path: &str, content: &Content) -> PortResult<()> {
-        let (owned, content) = (PathBuf::from(path), content.clone());
+        let owned = PathBuf::from(path);
+        let content = content.clone();
         blocking("write", path, move || {
             write(&owned, &content.bytes[..], content.mode, content.owner)
         })
@@ -33,7 +34,9 @@ impl Files for LinuxFiles {
     }
 
     async fn write_if(&self, path: &str, content: &Content, expected: Option<&[u8]>) -> PortResult<bool> {
-        let (owned, content, expected) = (PathBuf::from(path), content.clone(), expected.map(Vec::from));
+        let owned = PathBuf::from(path);
+        let content = content.clone();
+        let expected = expected.map(Vec::from);
         let work = move || {
             create_parents(&owned)?;
             let directory = File::open(parent(&owned))?;
@@ -49,7 +52,8 @@ impl Files for LinuxFiles {
     }
 
     async fn overwrite(&self, path: &str, content: &Content) -> PortResult<()> {
-        let (owned, bytes) = (PathBuf::from(path), content.bytes.clone());
+        let owned = PathBuf::from(path);
+        let bytes = content.bytes.clone();
         let work = move || {
             // Cut to length afterwards, so that no reader finds it empty.
             let mut file = OpenOptions::new().write(true).open(owned)?;
@@ -80,12 +84,15 @@ impl Files for LinuxFiles {
 
     async fn remove_scratch(&self, path: &str) -> PortResult<()> {
         let owned = PathBuf::from(path);
-        let work = move || match owned
-            .file_name()
-            .is_some_and(|name| name.to_string_lossy().starts_with(SCRATCH_PREFIX))
-        {
-            true => if_exists(fs::remove_dir_all(owned)).map(drop),
-            false => Err(io::Error::other("it is not a scratch directory")),
+        let work = move || {
+            let is_scratch = owned
+                .file_name()
+                .is_some_and(|name| name.to_string_lossy().starts_with(SCRATCH_PREFIX));
+            if is_scratch {
+                if_exists(fs::remove_dir_all(owned)).map(drop)
+            } else {
+                Err(io::Error::other("it is not a scratch directory"))
+            }
         };
         blocking("remove", path, work).await
     }
@@ -93,7 +100,8 @@ impl Files for LinuxFiles {
     async fn tail(&self, path: &str) -> PortResult<String> {
         let owned = PathBuf::from(path);
         let work = move || {
-            let (mut file, mut bytes) = (File::open(owned)?, Vec::new());
+            let mut file = File::open(owned)?;
+            let mut bytes = Vec::new();
             file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(TAIL)))?;
             file.take(TAIL).read_to_end(&mut bytes)?;
             Ok(String::from_utf8_lossy(&bytes).into())

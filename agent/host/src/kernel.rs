@@ -16,7 +16,12 @@ use std::{fs, io};
 use tokio::sync::Mutex;
 
 /// A file's inode and change time: when these are the same, so is the program.
-type Stamp = (u64, i64, i64);
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Stamp {
+    inode: u64,
+    changed_seconds: i64,
+    changed_nanoseconds: i64,
+}
 
 #[derive(Default)]
 pub struct LinuxHost {
@@ -43,7 +48,12 @@ impl LinuxHost {
         let Some(path) = command::find(program) else {
             return Ok(None);
         };
-        let stamp = fs::metadata(&path).map(|file| (file.ino(), file.ctime(), file.ctime_nsec()))?;
+        let file = fs::metadata(&path)?;
+        let stamp = Stamp {
+            inode: file.ino(),
+            changed_seconds: file.ctime(),
+            changed_nanoseconds: file.ctime_nsec(),
+        };
         if let Some((_, answer)) = self
             .answers
             .lock()

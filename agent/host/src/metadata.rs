@@ -27,7 +27,10 @@ impl Imds {
     pub fn new(endpoints: &[&str]) -> reqwest::Result<Self> {
         // The service is one hop away, so this is generous.
         let client = http::local_client(Duration::from_secs(5)).build()?;
-        let endpoints = endpoints.iter().map(|it| it.trim_end_matches('/').into()).collect();
+        let endpoints = endpoints
+            .iter()
+            .map(|endpoint| endpoint.trim_end_matches('/').into())
+            .collect();
         Ok(Self {
             endpoints,
             client,

@@ -4,7 +4,7 @@ use crate::command;
 use agent_ports::PackageManager;
 use std::io;
 
-/// Without the version or the architecture that apt lets a name carry.
+/// A package's name without the version or the architecture that apt lets a name carry.
 fn bare(name: &str) -> &str {
     name.split(['=', ':']).next().unwrap_or_default()
 }
@@ -35,12 +35,13 @@ pub async fn missing(manager: PackageManager, names: &[String]) -> io::Result<Ve
     };
     Ok(names
         .iter()
-        .filter(|name| !installed().any(|it| it == bare(name)))
+        .filter(|name| !installed().any(|package| package == bare(name)))
         .cloned()
         .collect())
 }
 
-/// In a unit of its own, which goes on if the agent stops: a package manager must not be killed half way.
+/// Runs the package manager in a unit of its own, which goes on if the agent stops: a package manager must not be
+/// killed half way.
 async fn run(words: &str, names: &[String]) -> io::Result<()> {
     let mut command = command::unconfined("packages", "env")?;
     command

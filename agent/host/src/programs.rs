@@ -37,7 +37,8 @@ fn ctr(socket: &str) -> io::Result<Command> {
 
 /// ctr takes only a plain archive, so a gzipped one is first unpacked beside itself.
 pub fn import_images(socket: &str, path: &str) -> io::Result<()> {
-    let (mut source, mut plain) = (BufReader::new(File::open(path)?), path.to_owned());
+    let mut source = BufReader::new(File::open(path)?);
+    let mut plain = path.to_owned();
     if source.fill_buf()?.starts_with(&[0x1f, 0x8b]) {
         plain += ".tar";
         io::copy(

@@ -101,7 +101,8 @@ async fn process(pid: u32, started_micros: u64) -> Option<Process> {
 impl Systemd for SystemBus {
     async fn unit(&self, name: &str) -> PortResult<Unit> {
         self.call("inspect", name, |manager| async move {
-            let (connection, path) = (manager.inner().connection(), manager.load_unit(name.into()).await?);
+            let connection = manager.inner().connection();
+            let path = manager.load_unit(name.into()).await?;
             let unit = unit_at(connection, path.clone()).await?;
             // The unit's own property is cached until the next reload. This call reads the disk.
             let file_state = async {

@@ -24,7 +24,7 @@ pub fn used_key(volume: &VolumeId) -> String {
     format!("{USED_FOLDER}{volume}.json")
 }
 
-/// In place of [`PLANNED_TAG`], where the role may not tag.
+/// The key in the store that stands in for [`PLANNED_TAG`], where the role may not tag.
 pub fn planned_key(volume: &VolumeId) -> String {
     format!("{USED_FOLDER}{volume}.planned")
 }

@@ -44,8 +44,9 @@ impl Problem {
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.located())?;
-        self.suggestion
-            .iter()
-            .try_for_each(|suggestion| write!(f, "; {suggestion}"))
+        if let Some(suggestion) = &self.suggestion {
+            write!(f, "; {suggestion}")?;
+        }
+        Ok(())
     }
 }

@@ -74,7 +74,8 @@ pub fn secrets(text: &str) -> String {
 /// A token is 6 letters or digits, a dot and 16 more. The first part is public, and says which token it was.
 fn bootstrap_tokens(text: &str) -> String {
     let is_plain = |byte: &u8| byte.is_ascii_lowercase() || byte.is_ascii_digit();
-    let (mut clean, mut previous) = (String::new(), "");
+    let mut clean = String::new();
+    let mut previous = "";
     for (index, part) in text.split('.').enumerate() {
         let is_secret =
             previous.bytes().rev().take_while(is_plain).count() >= 6 && part.bytes().take_while(is_plain).count() == 16;

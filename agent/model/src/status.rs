@@ -147,10 +147,10 @@ impl Status {
 
     /// Why the node is not meant to be ready, if it is not.
     pub fn out_of_service(&self) -> Option<&FindingStatus> {
-        self.findings.iter().find(|it| {
+        self.findings.iter().find(|finding| {
             [Code::InWarmPool, Code::Leaving]
                 .iter()
-                .any(|code| it.code == code.id())
+                .any(|code| finding.code == code.id())
         })
     }
 

@@ -79,7 +79,7 @@ pub fn difference(before: &str, after: &str) -> Vec<String> {
         lines.extend(
             hunk.iter()
                 .flat_map(|op| op.iter_changes(&before, &after))
-                .map(|it| format!("{}{}", it.tag(), it.value())),
+                .map(|change| format!("{}{}", change.tag(), change.value())),
         );
     }
     lines

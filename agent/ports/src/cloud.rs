@@ -21,13 +21,13 @@ pub trait Metadata: Send + Sync {
 pub trait S3: Send + Sync {
     /// `None` only if S3 says that the key does not exist.
     async fn get(&self, bucket: Bucket<'_>, key: &str) -> PortResult<Option<Object>>;
-    /// By S3's own version id. `None` only if S3 says that there is no such version.
+    /// Gets an object by S3's own version id. `None` only if S3 says that there is no such version.
     async fn get_version(&self, bucket: Bucket<'_>, key: &str, id: &str) -> PortResult<Option<Object>>;
     /// `false` if the condition did not hold, and nothing was written.
     async fn put(&self, bucket: Bucket<'_>, key: &str, body: &[u8], condition: Condition<'_>) -> PortResult<bool>;
     async fn list(&self, bucket: Bucket<'_>, prefix: &str) -> PortResult<Vec<String>>;
     async fn delete(&self, bucket: Bucket<'_>, key: &str) -> PortResult<()>;
-    /// These two stream, for objects that are too large to hold in memory.
+    /// This method and the next stream, for objects that are too large to hold in memory.
     async fn upload(&self, bucket: Bucket<'_>, key: &str, path: &str) -> PortResult<()>;
     async fn download(&self, bucket: Bucket<'_>, key: &str, path: &str) -> PortResult<()>;
 }
@@ -64,7 +64,8 @@ pub trait Ec2: Send + Sync {
     /// Never forced, and only from `instance`.
     async fn detach(&self, region: &str, volume: &VolumeId, instance: &InstanceId) -> PortResult<()>;
     async fn tag(&self, region: &str, volume: &VolumeId, key: &str, value: &str) -> PortResult<()>;
-    /// Those of `ids` that EC2 knows. It may not know a new one yet, and forgets a terminated one after an hour.
+    /// The instances among `ids` that EC2 knows. It may not know a new one yet, and forgets a terminated one after an
+    /// hour.
     async fn instances(&self, region: &str, ids: &[InstanceId]) -> PortResult<Vec<OtherInstance>>;
     /// Whether EC2 drops the instance's packets that are neither from nor to its own address.
     async fn checks_addresses(&self, region: &str, instance: &InstanceId) -> PortResult<bool>;
@@ -107,7 +108,7 @@ pub fn sts_host(region: &str) -> String {
     format!("sts.{region}.{domain}")
 }
 
-/// Of an instance type's first network card.
+/// The limits of an instance type's first network card.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NetworkLimits {
     pub interfaces: u32,
@@ -128,7 +129,7 @@ impl NetworkLimits {
 pub trait AutoScaling: Send + Sync {
     /// `None` if no group has it, or none has it yet.
     async fn instance(&self, region: &str, id: &InstanceId) -> PortResult<Option<Scaled>>;
-    /// These two return `false` if the hook does not hold the instance.
+    /// This method and the next return `false` if the hook does not hold the instance.
     async fn heartbeat(&self, region: &str, hook: Hook<'_>) -> PortResult<bool>;
     async fn complete(&self, region: &str, hook: Hook<'_>) -> PortResult<bool>;
 }
@@ -239,13 +240,13 @@ pub struct Zone {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RecordSet {
-    /// In lower case, with no final dot.
+    /// The name in lower case, with no final dot.
     pub name: String,
     /// `A`, `AAAA`, `TXT`, `CNAME` and so on.
     pub kind: String,
     pub ttl: u32,
     pub values: Vec<String>,
-    /// Its identifier, if it is one of a name's multivalue sets.
+    /// The set's identifier, if it is one of a name's multivalue sets.
     pub multivalue: Option<String>,
     /// An alias or any other routing policy, in words.
     pub routing: Option<String>,

@@ -29,11 +29,11 @@ pub trait Disks: Send + Sync {
     /// Replays the journal and makes the repairs that are always safe, as a boot would.
     async fn check(&self, disk: &Disk, filesystem: Filesystem) -> PortResult<Checked>;
     async fn mount(&self, disk: &Disk, filesystem: Filesystem, path: &str) -> PortResult<()>;
-    /// With the options of `mount -o`, and none of the agent's own.
+    /// Mounts with the options of `mount -o`, and none of the agent's own.
     async fn mount_with(&self, disk: &Disk, filesystem: Filesystem, path: &str, options: &[String]) -> PortResult<()>;
     /// Neither lazy nor forced: a filesystem in use stays mounted.
     async fn unmount(&self, path: &str) -> PortResult<()>;
-    /// These two are about the filesystem of `disk` that is mounted at `path`.
+    /// `space` and `grow` are about the filesystem of `disk` that is mounted at `path`.
     async fn space(&self, disk: &Disk, path: &str) -> PortResult<Space>;
     async fn grow(&self, disk: &Disk, path: &str) -> PortResult<()>;
     /// The disks whose model is that of instance store, each with the array that it is a part of.
@@ -41,7 +41,7 @@ pub trait Disks: Send + Sync {
     /// Probes again, and makes an array named [`ARRAY_NAME`] only if the disks still look as they did.
     async fn stripe(&self, disks: &[(Disk, Probe)], stripes: Stripes) -> PortResult<()>;
     async fn assemble(&self, disks: &[Disk]) -> PortResult<()>;
-    /// With owners, attributes and device files. A missing directory counts as an empty one.
+    /// Copies with owners, attributes and device files. A missing directory counts as an empty one.
     async fn copy_tree(&self, from: &str, to: &str) -> PortResult<()>;
     async fn bind(&self, directory: &str, path: &str) -> PortResult<()>;
 }
@@ -55,11 +55,11 @@ pub enum Stripes {
     Mirrored = 10,
 }
 
-/// In bytes.
+/// Sizes, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Space {
     pub disk: u64,
-    /// By its superblock, so with all that it keeps for itself.
+    /// The filesystem's size by its superblock, which includes all that it keeps for itself.
     pub filesystem: u64,
     pub used: u64,
     pub available: u64,
@@ -126,7 +126,7 @@ pub struct Format {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Checked {
     Sound,
-    /// With the checker's last words.
+    /// Holds the end of the checker's output.
     Damaged(String),
 }
 

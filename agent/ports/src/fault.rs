@@ -46,7 +46,8 @@ pub enum Step {
 
 impl Fault {
     pub fn new(kind: Kind, call: &str, target: impl fmt::Display, message: impl fmt::Display) -> Self {
-        let (target, message) = (target.to_string(), message.to_string());
+        let target = target.to_string();
+        let message = message.to_string();
         Self {
             kind,
             call: call.into(),

@@ -84,7 +84,7 @@ pub trait Host: Send + Sync {
     /// Bytes that are fit for a secret.
     async fn random(&self) -> PortResult<[u8; 32]>;
     async fn resources(&self) -> PortResult<Resources>;
-    /// These two are of the interface that carries the default route.
+    /// This method and the next are about the interface that carries the default route.
     async fn interface(&self) -> PortResult<String>;
     async fn mtu(&self) -> PortResult<u32>;
     async fn has_cgroup_v2(&self) -> PortResult<bool>;
@@ -114,7 +114,7 @@ pub trait Host: Send + Sync {
     async fn import_images(&self, socket: &str, path: &str) -> PortResult<()>;
     /// Gives an image a second name, and keeps kubelet from collecting it.
     async fn alias_image(&self, socket: &str, image: &str, alias: &str) -> PortResult<()>;
-    /// Those of `names` that are not wholly installed.
+    /// The packages among `names` that are not wholly installed.
     async fn missing_packages(&self, manager: PackageManager, names: &[String]) -> PortResult<Vec<String>>;
     async fn install_packages(&self, manager: PackageManager, names: &[String]) -> PortResult<()>;
     /// Whether packets that stay within `range` are exempt from the CNI plugins' masquerading.

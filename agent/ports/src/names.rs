@@ -96,10 +96,11 @@ checked_string!(
 checked_string!(
     /// One DNS label, in lower case.
     Label,
-    |text| match is_word(text, "-", 63) {
-        true => Ok(text.to_ascii_lowercase()),
-        false => Err(format!("{text:?} is not a valid name; use at most 63 letters, digits and inner hyphens")),
-    }
+    |text| if is_word(text, "-", 63) {
+Ok(text.to_ascii_lowercase())
+} else {
+Err(format!("{text:?} is not a valid name; use at most 63 letters, digits and inner hyphens"))
+}
 );
 
 checked_string!(
@@ -116,10 +117,11 @@ checked_string!(
 checked_string!(
     /// The name of a group, in lower case.
     GroupName,
-    |text| match is_word(text, "-_.", 128) {
-        true => Ok(text.to_ascii_lowercase()),
-        false => Err(format!("{text:?} is not a group name; use letters, digits, and -, _ or . between them")),
-    }
+    |text| if is_word(text, "-_.", 128) {
+Ok(text.to_ascii_lowercase())
+} else {
+Err(format!("{text:?} is not a group name; use letters, digits, and -, _ or . between them"))
+}
 );
 
 impl VolumeId {

@@ -21,7 +21,7 @@ pub trait Network: Send + Sync {
     /// Gives its containers `grace` to end, takes down its network and removes it.
     async fn remove_pod(&self, socket: &str, id: &str, grace: Duration) -> PortResult<()>;
     async fn has_image(&self, socket: &str, image: &str) -> PortResult<bool>;
-    /// Through the runtime's mirrors, and with no credentials but those in its config.
+    /// Pulls through the runtime's mirrors, and with no credentials but those in its config.
     async fn pull_image(&self, socket: &str, image: &str) -> PortResult<()>;
     /// A GET for health checks on loopback. It sends no credentials, and trusts any certificate.
     async fn get(&self, url: &str) -> PortResult<Reply>;

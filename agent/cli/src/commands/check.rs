@@ -32,7 +32,9 @@ pub fn run(options: &Options, file: &Path, strict: bool) -> anyhow::Result<Exit>
     }
     output::problems(&errors, &warnings);
     if let Some(config) = config.filter(|_| !failed) {
-        let (cluster, groups, members) = (&config.cluster.name, list(config.groups.keys()), list(config.members()));
+        let cluster = &config.cluster.name;
+        let groups = list(config.groups.keys());
+        let members = list(config.members());
         println!(
             "{} is valid: cluster {cluster}; groups {groups}; etcd members {members}",
             printable(&name)

@@ -114,7 +114,9 @@ fn life(text: &str) -> Result<Duration, String> {
 fn for_a_person(refusal: impl Into<Refusal>) -> anyhow::Error {
     let refusal = refusal.into();
     let advice = match &refusal {
-        Refusal::Failed(it) if it.code() == Code::NoCredentials => "; set AWS_PROFILE, or run `aws sso login`",
+        Refusal::Failed(finding) if finding.code() == Code::NoCredentials => {
+            "; set AWS_PROFILE, or run `aws sso login`"
+        }
         _ => "",
     };
     anyhow!(
@@ -144,13 +146,11 @@ pub async fn run(
     let known_region = region.as_deref().map(String::from).or(Aws::usual_region().await);
     // Any region of the right partition leads to the bucket.
     let store = Store::new(url, known_region.as_deref().unwrap_or("us-east-1"));
-    let (store, ports) = (
-        &Store {
-            kms_key: kms_key.map(|key| key.to_string()),
-            ..store
-        },
-        &wiring::ports()?.0,
-    );
+    let store = &Store {
+        kms_key: kms_key.map(|key| key.to_string()),
+        ..store
+    };
+    let ports = &wiring::ports()?.0;
     match command {
         Command::Init { file, import_pki } => {
             let (config, text) = check::valid(&file)?;
@@ -158,21 +158,20 @@ pub async fn run(
                 Some(directory) => Imported::from_kubeadm(ports, &directory).await.map_err(for_a_person)?,
                 None => Imported::default(),
             };
-            output::done(
-                options,
-                &init::init(ports, store, &config, text.as_bytes(), &imported)
-                    .await
-                    .map_err(for_a_person)?,
-            )
+            let done = init::init(ports, store, &config, text.as_bytes(), &imported)
+                .await
+                .map_err(for_a_person)?;
+            output::done(options, &done)
         }
         Command::Publish { file, dry_run } => self::publish(options, ports, store, &file, dry_run).await,
         Command::Status => {
             let fleet = fleet::survey(ports, store, region.as_deref())
                 .await
                 .map_err(for_a_person)?;
-            match options.json {
-                true => output::json(&fleet)?,
-                false => print!("{}", fleet.view()),
+            if options.json {
+                output::json(&fleet)?;
+            } else {
+                print!("{}", fleet.view());
             }
             Ok(Exit::unless(!fleet.is_healthy()))
         }
@@ -189,9 +188,9 @@ pub async fn run(
             let plan = restore::plan(ports, store, &etcd, &snapshot)
                 .await
                 .map_err(for_a_person)?;
-            plan.describe()
-                .iter()
-                .for_each(|line| eprintln!("{}", text::printable(line)));
+            for line in plan.describe() {
+                eprintln!("{}", text::printable(&line));
+            }
             output::confirm(
                 yes,
                 "this stops any old member that still runs, and abandons every write since the snapshot",
@@ -206,33 +205,38 @@ async fn publish(options: &Options, ports: &Ports, store: &Store, file: &Path, d
     let change = publish::examine(ports, store, &config, text.as_bytes())
         .await
         .map_err(for_a_person)?;
-    for line in change.difference.iter().filter(|_| !options.json) {
-        let style = [('+', GOOD), ('-', BAD)]
-            .into_iter()
-            .find(|(sign, _)| line.starts_with(*sign))
-            .unwrap_or_default()
-            .1;
-        println!("{style}{line}{style:#}");
+    if !options.json {
+        print_difference(&change.difference);
     }
-    let (uploads, address) = (
-        change.is_needed && !dry_run,
-        text::printable(&store.address(CLUSTER_CONFIG)),
-    );
+    let uploads = change.is_needed && !dry_run;
+    let address = text::printable(&store.address(CLUSTER_CONFIG));
     if uploads {
         change
             .upload(ports, store, &config, text.as_bytes())
             .await
             .map_err(for_a_person)?;
     }
-    match (options.json, change.is_needed) {
-        (true, _) => {
-            output::json(&json!({ "uploaded": uploads, "differs": change.is_needed, "difference": change.difference }))?
-        }
-        (false, false) => println!("{address} is the same already"),
-        (false, true) if dry_run => println!("Nothing was uploaded."),
-        (false, true) => println!("Uploaded {address}. New nodes take it; running ones show it as pending."),
+    if options.json {
+        output::json(&json!({ "uploaded": uploads, "differs": change.is_needed, "difference": change.difference }))?;
+    } else if !change.is_needed {
+        println!("{address} is the same already");
+    } else if dry_run {
+        println!("Nothing was uploaded.");
+    } else {
+        println!("Uploaded {address}. New nodes take it; running ones show it as pending.");
     }
     Ok(Exit::Success)
+}
+
+fn print_difference(lines: &[String]) {
+    for line in lines {
+        let style = match line.chars().next() {
+            Some('+') => GOOD,
+            Some('-') => BAD,
+            _ => Default::default(),
+        };
+        println!("{style}{line}{style:#}");
+    }
 }
 
 async fn token(
@@ -252,12 +256,10 @@ async fn token(
             .await?
             .with_context(|| format!("{path} does not exist"))?;
         let admin = kubeconfig.access(kubeconfig.credential(ports).await?);
-        output::done(
-            options,
-            &credentials::refresh_token(ports, store, &admin, ttl)
-                .await
-                .map_err(for_a_person)?,
-        )
+        let done = credentials::refresh_token(ports, store, &admin, ttl)
+            .await
+            .map_err(for_a_person)?;
+        output::done(options, &done)
     };
     let first = refresh().await?;
     if !watch {
@@ -269,29 +271,33 @@ async fn token(
     }
 }
 
+struct BackupRow {
+    etcd_cluster: Label,
+    taken: String,
+    key: String,
+}
+
 async fn list_backups(options: &Options, ports: &Ports, store: &Store) -> Result<Exit> {
+    let config = admin::stored_config(ports, store).await.map_err(for_a_person)?;
     let mut rows = Vec::new();
-    for name in admin::stored_config(ports, store)
-        .await
-        .map_err(for_a_person)?
-        .etcd
-        .keys()
-    {
+    for name in config.etcd.keys() {
         for backup in backups::list(ports, store, name).await.map_err(for_a_person)? {
-            rows.push((
-                name.clone(),
-                status::timestamp(backup.taken),
-                text::printable(&backup.key),
-            ));
+            rows.push(BackupRow {
+                etcd_cluster: name.clone(),
+                taken: status::timestamp(backup.taken),
+                key: text::printable(&backup.key),
+            });
         }
     }
-    let object = |(name, taken, key): &(_, _, _)| json!({ "etcd_cluster": name, "taken": taken, "key": key });
-    match (options.json, rows.is_empty()) {
-        (true, _) => output::json(&json!({ "backups": Vec::from_iter(rows.iter().map(object)) }))?,
-        (false, true) => println!("There is no backup."),
-        (false, false) => rows
-            .iter()
-            .for_each(|(name, taken, key)| println!("{name:<8} {taken}  {key}")),
+    if options.json {
+        let object = |row: &BackupRow| json!({ "etcd_cluster": row.etcd_cluster, "taken": row.taken, "key": row.key });
+        output::json(&json!({ "backups": Vec::from_iter(rows.iter().map(object)) }))?;
+    } else if rows.is_empty() {
+        println!("There is no backup.");
+    } else {
+        for row in &rows {
+            println!("{:<8} {}  {}", row.etcd_cluster, row.taken, row.key);
+        }
     }
     Ok(Exit::Success)
 }

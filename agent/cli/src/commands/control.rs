@@ -65,7 +65,8 @@ pub async fn leave(
         yes,
         "this ends etcd and the API server here, and stops all repairs until a reboot",
     )?;
-    let (began, route) = (Instant::now(), format!("leave?if_powering_off={if_powering_off}"));
+    let began = Instant::now();
+    let route = format!("leave?if_powering_off={if_powering_off}");
     let reply = loop {
         match client::change(&options.socket, &route).await {
             // systemd is at its busiest during a shutdown, and no one is there to ask again.
@@ -111,9 +112,9 @@ pub async fn apply(options: &Options, timeout: Duration) -> anyhow::Result<Exit>
     let reply = client::change(&options.socket, &format!("apply?seconds={}", timeout.as_secs())).await?;
     if !options.json {
         let difference = reply["difference"].as_array().into_iter().flatten();
-        difference
-            .filter_map(|line| line.as_str())
-            .for_each(|line| println!("{line}"));
+        for line in difference.filter_map(|line| line.as_str()) {
+            println!("{line}");
+        }
     }
     let config = end_of_trial(options).await?;
     let (outcome, words) = match (reply["sha256"].as_str(), &config) {
@@ -134,15 +135,17 @@ pub async fn apply(options: &Options, timeout: Duration) -> anyhow::Result<Exit>
             bail!("the daemon restarted before the trial began, or another took its place; see `agent status`")
         }
     };
-    match options.json {
-        true => output::json(&json!({ "outcome": outcome, "difference": reply["difference"], "config": config }))?,
-        false => println!("{}", printable(&words)),
+    if options.json {
+        output::json(&json!({ "outcome": outcome, "difference": reply["difference"], "config": config }))?;
+    } else {
+        println!("{}", printable(&words));
     }
     Ok(Exit::unless(outcome == "rolled-back"))
 }
 
 async fn end_of_trial(options: &Options) -> anyhow::Result<Option<ConfigStatus>> {
-    let (mut progress, mut heard) = (None::<Progress>, Instant::now());
+    let mut progress = None::<Progress>;
+    let mut heard = Instant::now();
     loop {
         match client::status(&options.socket).await {
             // One that has just started has not read its config yet.

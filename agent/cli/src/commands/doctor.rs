@@ -16,7 +16,9 @@ use std::time::SystemTime;
 
 async fn examine(options: &Options, ports: &Ports) -> (Report, anyhow::Result<Status>) {
     let (mut report, status) = tokio::join!(doctor::examine(ports, &options.config), client::status(&options.socket));
-    status.iter().for_each(|status| report.lead_with(&status.findings));
+    if let Ok(status) = &status {
+        report.lead_with(&status.findings);
+    }
     (report, status)
 }
 
@@ -40,7 +42,8 @@ fn checks(report: &Report) -> String {
             check.detail
         );
     }
-    let (findings, unknown) = (report.findings.len(), report.count(Verdict::Unknown));
+    let findings = report.findings.len();
+    let unknown = report.count(Verdict::Unknown);
     format!("{text}\nFindings: {findings}. Checks that could not run: {unknown}.")
 }
 
@@ -54,9 +57,10 @@ fn describe(report: &Report, status: &anyhow::Result<Status>) -> String {
 pub async fn run(options: &Options) -> anyhow::Result<Exit> {
     wiring::require_root("doctor")?;
     let (report, status) = examine(options, &wiring::ports()?.0).await;
-    match options.json {
-        true => output::json(&report)?,
-        false => print!("{}", describe(&report, &status)),
+    if options.json {
+        output::json(&report)?;
+    } else {
+        print!("{}", describe(&report, &status));
     }
     Ok(Exit::unless(report.has_errors()))
 }
@@ -66,9 +70,10 @@ pub async fn image(options: &Options, file: Option<&Path>) -> anyhow::Result<Exi
     let config = file.map(super::check::valid).transpose()?.map(|(config, _)| config);
     wiring::require_root("doctor")?;
     let report = doctor::image::examine(&wiring::ports()?.0, config.as_ref()).await;
-    match options.json {
-        true => output::json(&report)?,
-        false => println!("{}", checks(&report)),
+    if options.json {
+        output::json(&report)?;
+    } else {
+        println!("{}", checks(&report));
     }
     Ok(Exit::unless(report.has_errors() || report.count(Verdict::Unknown) > 0))
 }
@@ -85,10 +90,10 @@ pub async fn bundle(options: &Options, out: Option<PathBuf>) -> anyhow::Result<E
     eprintln!("Collecting; this takes up to a minute.");
     let ports = wiring::ports()?.0;
     let (report, status) = examine(options, &ports).await;
-    let (status_json, status_text, _) = super::status::describe(options, &status);
+    let description = super::status::describe(options, &status);
     let reports = [
-        ("status.json", format!("{status_json:#}\n")),
-        ("status.txt", strip_str(&status_text).to_string()),
+        ("status.json", format!("{:#}\n", description.json)),
+        ("status.txt", strip_str(&description.text).to_string()),
         ("doctor.json", serde_json::to_string_pretty(&report)?),
         ("doctor.txt", strip_str(&describe(&report, &status)).to_string()),
     ];
@@ -111,11 +116,12 @@ pub async fn bundle(options: &Options, out: Option<PathBuf>) -> anyhow::Result<E
         .into_inner()?
         .finish()
         .with_context(|| format!("cannot write {}", path.display()))?;
-    match options.json {
-        true => output::json(
+    if options.json {
+        output::json(
             &serde_json::json!({ "path": path, "files": entries.iter().map(|(name, _)| name).collect::<Vec<_>>() }),
-        )?,
-        false => println!("{}", path.display()),
+        )?;
+    } else {
+        println!("{}", path.display());
     }
     Ok(Exit::Success)
 }

@@ -27,10 +27,10 @@ pub async fn run(Command::Token { cluster_name, region }: Command) -> anyhow::Re
     // The caller says which version it speaks, and takes no other.
     let asked = std::env::var("KUBERNETES_EXEC_INFO")
         .ok()
-        .and_then(|it| serde_json::from_str::<serde_json::Value>(&it).ok());
+        .and_then(|text| serde_json::from_str::<serde_json::Value>(&text).ok());
     let version = asked
         .as_ref()
-        .and_then(|it| it["apiVersion"].as_str())
+        .and_then(|document| document["apiVersion"].as_str())
         .unwrap_or("client.authentication.k8s.io/v1beta1");
     let status = json!({ "token": token.expose(), "expirationTimestamp": expires });
     output::json(&json!({ "apiVersion": version, "kind": "ExecCredential", "spec": {}, "status": status }))?;

@@ -21,9 +21,9 @@ pub fn kops(options: &Options, file: &Path) -> anyhow::Result<Exit> {
         )?;
     } else {
         print!("{config}");
-        not_carried_over
-            .iter()
-            .for_each(|line| eprintln!("not carried over from {line}"));
+        for line in &not_carried_over {
+            eprintln!("not carried over from {line}");
+        }
         output::problems(&errors, &warnings);
     }
     Ok(Exit::unless(!errors.is_empty()))

@@ -82,7 +82,7 @@ async fn install(ports: &Ports, unit: &str, text: String) -> Result<()> {
 async fn start(ports: &Ports, unit: &str) -> Result<()> {
     let result = ports.systemd.run(Verb::Start, unit).await?;
     ensure!(
-        result.as_deref().is_none_or(|it| it == "done"),
+        result.as_deref().is_none_or(|outcome| outcome == "done"),
         "{unit} does not start; see `journalctl -u {unit}`"
     );
     Ok(())

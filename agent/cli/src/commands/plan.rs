@@ -48,9 +48,10 @@ pub async fn run(options: &Options) -> anyhow::Result<Exit> {
             text += &format!("Whether a config is pending is not known: {why}\n");
         }
     }
-    match options.json {
-        true => output::json(&json)?,
-        false => print!("{text}"),
+    if options.json {
+        output::json(&json)?;
+    } else {
+        print!("{text}");
     }
     Ok(Exit::unless(now.is_stopped))
 }

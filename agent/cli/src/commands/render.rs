@@ -85,10 +85,9 @@ fn boot_config(inputs: &Inputs, user_data: &UserData) -> anyhow::Result<Boot> {
         })
 }
 
-pub async fn run(options: &Options, inputs: &Inputs) -> anyhow::Result<Exit> {
-    let found = UserData::read(&output::read(&inputs.user_data)?).map_err(refused)?;
-    let boot = boot_config(inputs, &found)?;
-    let store = match (&inputs.store, &boot) {
+/// The local copy of the store. An EKS node needs none.
+fn store_directory(inputs: &Inputs, boot: &Boot) -> anyhow::Result<PathBuf> {
+    let directory = match (&inputs.store, boot) {
         (Some(directory), _) => std::path::absolute(directory)?,
         (
             None,
@@ -103,12 +102,22 @@ pub async fn run(options: &Options, inputs: &Inputs) -> anyhow::Result<Exit> {
             bail!("render works offline, so give a copy of the state store of the {boot} with --store DIR")
         }
     };
-    let (facts, ca_file) = (read_facts(inputs)?, store.join(store_layout::CA));
+    Ok(directory)
+}
+
+pub async fn run(options: &Options, inputs: &Inputs) -> anyhow::Result<Exit> {
+    let found = UserData::read(&output::read(&inputs.user_data)?).map_err(refused)?;
+    let boot = boot_config(inputs, &found)?;
+    let store = store_directory(inputs, &boot)?;
+    let facts = read_facts(inputs)?;
+    let ca_file = store.join(store_layout::CA);
     let is_own = matches!(boot, Boot::Own(_));
-    let config = is_own
-        .then(|| super::check::valid(&store.join(store_layout::CLUSTER_CONFIG)))
-        .transpose()?
-        .map(|it| it.0);
+    let config = if is_own {
+        let (config, _text) = super::check::valid(&store.join(store_layout::CLUSTER_CONFIG))?;
+        Some(config)
+    } else {
+        None
+    };
     let copy = StoreUrl::Directory(store.display().to_string());
     let ports = crate::wiring::ports()?.0;
     let node = facts
@@ -116,9 +125,10 @@ pub async fn run(options: &Options, inputs: &Inputs) -> anyhow::Result<Exit> {
         .await;
     let node = node.map_err(|why| anyhow!(why))?;
     let warnings = Vec::from_iter(agent_frontends::eks::unusable_ca(&node).map(|why| text::printable(&why)));
-    let ca = match is_own && ca_file.try_exists()? {
-        true => Some(pki::parse_ca(&output::read(&ca_file)?).map_err(|why| anyhow!("{}: {why}", ca_file.display()))?),
-        false => None,
+    let ca = if is_own && ca_file.try_exists()? {
+        Some(pki::parse_ca(&output::read(&ca_file)?).map_err(|why| anyhow!("{}: {why}", ca_file.display()))?)
+    } else {
+        None
     };
     let rendered = offline::all(&node, &facts, ca.as_deref()).map_err(|why| anyhow!(why))?;
 
@@ -134,11 +144,16 @@ pub async fn run(options: &Options, inputs: &Inputs) -> anyhow::Result<Exit> {
             )
             .await?;
     }
+    report(options, &rendered, &warnings)?;
+    Ok(Exit::Success)
+}
+
+fn report(options: &Options, rendered: &offline::Rendered, warnings: &[String]) -> anyhow::Result<()> {
     if options.json {
         let files: Vec<_> = rendered
             .files
             .iter()
-            .map(|it| json!({ "path": it.path, "mode": format!("{:04o}", it.content.mode) }))
+            .map(|file| json!({ "path": file.path, "mode": format!("{:04o}", file.content.mode) }))
             .collect();
         let left_out: Vec<_> = rendered
             .left_out
@@ -147,12 +162,15 @@ pub async fn run(options: &Options, inputs: &Inputs) -> anyhow::Result<Exit> {
             .collect();
         output::json(&json!({ "files": files, "left_out": left_out, "warnings": warnings }))?;
     } else {
-        rendered.files.iter().for_each(|file| println!("{}", file.path));
-        rendered
-            .left_out
-            .iter()
-            .for_each(|(path, reason)| eprintln!("left out: {path}: {reason}"));
-        warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+        for file in &rendered.files {
+            println!("{}", file.path);
+        }
+        for (path, reason) in &rendered.left_out {
+            eprintln!("left out: {path}: {reason}");
+        }
+        for warning in warnings {
+            eprintln!("warning: {warning}");
+        }
     }
-    Ok(Exit::Success)
+    Ok(())
 }

@@ -13,14 +13,22 @@ pub async fn run(options: &Options, yes: bool, dry_run: bool) -> anyhow::Result<
     let ports = &wiring::ports()?.0;
     let steps = Reset::plan(ports).await?.steps();
     if dry_run || steps.is_empty() {
-        match options.json {
-            true => output::json(&serde_json::json!({ "done": [], "steps": steps }))?,
-            false if steps.is_empty() => println!("The agent has made nothing here."),
-            false => steps.iter().for_each(|step| println!("would {step}")),
+        if options.json {
+            output::json(&serde_json::json!({ "done": [], "steps": steps }))?;
+        } else if steps.is_empty() {
+            println!("The agent has made nothing here.");
+        } else {
+            for step in &steps {
+                println!("would {step}");
+            }
         }
         return Ok(Exit::Success);
     }
-    steps.iter().filter(|_| !yes).for_each(|step| eprintln!("would {step}"));
+    if !yes {
+        for step in &steps {
+            eprintln!("would {step}");
+        }
+    }
     output::confirm(yes, "this ends every pod here, and takes the node out of the cluster")?;
     if ports.systemd.unit(UNIT).await?.load_state == "loaded" {
         ports.systemd.run(Verb::Stop, UNIT).await?;

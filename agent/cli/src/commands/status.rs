@@ -15,8 +15,14 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 use tokio::time::{Instant, sleep};
 
+pub struct Description {
+    pub json: Value,
+    pub text: String,
+    pub exit: Exit,
+}
+
 /// The status as JSON and as text. With the daemon dead, that is its last saved status and the age of that.
-pub fn describe(options: &Options, answer: &anyhow::Result<Status>) -> (Value, String, Exit) {
+pub fn describe(options: &Options, answer: &anyhow::Result<Status>) -> Description {
     let extended = |status: &Status, fields| {
         let mut value = json!(status);
         agent_model::json::merge(&mut value, fields);
@@ -24,21 +30,21 @@ pub fn describe(options: &Options, answer: &anyhow::Result<Status>) -> (Value, S
     };
     let error = match answer {
         Ok(status) => {
-            return (
-                extended(status, json!({ "live": true })),
-                view::status(status),
-                Exit::unless(!status.ready),
-            );
+            return Description {
+                json: extended(status, json!({ "live": true })),
+                text: view::status(status),
+                exit: Exit::unless(!status.ready),
+            };
         }
         Err(error) => printable(&format!("{error:#}")),
     };
     let notice = format!("{BAD}Not running{BAD:#}: {error}\nTo see why: systemctl status bootstrap-agent\n");
     let Some(saved) = client::saved_status(&options.socket) else {
-        return (
-            json!({ "live": false, "ready": false, "error": error }),
-            notice,
-            Exit::NoDaemon,
-        );
+        return Description {
+            json: json!({ "live": false, "ready": false, "error": error }),
+            text: notice,
+            exit: Exit::NoDaemon,
+        };
     };
     let age = saved.age(SystemTime::now()).unwrap_or_default().as_secs();
     let text = format!(
@@ -46,18 +52,23 @@ pub fn describe(options: &Options, answer: &anyhow::Result<Status>) -> (Value, S
         duration(age),
         view::status(&saved)
     );
-    (
-        extended(&saved, json!({ "live": false, "age_seconds": age, "error": error })),
+    Description {
+        json: extended(&saved, json!({ "live": false, "age_seconds": age, "error": error })),
         text,
-        Exit::NoDaemon,
-    )
+        exit: Exit::NoDaemon,
+    }
 }
 
 fn show(options: &Options, answer: &anyhow::Result<Status>) -> anyhow::Result<Exit> {
-    let (value, text, exit) = describe(options, answer);
-    match options.json {
-        true => output::json(&value)?,
-        false => print!("{text}"),
+    let Description {
+        json: value,
+        text,
+        exit,
+    } = describe(options, answer);
+    if options.json {
+        output::json(&value)?;
+    } else {
+        print!("{text}");
     }
     Ok(exit)
 }
@@ -71,11 +82,14 @@ pub async fn timings(options: &Options) -> anyhow::Result<Exit> {
     let Ok(status) = &answer else {
         return show(options, &answer);
     };
-    let (mut value, _, exit) = describe(options, &answer);
+    let Description {
+        json: mut value, exit, ..
+    } = describe(options, &answer);
     value["critical_path"] = json!(timings::critical_path(status));
-    match options.json {
-        true => output::json(&value)?,
-        false => print!("{}", timings::waterfall(status)),
+    if options.json {
+        output::json(&value)?;
+    } else {
+        print!("{}", timings::waterfall(status));
     }
     Ok(exit)
 }
@@ -83,10 +97,11 @@ pub async fn timings(options: &Options) -> anyhow::Result<Exit> {
 /// Redraws on a terminal. Elsewhere it prints one line for each change, or one JSON document a second.
 pub async fn watch(options: &Options) -> anyhow::Result<Exit> {
     use std::io::Write;
-    let (mut progress, mut was_live) = (Progress::default(), true);
+    let mut progress = Progress::default();
+    let mut was_live = true;
     loop {
         let answer = client::status(&options.socket).await;
-        let (value, text, _) = describe(options, &answer);
+        let Description { json: value, text, .. } = describe(options, &answer);
         let written = match &answer {
             _ if options.json => writeln!(std::io::stdout(), "{value}"),
             _ if std::io::stdout().is_terminal() => {
@@ -119,7 +134,9 @@ pub async fn wait(options: &Options, timeout: Option<Duration>) -> anyhow::Resul
     if let Err(error) = let_the_boot_go_on_if_in_user_data() {
         eprintln!("warning: {error:#}");
     }
-    let (started, mut progress, mut was_live) = (Instant::now(), Progress::default(), true);
+    let started = Instant::now();
+    let mut progress = Progress::default();
+    let mut was_live = true;
     loop {
         let answer = client::status(&options.socket).await;
         match &answer {

@@ -14,7 +14,8 @@ use std::time::Duration;
 
 /// This shares its thread with the engine, so the watchdog goes hungry if the engine ever blocks.
 pub async fn forever(ports: &Ports, board: &Board, socket: &Path) {
-    let (mut console, mut last) = (Console::default(), None);
+    let mut console = Console::default();
+    let mut last = None;
     loop {
         notify(NotifyState::Watchdog);
         let status = board.status(ports.host.now());

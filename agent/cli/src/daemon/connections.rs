@@ -45,10 +45,9 @@ pub async fn serve<L: Listener>(mut listener: L, routes: Router, peer_of: fn(&L:
             // Nobody waits for a place: whoever has the most connections loses their oldest.
             let count = |peer: Peer| open.iter().filter(|(other, _)| *other == peer).count();
             let oldest = (0..open.len()).rev().max_by_key(|index| count(open[*index].0));
-            oldest
-                .and_then(|index| open.remove(index))
-                .iter()
-                .for_each(|(_, task)| task.abort());
+            if let Some((_, task)) = oldest.and_then(|index| open.remove(index)) {
+                task.abort();
+            }
         }
         tokio::task::yield_now().await;
     }
@@ -59,7 +58,7 @@ async fn admit(Extension(peer): Extension<Peer>, request: Request, next: Next) -
     let headers = request.headers();
     let length = headers
         .get(header::CONTENT_LENGTH)
-        .and_then(|it| it.to_str().ok()?.parse::<u64>().ok());
+        .and_then(|length| length.to_str().ok()?.parse::<u64>().ok());
     if !request.method().is_safe() && peer != Peer::User(Some(0)) {
         (StatusCode::FORBIDDEN, "only root may change anything; use sudo\n").into_response()
     } else if length > Some(LARGEST_REQUEST as u64) {
@@ -86,10 +85,8 @@ mod tests {
     /// A client at 127.0.0.1 counts as root, and one at 127.0.0.2 as another user.
     async fn server() -> SocketAddr {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (address, routes) = (
-            listener.local_addr().unwrap(),
-            Router::new().route("/", get("read").post("changed")),
-        );
+        let address = listener.local_addr().unwrap();
+        let routes = Router::new().route("/", get("read").post("changed"));
         tokio::spawn(serve(listener, routes, |_, from| {
             Peer::User(Some(u32::from(from.ip() != IpAddr::from([127, 0, 0, 1]))))
         }));
@@ -115,7 +112,8 @@ mod tests {
     #[tokio::test]
     async fn clients_that_stall_take_nobodys_place() {
         let server = server().await;
-        let (early, mut stalled) = (connect(server, 0).await, Vec::new());
+        let early = connect(server, 0).await;
+        let mut stalled = Vec::new();
         for _ in 0..2 * MOST_CONNECTIONS {
             stalled.push(connect(server, 1).await);
         }
@@ -128,10 +126,8 @@ mod tests {
 
     #[tokio::test]
     async fn only_root_changes_anything_and_nobody_sends_much() {
-        let (server, long_head) = (
-            server().await,
-            format!("GET / HTTP/1.1\r\nx: {}", "x".repeat(2 * LARGEST_REQUEST)),
-        );
+        let server = server().await;
+        let long_head = format!("GET / HTTP/1.1\r\nx: {}", "x".repeat(2 * LARGEST_REQUEST));
         for (user, request, status) in [
             (0, "POST / HTTP/1.1", "200"),
             (1, "POST / HTTP/1.1", "403"),

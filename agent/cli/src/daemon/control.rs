@@ -44,41 +44,41 @@ fn refused(why: impl Into<Refusal>) -> (StatusCode, Json<Value>) {
     )
 }
 
-async fn begin_pause(State(it): State<Shared>, Query(Length { seconds }): Query<Length>) -> Reply {
+async fn begin_pause(State(daemon): State<Shared>, Query(Length { seconds }): Query<Length>) -> Reply {
     Ok(Json(json!(
-        pause::begin(&it.ports, &it.handle.board, seconds.map(Duration::from_secs))
+        pause::begin(&daemon.ports, &daemon.handle.board, seconds.map(Duration::from_secs))
             .await
             .map_err(refused)?
     )))
 }
 
-async fn resume(State(it): State<Shared>) -> Reply {
+async fn resume(State(daemon): State<Shared>) -> Reply {
     Ok(Json(
-        json!({ "was_paused": pause::end(&it.ports, &it.handle.board).await.map_err(refused)? }),
+        json!({ "was_paused": pause::end(&daemon.ports, &daemon.handle.board).await.map_err(refused)? }),
     ))
 }
 
-async fn leave(State(it): State<Shared>, Query(Occasion { if_powering_off }): Query<Occasion>) -> Reply {
-    let is_due = !if_powering_off || stage::is_powering_off(&it.ports).await.map_err(refused)?;
+async fn leave(State(daemon): State<Shared>, Query(Occasion { if_powering_off }): Query<Occasion>) -> Reply {
+    let is_due = !if_powering_off || stage::is_powering_off(&daemon.ports).await.map_err(refused)?;
     if is_due {
         let why = if if_powering_off {
             "the machine is powering off"
         } else {
             "an operator ran `agent leave`"
         };
-        it.handle.leave(&it.ports, why).await.map_err(refused)?;
+        daemon.handle.leave(&daemon.ports, why).await.map_err(refused)?;
     }
     Ok(Json(json!({ "leaving": is_due })))
 }
 
-async fn apply(State(it): State<Shared>, Query(Length { seconds }): Query<Length>) -> Reply {
-    let Some(pending) = pending(&it.ports, &it.boot_config).await.map_err(refused)? else {
+async fn apply(State(daemon): State<Shared>, Query(Length { seconds }): Query<Length>) -> Reply {
+    let Some(pending) = pending(&daemon.ports, &daemon.boot_config).await.map_err(refused)? else {
         return Ok(Json(json!({ "sha256": null, "difference": [] })));
     };
     pending
         .request(
-            &it.ports,
-            &it.handle,
+            &daemon.ports,
+            &daemon.handle,
             seconds.map_or(USUAL_TIMEOUT, Duration::from_secs),
         )
         .map_err(refused)?;

@@ -24,7 +24,8 @@ use tracing_subscriber::prelude::*;
 pub async fn run(options: &Options) -> anyhow::Result<Exit> {
     wiring::require_root("run")?;
     start_logging();
-    let (_lock, listener) = (lock()?, listen(&options.socket)?);
+    let _lock = lock()?;
+    let listener = listen(&options.socket)?;
     let (ports, aws) = wiring::ports()?;
     let agent = Agent::new(ports.clone(), &options.config, fastrand::u64(..));
     let handle = agent.handle();
@@ -35,7 +36,8 @@ pub async fn run(options: &Options) -> anyhow::Result<Exit> {
         aws,
         boot_config: options.config.clone(),
     };
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
 
     // Ready means "answers on its socket". Waiting for the node would hold up cloud-init,
     // and deadlock with any unit that is ordered after cloud-init.

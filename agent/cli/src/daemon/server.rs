@@ -72,10 +72,8 @@ async fn metrics(State(Shared { handle, ports, aws, .. }): State<Shared>) -> imp
     } else {
         paths::KUBELET_CERTIFICATE.into()
     };
-    let (api_server, etcd) = (
-        format!("{}/apiserver.crt", paths::PKI),
-        format!("{}/etcd/member.crt", paths::PKI),
-    );
+    let api_server = format!("{}/apiserver.crt", paths::PKI);
+    let etcd = format!("{}/etcd/member.crt", paths::PKI);
     let all = [
         ("cluster-ca", paths::CLUSTER_CA),
         ("kubelet-client", &kubelet),
@@ -86,7 +84,7 @@ async fn metrics(State(Shared { handle, ports, aws, .. }): State<Shared>) -> imp
         let file = ports.files.read(path).await.ok().flatten();
         expiries.extend(
             file.and_then(|file| Certificate::parse(&file.text()))
-                .map(|it| (name, it.not_after)),
+                .map(|certificate| (name, certificate.not_after)),
         );
     }
     let text = metrics::render(&handle.board.status(ports.host.now()), &aws.calls(), &expiries);

@@ -25,7 +25,8 @@ struct Entry {
 #[derive(Default)]
 pub struct WrittenFiles {
     merged: Option<Vec<Entry>>,
-    /// From the last part that has one, although a later part's `write_files` may have replaced that part's.
+    /// The boot config of the last part that has one, although a later part's `write_files` may have replaced that
+    /// part's.
     last_boot_config: Option<Vec<u8>>,
 }
 
@@ -61,7 +62,9 @@ impl WrittenFiles {
             (Some(earlier), ListMerge::Append) => [earlier, entries].concat(),
             (Some(earlier), ListMerge::Prepend) => [entries, earlier].concat(),
             (Some(mut earlier), ListMerge::ReplaceByIndex) => {
-                earlier.iter_mut().zip(entries).for_each(|(old, new)| *old = new);
+                for (old, new) in earlier.iter_mut().zip(entries) {
+                    *old = new;
+                }
                 earlier
             }
         });
@@ -72,12 +75,12 @@ impl WrittenFiles {
         self.merged.iter().flatten().map(|entry| entry.path.as_str())
     }
 
-    /// By path, those whose contents can be foreseen.
+    /// The files whose contents can be foreseen, by path.
     pub fn all(&self) -> BTreeMap<String, Vec<u8>> {
         contents(self.merged.as_deref().unwrap_or_default())
     }
 
-    /// One that cloud-init's merging would lose counts too, since it is plain what was meant.
+    /// A boot config that cloud-init's merging would lose counts too, since it is plain what was meant.
     pub fn boot_config(&self) -> Option<Vec<u8>> {
         let is_merged = self
             .merged
@@ -191,7 +194,8 @@ fn mergers(rule: &Value) -> Vec<(String, String)> {
     }
 }
 
-/// By the rule that the incoming part gives. `None` if that has no merger for maps, so that the whole part is lost.
+/// How lists merge, by the incoming part's rule. `None` if the rule has no merger for maps, so that the whole part is
+/// lost.
 fn list_merge(config: &Value, header: Option<&str>) -> Option<ListMerge> {
     let in_part = config.get("merge_how").unwrap_or(&config["merge_type"]);
     let mergers = [mergers(in_part), mergers(&header.into())].concat();

@@ -199,7 +199,7 @@ fn bare(text: String) -> Result<Part, Problem> {
     Ok(Part::new(kind, text))
 }
 
-/// Without that line, every reader takes what follows for more headers, and the part is lost.
+/// Without a blank line after a part's headers, every reader takes what follows for more headers, and the part is lost.
 fn check_blank_lines(message: &[u8]) -> Result<(), Problem> {
     let message = String::from_utf8_lossy(message);
     let boundaries = Boundaries::of(&message);

@@ -50,7 +50,7 @@ fn commands_in(line: &str) -> Vec<Command> {
     words
         .split(|word| SEPARATORS.contains(&word.as_str()))
         .map(command)
-        .filter(|it| !it.0.is_empty())
+        .filter(|command| !command.0.is_empty())
         .collect()
 }
 
@@ -74,7 +74,7 @@ fn commands(script: &str) -> Vec<Command> {
 }
 
 impl Command {
-    /// Without its directory.
+    /// The program's name, without its directory.
     fn program(&self) -> &str {
         self.0
             .first()
@@ -115,7 +115,8 @@ impl Command {
 fn target_of_copy(line: &str) -> Option<String> {
     let mut commands = commands_in(line);
     commands.retain(|command| command.program() != "mkdir");
-    let copies = |it: &Command| matches!(it.program(), "cat" | "tee") && !it.has(">>") && !it.has("-a");
+    let copies =
+        |command: &Command| matches!(command.program(), "cat" | "tee") && !command.has(">>") && !command.has("-a");
     if !commands.iter().all(copies) {
         return None;
     }

@@ -132,7 +132,7 @@ impl UserData {
                 .any(|script| scripts::has_unforeseen_drop_in(script))
     }
 
-    /// Its NodeConfigs, with the drop-ins merged over them.
+    /// The user data's NodeConfigs, with the drop-ins merged over them.
     pub fn eks(&self, drop_ins: &DropIns) -> Result<Option<Boot>, Problem> {
         if let Some(problem) = &self.misplaced {
             return Err(problem.clone());

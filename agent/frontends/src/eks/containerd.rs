@@ -58,10 +58,11 @@ fn base_spec() -> Value {
     })
 }
 
-fn defaults(format: u8, cluster: &Cluster, cni_bin_dir: &str, it: &Inputs) -> Value {
-    let (name, program) = match it.facts.programs.contains(NVIDIA_RUNTIME) {
-        true => ("nvidia", NVIDIA_RUNTIME),
-        false => ("runc", it.facts.first_of(&RUNC).unwrap_or("runc")),
+fn defaults(format: u8, cluster: &Cluster, cni_bin_dir: &str, inputs: &Inputs) -> Value {
+    let (name, program) = if inputs.facts.programs.contains(NVIDIA_RUNTIME) {
+        ("nvidia", NVIDIA_RUNTIME)
+    } else {
+        ("runc", inputs.facts.first_of(&RUNC).unwrap_or("runc"))
     };
     let options = json!({ "BinaryName": program, "SystemdCgroup": true });
     let handler =
@@ -108,14 +109,15 @@ pub(super) fn describe(
     node: &mut NodePlan,
     mut spec: Fields,
     cluster: &Cluster,
-    it: &Inputs,
+    inputs: &Inputs,
     environment: String,
 ) -> Result<(), String> {
-    let (own, mut base) = (Value::Object(spec.take_as("config")), base_spec());
+    let own = Value::Object(spec.take_as("config"));
+    let mut base = base_spec();
     merge(&mut base, spec.take_as::<Map<String, Value>>("baseRuntimeSpec").into());
     node.runtime.cni_bin_dir = spec.take_text(CNI_BIN_DIR).unwrap_or(paths::CNI_PLUGINS.into());
     let given = |format| {
-        let mut config = defaults(format, cluster, &node.runtime.cni_bin_dir, it);
+        let mut config = defaults(format, cluster, &node.runtime.cni_bin_dir, inputs);
         merge(&mut config, own.clone());
         let text = toml::to_string(&config).map_err(|error| format!("spec.containerd.config: {error}"))?;
         // A user's additions may hold registry passwords.

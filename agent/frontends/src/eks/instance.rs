@@ -11,15 +11,16 @@ use agent_ports::{Content, Filesystem, Stripes, paths};
 use serde_json::Value;
 use std::collections::BTreeMap;
 
-/// By service. A null clears what an earlier document gave one.
+/// Environment variables, by service. A null clears what an earlier document gave that service.
 type Variables = BTreeMap<String, Option<BTreeMap<String, Value>>>;
 
-fn local_storage(node: &mut NodePlan, spec: &mut Fields, cluster: &Cluster, it: &Inputs) -> Result<(), String> {
+fn local_storage(node: &mut NodePlan, spec: &mut Fields, cluster: &Cluster, inputs: &Inputs) -> Result<(), String> {
     let path = spec
         .take_text("mountPath")
         .unwrap_or("/mnt/k8s-disks".into())
         .parse::<PlainPath>()?;
-    let (staying, filesystem) = (spec.strings("disabledMounts"), Filesystem::Xfs);
+    let staying = spec.strings("disabledMounts");
+    let filesystem = Filesystem::Xfs;
     let stripes = match spec
         .take_text("strategy")
         .map(|strategy| strategy.to_uppercase())
@@ -65,7 +66,7 @@ fn local_storage(node: &mut NodePlan, spec: &mut Fields, cluster: &Cluster, it: 
         moved,
     });
     let names = vec!["mdadm".into(), "xfsprogs".into()];
-    node.machine.packages = it
+    node.machine.packages = inputs
         .facts
         .distribution
         .package_manager()
@@ -85,7 +86,9 @@ fn name_servers(node: &mut NodePlan, spec: &mut Fields) -> Result<(), String> {
                 "one of spec.instance.network.{key} holds a blank or a backslash"
             ));
         }
-        text.extend((!words.is_empty()).then(|| format!("{setting}={}\n", words.join(" "))));
+        if !words.is_empty() {
+            text += &format!("{setting}={}\n", words.join(" "));
+        }
     }
     if !text.is_empty() {
         node.machine
@@ -94,7 +97,8 @@ fn name_servers(node: &mut NodePlan, spec: &mut Fields) -> Result<(), String> {
         let unit = "[Unit]\nDescription=Take up the NodeConfig's name servers\nBefore=kubelet.service\n\n\
                     [Service]\nType=oneshot\nExecStart=systemctl restart systemd-resolved.service\n";
         let job = node.machine.extras.add_job("eks-name-servers.service", unit, &text);
-        (job.runs_each_boot, job.precedes_kubelet) = (true, true);
+        job.runs_each_boot = true;
+        job.precedes_kubelet = true;
     }
     Ok(())
 }
@@ -149,10 +153,11 @@ pub(super) fn describe(
     node: &mut NodePlan,
     mut spec: Fields,
     cluster: &Cluster,
-    it: &Inputs,
+    inputs: &Inputs,
 ) -> Result<impl Fn(&str) -> String + use<>, String> {
-    let (mut storage, mut network) = (spec.section("localStorage"), spec.section("network"));
-    local_storage(node, &mut storage, cluster, it)?;
+    let mut storage = spec.section("localStorage");
+    let mut network = spec.section("network");
+    local_storage(node, &mut storage, cluster, inputs)?;
     name_servers(node, &mut network)?;
     let texts = environment(node, spec.take_as("environment"))?;
     node.unsupported

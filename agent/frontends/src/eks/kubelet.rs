@@ -32,8 +32,8 @@ fn json_file(path: impl Into<String>, value: &Value) -> File {
     File::new(path, Content::public(agent_model::yaml::write(value)))
 }
 
-fn most_pods(node: &mut NodePlan, expression: Option<String>, it: &Inputs) -> i64 {
-    let Some(limits) = it.network else {
+fn most_pods(node: &mut NodePlan, expression: Option<String>, inputs: &Inputs) -> i64 {
+    let Some(limits) = inputs.network else {
         node.unsupported.push(
             "max pods by instance type: the role needs ec2:DescribeInstanceTypes, and `agent render` the facts \
              \"network_interfaces\" and \"ipv4_per_interface\""
@@ -60,7 +60,7 @@ fn cluster_dns(services: IpNet) -> Option<IpAddr> {
     }
 }
 
-fn defaults(cluster: &Cluster, it: &Inputs, pods: i64) -> Value {
+fn defaults(cluster: &Cluster, inputs: &Inputs, pods: i64) -> Value {
     let ciphers = [
         "ECDHE_ECDSA_WITH_AES_128_GCM_SHA256",
         "ECDHE_ECDSA_WITH_AES_256_GCM_SHA384",
@@ -89,12 +89,12 @@ fn defaults(cluster: &Cluster, it: &Inputs, pods: i64) -> Value {
         "evictionHard": { "memory.available": "100Mi", "nodefs.available": "10%", "nodefs.inodesFree": "5%" },
         "featureGates": { "RotateKubeletServerCertificate": true },
         "hairpinMode": "hairpin-veth",
-        "kubeReserved": render::kubelet::reserved(it.resources.cpus, pods.unsigned_abs(), u64::MAX),
+        "kubeReserved": render::kubelet::reserved(inputs.resources.cpus, pods.unsigned_abs(), u64::MAX),
         "kubeReservedCgroup": "/runtime",
         "logging": { "verbosity": 2 },
         "maxPods": pods,
         "protectKernelDefaults": true,
-        "providerID": format!("aws:///{}/{}", it.instance.zone, it.instance.id),
+        "providerID": format!("aws:///{}/{}", inputs.instance.zone, inputs.instance.id),
         "readOnlyPort": 0,
         "serializeImagePulls": false,
         "serverTLSBootstrap": true,
@@ -155,12 +155,12 @@ fn kubeconfig(cluster: &Cluster, region: &str) -> File {
     )
 }
 
-fn flags(node: &NodePlan, cluster: &Cluster, it: &Inputs) -> Result<Vec<String>, String> {
-    let of_family = it
+fn flags(node: &NodePlan, cluster: &Cluster, inputs: &Inputs) -> Result<Vec<String>, String> {
+    let of_family = inputs
         .instance
         .addresses()
         .into_iter()
-        .find(|it| it.is_ipv4() == cluster.services.addr().is_ipv4());
+        .find(|address| address.is_ipv4() == cluster.services.addr().is_ipv4());
     let address = of_family.ok_or(format!(
         "the instance has no address of the family of spec.cluster.cidr, {}",
         cluster.services
@@ -173,9 +173,9 @@ fn flags(node: &NodePlan, cluster: &Cluster, it: &Inputs) -> Result<Vec<String>,
         format!("--node-ip={address}"),
         "--runtime-cgroups=/runtime.slice/containerd.service".into(),
     ];
-    flags.extend(
-        (it.facts.has_nvidia_gpu && since(cluster, 35)).then(|| "--node-labels=nvidia.com/gpu.present=true".into()),
-    );
+    if inputs.facts.has_nvidia_gpu && since(cluster, 35) {
+        flags.push("--node-labels=nvidia.com/gpu.present=true".into());
+    }
     Ok(flags)
 }
 
@@ -184,15 +184,17 @@ pub(super) fn describe(
     node: &mut NodePlan,
     mut spec: Fields,
     cluster: &Cluster,
-    it: &Inputs,
+    inputs: &Inputs,
     environment: String,
     provider: Option<String>,
 ) -> Result<(), String> {
-    let mut config = defaults(cluster, it, most_pods(node, spec.take_text("maxPodsExpression"), it));
-    let (mut flags, mut variables) = (flags(node, cluster, it)?, String::new());
+    let pods = most_pods(node, spec.take_text("maxPodsExpression"), inputs);
+    let mut config = defaults(cluster, inputs, pods);
+    let mut flags = flags(node, cluster, inputs)?;
+    let mut variables = String::new();
     let mut files = vec![
         json_file(CONFIG, &config),
-        kubeconfig(cluster, &it.instance.region),
+        kubeconfig(cluster, &inputs.instance.region),
         render::kubelet::ca_file(&cluster.ca),
         render::kubelet::unit_file(),
     ];
@@ -203,21 +205,14 @@ pub(super) fn describe(
         files.push(json_file(format!("{CONFIG}.d/40-nodeadm.conf"), &own));
         merge(&mut config, own);
         flags.push(format!("--config-dir={CONFIG}.d"));
-        variables.extend((!since(cluster, 30)).then_some("KUBELET_CONFIG_DROPIN_DIR_ALPHA=on\n"));
+        if !since(cluster, 30) {
+            variables += "KUBELET_CONFIG_DROPIN_DIR_ALPHA=on\n";
+        }
     }
     // kubelet exits if it is told of a provider that is not there.
-    let provider = match provider.map(|path| path.parse::<PlainPath>()).transpose() {
-        Ok(provider) => provider,
-        Err(why) => {
-            node.unsupported.push(format!("{PROVIDER_VARIABLE}: {why}"));
-            None
-        }
-    };
-    match provider
-        .as_deref()
-        .or(it.facts.first_of(&ECR_PROVIDER))
-        .and_then(|path| path.rsplit_once('/'))
-    {
+    let provider = provider_path(node, provider);
+    let provider = provider.as_deref().or(inputs.facts.first_of(&ECR_PROVIDER));
+    match provider.and_then(|path| path.rsplit_once('/')) {
         Some((folder, program)) => {
             files.push(json_file(PROVIDERS, &credential_providers(cluster, program)));
             flags.extend([
@@ -240,21 +235,38 @@ pub(super) fn describe(
         Content::public(format!("{variables}NODEADM_KUBELET_ARGS={}\n", flags.join(" "))),
     ));
 
-    // Amazon Linux has no stub resolver. Elsewhere CoreDNS would forward to itself. A flag of the user's comes later, and wins.
-    let resolver = (it.facts.has_resolved && config["resolvConf"].is_null())
-        .then(|| format!("--resolv-conf={}", paths::RESOLVED_UPSTREAMS));
     let verbatim = spec.strings(super::node_config::VERBATIM_FLAGS);
-    let words = resolver
-        .into_iter()
-        .chain(["$NODEADM_KUBELET_ARGS".into()])
-        .chain(verbatim.iter().map(|flag| quote(flag)));
+    let arguments = command_line(&config, &verbatim, inputs);
     let settings = format!(
         "Type=exec\nSlice=runtime.slice\nKillMode=process\nEnvironmentFile={ENVIRONMENT}\n{environment}\
-         ExecStartPre=-iptables -w 5 -P FORWARD ACCEPT\nExecStart=\nExecStart=kubelet {}\n",
-        words.collect::<Vec<_>>().join(" ")
+         ExecStartPre=-iptables -w 5 -P FORWARD ACCEPT\nExecStart=\nExecStart=kubelet {arguments}\n"
     );
     node.kubelet.given = Some(ServiceTemplate { files, settings });
-    host::describe(node, config, &[own, verbatim].concat(), cluster, it);
+    host::describe(node, config, &[own, verbatim].concat(), cluster, inputs);
     node.unsupported.extend(spec.unread());
     Ok(())
+}
+
+/// The credential provider's path as the config gives it. A path that cannot be used is noted as unsupported.
+fn provider_path(node: &mut NodePlan, given: Option<String>) -> Option<PlainPath> {
+    match given?.parse() {
+        Ok(path) => Some(path),
+        Err(why) => {
+            node.unsupported.push(format!("{PROVIDER_VARIABLE}: {why}"));
+            None
+        }
+    }
+}
+
+/// kubelet's arguments, as its unit's `ExecStart` has them.
+fn command_line(config: &Value, verbatim_flags: &[String], inputs: &Inputs) -> String {
+    let mut words = Vec::new();
+    // Amazon Linux has no stub resolver. Elsewhere CoreDNS would forward to itself.
+    // A flag of the user's comes later, and wins.
+    if inputs.facts.has_resolved && config["resolvConf"].is_null() {
+        words.push(format!("--resolv-conf={}", paths::RESOLVED_UPSTREAMS));
+    }
+    words.push("$NODEADM_KUBELET_ARGS".into());
+    words.extend(verbatim_flags.iter().map(|flag| quote(flag)));
+    words.join(" ")
 }

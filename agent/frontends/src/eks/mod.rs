@@ -42,12 +42,13 @@ pub const TOKEN_LIFE: Duration = Duration::from_secs(14 * 60);
 
 pub fn check_name(name: &str) -> Result<(), String> {
     let is_valid = is_word(name.trim_end_matches(['-', '_']), "-_", 100);
-    is_valid
-        .then_some(())
-        .ok_or(format!("{name:?} is not an EKS cluster's name"))
+    if !is_valid {
+        return Err(format!("{name:?} is not an EKS cluster's name"));
+    }
+    Ok(())
 }
 
-/// From PEM, or PEM in base64.
+/// Reads a CA from PEM, or from PEM in base64.
 pub fn decode_ca(text: &str) -> Result<String, String> {
     let decoded = BASE64_STANDARD.decode(text.split_whitespace().collect::<String>()).ok();
     let pem = decoded
@@ -86,9 +87,10 @@ struct Cluster {
     uses_soci: bool,
 }
 
-fn cluster(mut it: Fields, facts: &MachineFacts, unsupported: &mut Vec<String>) -> Result<Cluster, String> {
-    let mut required = |key| it.take_text(key).ok_or(format!("spec.cluster.{key} is missing"));
-    let (name, endpoint) = (required("name")?, required("apiServerEndpoint")?);
+fn cluster(mut section: Fields, facts: &MachineFacts, unsupported: &mut Vec<String>) -> Result<Cluster, String> {
+    let mut required = |key| section.take_text(key).ok_or(format!("spec.cluster.{key} is missing"));
+    let name = required("name")?;
+    let endpoint = required("apiServerEndpoint")?;
     let ca = decode_ca(&required("certificateAuthority")?)
         .map_err(|why| format!("spec.cluster.certificateAuthority: {why}"))?;
     let services = required("cidr")?
@@ -105,15 +107,15 @@ fn cluster(mut it: Fields, facts: &MachineFacts, unsupported: &mut Vec<String>) 
         .ok()
         .filter(|url| url.has_host())
         .ok_or("spec.cluster.apiServerEndpoint is not a URL")?;
-    if it.is_on("enableOutpost") {
+    if section.is_on("enableOutpost") {
         return Err("spec.cluster.enableOutpost: the agent does not join local clusters on Outposts".into());
     }
     if url.path() != "/" {
         unsupported.push("the path in spec.cluster.apiServerEndpoint".into());
     }
     // It names only a cluster on Outposts.
-    it.ignore(&["id"]);
-    unsupported.extend(it.unread());
+    section.ignore(&["id"]);
+    unsupported.extend(section.unread());
     let kubelet = facts
         .kubelet
         .ok_or("kubelet's version is not known; for `agent render`, give \"kubelet_version\"")?;
@@ -127,37 +129,20 @@ fn cluster(mut it: Fields, facts: &MachineFacts, unsupported: &mut Vec<String>) 
     })
 }
 
-pub fn describe(config: &NodeConfig, it: &Inputs) -> Result<NodePlan, Problem> {
-    draft(config, it).map_err(|why| Problem::new("NodeConfig", why))
+pub fn describe(config: &NodeConfig, inputs: &Inputs) -> Result<NodePlan, Problem> {
+    draft(config, inputs).map_err(|why| Problem::new("NodeConfig", why))
 }
 
-fn draft(config: &NodeConfig, it: &Inputs) -> Result<NodePlan, String> {
-    let (mut spec, mut unsupported) = (config.spec(), Vec::new());
-    let mut cluster = cluster(spec.section("cluster"), it.facts, &mut unsupported)?;
+fn draft(config: &NodeConfig, inputs: &Inputs) -> Result<NodePlan, String> {
+    let mut spec = config.spec();
+    let mut unsupported = Vec::new();
+    let mut cluster = cluster(spec.section("cluster"), inputs.facts, &mut unsupported)?;
     let mut gates = spec.section("featureGates");
-    let name = match gates.is_on("InstanceIdNodeName") {
-        true => it.instance.id.to_string(),
-        false => it
-            .facts
-            .private_dns_name
-            .as_deref()
-            .ok_or("the instance's private DNS name is not known")?
-            .parse::<agent_ports::names::DnsName>()?
-            .to_string(),
-    };
-    // It only names the cluster in a status. EKS allows more than DNS does.
-    let label = cluster
-        .name
-        .replace('_', "-")
-        .trim_end_matches('-')
-        .chars()
-        .take(63)
-        .collect::<String>();
-    let label = label.trim_end_matches('-').parse()?;
+    let name = node_name(&mut gates, inputs)?;
     let mut node = NodePlan::plain(
         name,
-        label,
-        it.instance,
+        dns_label(&cluster.name).parse()?,
+        inputs.instance,
         RuntimeSpec::new(RuntimeSetup::External),
         KubeletSpec::default(),
     );
@@ -165,33 +150,21 @@ fn draft(config: &NodeConfig, it: &Inputs) -> Result<NodePlan, String> {
     node.network.cni = CniSpec::VpcAddOn {
         ipv6: cluster.services.addr().is_ipv6(),
     };
-    let endpoint = cluster.endpoint.replacen("http://", "https://", 1).parse()?;
-    let credential = Credential::Iam {
-        cluster: cluster.name.clone(),
-        region: it.instance.region.clone(),
-    };
-    node.login = Login::Iam(
-        endpoint,
-        ApiAccess {
-            endpoint: cluster.endpoint.clone(),
-            ca: cluster.ca.clone(),
-            credential,
-        },
-    );
+    node.login = login(&cluster, &inputs.instance.region)?;
 
-    cluster.uses_soci = gates.is_on("FastImagePull") && soci::describe(&mut node, it)?;
-    let restart_marker = instance::describe(&mut node, spec.section("instance"), &cluster, it)?;
+    cluster.uses_soci = gates.is_on("FastImagePull") && soci::describe(&mut node, inputs)?;
+    let restart_marker = instance::describe(&mut node, spec.section("instance"), &cluster, inputs)?;
     // At boot, systemd then leaves the start to the agent, which waits for cloud-init.
     let condition = format!(
         "[Unit]\nConditionPathExists={}\n[Service]\n",
         agent_ports::paths::SCRIPTS_DONE
     );
-    let unit_lines = |service| restart_marker(service) + if it.has_scripts { &condition } else { "" };
+    let unit_lines = |service| restart_marker(service) + if inputs.has_scripts { &condition } else { "" };
     containerd::describe(
         &mut node,
         spec.section("containerd"),
         &cluster,
-        it,
+        inputs,
         unit_lines("containerd"),
     )?;
     let provider = config.environment().remove(PROVIDER_VARIABLE);
@@ -199,7 +172,7 @@ fn draft(config: &NodeConfig, it: &Inputs) -> Result<NodePlan, String> {
         &mut node,
         spec.section("kubelet"),
         &cluster,
-        it,
+        inputs,
         unit_lines("kubelet"),
         provider,
     )?;
@@ -212,4 +185,33 @@ fn draft(config: &NodeConfig, it: &Inputs) -> Result<NodePlan, String> {
     }
     node.unsupported.extend(spec.unread());
     Ok(node)
+}
+
+fn node_name(gates: &mut Fields, inputs: &Inputs) -> Result<String, String> {
+    if gates.is_on("InstanceIdNodeName") {
+        return Ok(inputs.instance.id.to_string());
+    }
+    let name = inputs.facts.private_dns_name.as_deref();
+    let name = name.ok_or("the instance's private DNS name is not known")?;
+    Ok(name.parse::<agent_ports::names::DnsName>()?.to_string())
+}
+
+/// EKS allows more in a cluster's name than DNS does. The label only names the cluster in a status.
+fn dns_label(cluster_name: &str) -> String {
+    let hyphenated = cluster_name.replace('_', "-");
+    let shortened: String = hyphenated.trim_end_matches('-').chars().take(63).collect();
+    shortened.trim_end_matches('-').to_owned()
+}
+
+fn login(cluster: &Cluster, region: &str) -> Result<Login, String> {
+    let endpoint = cluster.endpoint.replacen("http://", "https://", 1).parse()?;
+    let access = ApiAccess {
+        endpoint: cluster.endpoint.clone(),
+        ca: cluster.ca.clone(),
+        credential: Credential::Iam {
+            cluster: cluster.name.clone(),
+            region: region.to_owned(),
+        },
+    };
+    Ok(Login::Iam(endpoint, access))
 }

@@ -9,7 +9,7 @@ enum Shape {
     TextList,
     /// Passed on as it is. Within it an empty value is a value.
     FreeForm,
-    /// With keys of the user's choosing.
+    /// A map with keys of the user's choosing.
     MapOf(&'static Shape),
     Fields(&'static [(&'static str, Shape)]),
 }

@@ -88,7 +88,7 @@ fn kubelet_field(key: &str, value: &Value) -> Option<Option<(String, Value)>> {
         let entry = |(key, value): (&String, &Value)| {
             Some((
                 key.clone(),
-                convert(scalar(value).or(value.as_f64().map(|it| it.to_string()))?),
+                convert(scalar(value).or(value.as_f64().map(|number| number.to_string()))?),
             ))
         };
         value

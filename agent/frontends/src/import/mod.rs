@@ -38,7 +38,9 @@ pub fn kops(file: &str, bytes: &[u8]) -> Result<Imported, Problem> {
         sysctls: cluster.take_list("sysctlParameters"),
     };
     lost.extend(cluster.left_over());
-    not_carried_over.extend((!lost.is_empty()).then(|| format!("Cluster {}: {}", cluster.name, text::list(lost))));
+    if !lost.is_empty() {
+        not_carried_over.push(format!("Cluster {}: {}", cluster.name, text::list(lost)));
+    }
 
     let mut converted = Map::new();
     for mut fields in groups {
@@ -50,8 +52,9 @@ pub fn kops(file: &str, bytes: &[u8]) -> Result<Imported, Problem> {
             }
             None => lost.push("all of it, since its role is none of Master, ControlPlane, Etcd and Node".into()),
         }
-        not_carried_over
-            .extend((!lost.is_empty()).then(|| format!("InstanceGroup {}: {}", fields.name, text::list(lost))));
+        if !lost.is_empty() {
+            not_carried_over.push(format!("InstanceGroup {}: {}", fields.name, text::list(lost)));
+        }
     }
 
     let mut config = String::from("version = 1\n");
@@ -86,7 +89,9 @@ fn manifests(file: &str, bytes: &[u8], ignored: &mut Vec<String>) -> Result<(Fie
     let text = text::decode(bytes).map_err(|why| Problem::new(file, why).suggest("save it as UTF-8"))?;
     let documents: Vec<Value> = yaml::documents(file, &text)
         .map_err(|(yaml::Error::OverLimit(problem) | yaml::Error::Invalid(problem))| problem)?;
-    let (mut clusters, mut groups, mut owners) = (Vec::new(), Vec::new(), Vec::new());
+    let mut clusters = Vec::new();
+    let mut groups = Vec::new();
+    let mut owners = Vec::new();
     // `kops get -o json` prints a list.
     for document in documents.iter().flat_map(|document| {
         document
@@ -131,7 +136,7 @@ fn manifests(file: &str, bytes: &[u8], ignored: &mut Vec<String>) -> Result<(Fie
 fn cluster_table(cluster: &mut Fields) -> Result<Value, String> {
     if let Some(provider) = cluster
         .take("cloudProvider")
-        .filter(|it| *it != "aws" && it.get("aws").is_none())
+        .filter(|provider| *provider != "aws" && provider.get("aws").is_none())
     {
         return Err(format!(
             "its cloudProvider is {provider}, and the agent runs only on AWS"
@@ -156,10 +161,8 @@ fn cluster_table(cluster: &mut Fields) -> Result<Value, String> {
             .or_else(|| cluster.take_text(&format!("networking.{key}")))
     };
     let (services, pods) = default_ranges(network("nonMasqueradeCIDR").as_deref().unwrap_or("100.64.0.0/10"))?;
-    let (services, pods) = (
-        network("serviceClusterIPRange").unwrap_or(services),
-        network("podCIDR").or(pods),
-    );
+    let services = network("serviceClusterIPRange").unwrap_or(services);
+    let pods = network("podCIDR").or(pods);
     // kOps has used the external controller, and instance ids as names, since Kubernetes 1.24.
     let external = cluster.take("cloudControllerManager").is_some() || version.minor >= 24;
     Ok(json!({
@@ -194,7 +197,8 @@ fn dns(cluster: &mut Fields, lost: &mut Vec<String>) -> Value {
         .take_text("topology.dns.type")
         .or_else(|| cluster.take_text("networking.topology.dns"))
         .unwrap_or_default();
-    let (kind, zone) = (kind.to_lowercase(), cluster.take_text("dnsZone"));
+    let kind = kind.to_lowercase();
+    let zone = cluster.take_text("dnsZone");
     let visibility = Some(&kind).filter(|kind| !kind.is_empty());
     match zone {
         _ if kind == "none" || cluster.name.ends_with(".k8s.local") => {

@@ -27,7 +27,8 @@ impl Draft<'_> {
     /// Returns the cluster's DNS domain.
     pub(super) fn api_server(&mut self) -> Result<String, String> {
         let mut config = self.config.section("APIServerConfig");
-        let (mut settings, domain) = (config.section("KubeAPIServer"), config.string("ClusterDNSDomain"));
+        let mut settings = config.section("KubeAPIServer");
+        let domain = config.string("ClusterDNSDomain");
         let mut pod = self.begin_pod("kube-apiserver", &mut settings, "150m");
         pod.environment.splice(..0, settings.take_list("env"));
         pod.mount_trust_stores()
@@ -62,21 +63,21 @@ impl Draft<'_> {
             .collect();
         pod.flags.extend(flags::take(&mut settings, flags::API_SERVER));
         self.add_pod(pod);
-        [settings, config]
-            .into_iter()
-            .for_each(|section| self.done_with(section));
+        self.done_with(settings);
+        self.done_with(config);
         Ok(domain)
     }
 
     fn serving_names(&mut self, mut api: Fields, domain: &str, settings: &mut Fields, pod: &mut Pod) -> Done {
-        let (public, internal) = (api.string("publicName"), self.internal_name("api"));
+        let public = api.string("publicName");
+        let internal = self.internal_name("api");
         let services = self
             .networking
             .services
             .ok_or("Networking.serviceClusterIPRange is not a CIDR")?;
         let first = agent_ports::names::nth_address(services, 1).map(|address| address.to_string());
-        let service =
-            ["", ".default", ".default.svc", &format!(".default.svc.{domain}")].map(|it| format!("kubernetes{it}"));
+        let service = ["", ".default", ".default.svc", &format!(".default.svc.{domain}")]
+            .map(|suffix| format!("kubernetes{suffix}"));
         let others = [
             api.strings("additionalSANs"),
             self.config.strings("ApiserverAdditionalIPs"),
@@ -172,10 +173,10 @@ impl Draft<'_> {
 
     fn api_secrets(&mut self, config: &mut Fields, settings: &mut Fields) -> Done {
         let secret = |name: &str| {
-            self.it
+            self.inputs
                 .objects
                 .get(&gather::secret(name))
-                .map(|it| it.expose().to_owned())
+                .map(|secret| secret.expose().to_owned())
         };
         let line = |user: &&str| {
             Some(format!(
@@ -184,16 +185,14 @@ impl Draft<'_> {
                 if *user == "admin" { ",system:masters" } else { "" }
             ))
         };
-        let (tokens, encryption) = (
-            TOKEN_USERS.iter().filter_map(line).collect::<String>(),
-            secret("encryptionconfig"),
-        );
+        let tokens = TOKEN_USERS.iter().filter_map(line).collect::<String>();
+        let encryption = secret("encryptionconfig");
         self.file(format!("{FOLDER}/known_tokens.csv"), Content::private(tokens));
         if !config.string("EncryptionConfigSecretHash").is_empty() {
             let path = format!("{FOLDER}/encryptionconfig.yaml");
-            encryption
-                .into_iter()
-                .for_each(|text| self.file(&path, Content::private(text)));
+            if let Some(text) = encryption {
+                self.file(&path, Content::private(text));
+            }
             settings.set("encryptionProviderConfig", path);
         }
         let public = format!("{FOLDER}/service-account.pub");
@@ -217,7 +216,7 @@ impl Draft<'_> {
             ))),
             (None, Some(_)) => {
                 let name = "aws-iam-authenticator";
-                let [certificate, key] = ["cert", "key"].map(|it| format!("/srv/kubernetes/{name}/{it}.pem"));
+                let [certificate, key] = ["cert", "key"].map(|part| format!("/srv/kubernetes/{name}/{part}.pem"));
                 let holder = Holder::Pair {
                     certificate,
                     key,
@@ -244,7 +243,8 @@ impl Draft<'_> {
             self.file(WEBHOOK_CONFIG, content);
             pod.mount("authn-config", WEBHOOK_CONFIG);
         }
-        [oidc, kinds].into_iter().for_each(|section| self.done_with(section));
+        self.done_with(oidc);
+        self.done_with(kinds);
         Ok(())
     }
 
@@ -252,7 +252,7 @@ impl Draft<'_> {
     fn probes(&mut self, settings: &Fields, pod: &mut Pod) -> Done {
         let [secure, insecure] =
             ["securePort", "insecurePort"].map(|key| settings.peek(&[key]).parse::<u16>().unwrap_or(0));
-        let sidecar = self.it.objects.get(&gather::static_manifest(HEALTH_CHECK));
+        let sidecar = self.inputs.objects.get(&gather::static_manifest(HEALTH_CHECK));
         let check = |path: &str| match (sidecar, insecure) {
             (Some(_), _) => json!({ "host": "127.0.0.1", "path": path, "port": 3990 }),
             (None, 0) => json!({ "host": "127.0.0.1", "path": path, "port": secure, "scheme": "HTTPS" }),
@@ -273,9 +273,9 @@ impl Draft<'_> {
             "readinessProbe": probe("/healthz", 15, 3, 1),
         });
         merge(&mut pod.container, probes);
-        ["startupProbe", "livenessProbe"]
-            .iter()
-            .for_each(|probe| pod.container[probe]["initialDelaySeconds"] = 10.into());
+        for probe in ["startupProbe", "livenessProbe"] {
+            pod.container[probe]["initialDelaySeconds"] = 10.into();
+        }
 
         let Some(sidecar) = sidecar else { return Ok(()) };
         let sidecar = yaml::object(HEALTH_CHECK, sidecar.expose()).map_err(|problem| problem.to_string())?;
@@ -306,7 +306,7 @@ impl Draft<'_> {
             let urls: Vec<_> = settings.strings(key).iter().map(remote).collect();
             settings.set(key, urls);
         }
-        let addresses = &self.it.boot.etcd_addresses;
+        let addresses = &self.inputs.boot.etcd_addresses;
         for name in ["main.etcd", "events.etcd", "leases.etcd"]
             .iter()
             .filter(|_| !addresses.is_empty())

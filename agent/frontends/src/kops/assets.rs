@@ -143,7 +143,7 @@ impl Draft<'_> {
     }
 
     pub(super) fn assets(&mut self) -> Done {
-        let architecture = &self.it.facts.architecture;
+        let architecture = &self.inputs.facts.architecture;
         // Where kOps writes this, it lists the plugins exactly when it is on.
         self.config.ignore(&["InstallCNIAssets"]);
         // The lists for other architectures are for other instances of the group.
@@ -186,7 +186,7 @@ impl Draft<'_> {
     }
 
     fn side_loaded_images(&mut self) -> Done {
-        for mut image in self.config.section("images").sections(&self.it.facts.architecture) {
+        for mut image in self.config.section("images").sections(&self.inputs.facts.architecture) {
             let hash = image.string("hash");
             let sources = image.strings("sources");
             let download = binary(&hash, &sources.iter().map(String::as_str).collect::<Vec<_>>())?;

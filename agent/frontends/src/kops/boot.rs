@@ -15,11 +15,11 @@ use std::net::IpAddr;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KubeEnv {
     pub cluster: DnsName,
-    /// As it is spelled in the store.
+    /// The instance group's name, as it is spelled in the store.
     pub group: String,
     pub role: Role,
     pub source: Source,
-    /// Of `nodeupconfig.yaml`, in base64. An empty one pins nothing.
+    /// The hash of `nodeupconfig.yaml`, in base64. An empty hash pins nothing.
     pub hash: String,
     pub api_addresses: Vec<IpAddr>,
     pub etcd_addresses: Vec<IpAddr>,
@@ -48,11 +48,11 @@ impl KubeEnv {
         Self::read(Fields::new(String::new(), yaml::object(file, text)?)).map_err(|why| Problem::new(file, why))
     }
 
-    fn read(mut it: Fields) -> Result<Self, String> {
-        if it.string("CloudProvider") != "aws" {
+    fn read(mut fields: Fields) -> Result<Self, String> {
+        if fields.string("CloudProvider") != "aws" {
             return Err(format!("CloudProvider is not aws; {}, on AWS only", super::WHAT_WORKS));
         }
-        let role = match it.string("InstanceGroupRole").as_str() {
+        let role = match fields.string("InstanceGroupRole").as_str() {
             "ControlPlane" | "Master" => Role::ControlPlane,
             "APIServer" => Role::ApiServer,
             "Node" => Role::Node,
@@ -62,7 +62,8 @@ impl KubeEnv {
                 ));
             }
         };
-        let (mut server, base) = (it.section("ConfigServer"), it.string("ConfigBase"));
+        let mut server = fields.section("ConfigServer");
+        let base = fields.string("ConfigBase");
         let source = match server.strings("servers") {
             servers if !servers.is_empty() => {
                 let ca = pki::parse_ca(server.string("CACertificates").as_bytes());
@@ -80,14 +81,14 @@ impl KubeEnv {
             _ if base.is_empty() => return Err("it has neither ConfigBase nor ConfigServer".into()),
             _ => Source::Store(base.parse()?),
         };
-        let group = it.string("InstanceGroupName");
+        let group = fields.string("InstanceGroupName");
         group.parse::<GroupName>()?;
         Ok(Self {
-            cluster: it.string("ClusterName").parse()?,
-            hash: it.string("NodeupConfigHash").trim().into(),
-            api_addresses: it.take_as("APIServerIPs"),
-            etcd_addresses: it.take_as("EtcdIPs"),
-            unread: [it.unread(), server.unread()].concat(),
+            cluster: fields.string("ClusterName").parse()?,
+            hash: fields.string("NodeupConfigHash").trim().into(),
+            api_addresses: fields.take_as("APIServerIPs"),
+            etcd_addresses: fields.take_as("EtcdIPs"),
+            unread: [fields.unread(), server.unread()].concat(),
             group,
             role,
             source,

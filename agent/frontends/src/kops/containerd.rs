@@ -87,7 +87,7 @@ impl Draft<'_> {
         );
         let [cgroup, driver] = ["runtimeCgroups", "cgroupDriver"].map(|key| self.config.peek(&["KubeletConfig", key]));
         let mut lines = self.slice(&cgroup, &driver);
-        if self.has_selinux && self.it.facts.distribution.package_manager() == Some(PackageManager::Dnf) {
+        if self.has_selinux && self.inputs.facts.distribution.package_manager() == Some(PackageManager::Dnf) {
             lines += "ExecStartPre=-chcon -t container_runtime_exec_t /usr/bin/containerd /usr/sbin/runc\n";
         }
         let given = ServiceTemplate {
@@ -103,7 +103,7 @@ impl Draft<'_> {
     fn runtimes(&mut self) -> Value {
         let runc = json!({ "runtime_type": "io.containerd.runc.v2", "options": { "SystemdCgroup": true } });
         let mut runtimes = json!({ "runc": runc });
-        if self.config.section("NvidiaGPU").is_on("enabled") && self.it.facts.has_nvidia_gpu {
+        if self.config.section("NvidiaGPU").is_on("enabled") && self.inputs.facts.has_nvidia_gpu {
             runtimes["nvidia"] = runc;
             merge(
                 &mut runtimes["nvidia"],
@@ -127,7 +127,7 @@ impl Draft<'_> {
 
     fn needs_program(&mut self, path: &'static str, field: &str, software: &str) {
         self.node.machine.needed_programs.push(path);
-        if !self.it.facts.programs.contains(path) {
+        if !self.inputs.facts.programs.contains(path) {
             self.node
                 .unsupported
                 .push(format!("{field}: the image lacks {path}, so install {software} in it"));

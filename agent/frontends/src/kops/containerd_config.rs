@@ -21,7 +21,7 @@ pub struct Settings {
     pub containerd: Version,
     pub runtimes: Value,
     pub sandbox_image: Option<String>,
-    /// By registry.
+    /// Each registry's mirrors.
     pub mirrors: BTreeMap<String, Vec<String>>,
     pub cni_template: Option<&'static str>,
     pub has_selinux: bool,

@@ -41,14 +41,14 @@ impl Draft<'_> {
         Ok(())
     }
 
-    /// For root, and for the account with which people log in.
+    /// Writes a kubeconfig for root, and for the account with which people log in.
     fn admin_kubeconfigs(&mut self) -> Done {
         let admin = || keys::client("kubecfg", Some("system:masters"));
         self.kubeconfig("kubecfg", admin(), ADMIN_KUBECONFIG, None)?;
         self.must_exist.push("d /root/.kube 0700".into());
         self.must_exist
             .push(format!("L /root/.kube/config - - - - {ADMIN_KUBECONFIG}"));
-        let Some(Login { user_id, home }) = &self.it.facts.login else {
+        let Some(Login { user_id, home }) = &self.inputs.facts.login else {
             return Ok(());
         };
         // Root writes nothing in the user's own directory, where a link could lead anywhere.
@@ -96,14 +96,12 @@ impl Draft<'_> {
         }
         let kubeconfig = format!("/var/lib/{name}/kubeconfig");
         self.kubeconfig(name, keys::client(&format!("system:{name}"), None), &kubeconfig, None)?;
-        let (mut pod, mut election) = (
-            self.begin_pod(name, settings, "100m"),
-            settings.section("leaderElection"),
-        );
+        let mut pod = self.begin_pod(name, settings, "100m");
+        let mut election = settings.section("leaderElection");
         pod.probe_health(port);
         pod.flags = flags::take(&mut election, flags::LEADER_ELECTION);
         pod.flags
-            .extend(["authentication", "authorization"].map(|it| format!("--{it}-kubeconfig={kubeconfig}")));
+            .extend(["authentication", "authorization"].map(|purpose| format!("--{purpose}-kubeconfig={kubeconfig}")));
         self.done_with(election);
         Ok(pod)
     }
@@ -138,11 +136,12 @@ impl Draft<'_> {
         settings.set_unless_given("logLevel", 0);
         pod.flags.extend(flags::take(&mut settings, flags::SCHEDULER));
         pod.flags.push(format!("--config={CONFIG}"));
-        pod.flags
-            .extend(["tolerate-lookup-failure", "skip-lookup"].map(|it| format!("--authentication-{it}=false")));
+        pod.flags.extend(
+            ["tolerate-lookup-failure", "skip-lookup"].map(|option| format!("--authentication-{option}=false")),
+        );
         let most_volumes = settings.take("maxPersistentVolumes");
         pod.environment
-            .extend(most_volumes.map(|it| json!({ "name": "KUBE_MAX_PD_VOLS", "value": flags::word(&it) })));
+            .extend(most_volumes.map(|limit| json!({ "name": "KUBE_MAX_PD_VOLS", "value": flags::word(&limit) })));
         pod.mount("varlibkubescheduler", "/var/lib/kube-scheduler")
             .mount("srvscheduler", "/srv/kubernetes/kube-scheduler");
         self.add_pod(pod);
@@ -151,22 +150,23 @@ impl Draft<'_> {
         let mut connection = json!({ "kubeconfig": "/var/lib/kube-scheduler/kubeconfig" });
         let rate = settings
             .take("qps")
-            .and_then(|it| flags::decimal(&flags::word(&it)).parse::<f64>().ok());
-        rate.into_iter().for_each(|rate| connection["qps"] = rate.into());
-        settings
-            .take("burst")
-            .into_iter()
-            .for_each(|burst| connection["burst"] = burst);
+            .and_then(|qps| flags::decimal(&flags::word(&qps)).parse::<f64>().ok());
+        if let Some(rate) = rate {
+            connection["qps"] = rate.into();
+        }
+        if let Some(burst) = settings.take("burst") {
+            connection["burst"] = burst;
+        }
         let config = json!({ "apiVersion": "kubescheduler.config.k8s.io/v1", "kind": "KubeSchedulerConfiguration", "clientConnection": connection });
         self.file(CONFIG, Content::new(yaml::write(&config), 0o400));
         self.done_with(settings);
         Ok(())
     }
 
-    /// Its DaemonSet finds these on the node.
+    /// Adds the files that kops-controller's DaemonSet expects on the node.
     fn kops_controller(&mut self) -> Done {
         const FOLDER: &str = "/etc/kubernetes/kops-controller";
-        let addresses = self.it.boot.api_addresses.iter().map(|address| address.to_string());
+        let addresses = self.inputs.boot.api_addresses.iter().map(|address| address.to_string());
         let subject = keys::server(
             "kops-controller",
             [self.internal_name("kops-controller")].into_iter().chain(addresses),

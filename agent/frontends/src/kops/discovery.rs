@@ -52,7 +52,7 @@ impl Draft<'_> {
             return Ok(());
         }
         let mut web_keys = Vec::new();
-        for (id, certificate) in keys::trusted_certificates(self.it.objects, "service-account")? {
+        for (id, certificate) in keys::trusted_certificates(self.inputs.objects, "service-account")? {
             match web_key(&id, &certificate) {
                 Some(key) => web_keys.push(key),
                 None => self.node.unsupported.push(format!(
@@ -70,7 +70,7 @@ impl Draft<'_> {
         });
         let body = format!("{body:#}\n");
         self.file(format!("{FOLDER}/endpoint.json"), Content::public(&*body));
-        if let Some((certificate, _)) = self.keys.pair(self.it.objects, SIGNER)? {
+        if let Some((certificate, _)) = self.keys.pair(self.inputs.objects, SIGNER)? {
             self.file(format!("{FOLDER}/ca.crt"), Content::public(certificate));
         }
         self.certificate(

@@ -17,7 +17,7 @@ fn values<'a>(manifest: &'a Value, flag: &'a str) -> impl Iterator<Item = &'a st
     let container = &manifest["spec"]["containers"][0];
     let words = items(&container["command"])
         .chain(items(&container["args"]))
-        .flat_map(|it| text(it).split_whitespace());
+        .flat_map(|argument| text(argument).split_whitespace());
     words.filter_map(move |word| word.strip_prefix(flag)?.strip_prefix('='))
 }
 
@@ -26,11 +26,12 @@ impl Draft<'_> {
         for name in self.config.strings("EtcdClusterNames") {
             self.etcd_authorities(&name.parse()?)?;
         }
-        let (mut managers, mut required_tags) = (BTreeMap::new(), BTreeMap::new());
+        let mut managers = BTreeMap::new();
+        let mut required_tags = BTreeMap::new();
         let mut all_manifests = Vec::new();
         for address in self.config.strings("etcdManifests") {
             let given = self
-                .it
+                .inputs
                 .objects
                 .get(&address)
                 .ok_or(format!("{address} was not read"))?
@@ -74,7 +75,7 @@ impl Draft<'_> {
         }
         let cluster = |name: &Label| EtcdCluster {
             name: name.clone(),
-            founders: self.it.members.iter().cloned().collect(),
+            founders: self.inputs.members.iter().cloned().collect(),
             filesystem: Filesystem::Ext4,
             image: String::new(),
             settings: Value::Null,

@@ -32,7 +32,7 @@ impl Draft<'_> {
             asset.ignore(&["roles"]);
             self.done_with(asset);
         }
-        if let Some(config) = self.it.objects.get(&gather::secret("dockerconfig")) {
+        if let Some(config) = self.inputs.objects.get(&gather::secret("dockerconfig")) {
             self.file("/root/.docker/config.json", Content::private(config.expose()));
         }
         Ok(())

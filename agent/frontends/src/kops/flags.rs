@@ -82,11 +82,14 @@ pub const LEADER_ELECTION: &str = "
 
 /// `clusterCIDR` gives `cluster-cidr`, and `rootCAFile` gives `root-ca-file`.
 fn kebab(name: &str) -> String {
-    let (letters, mut flag) = (name.as_bytes(), String::new());
+    let letters = name.as_bytes();
+    let mut flag = String::new();
     for (at, letter) in letters.iter().enumerate() {
         let follows_capital = at > 0 && letters[at - 1].is_ascii_uppercase();
         let begins_word = !follows_capital || letters.get(at + 1).is_some_and(u8::is_ascii_lowercase);
-        flag.extend((at > 0 && letter.is_ascii_uppercase() && begins_word).then_some('-'));
+        if at > 0 && letter.is_ascii_uppercase() && begins_word {
+            flag.push('-');
+        }
         flag.push(char::from(letter.to_ascii_lowercase()));
     }
     flag
@@ -140,7 +143,7 @@ pub fn take(settings: &mut Fields, table: &str) -> Vec<String> {
     flags
 }
 
-/// For a variable that systemd splits at blanks, and in which it would interpret quotes and backslashes.
+/// Joins flags for a variable that systemd splits at blanks, and in which it would interpret quotes and backslashes.
 pub fn on_one_line(mut flags: Vec<String>) -> Result<String, String> {
     let is_special = |c: char| c.is_whitespace() || c.is_control() || "\"'\\$`".contains(c);
     if let Some(flag) = flags.iter().find(|flag| flag.contains(is_special)) {

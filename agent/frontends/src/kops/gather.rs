@@ -14,7 +14,7 @@ use futures_util::future::try_join_all;
 use serde_json::{Value, json};
 use std::collections::{BTreeMap, BTreeSet};
 
-/// By name. A manifest's is its address, and the others' come from the functions below.
+/// The fetched objects, by name. A manifest's name is its address, and the other names come from the functions below.
 pub type Objects = BTreeMap<String, Secret>;
 
 /// The users that kOps once made static tokens for. A store that is old enough still has them.
@@ -58,14 +58,14 @@ fn manifests(config: &Value, base: &StoreUrl) -> Vec<Need> {
     let addressed = items(&config["etcdManifests"])
         .chain([&config["channelsManifest"]])
         .filter_map(Value::as_str);
-    let keyed = |it: &Value| {
+    let keyed = |manifest: &Value| {
         need(
-            static_manifest(text(&it["key"])),
-            format!("{base}/{}", text(&it["path"])),
+            static_manifest(text(&manifest["key"])),
+            format!("{base}/{}", text(&manifest["path"])),
         )
     };
     addressed
-        .map(|it| need(it.into(), it.into()))
+        .map(|address| need(address.into(), address.into()))
         .chain(items(&config["staticManifests"]).map(keyed))
         .collect()
 }
@@ -75,8 +75,8 @@ fn secrets(config: &Value) -> Vec<Need> {
     let of_keyset = |name: &String| {
         let older = [("kubernetes-ca", "ca"), ("service-account", "master")]
             .into_iter()
-            .find(|it| it.0 == name);
-        let names = [&**name].into_iter().chain(older.map(|it| it.1));
+            .find(|(current, _)| *current == name);
+        let names = [&**name].into_iter().chain(older.map(|(_, old)| old));
         let addresses = names.map(|name| format!("{keys}/private/{name}/keyset.yaml")).collect();
         Need {
             name: keyset(name),
@@ -102,7 +102,9 @@ fn secrets(config: &Value) -> Vec<Need> {
             .map(|name| of_secret(name, false)),
     );
     let is_encrypted = !text(&config["APIServerConfig"]["EncryptionConfigSecretHash"]).is_empty();
-    needs.extend(is_encrypted.then(|| of_secret("encryptionconfig", true)));
+    if is_encrypted {
+        needs.push(of_secret("encryptionconfig", true));
+    }
     needs
 }
 
@@ -146,7 +148,7 @@ impl Reader<'_> {
             if need.name.starts_with(&secret("")) {
                 let data = serde_json::from_slice::<Value>(&bytes)
                     .ok()
-                    .and_then(|it| BASE64_STANDARD.decode(it["Data"].as_str()?).ok());
+                    .and_then(|secret| BASE64_STANDARD.decode(secret["Data"].as_str()?).ok());
                 bytes = data.ok_or_else(|| invalid(format!("{address} is not a kOps secret")))?;
             }
             return Ok(Some((need.name, Secret::new(String::from_utf8_lossy(&bytes)))));
@@ -198,7 +200,8 @@ impl Reader<'_> {
 
 /// No config lists etcd's members. Each volume's tag does: `a/a,b,c`.
 pub async fn members(ports: &Ports, region: &str, boot: &KubeEnv) -> Result<BTreeSet<Label>, Finding> {
-    let (lock, mut members) = (format!("{}main", marks::ETCD_TAG_PREFIX), BTreeSet::new());
+    let lock = format!("{}main", marks::ETCD_TAG_PREFIX);
+    let mut members = BTreeSet::new();
     for volume in ports
         .ec2
         .volumes(region, &[marks::cluster_tag(&boot.cluster), lock.clone()])

@@ -72,7 +72,7 @@ fn container(name: &str, action: &mut Fields) -> Result<String, String> {
 
 fn has_setting(unit: &str, key: &str, value: &str) -> bool {
     let mut settings = unit.lines().filter_map(|line| line.split_once('='));
-    settings.any(|(name, values)| name.trim() == key && values.split_whitespace().any(|it| it == value))
+    settings.any(|(name, values)| name.trim() == key && values.split_whitespace().any(|word| word == value))
 }
 
 impl Draft<'_> {
@@ -107,21 +107,23 @@ impl Draft<'_> {
         }
         let mut text = format!("[Unit]\nDescription=kOps hook {name}\n");
         for (key, setting) in [("requires", "Requires"), ("before", "Before")] {
-            text.extend(
-                hook.strings(key)
-                    .iter()
-                    .map(|it| format!("{setting}={}\n", it.replace(char::is_control, " "))),
-            );
-        }
-        let (manifest, is_container) = (hook.string("manifest"), hook.has("execContainer"));
-        let mut action = hook.section("execContainer");
-        match hook.is_on("useRawManifest") {
-            _ if manifest.is_empty() && !is_container => {
-                return Err(format!("the hook {name} has neither a manifest nor a container"));
+            for value in hook.strings(key) {
+                text += &format!("{setting}={}\n", value.replace(char::is_control, " "));
             }
-            true => text = manifest,
-            false if is_container => text += &container(name, &mut action)?,
-            false => text += &format!("\n[Service]\n{manifest}\n"),
+        }
+        let manifest = hook.string("manifest");
+        let is_container = hook.has("execContainer");
+        let mut action = hook.section("execContainer");
+        let is_raw = hook.is_on("useRawManifest");
+        if manifest.is_empty() && !is_container {
+            return Err(format!("the hook {name} has neither a manifest nor a container"));
+        }
+        if is_raw {
+            text = manifest;
+        } else if is_container {
+            text += &container(name, &mut action)?;
+        } else {
+            text += &format!("\n[Service]\n{manifest}\n");
         }
         if unit.contains("@.") {
             // A template cannot be started.
@@ -136,7 +138,8 @@ impl Draft<'_> {
         }
         // kOps has already left out those for other roles.
         hook.ignore(&["roles"]);
-        [hook, action].into_iter().for_each(|section| self.done_with(section));
+        self.done_with(hook);
+        self.done_with(action);
         Ok(())
     }
 

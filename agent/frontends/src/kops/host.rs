@@ -62,18 +62,18 @@ impl Draft<'_> {
         ]
         .map(String::from)
         .into();
-        if self.it.facts.distribution.has_only_nftables() {
+        if self.inputs.facts.distribution.has_only_nftables() {
             host.modules
                 .extend(["nf_tables", "nf_conntrack", "ip_set"].map(String::from));
             self.node.machine.extras.unwanted_units.push("firewalld.service".into());
-        } else if matches!(self.it.facts.distribution, Distribution::RedHat(_)) {
+        } else if matches!(self.inputs.facts.distribution, Distribution::RedHat(_)) {
             host.modules.push("nf_conntrack".into());
         }
         host.cgroup_v1_allowed = self.version.minor < 35;
         host.resolver_given = self.node.kubelet.config["resolvConf"].is_string();
-        let addresses = &self.it.boot.api_addresses;
+        let addresses = &self.inputs.boot.api_addresses;
         if !addresses.is_empty() && (!self.is_control_plane() || self.networking.has_dns) {
-            let names = ["api", "kops-controller"].map(|it| (self.internal_name(it), addresses.clone()));
+            let names = ["api", "kops-controller"].map(|name| (self.internal_name(name), addresses.clone()));
             self.node.machine.host.hosts.extend(names);
         }
         self.sysctls();
@@ -142,16 +142,12 @@ impl Draft<'_> {
 
     fn volume_mounts(&mut self) -> Done {
         for mut mount in self.config.sections("VolumeMounts") {
-            let (kind, options) = (
-                mount.take_text("filesystem").unwrap_or("ext4".into()),
-                mount.strings("mountOptions"),
-            );
+            let kind = mount.take_text("filesystem").unwrap_or("ext4".into());
+            let options = mount.strings("mountOptions");
             let filesystem = Filesystem::named(&kind)
                 .ok_or(format!("the agent cannot make a {kind} filesystem; use ext4 or xfs"))?;
-            let (device, path) = (
-                Device::Named(plain(&mount.string("device"))?),
-                plain(&mount.string("path"))?,
-            );
+            let device = Device::Named(plain(&mount.string("device"))?);
+            let path = plain(&mount.string("path"))?;
             self.node.storage.device_mounts.push(DeviceMount {
                 device,
                 path,
@@ -177,9 +173,10 @@ impl Draft<'_> {
     }
 
     fn packages(&mut self) -> Done {
-        let (given, keeps_time) = (self.config.strings("packages"), !self.config.is_on("NTPUnmanaged"));
+        let given = self.config.strings("packages");
+        let keeps_time = !self.config.is_on("NTPUnmanaged");
         let updates_itself = self.config.string("UpdatePolicy") != "external";
-        let distribution = self.it.facts.distribution;
+        let distribution = self.inputs.facts.distribution;
         let Some(manager) = distribution.package_manager() else {
             self.node.unsupported.push(
                 "packages, time and log rotation: the image lacks apt and dnf, or is not Debian, Ubuntu, Amazon Linux 2023, \
@@ -188,7 +185,31 @@ impl Draft<'_> {
             );
             return Ok(());
         };
-        let is_apt = manager == PackageManager::Apt;
+        let names = self.base_packages(manager, keeps_time, updates_itself);
+        if let Some(odd) = given
+            .iter()
+            .find(|name| !is_word(name.trim_end_matches('+'), "+-._:=~", 200))
+        {
+            return Err(format!("{odd:?} is not a package's name"));
+        }
+        self.node.machine.packages = Some(Packages {
+            manager,
+            names: names.into_iter().map(String::from).chain(given).collect(),
+        });
+
+        if keeps_time {
+            self.chrony(manager);
+        }
+        if manager == PackageManager::Apt {
+            self.apt_upgrades(updates_itself);
+        }
+        self.log_rotation();
+        Ok(())
+    }
+
+    /// The packages that the node needs, besides those that the config lists.
+    fn base_packages(&self, manager: PackageManager, keeps_time: bool, updates_itself: bool) -> Vec<&'static str> {
+        let distribution = self.inputs.facts.distribution;
         let mut names = match manager {
             PackageManager::Apt => vec!["iptables", "libapparmor1", "libseccomp2", "logrotate", "util-linux"],
             PackageManager::Dnf if distribution == Distribution::RedHat(8) => {
@@ -202,71 +223,58 @@ impl Draft<'_> {
                 "util-linux",
             ],
         };
-        let wants_wireguard = self.networking.calico_may_encrypt && !self.networking.is_ipv6_only();
-        let optional = [
-            (keeps_time, "chrony"),
-            (is_apt && updates_itself, "unattended-upgrades"),
-            (
-                self.networking.needs_nftables || matches!(distribution, Distribution::RedHat(9..)),
-                "nftables",
-            ),
-            (
-                wants_wireguard && matches!(distribution, Distribution::Ubuntu(_)),
-                "wireguard",
-            ),
-        ];
-        names.extend(
-            optional
-                .into_iter()
-                .filter_map(|(is_wanted, name)| is_wanted.then_some(name)),
-        );
-        if let Some(odd) = given
-            .iter()
-            .find(|name| !is_word(name.trim_end_matches('+'), "+-._:=~", 200))
-        {
-            return Err(format!("{odd:?} is not a package's name"));
-        }
-        self.node.machine.packages = Some(Packages {
-            manager,
-            names: names.into_iter().map(String::from).chain(given).collect(),
-        });
-
         if keeps_time {
-            self.file(
-                if is_apt {
-                    "/etc/chrony/chrony.conf"
-                } else {
-                    "/etc/chrony.conf"
-                },
-                Content::public(CHRONY),
-            );
-            self.keep_running(if is_apt { "chrony.service" } else { "chronyd.service" }, CHRONY);
+            names.push("chrony");
         }
-        if is_apt {
-            let periodic: &[_] = if updates_itself {
-                &[
-                    ("Update-Package-Lists", 1),
-                    ("Unattended-Upgrade", 1),
-                    ("AutocleanInterval", 7),
-                ]
-            } else {
-                &[("Enable", 0)]
-            };
-            let text: String = periodic
-                .iter()
-                .map(|(key, days)| format!("APT::Periodic::{key} \"{days}\";\n"))
-                .collect();
-            self.file("/etc/apt/apt.conf.d/20auto-upgrades", Content::public(text));
+        if manager == PackageManager::Apt && updates_itself {
+            names.push("unattended-upgrades");
         }
+        if self.networking.needs_nftables || matches!(distribution, Distribution::RedHat(9..)) {
+            names.push("nftables");
+        }
+        let wants_wireguard = self.networking.calico_may_encrypt && !self.networking.is_ipv6_only();
+        if wants_wireguard && matches!(distribution, Distribution::Ubuntu(_)) {
+            names.push("wireguard");
+        }
+        names
+    }
+
+    fn chrony(&mut self, manager: PackageManager) {
+        let (path, unit) = match manager {
+            PackageManager::Apt => ("/etc/chrony/chrony.conf", "chrony.service"),
+            PackageManager::Dnf => ("/etc/chrony.conf", "chronyd.service"),
+        };
+        self.file(path, Content::public(CHRONY));
+        self.keep_running(unit, CHRONY);
+    }
+
+    fn apt_upgrades(&mut self, updates_itself: bool) {
+        let periodic: &[_] = if updates_itself {
+            &[
+                ("Update-Package-Lists", 1),
+                ("Unattended-Upgrade", 1),
+                ("AutocleanInterval", 7),
+            ]
+        } else {
+            &[("Enable", 0)]
+        };
+        let text: String = periodic
+            .iter()
+            .map(|(key, days)| format!("APT::Periodic::{key} \"{days}\";\n"))
+            .collect();
+        self.file("/etc/apt/apt.conf.d/20auto-upgrades", Content::public(text));
+    }
+
+    fn log_rotation(&mut self) {
         for name in std::mem::take(&mut self.logs) {
             self.file(
                 format!("/etc/logrotate.d/{name}"),
                 Content::public(format!("/var/log/{name}.log {{\n  {ROTATION}\n}}\n")),
             );
         }
-        if distribution == Distribution::RedHat(8) {
+        if self.inputs.facts.distribution == Distribution::RedHat(8) {
             // There cron runs it, and it has no timer.
-            return Ok(());
+            return;
         }
         let hourly = "[Timer]\nOnCalendar=\nOnCalendar=hourly\nRandomizedDelaySec=5m\nAccuracySec=1m\n";
         self.file(
@@ -274,6 +282,5 @@ impl Draft<'_> {
             Content::public(hourly),
         );
         self.keep_running("logrotate.timer", hourly);
-        Ok(())
     }
 }

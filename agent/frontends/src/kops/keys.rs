@@ -39,7 +39,7 @@ fn pem(item: &Value, field: &str) -> Option<String> {
     String::from_utf8(BASE64_STANDARD.decode(item[field].as_str()?).ok()?).ok()
 }
 
-/// By their ids, those of a keyset's certificates that are not distrusted. None offline, where no keyset is read.
+/// A keyset's certificates that are not distrusted, by id. None offline, where no keyset is read.
 pub fn trusted_certificates(objects: &Objects, name: &str) -> Result<BTreeMap<String, String>, String> {
     let keyset = keyset(objects, name)?.unwrap_or_default();
     let trusted = items(&keyset["spec"]["keys"]).filter(|item| item["distrustTimestamp"].is_null());
@@ -49,21 +49,22 @@ pub fn trusted_certificates(objects: &Objects, name: &str) -> Result<BTreeMap<St
 }
 
 impl Keys {
-    pub fn read(config: &mut Fields, it: &Inputs) -> Self {
+    pub fn read(config: &mut Fields, inputs: &Inputs) -> Self {
         let mut trusted: BTreeMap<String, String> = config.take_as("CAs");
-        let controller = match &it.boot.source {
+        let controller = match &inputs.boot.source {
             Source::Controller(controller) => Some(controller.clone()),
             Source::Store(_) => None,
         };
-        trusted.extend(controller.as_ref().map(|it| (CLUSTER_CA.into(), it.ca.clone())));
-        let (authorities, signed_here, asked_for) = Default::default();
+        if let Some(controller) = &controller {
+            trusted.insert(CLUSTER_CA.into(), controller.ca.clone());
+        }
         Self {
             trusted,
             ids: config.take_as("KeypairIDs"),
             controller,
-            authorities,
-            signed_here,
-            asked_for,
+            authorities: BTreeMap::new(),
+            signed_here: Vec::new(),
+            asked_for: BTreeMap::new(),
         }
     }
 
@@ -140,7 +141,7 @@ pub fn server(name: &str, hosts: impl IntoIterator<Item = String>) -> Subject {
     let usual = |host: String| {
         host.trim()
             .parse::<std::net::IpAddr>()
-            .map_or(host.trim().into(), |it| it.to_string())
+            .map_or(host.trim().into(), |address| address.to_string())
     };
     Subject::new(
         name,
@@ -154,7 +155,7 @@ impl Draft<'_> {
     pub(super) fn certificate(&mut self, name: &str, signer: &str, subject: Subject, holder: Holder) -> Done {
         if self.keys.controller.is_some() {
             self.keys.asked_for.insert(name.into(), (signer.into(), holder));
-        } else if let Some(authority) = self.keys.authority(self.it.objects, signer)? {
+        } else if let Some(authority) = self.keys.authority(self.inputs.objects, signer)? {
             // 455 days and up to 30 more, as with nodeup, so that no two API servers restart for a renewal at once.
             let digest = Sha256::digest(&self.node.name);
             let hours = 455 * 24 + u64::from(u16::from_be_bytes([digest[0], digest[1]])) % (30 * 24);
@@ -187,7 +188,7 @@ impl Draft<'_> {
 
     /// Writes a keyset's key at `<stem>.key`, and with `has_certificate` its certificate beside it.
     pub(super) fn copy_key(&mut self, keyset: &str, stem: &str, has_certificate: bool, owner: Option<u32>) -> Done {
-        if let Some((certificate, key)) = self.keys.pair(self.it.objects, keyset)? {
+        if let Some((certificate, key)) = self.keys.pair(self.inputs.objects, keyset)? {
             self.file(format!("{stem}.key"), Content::private(key.expose()).owned_by(owner));
             if has_certificate {
                 self.file(format!("{stem}.crt"), Content::private(certificate).owned_by(owner));

@@ -58,7 +58,7 @@ fn taint(text: &str) -> Value {
     taint
 }
 
-/// Those that kOps keeps in the form of flags.
+/// Moves the settings that kOps keeps in the form of flags into kubelet's config.
 fn convert(settings: &mut Fields, config: &mut Value) -> Result<(), String> {
     let lists = [
         ("evictionHard", '<'),
@@ -87,7 +87,9 @@ fn convert(settings: &mut Fields, config: &mut Value) -> Result<(), String> {
     let split = |list: String| list.split(',').filter(|item| !item.is_empty()).collect();
     // As flags, these took several items in one, with commas.
     let mut items = |key: &str| settings.strings(key).join(",");
-    let (ciphers, sysctls, taints) = (items("tlsCipherSuites"), items("allowedUnsafeSysctls"), items("taints"));
+    let ciphers = items("tlsCipherSuites");
+    let sysctls = items("allowedUnsafeSysctls");
+    let taints = items("taints");
     converted.extend([
         ("tlsCipherSuites", split(ciphers)),
         ("allowedUnsafeSysctls", split(sysctls)),
@@ -112,7 +114,9 @@ fn convert(settings: &mut Fields, config: &mut Value) -> Result<(), String> {
         ),
     ]);
     converted.retain(|(_, value)| *value != json!({}) && *value != json!([]));
-    converted.into_iter().for_each(|(key, value)| config[key] = value);
+    for (key, value) in converted {
+        config[key] = value;
+    }
     Ok(())
 }
 
@@ -148,7 +152,7 @@ impl Draft<'_> {
                 .as_str()
                 .map(plain)
                 .transpose()?
-                .map(|it| render::kubelet::pods_directory(&it)),
+                .map(|root| render::kubelet::pods_directory(&root)),
         );
         let settings = format!(
             "Type=exec\nEnvironmentFile={ARGUMENTS}\nExecStartPre=-systemd-tmpfiles --create {}\nExecStart=\n\
@@ -201,7 +205,7 @@ impl Draft<'_> {
     }
 
     fn kubelet_config(&mut self, settings: &mut Fields) -> Result<Value, String> {
-        let instance = self.it.instance;
+        let instance = self.inputs.instance;
         let mut config = json!({
             "apiVersion": "kubelet.config.k8s.io/v1beta1",
             "kind": "KubeletConfiguration",
@@ -213,12 +217,12 @@ impl Draft<'_> {
             "tlsPrivateKeyFile": format!("{SERVING_PAIR}.key"),
             "volumePluginDir": "/usr/libexec/kubernetes/kubelet-plugins/volume/exec/",
         });
-        if self.it.facts.has_resolved || matches!(self.it.facts.distribution, Distribution::Ubuntu(_)) {
+        if self.inputs.facts.has_resolved || matches!(self.inputs.facts.distribution, Distribution::Ubuntu(_)) {
             config["resolvConf"] = paths::RESOLVED_UPSTREAMS.into();
         }
         if self.networking.uses_interfaces() && !settings.has("maxPods") {
             let limits = self
-                .it
+                .inputs
                 .network
                 .ok_or("the instance type's network limits are not known")?;
             config["maxPods"] = limits.most_pods().min(110).into();
@@ -243,13 +247,15 @@ impl Draft<'_> {
             "--image-credential-provider-bin-dir=/usr/local/bin".into(),
         ]);
         let own = self
-            .it
+            .inputs
             .instance
             .ipv4
             .filter(|_| self.networking.uses_secondary_addresses());
         all.extend(own.map(|address| format!("--node-ip={address}")));
         // It sorts after any address, and the last one counts.
-        all.extend(self.networking.is_ipv6_only().then(|| "--node-ip=::".into()));
+        if self.networking.is_ipv6_only() {
+            all.push("--node-ip=::".into());
+        }
         flags::on_one_line(all)
     }
 
@@ -260,7 +266,7 @@ impl Draft<'_> {
             "ecr-fips.*.amazonaws.com",
             "ecr.us-iso-east-1.c2s.ic.gov",
         ];
-        let is_in_secret_region = self.it.instance.region.starts_with("us-isob-");
+        let is_in_secret_region = self.inputs.instance.region.starts_with("us-isob-");
         let hosts = hosts
             .into_iter()
             .chain(is_in_secret_region.then_some("ecr.us-isob-east-1.sc2s.sgov.gov"));
@@ -268,7 +274,7 @@ impl Draft<'_> {
             "name": "ecr-credential-provider",
             "apiVersion": "credentialprovider.kubelet.k8s.io/v1",
             "args": ["get-credentials"],
-            "env": [{ "name": "AWS_REGION", "value": self.it.instance.region }],
+            "env": [{ "name": "AWS_REGION", "value": self.inputs.instance.region }],
             "matchImages": Vec::from_iter(hosts.map(|host| format!("*.dkr.{host}")).chain(mirrored)),
             "defaultCacheDuration": "12h0m0s",
         });
@@ -290,16 +296,17 @@ impl Draft<'_> {
     }
 
     fn kubelet_certificates(&mut self) -> Result<(), String> {
-        let (instance, name) = (self.it.instance, self.node.name.clone());
+        let instance = self.inputs.instance;
+        let name = self.node.name.clone();
         let addresses = instance
             .addresses()
             .into_iter()
             .chain(instance.public_ipv4.map(Into::into))
-            .map(|it| it.to_string());
+            .map(|address| address.to_string());
         let names = [name.clone(), instance.id.to_string(), instance.private_dns_name()]
             .into_iter()
             .chain(addresses);
-        let names = std::collections::BTreeSet::from_iter(names.chain(self.it.facts.host_names.clone()));
+        let names = std::collections::BTreeSet::from_iter(names.chain(self.inputs.facts.host_names.clone()));
         self.certificate(
             "kubelet-server",
             CLUSTER_CA,

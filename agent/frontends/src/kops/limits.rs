@@ -17,7 +17,7 @@ pub fn tolerant_version(text: &str) -> Result<Version, String> {
 
 impl Draft<'_> {
     pub(super) fn note_what_cannot_work(&mut self) {
-        let boot = self.it.boot;
+        let boot = self.inputs.boot;
         if self.version < OLDEST_KUBERNETES {
             self.node
                 .unsupported

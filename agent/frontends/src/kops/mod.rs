@@ -56,7 +56,7 @@ pub struct Inputs<'a> {
 
 /// A node in the making.
 struct Draft<'a> {
-    it: &'a Inputs<'a>,
+    inputs: &'a Inputs<'a>,
     config: Fields,
     node: NodePlan,
     version: Version,
@@ -80,10 +80,10 @@ pub fn needs_network_limits(text: &str) -> bool {
     Networking::read(&mut config, &mut Vec::new()).uses_interfaces() && !config.section("KubeletConfig").has("maxPods")
 }
 
-pub fn describe(text: &str, it: &Inputs) -> Result<NodePlan, Problem> {
-    let file = it.boot.config_key();
+pub fn describe(text: &str, inputs: &Inputs) -> Result<NodePlan, Problem> {
+    let file = inputs.boot.config_key();
     let config = Fields::new(String::new(), yaml::object(&file, text)?);
-    let mut draft = Draft::begin(config, it).map_err(|why| Problem::new(&file, why).suggest(WHAT_WORKS))?;
+    let mut draft = Draft::begin(config, inputs).map_err(|why| Problem::new(&file, why).suggest(WHAT_WORKS))?;
     draft.note_what_cannot_work();
     let known_obstacles = draft.node.unsupported.join("; ");
     draft.finish().map_err(|why| {
@@ -102,20 +102,21 @@ fn plain(path: &str) -> Result<String, String> {
 }
 
 impl<'a> Draft<'a> {
-    fn begin(mut config: Fields, it: &'a Inputs<'a>) -> Result<Self, String> {
-        let name = match config.is_on("useIPBasedNodeNames") {
-            true => it.instance.private_dns_name(),
-            false => it.instance.id.to_string(),
+    fn begin(mut config: Fields, inputs: &'a Inputs<'a>) -> Result<Self, String> {
+        let name = if config.is_on("useIPBasedNodeNames") {
+            inputs.instance.private_dns_name()
+        } else {
+            inputs.instance.id.to_string()
         };
         let runtime = RuntimeSpec::new(RuntimeSetup::External);
         let mut node = NodePlan::plain(
             name,
-            it.boot.cluster.clone(),
-            it.instance,
+            inputs.boot.cluster.clone(),
+            inputs.instance,
             runtime,
             KubeletSpec::default(),
         );
-        node.unsupported.clone_from(&it.boot.unread);
+        node.unsupported.clone_from(&inputs.boot.unread);
         // The boot config has the first, and `gather` has read the others.
         config.ignore(&["ClusterName", "configStore", "staticManifests"]);
         // For gossip, for a metadata service that fails, and in 1.28 for what is the default from 1.29.
@@ -123,13 +124,13 @@ impl<'a> Draft<'a> {
         Ok(Self {
             version: limits::tolerant_version(&config.string("KubernetesVersion"))?,
             networking: Networking::read(&mut config, &mut node.unsupported),
-            keys: Keys::read(&mut config, it),
+            keys: Keys::read(&mut config, inputs),
             has_selinux: false,
             own_packages: assets::OwnPackages::default(),
             volume_plugins: String::new(),
             must_exist: Vec::new(),
             logs: Vec::new(),
-            it,
+            inputs,
             config,
             node,
         })
@@ -148,7 +149,7 @@ impl<'a> Draft<'a> {
         self.host()?;
         self.node.runtime.warm_images = self.config.strings("warmPoolImages");
         if self.config.is_on("EnableLifecycleHook") {
-            let complete_only_in_group = Some(format!("{}.{}", self.it.boot.group, self.node.cluster));
+            let complete_only_in_group = Some(format!("{}.{}", self.inputs.boot.group, self.node.cluster));
             self.node.hooks = Hooks {
                 launch: Some("kops-warmpool".into()),
                 termination: None,
@@ -161,11 +162,11 @@ impl<'a> Draft<'a> {
     }
 
     fn has_api_server(&self) -> bool {
-        self.it.boot.role != Role::Node
+        self.inputs.boot.role != Role::Node
     }
 
     fn is_control_plane(&self) -> bool {
-        self.it.boot.role == Role::ControlPlane
+        self.inputs.boot.role == Role::ControlPlane
     }
 
     fn internal_name(&self, service: &str) -> String {

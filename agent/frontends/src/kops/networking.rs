@@ -24,15 +24,16 @@ pub struct Networking {
     pub calico_may_encrypt: bool,
     other_uses_secondary_addresses: bool,
     pub needs_nftables: bool,
-    /// For the control plane's programs.
+    /// The proxy's environment variables, for the control plane's programs.
     pub proxy_variables: Vec<(String, String)>,
 }
 
 impl Networking {
     pub fn read(config: &mut Fields, unread: &mut Vec<String>) -> Self {
-        let mut it = config.section("Networking");
-        let mut proxy = it.section("egressProxy");
-        let (mut server, exceptions) = (proxy.section("httpProxy"), proxy.string("excludes"));
+        let mut fields = config.section("Networking");
+        let mut proxy = fields.section("egressProxy");
+        let mut server = proxy.section("httpProxy");
+        let exceptions = proxy.string("excludes");
         let port = server
             .take_text("port")
             .map(|port| format!(":{port}"))
@@ -48,25 +49,25 @@ impl Networking {
             pairs.map(|(name, value)| (name.to_owned(), value.clone())).into()
         };
         let networking = Self {
-            services: it.take_as("serviceClusterIPRange"),
-            unmasqueraded: it.take_as("nonMasqueradeCIDR"),
+            services: fields.take_as("serviceClusterIPRange"),
+            unmasqueraded: fields.take_as("nonMasqueradeCIDR"),
             has_dns: !config.is_on("usesNoneDNS"),
-            amazon_vpc: it.take("amazonVPC").is_some(),
-            cilium: it.has("cilium"),
-            cilium_uses_interfaces: it.section("cilium").string("ipam") == "eni",
+            amazon_vpc: fields.take("amazonVPC").is_some(),
+            cilium: fields.has("cilium"),
+            cilium_uses_interfaces: fields.section("cilium").string("ipam") == "eni",
             has_own_etcd: config.is_on("UseCiliumEtcd"),
-            kindnet: it.take("kindnet").is_some(),
-            kube_router: it.take("kubeRouter").is_some(),
-            calico_may_encrypt: it
+            kindnet: fields.take("kindnet").is_some(),
+            kube_router: fields.take("kubeRouter").is_some(),
+            calico_may_encrypt: fields
                 .take("calico")
                 .is_some_and(|calico| calico["wireguardEnabled"] != false),
-            other_uses_secondary_addresses: it.section("cni").is_on("usesSecondaryIP"),
+            other_uses_secondary_addresses: fields.section("cni").is_on("usesSecondaryIP"),
             needs_nftables: false,
             proxy_variables: server.take_text("host").map(variables).unwrap_or_default(),
         };
         // These need nothing of the host.
-        it.ignore(&["flannel", "kopeio", "kubenet", "external"]);
-        unread.extend([it, proxy, server].into_iter().flat_map(Fields::unread));
+        fields.ignore(&["flannel", "kopeio", "kubenet", "external"]);
+        unread.extend([fields, proxy, server].into_iter().flat_map(Fields::unread));
         networking
     }
 
@@ -100,9 +101,9 @@ impl Draft<'_> {
     pub(super) fn network_add_on(&mut self) -> Done {
         self.node.network.needs_ipv6_prefix = self.networking.is_ipv6_only();
         if self.networking.uses_interfaces() {
-            add_on_network::prepare(&mut self.node.machine.extras, AddOn::Interfaces, self.it.facts);
+            add_on_network::prepare(&mut self.node.machine.extras, AddOn::Interfaces, self.inputs.facts);
         } else if self.networking.cilium {
-            add_on_network::prepare(&mut self.node.machine.extras, AddOn::Routes, self.it.facts);
+            add_on_network::prepare(&mut self.node.machine.extras, AddOn::Routes, self.inputs.facts);
         }
         if self.networking.cilium {
             let mount =
@@ -118,7 +119,8 @@ impl Draft<'_> {
                 .precedes_kubelet = true;
         }
         if self.networking.has_own_etcd {
-            let (name, folder) = ("etcd-client-cilium", "/etc/kubernetes/pki/cilium");
+            let name = "etcd-client-cilium";
+            let folder = "/etc/kubernetes/pki/cilium";
             self.file(
                 format!("{folder}/etcd-ca.crt"),
                 Content::private(self.keys.trusted(CILIUM_CA)?),
@@ -148,10 +150,8 @@ impl Draft<'_> {
         let Some(IpNet::V4(range)) = self.networking.unmasqueraded.filter(|range| range.prefix_len() > 0) else {
             return Ok(());
         };
-        let (nat, jump) = (
-            "iptables -w -t nat",
-            "POSTROUTING -m addrtype ! --dst-type LOCAL -j IP-MASQ",
-        );
+        let nat = "iptables -w -t nat";
+        let jump = "POSTROUTING -m addrtype ! --dst-type LOCAL -j IP-MASQ";
         let commands = [
             format!("-{nat} -N IP-MASQ"),
             format!("{nat} -F IP-MASQ"),

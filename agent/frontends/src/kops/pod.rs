@@ -81,7 +81,7 @@ impl Draft<'_> {
         }
         let image = settings
             .string("image")
-            .replacen("-amd64", &format!("-{}", self.it.facts.architecture), 1);
+            .replacen("-amd64", &format!("-{}", self.inputs.facts.architecture), 1);
         let spec = json!({
             "hostNetwork": true,
             "priorityClassName": "system-cluster-critical",

@@ -21,7 +21,7 @@ impl Draft<'_> {
         // Where there is a pod, these are among its arguments.
         let channels = self.config.strings("channels");
         let admin = keys::client("kops", Some("system:masters"));
-        if let Some(text) = self.it.objects.get(&address) {
+        if let Some(text) = self.inputs.objects.get(&address) {
             let manifest = yaml::object(&address, text.expose()).map_err(|problem| problem.to_string())?;
             self.add_manifest("kops-channels", manifest);
             return self.kubeconfig("kops", admin, KUBECONFIG, Some(POD_USER));
@@ -37,7 +37,7 @@ impl Draft<'_> {
         }
         let mut environment = vec![
             ("KUBECONFIG".into(), KUBECONFIG.into()),
-            ("AWS_REGION".into(), self.it.instance.region.clone()),
+            ("AWS_REGION".into(), self.inputs.instance.region.clone()),
         ];
         environment.extend(self.networking.proxy_variables.clone());
         self.node.protokube = Some(Protokube {

@@ -29,11 +29,15 @@ impl Draft<'_> {
         if settings.peek(&["bindAddress"]) == "@aws" {
             settings.set(
                 "bindAddress",
-                self.it.instance.ipv4.map(|it| it.to_string()).unwrap_or_default(),
+                self.inputs
+                    .instance
+                    .ipv4
+                    .map(|address| address.to_string())
+                    .unwrap_or_default(),
             );
         }
         let uses_iptables = ["", "iptables"].contains(&&*settings.peek(&["proxyMode"]));
-        if uses_iptables && self.it.facts.distribution.has_only_nftables() && self.version.minor >= 29 {
+        if uses_iptables && self.inputs.facts.distribution.has_only_nftables() && self.version.minor >= 29 {
             settings.set("proxyMode", "nftables");
         }
         self.networking.needs_nftables = settings.peek(&["proxyMode"]) == "nftables";
@@ -51,7 +55,8 @@ impl Draft<'_> {
             &mut pod.manifest,
             json!({ "metadata": { "labels": labels }, "spec": { "priorityClassName": "system-node-critical" } }),
         );
-        let (certificates, lock) = (json!({ "path": "/usr/share/ca-certificates" }), "/run/xtables.lock");
+        let certificates = json!({ "path": "/usr/share/ca-certificates" });
+        let lock = "/run/xtables.lock";
         pod.mount("kubeconfig", "/var/lib/kube-proxy")
             .mount("modules", "/lib/modules")
             .mount_at(

@@ -67,7 +67,7 @@ pub(super) fn spec(config: &ClusterConfig, instance: &Instance, name: &str) -> R
     }
     let (host, shared_port) = cluster.api_endpoint.host_and_port();
     // With no load balancer in between, clients come to the endpoint's own port.
-    let is_direct = host.parse::<IpAddr>().is_ok() || api_records(config)?.iter().any(|it| *it.name == *host);
+    let is_direct = host.parse::<IpAddr>().is_ok() || api_records(config)?.iter().any(|record| *record.name == *host);
     let port = config
         .control_plane
         .port
@@ -123,7 +123,8 @@ fn names(config: &ClusterConfig, instance: &Instance, node: &str) -> Vec<String>
 }
 
 fn kubeadm(config: &ClusterConfig) -> Value {
-    let (cluster, given) = (&config.cluster, &config.control_plane);
+    let cluster = &config.cluster;
+    let given = &config.control_plane;
     // In a container's command, kubelet expands $(NAME) and takes $$ for one $.
     let flags = |flags: &BTreeMap<FlagName, Setting>| -> Vec<Value> {
         flags

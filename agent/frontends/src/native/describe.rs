@@ -28,9 +28,9 @@ pub fn describe(
     boot: &BootConfig,
     instance: &Instance,
     resources: Resources,
-    known: PlanOptions,
+    options: PlanOptions,
 ) -> Result<NodePlan, Problem> {
-    let managed = known.managed;
+    let managed = options.managed;
     let kms_key = config.store.kms_key.as_deref().map(String::from);
     let store = Store {
         kms_key,
@@ -38,14 +38,7 @@ pub fn describe(
     };
     let problem = |message: String| Problem::new(&store.address(store_layout::CLUSTER_CONFIG), message);
     let Some(group) = config.groups.get(&boot.group) else {
-        let names = || config.groups.keys().map(|name| &**name);
-        let advice = match text::closest(&boot.group, names()) {
-            Some(near) => format!("did you mean group = \"{near}\" in the boot config?"),
-            None => format!(
-                "add it, or use one of these in the boot config: {}",
-                text::list(names())
-            ),
-        };
+        let advice = advice_for_unknown_group(config, &boot.group);
         return Err(problem(format!("there is no group `{}`", boot.group)).suggest(advice));
     };
     let cluster = &config.cluster;
@@ -61,7 +54,7 @@ pub fn describe(
         .map_err(problem)?;
     let quorum = (managed && group.role != Role::Worker).then(|| control_plane::quorum(config, group));
     let kubelet = KubeletSpec {
-        config: kubelet_config(cluster, group, instance, resources, serves_api, known).map_err(problem)?,
+        config: kubelet_config(cluster, group, instance, resources, serves_api, options).map_err(problem)?,
         flags: kubelet_flags(cluster, group, instance, &name, serves_api),
         ecr_provider: ecr_provider(group).map(|(_, program)| program.into()),
         given: None,
@@ -94,30 +87,9 @@ pub fn describe(
             overrides: json!(config.containerd.config),
         })
     };
-    let instance_store = group.instance_store.then(|| InstanceStore {
-        path: paths::INSTANCE_STORE.into(),
-        stripes: Stripes::Plain,
-        filesystem: Filesystem::Ext4,
-        moved: vec![paths::CONTAINERD_DATA, paths::KUBELET_DATA],
-    });
     Ok(NodePlan {
-        machine: Machine {
-            host: host(config, group, &kubelet.config),
-            packages: None,
-            binaries: group
-                .binaries
-                .iter()
-                .map(|(name, binary)| (name.to_string(), binary.clone()))
-                .collect(),
-            extras: extras::extras(config, group),
-            proxy: extras::proxy(config),
-            needed_programs: Vec::new(),
-        },
-        storage: Storage {
-            device_mounts: Vec::new(),
-            instance_store,
-            data_volumes: group.volumes.clone(),
-        },
+        machine: machine(config, group, &kubelet.config),
+        storage: storage(group),
         network: Network {
             cni: if standalone {
                 CniSpec::External
@@ -148,6 +120,46 @@ pub fn describe(
         reporting: config.status.clone(),
         unsupported: Vec::new(),
     })
+}
+
+fn advice_for_unknown_group(config: &ClusterConfig, group: &str) -> String {
+    let names = || config.groups.keys().map(|name| &**name);
+    match text::closest(group, names()) {
+        Some(near) => format!("did you mean group = \"{near}\" in the boot config?"),
+        None => format!(
+            "add it, or use one of these in the boot config: {}",
+            text::list(names())
+        ),
+    }
+}
+
+fn machine(config: &ClusterConfig, group: &Group, kubelet: &Value) -> Machine {
+    Machine {
+        host: host(config, group, kubelet),
+        packages: None,
+        binaries: group
+            .binaries
+            .iter()
+            .map(|(name, binary)| (name.to_string(), binary.clone()))
+            .collect(),
+        extras: extras::extras(config, group),
+        proxy: extras::proxy(config),
+        needed_programs: Vec::new(),
+    }
+}
+
+fn storage(group: &Group) -> Storage {
+    let instance_store = group.instance_store.then(|| InstanceStore {
+        path: paths::INSTANCE_STORE.into(),
+        stripes: Stripes::Plain,
+        filesystem: Filesystem::Ext4,
+        moved: vec![paths::CONTAINERD_DATA, paths::KUBELET_DATA],
+    });
+    Storage {
+        device_mounts: Vec::new(),
+        instance_store,
+        data_volumes: group.volumes.clone(),
+    }
 }
 
 pub(super) fn sandbox_image(config: &ClusterConfig) -> String {
@@ -235,14 +247,16 @@ fn kubelet_config(
     instance: &Instance,
     resources: Resources,
     signs_its_own: bool,
-    known: PlanOptions,
+    options: PlanOptions,
 ) -> Result<Value, String> {
-    let by_network = group
-        .max_pods_from_network
-        .then(|| known.network.map(NetworkLimits::most_pods));
-    let by_network = by_network
-        .map(|pods| pods.ok_or("the instance type's network limits are not known"))
-        .transpose()?;
+    let by_network = if group.max_pods_from_network {
+        let limits = options
+            .network
+            .ok_or("the instance type's network limits are not known")?;
+        Some(limits.most_pods())
+    } else {
+        None
+    };
     let max_pods = group
         .kubelet
         .get("maxPods")
@@ -263,27 +277,7 @@ fn kubelet_config(
         "readOnlyPort": 0,
         "staticPodPath": paths::STATIC_PODS,
     });
-    let by_role = match group.role {
-        // With no API server to authorise its clients, kubelet serves nobody.
-        Role::Etcd => json!({
-            "authentication": { "webhook": { "enabled": false } },
-            "authorization": { "mode": "AlwaysAllow" },
-            "enableServer": false,
-        }),
-        Role::ControlPlane | Role::Worker => json!({
-            "authentication": { "webhook": { "enabled": true }, "x509": { "clientCAFile": paths::CLUSTER_CA } },
-            "authorization": { "mode": "Webhook" },
-            "clusterDNS": Vec::from_iter(cluster_dns(cluster)),
-            "clusterDomain": cluster.dns_domain.as_deref().unwrap_or("cluster.local"),
-            "registerWithTaints": match (&group.taints, group.role) {
-                (Some(taints), _) => json!(taints),
-                (None, Role::Worker) => json!([]),
-                (None, _) => json!([{ "key": "node-role.kubernetes.io/control-plane", "effect": "NoSchedule" }]),
-            },
-            "rotateCertificates": !signs_its_own,
-        }),
-    };
-    json::merge(&mut config, by_role);
+    json::merge(&mut config, kubelet_config_of_role(cluster, group, signs_its_own));
     if let Some(pods) = by_network {
         config["maxPods"] = pods.into();
     }
@@ -305,7 +299,30 @@ fn kubelet_config(
     Ok(config)
 }
 
-/// Its directory and its name.
+fn kubelet_config_of_role(cluster: &Cluster, group: &Group, signs_its_own: bool) -> Value {
+    match group.role {
+        // With no API server to authorise its clients, kubelet serves nobody.
+        Role::Etcd => json!({
+            "authentication": { "webhook": { "enabled": false } },
+            "authorization": { "mode": "AlwaysAllow" },
+            "enableServer": false,
+        }),
+        Role::ControlPlane | Role::Worker => json!({
+            "authentication": { "webhook": { "enabled": true }, "x509": { "clientCAFile": paths::CLUSTER_CA } },
+            "authorization": { "mode": "Webhook" },
+            "clusterDNS": Vec::from_iter(cluster_dns(cluster)),
+            "clusterDomain": cluster.dns_domain.as_deref().unwrap_or("cluster.local"),
+            "registerWithTaints": match (&group.taints, group.role) {
+                (Some(taints), _) => json!(taints),
+                (None, Role::Worker) => json!([]),
+                (None, _) => json!([{ "key": "node-role.kubernetes.io/control-plane", "effect": "NoSchedule" }]),
+            },
+            "rotateCertificates": !signs_its_own,
+        }),
+    }
+}
+
+/// The directory and the name of ECR's credential provider.
 fn ecr_provider(group: &Group) -> Option<(&str, &str)> {
     group.ecr_credential_provider.as_ref()?.rsplit_once('/')
 }
@@ -329,7 +346,9 @@ fn kubelet_flags(
         .filter_map(of_family)
         .map(IpAddr::to_string)
         .collect();
-    flags.extend((!node_ips.is_empty()).then(|| ("node-ip", node_ips.join(","))));
+    if !node_ips.is_empty() {
+        flags.insert("node-ip", node_ips.join(","));
+    }
     if group.role != Role::Etcd {
         let mut labels = BTreeMap::from([
             ("topology.kubernetes.io/region", &*instance.region),
@@ -345,9 +364,12 @@ fn kubelet_flags(
         let labels: Vec<_> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
         flags.insert("node-labels", labels.join(","));
         flags.insert("kubeconfig", paths::KUBECONFIG.into());
-        flags.extend((!signs_its_own).then(|| ("bootstrap-kubeconfig", paths::BOOTSTRAP_KUBECONFIG.into())));
-        flags
-            .extend((cluster.cloud_provider == CloudProvider::External).then(|| ("cloud-provider", "external".into())));
+        if !signs_its_own {
+            flags.insert("bootstrap-kubeconfig", paths::BOOTSTRAP_KUBECONFIG.into());
+        }
+        if cluster.cloud_provider == CloudProvider::External {
+            flags.insert("cloud-provider", "external".into());
+        }
     }
     if let Some((directory, _)) = ecr_provider(group) {
         flags.insert("image-credential-provider-config", paths::CREDENTIAL_PROVIDERS.into());

@@ -8,18 +8,20 @@ use agent_model::plan::{Machine, Network, Preload};
 use serde_json::json;
 
 pub fn node_config(config: &ClusterConfig, eks: &Eks, group: &Group, facts: &MachineFacts) -> NodeConfig {
-    let (cluster, mut kubelet, mut containerd) =
-        (&config.cluster, json!(group.kubelet), json!(config.containerd.config));
+    let cluster = &config.cluster;
+    let mut kubelet = json!(group.kubelet);
+    let mut containerd = json!(config.containerd.config);
     let settings = [
         ("registerWithTaints", group.taints.as_ref().map(|taints| json!(taints))),
         ("clusterDNS", cluster.cluster_dns.map(|address| json!([address]))),
         ("clusterDomain", cluster.dns_domain.as_ref().map(|domain| json!(domain))),
     ];
     for (key, value) in settings {
-        value
-            .into_iter()
-            .filter(|_| !group.kubelet.contains_key(key))
-            .for_each(|value| kubelet[key] = value);
+        if let Some(value) = value
+            && !group.kubelet.contains_key(key)
+        {
+            kubelet[key] = value;
+        }
     }
     if containerd == json!({}) {
         containerd.take();

@@ -59,7 +59,8 @@ pub(super) fn extras(config: &ClusterConfig, group: &Group) -> Extras {
 
 /// Nothing inside the VPC or the cluster goes through it.
 pub(super) fn proxy(config: &ClusterConfig) -> Option<ProxySpec> {
-    let (proxy, cluster) = (config.proxy.as_ref()?, &config.cluster);
+    let proxy = config.proxy.as_ref()?;
+    let cluster = &config.cluster;
     let private = [
         "localhost",
         "127.0.0.0/8",
@@ -83,11 +84,11 @@ pub(super) fn proxy(config: &ClusterConfig) -> Option<ProxySpec> {
     let listed = private
         .into_iter()
         .chain(names)
-        .chain(proxy.no_proxy.iter().map(|it| &**it))
+        .chain(proxy.no_proxy.iter().map(|exception| &**exception))
         .map(String::from);
     Some(ProxySpec {
         url: Secret::new(&*proxy.url),
-        exceptions: listed.chain(ranges.map(|it| it.to_string())).collect(),
+        exceptions: listed.chain(ranges.map(|range| range.to_string())).collect(),
     })
 }
 
@@ -98,17 +99,18 @@ pub(super) fn images(
     sandbox: &str,
     quorum: Option<&EtcdClusters>,
 ) -> Vec<String> {
-    let (repository, version) = (image_repository(&config.cluster), config.cluster.kubernetes_version);
-    let servers =
-        ["apiserver", "controller-manager", "scheduler"].map(|it| format!("{repository}/kube-{it}:v{version}"));
+    let repository = image_repository(&config.cluster);
+    let version = config.cluster.kubernetes_version;
+    let servers = ["apiserver", "controller-manager", "scheduler"]
+        .map(|component| format!("{repository}/kube-{component}:v{version}"));
     let servers = servers
         .into_iter()
         .filter(|_| quorum.is_some() && group.role == Role::ControlPlane);
     let members = quorum
         .filter(|_| config.runs_etcd(group))
         .into_iter()
-        .flat_map(|it| &it.clusters)
-        .map(|it| it.image.clone());
+        .flat_map(|etcd| &etcd.clusters)
+        .map(|etcd_cluster| etcd_cluster.image.clone());
     let own = group.warm_images.iter().map(|image| image.to_string());
     let mut images: Vec<String> = [sandbox.into()]
         .into_iter()

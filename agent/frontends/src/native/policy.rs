@@ -55,10 +55,11 @@ fn literal(text: &str) -> String {
         .collect()
 }
 
-fn those<T, const N: usize>(items: [(bool, T); N]) -> Vec<T> {
+/// The items whose condition holds.
+fn wanted<T, const N: usize>(items: [(bool, T); N]) -> Vec<T> {
     items
         .into_iter()
-        .filter_map(|(wanted, item)| wanted.then_some(item))
+        .filter_map(|(is_wanted, item)| is_wanted.then_some(item))
         .collect()
 }
 
@@ -74,8 +75,9 @@ impl Policy<'_> {
         if !condition.is_null() {
             statement["Condition"] = condition;
         }
-        self.statements
-            .extend((!actions.is_empty() && !resources.is_empty()).then_some(statement));
+        if !actions.is_empty() && !resources.is_empty() {
+            self.statements.push(statement);
+        }
     }
 
     fn ec2(&self, kind: &str) -> String {
@@ -86,19 +88,23 @@ impl Policy<'_> {
         json!({ "ArnLike": { "ec2:SourceInstanceARN": self.ec2("instance").replace("/*", "/${ec2:InstanceID}") } })
     }
 
-    fn store(&mut self, group: &Group, bucket: &str, prefix: &str) {
-        let (config, bucket) = (self.config, format!("arn:{}:s3:::{bucket}", self.partition));
-        let objects = |keys: Vec<String>| {
-            keys.into_iter()
-                .map(|key| format!("{bucket}/{}{key}", literal(prefix)))
-                .collect::<Vec<_>>()
-        };
-        let (is_member, joins) = (
-            self.holds_slot && self.uses_etcd,
-            !self.serves_api && group.role != Role::Etcd,
-        );
-        let (marks, rosters, snapshots) = (marks::USED_FOLDER, Roster::FOLDER, backups::FOLDER);
-        let mut read = those([
+    fn is_etcd_member(&self) -> bool {
+        self.holds_slot && self.uses_etcd
+    }
+
+    fn takes_backups(&self) -> bool {
+        self.is_etcd_member() && self.config.backups.enabled
+    }
+
+    /// The keys in the store that the group may read, as patterns.
+    fn readable_keys(&self, group: &Group) -> Vec<String> {
+        let config = self.config;
+        let is_member = self.is_etcd_member();
+        let joins = !self.serves_api && group.role != Role::Etcd;
+        let marks = marks::USED_FOLDER;
+        let rosters = Roster::FOLDER;
+        let snapshots = backups::FOLDER;
+        let mut read = wanted([
             (true, store_layout::CLUSTER_CONFIG.into()),
             (joins, store_layout::CA.into()),
             (group.role != Role::Etcd, store_layout::JOIN_TOKEN.into()),
@@ -115,20 +121,40 @@ impl Policy<'_> {
             .keys()
             .filter(|name| is_member || (self.uses_etcd && etcd_names::serves_kubernetes(name)));
         read.extend(signs_for.map(|name| etcd_names::authority_key(name)));
-        let takes_backups = is_member && config.backups.enabled;
-        let written = those([
+        read
+    }
+
+    /// The keys in the store that the group may write, as patterns.
+    fn writable_keys(&self, group: &Group) -> Vec<String> {
+        let marks = marks::USED_FOLDER;
+        let rosters = Roster::FOLDER;
+        let snapshots = backups::FOLDER;
+        wanted([
             (
-                config.status.report_to_store,
+                self.config.status.report_to_store,
                 format!("{}${{ec2:SourceInstanceARN}}.json", store_layout::STATUS_FOLDER),
             ),
             (self.serves_api, store_layout::JOIN_TOKEN.into()),
             (self.serves_api, versions::KEY.into()),
             (!group.volumes.is_empty(), format!("{}*", marks::DATA_FOLDER)),
             (self.holds_slot, format!("{marks}*")),
-            (is_member, format!("{rosters}*")),
-            (takes_backups, format!("{snapshots}*")),
-        ]);
-        let with_key = those([(true, "kms:Decrypt"), (!written.is_empty(), "kms:GenerateDataKey")]);
+            (self.is_etcd_member(), format!("{rosters}*")),
+            (self.takes_backups(), format!("{snapshots}*")),
+        ])
+    }
+
+    fn store(&mut self, group: &Group, bucket: &str, prefix: &str) {
+        let config = self.config;
+        let bucket = format!("arn:{}:s3:::{bucket}", self.partition);
+        let objects = |keys: Vec<String>| {
+            keys.into_iter()
+                .map(|key| format!("{bucket}/{}{key}", literal(prefix)))
+                .collect::<Vec<_>>()
+        };
+        let snapshots = backups::FOLDER;
+        let read = self.readable_keys(group);
+        let written = self.writable_keys(group);
+        let with_key = wanted([(true, "kms:Decrypt"), (!written.is_empty(), "kms:GenerateDataKey")]);
         let through_s3 = json!({ "StringLike": { "kms:ViaService": "s3.*" } });
         self.allow(
             "UseStoreKey",
@@ -137,7 +163,7 @@ impl Policy<'_> {
             through_s3,
         );
         self.allow("ReadStore", &["s3:GetObject"], objects(read), Value::Null);
-        let pinned = those([(config.store.versioned, store_layout::CLUSTER_CONFIG.into())]);
+        let pinned = wanted([(config.store.versioned, store_layout::CLUSTER_CONFIG.into())]);
         self.allow(
             "ReadPinnedConfig",
             &["s3:GetObjectVersion"],
@@ -148,7 +174,7 @@ impl Policy<'_> {
         self.allow(
             "ExpireBackups",
             &["s3:DeleteObject"],
-            objects(those([(takes_backups, format!("{snapshots}*"))])),
+            objects(wanted([(self.takes_backups(), format!("{snapshots}*"))])),
             Value::Null,
         );
         let only_marks =
@@ -156,26 +182,27 @@ impl Policy<'_> {
         self.allow(
             "ListDataVolumes",
             &["s3:ListBucket"],
-            those([(!group.volumes.is_empty(), bucket.clone())]),
+            wanted([(!group.volumes.is_empty(), bucket.clone())]),
             only_marks,
         );
         // Without this, S3 does not admit that an object is absent.
         self.allow(
             "ListStore",
             &["s3:ListBucket"],
-            those([(self.holds_slot || self.uses_etcd, bucket.clone())]),
+            wanted([(self.holds_slot || self.uses_etcd, bucket.clone())]),
             Value::Null,
         );
     }
 
     fn volumes(&mut self, group: &Group) {
-        let (config, has_data) = (self.config, !group.volumes.is_empty());
-        let looks = those([
+        let config = self.config;
+        let has_data = !group.volumes.is_empty();
+        let looks = wanted([
             (self.holds_slot || self.uses_etcd || has_data, "ec2:DescribeVolumes"),
             (self.uses_etcd, "ec2:DescribeInstances"),
         ]);
         self.allow("FindMembers", &looks, ["*".into()], Value::Null);
-        let moves = those([
+        let moves = wanted([
             (self.holds_slot || has_data, "ec2:AttachVolume"),
             (self.holds_slot, "ec2:DetachVolume"),
         ]);
@@ -208,7 +235,7 @@ impl Policy<'_> {
         let keys = members
             .iter()
             .map(|(_, etcd)| &etcd.kms_key)
-            .chain(group.volumes.iter().map(|it| &it.kms_key));
+            .chain(group.volumes.iter().map(|volume| &volume.kms_key));
         let keys = keys.filter_map(|key| key.as_deref().map(String::from));
         self.allow(
             "UseVolumeKeys",
@@ -252,11 +279,9 @@ impl Policy<'_> {
     }
 
     fn extras(&mut self, group: &Group) {
-        let (has_hooks, pulls) = (
-            group.launch_hook.is_some() || group.termination_hook.is_some(),
-            group.ecr_credential_provider.is_some(),
-        );
-        let anywhere = those([
+        let has_hooks = group.launch_hook.is_some() || group.termination_hook.is_some();
+        let pulls = group.ecr_credential_provider.is_some();
+        let anywhere = wanted([
             (has_hooks, "autoscaling:DescribeAutoScalingInstances"),
             (group.max_pods_from_network, "ec2:DescribeInstanceTypes"),
             (pulls, "ecr:GetAuthorizationToken"),
@@ -272,7 +297,7 @@ impl Policy<'_> {
             );
         }
         self.allow("ReadAnywhere", &anywhere, ["*".into()], Value::Null);
-        let groups = those([(
+        let groups = wanted([(
             has_hooks,
             format!("arn:{}:autoscaling:*:*:autoScalingGroup:*", self.partition),
         )]);
@@ -336,8 +361,9 @@ impl Policy<'_> {
     }
 
     fn records(&mut self, group: &Group) {
-        let (config, cluster) = (self.config, &self.config.cluster.name);
-        let mut names = those([
+        let config = self.config;
+        let cluster = &self.config.cluster.name;
+        let mut names = wanted([
             (self.holds_slot, format!("etcd-*.internal.{cluster}")),
             (group.publish_dns, format!("*.nodes.internal.{cluster}")),
         ]);
@@ -350,17 +376,15 @@ impl Policy<'_> {
             return;
         };
         let route53 = |path: &str| [format!("arn:{}:route53:::{path}", self.partition)];
-        let (zone, changes) = (
-            route53(&format!("hostedzone/{}", dns.zone_id.as_deref().unwrap_or("*"))),
-            route53("change/*"),
-        );
+        let zone = route53(&format!("hostedzone/{}", dns.zone_id.as_deref().unwrap_or("*")));
+        let changes = route53("change/*");
         let only_ours = json!({
             "ForAllValues:StringLike": { "route53:ChangeResourceRecordSetsNormalizedRecordNames": names },
             "ForAllValues:StringEquals": { "route53:ChangeResourceRecordSetsRecordTypes": ["A", "AAAA", "TXT"] },
         });
         self.allow(
             "FindZone",
-            &those([(dns.zone_id.is_none(), "route53:ListHostedZonesByName")]),
+            &wanted([(dns.zone_id.is_none(), "route53:ListHostedZonesByName")]),
             ["*".into()],
             Value::Null,
         );

@@ -12,7 +12,8 @@ const DEFAULT: &str = " Default: ";
 
 /// TOML has no null, the comments give the defaults in words, and editors know none of schemars' formats.
 fn tidy(schema: &mut Schema) {
-    ["default", "format"].iter().for_each(|key| _ = schema.remove(*key));
+    schema.remove("default");
+    schema.remove("format");
     if let Some(Value::Array(kinds)) = schema.get_mut("type") {
         kinds.retain(|kind| kind != "null");
         if let [only] = &kinds.clone()[..] {
@@ -47,10 +48,17 @@ fn table_of<'a>(path: &str, key: &'a Value) -> Option<(String, &'a Value)> {
 
 /// Required keys come first.
 fn section(heading: &str, about: &str, table: &Value) -> String {
-    let is_required = |name: &str| table["required"].as_array().into_iter().flatten().any(|it| it == name);
+    let is_required = |name: &str| {
+        table["required"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .any(|required| required == name)
+    };
     let mut keys = Vec::from_iter(table["properties"].as_object().unwrap());
     keys.sort_by_key(|(name, _)| !is_required(name));
-    let (mut rows, mut later) = (String::new(), String::new());
+    let mut rows = String::new();
+    let mut later = String::new();
     for (name, key) in keys {
         let path = format!("{}.{name}", heading.trim_matches(['[', ']']));
         let words = key["description"]

@@ -11,7 +11,8 @@ use std::{fs, io};
 const MODEL: &str = "Amazon EC2 NVMe Instance Storage";
 
 pub fn disks() -> io::Result<Vec<(Disk, Option<Disk>)>> {
-    let (block, mut found) = (Path::new("/sys/block"), Vec::new());
+    let block = Path::new("/sys/block");
+    let mut found = Vec::new();
     for disk in sysfs::disks()? {
         let directory = block.join(&disk.name);
         if sysfs::attribute(&directory, "device/model").as_deref() == Some(MODEL) {
@@ -19,7 +20,7 @@ pub fn disks() -> io::Result<Vec<(Disk, Option<Disk>)>> {
                 disk,
                 names_in(directory.join("holders"))?
                     .iter()
-                    .find_map(|it| sysfs::disk(&block.join(it))),
+                    .find_map(|name| sysfs::disk(&block.join(name))),
             ));
         }
     }
@@ -35,8 +36,11 @@ fn mdadm(mode: &str, options: &[&str], disks: &[Pinned]) -> io::Result<()> {
 }
 
 pub fn stripe(disks: &[(Disk, Probe)], stripes: Stripes) -> io::Result<()> {
-    let unchanged =
-        |(disk, seen): &(Disk, Probe)| Pinned::open(disk).and_then(|it| it.require_unchanged(seen).map(|()| it));
+    let unchanged = |(disk, seen): &(Disk, Probe)| {
+        let pinned = Pinned::open(disk)?;
+        pinned.require_unchanged(seen)?;
+        io::Result::Ok(pinned)
+    };
     let count = format!("--raid-devices={}", disks.len());
     mdadm(
         "--create",

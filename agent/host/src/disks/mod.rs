@@ -59,7 +59,8 @@ impl Disks for LinuxDisks {
     }
 
     async fn format(&self, disk: &Disk, seen: &Probe, format: &Format) -> PortResult<()> {
-        let (seen, format) = (seen.clone(), format.clone());
+        let seen = seen.clone();
+        let format = format.clone();
         pinned("format", disk, move |disk| disk.format(&seen, &format)).await
     }
 
@@ -73,7 +74,8 @@ impl Disks for LinuxDisks {
     }
 
     async fn mount_with(&self, disk: &Disk, filesystem: Filesystem, path: &str, options: &[String]) -> PortResult<()> {
-        let (path, options) = (path.to_owned(), options.join(","));
+        let path = path.to_owned();
+        let options = options.join(",");
         pinned("mount", disk, move |disk| disk.mount_with(filesystem, &path, &options)).await
     }
 

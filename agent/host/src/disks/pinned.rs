@@ -71,11 +71,12 @@ impl Pinned {
     }
 
     pub fn require_unchanged(&self, seen: &Probe) -> io::Result<()> {
-        match self.probe()? == *seen {
-            true => Ok(()),
-            false => Err(io::Error::other(
+        if self.probe()? == *seen {
+            Ok(())
+        } else {
+            Err(io::Error::other(
                 "its contents changed after they were examined, so nothing was written",
-            )),
+            ))
         }
     }
 
@@ -225,7 +226,8 @@ mod tests {
                 continue;
             }
             let image = tempfile::NamedTempFile::new().unwrap();
-            let (file, path) = (image.as_file(), image.path().to_str().unwrap());
+            let file = image.as_file();
+            let path = image.path().to_str().unwrap();
             file.set_len(1 << 30).unwrap();
             assert_eq!(examine(file, path).unwrap(), Probe::default());
             assert!(root_entries(path).is_err());

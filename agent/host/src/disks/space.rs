@@ -11,23 +11,23 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 impl Pinned {
     /// It is XFS otherwise.
     fn is_ext4_at(&self, path: &str) -> io::Result<bool> {
-        match fs::metadata(path)?.dev() == self.file.metadata()?.rdev() {
-            true => Ok(statfs(path)?.filesystem_type() == EXT4_SUPER_MAGIC),
-            false => Err(io::Error::other(format!("it is not mounted at {path}"))),
+        if fs::metadata(path)?.dev() == self.file.metadata()?.rdev() {
+            Ok(statfs(path)?.filesystem_type() == EXT4_SUPER_MAGIC)
+        } else {
+            Err(io::Error::other(format!("it is not mounted at {path}")))
         }
     }
 
     pub fn space(&self, path: &str) -> io::Result<Space> {
-        let filesystem = match self.is_ext4_at(path)? {
-            true => {
-                // Through the page cache, where the kernel keeps it newer than on the disk.
-                let mut superblock = [0; 1024];
-                File::open(&self.path)?.read_exact_at(&mut superblock, 1024)?;
-                ext4_size(&superblock)
-            }
-            false => xfs_size(&command::stdout(
+        let filesystem = if self.is_ext4_at(path)? {
+            // Through the page cache, where the kernel keeps it newer than on the disk.
+            let mut superblock = [0; 1024];
+            File::open(&self.path)?.read_exact_at(&mut superblock, 1024)?;
+            ext4_size(&superblock)
+        } else {
+            xfs_size(&command::stdout(
                 command::new("xfs_growfs")?.args(["-n", path]).output()?,
-            )?),
+            )?)
         };
         let counts = nix::sys::statvfs::statvfs(path)?;
         Ok(Space {
@@ -39,9 +39,10 @@ impl Pinned {
     }
 
     pub fn grow(&self, path: &str) -> io::Result<()> {
-        let output = match self.is_ext4_at(path)? {
-            true => command::new("resize2fs")?.arg(&self.path).output()?,
-            false => command::new("xfs_growfs")?.args(["-d", path]).output()?,
+        let output = if self.is_ext4_at(path)? {
+            command::new("resize2fs")?.arg(&self.path).output()?
+        } else {
+            command::new("xfs_growfs")?.args(["-d", path]).output()?
         };
         command::stdout(output).map(drop)
     }

@@ -15,7 +15,7 @@ pub fn attribute(directory: &Path, name: &str) -> Option<String> {
 pub fn disk(directory: &Path) -> Option<Disk> {
     let name = fs::canonicalize(directory).ok()?.file_name()?.to_str()?.to_owned();
     let serial = attribute(directory, "device/serial");
-    let is_real = ["device", "md"].iter().any(|it| directory.join(it).exists())
+    let is_real = ["device", "md"].iter().any(|entry| directory.join(entry).exists())
         && attribute(directory, "hidden").as_deref() != Some("1");
     // An NVMe disk always has a serial. Without one it must not pass for a Xen disk.
     (is_real && (serial.is_some() || !name.starts_with("nvme"))).then_some(Disk {
@@ -46,7 +46,8 @@ pub fn driverless_controllers() -> io::Result<Vec<String>> {
 pub fn parse_mountinfo(text: &str) -> Vec<Mount> {
     let mount = |line: &str| {
         let (mount, filesystem) = line.split_once(" - ")?;
-        let (mount, filesystem): (Vec<_>, Vec<_>) = (mount.split(' ').collect(), filesystem.split(' ').collect());
+        let mount: Vec<_> = mount.split(' ').collect();
+        let filesystem: Vec<_> = filesystem.split(' ').collect();
         let mut options = mount.get(5)?.split(',').chain(filesystem.get(2)?.split(','));
         Some(Mount {
             path: unescape(mount.get(4)?),

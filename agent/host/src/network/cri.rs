@@ -51,7 +51,7 @@ struct AboutImage {
     image: Option<Named>,
 }
 
-/// Of pods or of containers. The id is the first field of either, and of the requests about one.
+/// A list of pods or of containers. The id is the first field of either, and of the requests about one.
 #[derive(Message)]
 struct List<T: Message + Default + std::fmt::Debug> {
     #[prost(message, repeated, tag = "1")]
@@ -119,15 +119,13 @@ fn about(image: &str) -> AboutImage {
     }
 }
 
-/// Its id, if the runtime has it.
+/// The image's id, if the runtime has it.
 pub async fn image(socket: &str, image: &str) -> PortResult<Option<String>> {
-    Ok(call::<AboutImage>(socket, "ImageService/ImageStatus", about(image), 30)
-        .await?
-        .image
-        .map(|it| it.name))
+    let reply: AboutImage = call(socket, "ImageService/ImageStatus", about(image), 30).await?;
+    Ok(reply.image.map(|image| image.name))
 }
 
-/// Through the mirrors that kubelet's pulls use. Returns its id.
+/// Pulls through the mirrors that kubelet's pulls use. Returns the image's id.
 pub async fn pull(socket: &str, image: &str) -> PortResult<String> {
     Ok(call::<Named>(socket, "ImageService/PullImage", about(image), 600)
         .await?
@@ -152,7 +150,7 @@ pub async fn remove_pod(socket: &str, id: &str, grace: Duration) -> PortResult<(
     for container in containers
         .items
         .into_iter()
-        .filter(|it| it.pod == id && !grace.is_zero())
+        .filter(|container| container.pod == id && !grace.is_zero())
     {
         let request = StopContainer {
             id: container.id,
@@ -175,12 +173,12 @@ pub async fn status(socket: &str) -> PortResult<RuntimeStatus> {
     let conditions = response.status.unwrap_or_default().conditions;
     let condition = |kind: &str| conditions.iter().find(|condition| condition.kind == kind);
     Ok(RuntimeStatus {
-        runtime_ready: condition("RuntimeReady").is_some_and(|it| it.status),
-        network_ready: condition("NetworkReady").is_some_and(|it| it.status),
+        runtime_ready: condition("RuntimeReady").is_some_and(|condition| condition.status),
+        network_ready: condition("NetworkReady").is_some_and(|condition| condition.status),
         message: conditions
             .iter()
-            .find(|it| !it.status)
-            .map(|it| it.message.clone())
+            .find(|condition| !condition.status)
+            .map(|condition| condition.message.clone())
             .unwrap_or_default(),
         config: response
             .info

@@ -43,7 +43,7 @@ async fn exchange(server: SocketAddr, question: &Message) -> io::Result<Message>
         let length = socket.recv(&mut buffer).await?;
         if let Some(reply) = Message::from_vec(&buffer[..length])
             .ok()
-            .filter(|it| it.metadata.id == question.metadata.id)
+            .filter(|reply| reply.metadata.id == question.metadata.id)
         {
             break reply;
         }

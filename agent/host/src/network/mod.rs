@@ -136,7 +136,8 @@ impl Network for LinuxNetwork {
     }
 
     async fn api(&self, access: &ApiAccess, path: &str, request: Request<'_>) -> PortResult<Reply> {
-        let (client, url) = (self.client(access).await?, format!("{}{path}", access.endpoint));
+        let client = self.client(access).await?;
+        let url = format!("{}{path}", access.endpoint);
         let (call, request) = match request {
             Request::Get => ("GET", client.get(&url)),
             Request::Ask(body) | Request::Post(body) => ("POST", client.post(&url).json(body)),

@@ -15,10 +15,8 @@ const LONGEST_LINE: usize = 1 << 20;
 
 pub async fn save(client: &reqwest::Client, endpoint: &str, path: &str) -> PortResult<()> {
     let url = format!("{endpoint}/v3/maintenance/snapshot");
-    let (unreachable, unwritable) = (
-        |it| http::unreachable("POST", &url, it),
-        |it| Fault::local("write", path, it),
-    );
+    let unreachable = |error| http::unreachable("POST", &url, error);
+    let unwritable = |error| Fault::local("write", path, error);
     let broken = |why: &dyn std::fmt::Display| Fault::new(Kind::Server, "POST", &url, why);
     let mut reply = client
         .post(&url)
@@ -36,7 +34,9 @@ pub async fn save(client: &reqwest::Client, endpoint: &str, path: &str) -> PortR
         .open(path)
         .await
         .map_err(unwritable)?;
-    let (mut pending, mut hash, mut last) = (Vec::new(), Sha256::new(), Vec::new());
+    let mut pending = Vec::new();
+    let mut hash = Sha256::new();
+    let mut last = Vec::new();
     while let Some(chunk) = reply.chunk().await.map_err(unreachable)? {
         pending.extend_from_slice(&chunk);
         while let Some(end) = pending.iter().position(|byte| *byte == b'\n') {
@@ -52,11 +52,12 @@ pub async fn save(client: &reqwest::Client, endpoint: &str, path: &str) -> PortR
         }
     }
     file.flush().await.map_err(unwritable)?;
-    match hash.finalize()[..] == last[..] {
-        true => Ok(()),
-        false => Err(broken(&format!(
+    if hash.finalize()[..] == last[..] {
+        Ok(())
+    } else {
+        Err(broken(&format!(
             "the snapshot is cut short or damaged (status {})",
             reply.status()
-        ))),
+        )))
     }
 }

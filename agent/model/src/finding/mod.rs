@@ -113,9 +113,10 @@ impl From<Fault> for Finding {
             Kind::NoCredentials => {
                 let finding = Self::new(Code::NoCredentials, format!("no usable AWS credentials for {call}"));
                 // The SDK gives up on a slow metadata service sooner than the agent does, and says so only in words.
-                match fault.message.contains("could not communicate with IMDS") {
-                    true => finding.fixed_by(SLOW_METADATA_FIX),
-                    false => finding,
+                if fault.message.contains("could not communicate with IMDS") {
+                    finding.fixed_by(SLOW_METADATA_FIX)
+                } else {
+                    finding
                 }
             }
             Kind::Denied => Self::new(

@@ -78,23 +78,23 @@ impl Subject {
         let alternatives = certificate.subject_alternative_name().ok().flatten();
         let hosts = alternatives
             .iter()
-            .flat_map(|it| &it.value.general_names)
+            .flat_map(|extension| &extension.value.general_names)
             .map(|name| match name {
                 GeneralName::DNSName(name) => Some(name.to_string()),
                 GeneralName::IPAddress(bytes) => address(bytes).map(|address| address.to_string()),
                 _ => None,
             });
-        subject.iter_common_name().next().and_then(|it| it.as_str().ok()) == Some(&self.name)
-            && subject.iter_organization().next().and_then(|it| it.as_str().ok()) == self.group
+        subject.iter_common_name().next().and_then(|name| name.as_str().ok()) == Some(&self.name)
+            && subject.iter_organization().next().and_then(|group| group.as_str().ok()) == self.group
             && hosts.flatten().collect::<BTreeSet<_>>() == self.hosts().iter().cloned().collect()
     }
 
     fn parameters(&self, now: SystemTime) -> Result<CertificateParams, rcgen::Error> {
         let mut parameters = CertificateParams::new(self.hosts())?;
         parameters.distinguished_name = DistinguishedName::new();
-        self.group
-            .iter()
-            .for_each(|group| parameters.distinguished_name.push(DnType::OrganizationName, *group));
+        if let Some(group) = self.group {
+            parameters.distinguished_name.push(DnType::OrganizationName, group);
+        }
         parameters.distinguished_name.push(DnType::CommonName, &self.name);
         let since_1970 = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         // The clamp keeps any clock and any lifetime within what a certificate can say.
@@ -155,7 +155,8 @@ impl Authority {
             lifetime: 10 * YEAR,
             ..Subject::new(name, None, Usage::Client)
         };
-        let (mut parameters, key) = (subject.parameters(now).map_err(failed)?, new_key().map_err(failed)?);
+        let mut parameters = subject.parameters(now).map_err(failed)?;
+        let key = new_key().map_err(failed)?;
         parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         parameters.key_usages.push(KeyUsagePurpose::KeyCertSign);
         let certificates = parameters.self_signed(&key).map_err(failed)?.pem();
@@ -193,7 +194,7 @@ impl Authority {
         Certificate::parse(&self.certificates)
     }
 
-    /// With a new key, unless one is given.
+    /// Issues a certificate for a new key, unless one is given.
     pub fn issue(&self, subject: &Subject, key: Option<&Secret>, now: SystemTime) -> Result<Issued, String> {
         use ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
         let issue = || {
@@ -217,8 +218,10 @@ impl Authority {
 
     /// The certificate, if it is this authority's for exactly `subject`, and has its key.
     pub fn verify(&self, subject: &Subject, issued: &Issued) -> Option<Certificate> {
-        let (ours, theirs) = (blocks(&self.certificates).ok()?, blocks(&issued.certificate).ok()?);
-        let (signer, certificate) = (ours.first()?.parse_x509().ok()?, theirs.first()?.parse_x509().ok()?);
+        let ours = blocks(&self.certificates).ok()?;
+        let theirs = blocks(&issued.certificate).ok()?;
+        let signer = ours.first()?.parse_x509().ok()?;
+        let certificate = theirs.first()?.parse_x509().ok()?;
         let is_right = subject.is_named_by(&certificate)
             && is_key_of(&KeyPair::from_pem(issued.key.expose()).ok()?, &certificate)
             && certificate.verify_signature(Some(signer.public_key())).is_ok();
@@ -229,12 +232,12 @@ impl Authority {
 impl Standing {
     /// A certificate is due `head_start` before two thirds of its life have passed.
     pub fn of(verified: Option<&Certificate>, now: SystemTime, head_start: Duration) -> Self {
-        let times = |it: &Certificate| {
-            now.duration_since(it.not_before)
-                .ok()
-                .zip(it.not_after.duration_since(now).ok())
+        let age_and_time_left = |certificate: &Certificate| {
+            let age = now.duration_since(certificate.not_before).ok()?;
+            let left = certificate.not_after.duration_since(now).ok()?;
+            Some((age, left))
         };
-        match verified.and_then(times) {
+        match verified.and_then(age_and_time_left) {
             Some((age, left)) if age + head_start > (age + left) * 2 / 3 => Self::Due,
             Some(_) => Self::Good,
             None => Self::Unusable,
@@ -243,7 +246,7 @@ impl Standing {
 }
 
 impl Issued {
-    /// Both in one PEM text, as a client presents them.
+    /// The certificate and its key in one PEM text, as a client presents them.
     pub fn identity(&self) -> Secret {
         Secret::new(format!("{}{}", self.certificate, self.key.expose()))
     }
@@ -287,7 +290,8 @@ mod tests {
         let now = SystemTime::UNIX_EPOCH + 57 * YEAR;
         let [ours, other] = ["ours"; 2].map(|name| Authority::generate(name, now).unwrap());
         let at = |address: &str| Subject::new("etcd", None, Usage::Peer(vec!["a.test".into(), address.into()]));
-        let (subject, issued) = (at("10.0.0.1"), ours.issue(&at("10.0.0.1"), None, now).unwrap());
+        let subject = at("10.0.0.1");
+        let issued = ours.issue(&at("10.0.0.1"), None, now).unwrap();
         assert_eq!(ours.judge(&subject, &issued, now), Standing::Good);
         assert_eq!(ours.judge(&subject, &issued, now + YEAR * 7 / 10), Standing::Due);
         let mixed = Issued {

@@ -18,9 +18,11 @@ pub fn document(name: &str, cluster: Value, user: Value) -> String {
     format!("{config:#}\n")
 }
 
-/// One that needs no other file. Its entries are named after the cluster, so that it can be merged with others.
+/// A kubeconfig that needs no other file. Its entries are named after the cluster, so that it can be merged with
+/// others.
 pub fn self_contained(cluster: &str, user: &str, (server, ca): (&str, &str), issued: &Issued) -> Secret {
-    let (data, name) = (|pem: &str| BASE64_STANDARD.encode(pem), format!("{user}@{cluster}"));
+    let data = |pem: &str| BASE64_STANDARD.encode(pem);
+    let name = format!("{user}@{cluster}");
     let pair =
         json!({ "client-certificate-data": data(&issued.certificate), "client-key-data": data(issued.key.expose()) });
     let config = json!({

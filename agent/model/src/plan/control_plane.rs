@@ -41,6 +41,6 @@ pub struct Protokube {
     pub environment: Vec<(String, String)>,
     /// The path of the one among the node's credentials that may do all this.
     pub kubeconfig: &'static str,
-    /// Those that the Node must have, each with an empty value.
+    /// The labels that the Node must have, each with an empty value.
     pub labels: &'static [&'static str],
 }

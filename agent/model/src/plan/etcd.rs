@@ -16,7 +16,7 @@ pub enum Etcd {
     EtcdManager(EtcdSlots, HostedEtcd),
     /// The agent runs a member here.
     Member(EtcdSlots, EtcdClusters),
-    /// Its API server uses the members that the agent runs on other nodes.
+    /// The node's API server uses the members that the agent runs on other nodes.
     Client(EtcdClusters),
 }
 
@@ -83,7 +83,7 @@ pub struct EtcdCluster {
 /// Another program runs etcd on the slot's volumes, and the node's role is that program's: it may not tag or detach.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HostedEtcd {
-    /// By etcd cluster.
+    /// Each etcd cluster's etcd-manager.
     pub managers: BTreeMap<Label, EtcdManager>,
 }
 

@@ -28,7 +28,7 @@ impl Instance {
             .collect()
     }
 
-    /// As EC2 forms it. Never the hostname, which custom DHCP options change.
+    /// The name as EC2 forms it. Never the hostname, which custom DHCP options change.
     pub fn private_dns_name(&self) -> String {
         let region = &self.region;
         let domain = if region == "us-east-1" {

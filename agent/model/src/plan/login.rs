@@ -8,15 +8,15 @@ use std::collections::BTreeMap;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Login {
-    /// It has no API server, and runs only static pods.
+    /// kubelet has no API server, and runs only static pods.
     Standalone,
-    /// With the join token from the store, for which it gets a certificate.
+    /// kubelet logs in with the join token from the store, for which it gets a certificate.
     BootstrapToken(ApiEndpoint),
-    /// With a certificate that this node, a control plane, signs with the cluster's CA.
+    /// kubelet logs in with a certificate that this node, a control plane, signs with the cluster's CA.
     OwnCa(ApiEndpoint),
-    /// With one of the certificates that the plan lists, as on kOps.
+    /// kubelet logs in with one of the certificates that the plan lists, as on kOps.
     Certificates(ApiEndpoint, Credentials),
-    /// With the instance's IAM role, as on EKS.
+    /// kubelet logs in with the instance's IAM role, as on EKS.
     Iam(ApiEndpoint, ApiAccess),
 }
 
@@ -50,7 +50,7 @@ impl Login {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Credentials {
-    /// Those that the node signs for itself.
+    /// The certificates that the node signs for itself.
     pub signed_here: Vec<Wanted>,
     pub enrolment: Option<Enrolment>,
     /// The path of the one with which kubelet logs in.

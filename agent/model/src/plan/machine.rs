@@ -14,7 +14,7 @@ pub struct Machine {
     pub packages: Option<Packages>,
     pub binaries: BTreeMap<String, Binary>,
     pub extras: Extras,
-    /// For containerd and kubelet.
+    /// The HTTP proxy for containerd and kubelet.
     pub proxy: Option<ProxySpec>,
     /// Those that the config needs of the image, since nothing installs them.
     pub needed_programs: Vec<&'static str>,
@@ -30,7 +30,8 @@ pub struct HostSpec {
     pub cgroup_v1_allowed: bool,
     /// The user chose kubelet's `resolvConf`, so the agent need not.
     pub resolver_given: bool,
-    /// In place of the agent's own. As with `sysctl --system`, a key that the kernel lacks is then passed over.
+    /// A sysctl file to use in place of the agent's own. As with `sysctl --system`, a key that the kernel lacks is
+    /// then passed over.
     pub sysctl_file: Option<File>,
     /// Names for `/etc/hosts`.
     pub hosts: BTreeMap<String, Vec<IpAddr>>,
@@ -44,7 +45,9 @@ impl HostSpec {
             ("net.bridge.bridge-nf-call-iptables", "1"),
             ("net.bridge.bridge-nf-call-ip6tables", "1"),
         ];
-        sysctls.extend(has_ipv6.then_some(("net.ipv6.conf.all.forwarding", "1")));
+        if has_ipv6 {
+            sysctls.push(("net.ipv6.conf.all.forwarding", "1"));
+        }
         if config["protectKernelDefaults"] == true {
             // kubelet then exits unless it finds these, where it would otherwise set them.
             sysctls.extend([
@@ -76,11 +79,11 @@ pub struct Packages {
 /// What is there only for as long as the config asks for it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Extras {
-    /// Those of units included.
+    /// The files to write, units' files included.
     pub files: Vec<File>,
     /// The units to enable and start, by name.
     pub units: BTreeMap<String, ExtraUnit>,
-    /// Those to stop and disable.
+    /// The units to stop and disable.
     pub unwanted_units: Vec<String>,
 }
 
@@ -103,7 +106,7 @@ impl Extras {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ExtraUnit {
-    /// Of its file and its drop-ins.
+    /// The digest of the unit's file and its drop-ins.
     pub digest: String,
     /// It has done its work when it has ended.
     pub is_oneshot: bool,

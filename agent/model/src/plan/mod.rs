@@ -26,7 +26,7 @@ use agent_ports::paths;
 /// The engine starts a phase over whenever its input differs, so this must be `Eq`: a NaN would differ for ever.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NodePlan {
-    /// Of its Node in Kubernetes.
+    /// The name of the Node in Kubernetes.
     pub name: String,
     pub cluster: DnsName,
     pub instance: Instance,
@@ -42,7 +42,7 @@ pub struct NodePlan {
     pub etcd: Etcd,
     /// Where the agent makes it with kubeadm.
     pub control_plane: Option<ControlPlaneSpec>,
-    /// Those whose manifests the front end gives.
+    /// The static pods whose manifests the front end gives.
     pub static_pods: Vec<StaticPod>,
     pub protokube: Option<Protokube>,
     pub hooks: Hooks,

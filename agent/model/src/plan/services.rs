@@ -12,7 +12,7 @@ pub struct RuntimeSpec {
     pub cni_bin_dir: String,
     pub setup: RuntimeSetup,
     pub preloads: Vec<Preload>,
-    /// To be pulled while the instance waits in a warm pool.
+    /// The images to pull while the instance waits in a warm pool.
     pub warm_images: Vec<String>,
 }
 
@@ -35,7 +35,7 @@ pub enum RuntimeSetup {
         sandbox_image: String,
         overrides: serde_json::Value,
     },
-    /// For containerd 1.x, unless that cannot take it, and for later ones.
+    /// One template for containerd 1.x, or why 1.x cannot take the config, and one for later versions.
     Templates(Result<ServiceTemplate, String>, ServiceTemplate),
     /// Something else installs and starts it.
     External,
@@ -55,7 +55,7 @@ pub struct KubeletSpec {
     pub flags: BTreeMap<String, String>,
     /// The file name of the program that gets credentials for ECR.
     pub ecr_provider: Option<String>,
-    /// In place of the files that the agent would make of the above.
+    /// A template to use in place of the files that the agent would make of the above.
     pub given: Option<ServiceTemplate>,
 }
 

@@ -62,7 +62,7 @@ pub fn service(node: &NodePlan, version: Version, on_instance_store: bool) -> Re
         .storage
         .instance_store
         .as_ref()
-        .is_some_and(|it| it.moved.contains(&paths::CONTAINERD_DATA));
+        .is_some_and(|storage| storage.moved.contains(&paths::CONTAINERD_DATA));
     let around = unit::surroundings(
         node,
         (on_instance_store && has_moved)
@@ -93,9 +93,10 @@ fn config(node: &NodePlan, version: Version, sandbox_image: &str, overrides: &Va
             "options": { "SystemdCgroup": spec.systemd_cgroups },
         } },
     });
-    let cni = match version >= Version::new(2, 1, 0) {
-        true => json!({ "conf_dir": paths::CNI_DIR, "bin_dirs": [spec.cni_bin_dir] }),
-        false => json!({ "conf_dir": paths::CNI_DIR, "bin_dir": spec.cni_bin_dir }),
+    let cni = if version >= Version::new(2, 1, 0) {
+        json!({ "conf_dir": paths::CNI_DIR, "bin_dirs": [spec.cni_bin_dir] })
+    } else {
+        json!({ "conf_dir": paths::CNI_DIR, "bin_dir": spec.cni_bin_dir })
     };
     let plugins = &overrides["plugins"];
     if let Some(table) = misplaced(plugins, version) {

@@ -28,7 +28,7 @@ pub struct MemberSpec {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum IfEmpty {
     Exit,
-    /// These have each member's name and peer URL.
+    /// `Found` and `Join` hold each member's name and peer URL.
     Found(Vec<(String, String)>),
     Join(Vec<(String, String)>),
 }

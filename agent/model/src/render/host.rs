@@ -24,7 +24,7 @@ pub fn hosts(present: &str, names: &BTreeMap<String, Vec<IpAddr>>) -> File {
     });
     let entries = names
         .iter()
-        .flat_map(|(name, addresses)| addresses.iter().map(move |it| format!("{it}\t{name}\n")));
+        .flat_map(|(name, addresses)| addresses.iter().map(move |address| format!("{address}\t{name}\n")));
     let [before, after] = [before, after].map(|lines| lines.iter().flat_map(|line| [line, "\n"]).collect::<String>());
     File::new(
         agent_ports::paths::HOSTS,

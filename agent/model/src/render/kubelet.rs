@@ -33,7 +33,7 @@ pub fn service(node: &NodePlan, resolv_conf: &str, on_instance_store: bool, embe
         .storage
         .data_volumes
         .iter()
-        .map(|it| &*it.mount)
+        .map(|volume| &*volume.mount)
         .chain(on_instance_store.then_some(paths::KUBELET_DATA));
     let (more, settings) = surroundings(node, mounts);
     if let Some(given) = &spec.given {
@@ -82,7 +82,7 @@ fn credential_providers(program: &str) -> File {
         "ecr.*.amazonaws.com.cn",
         "ecr-fips.*.amazonaws.com",
     ]
-    .map(|it| format!("*.dkr.{it}"));
+    .map(|suffix| format!("*.dkr.{suffix}"));
     let dual_stack = ["*.dkr-ecr.*.on.aws", "*.dkr-ecr.*.on.amazonwebservices.com.cn"].map(String::from);
     let provider = json!({
         "name": program,
@@ -134,7 +134,7 @@ pub fn bootstrap_kubeconfig(endpoint: &str, token: &Secret) -> File {
     )
 }
 
-/// For a node that signs its own certificate. kubelet reads the pair again when it is renewed.
+/// The kubeconfig of a node that signs its own certificate. kubelet reads the pair again when it is renewed.
 fn own_kubeconfig(endpoint: &str) -> File {
     let [certificate, key] = ["crt", "key"].map(|ending| format!("{}.{ending}", paths::KUBELET_OWN_PAIR));
     kubeconfig(

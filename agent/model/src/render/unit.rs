@@ -45,9 +45,11 @@ impl Service {
 
 /// The files and settings that containerd and kubelet have in common. With nothing asked for, there are none.
 pub(super) fn surroundings<'a>(node: &'a NodePlan, mounts: impl Iterator<Item = &'a str>) -> (Vec<File>, String) {
-    let (mut files, mut settings) = (Vec::new(), String::new());
+    let mut files = Vec::new();
+    let mut settings = String::new();
     if let Some(proxy) = &node.machine.proxy {
-        let (url, exceptions) = (proxy.url.expose(), proxy.exceptions.join(","));
+        let url = proxy.url.expose();
+        let exceptions = proxy.exceptions.join(",");
         let text = format!("HTTP_PROXY=\"{url}\"\nHTTPS_PROXY=\"{url}\"\nNO_PROXY=\"{exceptions}\"\n");
         files.push(File::new(paths::PROXY, Content::private(text)));
         settings += &format!("EnvironmentFile={}\n", paths::PROXY);
@@ -64,8 +66,8 @@ pub(super) fn surroundings<'a>(node: &'a NodePlan, mounts: impl Iterator<Item = 
         .storage
         .device_mounts
         .iter()
-        .filter(|it| it.device != Device::EachInstanceStore)
-        .map(|it| &*it.path);
+        .filter(|mount| mount.device != Device::EachInstanceStore)
+        .map(|mount| &*mount.path);
     settings.extend(
         mounts
             .chain(named)

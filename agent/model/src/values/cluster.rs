@@ -133,7 +133,7 @@ impl TryFrom<String> for Period {
         let usable = Duration::from_secs(30)..=Duration::from_secs(30 * 86_400);
         let period = humantime::parse_duration(&text.trim().to_lowercase())
             .ok()
-            .filter(|it| usable.contains(it));
+            .filter(|period| usable.contains(period));
         period.map(Self).ok_or(format!(
             "{text:?} is not a period from 30s to 30d; write it like \"15m\" or \"1h\""
         ))

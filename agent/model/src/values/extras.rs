@@ -139,8 +139,12 @@ impl TryFrom<String> for Selector {
 
     fn try_from(text: String) -> Result<Self, String> {
         // EC2's filters and IAM take other characters for patterns.
-        let is_plain =
-            |it: &str| !it.is_empty() && it.chars().all(|c| c.is_ascii_alphanumeric() || " +-=._:/@".contains(c));
+        let is_plain = |part: &str| {
+            !part.is_empty()
+                && part
+                    .chars()
+                    .all(|c| c.is_ascii_alphanumeric() || " +-=._:/@".contains(c))
+        };
         match text.split_once('=').map(|(key, value)| (key.trim(), value.trim())) {
             Some((key, value)) if is_plain(key) && is_plain(value) => Ok(Self::Tag(key.into(), value.into())),
             _ => text.parse().map(Self::Id).map_err(|_| {

@@ -46,10 +46,8 @@ pub fn documents<T: DeserializeOwned>(file: &str, text: &str) -> Result<Vec<T>, 
         },
     };
     serde_saphyr::from_str_multiple_with_options(text, options).map_err(|error| {
-        let (line, words) = (
-            error.location().map(|location| location.line() as usize),
-            error.to_string(),
-        );
+        let line = error.location().map(|location| location.line() as usize);
+        let words = error.to_string();
         // Inside an alias, the parser gives the cause only in words.
         if ["budget breached", "limit exceeded"]
             .iter()

@@ -65,7 +65,7 @@ impl Checker<'_> {
                 .containerd
                 .mirrors
                 .keys()
-                .any(|it| path == format!("{}/{it}/hosts.toml", paths::REGISTRY_HOSTS))
+                .any(|registry| path == format!("{}/{registry}/hosts.toml", paths::REGISTRY_HOSTS))
         };
         for path in group.files.keys() {
             let key = ["groups", name, "files", path];
@@ -118,7 +118,7 @@ impl Checker<'_> {
                 .chain(DATA)
                 .copied()
                 .chain(earlier)
-                .find(|it| overlap(mount, it))
+                .find(|other| overlap(mount, other))
             {
                 self.error(
                     &key,

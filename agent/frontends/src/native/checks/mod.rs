@@ -19,7 +19,7 @@ const OLDEST_KUBERNETES: Version = Version::new(1, 27, 0);
 /// AWS's default for the routes in one table. It can be raised to 1,000.
 pub const ROUTE_QUOTA: u64 = 500;
 
-/// In etcd's config file. These decide which data a member has and which cluster it is in.
+/// Settings in etcd's config file that decide which data a member has and which cluster it is in.
 const RESERVED_SETTINGS: &[&str] = &[
     "name",
     "data-dir",
@@ -205,7 +205,8 @@ impl Checker<'_> {
     }
 
     fn eks(&mut self) {
-        let (config, Some(eks)) = (self.config, &self.config.eks) else {
+        let config = self.config;
+        let Some(eks) = &config.eks else {
             return;
         };
         if let Err(why) = crate::eks::check_name(&eks.name) {
@@ -252,9 +253,10 @@ impl Checker<'_> {
         {
             let message =
                 format!("the cluster's name, {name}, is outside the zone {zone}, so nothing can be published");
-            let advice = match zone.starts_with('z') && !zone.contains('.') {
-                true => "if that is the zone's id, give it as `zone_id`",
-                false => "use a zone whose name is the cluster's name or a parent of it",
+            let advice = if zone.starts_with('z') && !zone.contains('.') {
+                "if that is the zone's id, give it as `zone_id`"
+            } else {
+                "use a zone whose name is the cluster's name or a parent of it"
             };
             self.warning(&["dns", "zone"], message, advice);
         }
@@ -351,7 +353,7 @@ impl Checker<'_> {
             for key in etcd.settings.keys() {
                 let is_ours = ["initial-", "listen-", "advertise-", "discovery"]
                     .iter()
-                    .any(|it| key.starts_with(it));
+                    .any(|prefix| key.starts_with(prefix));
                 if is_ours || RESERVED_SETTINGS.contains(&key.as_str()) {
                     self.error(
                         &["etcd", name, "settings", key],
@@ -540,9 +542,10 @@ impl Checker<'_> {
                     let advice = near.map_or("use a KubeletConfiguration field".into(), |n| {
                         format!("did you mean `{n}`?")
                     });
-                    match self.config.cluster.kubernetes_version.minor > kubelet_fields::COMPLETE_UNTIL_MINOR {
-                        true => self.warning(&path, message + ", unless it is newer than this agent", &advice),
-                        false => self.error(&path, message, &advice),
+                    if self.config.cluster.kubernetes_version.minor > kubelet_fields::COMPLETE_UNTIL_MINOR {
+                        self.warning(&path, message + ", unless it is newer than this agent", &advice);
+                    } else {
+                        self.error(&path, message, &advice);
                     }
                 }
             }
