@@ -57,10 +57,10 @@ catalogue! {
         "The instance metadata service does not answer, so the agent cannot tell which instance this is."
         "Run `aws ec2 modify-instance-metadata-options --instance-id ID --http-endpoint enabled`, and check that no firewall rule blocks 169.254.169.254.";
     NoBootConfig "no-boot-config" 30
-        "Neither the boot config file nor the user data says where the store is and which group this is."
+        "Neither the boot config file nor the user data says where the state store is and which instance group this is."
         "Put `store = \"s3://BUCKET/PREFIX\"` and `group = \"NAME\"` in the launch template's user data, or in /etc/bootstrap-agent/agent.toml.";
     BootConfigInvalid "boot-config-invalid" 0
-        "The boot config was found but cannot be used. A node that has been ready goes on with its last good one."
+        "The boot config was found but cannot be used. A node that has been ready keeps using its last good boot config."
         "Correct the user data and replace the instance, or write a correct /etc/bootstrap-agent/agent.toml, which takes precedence.";
     NoCredentials "no-credentials" 15
         "The instance has no IAM role, or AWS does not accept its credentials."
@@ -76,7 +76,7 @@ catalogue! {
         "Allow the action in the role's policy, and check for a deny in a permissions boundary, an SCP or an endpoint policy.";
     AwsThrottled "aws-throttled" 45
         "AWS keeps throttling a call. The limits are shared by the whole account."
-        "The agent backs off and goes on by itself. If this lasts, look in CloudTrail for the heavy caller.";
+        "The agent backs off and retries by itself. If this lasts, look in CloudTrail for what is making so many calls.";
     AwsError "aws-error" 20
         "An AWS call keeps failing for a reason that has no finding of its own."
         "Look up the error code in the service's API reference. AWS Support can trace the request id.";
@@ -84,35 +84,35 @@ catalogue! {
         "An operation on this machine keeps failing."
         "Act on the error shown. A full or read-only root filesystem is the usual cause.";
     StepOverdue "step-overdue" 45
-        "One step is taking unusually long. Checking a large filesystem can."
+        "One step is taking unusually long. That can be normal when a large filesystem is being checked."
         "Look for the process with `systemctl status bootstrap-agent`, and for I/O errors with `dmesg`.";
     ChangeDoesNotHold "change-does-not-hold" 30
-        "The agent made a change, but keeps finding it undone. From the fourth repair on, it waits from one to ten minutes before the next."
+        "The agent made a change, but something keeps reverting it. After three repairs the agent backs off, for one to ten minutes each time."
         "Find what else manages this, such as configuration management or a DaemonSet, and stop one of the two.";
     Paused "paused" 0
-        "An operator has paused repairs. As an error, it names a change that the node needs and that is held back."
+        "An operator has paused repairs. If this is shown as an error, the node needs the named change, and the pause is blocking it."
         "Run `agent resume` when the work is done.";
     InWarmPool "in-warm-pool" 0
-        "The instance is in a warm pool. It prepares the host and pulls images, but runs no kubelet and holds no slot or record."
+        "The instance is in a warm pool. It prepares the host and pulls images, but runs no kubelet and has no etcd volumes or DNS records."
         "Nothing is wrong. It joins when Auto Scaling puts it into service.";
     Leaving "leaving" 0
-        "The instance is about to go away. It gives up its slot and its records, and repairs nothing until it boots again."
+        "The instance is about to go away. It detaches its etcd volumes, removes its DNS records, and repairs nothing until it boots again."
         "Nothing is wrong. If it should stay after all, reboot it.";
     HookNotPending "hook-not-pending" 45
-        "Auto Scaling holds this instance, but not by the lifecycle hook that the config names."
-        "Compare `launch_hook` and `termination_hook` with `aws autoscaling describe-lifecycle-hooks`. If the hook is another tool's, wait for that.";
+        "Auto Scaling is waiting on a lifecycle hook for this instance, but not on the hook that the config names."
+        "Compare `launch_hook` and `termination_hook` with `aws autoscaling describe-lifecycle-hooks`. If the hook belongs to another tool, wait for that tool to complete it.";
     ImageNotPulled "image-not-pulled" 20
         "An instance in a warm pool cannot pull an image ahead of time. kubelet pulls it when a pod needs it."
-        "Check the image's name and the route to its registry. One that needs credentials cannot be pulled ahead.";
+        "Check the image's name and the route to its registry. An image that needs credentials cannot be pulled ahead of time.";
     StateUnreadable "state-unreadable" 0
         "A file in the agent's state directory is damaged, or was written by a newer agent."
         "If the agent was downgraded, install the newer one again. Otherwise the finding says whether the file may be deleted, and at what cost.";
 
     StoreObjectMissing "store-object-missing" 10
-        "An object that this node needs is not in the store."
-        "Create the store with `agent cluster init`, upload the object, or correct `store` in the boot config.";
+        "An object that this node needs is not in the state store."
+        "Create the state store with `agent cluster init`, upload the object, or correct `store` in the boot config.";
     StoreDenied "store-denied" 10
-        "S3 refuses access to an object. Without s3:ListBucket it also answers this way when the object does not exist."
+        "S3 refuses access to an object. If the role lacks s3:ListBucket, S3 also denies access when the object does not exist."
         "Allow the action on the object, check the bucket policy, and check that the object exists.";
     StoreKeyDenied "store-key-denied" 10
         "An object is encrypted with a KMS key that the instance's role may not use."
@@ -121,36 +121,36 @@ catalogue! {
         "The cluster.toml, nodeupconfig.yaml or NodeConfig cannot be used, or asks for something that the agent does not do. A node that has a good copy keeps using it."
         "Correct the file, and upload it with `agent cluster publish`.";
     ConfigPending "config-pending" 0
-        "The store holds a different cluster.toml from the one with which this node converged."
-        "See what it would change with `agent plan`, and take it with `agent apply`. Or replace the instance.";
+        "The state store has a different cluster.toml from the one that this node is running with."
+        "See what it would change with `agent plan`, and apply it with `agent apply`. Or replace the instance.";
     ConfigRolledBack "config-rolled-back" 0
-        "`agent apply` tried the store's cluster.toml, and the node was not ready again in time. It uses its last good config."
+        "`agent apply` tried the state store's cluster.toml, and the node was not ready again in time. The node has rolled back to its last good config."
         "Act on the cause shown, publish a corrected config, and run `agent apply` again.";
     ConfigNotPinned "config-not-pinned" 0
-        "The boot config pins a cluster.toml by its hash, and the store holds another."
-        "If the store's file is the intended one, the user data is stale: put the new hash in it. Otherwise publish the pinned file again. A pin by `config_version` outlasts edits.";
+        "The boot config pins a cluster.toml by its hash, and the file in the state store has a different hash."
+        "If the state store's file is the intended one, the user data is stale: put the new hash in it. Otherwise publish the pinned file again. A pin by `config_version` keeps working when the file is edited.";
 
     PkiInvalid "pki-invalid" 0
-        "A CA or a key under pki/private/ in the store is malformed."
-        "Put back the object's earlier version. Never make a new one for a cluster that has run.";
+        "A CA or a key under pki/private/ in the state store is malformed."
+        "Restore the S3 object's earlier version. Never generate a new CA or key for a cluster that has run.";
 
     NoVolumes "no-volumes" 15
         "No EBS volume carries the tags of this cluster's etcd members."
         "Create one volume per member and etcd cluster, tagged kubernetes.io/cluster/CLUSTER=owned and k8s.io/etcd/main=MEMBER/ALL,MEMBERS.";
     SlotInOtherZone "slot-in-other-zone" 15
-        "An etcd slot is free, but its volumes are in another availability zone than this instance."
-        "Launch the instance in the slot's zone. Give each slot an Auto Scaling group with one subnet.";
+        "An etcd member's volumes (a slot) are free, but are in a different availability zone from this instance."
+        "Launch the instance in the volumes' zone. Give each etcd member an Auto Scaling group with one subnet.";
     NoFreeSlot "no-free-slot" 30
-        "Other instances hold every etcd slot that this one could take."
+        "Every etcd member's volumes (every slot) that this instance could use are attached to other instances."
         "If this instance replaces one that is shutting down, wait. Otherwise there are more instances than members: make the group smaller, or add members.";
     SlotHeldUnderHook "slot-held-under-hook" 30
-        "This instance holds its launch hook until it has a slot. Auto Scaling may be keeping the slot's holder until that hook is done."
-        "Terminate the old instance. Give the group a maintenance policy with a maximum healthy percentage of 100, and suspend AZRebalance, so that it terminates before it launches.";
+        "This instance cannot complete its launch hook until it has an etcd member's volumes (a slot). Auto Scaling may be keeping the old instance, which has those volumes, until that hook completes."
+        "Terminate the old instance. Give the Auto Scaling group a maintenance policy with a maximum healthy percentage of 100, and suspend AZRebalance, so that it terminates before it launches.";
     SlotAmbiguous "slot-ambiguous" 0
-        "Several volumes claim to be the same member's, as happens when a snapshot is restored with its tags."
+        "Several volumes are tagged for the same etcd member, as happens when a snapshot is restored with its tags."
         "Decide which volume holds the member's data, and remove the k8s.io/etcd/ tag from the others.";
     SlotIncomplete "slot-incomplete" 15
-        "A member lacks the tagged volume of one of its etcd clusters in this zone."
+        "An etcd member needs one tagged volume for each of its etcd clusters, and one of them is missing from this zone."
         "Create the missing volume in the same zone as the member's main volume, and tag it.";
     VolumeMultiAttach "volume-multi-attach" 0
         "A volume has Multi-Attach on, so that two instances could write to it at once."
@@ -175,7 +175,7 @@ catalogue! {
         "Take a snapshot and inspect it. If it is the wrong volume, move its k8s.io/etcd/ tag to the right one.";
     VolumeEmptied "volume-emptied" 0
         "A volume that was in use, or that came from a snapshot, shows no filesystem. It was left untouched."
-        "Move the tags to a new volume and run `agent member replace`. If the agent does not run your etcd, restore the volume from a snapshot instead.";
+        "Move the kubernetes.io/cluster/ and k8s.io/etcd/ tags, but not the bootstrap-agent/ tags, to a new volume and run `agent member replace`. If the agent does not run your etcd, restore the volume from a snapshot instead.";
     FilesystemDamaged "filesystem-damaged" 0
         "A volume's filesystem has errors that cannot be repaired safely, or has turned read-only."
         "Stop the agent, take a snapshot, run e2fsck or xfs_repair on the unmounted device, and start the agent again.";
@@ -184,20 +184,20 @@ catalogue! {
         "Enlarge the volume with `aws ec2 modify-volume`. The agent grows the filesystem while it is in use.";
     DataVolumeUnavailable "data-volume-unavailable" 30
         "No volume that the group's `volumes` selects is free in this zone. Multi-Attach volumes and etcd's do not count."
-        "Create one in this zone, or end the instance that holds it.";
+        "Create a matching volume in this zone, or terminate the instance that holds one.";
     MountInTheWay "mount-in-the-way" 10
         "Another filesystem is mounted where a volume belongs, or a volume that must be released is still in use."
         "Find what uses the mount with `fuser -vm PATH`, stop it, and unmount it.";
 
     EtcdFoundingRefused "etcd-founding-refused" 0
-        "A new etcd cluster or member would start beside volumes or backups that may hold an earlier one's data. Nothing was changed."
-        "If the store is the wrong one or has lost etcd/, correct that. To go on from a backup, or from a snapshot of etcd-manager's or protokube's data, run `agent cluster restore` onto new volumes. To start afresh, use new volumes and move backups/ aside.";
+        "The agent will not bootstrap a new etcd cluster or member, because existing volumes or backups may hold an earlier cluster's data. Nothing was changed."
+        "If the state store is the wrong one or has lost etcd/, correct that. To recover from a backup, or from a snapshot of etcd-manager's or protokube's data, run `agent cluster restore` onto new volumes. To start afresh, use new volumes and move backups/ aside.";
     EtcdRosterUnusable "etcd-roster-unusable" 10
-        "The record of an etcd cluster's members, under etcd/ in the store, is gone, damaged, or from a newer agent."
-        "Put back the object's last version. Each member has a copy in /var/lib/bootstrap-agent/rosters.json.";
+        "The record of an etcd cluster's members (its roster), under etcd/ in the state store, is gone, damaged, or from a newer agent."
+        "Restore the S3 object's last version. Each etcd node has a copy in /var/lib/bootstrap-agent/rosters.json.";
     EtcdMembersEdited "etcd-members-edited" 0
-        "The members in cluster.toml are not those of the running cluster. After founding, that list changes nothing."
-        "Change membership with `agent member add` and `agent member remove`, and then make cluster.toml agree.";
+        "The members in cluster.toml are not those of the running cluster. Once etcd has been bootstrapped, editing that list changes nothing."
+        "Change membership with `agent member add` and `agent member remove`, and then edit `members` in cluster.toml to match.";
     EtcdDiskLost "etcd-disk-lost" 0
         "A member that has run before has lost its data. Starting it empty could lose writes that the cluster has acknowledged."
         "Give the member a new volume with its tags, and run `agent member replace MEMBER` on any member.";
@@ -206,16 +206,16 @@ catalogue! {
         "Terminate this instance, and remove the k8s.io/etcd/ tag from the volume. Delete the volume once you no longer need its data.";
     EtcdNoQuorum "etcd-no-quorum" 45
         "Too few of an etcd cluster's members run and reach each other."
-        "Start an instance for each slot, look at `agent status` there, and let members reach each other's etcd ports. If most volumes are gone for good, run `agent cluster restore`.";
+        "Start an instance for each etcd member, in the zone of its volumes, look at `agent status` there, and let members reach each other's etcd ports. If most volumes are gone for good, run `agent cluster restore`.";
     EtcdRestartAwaited "etcd-restart-awaited" 300
-        "This member must restart to take a change. It waits until every member is healthy and none has restarted for two minutes."
+        "This member must restart to apply a change. It waits until every member is healthy and none has restarted for two minutes."
         "Bring back the member that is named. If none is, wait: members restart one at a time.";
     EtcdAlarm "etcd-alarm" 0
         "etcd has raised an alarm, and refuses writes."
-        "For NOSPACE, compact and defragment, or raise quota-backend-bytes, and run `etcdctl alarm disarm`. For CORRUPT, replace the member.";
+        "For NOSPACE, run `etcdctl compact REVISION` and `etcdctl defrag`, or raise quota-backend-bytes, and then run `etcdctl alarm disarm`. The agent does not install etcdctl; docs/etcd.md shows how to connect with it. For CORRUPT, replace the member.";
     EtcdJoinStalled "etcd-join-stalled" 45
-        "etcd does not take a new member, or does not yet give it a vote. It takes none while another member is down, and a learner must catch up first."
-        "Bring back or remove any other member that is down. With much data, wait.";
+        "etcd does not accept a new member, or has not yet promoted it from learner to voter. It accepts no new member while another is down, and a learner must catch up first."
+        "Bring back or remove any other member that is down. If the database is large, wait for the learner to catch up.";
     EtcdRestoreFails "etcd-restore-fails" 0
         "A snapshot cannot be restored."
         "Check that the image can be pulled and has etcdutl 3.5.10 or later. If the snapshot is damaged, restore another onto new volumes.";
@@ -223,8 +223,8 @@ catalogue! {
         "A scheduled snapshot cannot be taken."
         "Act on the error shown. The root disk needs room for one snapshot.";
     BackupOverdue "backup-overdue" 300
-        "The newest snapshot of an etcd cluster is older than twice `backups.every`. Its leader takes them, and the other members report this."
-        "Run `agent status` on the cluster's other members. The leader's says why, unless its agent is not running.";
+        "The newest snapshot of an etcd cluster is older than twice `backups.every`. The etcd leader takes the snapshots, and the other members report this finding."
+        "Run `agent status` on the cluster's other members. The leader's status says why, unless its agent is not running.";
 
     KubeadmFails "kubeadm-fails" 10
         "One of kubeadm's phases fails."
@@ -233,7 +233,7 @@ catalogue! {
         "etcd, the API server, the controller manager or the scheduler does not start, or fails its health check."
         "Act on the log shown. Check that the image can be pulled, and any flags and settings that the cluster's config gives it.";
     AddonsAwaited "addons-awaited" 50
-        "Another control-plane node has claimed the installing of kubeadm's add-ons, and has not finished."
+        "Another control-plane node has started to install kubeadm's add-ons (kube-proxy and CoreDNS), and has not finished."
         "Look at `agent status` on that node. If it is gone, this one takes over within five minutes.";
     RouteTableMissing "route-table-missing" 0
         "No route table has the cluster's tag, so pods on different nodes cannot reach each other."
@@ -249,10 +249,10 @@ catalogue! {
         "Several hosted zones have the configured name."
         "Set `dns.zone_id`, or `dns.visibility` to choose between a public and a private zone.";
     NameOutsideZone "name-outside-zone" 0
-        "The cluster's names do not lie within the hosted zone."
+        "The cluster's DNS names do not lie within the hosted zone."
         "Use a zone whose name is the cluster's name or a parent of it.";
     RecordForeign "record-foreign" 0
-        "A name that this node must publish has a record that it does not own. The record was left alone."
+        "A DNS name that this node must publish already has a record that the node does not own. The record was left alone."
         "If the record is obsolete, delete it. If another cluster uses it, give the clusters different names.";
     RecordNotInSync "record-not-in-sync" 75
         "Route 53 accepted a change, but does not yet serve it everywhere."
@@ -278,9 +278,9 @@ catalogue! {
         "Bake from a fresh instance on which the agent never ran, or run `agent reset` and delete what is still listed.";
     BinaryUnavailable "binary-unavailable" 15
         "No mirror gives a file with the hash that the config lists. Nothing that was downloaded has been used."
-        "Correct the address or the hash, or the route or the permission that the evidence names.";
+        "Correct the URL or the hash, or the route or the permission that the evidence names.";
     FileInTheWay "file-in-the-way" 0
-        "The image has a file where a downloaded program belongs, or a link where a file or unit does. It was left as it is."
+        "The image has a file where a downloaded program belongs, or a symbolic link where a configured file or unit belongs. It was left as it is."
         "Remove it from the image, or take the entry out of `binaries`, `files` or `units`.";
     ResolverLoopback "resolver-loopback" 30
         "The only name servers are on loopback, which pods cannot reach. CoreDNS would forward to itself."
@@ -308,13 +308,13 @@ catalogue! {
         "Read its log with `journalctl -u UNIT`.";
 
     JoinSecretInvalid "join-secret-invalid" 0
-        "The CA certificate or the join token in the store is malformed."
+        "The CA certificate or the join token in the state store is malformed."
         "Upload the cluster's CA in PEM form as pki/ca.crt, and the output of `kubeadm token create` as join/token.";
     KubeletIdentityForeign "kubelet-identity-foreign" 0
-        "kubelet's certificate belongs to another node, and another tool got it, so it is not the agent's to remove. The agent keeps kubelet stopped."
+        "kubelet's certificate belongs to another node, and another tool obtained it, so it is not the agent's to remove. The agent keeps kubelet stopped."
         "Delete /etc/kubernetes/kubelet.conf and /var/lib/kubelet/pki, here and in the image.";
     CertificateExpired "certificate-expired" 0
-        "kubelet's client certificate or the cluster's CA has expired. The daemon joins afresh when it is kubelet's."
+        "kubelet's client certificate or the cluster's CA has expired. If it is kubelet's certificate, the daemon rejoins the node by itself."
         "Join the node again with a new token. On a kubeadm node, remove /etc/kubernetes/kubelet.conf and run `kubeadm join` again.";
     ApiNameUnresolved "api-name-unresolved" 20
         "The API server's name does not resolve."
@@ -324,7 +324,7 @@ catalogue! {
         "Check that the control plane is up, and that security groups let this node reach its port.";
     ApiUntrusted "api-untrusted" 10
         "The API server's certificate is not signed by the cluster's CA, is out of date, or does not carry the endpoint's name."
-        "Check that pki/ca.crt is this cluster's CA, and that the endpoint's name is among the server's certificate names.";
+        "Check that pki/ca.crt is this cluster's CA, and that the endpoint's name is among the SANs of the server's certificate.";
     TokenRejected "token-rejected" 15
         "The API server does not accept the join token. Tokens expire, after 24 hours by default."
         "Look at `agent status` on the control plane. For a cluster that the agent does not run, use `agent cluster token`.";
@@ -335,7 +335,7 @@ catalogue! {
         "The API server does not accept kubelet's certificate, as happens when the cluster is rebuilt."
         "Delete /etc/kubernetes/kubelet.conf and /var/lib/kubelet/pki. The agent then joins afresh.";
     VersionSkew "version-skew" 0
-        "kubelet is newer than the API server, or more than three minor versions older. Or a new API server would be too far from the running cluster."
+        "kubelet is newer than the API server, or more than three minor versions older. Or a new API server's version would break the version skew policy for the running cluster."
         "Use an image whose kubelet suits the control plane. Upgrade the control plane first.";
     NodeNotRegistered "node-not-registered" 50
         "kubelet has its certificate, but the cluster has no Node of this name."
@@ -345,7 +345,7 @@ catalogue! {
         "The cluster has not given this Node a pod CIDR."
         "Run the controller manager with --allocate-node-cidrs=true and --cluster-cidr, and check that the range is not used up.";
     CniPluginUnusable "cni-plugin-unusable" 10
-        "A CNI plugin is missing, or does not speak the config's version."
+        "A CNI plugin is missing, or does not support the config's cniVersion."
         "Install the CNI plugins, 1.0 or later, in the image, or point `cni.bin_dir` at them.";
     CniConfigShadowed "cni-config-shadowed" 0
         "Another file in /etc/cni/net.d sorts first, and the runtime uses only the first."
@@ -373,37 +373,37 @@ catalogue! {
         "Install the AWS cloud controller manager, or set `cluster.cloud_provider = \"none\"` and replace the node.";
 
     NotCarriedOut "not-carried-out" 0
-        "The config that this node has saved asks for something that the agent does not do. The node goes on without it, and a new node would be refused."
+        "The config that this node has saved has a setting that the agent does not support. The node keeps running without that setting, but a new node would be refused."
         "Before you replace the instance, remove the setting, add the missing program to the image, or go back to nodeup or nodeadm for this group.";
     CloudInitAwaited "cloud-init-awaited" 45
         "The user data has parts beside the NodeConfig, and containerd and kubelet do not start until cloud-init has run them."
-        "See what it is doing with `systemctl status cloud-final` and in /var/log/cloud-init-output.log. A script that waits for kubelet or for the Node never ends by itself: have it call `agent wait` first, which lets the boot go on. To go on now: touch /run/bootstrap-agent/scripts-done";
+        "See what it is doing with `systemctl status cloud-final` and in /var/log/cloud-init-output.log. A script that waits for kubelet or for the Node never ends by itself: have it call `agent wait` first, which lets the boot continue. To continue now: touch /run/bootstrap-agent/scripts-done";
     ChannelNotApplied "channel-not-applied" 300
         "kOps' `channels` keeps failing on a channel of add-ons. It also fails while an add-on is not healthy, as on a new cluster with no workers yet."
         "Act on its message, and look for pods that are not ready with `kubectl -n kube-system get pods`. It is tried again every minute.";
     PackageNotInstalled "package-not-installed" 10
         "The package manager cannot install a package that the node needs."
-        "Act on its message, which is most often about the way to the mirror. Packages that are in the image are not fetched.";
+        "Act on its message, which is most often about reaching the package mirror. Packages that are in the image are not fetched.";
     ImageNotLoaded "image-not-loaded" 20
         "An image that must be on the node before kubelet starts cannot be pulled or imported."
-        "Give the subnet a way to the registry, or put the image in the AMI. On EKS, containerd's config can name another sandbox image.";
+        "Give the subnet a route to the registry, or put the image in the AMI. On EKS, containerd's config can name another sandbox image.";
     KopsConfigMismatch "kops-config-mismatch" 0
         "The group's nodeupconfig.yaml is not the one whose hash is in this instance's user data."
-        "The instance comes from an older launch template than the store. Finish `kops update cluster --yes`, then replace it.";
+        "The instance's launch template is older than the state store. Finish `kops update cluster --yes`, then replace the instance.";
     KopsControllerFails "kops-controller-fails" 20
         "kops-controller cannot be reached or trusted, or it answers with an error."
         "Check that the control plane is up, and that its security group admits this node on port 3988.";
     KopsTokenRefused "kops-token-refused" 15
         "kops-controller does not accept this instance's signed STS call, and does not say why."
-        "The instance needs the IAM role of a kOps node group, the cluster's tags and a right clock. The reason is in: kubectl -n kube-system logs ds/kops-controller";
+        "The instance needs the IAM role of a kOps node group, the cluster's tags and a correct clock. The reason is in: kubectl -n kube-system logs ds/kops-controller";
     KopsNodeExists "kops-node-exists" 45
-        "kops-controller serves no instance whose Node is Ready, and this one has no copy of its config or certificates."
+        "kops-controller answers no instance whose Node is already Ready, and this instance has no copy of its config or certificates."
         "Drain the Node and run `systemctl stop kubelet`. Once the Node is NotReady, the agent goes on by itself.";
     PlaceholderAddress "placeholder-address" 20
-        "A name of the cluster still has the address that kOps created it with, so dns-controller has not published the real one."
+        "A DNS name of the cluster still has the placeholder address that kOps created it with, so dns-controller has not published the real one."
         "The cause is on the control plane, most often with etcd: run `agent status` there. If its API is up, read dns-controller's log.";
     EksRoleUnmapped "eks-role-unmapped" 15
-        "The EKS cluster does not take this instance's role for a node's."
+        "The EKS cluster does not recognise this instance's IAM role as a node role."
         "Run `aws eks create-access-entry --cluster-name NAME --principal-arn ROLE_ARN --type EC2_LINUX`, or map the role in aws-auth. Check too that the cluster's name is exact.";
     EksEndpointBlocked "eks-endpoint-blocked" 20
         "The EKS cluster's endpoint does not resolve or does not answer. The finding says whether it is the private or the public one."
