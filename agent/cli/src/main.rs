@@ -3,11 +3,12 @@
 mod client;
 mod commands;
 mod daemon;
+mod help;
 mod output;
 mod wiring;
 
 use agent_ports::paths;
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use commands::*;
 use output::Exit;
 use std::path::PathBuf;
@@ -76,7 +77,7 @@ enum Command {
     },
     /// End a pause
     Resume,
-    /// Hand on this node's slot and records before the instance goes away. A reboot undoes it
+    /// Detach this node's etcd volumes and remove its DNS records, so that another instance can take over. A reboot undoes it
     Leave(control::Leave),
     /// Leave the cluster, and remove what the agent made. etcd's data stays on its volumes
     Reset {
@@ -114,17 +115,17 @@ enum Command {
     /// Print a cluster.toml for another tool's config
     #[command(subcommand)]
     Import(Import),
-    /// Create, change, restore or look at a whole cluster, from anywhere
+    /// Create, change, restore or look at a whole cluster
     Cluster(cluster::Arguments),
-    /// List or change etcd's members, from any of them
+    /// List or change etcd's members. Run it on a node that is one
     #[command(subcommand)]
     Member(member::Command),
     /// Print the least IAM policy for a group, offline
     IamPolicy(iam_policy::Arguments),
-    /// Act for a node of an EKS cluster
+    /// Print the token with which kubelet logs in to an EKS cluster
     #[command(subcommand)]
     Eks(eks::Command),
-    /// Take kOps' bootstrap over. It is what this program does when it is called `nodeup`
+    /// Boot this kOps node in place of nodeup. The program also does this when its file is named `nodeup`
     Nodeup(nodeup::Arguments),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
@@ -148,7 +149,8 @@ fn duration(text: &str) -> Result<Duration, humantime::DurationError> {
 }
 
 fn main() -> ExitCode {
-    let Cli { options, command } = Cli::parse_from(nodeup::arguments());
+    let matches = help::grouped(Cli::command()).get_matches_from(nodeup::arguments());
+    let Cli { options, command } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     if matches!(
         command,
         Command::Plan

@@ -52,7 +52,10 @@ pub fn confirm(yes: bool, consequence: &str) -> anyhow::Result<()> {
     if yes {
         return Ok(());
     }
-    anyhow::ensure!(std::io::stdin().is_terminal(), "{consequence}; give --yes to go ahead");
+    anyhow::ensure!(
+        std::io::stdin().is_terminal(),
+        "not confirmed: {consequence}; run it again with --yes to go ahead"
+    );
     anstream::eprint!("{CAUTION}warning{CAUTION:#}: {consequence}. Type yes to go ahead: ");
     let mut answer = String::new();
     std::io::stdin().read_line(&mut answer)?;

@@ -57,7 +57,7 @@ impl Running {
         } else {
             return None;
         };
-        let fix = format!("{fix} If the store's {KEY} is out of date, delete it.");
+        let fix = format!("{fix} If the store's {KEY} disagrees with `kubectl get nodes`, delete it.");
         Some(Finding::new(Code::VersionSkew, summary).fixed_by(fix))
     }
 }

@@ -1,6 +1,6 @@
 //! The whole boot. A phase starts as soon as what it reads and what it comes after are ready, so many run side by side.
 //!
-//! `lane.after(earlier).add(phase, reads)`: the compiler checks `reads` against what the phase says that it reads.
+//! `lane.after(earlier).add::<Phase>(reads)`: the compiler checks `reads` against what the phase says that it reads.
 //! Each phase says in its own file which nodes need it. `agent status` lists the phases in this order.
 
 use crate::startup::identity::{Identity, IdentityPhase};
@@ -27,99 +27,80 @@ use agent_phases::storage::{attach::AttachPhase, ephemeral::EphemeralPhase, moun
 pub fn build(graph: &Graph, handle: &Handle, boot_config: &str) {
     // All that passes between phases outside their edges.
     let progress = || Progress::of(&handle.board);
+    let heading = Heading::of(&handle.board);
     let wake_identity = Waker::of::<IdentityPhase>(&handle.board);
-    let wake_members = Waker::of::<MembersPhase>(&handle.board);
+    let wake_members = || Waker::of::<MembersPhase>(&handle.board);
     let held_hook = Shared::default();
     let node_list = NodeList::default();
 
     // What the node is to be. A warm instance only prepares its machine, and one that is leaving only lets go.
     let identity = graph.add(IdentityPhase::new(boot_config, handle), ());
-    let cloud_init = graph.add(
-        CloudInitPhase::new(wake_identity),
-        &identity.only_if(Identity::is_on_eks),
-    );
-    let plan = graph.add(
-        ConfigPhase::new(handle),
-        &identity.held_up_by(&cloud_init, Identity::awaits_scripts),
-    );
+    let on_eks = identity.only_if(Identity::is_on_eks);
+    let cloud_init = graph.add(CloudInitPhase::new(wake_identity), &on_eks);
+    let after_scripts = identity.held_up_by(&cloud_init, Identity::awaits_scripts);
+    let plan = graph.add(ConfigPhase::new(handle), &after_scripts);
     let stage = graph.add(LifecyclePhase::new(progress()), &identity.map(drop));
     let always = graph.lane(&plan);
     let staying = always.behind(&stage.until(Stage::is_staying));
     let serving = always.behind(&stage.until(Stage::is_in_service));
-    always.add(LeavePhase::new(progress()), &stage);
-    let mounts = staying.add(MountsPhase::default(), ());
+    always.add_with(LeavePhase::new(progress()), &stage);
+    let mounts = staying.add::<MountsPhase>(());
 
     // etcd's volumes and names. Where the agent runs etcd, a slot is used only once `founding` has admitted it.
-    let pki = serving.add(PkiPhase::default(), ());
-    let members = serving.after(&pki).add(MembersPhase::default(), ());
-    let attached = serving.after(&mounts).add(
-        SlotPhase::new(Heading::of(&handle.board), &held_hook),
-        &members.optional(),
-    );
-    let slot = serving
-        .add(FoundingPhase::new(wake_members.clone()), (&attached, &members))
-        .or(&attached);
-    let volumes = serving.add(VolumesPhase::<ETCD>::default(), &slot);
-    serving.add(GatePhase, &volumes.peek());
-    serving.add(DnsPhase::<OWN_NAMES>::default(), &slot.optional());
+    let pki = serving.add::<PkiPhase>(());
+    let members = serving.after(&pki).add::<MembersPhase>(());
+    let slot_phase = SlotPhase::new(heading, &held_hook);
+    let attached = serving.after(&mounts).add_with(slot_phase, &members.optional());
+    let admitted = serving.add_with(FoundingPhase::new(wake_members()), (&attached, &members));
+    let slot = admitted.or(&attached);
+    let volumes = serving.add::<VolumesPhase<ETCD>>(&slot);
+    serving.add::<GatePhase>(&volumes.peek());
+    serving.add::<DnsPhase<OWN_NAMES>>(&slot.optional());
 
     // The machine, up to kubelet.
-    let host = staying.add(HostPhase, ());
-    let packages = staying.add(PackagesPhase, ());
-    let binaries = staying.after(&mounts).add(BinariesPhase::default(), ());
-    let extras = staying.after((&packages, &binaries)).add(ExtrasPhase::default(), ());
-    let ephemeral = staying.after(&packages).add(EphemeralPhase::default(), ()).optional();
-    let runtime = staying.after(&extras).add(RuntimePhase, &ephemeral);
-    let preload = staying.after(&runtime).add(PreloadPhase::default(), ());
-    staying.after(&runtime).add(ImagesPhase, &stage);
-    let attach = serving.add(AttachPhase::default(), ());
-    let data = serving.add(VolumesPhase::<DATA>::default(), &attach);
-    serving.add(PrefixPhase, ());
-    let certs = serving.after(&mounts).add(CertsPhase::default(), ());
+    let host = staying.add::<HostPhase>(());
+    let packages = staying.add::<PackagesPhase>(());
+    let binaries = staying.after(&mounts).add::<BinariesPhase>(());
+    let extras = staying.after((&packages, &binaries)).add::<ExtrasPhase>(());
+    let ephemeral = staying.after(&packages).add::<EphemeralPhase>(()).optional();
+    let runtime = staying.after(&extras).add::<RuntimePhase>(&ephemeral);
+    let preload = staying.after(&runtime).add::<PreloadPhase>(());
+    staying.after(&runtime).add::<ImagesPhase>(&stage);
+    let attach = serving.add::<AttachPhase>(());
+    let data = serving.add::<VolumesPhase<DATA>>(&attach);
+    serving.add::<PrefixPhase>(());
+    let certs = serving.after(&mounts).add::<CertsPhase>(());
     let keys = pki.when(&plan, NodePlan::runs_kubeadm);
     let login = certs.until(Held::has_kubelets).optional();
-    let prepared = serving.after((
-        &runtime,
-        &extras.until(|may_start_kubelet| *may_start_kubelet),
-        &preload,
-        &data,
-    ));
-    let kubelet = prepared.add(KubeletPhase::default(), (&keys, &host, &login, &ephemeral));
+    let early_units = extras.until(|may_start_kubelet| *may_start_kubelet);
+    let prepared = serving.after((&runtime, &early_units, &preload, &data));
+    let kubelet = prepared.add::<KubeletPhase>((&keys, &host, &login, &ephemeral));
 
     // The static pods, then the Node.
-    let peers = serving.add(PeersPhase::default(), (&slot.optional(), &members));
-    let etcd = serving
-        .after((&volumes, &peers, &kubelet))
-        .add(EtcdPhase::new(wake_members), (&slot.optional(), &pki, &members));
-    let api = serving.add(ApiPhase::default(), (&pki, &etcd));
-    let manifests = serving
-        .after((&volumes, &kubelet))
-        .add(ManifestsPhase::default(), &certs);
-    serving
-        .after(&manifests)
-        .add(LabelsPhase::default(), &certs.until(Held::has_protokubes));
-    let register = serving
-        .after((&manifests, &api))
-        .add(RegisterPhase::default(), &kubelet);
-    let cni = serving.add(CniPhase::default(), &register.when(&plan, NodePlan::needs_pod_cidr));
-    serving.after(&cni).add(JoinPhase, &register);
+    let peers = serving.add::<PeersPhase>((&slot.optional(), &members));
+    let pods_can_start = serving.after((&volumes, &peers, &kubelet));
+    let etcd = pods_can_start.add_with(EtcdPhase::new(wake_members()), (&slot.optional(), &pki, &members));
+    let api = serving.add::<ApiPhase>((&pki, &etcd));
+    let manifests = pods_can_start.add::<ManifestsPhase>(&certs);
+    let labeller = certs.until(Held::has_protokubes);
+    serving.after(&manifests).add::<LabelsPhase>(&labeller);
+    let register = serving.after((&manifests, &api)).add::<RegisterPhase>(&kubelet);
+    let cni = serving.add::<CniPhase>(&register.when(&plan, NodePlan::needs_pod_cidr));
+    serving.after(&cni).add::<JoinPhase>(&register);
 
     // The cluster. Nothing that would look up the API's name is let loose before Route 53 serves it.
-    let api_dns = serving
-        .after(&api)
-        .add(DnsPhase::<API_NAMES>::default(), &slot.optional());
-    let addons = serving
-        .after((&register, &api_dns.when(&plan, NodePlan::publishes_endpoint)))
-        .add(AddonsPhase, &api);
+    let api_dns = serving.after(&api).add::<DnsPhase<API_NAMES>>(&slot.optional());
+    let endpoint = api_dns.when(&plan, NodePlan::publishes_endpoint);
+    let addons = serving.after((&register, &endpoint)).add::<AddonsPhase>(&api);
 
     // In the background.
-    serving.after(&manifests).add(ChannelsPhase::default(), ());
-    serving.after(&addons).add(TokensPhase, &api);
-    serving.add(ForwardPhase::default(), ());
-    serving.add(RoutesPhase::new(&node_list), &api);
-    serving.add(CleanupPhase::new(&node_list), (&api, &api_dns.peek()));
-    serving.add(BackupsPhase::default(), &etcd);
-    serving.add(VersionsPhase, (&api, &addons));
-    serving.add(SpacePhase, (&volumes.optional(), &data.optional()));
-    always.add(HooksPhase::new(progress(), &held_hook), &stage);
+    serving.after(&manifests).add::<ChannelsPhase>(());
+    serving.after(&addons).add::<TokensPhase>(&api);
+    serving.add::<ForwardPhase>(());
+    serving.add_with(RoutesPhase::new(&node_list), &api);
+    serving.add_with(CleanupPhase::new(&node_list), (&api, &api_dns.peek()));
+    serving.add::<BackupsPhase>(&etcd);
+    serving.add::<VersionsPhase>((&api, &addons));
+    serving.add::<SpacePhase>((&volumes.optional(), &data.optional()));
+    always.add_with(HooksPhase::new(progress(), &held_hook), &stage);
 }

@@ -220,7 +220,7 @@ pub fn all(node: &NodePlan, facts: &Facts, ca: Option<&str>) -> Result<Rendered,
     if node.login.certificates().is_some() {
         left_out.push((
             "/srv/kubernetes",
-            "keys, certificates and kubeconfigs come to be on the node",
+            "keys, certificates and kubeconfigs are generated on the node",
         ));
     }
     if node.joins_by_token() || node.control_plane.is_some() {

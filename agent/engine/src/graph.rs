@@ -107,7 +107,12 @@ impl Lane<'_> {
         }
     }
 
-    pub fn add<P: NodePhase + 'static>(&self, phase: P, reads: impl Edges<Values = P::Reads>) -> Edge<P::Out> {
+    pub fn add<P: NodePhase + Default + 'static>(&self, reads: impl Edges<Values = P::Reads>) -> Edge<P::Out> {
+        self.add_with(P::default(), reads)
+    }
+
+    /// For a phase that is given handles.
+    pub fn add_with<P: NodePhase + 'static>(&self, phase: P, reads: impl Edges<Values = P::Reads>) -> Edge<P::Out> {
         let Self {
             graph,
             plan,

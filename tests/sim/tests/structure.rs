@@ -108,7 +108,7 @@ impl Crate {
             let child = [parent, &[name.into()]].concat();
             if entry.is_dir() {
                 self.read(&entry, &child);
-            } else {
+            } else if entry.extension().is_some_and(|ending| ending == "rs") {
                 let path = if ["lib", "main", "mod"].contains(&name) {
                     parent.to_vec()
                 } else {

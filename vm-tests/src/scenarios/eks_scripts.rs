@@ -98,6 +98,10 @@ fn script_writes_a_taint(lab: &Lab, guest: &mut Guest) -> Result<()> {
 fn new_interface_is_left_alone(lab: &Lab, guest: &mut Guest) -> Result<()> {
     joins(lab, guest)?;
     let routes = guest.sh("ip route show default")?;
+    // cloud-init's hook is only for EC2's drivers, of which QEMU has none.
+    guest.sh(
+        "sed -i s/ixgbevf/virtio_net/ /etc/udev/rules.d/90-cloud-init-hook-hotplug.rules; udevadm control --reload",
+    )?;
     guest.plug_interface(SECOND_MAC)?;
     let name = eventually(PATIENCE, "networkd's verdict", || {
         let name = guest.sh(&format!(

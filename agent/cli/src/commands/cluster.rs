@@ -223,7 +223,7 @@ async fn publish(options: &Options, ports: &Ports, store: &Store, file: &Path, d
     } else if dry_run {
         println!("Nothing was uploaded.");
     } else {
-        println!("Uploaded {address}. New nodes take it; running ones show it as pending.");
+        println!("Uploaded {address}. New nodes take it; running ones show it as pending in `agent status`.");
     }
     Ok(Exit::Success)
 }

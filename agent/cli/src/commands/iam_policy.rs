@@ -18,7 +18,7 @@ pub struct Arguments {
     /// The group whose instances get the role
     #[arg(long, value_name = "NAME")]
     group: GroupName,
-    /// Needed only outside the usual partition, as in China or GovCloud
+    /// Needed only in China or GovCloud
     #[arg(long, default_value = "us-east-1")]
     region: Label,
 }

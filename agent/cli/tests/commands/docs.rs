@@ -5,7 +5,7 @@ use agent_model::finding::Code;
 fn the_findings_page_comes_from_the_catalogue() {
     let mut page = String::from(
         "# Findings\n\n\
-         <!-- Generated from agent/core/src/finding/catalogue.rs by `UPDATE=1 cargo test --workspace`. -->\n\n\
+         <!-- Generated from agent/model/src/finding/catalogue.rs by `UPDATE=1 cargo test --workspace`. -->\n\n\
          Each finding has a stable code, which `agent explain CODE` also looks up. A live finding adds its evidence, and\n\
          often a fix for that very case. Until its grace period is over, a condition shows only as a waiting phase.\n",
     );

@@ -100,3 +100,14 @@ fn wrong_usage_exits_with_2() {
         [2; 3]
     );
 }
+
+#[test]
+fn help_says_where_each_command_is_run() {
+    let help = agent(&["--help"], "").out;
+    let (laptop, node) = help.split_once("On a node:").unwrap();
+    assert!(
+        laptop.contains("\n  render ") && !laptop.contains("\n  status "),
+        "{help}"
+    );
+    assert!(node.contains("\n  status ") && node.contains("--socket"), "{help}");
+}

@@ -156,7 +156,7 @@ fn cluster_status_reads_reports_and_admits_what_it_cannot_know() {
         "i-0123               blocked",
         "error[store-object-missing]",
         "\\u{1b}[2J",
-        "unknown: who holds each slot",
+        "unknown: which instances hold etcd's volumes",
     ] {
         assert!(
             ran.code == 1 && ran.out.contains(expected),

@@ -63,7 +63,7 @@ pub async fn init(ports: &Ports, store: &Store, config: &ClusterConfig, file: &[
     let store = &encrypted(store, config);
     let other_config = || {
         format!(
-            "{} holds another config; change it with `agent cluster publish`",
+            "{} differs from this file; to replace it, use `agent cluster publish`",
             store.address(CLUSTER_CONFIG)
         )
     };

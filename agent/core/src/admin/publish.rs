@@ -75,7 +75,7 @@ async fn suits_the_cluster(
         }
         if let Some(old) = old.filter(|old| **name == *MAIN_ETCD && old.cluster.name != new.cluster.name) {
             return Err(format!(
-                "the cluster is running as {}, and its members' names cannot change",
+                "this store belongs to the cluster {}, and a running cluster's names cannot change; check --store",
                 old.cluster.name
             )
             .into());

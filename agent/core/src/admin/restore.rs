@@ -98,8 +98,8 @@ pub async fn plan(ports: &Ports, store: &Store, only: &[Label], snapshots: &[Str
             let volume = tagged(&all, &spec, name, member)?;
             if let Some(trace) = trace_of_use(ports, &store, volume).await? {
                 return Err(format!(
-                    "a restore needs a new volume for every member, and {} ({name} of {member}) {trace}; \
-                     move its tags to a new one",
+                    "a restore needs a new volume for every member, and {} (member {member} of etcd cluster {name}) {trace}; \
+                     move only its kubernetes.io/cluster/ and k8s.io/etcd/ tags to a new one",
                     volume.id
                 )
                 .into());
@@ -120,7 +120,7 @@ pub async fn plan(ports: &Ports, store: &Store, only: &[Label], snapshots: &[Str
     }
     match unused.first() {
         Some(key) => Err(format!(
-            "{key} is not in the backups/ folder of an etcd cluster that is restored, or is its second"
+            "{key} cannot be used; give one snapshot for each etcd cluster that is restored, by the full key that `agent cluster backups` prints"
         )
         .into()),
         None => Ok(Plan { store, rosters }),
@@ -135,7 +135,7 @@ impl NewRoster {
             Some(key) => format!("from {key}"),
             None => "empty, as it has no backup".into(),
         };
-        format!("etcd cluster {} starts anew {from}: {volumes}", self.etcd_cluster)
+        format!("etcd cluster {} will start anew {from}: {volumes}", self.etcd_cluster)
     }
 }
 

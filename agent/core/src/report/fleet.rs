@@ -140,7 +140,7 @@ pub async fn survey(ports: &Ports, store: &Store, region: Option<&str>) -> Resul
         Some(_) | None => Err("give the cluster's region with --region".into()),
     };
     if has_slots && let Err(why) = &volumes {
-        unknown.push(printable(&format!("who holds each slot: {why}")));
+        unknown.push(printable(&format!("which instances hold etcd's volumes: {why}")));
     }
     let slots = spec.slots.keys().map(|member| {
         let locks = volumes

@@ -35,7 +35,7 @@ pub fn convert(group: &mut Fields, inherited: &Inherited, lost: &mut Vec<String>
         {
             Some(Ok(value)) if is_usable => _ = labels.insert(key, json!(value)),
             None => lost.push(format!("the label {key}, whose value needs quotes")),
-            _ => lost.push(format!("the label {key}, with which kubelet would not start")),
+            _ => lost.push(format!("the label {key} (kubelet rejects it)")),
         }
     }
     let mut taints = Vec::new();

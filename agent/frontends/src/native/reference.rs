@@ -86,7 +86,7 @@ fn section(heading: &str, about: &str, table: &Value) -> String {
 fn the_schema_and_the_reference_are_current() {
     let schema = schema();
     let page = format!(
-        "# cluster.toml\n\n<!-- Generated from agent/core/src/config/schema.rs by `UPDATE=1 cargo test --workspace`. -->\n{}",
+        "# cluster.toml\n\n<!-- Generated from agent/frontends/src/native/schema.rs by `UPDATE=1 cargo test --workspace`. -->\n{}",
         section("", schema["description"].as_str().unwrap(), &schema)
     );
     for (name, actual) in [(SCHEMA, format!("{schema:#}\n")), (PAGE, page)] {

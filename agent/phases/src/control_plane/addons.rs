@@ -22,6 +22,7 @@ const RECORD: &str = "bootstrap-agent";
 /// After this, another node takes over from one that died halfway.
 const CLAIM_LASTS: Duration = Duration::from_secs(300);
 
+#[derive(Default)]
 pub struct AddonsPhase;
 
 pub struct Seen {

@@ -8,6 +8,7 @@ use agent_model::plan::NodePlan;
 use agent_ports::{ApiAccess, Ports};
 use std::{fmt, sync::Arc, time::Duration};
 
+#[derive(Default)]
 pub struct TokensPhase;
 
 pub struct Replace(Option<String>);

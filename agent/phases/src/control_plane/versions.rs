@@ -10,6 +10,7 @@ use agent_ports::names::Version;
 use agent_ports::{ApiAccess, Ports};
 use std::{fmt, sync::Arc, time::Duration};
 
+#[derive(Default)]
 pub struct VersionsPhase;
 
 pub struct Record(Running);

@@ -108,7 +108,7 @@ pub fn tagged<'a>(all: &'a [Volume], spec: &EtcdSlots, etcd: &Label, member: &La
         ),
         ref twins => Err(Finding::new(
             Code::SlotAmbiguous,
-            format!("several volumes are tagged as {etcd} of {member}"),
+            format!("several volumes are tagged as member {member}'s volume for etcd cluster {etcd}"),
         )
         .with("volumes", text::list(twins.iter().map(|volume| &volume.id)))),
     }

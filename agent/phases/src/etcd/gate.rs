@@ -14,6 +14,7 @@ use agent_model::text;
 use agent_ports::{Entry, Ports, paths};
 use std::{fmt, sync::Arc};
 
+#[derive(Default)]
 pub struct GatePhase;
 
 #[derive(Clone)]

@@ -10,6 +10,7 @@ use agent_model::{render, text};
 use agent_ports::{PortResult, Ports, name_servers, paths};
 use std::{fmt, net::IpAddr, sync::Arc};
 
+#[derive(Default)]
 pub struct HostPhase;
 
 pub struct Seen {

@@ -7,6 +7,7 @@ use agent_model::plan::NodePlan;
 use agent_ports::Ports;
 use std::{fmt, sync::Arc, time::Duration};
 
+#[derive(Default)]
 pub struct ImagesPhase;
 
 #[derive(Clone)]

@@ -9,6 +9,7 @@ use agent_ports::Ports;
 use std::sync::Arc;
 use std::{fmt, time::Duration};
 
+#[derive(Default)]
 pub struct PackagesPhase;
 
 pub struct Install(Vec<String>);

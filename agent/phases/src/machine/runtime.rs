@@ -10,6 +10,7 @@ use agent_ports::names::Version;
 use agent_ports::{PortResult, Ports, RuntimeStatus};
 use std::sync::Arc;
 
+#[derive(Default)]
 pub struct RuntimePhase;
 
 pub struct Seen {

@@ -14,6 +14,7 @@ use std::{fmt, sync::Arc};
 /// How long the metadata service may take to show a new prefix. kops-controller refuses an interface that has two.
 const LAG: Duration = Duration::from_secs(120);
 
+#[derive(Default)]
 pub struct PrefixPhase;
 
 /// When EC2 was asked. It is noted before the call, so that neither a lost reply nor a crash leads to a second call

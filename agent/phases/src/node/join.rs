@@ -11,6 +11,7 @@ use std::{convert::Infallible, sync::Arc};
 
 const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
 
+#[derive(Default)]
 pub struct JoinPhase;
 
 pub struct Seen {

@@ -13,6 +13,7 @@ use std::{fmt, time::Duration};
 const SLACK: u64 = 32 << 20;
 const NEARLY_FULL_PERCENT: u64 = 90;
 
+#[derive(Default)]
 pub struct SpacePhase;
 
 pub struct Grow {

@@ -252,7 +252,12 @@ impl State {
 
     pub(crate) fn check_readiness(&mut self, instance: &str) {
         // An instance that only holds volumes for someone else's etcd has neither a Node nor a member.
-        let only_holds = !self.is_managed && self.cloud.instances[instance].group == "etcd";
+        let group = self
+            .cloud
+            .instances
+            .get(instance)
+            .map(|instance| instance.group.as_str());
+        let only_holds = !self.is_managed && group == Some("etcd");
         let machine = &self.machines[instance];
         let boasts = !machine.was_verified && machine.agent.handle.board.is_ready() && !only_holds;
         self.forbid(Rule::ReadyMeansVerified, boasts, || {

@@ -211,7 +211,7 @@ async fn restores_that_are_refused(world: World) {
     assert!(
         refusal(&["pki/private/ca.pem".into()])
             .await
-            .contains("not in the backups/ folder")
+            .contains("one snapshot for each etcd cluster")
     );
 }
 

@@ -283,7 +283,9 @@ async fn kubeadm_fails(world: World) {
             .refuse("host:Kubeadm", 1, "", "this version of kubeadm only supports")
     });
     let node = world.member('a');
-    node.names(Code::KubeadmFails, &["control-plane all", "only supports"])
+    node.names(Code::ProgramMissing, &["kubeadm is not installed"]).await;
+    node.machine(|machine| machine.programs.insert("kubeadm".into(), "v1.34.3".into()));
+    node.comes_to_name(Code::KubeadmFails, &["control-plane all", "only supports"])
         .await;
     heals(&world, &node).await;
 }

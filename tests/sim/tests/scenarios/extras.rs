@@ -246,12 +246,18 @@ async fn pod_limit_comes_from_the_network(world: World) {
 #[test]
 fn what_would_fight_the_agent_is_refused() {
     let cases = [
-        ("files.\"/etc/kubernetes/pki/ca.crt\".content = ''", "the agent's"),
+        (
+            "files.\"/etc/kubernetes/pki/ca.crt\".content = ''",
+            "reserved for the agent",
+        ),
         (
             "files.\"/etc/sysctl.d/99-zz-bootstrap-agent.conf\".content = ''",
-            "the agent's",
+            "reserved for the agent",
         ),
-        ("files.\"/mnt/master-vol-1/etcd/data\".content = ''", "the agent's"),
+        (
+            "files.\"/mnt/master-vol-1/etcd/data\".content = ''",
+            "reserved for the agent",
+        ),
         ("files.\"/etc/../mnt/x\".content = ''", "plain path"),
         ("files.\"/etc/x\" = { content = '', mode = 644 }", "in quotes"),
         ("files.\"/etc/systemd/system/x.service\".content = ''", "this is a unit"),

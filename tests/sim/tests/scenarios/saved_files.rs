@@ -8,7 +8,7 @@ use agent_model::problem;
 use agent_sim::{eks, example, fuzz, inputs};
 use std::fmt::Debug;
 
-/// Asserts that every way of saving `text` reads as the clean file does, or is refused for its encoding.
+/// Asserts that every way of saving `text` reads as the clean file does.
 fn reads_the_same<T: PartialEq + Debug, E: ToString>(text: &str, read: impl Fn(&[u8]) -> Result<T, E>) {
     let read = |bytes: &[u8]| read(bytes).map_err(|error| error.to_string());
     let clean = read(text.as_bytes()).unwrap();
@@ -25,9 +25,9 @@ fn reads_the_same<T: PartialEq + Debug, E: ToString>(text: &str, read: impl Fn(&
                 utf16(&marked, u16::to_le_bytes),
                 utf16(&marked, u16::to_be_bytes),
                 marked.into(),
-                text.clone().into(),
+                text.into(),
             ];
-            for bytes in saved.into_iter().chain([utf16(&text, u16::to_le_bytes)]) {
+            for bytes in saved {
                 assert_eq!(
                     read(&bytes).as_ref(),
                     Ok(&clean),

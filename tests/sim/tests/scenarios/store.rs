@@ -16,7 +16,7 @@ scenarios!(
     everything_is_written_with_the_kms_key,
     token_for_someone_elses_cluster,
     stolen_worker,
-    roles_of_the_first_release_still_join,
+    a_role_that_cannot_turn_off_the_source_check_still_joins,
 );
 
 const KEY: &str = "arn:aws:kms:us-west-2:123456789012:key/1234";
@@ -211,19 +211,15 @@ async fn stolen_worker(world: World) {
     });
 }
 
-async fn roles_of_the_first_release_still_join(world: World) {
-    let new_actions = ["ec2:DescribeInstanceAttribute", "ec2:ModifyInstanceAttribute"];
-    world.cloud(|cloud| cloud.iam.withheld = new_actions.map(|action| ("control-plane".into(), action.into())).into());
+async fn a_role_that_cannot_turn_off_the_source_check_still_joins(world: World) {
+    let withheld = ["ec2:DescribeInstanceAttribute", "ec2:ModifyInstanceAttribute"];
+    world.cloud(|cloud| cloud.iam.withheld = withheld.map(|action| ("control-plane".into(), action.into())).into());
     let mut node = world.member('a');
     node.until(secs(120), "readiness", |status| status.ready).await;
     sleep(secs(5)).await;
-    let path = "/var/lib/bootstrap-agent/config.json";
-    let kept = node.machine(|machine| machine.text(path)).unwrap();
-    assert!(kept.contains("\"managed\": false,"), "{kept}");
-    node.machine(|machine| machine.write(path, &kept.replace("\"managed\": false,", "")));
     world.cloud(|cloud| cloud.faults.calls.clear());
     node.restart_agent();
-    node.names(Code::PermissionDenied, &[new_actions[0]]).await;
+    node.names(Code::PermissionDenied, &[withheld[0]]).await;
     assert!(node.status().ready && world.cloud(|cloud| cloud.faults.changes().is_empty()));
 }
 

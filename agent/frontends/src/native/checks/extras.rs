@@ -70,7 +70,7 @@ impl Checker<'_> {
         for path in group.files.keys() {
             let key = ["groups", name, "files", path];
             if is_reserved(path) || mirrored(path) {
-                self.error(&key, "this path is the agent's", "choose another");
+                self.error(&key, "this path is reserved for the agent", "choose another");
             } else if path.rsplit_once('/').is_some_and(|(folder, _)| folder == paths::UNITS) {
                 self.error(&key, "this is a unit", &format!("put it under [groups.{name}.units]"));
             } else if group.volumes.iter().any(|volume| overlap(path, &volume.mount)) {
@@ -80,7 +80,11 @@ impl Checker<'_> {
         for (unit, text) in &group.units {
             let key = ["groups", name, "units", unit];
             if &**unit == "kubelet.service" || unit.contains("bootstrap-agent") {
-                self.error(&key, "this unit is the agent's", "add a drop-in under `files` instead");
+                self.error(
+                    &key,
+                    "this unit is reserved for the agent",
+                    "add a drop-in under `files` instead",
+                );
             } else if !text.contains('[') {
                 self.error(&key, "this is not a unit's text", "begin it with [Unit] or [Service]");
             }
@@ -128,7 +132,7 @@ impl Checker<'_> {
             } else if is_reserved(mount) {
                 self.error(
                     &key,
-                    format!("{mount} is the agent's"),
+                    format!("{mount} is reserved for the agent"),
                     "mount it elsewhere, such as under /srv",
                 );
             }

@@ -337,7 +337,7 @@ impl Checker<'_> {
                 let path = ["control_plane", "api_server_flags", flag];
                 self.error(
                     &path,
-                    "this flag is the agent's",
+                    "this flag is reserved for the agent",
                     "remove it; `port` under [control_plane] sets the port",
                 );
             }
@@ -357,7 +357,7 @@ impl Checker<'_> {
                 if is_ours || RESERVED_SETTINGS.contains(&key.as_str()) {
                     self.error(
                         &["etcd", name, "settings", key],
-                        "this setting is the agent's",
+                        "this setting is reserved for the agent",
                         "remove it",
                     );
                 } else if !key.starts_with(char::is_alphabetic) || key.contains(|c: char| c == '_' || c.is_uppercase())
@@ -506,7 +506,7 @@ impl Checker<'_> {
         {
             self.error(
                 &["groups", name, "kubelet_flags", flag],
-                "this flag is the agent's",
+                "this flag is reserved for the agent",
                 own,
             );
         }
@@ -524,7 +524,9 @@ impl Checker<'_> {
         for (field, value) in &group.kubelet {
             let path = ["groups", name, "kubelet", field];
             match kubelet_fields::kind_of(field) {
-                _ if RESERVED_FIELDS.contains(&field.as_str()) => self.error(&path, "this field is the agent's", own),
+                _ if RESERVED_FIELDS.contains(&field.as_str()) => {
+                    self.error(&path, "this field is reserved for the agent", own)
+                }
                 Some(kind) if !(kind.accepts)(value) => {
                     self.error(&path, "kubelet cannot use this value", &format!("write {}", kind.name))
                 }

@@ -90,7 +90,10 @@ impl View<'_> {
             }
             [one] => Ok(one),
             _ => {
-                let summary = format!("{} volumes are tagged as {cluster} of member {member}", tagged.len());
+                let summary = format!(
+                    "{} volumes are tagged as member {member}'s volume for etcd cluster {cluster}",
+                    tagged.len()
+                );
                 Err(listing(Finding::new(Code::SlotAmbiguous, summary), tagged))
             }
         }

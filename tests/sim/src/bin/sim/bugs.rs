@@ -48,7 +48,7 @@ pub const BUGS: &[Bug] = &[
     bug(
         "format-unannounced",
         VOLUMES,
-        "«(!self.history.announced)».then",
+        "if «!self.history.has_planned_uuid» {",
         "false",
     ),
     bug("format-a-snapshot", VOLUMES, "«volume.snapshot.clone()»", "None"),
@@ -103,7 +103,7 @@ pub const BUGS: &[Bug] = &[
     bug(
         "trust-a-cache-after-withdrawing",
         "phases/src/network/dns/mod.rs",
-        "«!it.in_doubt»",
+        "«!saved.in_doubt»",
         "true",
     ),
     bug(
@@ -127,7 +127,7 @@ pub const BUGS: &[Bug] = &[
     bug(
         "start-empty-after-voting",
         "phases/src/etcd/etcd/decide.rs",
-        "has_started = «sight.entry.as_ref().is_ok_and(|entry| entry.started)»",
+        "has_started = «state.entry.as_ref().is_ok_and(|entry| entry.started)»",
         "false",
     ),
     bug(
@@ -157,7 +157,7 @@ pub const BUGS: &[Bug] = &[
     bug(
         "believe-an-old-node-status",
         "phases/src/node/join.rs",
-        "«id.trim() != text(&node[\"status\"][\"nodeInfo\"][\"bootID\"])»",
+        "«boot_id.trim() != node.status.node_info.boot_id»",
         "false",
     ),
     bug(
@@ -193,7 +193,7 @@ pub const BUGS: &[Bug] = &[
     bug(
         "leave-together-and-empty-the-name",
         "phases/src/network/dns/withdrawal.rs",
-        "«ports.route53.records(region, zone, &wanted.name).await?.iter().all(|it| it.multivalue.is_none())»",
+        "«remaining.iter().all(|set| set.multivalue.is_none())»",
         "false",
     ),
     bug(
