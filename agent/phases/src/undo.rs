@@ -87,7 +87,7 @@ impl Step {
             Self::Unmount(path) => ports.disks.unmount(path).await?,
             Self::Detach(volume, disk) => claim::detach(ports, instance, volume, Some(disk)).await?,
             Self::Remove(path) => ports.files.remove(path).await?,
-            Self::Unlink(path) => crate::machine::binaries::unlink(ports, path).await?,
+            Self::Unlink(path) => crate::shared::links::unlink(ports, path).await?,
             Self::PutBack(path, _) => originals::put_back(ports, path).await?,
             Self::PutBackSysctl(key) => Sysctls::put_back(ports, &instance.id, key).await?,
             Self::RemoveNatRule(range) => ports.host.stop_keeping_sources(*range).await?,

@@ -1,6 +1,6 @@
 //! The routes that change something. Only root's requests get here.
 
-use super::server::Shared;
+use super::shared::Shared;
 use agent_core::admin::Refusal;
 use agent_core::admin::apply::{USUAL_TIMEOUT, pending};
 use agent_engine::pause;

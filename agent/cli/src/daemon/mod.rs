@@ -5,6 +5,7 @@ mod connections;
 mod control;
 mod environment;
 mod server;
+mod shared;
 
 use crate::output::Exit;
 use crate::{Options, wiring};
@@ -30,7 +31,7 @@ pub async fn run(options: &Options) -> anyhow::Result<Exit> {
     let agent = Agent::new(ports.clone(), &options.config, fastrand::u64(..));
     let handle = agent.handle();
     let board = handle.board.clone();
-    let shared = server::Shared {
+    let shared = shared::Shared {
         handle: handle.clone(),
         ports: ports.clone(),
         aws,

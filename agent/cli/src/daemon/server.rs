@@ -1,28 +1,18 @@
 //! HTTP on the socket, and on the metrics port if the config asks for one.
 
 use super::connections::{self, Peer};
-use agent_aws::Aws;
-use agent_core::Handle;
+use super::shared::Shared;
 use agent_core::report::metrics;
 use agent_model::pki::Certificate;
 use agent_model::status::Status;
-use agent_ports::{Ports, paths};
+use agent_ports::paths;
 use axum::extract::State;
 use axum::response::IntoResponse;
 use axum::routing::get;
 use axum::{Json, Router};
-use std::sync::Arc;
 use std::time::Duration;
 use tokio::net::{TcpListener, UnixListener, UnixStream};
 use tokio::time::sleep;
-
-#[derive(Clone)]
-pub struct Shared {
-    pub handle: Handle,
-    pub ports: Ports,
-    pub aws: Arc<Aws>,
-    pub boot_config: String,
-}
 
 pub async fn serve_socket(listener: UnixListener, shared: &Shared) -> std::convert::Infallible {
     let routes = super::control::routes()

@@ -1,6 +1,7 @@
 //! Programs that the config lists by hash. Each download gets a directory, which exists only once it is verified
 //! and whole, and links lead into that. So a new version, and the way back from it, is a change of links.
 
+use crate::shared::links::{set_aside, unlink};
 use agent_clients::state;
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::{Code, Finding};
@@ -8,7 +9,7 @@ use agent_model::plan::NodePlan;
 use agent_model::text;
 use agent_model::values::{Binary, Download, Placement};
 use agent_ports::names::InstanceId;
-use agent_ports::{Bucket, Content, Entry, PortResult, Ports, SCRATCH_PREFIX, paths};
+use agent_ports::{Bucket, Content, Entry, Ports, SCRATCH_PREFIX, paths};
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
@@ -154,18 +155,6 @@ async fn fetch(
     ports.downloads.unpack(&file, &unpacked, name).await?;
     ports.files.move_directory(&unpacked, &directory(name, binary)).await?;
     Ok(ports.files.remove_scratch(&scratch).await?)
-}
-
-fn set_aside(path: &str) -> String {
-    format!("{path}.before-bootstrap-agent")
-}
-
-/// Removes a link, and puts back the file that it replaced.
-pub async fn unlink(ports: &Ports, path: &str) -> PortResult<()> {
-    match ports.downloads.entry(&set_aside(path)).await? {
-        Entry::Absent => ports.files.remove(path).await,
-        _ => ports.downloads.rename(&set_aside(path), path).await,
-    }
 }
 
 impl NodePhase for BinariesPhase {

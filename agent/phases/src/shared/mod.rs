@@ -4,5 +4,6 @@ pub(crate) mod certificates;
 pub(crate) mod files;
 pub(crate) mod filesystem;
 pub(crate) mod keys;
+pub(crate) mod links;
 pub(crate) mod pods;
 pub mod service;
