@@ -62,8 +62,8 @@ pub fn build(cache: &Cache, debian: Debian, deb: &Path, mirror: &str) -> Result<
         &overlay,
         deb,
         &programs[0],
-        &project("vm-tests/src/setup/image.rs"),
-        &project("vm-tests/src/setup/containers.rs"),
+        &project("vm-tests/src/harness/setup/image.rs"),
+        &project("vm-tests/src/harness/setup/containers.rs"),
     ])?;
     unless_current(&stamp(cache, debian), &inputs, || {
         progress("Installing the agent's package in the guest image");
