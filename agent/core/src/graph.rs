@@ -52,7 +52,7 @@ pub fn build(graph: &Graph, handle: &Handle, boot_config: &str) {
     let slot_phase = SlotPhase::new(heading, &held_hook);
     let attached = serving.after(&mounts).add_with(slot_phase, &members.optional());
     let admitted = serving.add_with(FoundingPhase::new(wake_members()), (&attached, &members));
-    let slot = admitted.or(&attached);
+    let slot = admitted.or(&attached); // Only if `founding` is skipped, and never while it is blocked.
     let volumes = serving.add::<VolumesPhase<ETCD>>(&slot);
     serving.add::<GatePhase>(&volumes.peek());
     serving.add::<DnsPhase<OWN_NAMES>>(&slot.optional());
@@ -71,18 +71,19 @@ pub fn build(graph: &Graph, handle: &Handle, boot_config: &str) {
     serving.add::<PrefixPhase>(());
     let certs = serving.after(&mounts).add::<CertsPhase>(());
     let keys = pki.when(&plan, NodePlan::runs_kubeadm);
-    let login = certs.until(Held::has_kubelets).optional();
+    let login = certs.until(Held::has_kubelet_login).optional();
     let early_units = extras.until(|may_start_kubelet| *may_start_kubelet);
     let prepared = serving.after((&runtime, &early_units, &preload, &data));
     let kubelet = prepared.add::<KubeletPhase>((&keys, &host, &login, &ephemeral));
 
     // The static pods, then the Node.
     let peers = serving.add::<PeersPhase>((&slot.optional(), &members));
-    let pods_can_start = serving.after((&volumes, &peers, &kubelet));
-    let etcd = pods_can_start.add_with(EtcdPhase::new(wake_members()), (&slot.optional(), &pki, &members));
+    let pods_can_start = serving.after((&volumes, &kubelet));
+    let peers_known = pods_can_start.after(&peers);
+    let etcd = peers_known.add_with(EtcdPhase::new(wake_members()), (&slot.optional(), &pki, &members));
     let api = serving.add::<ApiPhase>((&pki, &etcd));
     let manifests = pods_can_start.add::<ManifestsPhase>(&certs);
-    let labeller = certs.until(Held::has_protokubes);
+    let labeller = certs.until(Held::has_protokube_login);
     serving.after(&manifests).add::<LabelsPhase>(&labeller);
     let register = serving.after((&manifests, &api)).add::<RegisterPhase>(&kubelet);
     let cni = serving.add::<CniPhase>(&register.when(&plan, NodePlan::needs_pod_cidr));

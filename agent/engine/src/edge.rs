@@ -67,7 +67,7 @@ impl<T: 'static> Edge<T> {
         })
     }
 
-    /// `None`, with no waiting, unless the node's plan passes the test.
+    /// Like `optional` if the node's plan passes the test, and otherwise `None` at once.
     pub fn when(&self, plan: &Edge<Arc<NodePlan>>, test: fn(&NodePlan) -> bool) -> Edge<Option<T>> {
         let plan = plan.clone();
         self.optional()
@@ -104,7 +104,7 @@ impl<T: 'static> Edge<T> {
         self.derive(move |value| value.and_then(|value| if test(&value) { Ok(value) } else { Err(Idle::Skipped) }))
     }
 
-    /// Waits while the output passes the test, which the phase `other` is going to change.
+    /// Blocked while the output passes the test. `other` is not read: it is the phase that status blames for the wait.
     pub fn held_up_by<U: 'static>(&self, other: &Edge<U>, test: fn(&T) -> bool) -> Self {
         let blocked = other.blocked();
         let edge =

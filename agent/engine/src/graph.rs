@@ -54,7 +54,7 @@ impl Graph {
         Lane {
             graph: self,
             plan: plan.clone(),
-            gate: ().values(),
+            condition: ().values(),
             earlier: ().values(),
         }
     }
@@ -86,15 +86,15 @@ impl Graph {
 pub struct Lane<'a> {
     graph: &'a Graph,
     plan: Edge<Arc<NodePlan>>,
-    gate: Edge<()>,
+    condition: Edge<()>,
     earlier: Edge<()>,
 }
 
 impl Lane<'_> {
-    /// Its phases are blocked while `gate` has no value, whether or not the node needs them.
-    pub fn behind<T: 'static>(&self, gate: &Edge<T>) -> Self {
+    /// Its phases are blocked while `condition` has no value, whether or not the node needs them.
+    pub fn behind<T: 'static>(&self, condition: &Edge<T>) -> Self {
         Self {
-            gate: gate.map(drop),
+            condition: (&self.condition, condition).values().map(drop),
             ..self.clone()
         }
     }
@@ -102,11 +102,12 @@ impl Lane<'_> {
     /// Its phases also wait for these, without reading them. A skipped one is not waited for.
     pub fn after(&self, earlier: impl Edges) -> Self {
         Self {
-            earlier: earlier.all_done(),
+            earlier: (&self.earlier, &earlier.all_done()).all_done(),
             ..self.clone()
         }
     }
 
+    /// If a phase that it reads is skipped, so is this one, unless that edge is `optional`.
     pub fn add<P: NodePhase + Default + 'static>(&self, reads: impl Edges<Values = P::Reads>) -> Edge<P::Out> {
         self.add_with(P::default(), reads)
     }
@@ -116,14 +117,14 @@ impl Lane<'_> {
         let Self {
             graph,
             plan,
-            gate,
+            condition,
             earlier,
         } = self.clone();
         let reads = reads.values();
         let sources = [reads.sources(), earlier.sources()].concat();
         let input = Edge::new(sources, move || {
             let node = plan.get()?;
-            gate.get()?;
+            condition.get()?;
             if !P::is_needed(&node) {
                 return Err(Idle::Skipped);
             }

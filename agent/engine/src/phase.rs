@@ -145,7 +145,8 @@ pub trait NodePhase: Phase {
     /// Otherwise it is skipped, and no later phase waits for it.
     fn is_needed(node: &NodePlan) -> bool;
 
-    /// The phase starts over whenever this changes. `None` skips it too.
+    /// The phase starts over whenever this changes. `None` shows it as skipped, but a later phase would wait for it,
+    /// so only a phase that none depends on may skip itself in this way.
     fn input(node: Arc<NodePlan>, reads: Self::Reads) -> Option<Self::In>;
 }
 

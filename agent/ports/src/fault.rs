@@ -130,3 +130,21 @@ pub fn chain(error: &dyn std::error::Error) -> String {
     parts.dedup();
     parts.join(": ")
 }
+
+#[test]
+fn an_aws_error_is_sorted_by_its_code_before_its_status() {
+    for (status, code, kind) in [
+        (503, "RequestLimitExceeded", Kind::Throttled),
+        (503, "SlowDown", Kind::Throttled),
+        (400, "Throttling", Kind::Throttled),
+        (400, "PriorRequestNotComplete", Kind::Throttled),
+        (403, "RequestTimeTooSkewed", Kind::ClockSkew),
+        (403, "AccessDenied", Kind::Denied),
+        (403, "UnauthorizedOperation", Kind::Denied),
+        (400, "ExpiredToken", Kind::NoCredentials),
+        (500, "InternalError", Kind::Server),
+        (400, "VolumeInUse", Kind::Rejected),
+    ] {
+        assert_eq!(Fault::from_aws("call", "target", status, code, "").kind, kind, "{code}");
+    }
+}

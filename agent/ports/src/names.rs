@@ -97,10 +97,10 @@ checked_string!(
     /// One DNS label, in lower case.
     Label,
     |text| if is_word(text, "-", 63) {
-Ok(text.to_ascii_lowercase())
-} else {
-Err(format!("{text:?} is not a valid name; use at most 63 letters, digits and inner hyphens"))
-}
+        Ok(text.to_ascii_lowercase())
+    } else {
+        Err(format!("{text:?} is not a valid name; use at most 63 letters, digits and inner hyphens"))
+    }
 );
 
 checked_string!(
@@ -118,10 +118,10 @@ checked_string!(
     /// The name of a group, in lower case.
     GroupName,
     |text| if is_word(text, "-_.", 128) {
-Ok(text.to_ascii_lowercase())
-} else {
-Err(format!("{text:?} is not a group name; use letters, digits, and -, _ or . between them"))
-}
+        Ok(text.to_ascii_lowercase())
+    } else {
+        Err(format!("{text:?} is not a group name; use letters, digits, and -, _ or . between them"))
+    }
 );
 
 impl VolumeId {

@@ -18,7 +18,8 @@ pub fn certificate(common_name: &str, not_after: SystemTime) -> String {
     let time = |time| {
         der(
             0x18,
-            &[agent_model::status::timestamp(time)
+            &[humantime::format_rfc3339_seconds(time)
+                .to_string()
                 .replace(['-', ':', 'T'], "")
                 .as_bytes()],
         )

@@ -1,7 +1,7 @@
 //! The project's example cluster, in a cloud.
 
 use crate::cloud::{Cloud, REGION};
-use agent_model::marks;
+use crate::marks;
 use agent_ports::names::VolumeId;
 use std::collections::BTreeMap;
 
@@ -51,7 +51,7 @@ volumes = [{{ select = "role=cache", mount = "/srv/cache" }}]
 binaries.hello = {{ sha256 = "{}", urls = ["{STORE}/hello"] }}
 files."/etc/hello.conf" = {{ content = "hello\n", mode = "0640" }}
 units."hello.service" = "[Service]\nExecStart=hello\n[Install]\nWantedBy=multi-user.target\n""#,
-        agent_model::text::sha256_hex(PROGRAM)
+        crate::sha256_hex(PROGRAM)
     );
     config.replace("[groups.nodes]", &extras)
 }

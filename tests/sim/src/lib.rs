@@ -18,6 +18,7 @@ pub mod example;
 pub mod fleet;
 pub mod fuzz;
 pub mod inputs;
+mod marks;
 mod resolver;
 mod state;
 mod world;
@@ -31,4 +32,8 @@ pub use world::{World, simulate};
 
 pub const fn secs(seconds: u64) -> std::time::Duration {
     std::time::Duration::from_secs(seconds)
+}
+
+fn sha256_hex(bytes: impl AsRef<[u8]>) -> String {
+    hex::encode(<sha2::Sha256 as sha2::Digest>::digest(bytes))
 }

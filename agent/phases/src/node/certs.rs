@@ -31,11 +31,11 @@ pub struct Held {
 }
 
 impl Held {
-    pub fn has_kubelets(&self) -> bool {
+    pub fn has_kubelet_login(&self) -> bool {
         self.kubelet.is_some()
     }
 
-    pub fn has_protokubes(&self) -> bool {
+    pub fn has_protokube_login(&self) -> bool {
         self.protokube.is_some()
     }
 }

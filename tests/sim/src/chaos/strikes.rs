@@ -2,10 +2,10 @@
 
 use super::{AWS, Life, Shape, ZONES};
 use crate::faults::Effect;
+use crate::marks;
 use crate::{Instance, example};
 use agent_core::admin::member::Membership;
 use agent_model::finding::Code;
-use agent_model::marks;
 use agent_ports::fault::Step;
 use agent_ports::names::VolumeId;
 use agent_ports::{Probe, paths};

@@ -2,7 +2,7 @@
 
 use super::iam::Context;
 use super::{ACCOUNT, Api, ApiError, Cloud, REGION, ROLE, SCALING_GROUP};
-use agent_model::text::sha256_hex;
+use crate::sha256_hex;
 use agent_ports::names::InstanceId;
 use agent_ports::{
     Condition, NetworkLimits, Object, OtherInstance, RecordChange, RecordSet, RouteTable, Scaled, Volume, Zone, arn,

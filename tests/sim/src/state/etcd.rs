@@ -2,8 +2,8 @@
 
 use crate::State;
 use crate::cluster::Cluster;
+use crate::sha256_hex;
 use crate::state::rule::Rule;
-use agent_model::text::sha256_hex;
 use agent_ports::{Content, Reply};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;

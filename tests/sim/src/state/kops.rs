@@ -1,9 +1,9 @@
 //! A cluster that kOps made: its store, its roles, its user data and its kops-controller.
 
 use crate::cloud::Cloud;
+use crate::sha256_hex;
 use crate::{State, secs};
 use agent_model::pki::Authority;
-use agent_model::text::sha256_hex;
 use agent_ports::{Recipient, Reply};
 use base64::prelude::*;
 use serde_json::{Value, json};

@@ -3,8 +3,8 @@
 
 use super::rule::Rule;
 use crate::cloud::OPERATOR;
+use crate::marks;
 use crate::{State, example, secs};
-use agent_model::marks;
 use agent_ports::names::VolumeId;
 use agent_ports::{Condition, Disk, RecordChange};
 use std::collections::BTreeSet;

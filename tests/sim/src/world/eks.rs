@@ -2,7 +2,6 @@
 
 use crate::eks::*;
 use crate::{Instance, World};
-use agent_frontends::machine_facts::ECR_PROVIDER;
 
 impl World {
     /// With the VPC CNI at work.
@@ -13,9 +12,12 @@ impl World {
         });
         let node = self.launch_with("eks-nodes", 'a', user_data);
         node.machine(|machine| {
-            [ADD_ONS_CONFIG, ECR_PROVIDER[0]]
-                .iter()
-                .for_each(|path| machine.write(path, "{}"))
+            [
+                ADD_ONS_CONFIG,
+                "/etc/eks/image-credential-provider/ecr-credential-provider",
+            ]
+            .iter()
+            .for_each(|path| machine.write(path, "{}"))
         });
         node
     }

@@ -3,8 +3,9 @@
 use super::Machine;
 use super::systemd::{CONTAINERD, KUBELET};
 use crate::cluster::{Cluster, KubeNode};
-use agent_model::pki::{Certificate, kubeconfig};
+use agent_model::pki::Certificate;
 use agent_ports::paths;
+use base64::prelude::*;
 use std::time::{Duration, SystemTime};
 use tokio::time::Instant;
 
@@ -61,7 +62,7 @@ impl Machine {
             let has_certificate =
                 certificate.is_some_and(|it| it.not_after > now) && self.is_empty(paths::KUBECONFIG) == Some(false);
             let given = self.files.get(crate::kops::KUBECONFIG);
-            let embedded = given.and_then(|file| Certificate::parse(&kubeconfig::embedded(&file.bytes)?.certificate));
+            let embedded = given.and_then(|file| embedded_certificate(&file.bytes));
             let uses_role = given.is_some_and(|file| file.text().contains("\"exec\""));
             let has_certificate = has_certificate || uses_role || embedded.is_some_and(|it| it.not_after > now);
             let token = self.text(paths::BOOTSTRAP_KUBECONFIG);
@@ -170,4 +171,10 @@ impl Machine {
             .is_some_and(|it| it.contains("conf_template"));
         !self.has_missed_cni && (has_template || !self.list(paths::CNI_DIR).is_empty())
     }
+}
+
+fn embedded_certificate(kubeconfig: &[u8]) -> Option<Certificate> {
+    let kubeconfig: serde_json::Value = serde_json::from_slice(kubeconfig).ok()?;
+    let encoded = kubeconfig["users"][0]["user"]["client-certificate-data"].as_str()?;
+    Certificate::parse(&String::from_utf8(BASE64_STANDARD.decode(encoded).ok()?).ok()?)
 }

@@ -2,7 +2,7 @@
 
 use super::{SimPorts, local_error};
 use crate::cloud::ApiError;
-use agent_model::text::sha256_hex;
+use crate::sha256_hex;
 use agent_ports::{Content, Downloads, Entry, PortResult};
 use async_trait::async_trait;
 use std::io::Read;

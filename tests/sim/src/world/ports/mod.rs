@@ -90,7 +90,8 @@ impl SimPorts {
         result.map_err(|error| match host {
             Some(_) => Fault {
                 request_id: Some("req-0001".into()),
-                ..Fault::from_aws(action, target, error.status, &error.code, &error.message)
+                code: error.code.clone(),
+                ..Fault::new(kind_of(&error), action, target, &error.message)
             },
             None => Fault::local(action, target, error.message),
         })
@@ -173,4 +174,15 @@ fn host_of(action: &str) -> Option<&'static str> {
         "api" => "api.internal.demo.example.com",
         _ => return None,
     })
+}
+
+/// What AWS means by each error that the simulation gives. The real adapter has its own table.
+fn kind_of(error: &ApiError) -> Kind {
+    match (error.code.as_str(), error.status) {
+        ("Throttling" | "RequestLimitExceeded" | "SlowDown" | "PriorRequestNotComplete", _) => Kind::Throttled,
+        ("RequestTimeTooSkewed", _) => Kind::ClockSkew,
+        ("AccessDenied" | "UnauthorizedOperation", _) => Kind::Denied,
+        (_, 500..) => Kind::Server,
+        _ => Kind::Rejected,
+    }
 }
