@@ -46,7 +46,15 @@ fn build(target: &Path) -> [PathBuf; 2] {
     let copy = target.join("planted");
     fs::remove_dir_all(&copy).ok();
     fs::create_dir_all(&copy).unwrap();
-    let parts = ["Cargo.toml", "Cargo.lock", "agent", "examples", "tests", "vm-tests"];
+    let parts = [
+        "Cargo.toml",
+        "Cargo.lock",
+        "agent",
+        "docs",
+        "examples",
+        "tests",
+        "vm-tests",
+    ];
     assert!(
         Command::new("cp")
             .arg("-r")
