@@ -299,14 +299,18 @@ async fn last_api_address_stays(world: World) {
 /// Each lists the name before any has changed it. The changes are apart, or Route 53 would refuse all but one.
 async fn api_servers_leave_together(world: World) {
     let nodes = hooked_control_planes(&world, example::CONFIG).await;
-    for (node, delay) in nodes.iter().zip([6, 8, 10]) {
-        let slow = Effect::Stall {
-            after_effect: false,
-            time: secs(delay),
-        };
-        world.cloud(|cloud| _ = cloud.faults.inject("route53:Change", slow).by(&node.id).once());
+    // Changes are slow, so each server still sees the others' addresses when it decides to delete its own.
+    let slow = Effect::Stall {
+        after_effect: false,
+        time: secs(64),
+    };
+    world.cloud(|cloud| _ = cloud.faults.inject("route53:Change", slow));
+    for node in &nodes {
         node.scale("Terminated", Some("leave"));
     }
+    nodes[0]
+        .until(secs(60), "the race", |_| api_addresses(&world).is_empty())
+        .await;
     for node in &nodes {
         node.reaches("Terminated", secs(60)).await;
     }

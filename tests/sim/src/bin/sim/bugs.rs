@@ -193,8 +193,8 @@ pub const BUGS: &[Bug] = &[
     bug(
         "leave-together-and-empty-the-name",
         "phases/src/network/dns/withdrawal.rs",
-        "«remaining.iter().all(|set| set.multivalue.is_none())»",
-        "false",
+        "if «!wanted.shared» {",
+        "true",
     ),
     bug(
         "leave-blank-credentials",
