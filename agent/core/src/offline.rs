@@ -223,13 +223,13 @@ pub fn all(node: &NodePlan, facts: &Facts, ca: Option<&str>) -> Result<Rendered,
             "keys, certificates and kubeconfigs are generated on the node",
         ));
     }
-    if node.joins_by_token() || node.control_plane.is_some() {
+    if node.joins_by_token() || node.runs_kubeadm() {
         match ca {
             Some(ca) => files.push(agent_model::render::kubelet::ca_file(ca)),
             None => left_out.push((paths::CLUSTER_CA, "the store has no pki/ca.crt")),
         }
     }
-    if node.control_plane.is_some() {
+    if node.runs_kubeadm() {
         left_out.push((
             paths::KUBEADM_CONFIG,
             "it names etcd's members, which only the live cluster knows",

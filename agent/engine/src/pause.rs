@@ -15,10 +15,10 @@ pub async fn current(ports: &Ports, board: &Board) -> PortResult<Option<Pause>> 
         .await?
         .map(|file| serde_json::from_slice(&file.bytes).unwrap_or_default());
     let time = |text: &str| humantime::parse_rfc3339(text).ok();
-    let has_ended = |it: &Pause| {
+    let has_ended = |pause: &Pause| {
         Some(deadline::has_passed(
-            time(&it.since)?,
-            time(it.until.as_ref()?)?,
+            time(&pause.since)?,
+            time(pause.until.as_ref()?)?,
             ports.host.now(),
         ))
     };
@@ -31,7 +31,7 @@ pub async fn begin(ports: &Ports, board: &Board, length: Option<Duration>) -> Po
     let now = ports.host.now();
     let pause = Pause {
         since: timestamp(now),
-        until: length.and_then(|it| now.checked_add(it)).map(timestamp),
+        until: length.and_then(|length| now.checked_add(length)).map(timestamp),
     };
     ports
         .files

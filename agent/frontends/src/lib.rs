@@ -16,3 +16,8 @@ mod planning;
 mod toml_source;
 
 pub use planning::{Gathered, Inputs, has_network_add_on, plan, refusal};
+
+use agent_ports::names::Version;
+
+/// The first kubelet that reads `containerRuntimeEndpoint` from its config file.
+const OLDEST_KUBERNETES: Version = Version::new(1, 27, 0);

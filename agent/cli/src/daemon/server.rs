@@ -56,7 +56,7 @@ async fn status(State(shared): State<Shared>) -> Json<Status> {
 
 async fn metrics(State(Shared { handle, ports, aws, .. }): State<Shared>) -> impl IntoResponse {
     let mut expiries = Vec::new();
-    let signs_its_own = handle.plan().is_some_and(|node| node.control_plane.is_some());
+    let signs_its_own = handle.plan().is_some_and(|node| node.runs_kubeadm());
     let kubelet = if signs_its_own {
         format!("{}.crt", paths::KUBELET_OWN_PAIR)
     } else {

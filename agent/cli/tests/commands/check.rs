@@ -232,7 +232,11 @@ fn a_key_that_nothing_reads_is_a_warning() {
     ] {
         let report = agent(&["check", "--json", "-"], config).json();
         assert!(
-            report["warnings"].as_array().unwrap().iter().any(|it| it["key"] == key),
+            report["warnings"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .any(|warning| warning["key"] == key),
             "{key}: {report}"
         );
     }

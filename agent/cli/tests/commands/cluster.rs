@@ -25,7 +25,7 @@ fn inits_that_race_make_one_store() {
     let outputs = thread::scope(|scope| {
         [(); 4]
             .map(|()| scope.spawn(|| cluster(&store, &["init", "-"], example::CONFIG)))
-            .map(|it| it.join().unwrap())
+            .map(|thread| thread.join().unwrap())
     });
     assert!(
         outputs.iter().all(|ran| ran.code == 0),

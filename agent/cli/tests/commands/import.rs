@@ -51,8 +51,8 @@ fn manifests_from_bug_reports_and_from_kops_own_tests_pass_check() {
     };
     let entries = |directory| std::fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path());
     let files: Vec<_> = entries(reports)
-        .chain(entries(kops).map(|it| it.join("cluster.yaml")))
-        .filter(|it| it.is_file())
+        .chain(entries(kops).map(|folder| folder.join("cluster.yaml")))
+        .filter(|path| path.is_file())
         .collect();
     assert!(files.len() > 20);
     for file in files {

@@ -10,7 +10,7 @@ fn compare(corpus: &str, nodes: usize) {
     };
     // It needs PyYAML, which moto's environment has.
     let python =
-        std::env::var_os("MOTO_SERVER").map_or("python3".into(), |it| PathBuf::from(it).with_file_name("python"));
+        std::env::var_os("MOTO_SERVER").map_or("python3".into(), |moto| PathBuf::from(moto).with_file_name("python"));
     let ran = Command::new(python)
         .arg(script)
         .arg(env!("CARGO_BIN_EXE_agent"))

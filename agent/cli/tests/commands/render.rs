@@ -43,6 +43,18 @@ pub fn facts() -> String {
     fs::read_to_string(project("examples/facts.json")).unwrap()
 }
 
+/// The files of a node that must render with no warning.
+pub fn without_warnings((ran, files): (Ran, String)) -> String {
+    assert_eq!(
+        (ran.code, &ran.json()["warnings"]),
+        (0, &serde_json::json!([])),
+        "{}{}",
+        ran.out,
+        ran.err
+    );
+    files
+}
+
 #[test]
 fn control_plane_on_containerd_1() {
     let (_, files) = render(CONFIG.as_bytes(), &example::user_data("control-plane"), &facts());

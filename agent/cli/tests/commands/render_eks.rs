@@ -1,6 +1,6 @@
 //! `agent render` on `tests/inputs/eks.user-data`, and on variations of it.
 
-use crate::render::{facts, render_store};
+use crate::render::{facts, render_store, without_warnings};
 use crate::{Ran, agent, assert_current, project};
 use agent_sim::{eks, example};
 
@@ -19,15 +19,7 @@ fn render(edits: &[(&str, &str)]) -> (Ran, String) {
 }
 
 fn files(edits: &[(&str, &str)]) -> String {
-    let (ran, files) = render(edits);
-    assert_eq!(
-        (ran.code, &ran.json()["warnings"]),
-        (0, &serde_json::json!([])),
-        "{}{}",
-        ran.out,
-        ran.err
-    );
-    files
+    without_warnings(render(edits))
 }
 
 fn refusal(ran: Ran) -> String {

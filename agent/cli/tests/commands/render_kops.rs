@@ -1,6 +1,6 @@
 //! `agent render` on the kOps cluster in `tests/inputs/kops`, and on variations of it.
 
-use crate::render::{facts, render_store};
+use crate::render::{facts, render_store, without_warnings};
 use crate::{Ran, assert_current, project};
 
 const WORKER: (&str, &str) = ("nodes.user-data", "igconfig/node/nodes/nodeupconfig.yaml");
@@ -27,15 +27,7 @@ fn render((user_data, config): (&str, &str), edits: &[(&str, &str)]) -> (Ran, St
 
 /// The files of a node that renders with no warning.
 fn files(group: (&str, &str), edits: &[(&str, &str)]) -> String {
-    let (ran, files) = render(group, edits);
-    assert_eq!(
-        (ran.code, &ran.json()["warnings"]),
-        (0, &serde_json::json!([])),
-        "{}{}",
-        ran.out,
-        ran.err
-    );
-    files
+    without_warnings(render(group, edits))
 }
 
 #[test]

@@ -177,7 +177,7 @@ fn aws_is_reached_through_the_configured_proxy() {
             let request: Vec<_> = BufReader::new(&stream)
                 .lines()
                 .map_while(Result::ok)
-                .take_while(|it| !it.is_empty())
+                .take_while(|line| !line.is_empty())
                 .collect();
             let body = format!(
                 "<Error><Code>AccessDenied</Code><Message>{}</Message></Error>",
@@ -230,7 +230,7 @@ fn timings_lead_through_the_phase_that_held_the_boot_up() {
             .as_array()
             .unwrap()
             .iter()
-            .find(|it| it["name"] == *name)
+            .find(|phase| phase["name"] == *name)
     };
     let path: Vec<_> = status["critical_path"]
         .as_array()
@@ -255,7 +255,7 @@ fn leaving_outlasts_an_answer_that_never_comes() {
             status
                 .phases
                 .iter()
-                .any(|it| it.name == "leave" && it.state == agent_model::status::State::Ready)
+                .any(|phase| phase.name == "leave" && phase.state == agent_model::status::State::Ready)
         })
         .await
     });

@@ -1,13 +1,11 @@
 //! The nodes that the agent cannot make. Each is named among the node's omissions, which refuses a new one.
 
 use super::{Draft, Role, Source};
+use crate::OLDEST_KUBERNETES;
 use agent_ports::names::Version;
 
 pub const WHAT_WORKS: &str = "the agent boots workers of kOps 1.28 to 1.36 and control planes of 1.33 to 1.36, \
                               with Kubernetes 1.27 or later, containerd and no gossip";
-
-/// The first whose kubelet reads the runtime's socket from its config file.
-const OLDEST_KUBERNETES: Version = Version::new(1, 27, 0);
 
 /// kOps also takes `1.34`, and the address of a build, such as `https://dl.k8s.io/ci/v1.35.0-alpha.1.2+abc`.
 pub fn tolerant_version(text: &str) -> Result<Version, String> {

@@ -157,7 +157,7 @@ impl Pass<'_> {
                 let client = Client(access("", &authority, &issued));
                 keys.etcd.insert(cluster.name.clone(), (authority.clone(), client));
             }
-            if self.node.control_plane.is_some() && *cluster.name == *MAIN_ETCD {
+            if self.node.runs_kubeadm() && *cluster.name == *MAIN_ETCD {
                 let subject = client("kube-apiserver-etcd-client", None);
                 self.certificate(&authority, subject, pair("apiserver-etcd-client"))
                     .await?;

@@ -67,7 +67,7 @@ fn static_pods_in_order(node: &NodePlan) -> Vec<StaticPod> {
         name,
     };
     let mut pods = Vec::new();
-    if node.control_plane.is_some() {
+    if node.runs_kubeadm() {
         pods.extend(COMPONENTS.iter().rev().map(|name| named(name.to_string())));
     }
     for cluster in node.etcd_clusters() {

@@ -1,64 +1,20 @@
 //! What can be seen wrong in a whole `cluster.toml`, offline.
 
+mod control_plane;
 mod extras;
+mod kubelet;
 mod without_effect;
 
+use super::describe;
 use super::schema::*;
-use super::{describe, kubelet_fields};
+use crate::OLDEST_KUBERNETES;
 use crate::toml_source::Source;
-use agent_model::etcd_names::MAIN_ETCD;
 use agent_model::problem::Problem;
-use agent_model::text;
 use agent_model::values::Cidrs;
-use agent_ports::names::Version;
 use std::collections::BTreeSet;
-
-/// The first kubelet that reads `containerRuntimeEndpoint` from its config file.
-const OLDEST_KUBERNETES: Version = Version::new(1, 27, 0);
 
 /// AWS's default for the routes in one table. It can be raised to 1,000.
 pub const ROUTE_QUOTA: u64 = 500;
-
-/// Settings in etcd's config file that decide which data a member has and which cluster it is in.
-const RESERVED_SETTINGS: &[&str] = &[
-    "name",
-    "data-dir",
-    "wal-dir",
-    "force-new-cluster",
-    "enable-grpc-gateway",
-    "strict-reconfig-check",
-    "client-transport-security",
-    "peer-transport-security",
-];
-
-const RESERVED_FIELDS: &[&str] = &[
-    "apiVersion",
-    "kind",
-    "providerID",
-    "containerRuntimeEndpoint",
-    "registerWithTaints",
-    "registerNode",
-];
-const RESERVED_FLAGS: &[&str] = &[
-    "config",
-    "kubeconfig",
-    "bootstrap-kubeconfig",
-    "hostname-override",
-    "node-labels",
-    "cloud-provider",
-    "cert-dir",
-    "root-dir",
-    "provider-id",
-];
-
-/// Still common in guides, and gone by Kubernetes 1.27.
-const REMOVED_FLAGS: &[&str] = &[
-    "container-runtime",
-    "network-plugin",
-    "cni-bin-dir",
-    "cni-conf-dir",
-    "allow-privileged",
-];
 
 pub fn version(source: &Source) -> Result<(), Problem> {
     let problem = |message: &str| source.problem(&["version"], message);
@@ -302,77 +258,6 @@ impl Checker<'_> {
         }
     }
 
-    fn control_plane(&mut self) {
-        let config = self.config;
-        let nodes = config
-            .groups
-            .values()
-            .filter(|group| group.role != Role::Etcd)
-            .filter_map(|group| group.instances);
-        let nodes: u64 = nodes.map(u64::from).sum();
-        if config.routes_pods() && nodes > ROUTE_QUOTA {
-            let message = format!("{nodes} nodes need a VPC route each, and AWS's default quota is {ROUTE_QUOTA}");
-            self.warning(
-                &["cni", "mode"],
-                message,
-                "have the route quota raised, or use a network add-on",
-            );
-        }
-        if config.control_plane.managed == Some(true) && config.etcd.is_empty() {
-            self.error(
-                &["control_plane", "managed"],
-                "there is no etcd cluster to run",
-                "add [etcd.main]",
-            );
-        }
-        for flag in config.control_plane.api_server_flags.keys() {
-            if [
-                "secure-port",
-                "advertise-address",
-                "etcd-servers",
-                "etcd-servers-overrides",
-            ]
-            .contains(&&**flag)
-            {
-                let path = ["control_plane", "api_server_flags", flag];
-                self.error(
-                    &path,
-                    "this flag is reserved for the agent",
-                    "remove it; `port` under [control_plane] sets the port",
-                );
-            }
-        }
-        if config.backups.keep == 0 {
-            self.error(
-                &["backups", "keep"],
-                "it would delete every backup",
-                "keep some, or set enabled = false",
-            );
-        }
-        for (name, etcd) in &config.etcd {
-            for key in etcd.settings.keys() {
-                let is_ours = ["initial-", "listen-", "advertise-", "discovery"]
-                    .iter()
-                    .any(|prefix| key.starts_with(prefix));
-                if is_ours || RESERVED_SETTINGS.contains(&key.as_str()) {
-                    self.error(
-                        &["etcd", name, "settings", key],
-                        "this setting is reserved for the agent",
-                        "remove it",
-                    );
-                } else if !key.starts_with(char::is_alphabetic) || key.contains(|c: char| c == '_' || c.is_uppercase())
-                {
-                    let advice = "write it like quota-backend-bytes";
-                    self.error(
-                        &["etcd", name, "settings", key],
-                        "etcd would ignore this spelling",
-                        advice,
-                    );
-                }
-            }
-        }
-    }
-
     fn containerd(&mut self) {
         let overrides = &self.config.containerd.config;
         if overrides.contains_key("version") {
@@ -396,57 +281,6 @@ impl Checker<'_> {
                 &["containerd", "config", "plugins", plugin],
                 "containerd refuses this plugin name",
                 advice,
-            );
-        }
-    }
-
-    fn etcd(&mut self) {
-        let config = self.config;
-        let mut records = BTreeSet::new();
-        if !config.etcd.is_empty() && !config.etcd.keys().any(|name| &**name == MAIN_ETCD) {
-            return self.error(&["etcd"], "there is no etcd cluster called main", "add [etcd.main]");
-        }
-        for (name, etcd) in &config.etcd {
-            let path = ["etcd", name, "members"];
-            match etcd.members.len() {
-                0 => self.error(&path, "there are no members", "list one, three or five"),
-                count if count % 2 == 0 => {
-                    let message = format!("{count} members survive no more failures than {}", count - 1);
-                    self.warning(&path, message, "use an odd number");
-                }
-                _ => {}
-            }
-            for member in &etcd.members {
-                if !config.members().contains(member) {
-                    self.error(
-                        &path,
-                        format!("`{member}` is not a member of main"),
-                        "use the same names as main",
-                    );
-                }
-                match agent_model::etcd_names::record_name(&config.cluster.name, name, member) {
-                    Ok(record) if records.insert(record.clone()) => {}
-                    Ok(record) => self.error(
-                        &path,
-                        format!("two members would be {record}"),
-                        "make the names distinct",
-                    ),
-                    Err(_) => self.error(&path, format!("`{member}` makes a DNS name too long"), "shorten it"),
-                }
-            }
-        }
-        let role = config.etcd_role();
-        let hosts = || config.groups.iter().filter(|(_, group)| Some(group.role) == role);
-        let instances: u64 = hosts().filter_map(|(_, group)| group.instances).map(u64::from).sum();
-        let members = config.members().len();
-        let largest = hosts().max_by_key(|(_, group)| group.instances);
-        if let Some((name, _)) = largest.filter(|_| instances > members as u64) {
-            let noun = if members == 1 { "member" } else { "members" };
-            let message = format!("{instances} instances for {members} etcd {noun}: the rest will get no volume");
-            self.warning(
-                &["groups", name, "instances"],
-                message,
-                "run one instance for each member",
             );
         }
     }
@@ -494,63 +328,6 @@ impl Checker<'_> {
                 "there is no zone to publish in",
                 "add [dns]",
             );
-        }
-    }
-
-    fn kubelet(&mut self, name: &str, group: &Group) {
-        let own = "remove it: the agent sets this itself, from `labels`, `taints` and [cluster]";
-        for flag in group
-            .kubelet_flags
-            .keys()
-            .filter(|flag| RESERVED_FLAGS.contains(&&***flag))
-        {
-            self.error(
-                &["groups", name, "kubelet_flags", flag],
-                "this flag is reserved for the agent",
-                own,
-            );
-        }
-        for flag in group
-            .kubelet_flags
-            .keys()
-            .filter(|flag| REMOVED_FLAGS.contains(&&***flag))
-        {
-            self.error(
-                &["groups", name, "kubelet_flags", flag],
-                "kubelet no longer has this flag",
-                "remove it",
-            );
-        }
-        for (field, value) in &group.kubelet {
-            let path = ["groups", name, "kubelet", field];
-            match kubelet_fields::kind_of(field) {
-                _ if RESERVED_FIELDS.contains(&field.as_str()) => {
-                    self.error(&path, "this field is reserved for the agent", own)
-                }
-                Some(kind) if !(kind.accepts)(value) => {
-                    self.error(&path, "kubelet cannot use this value", &format!("write {}", kind.name))
-                }
-                Some(_) => {}
-                None if ["labels", "taints", "sysctls", "instances", "publish_dns"].contains(&field.as_str()) => {
-                    self.error(
-                        &path,
-                        format!("unknown key `{field}`"),
-                        &format!("move it up, under [groups.{name}]"),
-                    );
-                }
-                None => {
-                    let message = format!("unknown key `{field}`");
-                    let near = text::closest(field, kubelet_fields::all());
-                    let advice = near.map_or("use a KubeletConfiguration field".into(), |n| {
-                        format!("did you mean `{n}`?")
-                    });
-                    if self.config.cluster.kubernetes_version.minor > kubelet_fields::COMPLETE_UNTIL_MINOR {
-                        self.warning(&path, message + ", unless it is newer than this agent", &advice);
-                    } else {
-                        self.error(&path, message, &advice);
-                    }
-                }
-            }
         }
     }
 }

@@ -168,7 +168,7 @@ impl EtcdInput {
                 .and_then(|(roster, slot)| LocalMember::find(&node, cluster, roster, slot));
             if let Some(member) = member {
                 local.push(member);
-            } else if node.control_plane.is_some() && etcd_names::serves_kubernetes(&cluster.name) {
+            } else if node.runs_kubeadm() && etcd_names::serves_kubernetes(&cluster.name) {
                 remote.insert(cluster.name.clone(), roster.map(Remote::of));
             }
         }
