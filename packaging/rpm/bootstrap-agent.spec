@@ -22,7 +22,9 @@ cp -a %{tree}/. %{buildroot}
 mv %{buildroot}/usr/share/zsh/vendor-completions %{buildroot}/usr/share/zsh/site-functions
 
 %post
-# The unit is neither enabled nor started here: an image build must not begin to join a cluster.
+# The unit is not started here: an image build must not begin to join a cluster.
+# Enabled in the image, it needs nothing of cloud-init, which does not repeat a step that a power cut has undone.
+if [ "$1" = 1 ]; then systemctl enable bootstrap-agent.service || :; fi
 if [ -d /run/systemd/system ]; then
   systemctl daemon-reload || :
   systemctl try-restart bootstrap-agent.service || :

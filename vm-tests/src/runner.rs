@@ -103,6 +103,9 @@ pub fn test(cache: &Cache, selection: &Selection) -> Result<()> {
     let extras = work.iter().flat_map(|(suite, _)| extras_of(*suite));
     setup::prepare(cache, &extras.copied().collect())?;
     setup::iam_simulator(cache)?;
+    if work.iter().any(|(suite, _)| suite.name() == "first-release") {
+        setup::released_agent(cache)?;
+    }
     for version in KUBERNETES_VERSIONS {
         setup::kubernetes(cache, version, &setup::PROGRAMS)?;
     }

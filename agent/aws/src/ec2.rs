@@ -31,6 +31,23 @@ impl Aws {
         }
         Ok(volumes)
     }
+
+    async fn instances_by(&self, region: &str, filter: &str, values: Vec<String>) -> PortResult<Vec<OtherInstance>> {
+        let ec2 = &self.clients(region).await?.ec2;
+        let filter = Filter::builder().name(filter).set_values(Some(values)).build();
+        let request = ec2.client.describe_instances().filters(filter).max_results(1000);
+        let mut pages = request.into_paginator().send();
+        let mut instances = Vec::new();
+        while let Some(page) = pages.next().await {
+            let page = self.finish(ec2, ("ec2:DescribeInstances", "*"), page)?;
+            let described = page
+                .reservations()
+                .iter()
+                .flat_map(|reservation| reservation.instances());
+            instances.extend(described.filter_map(instance));
+        }
+        Ok(instances)
+    }
 }
 
 #[async_trait]
@@ -110,31 +127,17 @@ impl Ec2 for Aws {
     }
 
     async fn instances(&self, region: &str, ids: &[InstanceId]) -> PortResult<Vec<OtherInstance>> {
-        let ec2 = &self.clients(region).await?.ec2;
         let mut instances = Vec::new();
         // By filter, which takes 200 values. Asked for directly, one unknown id fails the whole call.
         for ids in ids.chunks(200) {
-            let filter = Filter::builder()
-                .name("instance-id")
-                .set_values(Some(ids.iter().map(|id| id.to_string()).collect()));
-            let mut pages = ec2
-                .client
-                .describe_instances()
-                .filters(filter.build())
-                .max_results(1000)
-                .into_paginator()
-                .send();
-            while let Some(page) = pages.next().await {
-                let page = self.finish(ec2, ("ec2:DescribeInstances", "*"), page)?;
-                instances.extend(
-                    page.reservations()
-                        .iter()
-                        .flat_map(|reservation| reservation.instances())
-                        .filter_map(instance),
-                );
-            }
+            let ids = ids.iter().map(|id| id.to_string()).collect();
+            instances.extend(self.instances_by(region, "instance-id", ids).await?);
         }
         Ok(instances)
+    }
+
+    async fn tagged_instances(&self, region: &str, tag_key: &str) -> PortResult<Vec<OtherInstance>> {
+        self.instances_by(region, "tag-key", vec![tag_key.into()]).await
     }
 
     async fn assign_ipv6_prefix(&self, region: &str, interface: &str) -> PortResult<()> {

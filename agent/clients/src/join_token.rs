@@ -24,12 +24,20 @@ pub enum Stored {
     },
     /// Absent, malformed, old, or unknown to the cluster, as after a restore. Holds the version of the store's object.
     Stale(Option<String>),
+    /// The cluster takes no token any more.
+    Retired,
 }
+
+/// What the store has in place of a token once the cluster takes none. A worker that knows no better reads this.
+pub const RETIRED: &[u8] = b"none: this cluster admits a node only on proof of its instance\n";
 
 pub async fn read(ports: &Ports, store: &Store, admin: &ApiAccess, life: Duration) -> Result<Stored, Finding> {
     let Some(object) = store.object(ports, JOIN_TOKEN).await? else {
         return Ok(Stored::Stale(None));
     };
+    if object.bytes == RETIRED {
+        return Ok(Stored::Retired);
+    }
     let token = pki::parse_token(&object.bytes).unwrap_or(Secret::new(""));
     let Some((id, secret)) = token.expose().split_once('.') else {
         return Ok(Stored::Stale(Some(object.version)));

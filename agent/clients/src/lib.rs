@@ -3,6 +3,7 @@
 pub mod eks_token;
 pub mod etcd;
 mod go_json;
+pub mod join_requests;
 pub mod join_token;
 pub mod kops_controller;
 pub mod kube;
@@ -10,6 +11,7 @@ pub mod kubeconfig;
 pub mod metadata;
 pub mod originals;
 pub mod programs;
+pub mod protections;
 pub mod reports;
 pub mod state;
 pub mod store;

@@ -136,19 +136,15 @@ impl Store {
         })
     }
 
-    /// The keys in `folder`, which ends with a slash. In a directory, that leaves out those in deeper folders.
+    /// The keys at any depth in `folder`, which ends with a slash.
     pub async fn list(&self, ports: &Ports, folder: &str) -> Result<Vec<String>, Finding> {
-        let names = match self.place(folder) {
-            Place::S3(bucket, prefix) => {
-                let keys = ports.s3.list(bucket, &prefix).await?;
-                keys.iter()
-                    .filter_map(|key| key.strip_prefix(&prefix))
-                    .map(String::from)
-                    .collect()
-            }
-            Place::File(path) => ports.files.list(&path).await?,
+        let (prefix, places) = match self.place(folder) {
+            Place::S3(bucket, prefix) => (prefix.clone(), ports.s3.list(bucket, &prefix).await?),
+            Place::File(path) => (path.clone(), ports.files.walk(path.trim_end_matches('/')).await?),
         };
-        Ok(names.iter().map(|name| format!("{folder}{name}")).collect())
+        let names = places.iter().filter_map(|place| place.strip_prefix(&prefix));
+        let whole = names.filter(|name| !name.ends_with(".agent-new"));
+        Ok(whole.map(|name| format!("{folder}{name}")).collect())
     }
 
     pub async fn delete(&self, ports: &Ports, key: &str) -> Result<(), Finding> {

@@ -10,8 +10,10 @@ use agent_engine::{Graph, Heading, Progress, Shared, Waker};
 use agent_model::plan::NodePlan;
 use agent_phases::control_plane::{addons::AddonsPhase, api::ApiPhase, channels::ChannelsPhase, cleanup::CleanupPhase};
 use agent_phases::control_plane::{coredns::CoreDnsPhase, pki::PkiPhase, tokens::TokensPhase, versions::VersionsPhase};
+use agent_phases::control_plane::{encryption::EncryptionPhase, leftovers::LeftoversPhase, policies::PoliciesPhase};
+use agent_phases::control_plane::{protections::ProtectionsPhase, signer::SignerPhase};
 use agent_phases::etcd::{backups::BackupsPhase, etcd::EtcdPhase, founding::FoundingPhase, gate::GatePhase};
-use agent_phases::etcd::{members::MembersPhase, peers::PeersPhase, slot::SlotPhase};
+use agent_phases::etcd::{members::MembersPhase, peers::PeersPhase, slot::SlotPhase, upkeep::UpkeepPhase};
 use agent_phases::lifecycle::{
     hooks::HooksPhase,
     leave::LeavePhase,
@@ -25,7 +27,7 @@ use agent_phases::network::dns::{API_NAMES, DnsPhase, OWN_NAMES};
 use agent_phases::network::{forward::ForwardPhase, prefix::PrefixPhase, routes::RoutesPhase};
 use agent_phases::node::certs::{CertsPhase, Held};
 use agent_phases::node::{cni::CniPhase, join::JoinPhase, kubelet::KubeletPhase, labels::LabelsPhase};
-use agent_phases::node::{manifests::ManifestsPhase, register::RegisterPhase};
+use agent_phases::node::{manifests::ManifestsPhase, proof::ProofPhase, register::RegisterPhase};
 use agent_phases::stage::Stage;
 use agent_phases::storage::volumes::{DATA, ETCD, VolumesPhase};
 use agent_phases::storage::{attach::AttachPhase, ephemeral::EphemeralPhase, mounts::MountsPhase};
@@ -81,8 +83,9 @@ pub fn build(graph: &Graph, handle: &Handle, boot_config: &str) {
     let data = serving.add_with(VolumesPhase::<DATA>::new(wake_attach), &attach);
     serving.add::<PrefixPhase>(());
     let certs = serving.after(&mounts).add::<CertsPhase>(());
+    let proof = serving.after(&mounts).add::<ProofPhase>(());
     let keys = pki.when(&plan, NodePlan::runs_kubeadm);
-    let login = certs.until(Held::has_kubelet_login).optional();
+    let login = certs.until(Held::has_kubelet_login).or(&proof).optional();
     let early_units = extras.until(|may_start_kubelet| *may_start_kubelet);
     let prepared = serving.after((&runtime, &early_units, &preload, &data));
     let kubelet = prepared.add::<KubeletPhase>((&keys, &host, &login, &ephemeral));
@@ -93,7 +96,8 @@ pub fn build(graph: &Graph, handle: &Handle, boot_config: &str) {
     let peers_known = pods_can_start.after(&peers);
     let etcd_phase = EtcdPhase::new(wake_members(), wake_volumes);
     let etcd = peers_known.add_with(etcd_phase, (&slot.optional(), &pki, &members));
-    let api = serving.add::<ApiPhase>((&pki, &etcd));
+    let api = serving.after(&extras).add::<ApiPhase>((&pki, &etcd));
+    let admin = serving.add::<PoliciesPhase>((&api, &pki));
     let manifests = pods_can_start.add::<ManifestsPhase>(&certs);
     let labeller = certs.until(Held::has_protokube_login);
     serving.after(&manifests).add::<LabelsPhase>(&labeller);
@@ -104,17 +108,22 @@ pub fn build(graph: &Graph, handle: &Handle, boot_config: &str) {
     // The cluster. Nothing that would look up the API's name is let loose before Route 53 serves it.
     let api_dns = serving.after(&api).add::<DnsPhase<API_NAMES>>(&slot.optional());
     let endpoint = api_dns.when(&plan, NodePlan::publishes_endpoint);
-    let addons = serving.after((&register, &endpoint)).add::<AddonsPhase>(&api);
+    let addons = serving.after((&register, &endpoint)).add::<AddonsPhase>(&admin);
 
     // In the background.
     serving.after(&manifests).add::<ChannelsPhase>(());
-    serving.after(&addons).add::<TokensPhase>(&api);
+    serving.after(&addons).add::<TokensPhase>(&admin);
+    serving.after(&addons).add::<SignerPhase>(&pki);
+    serving.after(&addons).add::<EncryptionPhase>((&admin, &pki));
+    serving.add::<ProtectionsPhase>(&admin.optional());
     serving.add::<ForwardPhase>(());
-    serving.add_with(RoutesPhase::new(&node_list), &api);
-    serving.add_with(CleanupPhase::new(&node_list), (&api, &api_dns.peek()));
-    serving.after(&addons).add_with(CoreDnsPhase::new(&node_list), &api);
+    serving.add_with(RoutesPhase::new(&node_list), &admin);
+    serving.add_with(CleanupPhase::new(&node_list), (&admin, &api_dns.peek()));
+    serving.after(&addons).add::<LeftoversPhase>(());
+    serving.after(&addons).add_with(CoreDnsPhase::new(&node_list), &admin);
     serving.add::<BackupsPhase>(&etcd);
-    serving.add::<VersionsPhase>((&api, &addons));
+    serving.add::<UpkeepPhase>(&etcd);
+    serving.add::<VersionsPhase>((&admin, &addons));
     serving.add::<SpacePhase>((&volumes.optional(), &data.optional()));
     staying.add::<RootDiskPhase>(());
     always.add_with(HooksPhase::new(progress(), &held_hook), &stage);

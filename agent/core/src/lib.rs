@@ -8,6 +8,7 @@ mod agent;
 pub mod doctor;
 mod graph;
 pub mod offline;
+pub mod protect;
 pub mod report;
 mod startup;
 

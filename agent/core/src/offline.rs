@@ -1,8 +1,9 @@
 //! All of a node's files at once, from stated facts instead of a live machine.
 
-use crate::startup::config::{describe, is_managed};
+use crate::startup::config::{Taker, describe, is_managed};
 use crate::startup::identity::{Identity, Scripts};
 use crate::startup::saved_config::SavedConfig;
+use agent_clients::etcd::Roster;
 use agent_clients::store::Store;
 use agent_frontends::boot::Boot;
 use agent_frontends::machine_facts::{
@@ -11,13 +12,14 @@ use agent_frontends::machine_facts::{
 use agent_frontends::{Gathered, refusal};
 use agent_frontends::{kops, native};
 use agent_model::file::File;
-use agent_model::plan::{CniSpec, Instance, NodePlan};
+use agent_model::plan::{CniSpec, EtcdCluster, Instance, NodePlan};
+use agent_model::protections::Protections;
 use agent_model::store_layout::StoreUrl;
-use agent_model::values;
+use agent_model::{etcd_names, values};
 use agent_ports::names::{DnsName, InstanceId, Label, Version};
 use agent_ports::{NetworkLimits, Ports, Resources, paths};
 use serde::Deserialize;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 /// `facts.json`. It serves every front end, so a key that this one does not use is no error.
@@ -92,6 +94,7 @@ impl Facts {
             managed,
             network,
             has_resource_name,
+            protections: Protections::new(),
         }
     }
 
@@ -141,6 +144,7 @@ impl Facts {
             ..Gathered::default()
         };
         let mut managed = false;
+        let mut protections = Protections::new();
         let mut text = String::new();
         match (&boot, own) {
             (Boot::Kops { kops }, _) => {
@@ -157,16 +161,29 @@ impl Facts {
                 text = eks.to_json();
                 gathered.has_scripts = has_scripts;
             }
-            (Boot::Own(_), Some(config)) => {
+            (Boot::Own(boot), Some(config)) => {
                 gathered.facts.kubelet = Some(config.cluster.kubernetes_version);
-                managed = is_managed(ports, &Store::new(copy.clone(), ""), config)
+                let store = Store::new(copy.clone(), "");
+                managed = is_managed(ports, &store, config)
                     .await
                     .map_err(|finding| finding.described())?;
+                if let Some(group) = config.groups.get(&boot.group) {
+                    let taker = Taker {
+                        config,
+                        role: group.role,
+                        is_managed: managed,
+                    };
+                    protections = taker
+                        .offline(ports, &store)
+                        .await
+                        .map_err(|finding| finding.described())?;
+                }
             }
             (Boot::Own(_), None) => {}
         }
         let limits = self.known(managed).network.map(|limits| (String::new(), limits));
-        let saved = SavedConfig::new(&boot, text, managed, limits, Some(gathered));
+        let mut saved = SavedConfig::new(&boot, text, managed, limits, Some(gathered));
+        saved.protections = protections;
         let identity = Identity {
             instance: self.instance(),
             resources: self.resources(),
@@ -192,6 +209,23 @@ impl Facts {
             paths::RESOLV_CONF
         })
     }
+}
+
+/// Where the API server finds etcd in a cluster that is founded from this config. The rosters have the last word.
+fn usual_etcd_urls(node: &NodePlan) -> BTreeMap<String, Vec<String>> {
+    let urls = |(cluster, port): (&EtcdCluster, u16)| {
+        let hosts = if node.is_member() {
+            vec!["127.0.0.1".into()]
+        } else {
+            let host = |member: &Label| etcd_names::host_name(&node.cluster, &cluster.name, member);
+            Vec::from_iter(cluster.founders.iter().map(host))
+        };
+        (
+            cluster.name.to_string(),
+            hosts.iter().map(|host| format!("https://{host}:{port}")).collect(),
+        )
+    };
+    node.etcd_clusters().iter().zip(Roster::ports()).map(urls).collect()
 }
 
 /// `ca` is the store's CA bundle, if it has one yet.
@@ -231,17 +265,16 @@ pub fn all(node: &NodePlan, facts: &Facts, ca: Option<&str>) -> Result<Rendered,
             "keys, certificates and kubeconfigs are generated on the node",
         ));
     }
-    if node.joins_by_token() || node.runs_kubeadm() {
+    if node.joins_by_token() || node.joins_by_proof() || node.runs_kubeadm() {
         match ca {
             Some(ca) => files.push(agent_model::render::kubelet::ca_file(ca)),
             None => left_out.push((paths::CLUSTER_CA, "the store has no pki/ca.crt")),
         }
     }
-    if node.runs_kubeadm() {
-        left_out.push((
-            paths::KUBEADM_CONFIG,
-            "it names etcd's members, which only the live cluster knows",
-        ));
+    if let Some(spec) = &node.control_plane {
+        files.push(agent_model::render::kubeadm::config(node, spec, &usual_etcd_urls(node)));
+    } else if node.joins_by_proof() {
+        left_out.push((paths::KUBELET_PKI, "the control plane signs kubelet's certificates"));
     } else if node.joins_by_token() {
         left_out.push((paths::BOOTSTRAP_KUBECONFIG, "it holds the join token"));
     }
@@ -255,7 +288,7 @@ pub fn all(node: &NodePlan, facts: &Facts, ca: Option<&str>) -> Result<Rendered,
     }
     match &node.network.cni {
         CniSpec::External | CniSpec::VpcAddOn { .. } | CniSpec::FromTemplate => {}
-        CniSpec::Given(conflist) => files.push(agent_model::render::cni::file(conflist)),
+        CniSpec::Given(conflist) => files.push(agent_model::render::cni::file(conflist, node.mode_of_settings())),
         CniSpec::FromPodCidr(_) if facts.pod_cidrs.is_empty() => {
             left_out.push((
                 paths::CNI_CONFIG,
@@ -268,7 +301,7 @@ pub fn all(node: &NodePlan, facts: &Facts, ca: Option<&str>) -> Result<Rendered,
                 .or(facts.mtu)
                 .ok_or("the CNI config needs \"mtu\" among the facts")?;
             let conflist = agent_model::render::cni::generate(spec, &facts.pod_cidrs, mtu);
-            files.push(agent_model::render::cni::file(&conflist));
+            files.push(agent_model::render::cni::file(&conflist, node.mode_of_settings()));
         }
     }
     files.sort_by(|a, b| a.path.cmp(&b.path));

@@ -30,7 +30,7 @@ pub struct Inputs<'a> {
     pub instance: &'a Instance,
     pub resources: Resources,
     pub gathered: &'a Gathered,
-    pub known: PlanOptions,
+    pub known: &'a PlanOptions,
 }
 
 /// Pure. `text` is the config that `boot` leads to, and `own` is that text parsed, if it is a `cluster.toml`.

@@ -71,7 +71,7 @@ impl Imds {
             .put(&url)
             .header("X-aws-ec2-metadata-token-ttl-seconds", "21600");
         match http::send("PUT", &url, request).await? {
-            Reply { status: 200, body } if !body.is_empty() => {
+            Reply { status: 200, body, .. } if !body.is_empty() => {
                 self.answering.get_or_init(|| endpoint.into());
                 Ok(String::from_utf8_lossy(&body).into())
             }

@@ -1,6 +1,7 @@
 //! The names that go with an etcd cluster and its members.
 
 use crate::store_layout;
+use agent_ports::names::Version;
 use agent_ports::names::{DnsName, Label};
 
 /// The etcd cluster whose volume is a slot's lock.
@@ -36,4 +37,10 @@ pub fn host_name(cluster: &str, etcd_cluster: &str, member: &str) -> String {
         format!("{etcd_cluster}-")
     };
     format!("etcd-{infix}{member}.internal.{cluster}")
+}
+
+/// etcd's version, from a tag like `3.5.24-0` or `v3.6.5`. A tag such as `1.0.0` numbers someone's own builds.
+pub fn version_of_image(image: &str) -> Option<Version> {
+    let (_, tag) = image.split('@').next()?.rsplit('/').next()?.split_once(':')?;
+    tag.parse().ok().filter(|version: &Version| version.major == 3)
 }

@@ -11,6 +11,7 @@ pub mod marks;
 pub mod pki;
 pub mod plan;
 pub mod problem;
+pub mod protections;
 pub mod redact;
 pub mod render;
 pub mod status;

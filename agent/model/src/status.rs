@@ -2,6 +2,7 @@
 
 use crate::finding::{Code, Finding, Severity};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
 pub const FORMAT: u32 = 1;
@@ -44,6 +45,8 @@ pub struct ConfigStatus {
     pub on_trial_until: Option<String>,
     /// What was in the way, if the last trial ended by going back to this config.
     pub rolled_back: Option<String>,
+    /// The protections that were switched on when the node took its config. The first release did not say.
+    pub protections: Option<BTreeSet<String>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

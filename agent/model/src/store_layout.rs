@@ -7,6 +7,11 @@ use std::{fmt, str::FromStr};
 pub const CLUSTER_CONFIG: &str = "cluster.toml";
 pub const CA: &str = "pki/ca.crt";
 pub const JOIN_TOKEN: &str = "join/token";
+/// Workers' requests for certificates, and the control plane's answers.
+pub const JOIN_REQUESTS: &str = "join/requests/";
+pub const JOIN_ANSWERS: &str = "join/answers/";
+/// One object for each protection that is switched on. None is ever removed.
+pub const PROTECTIONS: &str = "protections/";
 /// Nodes' reports.
 pub const STATUS_FOLDER: &str = "status/";
 /// Each authority is one object, certificate and key together, so that no race can mix two.
@@ -14,6 +19,7 @@ pub const PRIVATE: &str = "pki/private/";
 pub const CLUSTER_AUTHORITY: &str = "pki/private/ca.pem";
 pub const FRONT_PROXY_AUTHORITY: &str = "pki/private/front-proxy-ca.pem";
 pub const SERVICE_ACCOUNT_KEY: &str = "pki/private/service-account.key";
+pub const ENCRYPTION_KEYS: &str = "pki/private/encryption.json";
 pub const ETCD_AUTHORITIES: &str = "pki/private/etcd/";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -67,6 +67,8 @@ pub trait Ec2: Send + Sync {
     /// The instances among `ids` that EC2 knows. It may not know a new one yet, and forgets a terminated one after an
     /// hour.
     async fn instances(&self, region: &str, ids: &[InstanceId]) -> PortResult<Vec<OtherInstance>>;
+    /// The instances that have this tag, with any value. The answer may be out of date.
+    async fn tagged_instances(&self, region: &str, tag_key: &str) -> PortResult<Vec<OtherInstance>>;
     /// Whether EC2 drops the instance's packets that are neither from nor to its own address.
     async fn checks_addresses(&self, region: &str, instance: &InstanceId) -> PortResult<bool>;
     async fn stop_checking_addresses(&self, region: &str, instance: &InstanceId) -> PortResult<()>;

@@ -58,6 +58,8 @@ pub enum Request<'a> {
     /// A POST that changes nothing, as etcd's reads are.
     Ask(&'a Value),
     Post(&'a Value),
+    /// A POST that may take minutes.
+    SlowPost(&'a Value),
     /// A JSON merge patch.
     Patch(&'a Value),
     Delete(&'a Value),
@@ -95,6 +97,18 @@ pub struct RuntimeStatus {
 pub struct Reply {
     pub status: u16,
     pub body: Vec<u8>,
+    /// Its `Warning` headers.
+    pub warnings: Vec<String>,
+}
+
+impl Reply {
+    pub fn new(status: u16, body: impl Into<Vec<u8>>) -> Self {
+        Self {
+            status,
+            body: body.into(),
+            warnings: Vec::new(),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -4,6 +4,10 @@ pub const BOOT_CONFIG: &str = "/etc/bootstrap-agent/agent.toml";
 pub const ENVIRONMENT: &str = "/etc/default/bootstrap-agent";
 pub const PROXY: &str = "/etc/bootstrap-agent/proxy.env";
 pub const STATE: &str = "/var/lib/bootstrap-agent";
+/// A copy of the first of [`MACHINE_IDS`] that exists, from the machine whose node this disk is.
+pub const DISK_OWNER: &str = "/var/lib/bootstrap-agent/disk-owner";
+/// The firmware's id differs from instance to instance. The other lasts one boot, and serves where there is no firmware.
+pub const MACHINE_IDS: [&str; 2] = ["/sys/class/dmi/id/product_uuid", "/proc/sys/kernel/random/boot_id"];
 pub const SOCKET: &str = "/run/bootstrap-agent/agent.sock";
 pub const PAUSE: &str = "/run/bootstrap-agent/pause.json";
 pub const LEAVING: &str = "/run/bootstrap-agent/leaving";
@@ -47,10 +51,15 @@ pub const KUBELET_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-client-curre
 /// The key and certificate with which kubelet serves. It signs them itself if they are not there.
 pub const KUBELET_SERVING_PAIR: [&str; 2] = ["/var/lib/kubelet/pki/kubelet.key", "/var/lib/kubelet/pki/kubelet.crt"];
 pub const STATIC_PODS: &str = "/etc/kubernetes/manifests";
-/// `.crt` and `.key`: the client certificate that a control-plane node signs for its own kubelet.
+/// `.crt` and `.key`: kubelet's client certificate, where the agent gets that.
 pub const KUBELET_OWN_PAIR: &str = "/var/lib/kubelet/pki/kubelet-client-own";
+/// The same for its serving certificate.
+pub const KUBELET_OWN_SERVING_PAIR: &str = "/var/lib/kubelet/pki/kubelet-server-own";
 /// The agent's way into its own API server.
+pub const AGENT_KUBECONFIG: &str = "/etc/kubernetes/bootstrap-agent.conf";
+/// kubeadm's credential that no role binding limits.
 pub const SUPER_ADMIN_KUBECONFIG: &str = "/etc/kubernetes/super-admin.conf";
+pub const ENCRYPTION_CONFIG: &str = "/etc/kubernetes/pki/encryption.yaml";
 pub const KUBEADM_CONFIG: &str = "/etc/kubernetes/kubeadm.yaml";
 /// `/etc/hosts` in the pods of etcd and the API server.
 pub const ETCD_HOSTS: &str = "/etc/kubernetes/etcd-hosts";

@@ -1,7 +1,9 @@
 //! Certificates that parse and are signed by nobody, and reading one without the agent's code.
 
 use base64::prelude::*;
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::time::SystemTime;
+use x509_parser::extensions::GeneralName;
 
 fn der(tag: u8, parts: &[&[u8]]) -> Vec<u8> {
     let body = parts.concat();
@@ -56,4 +58,26 @@ pub(crate) fn expiry(pem: &str) -> Option<SystemTime> {
     let block = blocks.find(|block| block.label == "CERTIFICATE")?;
     let seconds = block.parse_x509().ok()?.validity().not_after.timestamp();
     Some(SystemTime::UNIX_EPOCH + crate::secs(seconds.try_into().ok()?))
+}
+
+/// The common name and the SANs of the first certificate in a PEM file.
+pub(crate) fn names_in(pem: &str) -> Vec<String> {
+    let mut blocks = x509_parser::pem::Pem::iter_from_buffer(pem.as_bytes()).flatten();
+    let Some(block) = blocks.find(|block| block.label == "CERTIFICATE") else {
+        return Vec::new();
+    };
+    let certificate = block.parse_x509().unwrap();
+    let common = certificate
+        .subject()
+        .iter_common_name()
+        .map(|name| name.as_str().unwrap().to_owned());
+    let alternatives = certificate.subject_alternative_name().unwrap();
+    let alternatives = alternatives.iter().flat_map(|extension| &extension.value.general_names);
+    let text = |name: &GeneralName| match *name {
+        GeneralName::DNSName(name) => name.into(),
+        GeneralName::IPAddress(&[a, b, c, d]) => Ipv4Addr::new(a, b, c, d).to_string(),
+        GeneralName::IPAddress(bytes) => Ipv6Addr::from(<[u8; 16]>::try_from(bytes).unwrap()).to_string(),
+        ref other => other.to_string(),
+    };
+    common.chain(alternatives.map(text)).collect()
 }

@@ -7,7 +7,6 @@ use agent_frontends::native::{self, ClusterConfig};
 use agent_model::file::File;
 use agent_model::pki::Authority;
 use agent_model::plan::NodePlan;
-use agent_model::render;
 use agent_model::render::etcd::{IfEmpty, MemberSpec};
 use std::io::Write;
 use std::time::SystemTime;
@@ -40,16 +39,15 @@ pub fn mime(parts: &[(&str, &[u8])]) -> Vec<u8> {
 pub fn rendered(config: &ClusterConfig, group: &str) -> Result<(NodePlan, Vec<File>), String> {
     let facts: Facts = serde_json::from_str(include_str!("../../../examples/facts.json")).unwrap();
     let boot = BootConfig::parse("agent.toml", example::boot_config(group).as_bytes()).unwrap();
-    let node = native::describe(config, &boot, &facts.instance(), facts.resources(), facts.known(true))
-        .map_err(|it| it.to_string())?;
+    let options = native::PlanOptions {
+        protections: config.wanted_protections(),
+        ..facts.known(true)
+    };
+    let node =
+        native::describe(config, &boot, &facts.instance(), facts.resources(), &options).map_err(|it| it.to_string())?;
     let mut files = offline::all(&node, &facts, None)
         .map_err(|why| agent_model::text::printable(&why))?
         .files;
-    files.extend(
-        node.control_plane
-            .as_ref()
-            .map(|spec| render::kubeadm::config(&node, spec, &Default::default())),
-    );
     for etcd in node.etcd_clusters() {
         let (cluster, member, volume) = (
             node.cluster.clone(),

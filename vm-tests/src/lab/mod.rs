@@ -158,8 +158,12 @@ impl<'a> Lab<'a> {
 
     /// One of `agent cluster`'s commands, as an operator runs it from a laptop.
     pub fn agent(&self, words: &str) -> Command {
+        self.agent_at(&self.place.cache.agent(), words)
+    }
+
+    pub fn agent_at(&self, program: &Path, words: &str) -> Command {
         let mut agent = command(
-            self.place.cache.agent(),
+            program,
             &format!("{words} --store {} --region {REGION}", example::STORE),
         );
         agent

@@ -1,7 +1,7 @@
 //! A cluster from an empty bucket: one control-plane node, and one worker.
 
 use super::member::ready_node;
-use super::{Suite, ensure_eq, kubeadm};
+use super::{Suite, ensure_eq, protections};
 use crate::cloud::dns::{PARENT, PARENTS_OWN_SERVER};
 use crate::harness::addresses::GATEWAY;
 use crate::harness::process::progress;
@@ -27,9 +27,16 @@ pub const SUITE: Suite<Vec<Guest>> = Suite {
     scenarios: &[
         ("from-an-empty-bucket", |lab, guests| narrate(lab, guests)),
         ("worker-cannot-reach-secrets", stolen_worker),
+        ("worker-is-only-itself", |lab, guests| {
+            use_cluster(lab, guests)?;
+            protections::worker_is_only_itself(lab, &guests[0], &guests[1])
+        }),
+        ("api-refuses-what-is-unsafe", |lab, guests| {
+            use_cluster(lab, guests)?;
+            protections::api_refuses(lab, &guests[0])
+        }),
         ("public-address-changes", public_address),
         ("terminated-worker-is-cleaned-up", terminated_worker),
-        ("stock-kubeadm-join", stock_join),
         ("api-name-is-not-delegated", not_delegated),
         ("api-name-is-cached-as-missing", cached_as_missing),
         ("api-name-is-another-clusters", another_clusters),
@@ -76,8 +83,7 @@ pub fn slow_machines_before_1_34() -> String {
 }
 
 fn config() -> String {
-    example::with_one_member().replace("[dns]", "[status]\nreport_to_store = true\n\n[dns]\napi_public = true")
-        + SLOW_MACHINES
+    example::with_one_member().replace("[dns]", "[dns]\napi_public = true") + SLOW_MACHINES
 }
 
 /// Launches first and makes the store second, since neither order may matter.
@@ -168,6 +174,11 @@ pub fn verify(lab: &Lab, guests: &[Guest], mut report: impl FnMut(String)) -> Re
     Ok(())
 }
 
+fn use_cluster(lab: &Lab, guests: &[Guest]) -> Result<()> {
+    guests.iter().try_for_each(|guest| guest.converges().map(drop))?;
+    lab.use_api_of(&guests[0])
+}
+
 fn stolen_worker(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
     let worker = &guests[1];
     guests[0].converges()?;
@@ -188,7 +199,8 @@ fn stolen_worker(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
         ))
     };
     for (key, status) in [
-        ("join/token", "200"),
+        ("pki/ca.crt", "200"),
+        ("pki/private/encryption.json", "403"),
         ("pki/private/ca.pem", "403"),
         ("pki/private/etcd/ca.pem", "403"),
         (&backup, "403"),
@@ -264,23 +276,6 @@ fn terminated_worker(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
     })
 }
 
-fn stock_join(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
-    guests[0].converges()?;
-    lab.use_api_of(&guests[0])?;
-    let token = lab.cloud.lock().stored("join/token").context("no token")?;
-    let mut guest = kubeadm::join(lab, token.trim(), &format!("{}:6443", example::record("api")))?;
-    let name = guest.sh("hostname")?;
-    // kubeadm ends when kubelet has its certificate, which is before there is a Node.
-    eventually(PATIENCE, "the Node", || lab.kubectl(&format!("get node/{name}")).text())?;
-    lab.kubectl(&format!("wait node/{name} --for condition=Ready --timeout {PATIENCE}s"))
-        .text()?;
-    guest.sh(&format!(
-        "grep {} /etc/kubernetes/kubelet.conf; not test -e /var/lib/bootstrap-agent",
-        example::record("api")
-    ))?;
-    guest.terminate(lab)
-}
-
 /// Has the control-plane node publish the API's names anew, after `spoil`, and expects the finding of that phase.
 fn republish(
     lab: &Lab,
@@ -309,7 +304,7 @@ fn republish(
     })?;
     ensure!(
         lab.cloud.lock().stored("join/token").is_none(),
-        "there is a token for a name that does not work"
+        "workers are let loose on a name that does not work"
     );
     Ok(())
 }

@@ -48,7 +48,12 @@ fn boot(lab: &Lab) -> Result<Guest> {
     lab.servers
         .block_on(crate::harness::tls::forward((GATEWAY, 443), (GATEWAY, 6443)))?;
     point_names(lab, PLACEHOLDER)?;
-    sample.launch(lab, Launch::default())
+    // As the package leaves it. The agent must then wait for kOps' unit.
+    let launch = Launch {
+        unit_enabled: true,
+        ..Launch::default()
+    };
+    sample.launch(lab, launch)
 }
 
 fn let_in(lab: &Lab, guest: &Guest) -> Result<()> {

@@ -194,7 +194,7 @@ fn package(lab: &Lab, guest: &mut Guest) -> Result<()> {
     ensure_eq!(left, "");
     guest.upload(&lab.place.cache.package(), "/root/agent.deb")?;
     let report = guest.sh("systemd-run --quiet --wait --pipe dpkg -i /root/agent.deb > /dev/null
-        not systemctl is-enabled bootstrap-agent; not systemctl is-active bootstrap-agent
+        systemctl is-enabled --quiet bootstrap-agent; not systemctl is-active bootstrap-agent
         truncate -s 0 /etc/machine-id; agent doctor --image")?;
     ensure!(
         report.ends_with("Findings: 0. Checks that could not run: 0."),

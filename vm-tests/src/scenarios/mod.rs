@@ -11,6 +11,7 @@ mod diagnosis;
 mod eks;
 mod eks_scripts;
 mod extras;
+mod first_release;
 #[expect(clippy::ptr_arg, reason = "as for `cluster`")]
 mod handover;
 mod ipv6;
@@ -25,6 +26,7 @@ mod one_node;
 mod platforms;
 mod policies;
 mod power;
+mod protections;
 mod pulls;
 #[expect(clippy::ptr_arg, reason = "as for `cluster`")]
 mod quorum;
@@ -83,6 +85,7 @@ pub trait AnySuite: Sync {
 /// Those with one guest run two at a time, so the longest come first.
 pub const SUITES: &[&dyn AnySuite] = &[
     &power::JOINING,
+    &power::CLOUD_INIT,
     &diagnosis::SUITE,
     &member::SUITE,
     &life::SUITE,
@@ -106,6 +109,7 @@ pub const SUITES: &[&dyn AnySuite] = &[
     &one_node::SUITE,
     &handover::SUITE,
     &upgrade::SUITE,
+    &first_release::SUITE,
     &power::FOUNDING,
     &quorum::ETCD,
     &quorum::CONTROL_PLANES,

@@ -3,7 +3,7 @@
 
 use super::cluster::{slow_machines_before_1_34, start};
 use super::member::ready_node;
-use super::{Guests, Suite, agent_pid, ensure_eq, policies};
+use super::{Guests, Suite, agent_pid, ensure_eq, policies, protections};
 use crate::cloud::registry::{ECR_PROVIDER, Registry};
 use crate::harness::process::{Run, eventually};
 use crate::harness::setup::{KUBERNETES, OLDEST_KUBERNETES, containers};
@@ -218,7 +218,10 @@ fn power_button(lab: &Lab, Cluster { node, .. }: &mut Cluster) -> Result<()> {
 fn restore(lab: &Lab, Cluster { node, image, registry }: &mut Cluster) -> Result<()> {
     is_ready(lab, node)?;
     let identity = "configmap/precious -o jsonpath={.metadata.uid}";
-    lab.kubectl("create configmap precious").text()?;
+    lab.kubectl("create secret generic precious --from-literal=key=the-secrets-value")
+        .text()?;
+    lab.kubectl("create configmap precious --from-literal=key=the-plain-value")
+        .text()?;
     let precious = lab.kubectl(&format!("get {identity}")).text()?;
     // One may be under way. Of two newer ones, the second began after the write.
     let backups = || anyhow::Ok(lab.agent("cluster backups").text()?.lines().count());
@@ -227,6 +230,15 @@ fn restore(lab: &Lab, Cluster { node, image, registry }: &mut Cluster) -> Result
         ensure!(backups()? >= earlier + 2, "there are fewer");
         Ok(())
     })?;
+    // The ConfigMap, which was written later, shows that the search would find a value.
+    let data = format!("{}/etcd/data", paths::mount_point(&etcd_volume(lab)));
+    node.sh(&format!(
+        "grep -rq the-plain-value {data}; not grep -r the-secrets-value {data}"
+    ))?;
+    let newest = lab.agent("cluster backups").text()?;
+    let newest = newest.split_whitespace().last().context("no backup")?;
+    let backup = lab.cloud.lock().stored(newest).context("no backup")?;
+    ensure!(backup.contains("the-plain-value") && !backup.contains("the-secrets-value"));
 
     node.terminate(lab)?;
     let lost = lab.cloud.lock().renew_volume("main", 'a');
@@ -236,6 +248,7 @@ fn restore(lab: &Lab, Cluster { node, image, registry }: &mut Cluster) -> Result
     lab.dns.flush_cache()?;
     is_ready(lab, node)?;
     ensure_eq!(lab.kubectl(&format!("get {identity}")).text()?, precious);
+    ensure_eq!(protections::secret(lab, "precious")?, "the-secrets-value");
 
     // The restore comes before etcd's pod, so kubelet cannot have pulled the image for it.
     let asker = node.sh(&format!("grep -m 1 /{FOLDER}/etcd /run/asked-for-logins"))?;

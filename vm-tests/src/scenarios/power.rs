@@ -30,6 +30,52 @@ pub const JOINING: Suite = Suite {
     })],
 };
 
+pub const CLOUD_INIT: Suite = Suite {
+    name: "power-cuts-cloud-init",
+    by_default: false,
+    boot: launch_as_the_readme_does,
+    scenarios: &[("cuts-in-each-stage-of-cloud-init", cloud_init_is_cut_short)],
+};
+
+/// With the unit enabled, as the package leaves it.
+fn launch_as_the_readme_does(lab: &Lab) -> Result<Guest> {
+    let launch = Launch {
+        unit_enabled: true,
+        can_be_saved: true,
+        ..Launch::by_cloud_config("nodes")
+    };
+    Guest::launch(lab, launch)
+}
+
+/// cloud-init notes a step as done before it does it, and never does it again. Each of these notes is synced, and the power
+/// is cut as soon as it is there.
+fn cloud_init_is_cut_short(lab: &Lab, guest: &mut Guest) -> Result<()> {
+    let notes = [
+        "obj.pkl",
+        "sem/config_write_files",
+        "sem/config_runcmd",
+        "sem/config_scripts_user",
+    ];
+    for (number, note) in notes.into_iter().enumerate() {
+        if number > 0 {
+            guest.terminate(lab)?;
+            *guest = launch_as_the_readme_does(lab)?;
+        }
+        guest.await_shell()?;
+        let note = format!("/var/lib/cloud/instance/{note}");
+        guest.sh(&format!(
+            "until [ -e {note} ]; do sleep 0.05; done; sync {note} $(dirname {note})/."
+        ))?;
+        guest.cut_power()?;
+        guest.power_on(lab)?;
+        guest.converges()?;
+        eventually(PATIENCE, "a Ready Node", || ready_node(lab, guest))?;
+        let left = guest.sh("cat /etc/bootstrap-agent/agent.toml 2> /dev/null | wc -c || true")?;
+        println!("       cut at {note}: Ready, with a boot config of {left} bytes");
+    }
+    Ok(())
+}
+
 pub const FOUNDING: Suite<Vec<Guest>> = Suite {
     name: "power-cuts-founding",
     by_default: false,

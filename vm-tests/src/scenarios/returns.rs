@@ -147,5 +147,10 @@ fn cloned(lab: &Lab, guest: &mut Guest) -> Result<()> {
     guest.sh(&format!(
         "test -e /root/original; not grep -r {old_id} /etc/kubernetes /etc/systemd /var/lib/bootstrap-agent"
     ))?;
+    // systemd tried the old node's kubelet before the agent had done anything.
+    let journal = "journalctl -b -u kubelet";
+    guest.sh(&format!(
+        "{journal} | grep -c exec-condition; not sh -c '{journal} | grep {old_id}'"
+    ))?;
     ready_node(lab, guest).map(drop)
 }

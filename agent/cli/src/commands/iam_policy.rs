@@ -40,7 +40,7 @@ pub fn run(
     };
     output::json(&policy::for_group(
         &config,
-        config.groups.get(group).with_context(unknown)?,
+        config.groups.get_key_value(group).with_context(unknown)?,
         store,
         region,
     ))?;

@@ -11,7 +11,6 @@ pub mod import;
 pub mod manual;
 pub mod member;
 pub mod nodeup;
-mod origin;
 pub mod plan;
 pub mod render;
 pub mod reset;

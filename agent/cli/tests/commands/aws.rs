@@ -109,7 +109,11 @@ fn cluster_status_looks_in_the_usual_region_until_a_node_reports() {
     ];
     let ran = status(home.path(), &store, &environment);
     assert!(ran.out.contains("eu-west-3 has none"), "{}", ran.out);
-    assert!(signatures.try_recv().unwrap().contains("/eu-west-3/ec2/"));
+    let asked_only_in = |region: &str| {
+        let signatures = Vec::from_iter(signatures.try_iter());
+        !signatures.is_empty() && signatures.iter().all(|signature| signature.contains(region))
+    };
+    assert!(asked_only_in("/eu-west-3/ec2/"));
 
     let report = agent_sim::simulate(1, async |world| world.worker().converges().await);
     fs::create_dir(home.path().join("status")).unwrap();
@@ -119,5 +123,5 @@ fn cluster_status_looks_in_the_usual_region_until_a_node_reports() {
     )
     .unwrap();
     status(home.path(), &store, &environment);
-    assert!(signatures.try_recv().unwrap().contains("/us-west-2/ec2/"));
+    assert!(asked_only_in("/us-west-2/ec2/"));
 }

@@ -32,13 +32,9 @@ fn inits_that_race_make_one_store() {
         "{}",
         outputs.map(|ran| ran.err).concat()
     );
-    assert_eq!(
-        outputs
-            .iter()
-            .map(|ran| ran.out.matches("created").count())
-            .sum::<usize>(),
-        6
-    );
+    let lines = outputs.iter().flat_map(|ran| ran.out.lines());
+    let created = lines.filter(|line| line.contains("created") && !line.contains("/protections/"));
+    assert_eq!(created.count(), 7);
     let private = store.join("pki/private/ca.pem");
     let authority = Authority::parse(&fs::read(&private).unwrap()).unwrap();
     assert_eq!(

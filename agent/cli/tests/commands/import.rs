@@ -7,7 +7,8 @@ fn what_has_a_place_is_carried_over_and_the_rest_is_listed() {
     assert_eq!(ran.code, 0, "{}", ran.err);
     crate::assert_current("tests/golden/imported-from-kops.toml", &ran.out);
     for lost in [
-        "Cluster shop.example.com: warmPool\n",
+        "service_cidr is a guess: kOps now gives 100.64.0.0/13, and older ones gave 172.20.0.0/19",
+        ", warmPool\n",
         "the label node-role.kubernetes.io/web",
         "kubelet.logLevel",
         "release, whose value needs quotes",
@@ -25,6 +26,20 @@ fn what_has_a_place_is_carried_over_and_the_rest_is_listed() {
 }
 
 #[test]
+fn omissions_that_matter_are_told_from_those_that_do_not() {
+    let more =
+        "  serviceClusterIPRange: 10.96.0.0/12\n  sshAccess: [10.0.0.0/8]\n  authorization: {rbac: {}}\n  docker: {}";
+    let ran = agent(&["import", "kops", "-"], MANIFESTS.replace("  warmPool: {}", more));
+    assert!(ran.out.contains("service_cidr = \"10.96.0.0/12\""), "{}", ran.out);
+    for line in [
+        "left to your infrastructure, from Cluster shop.example.com: sshAccess\n",
+        "not carried over from Cluster shop.example.com: docker\n",
+    ] {
+        assert!(ran.err.contains(line), "{}", ran.err);
+    }
+}
+
+#[test]
 fn what_cannot_be_imported_is_refused_with_its_cause() {
     for (manifests, cause) in [
         ("kind: Pod".into(), "no kOps Cluster"),
@@ -35,7 +50,7 @@ fn what_cannot_be_imported_is_refused_with_its_cause() {
             "only on AWS",
         ),
         (
-            MANIFESTS.replace("  warmPool: {}", "  podCIDR: 172.20.0.0/17"),
+            MANIFESTS.replace("  warmPool: {}", "  podCIDR: 100.64.0.0/17"),
             "overlaps the service CIDR",
         ),
     ] {

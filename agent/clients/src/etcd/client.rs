@@ -1,6 +1,6 @@
 //! Asking etcd, through the JSON gateway on its client port.
 
-use super::replies::{Lease, MemberList, Refusal, Status, Transaction};
+use super::replies::{Lease, MemberList, Refusal, Transaction};
 use crate::go_json;
 use agent_ports::fault::{Fault, Kind};
 use agent_ports::{ApiAccess, PortResult, Ports, Request};
@@ -35,7 +35,7 @@ impl Client {
         })
     }
 
-    async fn call<T: DeserializeOwned + Default>(
+    pub(super) async fn call<T: DeserializeOwned + Default>(
         &self,
         ports: &Ports,
         path: &str,
@@ -55,7 +55,7 @@ impl Client {
     }
 
     /// Asks for a change whose reply says nothing that we need.
-    async fn change(&self, ports: &Ports, path: &str, body: &Value) -> PortResult<()> {
+    pub(super) async fn change(&self, ports: &Ports, path: &str, body: &Value) -> PortResult<()> {
         self.call::<IgnoredAny>(ports, path, Request::Post(body)).await?;
         Ok(())
     }
@@ -73,13 +73,6 @@ impl Client {
             is_learner: member.is_learner,
         });
         Ok(members.collect())
-    }
-
-    pub async fn is_leader(&self, ports: &Ports) -> PortResult<bool> {
-        let status: Status = self
-            .call(ports, "/v3/maintenance/status", Request::Ask(&json!({})))
-            .await?;
-        Ok(status.leader.is_some() && status.leader == status.header.member_id)
     }
 
     pub async fn add_learner(&self, ports: &Ports, peer_url: &str) -> PortResult<()> {

@@ -2,6 +2,8 @@
 
 pub mod backups;
 pub mod client;
+mod keys;
+pub mod maintenance;
 mod replies;
 mod roster;
 

@@ -34,6 +34,39 @@ pub struct Status {
     pub header: Header,
     /// The leader's id, if there is a leader.
     pub leader: Option<String>,
+    #[serde(rename = "dbSize")]
+    pub file_size: Option<String>,
+    #[serde(rename = "dbSizeInUse")]
+    pub size_in_use: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Alarms {
+    pub alarms: Vec<Alarm>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Alarm {
+    #[serde(rename = "memberID")]
+    pub member_id: String,
+    pub alarm: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Range {
+    pub kvs: Vec<KeyValue>,
+    pub more: bool,
+}
+
+/// Both are in base64.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct KeyValue {
+    pub key: String,
+    pub value: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -41,6 +74,7 @@ pub struct Status {
 pub struct Header {
     /// The id of the member that answers.
     pub member_id: Option<String>,
+    pub revision: Option<String>,
 }
 
 #[derive(Default, Deserialize)]

@@ -54,6 +54,11 @@ impl Roster {
         format!("{}{etcd_cluster}.json", Self::FOLDER)
     }
 
+    /// The client ports, in the order in which etcd clusters take them.
+    pub fn ports() -> impl Iterator<Item = u16> {
+        (FIRST_PORT..u16::MAX).step_by(3)
+    }
+
     /// A cluster that is yet to start. It takes the first ports that none of `others` has.
     pub async fn new(ports: &Ports, volumes: BTreeMap<Label, VolumeId>, others: &[u16]) -> Result<Self, Finding> {
         let token = format!("{:.32}", agent_model::text::sha256_hex(ports.host.random().await?));
@@ -71,10 +76,7 @@ impl Roster {
         Ok(Self {
             format: FORMAT,
             token: token.parse().map_err(|why| Finding::new(Code::HostError, why))?,
-            port: (FIRST_PORT..u16::MAX)
-                .step_by(3)
-                .find(|port| !others.contains(port))
-                .unwrap_or(FIRST_PORT),
+            port: Self::ports().find(|port| !others.contains(port)).unwrap_or(FIRST_PORT),
             snapshot: None,
             founders: volumes.keys().cloned().collect(),
             members: volumes.into_iter().map(founder).collect(),

@@ -4,8 +4,9 @@ use super::diagnosis;
 use super::objects::{List, Node, Pod, ServerVersion};
 use crate::{eks_token, go_json};
 use agent_model::finding::Finding;
+use agent_model::json;
 use agent_ports::names::Version;
-use agent_ports::{ApiAccess, Credential, Ports, Request};
+use agent_ports::{ApiAccess, Credential, Ports, Reply, Request};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -36,7 +37,69 @@ pub async fn change(ports: &Ports, access: &ApiAccess, path: &str, request: Requ
     Ok(send(ports, access, path, request).await?.is_some())
 }
 
+/// Creates an object in a collection, or lays it over the one of that name.
+pub async fn put(ports: &Ports, access: &ApiAccess, collection: &str, object: &Value) -> Result<(), Finding> {
+    let path = format!("{collection}/{}", json::text(&object["metadata"]["name"]));
+    let is_there = change(ports, access, collection, Request::Post(object)).await?
+        || change(ports, access, &path, Request::Patch(object)).await?;
+    if is_there {
+        Ok(())
+    } else {
+        // It was deleted between the two calls.
+        Err(diagnosis::refusal(access, &path, 404))
+    }
+}
+
+/// Every object in a collection. It asks for small pages, since a Node is some 10 KB.
+pub async fn list<T: DeserializeOwned + Default>(
+    ports: &Ports,
+    access: &ApiAccess,
+    collection: &str,
+) -> Result<Vec<T>, Finding> {
+    let mut objects = Vec::new();
+    let mut next_page = String::new();
+    loop {
+        let path = format!("{collection}?limit=50&continue={next_page}");
+        let page: List<T> = get(ports, access, &path).await?.unwrap_or_default();
+        objects.extend(page.items);
+        next_page = url::form_urlencoded::byte_serialize(page.metadata.next_page.as_bytes()).collect();
+        if next_page.is_empty() {
+            return Ok(objects);
+        }
+    }
+}
+
+/// What the API server would warn of, if this patch were made. It makes none.
+pub async fn warnings_for(
+    ports: &Ports,
+    access: &ApiAccess,
+    path: &str,
+    patch: &Value,
+) -> Result<Vec<String>, Finding> {
+    let reply = exchange(ports, access, &format!("{path}?dryRun=All"), Request::Patch(patch)).await?;
+    // Each is a code, an agent, and the text in quotes.
+    let text = |header: &String| serde_json::from_str(header.splitn(3, ' ').nth(2)?).ok();
+    Ok(reply
+        .iter()
+        .flat_map(|reply| &reply.warnings)
+        .filter_map(text)
+        .collect())
+}
+
 async fn send(ports: &Ports, access: &ApiAccess, path: &str, request: Request<'_>) -> Result<Option<Value>, Finding> {
+    let Some(reply) = exchange(ports, access, path, request).await? else {
+        return Ok(None);
+    };
+    serde_json::from_slice(&reply.body).map_err(|_| diagnosis::refusal(access, path, reply.status))
+}
+
+/// `None` if the object is not there, or is in the way of a change.
+async fn exchange(
+    ports: &Ports,
+    access: &ApiAccess,
+    path: &str,
+    request: Request<'_>,
+) -> Result<Option<Reply>, Finding> {
     let signed = with_iam_token(ports, access).await?;
     let reply = match ports
         .network
@@ -46,11 +109,11 @@ async fn send(ports: &Ports, access: &ApiAccess, path: &str, request: Request<'_
         Ok(reply) => reply,
         Err(fault) => return Err(diagnosis::why_unreachable(ports, access, &fault).await),
     };
-    let body = serde_json::from_slice::<Value>(&reply.body).ok();
-    if matches!(reply.status, 200..=202) && body.is_some() {
-        return Ok(body);
+    if matches!(reply.status, 200..=202) {
+        return Ok(Some(reply));
     }
-    let status: Status = go_json::decode(body.unwrap_or_default()).unwrap_or_default();
+    let body = serde_json::from_slice(&reply.body).unwrap_or_default();
+    let status: Status = go_json::decode(body).unwrap_or_default();
     match reply.status {
         409 if request != Request::Get => Ok(None),
         404 if status.reason == "NotFound" => Ok(None),

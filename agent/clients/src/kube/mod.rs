@@ -5,7 +5,7 @@ mod diagnosis;
 mod node_list;
 pub mod objects;
 
-pub use client::{change, get, node, pods_on, try_token, version};
+pub use client::{change, get, list, node, pods_on, put, try_token, version, warnings_for};
 pub use diagnosis::{out_of_service, placeholder, skew, unreachable};
 pub use node_list::{Listed, NodeList, nodes};
 pub use objects::ROLE_LABEL;

@@ -1,7 +1,7 @@
 //! Listing the cluster's Nodes.
 
-use super::client::get;
-use super::objects::{List, Node};
+use super::client::list;
+use super::objects::Node;
 use agent_model::finding::Finding;
 use agent_ports::names::{InstanceId, Version};
 use agent_ports::{ApiAccess, Ports};
@@ -49,19 +49,9 @@ fn instance_in(region: &str, provider_id: &str) -> Option<InstanceId> {
     }
 }
 
-/// Asks for small pages, since a Node is some 10 KB.
 pub async fn nodes(ports: &Ports, access: &ApiAccess, region: &str) -> Result<Vec<Listed>, Finding> {
-    let mut nodes = Vec::new();
-    let mut next_page = String::new();
-    loop {
-        let path = format!("/api/v1/nodes?limit=50&continue={next_page}");
-        let page: List<Node> = get(ports, access, &path).await?.unwrap_or_default();
-        nodes.extend(page.items.iter().map(|node| Listed::of(node, region)));
-        next_page = url::form_urlencoded::byte_serialize(page.metadata.next_page.as_bytes()).collect();
-        if next_page.is_empty() {
-            return Ok(nodes);
-        }
-    }
+    let nodes: Vec<Node> = list(ports, access, "/api/v1/nodes").await?;
+    Ok(nodes.iter().map(|node| Listed::of(node, region)).collect())
 }
 
 /// The cluster's Nodes, as last listed by any of the phases that share this.

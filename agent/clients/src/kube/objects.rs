@@ -34,6 +34,39 @@ pub struct ListMetadata {
     pub next_page: String,
 }
 
+/// An object of any kind.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Object {
+    pub metadata: Metadata,
+}
+
+/// A RoleBinding or a ClusterRoleBinding.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Binding {
+    pub metadata: Metadata,
+    pub subjects: Vec<Subject>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Subject {
+    pub name: String,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct EndpointSlice {
+    pub endpoints: Vec<Endpoint>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Endpoint {
+    pub addresses: Vec<String>,
+}
+
 /// The answer to `/version`.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]

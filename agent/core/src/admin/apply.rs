@@ -42,6 +42,12 @@ pub async fn pending(ports: &Ports, boot_config: &str) -> Result<Option<Pending>
         return Ok(None);
     }
     let mut difference = text::difference(&in_use.text, &offered.text);
+    let new_protections = &offered.protections - &in_use.protections;
+    difference.extend(
+        new_protections
+            .iter()
+            .map(|protection| format!("+ the protection {protection}")),
+    );
     if let Some(kept) = kept {
         difference.extend(upgrade::difference(ports, kept, &old).await?);
     }
@@ -56,7 +62,9 @@ pub async fn pending(ports: &Ports, boot_config: &str) -> Result<Option<Pending>
 
 /// The first change that could not be undone by going back, or that would leave the node two things at once.
 fn obstacle(old: &NodePlan, new: &NodePlan) -> Option<&'static str> {
-    let role = |node: &NodePlan| (discriminant(&node.login), discriminant(&node.etcd));
+    // A worker stays one, whether it joins by a token or by proof.
+    let login = |node: &NodePlan| (!node.joins_by_token() && !node.joins_by_proof()).then(|| discriminant(&node.login));
+    let role = |node: &NodePlan| (login(node), discriminant(&node.etcd));
     let api_minor = |node: &NodePlan| {
         let version = &node.control_plane.as_ref()?.version;
         Some((version.major, version.minor))

@@ -57,6 +57,9 @@ pub async fn refresh_token(ports: &Ports, store: &Store, admin: &ApiAccess, life
     }
     let for_admin = |finding| for_an_admin(finding, admin);
     let mut stored = join_token::read(ports, store, admin, life).await.map_err(for_admin)?;
+    if stored == Stored::Retired {
+        return Err(String::from("this cluster takes no join token: its nodes prove who they are").into());
+    }
     let mut verb = "kept";
     if let Stored::Stale(old) = &stored {
         let written = join_token::write(ports, store, admin, life, old.as_deref()).await;

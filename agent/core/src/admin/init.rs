@@ -2,11 +2,13 @@
 
 use super::{Done, Refusal, encrypted, stored_config};
 use agent_clients::etcd::Roster;
+use agent_clients::protections;
 use agent_clients::store::Store;
 use agent_frontends::native::OLDEST_CONTROL_PLANE;
 use agent_frontends::native::{self, ClusterConfig, Role};
 use agent_model::etcd_names::{MAIN_ETCD, authority_key};
-use agent_model::pki::{self, Authority, ServiceAccountKey, Subject, Usage};
+use agent_model::pki::{self, Authority, EncryptionKeys, ServiceAccountKey, Subject, Usage};
+use agent_model::protections::Protection;
 use agent_model::store_layout::{self, CA, CLUSTER_CONFIG, StoreUrl};
 use agent_model::text;
 use agent_ports::{Bucket, Condition, Ports, Secret};
@@ -94,11 +96,20 @@ pub async fn init(ports: &Ports, store: &Store, config: &ClusterConfig, file: &[
             .into());
         }
         Some(false) => {
-            vec!["made no keys, as this config runs no control plane; next, run `agent cluster token`".into()]
+            let mut done = protect_if_new(ports, store, config).await?;
+            done.push("made no keys, as this config runs no control plane; next, run `agent cluster token`".into());
+            done
         }
         Some(true) | None => {
             require_supported_version(config)?;
-            keys(ports, store, config, imported).await?
+            require_matching_ca(ports, store, imported).await?;
+            // An imported CA is that of a cluster that runs, whose nodes and workloads a protection could refuse.
+            let mut done = Vec::new();
+            if !imported.0.contains_key(store_layout::CLUSTER_AUTHORITY) {
+                done = protect_if_new(ports, store, config).await?;
+            }
+            done.extend(keys(ports, store, config, imported).await?);
+            done
         }
     };
     // Last, so that a node which finds the config finds the rest.
@@ -108,6 +119,33 @@ pub async fn init(ports: &Ports, store: &Store, config: &ClusterConfig, file: &[
     }
     done.push(line(store, CLUSTER_CONFIG, created));
     Ok(done)
+}
+
+/// This comes before the keys, which end the store's being new.
+async fn protect_if_new(ports: &Ports, store: &Store, config: &ClusterConfig) -> Done {
+    let marks = protections::of_whole_store(ports, store).await?;
+    let missing = &config.wanted_protections() - &marks.on;
+    if !marks.is_of_a_new_cluster || missing.is_empty() {
+        return Ok(Vec::new());
+    }
+    for protection in missing {
+        protections::switch_on(ports, store, protection).await?;
+    }
+    Ok(vec![line(store, store_layout::PROTECTIONS, true)])
+}
+
+/// It replaces none.
+pub async fn make_encryption_key(ports: &Ports, store: &Store) -> Result<(), Refusal> {
+    let keys = generate(ports, store_layout::ENCRYPTION_KEYS).await?;
+    store
+        .put_if(
+            ports,
+            store_layout::ENCRYPTION_KEYS,
+            keys.expose().as_bytes(),
+            Condition::Absent,
+        )
+        .await?;
+    Ok(())
 }
 
 /// Refuses to make a second set of CAs for a cluster that has a store elsewhere in the bucket, as after a slip in `--store`.
@@ -194,12 +232,7 @@ async fn require_matching_ca(ports: &Ports, store: &Store, imported: &Imported) 
     let signer = private.as_deref().or(given.map(|pem| pem.expose().as_bytes()));
     let signer = signer.and_then(|pem| Authority::parse(pem).ok());
     let is_trusted = |bundle: &[u8], signer: &Authority| {
-        let first = signer
-            .certificates
-            .split_inclusive("-----END CERTIFICATE-----\n")
-            .next()
-            .unwrap_or_default();
-        pki::parse_ca(bundle).is_ok_and(|bundle| bundle.contains(first))
+        pki::parse_ca(bundle).is_ok_and(|bundle| bundle.contains(signer.signing_certificate()))
     };
     if public.is_some_and(|bundle| signer.is_none_or(|signer| !is_trusted(&bundle, &signer))) {
         return Err(format!(
@@ -223,6 +256,16 @@ pub(super) async fn keys(ports: &Ports, store: &Store, config: &ClusterConfig, i
     ] {
         wanted.entry(key.into()).or_default().insert(MAIN_ETCD);
     }
+    if protections::marks(ports, store)
+        .await?
+        .on
+        .contains(&Protection::EncryptionKey)
+    {
+        wanted
+            .entry(store_layout::ENCRYPTION_KEYS.into())
+            .or_default()
+            .insert(MAIN_ETCD);
+    }
     for name in config.etcd.keys() {
         wanted.entry(authority_key(name)).or_default().insert(name);
     }
@@ -239,7 +282,7 @@ pub(super) async fn keys(ports: &Ports, store: &Store, config: &ClusterConfig, i
                     Some(pem) => pem.clone(),
                     None => {
                         require_never_used(ports, store, &key, &etcd_clusters).await?;
-                        generate(ports, &key)?
+                        generate(ports, &key).await?
                     }
                 };
                 let ours = pem.expose().as_bytes();
@@ -293,8 +336,9 @@ async fn require_never_used(
     Ok(())
 }
 
-fn generate(ports: &Ports, key: &str) -> Result<Secret, String> {
+async fn generate(ports: &Ports, key: &str) -> Result<Secret, Refusal> {
     let name = match key {
+        store_layout::ENCRYPTION_KEYS => return Ok(EncryptionKeys::new(ports.host.random().await?).stored()),
         store_layout::SERVICE_ACCOUNT_KEY => return Ok(ServiceAccountKey::generate()?.private),
         store_layout::CLUSTER_AUTHORITY => "kubernetes",
         store_layout::FRONT_PROXY_AUTHORITY => "front-proxy-ca",

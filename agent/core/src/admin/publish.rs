@@ -182,7 +182,7 @@ fn etcd_version(config: &ClusterConfig, name: &Label) -> Option<Version> {
     let cluster = native::etcd_clusters(config)
         .into_iter()
         .find(|cluster| cluster.name == *name)?;
-    native::etcd_version(&cluster.image)
+    agent_model::etcd_names::version_of_image(&cluster.image)
 }
 
 /// A member does not start beside members of a newer minor version, or of one that is more than one older.

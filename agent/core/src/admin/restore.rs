@@ -48,7 +48,7 @@ async fn verify(
     let facts = examined.map_err(|fault| unusable(&fault.message))?;
     let version = facts.etcd_version.map(|version| (version.major, version.minor));
     if let Some((major, minor)) = version
-        && let Some(ours) = native::etcd_version(&cluster.image)
+        && let Some(ours) = agent_model::etcd_names::version_of_image(&cluster.image)
         && (major, minor) > (ours.major, ours.minor)
     {
         let name = &cluster.name;

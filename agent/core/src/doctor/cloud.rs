@@ -196,8 +196,10 @@ fn endpoint<T>(outcome: PortResult<T>) -> Checked {
 
 async fn store(ports: &Ports, node: &NodePlan) -> Checked {
     let joins = async {
-        if node.joins_by_token() {
+        if node.joins_by_token() || node.joins_by_proof() {
             kubelet::fetch(ports, node, store_layout::CA, pki::parse_ca).await?;
+        }
+        if node.joins_by_token() {
             kubelet::fetch(ports, node, store_layout::JOIN_TOKEN, pki::parse_token).await?;
         }
         Ok(())

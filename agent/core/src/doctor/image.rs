@@ -237,6 +237,7 @@ async fn traces_of_a_node(ports: &Ports) -> PortResult<Vec<String>> {
     for file in [
         paths::KUBECONFIG,
         paths::BOOTSTRAP_KUBECONFIG,
+        paths::AGENT_KUBECONFIG,
         paths::SUPER_ADMIN_KUBECONFIG,
         paths::CNI_CONFIG,
     ] {

@@ -7,9 +7,9 @@ use agent_clients::store::Store;
 use agent_engine::Phase;
 use agent_model::finding::Code;
 use agent_model::plan::Instance;
-use agent_model::status::Status;
+use agent_model::status::{ConfigStatus, Evidence, Status};
 use agent_model::store_layout::STATUS_FOLDER;
-use agent_ports::{Ports, arn};
+use agent_ports::Ports;
 use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
@@ -49,9 +49,12 @@ impl Console {
 /// IAM can confine an instance to a key that holds its ARN, and not to one that holds only its id.
 /// A node uses whichever its role allows.
 fn key(instance: &Instance, by_arn: bool) -> String {
-    let arn =
-        arn::ec2(&instance.region, "instance", &instance.id).replace('*', instance.account.as_deref().unwrap_or(""));
-    format!("{STATUS_FOLDER}{}.json", if by_arn { &arn } else { &*instance.id })
+    let name = if by_arn {
+        instance.arn()
+    } else {
+        instance.id.to_string()
+    };
+    format!("{STATUS_FOLDER}{name}.json")
 }
 
 /// The part of a status whose change is reported without waiting for the heartbeat.
@@ -59,6 +62,9 @@ fn key(instance: &Instance, by_arn: bool) -> String {
 struct Gist {
     ready: bool,
     codes: Vec<String>,
+    config: Option<ConfigStatus>,
+    /// What `agent cluster protect` judges by.
+    in_the_way: Vec<Evidence>,
 }
 
 /// Keeps this node's object in the store current, if the config asks for that. Never returns.
@@ -73,7 +79,13 @@ pub(crate) async fn to_store(ports: &Ports, handle: &Handle) {
             continue;
         };
         let status = board.status(ports.host.now());
+        let pending = status
+            .findings
+            .iter()
+            .filter(|finding| finding.code == Code::ProtectionPending.id());
         let gist = Gist {
+            config: status.config.clone(),
+            in_the_way: pending.flat_map(|finding| finding.evidence.clone()).collect(),
             ready: status.ready,
             codes: status.findings.iter().map(|finding| finding.code.clone()).collect(),
         };

@@ -8,6 +8,7 @@ use agent_frontends::boot::Boot;
 use agent_frontends::native::PlanOptions;
 use agent_model::finding::Finding;
 use agent_model::plan::Instance;
+use agent_model::protections::{Protection, Protections};
 use agent_model::status::{ConfigStatus, timestamp};
 use agent_model::text;
 use agent_ports::Ports;
@@ -36,6 +37,9 @@ pub struct SavedConfig {
     pub(super) agent: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) kept: Option<Kept>,
+    /// Those that the cluster had switched on, and that this node heeds.
+    #[serde(default, skip_serializing_if = "Protections::is_empty")]
+    pub(crate) protections: Protections,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -55,6 +59,8 @@ struct Inputs {
     pub(super) gathered: Option<Gathered>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     kept: Option<Kept>,
+    #[serde(default, skip_serializing_if = "Protections::is_empty")]
+    protections: Protections,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -90,6 +96,7 @@ impl SavedConfig {
             rolled_back: None,
             agent: None,
             kept: None,
+            protections: Protections::new(),
         }
     }
 
@@ -111,6 +118,7 @@ impl SavedConfig {
         PlanOptions {
             has_resource_name: ec2_name.is_some_and(|name| name.starts_with("i-")),
             managed: self.managed,
+            protections: self.protections.clone(),
             network: self.network.as_ref().map(|(_, limits)| *limits),
         }
     }
@@ -121,8 +129,19 @@ impl SavedConfig {
     }
 
     pub fn differs_from(&self, other: &Self) -> bool {
-        (&self.text, self.managed, &self.network, &self.gathered)
-            != (&other.text, other.managed, &other.network, &other.gathered)
+        (
+            &self.text,
+            self.managed,
+            &self.network,
+            &self.gathered,
+            &self.protections,
+        ) != (
+            &other.text,
+            other.managed,
+            &other.network,
+            &other.gathered,
+            &other.protections,
+        )
     }
 
     /// `boot` is as it was when the node first took a config, and an EKS node's is the config itself.
@@ -142,6 +161,7 @@ impl SavedConfig {
             sha256: text::sha256_hex(&self.text),
             on_trial_until: self.trial.as_ref().map(|trial| timestamp(trial.ends)),
             rolled_back: self.rolled_back.as_ref().map(|rolled_back| rolled_back.why.clone()),
+            protections: Some(self.protections.iter().map(ToString::to_string).collect()),
         }
     }
 
@@ -152,11 +172,13 @@ impl SavedConfig {
             network: last_good.network,
             gathered: last_good.gathered,
             kept: last_good.kept,
+            protections: last_good.protections,
         };
         Self {
             text: new.text.clone(),
             network: new.network.clone(),
             gathered: new.gathered.clone(),
+            protections: new.protections.clone(),
             trial: Some(Trial {
                 last_good: last_good.text,
                 last_good_inputs: Some(inputs),
@@ -178,6 +200,11 @@ impl SavedConfig {
                 saved.network = inputs.network;
                 saved.gathered = inputs.gathered;
                 saved.kept = inputs.kept;
+                saved.protections = inputs.protections;
+                // During the trial, this API server may have encrypted Secrets. Going back never takes their key away.
+                if self.protections.contains(&Protection::SecretsEncryption) {
+                    saved.protections.insert(Protection::EncryptionKey);
+                }
             }
         }
         saved

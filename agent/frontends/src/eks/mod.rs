@@ -21,6 +21,7 @@ use crate::machine_facts::MachineFacts;
 use agent_model::pki;
 use agent_model::plan::{CniSpec, Etcd, Hooks, Instance, Login, Network, NodePlan};
 use agent_model::problem::Problem;
+use agent_model::protections::Protections;
 use agent_model::store_layout::StoreUrl;
 use agent_model::values::Reporting;
 use agent_ports::names::{Version, is_word};
@@ -202,7 +203,9 @@ fn plan(config: &NodeConfig, inputs: &Inputs) -> Result<NodePlan, String> {
         static_pods: Vec::new(),
         protokube: None,
         hooks: Hooks::default(),
-        reporting: Reporting::default(),
+        reporting: Reporting::NONE,
+        protections: Protections::new(),
+        pending_protections: Protections::new(),
         unsupported: draft.unsupported,
     })
 }

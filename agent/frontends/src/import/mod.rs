@@ -1,6 +1,9 @@
 //! `agent import kops`: from Cluster and InstanceGroup manifests to a `cluster.toml`.
 
 mod group;
+mod omissions;
+
+pub use omissions::Omissions;
 
 use crate::fields::{Fields, scalar};
 use crate::native;
@@ -10,10 +13,11 @@ use agent_ports::names::{Version, ZoneId};
 use ipnet::IpNet;
 use serde_json::{Map, Value, json};
 
+const USUAL_SERVICES: &str = "100.64.0.0/13";
+
 pub struct Imported {
     pub config: String,
-    /// One line for each manifest that had something for which `cluster.toml` has no place.
-    pub not_carried_over: Vec<String>,
+    pub omissions: Omissions,
     /// What `agent check` says of the result.
     pub errors: Vec<Problem>,
     pub warnings: Vec<Problem>,
@@ -21,11 +25,15 @@ pub struct Imported {
 
 /// `file` is what errors call the manifests.
 pub fn kops(file: &str, bytes: &[u8]) -> Result<Imported, Problem> {
-    let mut not_carried_over = Vec::new();
-    let (mut cluster, mut groups) = manifests(file, bytes, &mut not_carried_over)?;
+    let mut ignored = Vec::new();
+    let (mut cluster, mut groups) = manifests(file, bytes, &mut ignored)?;
+    let mut omissions = Omissions {
+        serious: ignored.iter().map(|line| text::printable(line)).collect(),
+        ..Omissions::default()
+    };
     let mut lost = Vec::new();
     let etcd = etcd(&mut cluster, &mut groups, &mut lost);
-    let settings = cluster_table(&mut cluster).map_err(|why| Problem::new(file, why))?;
+    let settings = cluster_table(&mut cluster, &mut lost).map_err(|why| Problem::new(file, why))?;
     let dns = dns(&mut cluster, &mut lost);
     let cni = cni(&mut cluster, &mut lost);
     let inherited = group::Inherited {
@@ -37,10 +45,10 @@ pub fn kops(file: &str, bytes: &[u8]) -> Result<Imported, Problem> {
         .concat(),
         sysctls: cluster.take_list("sysctlParameters"),
     };
+    // The agent's clusters always have it.
+    cluster.take("authorization.rbac");
     lost.extend(cluster.left_over());
-    if !lost.is_empty() {
-        not_carried_over.push(format!("Cluster {}: {}", cluster.name, text::list(lost)));
-    }
+    omissions.add(&format!("Cluster {}", cluster.name), lost);
 
     let mut converted = Map::new();
     for mut fields in groups {
@@ -52,9 +60,7 @@ pub fn kops(file: &str, bytes: &[u8]) -> Result<Imported, Problem> {
             }
             None => lost.push("all of it, since its role is none of Master, ControlPlane, Etcd and Node".into()),
         }
-        if !lost.is_empty() {
-            not_carried_over.push(format!("InstanceGroup {}: {}", fields.name, text::list(lost)));
-        }
+        omissions.add(&format!("InstanceGroup {}", fields.name), lost);
     }
 
     let mut config = String::from("version = 1\n");
@@ -79,7 +85,7 @@ pub fn kops(file: &str, bytes: &[u8]) -> Result<Imported, Problem> {
     };
     Ok(Imported {
         config,
-        not_carried_over: not_carried_over.iter().map(|line| text::printable(line)).collect(),
+        omissions,
         errors,
         warnings,
     })
@@ -133,7 +139,7 @@ fn manifests(file: &str, bytes: &[u8], ignored: &mut Vec<String>) -> Result<(Fie
     }
 }
 
-fn cluster_table(cluster: &mut Fields) -> Result<Value, String> {
+fn cluster_table(cluster: &mut Fields, lost: &mut Vec<String>) -> Result<Value, String> {
     if let Some(provider) = cluster
         .take("cloudProvider")
         .filter(|provider| *provider != "aws" && provider.get("aws").is_none())
@@ -161,8 +167,16 @@ fn cluster_table(cluster: &mut Fields) -> Result<Value, String> {
             .or_else(|| cluster.take_text(&format!("networking.{key}")))
     };
     let (services, pods) = default_ranges(network("nonMasqueradeCIDR").as_deref().unwrap_or("100.64.0.0/10"))?;
-    let services = network("serviceClusterIPRange").unwrap_or(services);
+    let is_ipv4 = !services.contains(':');
     let pods = network("podCIDR").or(pods);
+    let given = network("serviceClusterIPRange").or(cluster.take_text("kubeAPIServer.serviceClusterIPRange"));
+    if given.is_none() && services != USUAL_SERVICES && is_ipv4 {
+        lost.push(format!(
+            "the service range (service_cidr is a guess: kOps now gives {USUAL_SERVICES}, and older ones gave {services}; \
+             import the output of `kops get cluster --full -o yaml`)"
+        ));
+    }
+    let services = given.unwrap_or(if is_ipv4 { USUAL_SERVICES.into() } else { services });
     // kOps has used the external controller, and instance ids as names, since Kubernetes 1.24.
     let external = cluster.take("cloudControllerManager").is_some() || version.minor >= 24;
     Ok(json!({
@@ -177,7 +191,7 @@ fn cluster_table(cluster: &mut Fields) -> Result<Value, String> {
     }))
 }
 
-/// As kOps divides the range: its first eighth for services, and its second half for pods.
+/// As kOps has divided the range: its first eighth for services, and its second half for pods.
 fn default_ranges(non_masquerade: &str) -> Result<(String, Option<String>), String> {
     let range: IpNet = non_masquerade
         .parse()

@@ -34,6 +34,7 @@ use agent_model::file::File;
 use agent_model::plan::{CniSpec, Etcd, Hooks, Instance, KubeletSpec, Login, Machine, Network};
 use agent_model::plan::{NodePlan, Protokube, RuntimeSetup, RuntimeSpec, StaticPod, Storage};
 use agent_model::problem::Problem;
+use agent_model::protections::Protections;
 use agent_model::store_layout::StoreUrl;
 use agent_model::values::{PlainPath, Reporting};
 use agent_model::yaml;
@@ -190,7 +191,9 @@ impl<'a> Draft<'a> {
             static_pods: self.static_pods,
             protokube: self.protokube,
             hooks,
-            reporting: Reporting::default(),
+            reporting: Reporting::NONE,
+            protections: Protections::new(),
+            pending_protections: Protections::new(),
             unsupported: self.unsupported,
         })
     }

@@ -3,8 +3,9 @@
 //! Running nodes keep their config and new ones take the published one, so the test for each key is: can nodes with
 //! the old value and nodes with the new one work together? Keys that are not named here affect only the node itself.
 
+use super::control_plane::cluster_dns;
 use super::control_plane::{api_port, dns_domain};
-use super::describe::{cluster_dns, internal_domain};
+use super::describe::internal_domain;
 use super::schema::*;
 use agent_model::text::sha256_hex;
 use std::collections::BTreeMap;

@@ -1,14 +1,14 @@
 //! The part of a node's description that is about etcd and the API server.
 
+use super::protections;
 use super::schema::*;
 use agent_model::etcd_names::{self, MAIN_ETCD};
 use agent_model::plan::{ApiRecord, ControlPlaneSpec, EtcdCluster, EtcdClusters, Instance};
+use agent_model::protections::{Protection, Protections};
 use agent_model::render::containerd::{CRI_1, RUNTIME_2};
-use agent_model::values::{Cidrs, FlagName, Setting};
-use agent_ports::names::Version;
-use agent_ports::paths;
+use agent_ports::names::{Version, nth_address};
 use serde_json::{Value, json};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 /// The first kubeadm that reads its config in the form `v1beta4`.
@@ -18,14 +18,6 @@ const ETCD_TAG: &str = "3.5.33-0";
 
 pub(super) fn image_repository(cluster: &Cluster) -> &str {
     cluster.image_repository.as_deref().unwrap_or("registry.k8s.io")
-}
-
-/// Left to itself, kubeadm drops the folder `coredns` for any repository but its own, and a mirror has no such image.
-fn coredns_repository(cluster: &Cluster) -> String {
-    match &cluster.coredns_repository {
-        Some(given) => given.to_string(),
-        None => format!("{}/coredns", image_repository(cluster)),
-    }
 }
 
 fn uses_selinux(config: &ClusterConfig) -> bool {
@@ -52,9 +44,12 @@ pub fn etcd_clusters(config: &ClusterConfig) -> Vec<EtcdCluster> {
     clusters
 }
 
-pub(super) fn quorum(config: &ClusterConfig, group: &Group) -> EtcdClusters {
+pub(super) fn quorum(config: &ClusterConfig, group: &Group, on: &Protections) -> EtcdClusters {
     let mut clusters = etcd_clusters(config);
     clusters.retain(|cluster| config.runs_etcd(group) || etcd_names::serves_kubernetes(&cluster.name));
+    if on.contains(&Protection::EtcdCorruptionCheck) {
+        clusters.iter_mut().for_each(protections::add_corruption_checks);
+    }
     EtcdClusters {
         clusters,
         backups: config.backups.clone(),
@@ -84,7 +79,12 @@ pub(super) fn api_port(config: &ClusterConfig) -> Result<u16, String> {
     Ok(config.control_plane.port.map_or(usual, u16::from))
 }
 
-pub(super) fn spec(config: &ClusterConfig, instance: &Instance, name: &str) -> Result<ControlPlaneSpec, String> {
+pub(super) fn spec(
+    config: &ClusterConfig,
+    instance: &Instance,
+    name: &str,
+    kubeadm: Value,
+) -> Result<ControlPlaneSpec, String> {
     let cluster = &config.cluster;
     if cluster.kubernetes_version < OLDEST_CONTROL_PLANE {
         return Err(format!(
@@ -96,12 +96,15 @@ pub(super) fn spec(config: &ClusterConfig, instance: &Instance, name: &str) -> R
         .addresses()
         .into_iter()
         .find(|address| address.is_ipv4() == is_ipv4);
+    let etcd_prefix = config.control_plane.api_server_flags.get("etcd-prefix");
+    let etcd_prefix = etcd_prefix.and_then(|values| values.0.last());
     Ok(ControlPlaneSpec {
         version: cluster.kubernetes_version,
         shared_endpoint: cluster.api_endpoint.clone(),
         address: address.ok_or("this instance has no address of the IP family of `service_cidr`")?,
         names: names(config, instance, name),
-        kubeadm: kubeadm(config),
+        kubeadm,
+        etcd_prefix: etcd_prefix.map_or("/registry", String::as_str).into(),
         has_cloud_controller: cluster.cloud_provider == CloudProvider::External,
         is_under_selinux: uses_selinux(config),
         port: api_port(config)?,
@@ -148,54 +151,7 @@ pub fn common_api_names(config: &ClusterConfig) -> BTreeSet<String> {
     names
 }
 
-fn kubeadm(config: &ClusterConfig) -> Value {
-    let cluster = &config.cluster;
-    let given = &config.control_plane;
-    // In a container's command, kubelet expands $(NAME) and takes $$ for one $.
-    let flags = |flags: &BTreeMap<FlagName, Setting>| -> Vec<Value> {
-        flags
-            .iter()
-            .map(|(name, value)| json!({ "name": name, "value": value.0.replace('$', "$$") }))
-            .collect()
-    };
-    let ranges = |cidrs: &Cidrs| {
-        cidrs
-            .iter()
-            .map(|range| range.to_string())
-            .collect::<Vec<_>>()
-            .join(",")
-    };
-    let (host, port) = cluster.api_endpoint.host_and_port();
-    let endpoint = if host.contains(':') {
-        format!("[{host}]:{port}")
-    } else {
-        format!("{host}:{port}")
-    };
-    let mut manager_flags = flags(&given.controller_manager_flags);
-    if !given
-        .controller_manager_flags
-        .keys()
-        .any(|flag| &**flag == "cluster-signing-cert-file")
-    {
-        // The controller manager exits if this file has more than one certificate, as ca.crt may.
-        manager_flags.push(json!({ "name": "cluster-signing-cert-file", "value": paths::SIGNING_CERTIFICATE }));
-    }
-    let hosts = json!({ "name": "hosts", "hostPath": paths::ETCD_HOSTS, "mountPath": "/etc/hosts", "readOnly": true, "pathType": "File" });
-    json!({
-        "apiVersion": "kubeadm.k8s.io/v1beta4",
-        "kind": "ClusterConfiguration",
-        "clusterName": cluster.name,
-        "kubernetesVersion": format!("v{}", cluster.kubernetes_version),
-        "controlPlaneEndpoint": endpoint,
-        "imageRepository": image_repository(cluster),
-        "dns": { "imageRepository": coredns_repository(cluster) },
-        "networking": {
-            "serviceSubnet": ranges(&cluster.service_cidr),
-            "podSubnet": cluster.pod_cidr.as_ref().map(ranges).unwrap_or_default(),
-            "dnsDomain": dns_domain(cluster),
-        },
-        "apiServer": { "certSANs": given.extra_names, "extraArgs": flags(&given.api_server_flags), "extraVolumes": [hosts] },
-        "controllerManager": { "extraArgs": manager_flags },
-        "scheduler": { "extraArgs": flags(&given.scheduler_flags) },
-    })
+/// The tenth address of the service range, as kubeadm and kOps choose it.
+pub(super) fn cluster_dns(cluster: &Cluster) -> Option<IpAddr> {
+    cluster.cluster_dns.or(nth_address(cluster.service_cidr.primary, 10))
 }

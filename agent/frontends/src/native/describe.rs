@@ -1,28 +1,30 @@
 //! The `cluster.toml` front end: from a group and an instance to the description of a node.
 
 use super::schema::*;
-use super::{control_plane, extras};
+use super::{control_plane, extras, kubeadm, kubelet, protections};
 use crate::boot_config::BootConfig;
 use agent_clients::etcd;
 use agent_clients::store::Store;
 use agent_model::plan::Etcd;
 use agent_model::plan::*;
 use agent_model::problem::Problem;
-use agent_model::{json, render, store_layout, text};
-use agent_ports::names::{DnsName, nth_address};
+use agent_model::protections::{Protection, Protections};
+use agent_model::{store_layout, text};
+use agent_ports::names::DnsName;
 use agent_ports::{Filesystem, NetworkLimits, Resources, Stripes, paths};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
-use std::net::IpAddr;
 
 /// What a description takes beyond the config and the machine. A node keeps it with its copy of the config.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct PlanOptions {
     /// The agent runs this cluster's etcd and API servers.
     pub managed: bool,
     pub network: Option<NetworkLimits>,
     /// EC2 names the instance by its id and not by its address, as a subnet can ask for.
     pub has_resource_name: bool,
+    /// Those that the cluster has switched on.
+    pub protections: Protections,
 }
 
 pub fn describe(
@@ -30,7 +32,7 @@ pub fn describe(
     boot: &BootConfig,
     instance: &Instance,
     resources: Resources,
-    options: PlanOptions,
+    options: &PlanOptions,
 ) -> Result<NodePlan, Problem> {
     let managed = options.managed;
     let kms_key = config.store.kms_key.as_deref().map(String::from);
@@ -51,23 +53,39 @@ pub fn describe(
     };
     let standalone = group.role == Role::Etcd;
     let serves_api = managed && group.role == Role::ControlPlane;
-    let control_plane = serves_api
-        .then(|| control_plane::spec(config, instance, &name))
-        .transpose()
-        .map_err(problem)?;
-    let quorum = (managed && group.role != Role::Worker).then(|| control_plane::quorum(config, group));
-    let kubelet = KubeletSpec {
-        config: kubelet_config(cluster, group, instance, resources, serves_api, options).map_err(problem)?,
-        flags: kubelet_flags(cluster, group, instance, &name, serves_api),
-        ecr_provider: ecr_provider(group).map(|(_, program)| program.into()),
-        given: None,
+    // A worker cannot tell whose cluster it is in, but only one of the agent's switches the others on.
+    let is_foreign = !managed && group.role != Role::Worker;
+    let applies = |protection: &Protection| {
+        group.role.heeds(*protection) && (!is_foreign || protections::SUIT_ANY_CLUSTER.contains(protection))
     };
-    let sandbox_image = sandbox_image(config);
+    let wanted: Protections = config.wanted_protections().into_iter().filter(applies).collect();
+    let mut protections = protections::in_force(config, &options.protections);
+    protections.retain(applies);
+    let mut extras = extras::extras(config, group);
+    let mut control_plane = None;
+    if serves_api {
+        let setup = kubeadm::setup(config, extras.files, &protections);
+        extras.files = setup.files;
+        control_plane = Some(control_plane::spec(config, instance, &name, setup.configuration).map_err(problem)?);
+    }
+    let quorum = (managed && group.role != Role::Worker).then(|| control_plane::quorum(config, group, &protections));
+    let endpoint = cluster.api_endpoint.clone();
     let login = match &control_plane {
         _ if standalone => Login::Standalone,
         Some(control_plane) => Login::OwnCa(control_plane.own_endpoint()),
-        None => Login::BootstrapToken(cluster.api_endpoint.clone()),
+        None if protections.contains(&Protection::NodeCertificates) => Login::Proof(endpoint, boot.group.clone()),
+        None => Login::BootstrapToken(endpoint),
     };
+    let kubelet = kubelet::Kubelet {
+        config,
+        group,
+        instance,
+        name: &name,
+        login: &login,
+        protections: &protections,
+    };
+    let kubelet = kubelet.spec(resources, options.network).map_err(problem)?;
+    let sandbox_image = sandbox_image(config);
     let routed = cluster.pod_cidr.iter().filter(|_| config.routes_pods() && !standalone);
     let slots = config
         .runs_etcd(group)
@@ -91,7 +109,7 @@ pub fn describe(
         })
     };
     Ok(NodePlan {
-        machine: machine(config, group, &kubelet.config),
+        machine: machine(config, group, &kubelet.config, extras),
         storage: storage(group),
         network: Network {
             cni: if standalone {
@@ -120,6 +138,8 @@ pub fn describe(
         control_plane,
         static_pods: Vec::new(),
         protokube: None,
+        pending_protections: &wanted - &protections,
+        protections,
         reporting: config.status.clone(),
         unsupported: Vec::new(),
     })
@@ -136,7 +156,7 @@ fn advice_for_unknown_group(config: &ClusterConfig, group: &str) -> String {
     }
 }
 
-fn machine(config: &ClusterConfig, group: &Group, kubelet: &Value) -> Machine {
+fn machine(config: &ClusterConfig, group: &Group, kubelet: &Value, extras: Extras) -> Machine {
     Machine {
         host: host(config, group, kubelet),
         packages: None,
@@ -145,7 +165,7 @@ fn machine(config: &ClusterConfig, group: &Group, kubelet: &Value) -> Machine {
             .iter()
             .map(|(name, binary)| (name.to_string(), binary.clone()))
             .collect(),
-        extras: extras::extras(config, group),
+        extras,
         proxy: extras::proxy(config),
         needed_programs: Vec::new(),
         kept_files: BTreeMap::new(),
@@ -177,11 +197,6 @@ pub(super) fn internal_domain(cluster: &DnsName) -> DnsName {
     format!("internal.{cluster}")
         .parse()
         .unwrap_or_else(|_| cluster.clone())
-}
-
-/// The tenth address of the service range, as kubeadm and kOps choose it.
-pub(super) fn cluster_dns(cluster: &Cluster) -> Option<IpAddr> {
-    cluster.cluster_dns.or(nth_address(cluster.service_cidr.primary, 10))
 }
 
 /// The slots as `cluster.toml` lists them.
@@ -222,6 +237,10 @@ fn dns(config: &ClusterConfig, group: &Group, instance: &Instance, api: bool) ->
 fn host(config: &ClusterConfig, group: &Group, kubelet: &Value) -> HostSpec {
     let has_ipv6 = config.cluster.service_cidr.iter().any(|range| range.addr().is_ipv6());
     let mut host = HostSpec::for_kubelet(kubelet, config.cluster.kubernetes_version, has_ipv6);
+    if kubelet["protectKernelDefaults"] == true {
+        let demanded = protections::SYSCTLS_OF_KUBELET.map(|(key, value)| (key.into(), value.into()));
+        host.sysctls.extend(demanded);
+    }
     host.sysctls.extend(
         group
             .sysctls
@@ -243,147 +262,4 @@ fn cni(cni: &Cni) -> CniSpec {
         (CniMode::Conflist, Some(conflist)) => CniSpec::Given(conflist.clone()),
         (CniMode::Conflist, None) | (CniMode::Daemonset, _) => CniSpec::External,
     }
-}
-
-fn kubelet_config(
-    cluster: &Cluster,
-    group: &Group,
-    instance: &Instance,
-    resources: Resources,
-    signs_its_own: bool,
-    options: PlanOptions,
-) -> Result<Value, String> {
-    let by_network = if group.max_pods_from_network {
-        let limits = options
-            .network
-            .ok_or("the instance type's network limits are not known")?;
-        Some(limits.most_pods())
-    } else {
-        None
-    };
-    let max_pods = group
-        .kubelet
-        .get("maxPods")
-        .and_then(toml::Value::as_integer)
-        .or(by_network)
-        .unwrap_or(110);
-    let mut config = json!({
-        "apiVersion": "kubelet.config.k8s.io/v1beta1",
-        "kind": "KubeletConfiguration",
-        "authentication": { "anonymous": { "enabled": false } },
-        "cgroupDriver": "systemd",
-        "containerRuntimeEndpoint": format!("unix://{}", paths::CONTAINERD_SOCKET),
-        "healthzBindAddress": "127.0.0.1",
-        "healthzPort": 10248,
-        // A small instance must still be able to run pods.
-        "kubeReserved": render::kubelet::reserved(resources.cpus, max_pods.unsigned_abs(), resources.memory_mib / 4),
-        "providerID": format!("aws:///{}/{}", instance.zone, instance.id),
-        "readOnlyPort": 0,
-        "staticPodPath": paths::STATIC_PODS,
-    });
-    json::merge(&mut config, kubelet_config_of_role(cluster, group, signs_its_own));
-    if let Some(pods) = by_network {
-        config["maxPods"] = pods.into();
-    }
-    // kubelet refuses some mixtures of these. Ubuntu lets nothing delay a shutdown for longer.
-    if !group
-        .kubelet
-        .keys()
-        .any(|field| field.starts_with("shutdownGracePeriod"))
-    {
-        json::merge(
-            &mut config,
-            json!({ "shutdownGracePeriod": "30s", "shutdownGracePeriodCriticalPods": "10s" }),
-        );
-    }
-    json::merge(
-        &mut config,
-        serde_json::to_value(&group.kubelet).map_err(|error| error.to_string())?,
-    );
-    Ok(config)
-}
-
-fn kubelet_config_of_role(cluster: &Cluster, group: &Group, signs_its_own: bool) -> Value {
-    match group.role {
-        // With no API server to authorise its clients, kubelet serves nobody.
-        Role::Etcd => json!({
-            "authentication": { "webhook": { "enabled": false } },
-            "authorization": { "mode": "AlwaysAllow" },
-            "enableServer": false,
-        }),
-        Role::ControlPlane | Role::Worker => json!({
-            "authentication": { "webhook": { "enabled": true }, "x509": { "clientCAFile": paths::CLUSTER_CA } },
-            "authorization": { "mode": "Webhook" },
-            "clusterDNS": Vec::from_iter(cluster_dns(cluster)),
-            "clusterDomain": cluster.dns_domain.as_deref().unwrap_or("cluster.local"),
-            "registerWithTaints": match (&group.taints, group.role) {
-                (Some(taints), _) => json!(taints),
-                (None, Role::Worker) => json!([]),
-                (None, _) => json!([{ "key": "node-role.kubernetes.io/control-plane", "effect": "NoSchedule" }]),
-            },
-            "rotateCertificates": !signs_its_own,
-        }),
-    }
-}
-
-/// The directory and the name of ECR's credential provider.
-fn ecr_provider(group: &Group) -> Option<(&str, &str)> {
-    group.ecr_credential_provider.as_ref()?.rsplit_once('/')
-}
-
-fn kubelet_flags(
-    cluster: &Cluster,
-    group: &Group,
-    instance: &Instance,
-    name: &str,
-    signs_its_own: bool,
-) -> BTreeMap<String, String> {
-    let mut flags = BTreeMap::from([
-        ("config", paths::KUBELET_CONFIG.to_owned()),
-        ("hostname-override", name.into()),
-    ]);
-    let addresses = instance.addresses();
-    let of_family = |range: ipnet::IpNet| addresses.iter().find(|ip| ip.is_ipv4() == range.addr().is_ipv4());
-    let node_ips: Vec<_> = cluster
-        .service_cidr
-        .iter()
-        .filter_map(of_family)
-        .map(IpAddr::to_string)
-        .collect();
-    if !node_ips.is_empty() {
-        flags.insert("node-ip", node_ips.join(","));
-    }
-    if group.role != Role::Etcd {
-        let mut labels = BTreeMap::from([
-            ("topology.kubernetes.io/region", &*instance.region),
-            ("topology.kubernetes.io/zone", &*instance.zone),
-        ]);
-        labels.extend(
-            instance
-                .instance_type
-                .as_deref()
-                .map(|kind| ("node.kubernetes.io/instance-type", kind)),
-        );
-        labels.extend(group.labels.iter().map(|(key, value)| (&**key, &**value)));
-        let labels: Vec<_> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
-        flags.insert("node-labels", labels.join(","));
-        flags.insert("kubeconfig", paths::KUBECONFIG.into());
-        if !signs_its_own {
-            flags.insert("bootstrap-kubeconfig", paths::BOOTSTRAP_KUBECONFIG.into());
-        }
-        if cluster.cloud_provider == CloudProvider::External {
-            flags.insert("cloud-provider", "external".into());
-        }
-    }
-    if let Some((directory, _)) = ecr_provider(group) {
-        flags.insert("image-credential-provider-config", paths::CREDENTIAL_PROVIDERS.into());
-        flags.insert("image-credential-provider-bin-dir", format!("{directory}/"));
-    }
-    flags.extend(
-        group
-            .kubelet_flags
-            .iter()
-            .map(|(flag, value)| (&**flag, value.0.clone())),
-    );
-    flags.into_iter().map(|(flag, value)| (flag.into(), value)).collect()
 }

@@ -97,6 +97,8 @@ pub fn combine(mut own: NodePlan, eks: NodePlan, config: &ClusterConfig) -> Node
         control_plane: _,
         static_pods: _,
         protokube: _,
+        protections: _,
+        pending_protections: _,
         hooks: _,
         reporting: _,
         mut unsupported,

@@ -8,13 +8,15 @@ use agent_model::render::containerd::UNIT as CONTAINERD;
 use agent_model::{render, text};
 use agent_ports::{Content, Secret, paths};
 
+impl ExtraFile {
+    pub(super) fn at(&self, path: &str) -> File {
+        let mode = self.mode.map_or(0o644, |mode| mode.0);
+        File::new(path, Content::new(self.content.clone(), mode))
+    }
+}
+
 pub(super) fn extras(config: &ClusterConfig, group: &Group) -> Extras {
-    let given = group.files.iter().map(|(path, file)| {
-        File::new(
-            &**path,
-            Content::new(file.content.clone(), file.mode.map_or(0o644, |mode| mode.0)),
-        )
-    });
+    let given = group.files.iter().map(|(path, file)| file.at(path));
     let units = group
         .units
         .iter()

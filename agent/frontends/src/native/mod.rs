@@ -1,22 +1,30 @@
 //! `cluster.toml`: read once into typed values, checked as a whole, then turned into a node's description.
 
+mod api_policies;
 pub mod changes;
 mod checks;
 mod control_plane;
 mod describe;
 pub(crate) mod eks;
 mod extras;
+mod kubeadm;
+mod kubelet;
 mod kubelet_fields;
+mod pod_flags;
 pub mod policy;
 mod programs;
+mod protections;
 #[cfg(test)]
 mod reference;
 mod schema;
+#[cfg(test)]
+mod tests;
 
-pub use checks::{ROUTE_QUOTA, etcd_version, may_be_set_by_kubelet};
+pub use checks::{ROUTE_QUOTA, may_be_set_by_kubelet};
 pub use control_plane::{OLDEST_CONTROL_PLANE, api_records, common_api_names, etcd_clusters};
 pub use describe::{PlanOptions, describe, etcd_slots};
 pub use kubelet_fields::is_kubelet_field;
+pub use protections::SUIT_ANY_CLUSTER;
 pub use schema::*;
 
 use crate::toml_source::Source;

@@ -3,10 +3,11 @@
 use super::{CloudProvider, ClusterConfig, Group, Role};
 use crate::native;
 use agent_clients::etcd::{Roster, backups};
-use agent_clients::versions;
+use agent_clients::{join_requests, versions};
 use agent_model::store_layout::{self, StoreUrl};
 use agent_model::values::{Download, Selector};
 use agent_model::{etcd_names, marks};
+use agent_ports::names::GroupName;
 use agent_ports::partition;
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
@@ -19,8 +20,11 @@ const VOLUME_KEY_ACTIONS: [&str; 4] = [
     "kms:ReEncrypt*",
 ];
 
+/// IAM fills in the ARN of the instance that calls.
+const OWN_ARN: &str = "${ec2:SourceInstanceARN}";
+
 /// `region` only selects the partition. Unless the config says otherwise, the agent runs the control plane.
-pub fn for_group(config: &ClusterConfig, group: &Group, store: &StoreUrl, region: &str) -> Value {
+pub fn for_group(config: &ClusterConfig, (name, group): (&GroupName, &Group), store: &StoreUrl, region: &str) -> Value {
     let managed = config.is_managed().unwrap_or(true);
     let mut policy = Policy {
         config,
@@ -28,10 +32,11 @@ pub fn for_group(config: &ClusterConfig, group: &Group, store: &StoreUrl, region
         holds_slot: config.runs_etcd(group),
         uses_etcd: managed && group.role != Role::Worker,
         serves_api: managed && group.role == Role::ControlPlane,
+        asks_for_certificates: managed && group.role == Role::Worker,
         statements: Vec::new(),
     };
     if let StoreUrl::S3 { bucket, prefix } = store {
-        policy.store(group, bucket, prefix);
+        policy.store(name, group, bucket, prefix);
     }
     policy.volumes(group);
     policy.data_volumes(group);
@@ -47,6 +52,7 @@ struct Policy<'a> {
     holds_slot: bool,
     uses_etcd: bool,
     serves_api: bool,
+    asks_for_certificates: bool,
     statements: Vec<Value>,
 }
 
@@ -108,13 +114,15 @@ impl Policy<'_> {
     fn readable_keys(&self, group: &Group) -> Vec<String> {
         let config = self.config;
         let is_member = self.is_etcd_member();
-        let joins = !self.serves_api && group.role != Role::Etcd;
         let marks = marks::USED_FOLDER;
         let rosters = Roster::FOLDER;
         let snapshots = backups::FOLDER;
         let mut read = wanted([
             (true, store_layout::CLUSTER_CONFIG.into()),
-            (joins, store_layout::CA.into()),
+            (group.role != Role::Etcd, store_layout::CA.into()),
+            (self.asks_for_certificates, join_requests::answer_key(OWN_ARN)),
+            (self.serves_api, format!("{}*", store_layout::JOIN_REQUESTS)),
+            (self.serves_api, store_layout::ENCRYPTION_KEYS.into()),
             (group.role != Role::Etcd, store_layout::JOIN_TOKEN.into()),
             (self.serves_api, versions::KEY.into()),
             (self.serves_api, store_layout::CLUSTER_AUTHORITY.into()),
@@ -133,15 +141,17 @@ impl Policy<'_> {
     }
 
     /// The keys in the store that the group may write, as patterns.
-    fn writable_keys(&self, group: &Group) -> Vec<String> {
+    fn writable_keys(&self, name: &str, group: &Group) -> Vec<String> {
         let marks = marks::USED_FOLDER;
         let rosters = Roster::FOLDER;
         let snapshots = backups::FOLDER;
         wanted([
             (
                 self.config.status.report_to_store,
-                format!("{}${{ec2:SourceInstanceARN}}.json", store_layout::STATUS_FOLDER),
+                format!("{}{OWN_ARN}.json", store_layout::STATUS_FOLDER),
             ),
+            (self.asks_for_certificates, join_requests::request_key(name, OWN_ARN)),
+            (self.serves_api, format!("{}*", store_layout::JOIN_ANSWERS)),
             (self.serves_api, store_layout::JOIN_TOKEN.into()),
             (self.serves_api, versions::KEY.into()),
             (!group.volumes.is_empty(), format!("{}*", marks::DATA_FOLDER)),
@@ -151,7 +161,7 @@ impl Policy<'_> {
         ])
     }
 
-    fn store(&mut self, group: &Group, bucket: &str, prefix: &str) {
+    fn store(&mut self, name: &str, group: &Group, bucket: &str, prefix: &str) {
         let config = self.config;
         let bucket = format!("arn:{}:s3:::{bucket}", self.partition);
         let objects = |keys: Vec<String>| {
@@ -161,7 +171,7 @@ impl Policy<'_> {
         };
         let snapshots = backups::FOLDER;
         let read = self.readable_keys(group);
-        let written = self.writable_keys(group);
+        let written = self.writable_keys(name, group);
         let with_key = wanted([(true, "kms:Decrypt"), (!written.is_empty(), "kms:GenerateDataKey")]);
         let through_s3 = json!({ "StringLike": { "kms:ViaService": "s3.*" } });
         self.allow(
@@ -185,6 +195,21 @@ impl Policy<'_> {
             objects(wanted([(self.takes_backups(), format!("{snapshots}*"))])),
             Value::Null,
         );
+        let of_nodes = [
+            store_layout::JOIN_REQUESTS,
+            store_layout::JOIN_ANSWERS,
+            store_layout::STATUS_FOLDER,
+        ];
+        let of_nodes = of_nodes
+            .iter()
+            .filter(|_| self.serves_api)
+            .map(|folder| format!("{folder}*"));
+        self.allow(
+            "RemoveLeftovers",
+            &["s3:DeleteObject"],
+            objects(of_nodes.collect()),
+            Value::Null,
+        );
         let only_marks =
             json!({ "StringLike": { "s3:prefix": format!("{}{}*", literal(prefix), marks::DATA_FOLDER) } });
         self.allow(
@@ -195,6 +220,20 @@ impl Policy<'_> {
         );
         // Only a role that may list can learn that an object is absent. The bucket may hold other clusters too.
         let only_this_store = json!({ "StringLike": { "s3:prefix": format!("{}*", literal(prefix)) } });
+        let listed = wanted([
+            (true, store_layout::PROTECTIONS.into()),
+            (self.asks_for_certificates, join_requests::answer_key(OWN_ARN)),
+        ]);
+        let listed = Vec::from_iter(listed.iter().map(|key| format!("{}{key}", literal(prefix))));
+        self.allow(
+            "ListForJoining",
+            &["s3:ListBucket"],
+            wanted([(
+                !self.holds_slot && !self.uses_etcd && config.eks.is_none(),
+                bucket.clone(),
+            )]),
+            json!({ "StringLike": { "s3:prefix": listed } }),
+        );
         self.allow(
             "ListStore",
             &["s3:ListBucket"],

@@ -45,6 +45,10 @@ pub struct ClusterConfig {
     /// This table configures kube-apiserver, kube-controller-manager and kube-scheduler.
     #[serde(default)]
     pub control_plane: ControlPlane,
+    /// Every [protection](security.md#protections) is on in a new cluster. Set one of these keys to `false` to go without
+    /// it. A flag or a setting that would undo a protection is an error.
+    #[serde(default)]
+    pub protections: ProtectionSwitches,
     /// This table schedules etcd backups, which are snapshots in the state store.
     #[serde(default)]
     pub backups: Backups,
@@ -261,13 +265,18 @@ pub struct ControlPlane {
     pub port: Option<std::num::NonZeroU16>,
     /// More DNS names and IP addresses for the API servers' certificates (SANs, like kubeadm's `certSANs`).
     pub extra_names: Vec<HostName>,
-    /// Extra flags for kube-apiserver, such as `{ v = 2 }`. They are passed to kubeadm as `extraArgs`. `$(NAME)` in a
-    /// value is not expanded.
-    pub api_server_flags: BTreeMap<FlagName, Setting>,
+    /// Extra flags for kube-apiserver, such as `{ v = 2 }`. They are passed to kubeadm as `extraArgs`. A list repeats
+    /// the flag, and `$(NAME)` in a value is not expanded. `enable-admission-plugins` adds to `NodeRestriction`.
+    pub api_server_flags: BTreeMap<FlagName, FlagValues>,
     /// Extra flags for kube-controller-manager, written like `api_server_flags`.
-    pub controller_manager_flags: BTreeMap<FlagName, Setting>,
+    pub controller_manager_flags: BTreeMap<FlagName, FlagValues>,
     /// Extra flags for kube-scheduler, written like `api_server_flags`.
-    pub scheduler_flags: BTreeMap<FlagName, Setting>,
+    pub scheduler_flags: BTreeMap<FlagName, FlagValues>,
+    /// Each of these tables describes a file for the control plane, such as an audit policy or an authentication config.
+    /// `NAME` is its path, in quotes. It is mounted at that path in each pod whose flags name it, directly or through
+    /// another such file, and a change restarts only those pods. A file that none names is mounted in all three.
+    #[serde(deserialize_with = "distinct_keys")]
+    pub files: BTreeMap<PlainPath, ExtraFile>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -296,8 +305,8 @@ pub struct Group {
     /// `k8s.io` are errors, because kubelet would refuse to start with them.
     #[serde(default)]
     pub labels: BTreeMap<LabelKey, LabelValue>,
-    /// The taints with which the Node registers, each as `key=value:Effect`. Default: The control-plane taint for role
-    /// `control-plane`, and otherwise none.
+    /// The taints with which the Node registers, each as `key=value:Effect`. With role `control-plane` they add
+    /// to the control-plane taint, unless the list is empty. Default: None but that one.
     pub taints: Option<Vec<Taint>>,
     /// Whether each node publishes the DNS record `<instance id>.nodes.internal.<cluster>`. Default: `false`.
     #[serde(default)]
@@ -309,7 +318,8 @@ pub struct Group {
     #[serde(default)]
     pub sysctls: BTreeMap<SysctlKey, Setting>,
     /// Any fields of `KubeletConfiguration`, such as `{ maxPods = 50 }`. A table is merged with the agent's
-    /// [default](configuration.md#kubelets-defaults) for that field, and a list replaces it.
+    /// [default](configuration.md#kubelets-defaults) for that field, and a list replaces it. `evictionHard` adds to
+    /// kubelet's own thresholds; set one to `"0%"` to turn it off.
     #[serde(default)]
     #[cfg_attr(test, schemars(with = "serde_json::Map<String, serde_json::Value>"))]
     pub kubelet: toml::Table,
@@ -369,6 +379,37 @@ pub enum Role {
     ControlPlane,
     Etcd,
     Worker,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields)]
+pub struct ProtectionSwitches {
+    /// Whether Secrets are encrypted in etcd and its backups. Without it, those that are encrypted stay readable, unless
+    /// you give an `encryption-provider-config` of your own. Default: `true`.
+    pub secrets_encryption: Option<bool>,
+    /// Whether Pod Security `baseline` is enforced in every namespace but `kube-system` and those with a level of their
+    /// own. Default: `true`.
+    pub pod_security: Option<bool>,
+    /// Whether the API servers keep an audit log. Default: `true`.
+    pub audit_log: Option<bool>,
+    /// Whether creating a NetworkPolicy is refused in the CNI modes `bridge` and `ptp`, which enforce none. Set it to
+    /// `false` if an add-on enforces them, or if you accept that they have no effect. Default: `true`.
+    pub network_policy_guard: Option<bool>,
+    /// Whether a client with no credentials may ask only for the API server's health. Default: `true`.
+    pub limited_anonymous: Option<bool>,
+    /// Whether a pod's token expires after its hour, and not after a year. Default: `true`.
+    pub short_tokens: Option<bool>,
+    /// Whether the control plane has no profiling and only strong ciphers, and keeps no `super-admin.conf`. Default:
+    /// `true`.
+    pub control_plane_hardening: Option<bool>,
+    /// Whether kubelet gives pods the default seccomp profile and a limit on processes, leaves the kernel's settings
+    /// alone, and has only strong ciphers. Default: `true`.
+    pub kubelet_hardening: Option<bool>,
+    /// Whether etcd's members compare their data, at start and after each compaction. Default: `true`.
+    pub etcd_corruption_check: Option<bool>,
+    /// Whether control-plane Nodes have the control-plane taint beside their group's `taints`. Default: `true`.
+    pub control_plane_taint: Option<bool>,
 }
 
 impl ClusterConfig {

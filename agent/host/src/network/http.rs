@@ -63,9 +63,12 @@ fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn
 pub async fn send(call: &str, url: &str, request: reqwest::RequestBuilder) -> PortResult<Reply> {
     let unreachable = |error| unreachable(call, url, error);
     let mut response = request.send().await.map_err(unreachable)?;
+    let warnings = response.headers().get_all(reqwest::header::WARNING).iter();
+    let warnings = warnings.map(|header| String::from_utf8_lossy(header.as_bytes()).into());
     let mut reply = Reply {
         status: response.status().as_u16(),
         body: Vec::new(),
+        warnings: warnings.collect(),
     };
     while let Some(chunk) = response.chunk().await.map_err(unreachable)? {
         reply.body.extend_from_slice(&chunk);

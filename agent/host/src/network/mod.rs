@@ -136,6 +136,7 @@ impl Network for LinuxNetwork {
         let (call, request) = match request {
             Request::Get => ("GET", client.get(&url)),
             Request::Ask(body) | Request::Post(body) => ("POST", client.post(&url).json(body)),
+            Request::SlowPost(body) => ("POST", client.post(&url).json(body).timeout(Duration::from_secs(600))),
             Request::Patch(body) => (
                 "PATCH",
                 client

@@ -136,6 +136,13 @@ catalogue! {
         "The boot config pins a cluster.toml by its hash, and the file in the state store has a different hash."
         "If the state store's file is the intended one, the user data is stale: put the new hash in it. Otherwise publish the pinned file again. A pin by `config_version` keeps working when the file is edited.";
 
+    ProtectionPending "protection-pending" 0
+        "The cluster is older than one of the agent's protections, and has yet to take it. The evidence names whatever runs today and would be refused."
+        "Run `agent cluster protect`, and then `agent apply` on each node.";
+    PolicyOutdated "policy-outdated" 0
+        "The instance's role is from before the protections, so the node cannot read them or take part in them."
+        "Regenerate the group's policy with `agent iam-policy`, and apply it.";
+
     PkiInvalid "pki-invalid" 0
         "A CA or a key under pki/private/ in the state store is malformed."
         "Restore the S3 object's earlier version. Never generate a new CA or key for a cluster that has run.";
@@ -219,9 +226,15 @@ catalogue! {
     EtcdRestartAwaited "etcd-restart-awaited" 300
         "This member must restart to apply a change. It waits until every member is healthy and none has restarted for two minutes."
         "Bring back the member that is named. If none is, wait: members restart one at a time.";
+    EtcdNearlyFull "etcd-nearly-full" 0
+        "An etcd cluster's data takes more than 80% of its quota, so that defragmenting gains little. At 100%, etcd refuses writes."
+        "Delete objects that you do not need, or raise `quota-backend-bytes` in the etcd cluster's `settings`, and apply that.";
+    EtcdDefragAwaited "etcd-defrag-awaited" 900
+        "This member is to be defragmented. It waits until every member answers, those before it are done, and its volume has room for a copy."
+        "Look at `agent status` on the member that is named, or enlarge the volume.";
     EtcdAlarm "etcd-alarm" 0
         "etcd has raised an alarm, and refuses writes."
-        "For NOSPACE, run `etcdctl compact REVISION` and `etcdctl defrag`, or raise quota-backend-bytes, and then run `etcdctl alarm disarm`. The agent does not install etcdctl; docs/etcd.md shows how to connect with it. For CORRUPT, replace the member.";
+        "For NOSPACE, the agent drops the history, defragments, and clears the alarm once there is room. If that is not enough, raise `quota-backend-bytes` in the etcd cluster's `settings`, and apply that. For CORRUPT, replace the member that etcd's log names, and run `etcdctl alarm disarm`.";
     EtcdJoinStalled "etcd-join-stalled" 45
         "etcd does not accept a new member, or has not yet promoted it from learner to voter. It accepts no new member while another is down, and a learner must catch up first."
         "Bring back or remove any other member that is down. If the database is large, wait for the learner to catch up.";
@@ -241,6 +254,9 @@ catalogue! {
     StaticPodFailing "static-pod-failing" 50
         "etcd, the API server, the controller manager or the scheduler does not start, or fails its health check."
         "Act on the log shown. Check that the image can be pulled, and any flags and settings that the cluster's config gives it.";
+    ApiRestartAwaited "api-restart-awaited" 200
+        "This API server must restart to apply a change. It waits until the one that restarted last is back, for ten minutes at most."
+        "Look at `agent status` on the node that is named.";
     AddonsAwaited "addons-awaited" 50
         "Another control-plane node has started to install kubeadm's add-ons (kube-proxy and CoreDNS), and has not finished."
         "Look at `agent status` on that node. If it is gone, this one takes over within five minutes.";
@@ -331,6 +347,12 @@ catalogue! {
     JoinSecretInvalid "join-secret-invalid" 0
         "The CA certificate or the join token in the state store is malformed."
         "Upload the cluster's CA in PEM form as pki/ca.crt, and the output of `kubeadm token create` as join/token.";
+    JoinUnanswered "join-unanswered" 45
+        "The node has asked for its kubelet's certificates, and has no answer that it can use."
+        "Run `agent cluster status`: a control plane answers once its API is up and its name is served. If one has answered, check this node's clock.";
+    JoinRefused "join-refused" 30
+        "The control plane signs only for a running instance in its own account and region, with that instance's own name and addresses."
+        "Act on the reason shown. The node keeps asking.";
     KubeletIdentityForeign "kubelet-identity-foreign" 0
         "kubelet's certificate belongs to another node, and another tool obtained it, so it is not the agent's to remove. The agent keeps kubelet stopped."
         "Delete /etc/kubernetes/kubelet.conf and /var/lib/kubelet/pki, here and in the image.";

@@ -5,7 +5,7 @@ use crate::text;
 use agent_ports::Secret;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair,
-    KeyUsagePurpose, PublicKeyData,
+    KeyUsagePurpose, PublicKeyData, SubjectPublicKeyInfo,
 };
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
@@ -48,7 +48,8 @@ pub struct Issued {
     pub key: Secret,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// From the best to the worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Standing {
     Good,
     /// It works, and two thirds of its life are over.
@@ -63,6 +64,20 @@ impl Subject {
             group: group.map(String::from),
             usage,
             lifetime: YEAR,
+        }
+    }
+
+    /// kubelet, as a client of the API server.
+    pub fn kubelet_client(node: &str) -> Self {
+        Self::new(format!("system:node:{node}"), Some("system:nodes"), Usage::Client)
+    }
+
+    /// kubelet, as the server of logs, `exec` and metrics.
+    pub fn kubelet_server(node: &str, addresses: &[IpAddr]) -> Self {
+        let hosts = addresses.iter().map(IpAddr::to_string).chain([node.into()]);
+        Self {
+            usage: Usage::Server(hosts.collect()),
+            ..Self::kubelet_client(node)
         }
     }
 
@@ -127,6 +142,26 @@ pub fn new_key_pair() -> Result<(Secret, Vec<u8>), String> {
     new_key()
         .map(|key| (Secret::new(key.serialize_pem()), key.subject_public_key_info()))
         .map_err(failed)
+}
+
+/// The public half of a private key, in PEM.
+pub fn public_key_of(key: &Secret) -> Option<String> {
+    Some(KeyPair::from_pem(key.expose()).ok()?.public_key_pem())
+}
+
+/// The certificate, if one of the CAs in `trusted` has signed it for exactly `subject`, and it has its key.
+pub fn verify(trusted: &str, subject: &Subject, issued: &Issued) -> Option<Certificate> {
+    let theirs = blocks(&issued.certificate).ok()?;
+    let certificate = theirs.first()?.parse_x509().ok()?;
+    let is_signer = |signer: X509Certificate| {
+        certificate.issuer().as_raw() == signer.subject().as_raw()
+            && certificate.verify_signature(Some(signer.public_key())).is_ok()
+    };
+    let authorities = blocks(trusted).ok()?;
+    let is_right = subject.is_named_by(&certificate)
+        && is_key_of(&KeyPair::from_pem(issued.key.expose()).ok()?, &certificate)
+        && authorities.iter().any(|block| block.parse_x509().is_ok_and(is_signer));
+    Certificate::parse(&issued.certificate).filter(|_| is_right)
 }
 
 fn only_key(blocks: &[Pem]) -> Result<(Secret, KeyPair), String> {
@@ -194,45 +229,51 @@ impl Authority {
         Certificate::parse(&self.certificates)
     }
 
+    /// The first of its certificates. The rest are its chain, or are only trusted.
+    pub fn signing_certificate(&self) -> &str {
+        let mut certificates = self.certificates.split_inclusive("-----END CERTIFICATE-----\n");
+        certificates.next().unwrap_or_default()
+    }
+
     /// Issues a certificate for a new key, unless one is given.
     pub fn issue(&self, subject: &Subject, key: Option<&Secret>, now: SystemTime) -> Result<Issued, String> {
+        let key = key.map_or_else(new_key, |key| KeyPair::from_pem(key.expose()));
+        let key = key.map_err(failed)?;
+        Ok(Issued {
+            certificate: self.sign(subject, &key, now)?,
+            key: Secret::new(key.serialize_pem()),
+        })
+    }
+
+    /// A certificate for someone else's public key. Both are in PEM.
+    pub fn certify(&self, subject: &Subject, public_key: &str, now: SystemTime) -> Result<String, String> {
+        let key = SubjectPublicKeyInfo::from_pem(public_key).map_err(|_| "the public key cannot be read")?;
+        self.sign(subject, &key, now)
+    }
+
+    fn sign(&self, subject: &Subject, key: &impl PublicKeyData, now: SystemTime) -> Result<String, String> {
         use ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
         let ours = blocks(&self.certificates)?;
         let signer = ours.first().and_then(|block| block.parse_x509().ok());
         let signer = signer.ok_or("the CA's certificate is missing or damaged")?;
-        let issue = || {
-            let key = key.map_or_else(new_key, |key| KeyPair::from_pem(key.expose()))?;
-            let mut parameters = subject.parameters(now)?;
-            parameters.is_ca = IsCa::ExplicitNoCa;
-            parameters.use_authority_key_identifier_extension = true;
-            parameters.extended_key_usages = match subject.usage {
-                Usage::Client => vec![ClientAuth],
-                Usage::Server(_) => vec![ServerAuth],
-                Usage::Peer(_) => vec![ServerAuth, ClientAuth],
-            };
-            let block = Pem {
-                label: "CERTIFICATE".into(),
-                contents: signing::sign(&parameters, &key, &signer, &KeyPair::from_pem(self.key.expose())?)?,
-            };
-            Ok(Issued {
-                certificate: encode(&block),
-                key: Secret::new(key.serialize_pem()),
-            })
+        let signers_key = KeyPair::from_pem(self.key.expose()).map_err(failed)?;
+        let mut parameters = subject.parameters(now).map_err(failed)?;
+        parameters.is_ca = IsCa::ExplicitNoCa;
+        parameters.use_authority_key_identifier_extension = true;
+        parameters.extended_key_usages = match subject.usage {
+            Usage::Client => vec![ClientAuth],
+            Usage::Server(_) => vec![ServerAuth],
+            Usage::Peer(_) => vec![ServerAuth, ClientAuth],
         };
-        issue().map_err(failed)
+        Ok(encode(&Pem {
+            label: "CERTIFICATE".into(),
+            contents: signing::sign(&parameters, key, &signer, &signers_key).map_err(failed)?,
+        }))
     }
 
     /// The certificate, if it is this authority's for exactly `subject`, and has its key.
     pub fn verify(&self, subject: &Subject, issued: &Issued) -> Option<Certificate> {
-        let ours = blocks(&self.certificates).ok()?;
-        let theirs = blocks(&issued.certificate).ok()?;
-        let signer = ours.first()?.parse_x509().ok()?;
-        let certificate = theirs.first()?.parse_x509().ok()?;
-        let is_right = subject.is_named_by(&certificate)
-            && certificate.issuer().as_raw() == signer.subject().as_raw()
-            && is_key_of(&KeyPair::from_pem(issued.key.expose()).ok()?, &certificate)
-            && certificate.verify_signature(Some(signer.public_key())).is_ok();
-        Certificate::parse(&issued.certificate).filter(|_| is_right)
+        verify(self.signing_certificate(), subject, issued)
     }
 }
 

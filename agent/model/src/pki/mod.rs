@@ -1,12 +1,16 @@
 //! Certificates, keys and tokens.
 
 mod authority;
+mod encryption;
 mod holder;
 pub mod kubeconfig;
 mod signing;
 mod trial;
 
-pub use authority::{Authority, Issued, ServiceAccountKey, Standing, Subject, Usage, new_key_pair};
+pub use authority::{
+    Authority, Issued, ServiceAccountKey, Standing, Subject, Usage, new_key_pair, public_key_of, verify,
+};
+pub use encryption::EncryptionKeys;
 pub use holder::{Holder, Wanted};
 
 use crate::text;

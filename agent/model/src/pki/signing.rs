@@ -3,7 +3,7 @@
 //! rcgen keeps a name as a map, so it loses a repeated attribute (`DC=com, DC=example`) and refuses a part with two
 //! values: <https://github.com/rustls/rcgen/issues/81>.
 
-use rcgen::{CertificateParams, Error, Issuer, KeyIdMethod, KeyPair, SigningKey};
+use rcgen::{CertificateParams, Error, Issuer, KeyIdMethod, KeyPair, PublicKeyData, SigningKey};
 use x509_parser::extensions::ParsedExtension;
 use x509_parser::prelude::X509Certificate;
 
@@ -13,7 +13,7 @@ const ISSUER_FIELD: usize = 3;
 /// A certificate for `key`, in DER.
 pub(super) fn sign(
     parameters: &CertificateParams,
-    key: &KeyPair,
+    key: &impl PublicKeyData,
     ca: &X509Certificate,
     ca_key: &KeyPair,
 ) -> Result<Vec<u8>, Error> {

@@ -15,6 +15,8 @@ pub struct ControlPlaneSpec {
     pub names: Vec<String>,
     /// kubeadm's `ClusterConfiguration`, but for `etcd`.
     pub kubeadm: serde_json::Value,
+    /// Where in etcd the API server keeps its objects.
+    pub etcd_prefix: String,
     /// Routes and the Nodes of terminated instances are then that controller's business.
     pub has_cloud_controller: bool,
     /// The runtime confines containers with SELinux, which would keep these pods from their certificates.

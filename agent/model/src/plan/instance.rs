@@ -20,6 +20,17 @@ pub struct Instance {
 }
 
 impl Instance {
+    /// As IAM has it in `ec2:SourceInstanceARN`.
+    pub fn arn(&self) -> String {
+        self.arn_of_neighbour(&self.id)
+    }
+
+    /// The ARN of an instance in the same account and region.
+    pub fn arn_of_neighbour(&self, id: &InstanceId) -> String {
+        let account = self.account.as_deref().unwrap_or_default();
+        agent_ports::arn::ec2(&self.region, "instance", id).replace('*', account)
+    }
+
     pub fn addresses(&self) -> Vec<IpAddr> {
         self.ipv4
             .map(IpAddr::from)

@@ -3,6 +3,7 @@
 use crate::pki::{Holder, Wanted};
 use crate::values::ApiEndpoint;
 use agent_ports::ApiAccess;
+use agent_ports::names::GroupName;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -12,6 +13,8 @@ pub enum Login {
     Standalone,
     /// kubelet logs in with the join token from the store, for which it gets a certificate.
     BootstrapToken(ApiEndpoint),
+    /// kubelet logs in with a certificate that the control plane signs for this instance, a member of this group.
+    Proof(ApiEndpoint, GroupName),
     /// kubelet logs in with a certificate that this node, a control plane, signs with the cluster's CA.
     OwnCa(ApiEndpoint),
     /// kubelet logs in with one of the certificates that the plan lists, as on kOps.
@@ -25,6 +28,7 @@ impl Login {
         match self {
             Self::Standalone => None,
             Self::BootstrapToken(endpoint)
+            | Self::Proof(endpoint, _)
             | Self::OwnCa(endpoint)
             | Self::Certificates(endpoint, _)
             | Self::Iam(endpoint, _) => Some(endpoint),

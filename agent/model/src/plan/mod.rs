@@ -18,6 +18,7 @@ pub use network::*;
 pub use services::*;
 pub use storage::*;
 
+use crate::protections::{Protection, Protections};
 use crate::store_layout::StoreUrl;
 use crate::values::{Backups, Reporting};
 use agent_ports::names::DnsName;
@@ -44,6 +45,10 @@ pub struct NodePlan {
     /// The static pods whose manifests the front end gives.
     pub static_pods: Vec<StaticPod>,
     pub protokube: Option<Protokube>,
+    /// Those in force on this node.
+    pub protections: Protections,
+    /// Those that the config asks for, and that the cluster had yet to switch on when the node took its config.
+    pub pending_protections: Protections,
     pub hooks: Hooks,
     pub reporting: Reporting,
     /// What the config asks for and the agent does not do. Any of these refuses a config that the node has not saved yet.
@@ -60,6 +65,24 @@ pub struct Hooks {
 }
 
 impl NodePlan {
+    pub fn has(&self, protection: Protection) -> bool {
+        self.protections.contains(&protection)
+    }
+
+    /// The mode of kubelet's and the CNI's files. They hold no secret, but the CIS benchmark wants them closed.
+    pub fn mode_of_settings(&self) -> u32 {
+        if self.has(Protection::KubeletHardening) {
+            0o600
+        } else {
+            0o644
+        }
+    }
+
+    /// Whether it asks the control plane for its kubelet's certificates.
+    pub fn joins_by_proof(&self) -> bool {
+        matches!(self.login, Login::Proof(..))
+    }
+
     /// Whether the store has a token for its kubelet.
     pub fn joins_by_token(&self) -> bool {
         matches!(self.login, Login::BootstrapToken(_))

@@ -39,6 +39,6 @@ pub fn generate(spec: &Generated, pod_cidrs: &[IpNet], mtu: u32) -> Conflist {
     }
 }
 
-pub fn file(conflist: &Conflist) -> File {
-    File::new(paths::CNI_CONFIG, Content::public(format!("{:#}\n", conflist.json)))
+pub fn file(conflist: &Conflist, mode: u32) -> File {
+    File::new(paths::CNI_CONFIG, Content::new(format!("{:#}\n", conflist.json), mode))
 }

@@ -3,6 +3,7 @@
 use super::etcd::pki_directory;
 use crate::etcd_names::{EVENTS_ETCD, MAIN_ETCD};
 use crate::file::File;
+use crate::json::{items, text};
 use crate::plan::{ControlPlaneSpec, NodePlan};
 use agent_ports::{Content, paths};
 use serde_json::{Value, json};
@@ -54,6 +55,28 @@ pub fn planned_part(config: &str) -> Option<Value> {
     let flags = cluster.pointer_mut("/apiServer/extraArgs")?.as_array_mut()?;
     flags.retain(|flag| flag["name"] != EVENTS_FLAG);
     Some(cluster)
+}
+
+/// Puts a repeated flag's values back in the config's order. kubeadm sorts them, and the order can matter: the first
+/// `service-account-issuer` is the one that signs.
+pub fn restore_order_of_flags(pod: &mut Value, extra_args: &Value) {
+    let Some(words) = pod
+        .pointer_mut("/spec/containers/0/command")
+        .and_then(Value::as_array_mut)
+    else {
+        return;
+    };
+    let as_word = |flag: &Value| format!("--{}={}", text(&flag["name"]), text(&flag["value"]));
+    let mut given: Vec<String> = items(extra_args).map(as_word).collect();
+    for word in words {
+        let name = text(word)
+            .split_inclusive('=')
+            .next()
+            .filter(|name| name.ends_with('='));
+        if let Some(next) = name.and_then(|name| given.iter().position(|flag| flag.starts_with(name))) {
+            *word = given.remove(next).into();
+        }
+    }
 }
 
 /// kubelet restarts the pod when `inputs` changes.

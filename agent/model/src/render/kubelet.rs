@@ -3,7 +3,7 @@
 use super::Service;
 use super::unit::{quote, surroundings};
 use crate::file::File;
-use crate::plan::NodePlan;
+use crate::plan::{Login, NodePlan};
 use agent_ports::{Content, Secret, paths};
 use serde_json::{Value, json};
 
@@ -39,7 +39,13 @@ fn planned_service(node: &NodePlan, resolv_conf: &str, on_instance_store: bool, 
         .iter()
         .map(|volume| &*volume.mount)
         .chain(on_instance_store.then_some(paths::KUBELET_DATA));
-    let (more, settings) = surroundings(node, mounts);
+    let (more, mut settings) = surroundings(node, mounts);
+    // On a disk that was cloned, systemd leaves kubelet stopped, and the agent first removes the other node's keys.
+    settings += &format!(
+        "ExecCondition=grep -qsxFf {} {}\n",
+        paths::DISK_OWNER,
+        paths::MACHINE_IDS.join(" ")
+    );
     if let Some(given) = &spec.given {
         return Service::given(UNIT, given, (more, format!("{settings}# {embedded}\n")));
     }
@@ -55,19 +61,18 @@ fn planned_service(node: &NodePlan, resolv_conf: &str, on_instance_store: bool, 
         unit_file(),
         pods_directory(paths::STATIC_PODS),
     ];
-    files.extend(
-        node.control_plane
-            .as_ref()
-            .map(|spec| own_kubeconfig(&spec.own_endpoint())),
-    );
+    if let Login::OwnCa(endpoint) | Login::Proof(endpoint, _) = &node.login {
+        files.push(own_kubeconfig(endpoint));
+    }
     files.extend(spec.ecr_provider.as_deref().map(credential_providers));
     files.extend(more);
     // With Type=exec the unit is active only once its process has kubelet's own environment.
-    Service::new(
-        UNIT,
-        files,
-        &format!("Type=exec\nExecStart=\nExecStart=kubelet{flags}\n{settings}"),
-    )
+    let settings = format!("Type=exec\nExecStart=\nExecStart=kubelet{flags}\n{settings}");
+    let mut service = Service::new(UNIT, files, &settings);
+    for file in &mut service.files {
+        file.content.mode &= node.mode_of_settings();
+    }
+    service
 }
 
 /// The drop-in gives it its command line.
@@ -131,7 +136,7 @@ pub fn bootstrap_kubeconfig(endpoint: &str, token: &Secret) -> File {
     )
 }
 
-/// The kubeconfig of a node that signs its own certificate. kubelet reads the pair again when it is renewed.
+/// The kubeconfig of a node whose agent gets the certificate. kubelet reads the pair again when it is renewed.
 fn own_kubeconfig(endpoint: &str) -> File {
     let [certificate, key] = ["crt", "key"].map(|ending| format!("{}.{ending}", paths::KUBELET_OWN_PAIR));
     kubeconfig(

@@ -169,6 +169,25 @@ impl TryFrom<toml::Value> for Setting {
     }
 }
 
+/// The value of a control-plane flag. A list repeats the flag.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub struct FlagValues(pub Vec<String>);
+
+impl TryFrom<toml::Value> for FlagValues {
+    type Error = String;
+
+    fn try_from(value: toml::Value) -> Result<Self, String> {
+        let values = match value {
+            toml::Value::Array(values) if values.is_empty() => return Err("the list is empty; remove the flag".into()),
+            toml::Value::Array(values) => values,
+            single => vec![single],
+        };
+        let texts = values.into_iter().map(|value| Ok(Setting::try_from(value)?.0));
+        texts.collect::<Result<_, String>>().map(Self)
+    }
+}
+
 /// One network, or one of each IP family with a comma between them, as kubeadm takes them.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
@@ -293,6 +312,17 @@ impl TryFrom<String> for Conflist {
 }
 
 agent_ports::written_as_text!(Cidrs, Conflist, Period, Taint);
+
+impl schemars::JsonSchema for FlagValues {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "FlagValues".into()
+    }
+
+    fn json_schema(generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        let items = Setting::json_schema(generator);
+        schemars::json_schema!({ "type": ["string", "integer", "boolean", "array"], "items": items })
+    }
+}
 
 impl schemars::JsonSchema for Setting {
     fn schema_name() -> std::borrow::Cow<'static, str> {

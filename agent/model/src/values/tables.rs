@@ -34,14 +34,31 @@ impl Default for Backups {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, schemars::JsonSchema)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, schemars::JsonSchema)]
+#[serde(default, deny_unknown_fields)]
 pub struct Reporting {
-    /// Keep `status/<instance id>.json` current, for `agent cluster status`. Default: `false`.
-    #[serde(default)]
+    /// Whether each node keeps a report under `status/` in the state store, for `agent cluster status` and
+    /// `agent cluster protect`. Default: `true`.
     pub report_to_store: bool,
     /// An address such as `0.0.0.0:9181` on which to serve `/metrics`, with no authentication.
     pub metrics_listen: Option<SocketAddr>,
+}
+
+impl Reporting {
+    /// For a node that has no store of the agent's.
+    pub const NONE: Self = Self {
+        report_to_store: false,
+        metrics_listen: None,
+    };
+}
+
+impl Default for Reporting {
+    fn default() -> Self {
+        Self {
+            report_to_store: true,
+            ..Self::NONE
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, schemars::JsonSchema)]

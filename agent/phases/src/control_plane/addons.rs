@@ -5,10 +5,12 @@
 
 use super::api::kubeadm;
 use super::pki::ADMINS;
+use super::policies::{BINDINGS, role_binding};
 use agent_clients::kube::{self, ROLE_LABEL, objects::ConfigMap};
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::{Code, Finding};
 use agent_model::plan::{ControlPlaneSpec, NodePlan};
+use agent_model::protections::Protection;
 use agent_model::status;
 use agent_ports::names::Version;
 use agent_ports::{ApiAccess, Ports, Request, paths};
@@ -39,7 +41,10 @@ pub enum Change {
     Label,
     /// Holds the record as it was read. The claim is made only if that has not changed.
     Claim(Version, Option<ConfigMap>),
-    Install(Version),
+    Install {
+        version: Version,
+        is_first: bool,
+    },
 }
 
 impl fmt::Display for Change {
@@ -47,7 +52,7 @@ impl fmt::Display for Change {
         match self {
             Self::Label => write!(f, "label the Node as {ROLE_LABEL}"),
             Self::Claim(version, _) => write!(f, "claim the installing of {version}'s add-ons"),
-            Self::Install(version) => write!(f, "install the config, roles and add-ons of {version}"),
+            Self::Install { version, .. } => write!(f, "install the config, roles and add-ons of {version}"),
         }
     }
 }
@@ -92,35 +97,24 @@ async fn claim(ports: &Ports, (_, node, admin): &Input, old: Option<&ConfigMap>)
     Ok(())
 }
 
-async fn install(ports: &Ports, (spec, _, admin): &Input) -> Result<(), Finding> {
-    let rbac = "rbac.authorization.k8s.io";
-    let binding = json!({
-        "metadata": { "name": ADMINS },
-        "roleRef": { "apiGroup": rbac, "kind": "ClusterRole", "name": "cluster-admin" },
-        "subjects": [{ "apiGroup": rbac, "kind": "Group", "name": ADMINS }],
-    });
-    kube::change(
-        ports,
-        admin,
-        &format!("/apis/{rbac}/v1/clusterrolebindings"),
-        Request::Post(&binding),
-    )
-    .await?;
-    let local = ["--kubeconfig", paths::SUPER_ADMIN_KUBECONFIG];
+/// `is_first` says that the agent has installed no version in this cluster yet.
+async fn install(ports: &Ports, (spec, node, admin): &Input, is_first: bool) -> Result<(), Finding> {
+    let local = ["--kubeconfig", paths::AGENT_KUBECONFIG];
+    // Only once, so that no upgrade gives back rights that have been taken away.
+    if is_first {
+        let binding = role_binding(ADMINS, "cluster-admin", "Group", ADMINS);
+        kube::change(ports, admin, BINDINGS, Request::Post(&binding)).await?;
+        if !node.has(Protection::NoJoinToken) {
+            kubeadm(ports, &["bootstrap-token", "--skip-token-print"], &local).await?;
+        }
+    }
     kubeadm(ports, &["upload-config", "all"], &local).await?;
-    kubeadm(ports, &["bootstrap-token", "--skip-token-print"], &local).await?;
-    // kubeadm tells joining nodes the address that it used itself, which is on loopback.
+    // Add-ons find the API by this. kubeadm would give the address that it used itself, which is on loopback.
     let cluster =
         json!({ "server": spec.shared_endpoint, "certificate-authority-data": BASE64_STANDARD.encode(&admin.ca) });
     let discovery = json!({ "apiVersion": "v1", "kind": "Config", "clusters": [{ "name": "", "cluster": cluster }] });
-    let patch = json!({ "data": { "kubeconfig": format!("{discovery:#}\n") } });
-    let cluster_info = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
-    if !kube::change(ports, admin, cluster_info, Request::Patch(&patch)).await? {
-        return Err(Finding::new(
-            Code::KubeadmFails,
-            "the ConfigMap kube-public/cluster-info is gone since kubeadm made it",
-        ));
-    }
+    let info = json!({ "metadata": { "name": "cluster-info" }, "data": { "kubeconfig": format!("{discovery:#}\n") } });
+    kube::put(ports, admin, "/api/v1/namespaces/kube-public/configmaps", &info).await?;
     kubeadm(ports, &["addon", "all"], &local).await?;
     let done = json!({ "data": { "version": spec.version, "claimed-by": null, "claimed-until": null } });
     kube::change(ports, admin, &format!("{CONFIG_MAPS}/{RECORD}"), Request::Patch(&done))
@@ -190,15 +184,16 @@ impl Phase for AddonsPhase {
         if let Some(version) = by_agent.max(by_kubeadm) {
             return Next::Ready(version, format!("those of {version} are installed"));
         }
+        let install = Change::Install {
+            version: spec.version,
+            is_first: installed.is_none(),
+        };
         if !seen.is_claimed {
-            return Next::Do(vec![
-                Change::Claim(spec.version, seen.record.clone()),
-                Change::Install(spec.version),
-            ]);
+            return Next::Do(vec![Change::Claim(spec.version, seen.record.clone()), install]);
         }
         let claimant = seen.record.as_ref().map_or("", |record| record.value("claimed-by"));
         if claimant == node.name {
-            return Next::change(Change::Install(spec.version));
+            return Next::change(install);
         }
         let summary = format!("{claimant} is installing the cluster's add-ons");
         Next::Wait(Finding::new(Code::AddonsAwaited, summary))
@@ -215,7 +210,7 @@ impl Phase for AddonsPhase {
                     .map(drop)
             }
             Change::Claim(_, old) => claim(ports, input, old.as_ref()).await,
-            Change::Install(_) => install(ports, input).await,
+            Change::Install { is_first, .. } => install(ports, input, *is_first).await,
         }
     }
 

@@ -1,5 +1,6 @@
 //! The API server, the controller manager and the scheduler: static pods, as kubeadm makes them.
 
+use super::restart_turn::{self, FreeTurn};
 use crate::etcd::etcd::Serving;
 use crate::shared::files;
 use crate::shared::keys::Keys;
@@ -56,6 +57,8 @@ pub enum Seen {
     },
     StaleConfig(File),
     StaleManifests(Vec<File>),
+    /// The API server serves, and has a new manifest. `Err` is why it may not restart yet.
+    RestartOwed(File, Result<FreeTurn, Finding>),
     Unhealthy(Finding),
     Fine,
 }
@@ -64,6 +67,7 @@ pub enum Seen {
 pub enum Change {
     WriteConfig(File),
     WriteManifest(File),
+    Restart(File, FreeTurn),
     Make { config_digest: String },
 }
 
@@ -71,6 +75,7 @@ impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::WriteConfig(file) | Self::WriteManifest(file) => write!(f, "write {}", file.path),
+            Self::Restart(file, _) => write!(f, "write {} in its turn", file.path),
             Self::Make { .. } => write!(f, "have kubeadm make the control plane's static pods"),
         }
     }
@@ -103,13 +108,17 @@ async fn make_pods(ports: &Ports, spec: &ControlPlaneSpec) -> Result<BTreeMap<St
     // kubeadm 1.31 makes a folder of a random name in the one that it is given.
     let made = ports.files.walk(&scratch()).await?;
     let mut pods = BTreeMap::new();
-    for name in COMPONENTS {
+    for (name, section) in COMPONENTS
+        .into_iter()
+        .zip(["apiServer", "controllerManager", "scheduler"])
+    {
         let missing = || Finding::new(Code::KubeadmFails, format!("kubeadm has made no pod for {name}"));
         let path = made
             .iter()
             .find(|path| path.ends_with(&format!("/{name}.yaml")))
             .ok_or_else(missing)?;
         let mut pod = kubeconfig::read_yaml(ports, path).await?.ok_or_else(missing)?;
+        render::kubeadm::restore_order_of_flags(&mut pod, &spec.kubeadm[section]["extraArgs"]);
         if spec.is_under_selinux {
             render::exempt_from_selinux(&mut pod);
         }
@@ -143,7 +152,7 @@ impl ApiPhase {
             let node = &input.node.name;
             let trouble = if *name == API_SERVER {
                 self.pod_logs
-                    .api_server_trouble(ports, node, input.keys.admin.as_ref()?)
+                    .api_server_trouble(ports, node, input.keys.agent.as_ref()?)
                     .await
             } else if let Some(url) = health_url(pod) {
                 self.pod_logs
@@ -209,13 +218,26 @@ impl Phase for ApiPhase {
             return Ok(Seen::StaleConfig(config));
         }
         let manifest = |(name, pod): (&String, &Value)| {
-            render::kubeadm::manifest(name, pod, keys.read_at_start.get(name.as_str()).unwrap_or(&etcd.tokens))
+            let mut inputs = keys.read_at_start.get(name.as_str()).cloned().unwrap_or_default();
+            if name == API_SERVER {
+                inputs += &etcd.tokens;
+            }
+            render::kubeadm::manifest(name, pod, &inputs)
         };
         // The API server first. Started without it, the other two would exit, and kubelet would hold them back.
         let (server, clients): (Vec<_>, Vec<_>) = made.pods.iter().partition(|(name, _)| *name == API_SERVER);
         for pods in [server, clients] {
             let manifests: Vec<_> = pods.iter().copied().map(manifest).collect();
             let stale = files::stale(ports, &manifests).await?;
+            let is_server = pods.iter().any(|(name, _)| *name == API_SERVER);
+            if let ([manifest], Some(agent)) = (&stale[..], &keys.agent)
+                && is_server
+                && ports.files.read(&manifest.path).await?.is_some()
+                && self.trouble(ports, input, &pods).await.is_none()
+            {
+                let turn = restart_turn::look(ports, agent, node).await;
+                return Ok(Seen::RestartOwed(manifest.clone(), turn));
+            }
             if !stale.is_empty() {
                 return Ok(Seen::StaleManifests(stale));
             }
@@ -228,7 +250,10 @@ impl Phase for ApiPhase {
 
     fn decide(ApiInput { spec, keys, .. }: &ApiInput, seen: &Seen) -> Next<Change, ApiAccess> {
         match seen {
-            Seen::Objection(finding) | Seen::Unhealthy(finding) => Next::Wait(finding.clone()),
+            Seen::Objection(finding) | Seen::Unhealthy(finding) | Seen::RestartOwed(_, Err(finding)) => {
+                Next::Wait(finding.clone())
+            }
+            Seen::RestartOwed(manifest, Ok(turn)) => Next::change(Change::Restart(manifest.clone(), turn.clone())),
             Seen::NotMade {
                 config_digest,
                 stale_config,
@@ -241,7 +266,7 @@ impl Phase for ApiPhase {
             }
             Seen::StaleConfig(config) => Next::change(Change::WriteConfig(config.clone())),
             Seen::StaleManifests(stale) => Next::Do(stale.iter().cloned().map(Change::WriteManifest).collect()),
-            Seen::Fine => match &keys.admin {
+            Seen::Fine => match &keys.agent {
                 Some(admin) => Next::Ready(
                     admin.clone(),
                     format!("Kubernetes {} serves on port {}", spec.version, spec.port),
@@ -255,6 +280,13 @@ impl Phase for ApiPhase {
         match change {
             Change::WriteConfig(config) => files::install(ports, config).await,
             Change::WriteManifest(manifest) => pods::install(ports, &input.node, manifest).await,
+            Change::Restart(manifest, turn) => {
+                pods::prepare_replacement(ports, &input.node, manifest).await?;
+                if let Some(agent) = &input.keys.agent {
+                    turn.take(ports, agent, &input.node, &input.spec).await?;
+                }
+                files::install(ports, manifest).await
+            }
             Change::Make { config_digest } => {
                 let output = KubeadmOutput {
                     config_digest: config_digest.clone(),
@@ -264,6 +296,15 @@ impl Phase for ApiPhase {
                 state::save(ports, &input.node.instance.id, &output).await
             }
         }
+    }
+
+    /// An API server that waits for its turn still serves.
+    fn partial_output(input: &ApiInput, seen: &Seen) -> Option<ApiAccess> {
+        input
+            .keys
+            .agent
+            .clone()
+            .filter(|_| matches!(seen, Seen::RestartOwed(..)))
     }
 
     fn recheck_after(&self) -> Duration {

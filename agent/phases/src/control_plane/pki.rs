@@ -5,6 +5,7 @@
 use crate::shared::certificates::{Issue, Verified};
 use crate::shared::files;
 use crate::shared::keys::Keys;
+use crate::shared::pods::API_SERVER;
 use agent_clients::etcd::client::Client;
 use agent_clients::state;
 use agent_clients::store::Store;
@@ -12,8 +13,11 @@ use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::etcd_names::{MAIN_ETCD, authority_key};
 use agent_model::file::File;
 use agent_model::finding::{Code, Finding};
-use agent_model::pki::{Authority, Holder, Issued, ServiceAccountKey, Subject, Usage, Wanted};
+use agent_model::pki::{
+    Authority, EncryptionKeys, Holder, Issued, ServiceAccountKey, Subject, Usage, Wanted, kubeconfig,
+};
 use agent_model::plan::{ControlPlaneSpec, NodePlan};
+use agent_model::protections::Protection;
 use agent_model::render::etcd::pki_directory;
 use agent_model::{status, store_layout, text};
 use agent_ports::paths::{self, PKI};
@@ -22,6 +26,10 @@ use serde::{Deserialize, Serialize};
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
 pub const ADMINS: &str = "kubeadm:cluster-admins";
+/// The group of the agents on control planes. It is not the administrators', whose rights may be taken away.
+pub const AGENTS: &str = "bootstrap-agent:control-planes";
+/// The API server's name when it calls a kubelet.
+pub const KUBELET_CLIENT: &str = "kube-apiserver-kubelet-client";
 
 #[derive(Default)]
 pub struct PkiPhase {
@@ -33,6 +41,8 @@ pub struct SavedAuthorities {
     /// By their keys in the store.
     authorities: BTreeMap<String, Authority>,
     service_account: Option<ServiceAccountKey>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    encryption: Option<EncryptionKeys>,
 }
 
 impl state::Record for SavedAuthorities {
@@ -51,6 +61,7 @@ pub enum Change {
     Keep(SavedAuthorities),
     Write(File),
     Issue(Issue),
+    Remove(&'static str),
 }
 
 impl fmt::Display for Change {
@@ -59,6 +70,7 @@ impl fmt::Display for Change {
             Self::Keep(saved) => write!(f, "keep {}", text::list(saved.authorities.keys())),
             Self::Write(file) => write!(f, "write {}", file.path),
             Self::Issue(issue) => issue.fmt(f),
+            Self::Remove(path) => write!(f, "remove {path}"),
         }
     }
 }
@@ -187,7 +199,7 @@ impl Pass<'_> {
         };
         self.fetched |= self.saved.service_account.replace(signer.clone()).is_none();
         self.files.extend([
-            File::new(paths::SIGNING_CERTIFICATE, Content::public(signing_certificate(&ca))),
+            File::new(paths::SIGNING_CERTIFICATE, Content::public(ca.signing_certificate())),
             File::new(format!("{PKI}/ca.key"), Content::private(ca.key.expose())),
             File::new(format!("{PKI}/sa.key"), Content::private(signer.private.expose())),
             File::new(format!("{PKI}/sa.pub"), Content::public(signer.public)),
@@ -195,7 +207,8 @@ impl Pass<'_> {
 
         let server = Subject::new("kube-apiserver", None, Usage::Server(spec.names.clone()));
         self.certificate(&ca, server, pair("apiserver")).await?;
-        let to_kubelets = client("kube-apiserver-kubelet-client", Some(ADMINS));
+        let is_hardened = self.node.has(Protection::ControlPlaneHardening);
+        let to_kubelets = client(KUBELET_CLIENT, (!is_hardened).then_some(ADMINS));
         self.certificate(&ca, to_kubelets, pair("apiserver-kubelet-client"))
             .await?;
         self.certificate(
@@ -205,7 +218,34 @@ impl Pass<'_> {
         )
         .await?;
 
+        if self.node.has(Protection::NodeCertificates) {
+            let subject = Subject::kubelet_server(&self.node.name, &self.node.instance.addresses());
+            self.certificate(&ca, subject, Holder::pair(paths::KUBELET_OWN_SERVING_PAIR))
+                .await?;
+        }
+        if self.node.has(Protection::EncryptionKey) {
+            self.encryption(keys).await?;
+        }
+        keys.cluster_authority = Some(ca.clone());
         self.kubeconfigs(spec, &ca, keys).await
+    }
+
+    async fn encryption(&mut self, keys: &mut Keys) -> Result<(), Finding> {
+        let encryption = match self.saved.encryption.clone() {
+            Some(saved) => saved,
+            None => {
+                self.fetched = true;
+                let store = Store::of(self.node);
+                fetch(self.ports, &store, store_layout::ENCRYPTION_KEYS, EncryptionKeys::parse).await?
+            }
+        };
+        let config = encryption.api_server_config(self.node.has(Protection::SecretsEncryption));
+        keys.read_at_start.insert(API_SERVER, text::sha256_hex(config.expose()));
+        self.files
+            .push(File::new(paths::ENCRYPTION_CONFIG, Content::private(config.expose())));
+        self.saved.encryption = Some(encryption.clone());
+        keys.encryption = Some(encryption);
+        Ok(())
     }
 
     /// The identities with which administrators and this node's components reach its API server.
@@ -234,24 +274,18 @@ impl Pass<'_> {
                 keys.read_at_start.insert(component, issued.certificate);
             }
         }
-        let master = client("kubernetes-super-admin", Some("system:masters"));
-        let admin = self
-            .certificate(ca, master.clone(), kubeconfig(paths::SUPER_ADMIN_KUBECONFIG, &master))
+        let agent = client(&format!("bootstrap-agent:{}", node.instance.id), Some(AGENTS));
+        let agent = self
+            .certificate(ca, agent.clone(), kubeconfig(paths::AGENT_KUBECONFIG, &agent))
             .await?;
-        let kubelet = client(&format!("system:node:{}", node.name), Some("system:nodes"));
+        let kubelet = Subject::kubelet_client(&node.name);
         let kubelet = self
             .certificate(ca, kubelet, Holder::pair(paths::KUBELET_OWN_PAIR))
             .await?;
-        keys.admin = admin.map(|issued| access(&endpoint, ca, &issued));
+        keys.agent = agent.map(|issued| access(&endpoint, ca, &issued));
         keys.kubelet = kubelet.map(|issued| access(&endpoint, ca, &issued));
         Ok(())
     }
-}
-
-/// The first of a CA's certificates. The rest are its chain, or are only trusted.
-fn signing_certificate(authority: &Authority) -> &str {
-    let mut certificates = authority.certificates.split_inclusive("-----END CERTIFICATE-----\n");
-    certificates.next().unwrap_or_default()
 }
 
 fn client(name: &str, group: Option<&'static str>) -> Subject {
@@ -317,6 +351,17 @@ impl Phase for PkiPhase {
         }
         changes.extend(files::stale(ports, &pass.files).await?.into_iter().map(Change::Write));
         changes.extend(pass.issues.into_iter().map(Change::Issue));
+        // An earlier agent wrote it. One that kubeadm wrote is in YAML, and is not the agent's to remove.
+        let is_hardened = node.has(Protection::ControlPlaneHardening);
+        if is_hardened
+            && ports
+                .files
+                .read(paths::SUPER_ADMIN_KUBECONFIG)
+                .await?
+                .is_some_and(|file| kubeconfig::embedded(&file.bytes).is_some())
+        {
+            changes.push(Change::Remove(paths::SUPER_ADMIN_KUBECONFIG));
+        }
         Ok(Seen {
             changes,
             keys,
@@ -337,6 +382,7 @@ impl Phase for PkiPhase {
             Change::Keep(saved) => state::save(ports, &node.instance.id, saved).await,
             Change::Write(file) => files::install(ports, file).await,
             Change::Issue(issue) => issue.apply(ports).await,
+            Change::Remove(path) => Ok(ports.files.remove(path).await?),
         }
     }
 

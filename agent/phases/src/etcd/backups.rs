@@ -5,6 +5,7 @@
 use super::etcd::Serving;
 use agent_clients::etcd::backups::{self, Backup};
 use agent_clients::etcd::client::Client;
+use agent_clients::etcd::maintenance::Database;
 use agent_clients::store::Store;
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::{Code, Finding};
@@ -148,7 +149,7 @@ impl BackupsPhase {
         client: &Client,
     ) -> Result<Role, Finding> {
         let name = &member.etcd.name;
-        let Ok(is_leader) = client.is_leader(ports).await else {
+        let Ok(Database { is_leader, .. }) = client.database(ports).await else {
             return Ok(Role::Unknown);
         };
         let next_check = self

@@ -8,3 +8,4 @@ pub mod gate;
 pub mod members;
 pub mod peers;
 pub mod slot;
+pub mod upkeep;

@@ -183,7 +183,7 @@ impl Phase for CniPhase {
                 render::cni::generate(spec, pod_cidrs, wanted_mtu)
             }
         };
-        let file = render::cni::file(&conflist);
+        let file = render::cni::file(&conflist, node.mode_of_settings());
         let mut stale_files = files::stale(ports, std::slice::from_ref(&file)).await?;
         // A runtime that does not answer is another phase's finding.
         let status = ports.network.runtime_status(paths::CONTAINERD_SOCKET).await.ok();

@@ -6,6 +6,7 @@
 use super::certs::Held;
 use crate::shared::keys::Keys;
 use crate::shared::service::{self, Change, UnitSeen};
+use agent_clients::join_token;
 use agent_clients::programs::{not_installed, version_of};
 use agent_clients::store::Store;
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
@@ -17,7 +18,7 @@ use agent_model::render::kubelet::UNIT;
 use agent_model::render::{self, Service};
 use agent_model::store_layout;
 use agent_model::values::ApiEndpoint;
-use agent_ports::{ApiAccess, Credential, PortResult, Ports, Reply, Secret, Verb, paths};
+use agent_ports::{ApiAccess, Content, Credential, PortResult, Ports, Reply, Secret, Verb, paths};
 use std::{sync::Arc, time::Duration};
 use tokio::time::Instant;
 
@@ -58,6 +59,8 @@ pub struct Setup {
     wanted: Service,
     service: service::Seen,
     stale_credentials: Vec<File>,
+    /// The file by which systemd knows that this disk is this machine's, if that has yet to be written.
+    stale_owner: Option<File>,
     token_on_disk: bool,
     blank_credentials: Vec<&'static str>,
     health: Option<PortResult<Reply>>,
@@ -124,6 +127,10 @@ pub async fn fetch<T>(
             ),
             _ => finding,
         })?;
+    if bytes == join_token::RETIRED {
+        let summary = "the cluster takes no join token, and this node has not learnt that from the store";
+        return Err(Finding::new(Code::PolicyOutdated, summary));
+    }
     parse(&bytes).map_err(|why| {
         Finding::new(
             Code::JoinSecretInvalid,
@@ -172,6 +179,17 @@ async fn blank_credentials(ports: &Ports) -> PortResult<Vec<&'static str>> {
     Ok(unusable)
 }
 
+/// By now, the phase `identity` has removed whatever was another node's.
+async fn stale_owner(ports: &Ports) -> PortResult<Option<File>> {
+    for path in paths::MACHINE_IDS {
+        if let Some(id) = ports.files.read(path).await? {
+            let owner = File::new(paths::DISK_OWNER, Content::private(id.bytes));
+            return Ok(crate::shared::files::stale(ports, &[owner]).await?.pop());
+        }
+    }
+    Ok(None)
+}
+
 /// Where a kubelet with this config answers health checks, unless they are off.
 pub fn health_url(config: &serde_json::Value) -> Option<String> {
     let port = u16::try_from(config["healthzPort"].as_u64().unwrap_or(10248))
@@ -218,6 +236,7 @@ impl Setup {
         }
         changes.extend(self.blank_credentials.iter().copied().map(Change::Remove));
         changes.extend(self.stale_credentials.iter().cloned().map(Change::Write));
+        changes.extend(self.stale_owner.clone().map(Change::Write));
         changes.extend(service::changes(&self.wanted, &self.service, stopping)?);
         if self.token_on_disk && !bootstrapping {
             changes.push(Change::Remove(paths::BOOTSTRAP_KUBECONFIG));
@@ -314,6 +333,7 @@ impl Phase for KubeletPhase {
             wanted,
             service,
             stale_credentials,
+            stale_owner: stale_owner(ports).await?,
             token_on_disk,
             blank_credentials,
             health,

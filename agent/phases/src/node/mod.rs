@@ -8,5 +8,6 @@ pub mod labels;
 pub mod manifests;
 mod network_pod;
 mod pod_mtu;
+pub mod proof;
 pub mod register;
 mod vpc_cni;

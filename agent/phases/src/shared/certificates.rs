@@ -31,7 +31,7 @@ struct Verification {
 
 /// How much sooner than others this instance renews. A renewal restarts programs, and control planes that started
 /// together must not do that together. All of one node's certificates share it, so that the node restarts them once.
-fn head_start(instance: &InstanceId) -> Duration {
+pub fn head_start(instance: &InstanceId) -> Duration {
     let [first, second, ..]: [u8; 32] = Sha256::digest(instance.as_bytes()).into();
     LONGEST_HEAD_START * u32::from(u16::from_be_bytes([first, second])) / u32::from(u16::MAX)
 }

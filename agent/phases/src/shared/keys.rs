@@ -1,7 +1,7 @@
 //! The credentials that the phase `pki` hands to later ones.
 
 use agent_clients::etcd::client::Client;
-use agent_model::pki::Authority;
+use agent_model::pki::{Authority, EncryptionKeys};
 use agent_ports::ApiAccess;
 use agent_ports::names::Label;
 use std::collections::BTreeMap;
@@ -10,9 +10,11 @@ use std::collections::BTreeMap;
 pub struct Keys {
     /// Each etcd cluster's CA, and a client that has yet to be given an address.
     pub etcd: BTreeMap<Label, (Authority, Client)>,
-    /// `admin` and `kubelet` both lead to this node's own API server.
-    pub admin: Option<ApiAccess>,
+    pub cluster_authority: Option<Authority>,
+    pub encryption: Option<EncryptionKeys>,
+    /// `agent` and `kubelet` both lead to this node's own API server.
+    pub agent: Option<ApiAccess>,
     pub kubelet: Option<ApiAccess>,
-    /// By component, the certificate in a kubeconfig that it reads only at start.
+    /// By component, what it reads only at start, or a digest of that.
     pub read_at_start: BTreeMap<&'static str, String>,
 }

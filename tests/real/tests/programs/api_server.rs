@@ -49,6 +49,7 @@ const OWN_REASONS: &[&str] = &[
     "cannot be emulated",
     "reserved for the agent",
     "cannot see",
+    "conflicts with the protection",
     "cannot use it alone",
     "unknown value",
     "not for a running",

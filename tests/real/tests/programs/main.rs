@@ -6,5 +6,8 @@ mod etcd;
 #[path = "../../src/bin/tables/isolation.rs"]
 mod isolation;
 mod kubeadm;
+mod protections;
+mod server;
 mod snapshot;
 mod trial;
+mod upkeep;

@@ -266,9 +266,16 @@ impl Life {
         self.nodes.iter_mut().for_each(Node::restart_agent);
         self.watch(secs(45)).await;
         let is_scheduled = |target: &str| {
-            ["/secrets", "join/token", "backups/", "snapshot.db", "127.0.0.1:"]
-                .iter()
-                .any(|it| target.contains(it))
+            [
+                "/secrets",
+                "join/token",
+                "status/",
+                "backups/",
+                "snapshot.db",
+                "127.0.0.1:",
+            ]
+            .iter()
+            .any(|it| target.contains(it))
         };
         let change = self.world.cloud(|cloud| {
             cloud.faults.calls[since..]

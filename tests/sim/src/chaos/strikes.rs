@@ -1,11 +1,13 @@
 //! What goes wrong in a life, beyond single calls, and how an operator mends the part that needs one.
 
 use super::{AWS, Life, Shape, ZONES};
+use crate::cloud::{ACCOUNT, REGION};
 use crate::faults::Effect;
 use crate::marks;
 use crate::{Instance, example};
 use agent_core::admin::member::Membership;
 use agent_model::finding::Code;
+use agent_model::pki;
 use agent_ports::fault::Step;
 use agent_ports::names::VolumeId;
 use agent_ports::{Probe, paths};
@@ -71,7 +73,7 @@ impl Life {
     pub(super) async fn strike(&mut self) {
         let index = self.random.usize(..self.nodes.len());
         let (id, is_member) = (self.nodes[index].instance.id.clone(), index < ZONES.len());
-        let event = match self.random.u8(..33) {
+        let event = match self.random.u8(..34) {
             0 | 1 if self.is_elaborate => self.scale(index),
             2 => {
                 self.nodes[index].instance.machine(|machine| machine.agent_build += "+");
@@ -98,6 +100,7 @@ impl Life {
                 "its link to the others goes down or up"
             }
             30 => self.operate(index).await,
+            33 if !is_member && self.shape != Shape::Joined => self.pose_as_a_member(index),
             _ => {
                 let error = self.random.i64(-7200..7200);
                 self.nodes[index]
@@ -146,6 +149,24 @@ impl Life {
         old.terminate();
         self.nodes[index].spoke = Instant::now();
         "the instance is replaced"
+    }
+
+    /// Root on a worker asks for a member's name, or for its address.
+    fn pose_as_a_member(&mut self, index: usize) -> &'static str {
+        let (worker, member) = (&self.nodes[index].instance, &self.nodes[0].instance);
+        let (name, address) = if self.random.bool() {
+            (&member.id, worker.address())
+        } else {
+            (&worker.id, member.address())
+        };
+        let public_key = pki::public_key_of(&pki::new_key_pair().unwrap().0);
+        let request = serde_json::json!({ "node": name, "addresses": [address], "public_key": public_key });
+        let key = format!(
+            "join/requests/nodes/arn:aws:ec2:{REGION}:{ACCOUNT}:instance/{}.json",
+            worker.id
+        );
+        self.world.cloud(|cloud| cloud.store(&key, request.to_string()));
+        "it asks for another node's certificate"
     }
 
     /// A command may fail halfway, as any call may.

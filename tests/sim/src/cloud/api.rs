@@ -228,6 +228,13 @@ impl Caller<'_> {
         Ok(ids.iter().filter_map(|id| self.cloud.describe_instance(id)).collect())
     }
 
+    /// Every instance has the tags of the VPC.
+    pub fn tagged_instances(&self, tag_key: &str) -> Api<Vec<OtherInstance>> {
+        let is_tagged = self.cloud.vpc.tags.iter().any(|tag| tag == tag_key);
+        let ids = self.cloud.instances.keys().filter(|_| is_tagged);
+        self.instances(&Vec::from_iter(ids.filter_map(|id| id.parse().ok())))
+    }
+
     pub fn assign_ipv6_prefix(&mut self, interface: &str) -> Api<()> {
         self.may("ec2:AssignIpv6Addresses", &ec2_arn("network-interface", interface), [])?;
         self.cloud

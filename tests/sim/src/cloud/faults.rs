@@ -78,8 +78,13 @@ impl Call {
         is_aws(&self.action)
     }
 
+    /// A node's report on itself changes nothing.
     pub fn is_change(&self) -> bool {
-        is_change(&self.action)
+        is_change(&self.action) && !self.is_report()
+    }
+
+    pub fn is_report(&self) -> bool {
+        self.action == "s3:PutObject" && self.target.contains("/status/")
     }
 }
 

@@ -32,7 +32,7 @@ impl Iam {
         self.policies = config
             .groups
             .iter()
-            .map(|(name, group)| (name.to_string(), policy(group)))
+            .map(|(name, group)| (name.to_string(), policy((name, group))))
             .collect();
     }
 

@@ -104,6 +104,10 @@ impl Cloud {
         self.ec2.attach(volume, instance, &zone, device)
     }
 
+    pub(crate) fn time_since_end(&self, instance: &str) -> Option<std::time::Duration> {
+        self.terminated.get(instance).map(Instant::elapsed)
+    }
+
     /// The instance is gone at once, and its volumes come free.
     pub fn terminate(&mut self, instance: &str) {
         self.instances.remove(instance);

@@ -1,12 +1,15 @@
 //! What the API server holds, and how it answers.
 
+use crate::certificate::names_in;
 use crate::eks::{self, Mapping};
 use crate::example;
 use agent_ports::{Credential, Reply, Request};
 use base64::prelude::*;
 use serde_json::{Value, json};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
+
+pub(crate) const BINDINGS: &str = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings";
 
 #[derive(Clone, Debug, Default)]
 pub struct KubeNode {
@@ -37,6 +40,10 @@ pub struct Cluster {
     pub pods: Vec<Value>,
     /// Anything else, by its path.
     pub objects: BTreeMap<String, Value>,
+    /// The Secrets that etcd has in plain text, as `namespace/name`.
+    pub plain_secrets: BTreeSet<String>,
+    /// An API server has been set to encrypt Secrets.
+    pub(crate) has_encrypted: bool,
     /// kubeadm's cluster-wide phases, each with the version that it ran for.
     pub kubeadm_runs: Vec<String>,
     pub(crate) cidrs_given: u32,
@@ -58,6 +65,8 @@ impl Default for Cluster {
             pods,
             objects,
             kubeadm_runs,
+            plain_secrets: BTreeSet::new(),
+            has_encrypted: false,
             cidrs_given: 0,
             writes: 0,
         }
@@ -113,14 +122,33 @@ impl Cluster {
             Credential::Certificate(_) if !self.accepts_certificates => (401, json!({ "message": "Unauthorized" })),
             _ if ["/version", "/readyz"].contains(&path) => (200, json!({ "gitVersion": self.version })),
             Credential::Token(_) if path.contains("/certificatesigningrequests") => (200, json!({ "items": [] })),
+            Credential::Certificate(pem) if self.lacks_rights(pem.expose()) => (403, json!({ "message": "Forbidden" })),
+            Credential::Certificate(_) if path.ends_with("?dryRun=All") => return self.try_pod_security(path),
             Credential::Certificate(_) => self
                 .serve(path, request)
                 .unwrap_or((404, json!({ "reason": "NotFound" }))),
             Credential::Token(_) | Credential::Anonymous => (403, json!({ "message": "Forbidden" })),
         };
+        Reply::new(status, body.to_string())
+    }
+
+    /// An agent's own certificate has none until its group is bound.
+    fn lacks_rights(&self, certificate: &str) -> bool {
+        !self
+            .objects
+            .contains_key(&format!("{BINDINGS}/bootstrap-agent:control-planes"))
+            && names_in(certificate)
+                .iter()
+                .any(|name| name.starts_with("bootstrap-agent:"))
+    }
+
+    /// A namespace here lists its pods that are above `baseline`, as `violations`.
+    fn try_pod_security(&self, path: &str) -> Reply {
+        let namespace = &self.objects[path.trim_end_matches("?dryRun=All")];
+        let pods = namespace["violations"].as_array().into_iter().flatten();
         Reply {
-            status,
-            body: body.to_string().into(),
+            warnings: pods.map(|pod| format!("299 - {pod}")).collect(),
+            ..Reply::new(200, "{}")
         }
     }
 
@@ -156,6 +184,13 @@ impl Cluster {
                 let items: Vec<_> = rest.by_ref().take(2).map(|(name, node)| node.json(name)).collect();
                 json!({ "items": items, "metadata": { "continue": rest.next().map(|(name, _)| name) } })
             }
+            (Request::Get, None) if path.contains("?limit=") => {
+                let collection = path.split('?').next()?;
+                let is_in_it = |path: &str| path.rsplit_once('/').is_some_and(|(folder, _)| folder == collection);
+                let objects = self.objects.iter().filter(|(path, _)| is_in_it(path));
+                json!({ "items": Vec::from_iter(objects.map(|(_, object)| object)) })
+            }
+            (Request::Delete(_), None) => self.objects.remove(path)?,
             (Request::Get, None) => self.objects.get(path)?.clone(),
             (Request::Post(object), None) => {
                 let (path, mut object) = (

@@ -16,6 +16,7 @@ pub struct Etcd {
     pub clusters: BTreeMap<String, Raft>,
     snapshots: Vec<Cluster>,
     added: u64,
+    pub database: super::database::Database,
     pub alarm: Option<&'static str>,
     /// Learners never catch up.
     pub learners_lag: bool,
@@ -248,11 +249,10 @@ impl State {
         let reason = self
             .etcd
             .alarm
+            .or((own.port == 2379 && !self.etcd.database.without_space.is_empty()).then_some("ALARM NOSPACE"))
             .or((!self.has_quorum(instance, own)).then_some("RAFT NO LEADER"));
-        Reply {
-            status: if reason.is_some() { 503 } else { 200 },
-            body: json!({ "reason": reason }).to_string().into(),
-        }
+        let status = if reason.is_some() { 503 } else { 200 };
+        Reply::new(status, json!({ "reason": reason }).to_string())
     }
 
     pub(crate) fn etcd_call(
@@ -266,17 +266,22 @@ impl State {
             .then_some(())
             .ok_or("etcdserver: no leader")?;
         let connected: Vec<Peer> = self.connected(instance, own).into_iter().cloned().collect();
+        let mut voters = self.etcd.clusters[&own.cluster].members.iter();
+        let leader = voters.find(|(_, peer)| connected.contains(peer) && !peer.is_learner);
+        let leader = leader.map(|(id, _)| id.clone());
+        if let Some(answer) = self.database_call(
+            own.port,
+            &own.member,
+            leader.as_ref(),
+            path.trim_start_matches("/v3/"),
+            body,
+        ) {
+            return answer;
+        }
         self.etcd.added += 1;
         let Raft { members, turn, .. } = self.etcd.clusters.get_mut(&own.cluster).unwrap();
         let id = body["ID"].as_str().unwrap_or_default();
         match path.trim_start_matches("/v3/") {
-            "maintenance/status" => {
-                let leader = members
-                    .iter()
-                    .find(|(_, peer)| connected.contains(peer) && !peer.is_learner)
-                    .map(|it| it.0);
-                return Ok(json!({ "header": { "member_id": own.member }, "leader": leader }));
-            }
             _ if members[&own.member].is_learner => return Err("etcdserver: rpc not supported for learner"),
             "cluster/member/list" => {}
             // A lease's id is its length. The gateway sends 64-bit numbers as text.

@@ -136,10 +136,7 @@ impl State {
     }
 
     pub(crate) fn bootstrap(&mut self, instance: &str, to: &Recipient, body: &[u8]) -> Reply {
-        let reply = |status, body: &str| Reply {
-            status,
-            body: body.into(),
-        };
+        let reply = |status, body: &str| Reply::new(status, body);
         let (now, controller) = (self.now(), self.kops.as_mut().unwrap());
         if !controller.knows_role || signed_headers(to.authorization.expose(), body).is_none() {
             return reply(403, "failed to verify token");

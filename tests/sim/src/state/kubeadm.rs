@@ -20,13 +20,13 @@ impl State {
             } else {
                 scratch.into()
             };
-            for (name, port) in [
-                ("kube-apiserver", 6443),
-                ("kube-controller-manager", 10257),
-                ("kube-scheduler", 10259),
+            for (name, section, port) in [
+                ("kube-apiserver", "apiServer", 6443),
+                ("kube-controller-manager", "controllerManager", 10257),
+                ("kube-scheduler", "scheduler", 10259),
             ] {
                 let container = json!({ "image": format!("{}/{name}:{version}", config["imageRepository"].as_str().unwrap()), "livenessProbe": { "httpGet": { "port": port, "path": "/healthz" } } });
-                let mut spec = json!({ "containers": [container], "version": version });
+                let mut spec = json!({ "containers": [container], "version": version, "given": config[section] });
                 if port == 10257 {
                     let mut flags = config["controllerManager"]["extraArgs"].as_array().unwrap().iter();
                     let given = flags.find(|flag| flag["name"] == "cluster-signing-cert-file");
@@ -46,6 +46,12 @@ impl State {
         }
         self.serves_api(instance).then_some(()).ok_or("connection refused")?;
         self.cluster.kubeadm_runs.push(format!("{phase} {version}"));
+        if phase == "bootstrap-token" {
+            for name in ["bootstrap", "certificate-rotation"] {
+                let binding = format!("{}/kubeadm:node-autoapprove-{name}", crate::cluster::BINDINGS);
+                self.cluster.objects.insert(binding, json!({}));
+            }
+        }
         let (path, data) = match phase {
             "upload-config" => (
                 "kube-system/configmaps/kubeadm-config",

@@ -1,11 +1,13 @@
 //! Everything that is true in the simulated world, and how it moves with the clock.
 
 pub mod cluster;
+mod database;
 pub mod eks;
 pub mod etcd;
 pub mod kops;
 mod kubeadm;
 pub mod machine;
+mod protection;
 mod referee;
 pub(crate) mod rule;
 
@@ -17,6 +19,8 @@ use crate::{Resolver, example, secs};
 use agent_model::finding::Code;
 use agent_ports::fault::Step;
 use agent_ports::names::VolumeId;
+use agent_ports::{Credential, Reply, Request};
+use serde_json::json;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
 use tokio::time::Instant;
@@ -36,6 +40,10 @@ pub struct State {
     pub snapshot_version: &'static str,
     /// The API servers are the agents' own, and not simply there.
     pub(crate) is_managed: bool,
+    /// The cluster has had every protection from its start.
+    pub(crate) was_born_protected: bool,
+    /// The operator has said `--allow`.
+    pub operator_insists: bool,
     pub(crate) machines: BTreeMap<String, Machine>,
     /// The instances that have had a static pod.
     pub(crate) pod_hosts: BTreeSet<String>,
@@ -65,6 +73,8 @@ impl State {
             web: BTreeMap::new(),
             snapshot_version: "3.5.0",
             is_managed: false,
+            was_born_protected: false,
+            operator_insists: false,
             machines: [(OPERATOR.into(), Machine::default())].into(),
             pod_hosts: BTreeSet::new(),
             platters: BTreeMap::new(),
@@ -147,6 +157,31 @@ impl State {
             .ok_or(Step::Tcp)
     }
 
+    /// A request to the API server at an endpoint that `instance` has found.
+    pub(crate) fn ask_api(&mut self, instance: &str, credential: &Credential, path: &str, request: Request) -> Reply {
+        if path.ends_with("/endpointslices/kubernetes") {
+            let serving = Vec::from_iter(self.pod_hosts.clone().into_iter().filter(|host| self.serves_api(host)));
+            let endpoints = serving
+                .iter()
+                .map(|host| json!({ "addresses": [self.cloud.instances[host].ipv4] }));
+            self.cluster
+                .objects
+                .insert(path.into(), json!({ "endpoints": Vec::from_iter(endpoints) }));
+        }
+        // Only a control plane writes Secrets, and through its own API server.
+        let encrypts = self.machines[instance]
+            .pods
+            .get(machine::API_SERVER)
+            .and_then(|pod| pod.encrypts);
+        if let (Request::Patch(_), Some(secret), Some(true)) =
+            (request, path.strip_prefix("/api/v1/namespaces/"), encrypts)
+        {
+            self.cluster.plain_secrets.remove(&secret.replace("/secrets/", "/"));
+        }
+        let now = self.now();
+        self.cluster.answer(credential, path, request, now)
+    }
+
     /// Lets an instance's kernel catch up with the clock, and now and then kubelets and their pods.
     pub(crate) fn advance(&mut self, instance: &str) {
         self.advance_disks(instance);
@@ -177,6 +212,8 @@ impl State {
             return false;
         }
         machine.advanced = Some(Instant::now());
+        self.check_kubelet(instance);
+        let machine = self.machine(instance);
         let finds_api = !is_managed
             || machine
                 .kubelet_server()

@@ -14,4 +14,6 @@ pub(crate) enum Rule {
     NoSilentWait,
     Converges,
     NoEarlyLookup,
+    NodeIsWhoAwsSays,
+    ChecksFirst,
 }

@@ -110,6 +110,15 @@ impl World {
     pub async fn manage(&self, config: &str) {
         self.empty_store(config);
         self.init(config).await.unwrap();
+        self.lock().was_born_protected = true;
+    }
+
+    /// The same, with a store as the first release made it.
+    pub async fn manage_unprotected(&self, config: &str) {
+        self.empty_store(config);
+        self.init(config).await.unwrap();
+        let is_new = |key: &str| key.contains("/protections/") || key.ends_with("/encryption.json");
+        self.cloud(|cloud| cloud.objects.retain(|key, _| !is_new(key)));
     }
 
     /// Boots an instance. Its agent starts when the scenario next awaits, so the image can still be spoiled.
@@ -125,6 +134,7 @@ impl World {
             instance.group = role.into();
             let id = instance.id.clone();
             state.machines.insert(id.clone(), Machine::default());
+            state.machine(&id).uuid = format!("ec2-{id}\n");
             id
         });
         Instance::start(self, id)

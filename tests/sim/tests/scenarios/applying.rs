@@ -56,7 +56,8 @@ async fn good_config_is_applied(world: World) {
         ConfigStatus {
             sha256: sha256_hex(stored),
             on_trial_until: None,
-            rolled_back: None
+            rolled_back: None,
+            protections: Some([].into()),
         }
     );
     node.reboot();

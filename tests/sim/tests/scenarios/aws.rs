@@ -81,7 +81,7 @@ async fn worker_needs_neither_ec2_nor_route53(world: World) {
             .faults
             .calls
             .iter()
-            .filter(|call| call.is_aws())
+            .filter(|call| call.is_aws() && !call.is_report() && call.action != "s3:ListBucket")
             .map(|call| call.target.clone())
             .collect::<Vec<_>>()
     });
@@ -153,7 +153,7 @@ async fn unreadable_store_never_means_unused(world: World) {
             .insert(("control-plane".into(), "s3:ListBucket".into()));
     });
     let node = world.member('a');
-    node.names(Code::StoreDenied, &["/volumes/vol-"]).await;
+    node.comes_to_name(Code::StoreDenied, &["/volumes/vol-"]).await;
     assert_eq!(world.cloud(|cloud| cloud.faults.count("disks:Format")), 0);
     world.cloud(|cloud| cloud.iam.withheld.clear());
     heals(&world, &node).await;

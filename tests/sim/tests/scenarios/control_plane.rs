@@ -116,7 +116,9 @@ async fn installer_dies_halfway(world: World) {
 }
 
 async fn tokens_overlap(world: World) {
-    let _node = one_node(&world, &example::with_one_member()).await;
+    world.manage_unprotected(&example::with_one_member()).await;
+    let node = world.member('a');
+    node.until(secs(300), "readiness", |status| status.ready).await;
     let token = || {
         world
             .cloud(|cloud| cloud.stored("join/token"))
@@ -388,7 +390,8 @@ async fn nodes_that_started_together_renew_on_different_days(world: World) {
 
 async fn cluster_info_is_deleted_during_the_install(world: World) {
     const CLUSTER_INFO: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
-    world.manage(&example::with_one_member()).await;
+    // Only where there are tokens does kubeadm write it before the agent does.
+    world.manage_unprotected(&example::with_one_member()).await;
     let stall = Effect::Stall {
         after_effect: false,
         time: secs(5),
@@ -397,7 +400,7 @@ async fn cluster_info_is_deleted_during_the_install(world: World) {
     let node = world.member('a');
     let delete = || world.with(|state| state.cluster.objects.remove(CLUSTER_INFO));
     node.until(secs(300), "cluster-info", |_| delete().is_some()).await;
-    node.converges().await;
+    node.until(secs(300), "readiness", |status| status.ready).await;
     assert!(delete().is_some_and(|info| info["data"]["kubeconfig"].as_str().unwrap().contains("api.internal")));
 }
 

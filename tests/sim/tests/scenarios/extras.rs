@@ -286,7 +286,7 @@ fn policies_name_the_regions_own_partition() {
     let (config, store) = (parsed(agent_sim::inputs::EVERY_KEY), example::STORE.parse().unwrap());
     for (region, partition) in [("cn-north-1", "aws-cn"), ("us-gov-west-1", "aws-us-gov")] {
         let policy =
-            agent_frontends::native::policy::for_group(&config, config.groups.values().next().unwrap(), &store, region)
+            agent_frontends::native::policy::for_group(&config, config.groups.iter().next().unwrap(), &store, region)
                 .to_string();
         // The store's key is the config's own text.
         let arns = Vec::from_iter(policy.split("arn:").skip(1).filter(|arn| !arn.starts_with("aws:kms:")));

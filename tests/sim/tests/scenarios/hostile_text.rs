@@ -98,7 +98,7 @@ fn check_files(config: &native::ClusterConfig, node: &NodePlan, files: &[File]) 
         Vec::from_iter(["ExecStart=kubelet".into()].into_iter().chain(flags))
     );
     // systemd drops a line that is not what it calls valid UTF-8.
-    assert!(unit.len() == 11 && !unit[3].contains('\u{ffff}'), "{unit:?}");
+    assert!(unit.len() == 12 && !unit[3].contains('\u{ffff}'), "{unit:?}");
     let group = config.groups.values().next().unwrap();
     assert_eq!(
         systemd_words(&unit[7]),
@@ -151,8 +151,12 @@ fn check_files(config: &native::ClusterConfig, node: &NodePlan, files: &[File]) 
             .all(|key| !key.contains("..") && !key.contains(['/', '*', '=', '#']))
     );
 
-    let includes =
-        |found: &Value, given: &toml::Table| given.iter().all(|(key, it)| found[key] == serde_json::json!(it));
+    // What is given adds to the defaults, at any depth.
+    let includes = |found: &Value, given: &toml::Table| {
+        let mut with_given = found.clone();
+        agent_model::json::merge(&mut with_given, serde_json::json!(given));
+        with_given == *found
+    };
     assert!(includes(&documents(&text("kubelet/config.yaml"))[0], &group.kubelet));
     assert!(includes(
         &documents(&text("etcd/config.yaml"))[0],
@@ -186,10 +190,11 @@ fn check_files(config: &native::ClusterConfig, node: &NodePlan, files: &[File]) 
         ("scheduler", &given.scheduler_flags),
     ];
     for (component, flags) in components {
-        assert_eq!(
-            container_word(&kubeadm[component]["extraArgs"][0]["value"]),
-            flags.values().next().unwrap().0
-        );
+        // The `oidc-*` flags become a file.
+        let (name, values) = flags.iter().find(|(name, _)| !name.starts_with("oidc-")).unwrap();
+        let mut rendered = agent_model::json::items(&kubeadm[component]["extraArgs"]);
+        let flag = rendered.find(|flag| flag["name"] == **name).unwrap();
+        assert_eq!(container_word(&flag["value"]), values.0[0]);
     }
 
     let dns = node.network.dns.as_ref().unwrap();

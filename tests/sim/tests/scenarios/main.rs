@@ -45,6 +45,7 @@ mod extras;
 mod founding;
 mod host;
 mod hostile_text;
+mod identity;
 mod images;
 mod joining;
 mod kops;
@@ -53,6 +54,7 @@ mod mangled;
 mod membership;
 mod new_agent;
 mod prelude;
+mod protecting;
 mod protokube;
 mod real_aws;
 mod released;
@@ -63,6 +65,7 @@ mod slots;
 mod store;
 mod under_stress;
 mod upgrades;
+mod upkeep;
 
 use agent_model::finding::Code;
 
@@ -102,6 +105,9 @@ fn every_code_in_the_catalogue_is_raised_and_cleared() {
         new_agent::ALL,
         real_aws::ALL,
         under_stress::ALL,
+        identity::ALL,
+        protecting::ALL,
+        upkeep::ALL,
     ];
     let cleared: Codes = modules.concat().iter().flat_map(|scenario| scenario()).collect();
     let untested: Vec<_> = Code::ALL.iter().filter(|code| !cleared.contains(code)).collect();

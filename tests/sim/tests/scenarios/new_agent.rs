@@ -114,7 +114,11 @@ async fn is_left_alone(world: &World, node: &Instance) {
 async fn takes_the_new_files(node: &Instance) {
     let before = node.machine(settings);
     applies(node).await;
-    node.converges().await;
+    let is_protection = |finding: &agent_model::status::FindingStatus| finding.code == Code::ProtectionPending.id();
+    node.until(secs(1200), "convergence", |status| {
+        status.ready && status.findings.iter().all(is_protection)
+    })
+    .await;
     assert_ne!(node.machine(settings), before);
     assert!(!node.apply().await.unwrap());
 }
@@ -154,9 +158,9 @@ async fn a_worker_is_left_alone_until_apply(world: World) {
 /// A cluster's keys and volumes cannot come from a fixture, so this node is made first and then given the old files.
 async fn a_control_plane_is_left_alone_until_apply(world: World) {
     let disk = ReleasedDisk::of("control-plane");
-    world.manage(&disk.config_text()).await;
+    world.manage_unprotected(&disk.config_text()).await;
     let mut node = world.member('a');
-    node.converges().await;
+    node.until(secs(300), "readiness", |status| status.ready).await;
     node.kill_agent();
     node.machine(|machine| {
         for (path, mut content) in disk.files() {
@@ -182,8 +186,10 @@ async fn a_control_plane_is_left_alone_until_apply(world: World) {
         machine.files.remove(&format!("{}/rosters.json", paths::STATE));
         machine.files.remove("/etc/sysctl.d/05-bootstrap-agent.conf");
         machine.reload();
-        machine.stop("containerd.service");
-        machine.start("containerd.service");
+        for unit in ["containerd.service", "kubelet.service"] {
+            machine.stop(unit);
+            machine.start(unit);
+        }
     });
     // The simulated kubelet acts only when something is asked of its machine.
     for _ in 0..10 {

@@ -73,3 +73,13 @@ pub async fn publish(world: &World, text: &str) {
 pub async fn membership(node: &Instance) -> Membership {
     Membership::read(&node.ports(), paths::BOOT_CONFIG).await.unwrap()
 }
+
+/// Gives a group of the example the IAM policy that the first release printed for it.
+pub fn give_released_policy(world: &World, group: &str) {
+    let path = format!(
+        "{}/../stored/format-1/policies/{group}.json",
+        env!("CARGO_MANIFEST_DIR")
+    );
+    let policy = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+    world.cloud(|cloud| cloud.iam.given.insert(group.into(), policy));
+}

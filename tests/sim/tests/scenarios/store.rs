@@ -30,10 +30,14 @@ async fn init_from_two_places_at_once(world: World) {
     let created = [first.unwrap(), second.unwrap()]
         .concat()
         .into_iter()
-        .filter(|line| line.starts_with("created"))
+        .filter(|line| line.starts_with("created") && !line.contains("/protections/"))
         .count();
     world.cloud(|cloud| {
-        assert_eq!(created, cloud.objects.len());
+        let (marks, others): (Vec<_>, Vec<_>) = cloud.objects.keys().partition(|key| key.contains("/protections/"));
+        assert_eq!(
+            (created, marks.len()),
+            (others.len(), agent_model::protections::Protection::ALL.len())
+        );
         let authority = Authority::parse(cloud.stored("pki/private/ca.pem").unwrap().as_bytes()).unwrap();
         assert_eq!(cloud.stored("pki/ca.crt"), Some(authority.certificates));
     });
@@ -251,7 +255,11 @@ async fn stolen_worker(world: World) {
             .iter()
             .filter(|path| caller.get_object(path).is_ok())
             .map(|path| &path["example-state/demo/".len()..]);
-        assert_eq!(Vec::from_iter(readable), ["cluster.toml", "join/token", "pki/ca.crt"]);
+        let own_answer = format!("join/answers/arn:aws:ec2:us-west-2:123456789012:instance/{worker}.json");
+        assert_eq!(
+            Vec::from_iter(readable),
+            ["cluster.toml", &own_answer, "join/token", "pki/ca.crt"]
+        );
         assert!(
             ["pki/private/", "backups/"]
                 .iter()
@@ -259,11 +267,15 @@ async fn stolen_worker(world: World) {
         );
         let report =
             |id: &str| format!("example-state/demo/status/arn:aws:ec2:us-west-2:123456789012:instance/{id}.json");
-        let mut targets = paths.iter().cloned().chain([report(member), report(worker)]);
-        assert_eq!(
-            targets.find(|path| caller.put_object(path, b"", Condition::Always, None).is_ok()),
-            Some(report(worker))
-        );
+        let request = |group: &str, id: &str| report(id).replace("/status/", &format!("/join/requests/{group}/"));
+        let mut targets = paths.clone();
+        targets.extend([
+            request("nodes", member),
+            request("control-plane", worker),
+            request("nodes", worker),
+        ]);
+        targets.retain(|path| caller.put_object(path, b"", Condition::Always, None).is_ok());
+        assert_eq!(targets, [report(worker), request("nodes", worker)]);
         for (name, status) in [("api", 403), ("etcd-a", 403), ("other.nodes", 400)] {
             let (name, kind) = (example::record(name), "A".into());
             let absent = RecordSet {

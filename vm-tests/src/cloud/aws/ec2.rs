@@ -93,6 +93,13 @@ fn act(cloud: &mut Caller, action: &str, form: &BTreeMap<String, String>) -> Api
                 cloud.instances(&ids)?.iter().map(reservation).collect::<String>(),
             ))
         }
+        "DescribeInstances" if field("Filter.1.Name") == "tag-key" => {
+            let instances = cloud.tagged_instances(field("Filter.1.Value.1"))?;
+            Ok(tag(
+                "reservationSet",
+                instances.iter().map(reservation).collect::<String>(),
+            ))
+        }
         "DescribeInstanceAttribute" if field("Attribute") == "sourceDestCheck" => Ok(tag(
             "sourceDestCheck",
             text("value", cloud.checks_addresses(field("InstanceId"))?),

@@ -18,6 +18,7 @@ const PROGRAMS: &[(&str, &str)] = &[
     ("strip", "binutils"),
     ("dpkg-deb", "dpkg"),
     ("curl", "curl"),
+    ("openssl", "openssl"),
 ];
 
 fn install(packages: &[&str]) -> Result<()> {

@@ -64,6 +64,11 @@ fn build_node(cache: &Cache, debian: Debian, deb: &Path, mirror: &str) -> Result
             .args("dpkg --force-confnew -i /tmp/agent.deb".split(' '))
             .text()?;
         fs::remove_file(root.join("tmp/agent.deb"))?;
+        // Each launch says whether the unit is to start.
+        command("chroot", "")
+            .arg(root)
+            .args("systemctl disable bootstrap-agent".split(' '))
+            .text()?;
         command("install", "-t")
             .arg(root.join("usr/bin"))
             .args(&programs)

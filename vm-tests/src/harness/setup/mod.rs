@@ -31,6 +31,7 @@ pub const PROGRAMS: [&str; 7] = [
     "kubectl",
     "kubelet",
 ];
+const FIRST_RELEASE: &str = "89bee71";
 const PROJECT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -128,6 +129,10 @@ impl Cache {
             .with_file_name(if self.release { "../release/agent" } else { "agent" })
     }
 
+    pub fn released_agent(&self) -> PathBuf {
+        self.root.join(format!("agent-{FIRST_RELEASE}"))
+    }
+
     pub fn package(&self) -> PathBuf {
         self.root.join("bootstrap-agent.deb")
     }
@@ -195,6 +200,29 @@ pub fn prepare(cache: &Cache, extras: &BTreeSet<Extra>) -> Result<()> {
         .arg(host::debian_mirror())
         .args(extras.map(|extra| extra.get_name().to_owned()))
         .show()
+}
+
+/// Builds the first release from the repository's history, once.
+pub fn released_agent(cache: &Cache) -> Result<()> {
+    let program = cache.released_agent();
+    if program.exists() {
+        return Ok(());
+    }
+    progress("Building the first release (this compiles the AWS SDK again, once)");
+    let source = program.with_extension("source");
+    fs::remove_dir_all(&source).ok();
+    command("git", "clone --quiet --no-checkout")
+        .arg(PROJECT)
+        .arg(&source)
+        .text()?;
+    command("git", &format!("checkout --quiet {FIRST_RELEASE}"))
+        .current_dir(&source)
+        .text()?;
+    cargo("build --locked --package bootstrap-agent --target-dir target")
+        .current_dir(&source)
+        .show()?;
+    fs::rename(source.join("target/debug/agent"), &program)?;
+    Ok(fs::remove_dir_all(source)?)
 }
 
 pub fn project(path: &str) -> PathBuf {

@@ -1,21 +1,23 @@
 //! `agent cluster status`: every slot and every reporting node, read from outside the cluster.
 
+mod slots;
 mod view;
 
 use crate::admin::Refusal;
-use agent_clients::etcd::{self, Roster, backups};
-use agent_clients::reports;
+use agent_clients::etcd::{Roster, backups};
 use agent_clients::store::Store;
+use agent_clients::{protections, reports};
 use agent_frontends::native::{self, ClusterConfig};
 use agent_model::finding::{Code, Finding, Severity};
+use agent_model::marks;
+use agent_model::protections::Protections;
 use agent_model::status::{FindingStatus, Status};
 use agent_model::store_layout::CLUSTER_CONFIG;
 use agent_model::text::{self, printable};
-use agent_model::{etcd_names, marks};
-use agent_phases::etcd::slot::place;
-use agent_ports::Ports;
+use agent_ports::names::Label;
+use agent_ports::{OtherInstance, Ports};
 use serde::Serialize;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 const NO_REGION: &str = "give the cluster's region with --region";
@@ -29,6 +31,8 @@ pub struct Fleet {
     pub slots: Vec<SlotRow>,
     pub nodes: Vec<NodeRow>,
     pub backups: Vec<BackupRow>,
+    /// Those that the config asks for, and that `agent cluster protect` has yet to switch on.
+    pub pending_protections: Protections,
     /// What could not be found out, and why.
     pub unknown: Vec<String>,
 }
@@ -55,6 +59,11 @@ pub struct NodeRow {
     pub warnings: Vec<FindingStatus>,
     pub agent_version: String,
     pub config_sha256: Option<String>,
+    pub is_on_trial: bool,
+    /// Those that it has taken. An agent from before there were any does not say.
+    pub protections: Option<BTreeSet<String>>,
+    /// It is gone, but may be started again.
+    pub is_stopped: bool,
 }
 
 /// An etcd cluster's newest backup.
@@ -71,7 +80,7 @@ pub enum Health {
     Ready,
     Starting,
     Blocked,
-    /// Its reports have stopped, and EC2 does not say that it is gone.
+    /// Its reports have stopped or never began, and EC2 does not say that it is gone.
     Silent,
     Leaving,
     Warm,
@@ -93,109 +102,63 @@ pub enum Region<'a> {
 
 /// Without a `region`, it is taken from the nodes' reports.
 pub async fn survey(ports: &Ports, store: &Store, region: Option<Region<'_>>) -> Result<Fleet, Finding> {
-    let invalid = |why: String| Finding::new(Code::ConfigInvalid, why);
     let bytes = store.require(ports, CLUSTER_CONFIG).await?;
     let checked = native::load_on_node(&store.address(CLUSTER_CONFIG), &bytes);
-    let config = checked.map_err(|problems| invalid(text::list(problems)))?.config;
+    let config = checked
+        .map_err(|problems| Finding::new(Code::ConfigInvalid, text::list(problems)))?
+        .config;
     let mut unknown = Vec::new();
     if !config.status.report_to_store {
-        unknown.push("nodes report only with `report_to_store = true` under [status]".into());
+        unknown.push("nodes do not report, since the config has `report_to_store = false` under [status]".into());
     }
-
     let reports = reports::read(ports, store, &mut unknown).await?;
-    let mut nodes: Vec<NodeRow> = reports
-        .iter()
-        .map(|(instance, status)| node_row(ports, instance, status))
-        .collect();
-
-    // Where a roster cannot be read, the slots in the config are the best guess.
-    let main = Roster::read(ports, store, etcd_names::MAIN_ETCD).await.ok().flatten();
-    let rosters = config
-        .etcd
-        .keys()
-        .filter(|name| ***name == *etcd_names::MAIN_ETCD)
-        .cloned()
-        .zip(main.map(|stored| stored.roster));
-    let spec = etcd::slots(
-        &config.cluster.name,
-        &native::etcd_clusters(&config),
-        &rosters.collect(),
-    )
-    .map_err(invalid)?;
+    let mut nodes = Vec::from_iter(
+        reports
+            .iter()
+            .map(|(instance, status)| node_row(ports, instance, status)),
+    );
     let reported = reports
         .iter()
-        .find_map(|(_, status)| status.node.region.as_ref()?.parse::<agent_ports::names::Label>().ok());
-    let has_slots = !spec.slots.is_empty();
+        .find_map(|(_, status)| status.node.region.as_ref()?.parse::<Label>().ok());
     let region = match region {
         Some(Region::Given(given)) => Some(given),
         Some(Region::Usual(usual)) => reported.as_deref().or(Some(usual)),
         None => reported.as_deref(),
     };
-    if let Err(why) = compare_with_ec2(ports, region, &mut nodes).await
-        && nodes.iter().any(|node| node.state == Health::Silent)
+    if let Err(why) = compare_with_ec2(ports, region, &config, &mut nodes).await
+        && (has_agent_on_every_node(&config) || nodes.iter().any(|node| node.state == Health::Silent))
     {
-        unknown.push(printable(&format!("whether the silent instances still run: {why}")));
+        unknown.push(format!("which instances run: {why}"));
     }
     let backups = backup_rows(ports, store, &config).await.unwrap_or_else(|finding| {
-        unknown.push(printable(&format!(
+        unknown.push(format!(
             "how old the backups are: {}",
             Refusal::from(finding).for_a_person()
-        )));
+        ));
         Vec::new()
     });
-    let volumes = match region {
-        Some(region) if has_slots => {
-            let tags = [marks::cluster_tag(&config.cluster.name)];
-            ports
-                .ec2
-                .volumes(region, &tags)
-                .await
-                .map_err(|fault| Refusal::from(fault).for_a_person())
-        }
-        Some(_) | None => Err(NO_REGION.into()),
-    };
-    if has_slots && let Err(why) = &volumes {
-        unknown.push(printable(&format!("which instances hold etcd's volumes: {why}")));
-    }
-    if let Some(region) = region
-        && volumes.as_ref().is_ok_and(Vec::is_empty)
-    {
-        unknown.push(printable(&format!(
-            "where etcd's volumes are: {region} has none; if the cluster is elsewhere, give --region"
-        )));
-    }
-    let slots = spec.slots.keys().map(|member| {
-        let locks = volumes
-            .iter()
-            .flatten()
-            .filter(|volume| place(&spec, volume).is_some_and(|(_, of, is_lock)| is_lock && of == *member));
-        let lock = locks.max_by_key(|volume| volume.holder().is_some());
-        let holder = lock
-            .and_then(|volume| volume.holder())
-            .map(|attachment| attachment.instance.clone());
-        let state = match &holder {
-            None if volumes.is_ok() => Health::Vacant,
-            _ => nodes
-                .iter()
-                .find(|node| Some(&node.instance_id) == holder.as_ref())
-                .map_or(Health::Unknown, |node| node.state),
-        };
-        SlotRow {
-            member: member.to_string(),
-            state,
-            volume: lock.map(|volume| volume.id.to_string()),
-            zone: lock.map(|volume| volume.zone.clone()),
-            holder,
-        }
-    });
+    let spec = slots::planned(ports, store, &config).await?;
+    let slots = slots::rows(ports, region, &config, &spec, &nodes, &mut unknown).await;
     Ok(Fleet {
         cluster: config.cluster.name.to_string(),
         config_sha256: text::sha256_hex(text::decode(&bytes).unwrap_or_default()),
-        slots: slots.collect(),
+        pending_protections: pending_protections(ports, store, &config).await?,
+        slots,
         backups,
         nodes,
-        unknown,
+        unknown: unknown.iter().map(|what| printable(what)).collect(),
     })
+}
+
+async fn pending_protections(ports: &Ports, store: &Store, config: &ClusterConfig) -> Result<Protections, Finding> {
+    // A reader who may list only the reports learns of them from the control planes' warnings.
+    let marks = protections::if_allowed(protections::of_whole_store(ports, store).await)?;
+    let Some(marks) = marks.filter(|marks| !marks.is_of_a_new_cluster) else {
+        return Ok(Protections::new());
+    };
+    let mut pending = &config.wanted_protections() - &marks.on;
+    pending.retain(|protection| marks.has_keys || native::SUIT_ANY_CLUSTER.contains(protection));
+    Ok(pending)
 }
 
 fn node_row(ports: &Ports, instance: &str, status: &Status) -> NodeRow {
@@ -223,28 +186,72 @@ fn node_row(ports: &Ports, instance: &str, status: &Status) -> NodeRow {
         warnings: warnings.cloned().collect(),
         agent_version: status.agent_version.clone(),
         config_sha256: status.config.as_ref().map(|config| config.sha256.clone()),
+        is_on_trial: status
+            .config
+            .as_ref()
+            .is_some_and(|config| config.on_trial_until.is_some()),
+        protections: status.config.as_ref().and_then(|config| config.protections.clone()),
+        is_stopped: false,
     }
 }
 
-/// Marks the nodes whose instances no longer run.
-async fn compare_with_ec2(ports: &Ports, region: Option<&str>, nodes: &mut [NodeRow]) -> Result<(), String> {
+fn never_reported(instance: &OtherInstance) -> NodeRow {
+    NodeRow {
+        instance_id: instance.id.to_string(),
+        state: Health::Silent,
+        group: None,
+        member: None,
+        age_seconds: None,
+        headline: "it has the cluster's tag and has never reported; its EC2 console output says why".into(),
+        blocker: None,
+        warnings: Vec::new(),
+        agent_version: String::new(),
+        config_sha256: None,
+        is_on_trial: false,
+        protections: None,
+        is_stopped: false,
+    }
+}
+
+/// In someone else's cluster, the cluster's tag is also on nodes that have none.
+fn has_agent_on_every_node(config: &ClusterConfig) -> bool {
+    config.is_managed() != Some(false)
+}
+
+/// Marks the nodes whose instances no longer run, and adds the cluster's instances that have never reported.
+async fn compare_with_ec2(
+    ports: &Ports,
+    region: Option<&str>,
+    config: &ClusterConfig,
+    nodes: &mut Vec<NodeRow>,
+) -> Result<(), String> {
+    let region = region.ok_or(NO_REGION)?;
+    let for_a_person = |fault| Refusal::from(fault).for_a_person();
     let ids = Vec::from_iter(nodes.iter().filter_map(|node| node.instance_id.parse().ok()));
-    let instances = ports.ec2.instances(region.ok_or(NO_REGION)?, &ids).await;
-    let instances = instances.map_err(|fault| Refusal::from(fault).for_a_person())?;
+    let instances = ports.ec2.instances(region, &ids).await.map_err(for_a_person)?;
     if instances.is_empty() && nodes.iter().any(|node| node.state != Health::Silent) {
         return Err("EC2 knows none of the instances that report; check the account and --region".into());
     }
+    let runs = |state: &str| ["pending", "running"].contains(&state);
     let states = BTreeMap::from_iter(instances.iter().map(|instance| (&*instance.id, &*instance.state)));
-    for node in nodes {
-        let runs = match states.get(&*node.instance_id) {
-            Some(state) => ["pending", "running"].contains(state),
-            // EC2 forgets a terminated instance, and may not know a new one yet.
-            None => node.state != Health::Silent,
-        };
-        if !runs {
+    for node in nodes.iter_mut() {
+        let state = states.get(&*node.instance_id);
+        // EC2 forgets a terminated instance, and may not know a new one yet.
+        if state.map_or(node.state == Health::Silent, |state| !runs(state)) {
             node.state = Health::Gone;
         }
+        node.is_stopped = state.is_some_and(|state| ["stopping", "stopped"].contains(state));
     }
+    if !has_agent_on_every_node(config) || !config.status.report_to_store {
+        return Ok(());
+    }
+    let tag = marks::cluster_tag(&config.cluster.name);
+    let tagged = ports.ec2.tagged_instances(region, &tag).await.map_err(for_a_person)?;
+    let reporting = BTreeSet::from_iter(ids);
+    let unheard = tagged
+        .iter()
+        .filter(|instance| runs(&instance.state) && !reporting.contains(&instance.id));
+    nodes.extend(unheard.map(never_reported));
     Ok(())
 }
 
@@ -286,7 +293,9 @@ impl Fleet {
 
     /// Leaves out the other groups' nodes, and what concerns etcd alone.
     pub fn keep_only_group(&mut self, group: &str) {
-        self.nodes.retain(|node| node.group.as_deref() == Some(group));
+        // One that has never reported may be of any group.
+        self.nodes
+            .retain(|node| node.group.as_deref().is_none_or(|own| own == group));
         self.slots.clear();
         self.backups.clear();
     }

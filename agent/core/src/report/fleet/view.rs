@@ -91,6 +91,12 @@ impl Fleet {
             text += &format!(", not yet on {}", some_of(&behind));
         }
         text += "\n";
+        if !self.pending_protections.is_empty() {
+            text += &format!(
+                "Pending protections: {}; run `agent cluster protect`\n",
+                list(&self.pending_protections)
+            );
+        }
         for backup in &self.backups {
             let age = backup
                 .age_seconds

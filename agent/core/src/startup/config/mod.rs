@@ -5,8 +5,10 @@
 //! asks for is on trial, with the old one beside it in the same file, so no crash can lose the way back.
 
 mod offer;
+mod protections;
 
 pub use offer::{Reader, describe, is_managed};
+pub use protections::Taker;
 
 use super::handle::Handle;
 use super::identity::Identity;
@@ -205,6 +207,13 @@ fn not_taken(saved: &SavedConfig, new: &SavedConfig) -> Finding {
         Some(rolled_back) if rolled_back.sha256 == text::sha256_hex(&new.text) => {
             let summary = format!("this node tried the new {document}, and went back");
             Finding::new(Code::ConfigRolledBack, summary).with("because", &rolled_back.why)
+        }
+        Some(_) | None if saved.text == new.text && saved.protections != new.protections => {
+            let names = text::list(&new.protections - &saved.protections);
+            Finding::new(
+                Code::ConfigPending,
+                format!("the cluster has switched on {names}, which this node has not taken"),
+            )
         }
         Some(_) | None => {
             let summary = format!("there is a new {document}, which this node has not taken");

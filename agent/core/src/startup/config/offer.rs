@@ -1,5 +1,6 @@
 //! Fetches the config that the boot config names, and makes the node's plan from it or from a saved copy.
 
+use super::protections::Taker;
 use crate::startup::gathered;
 use crate::startup::identity::{Identity, Scripts};
 use crate::startup::saved_config::SavedConfig;
@@ -50,7 +51,7 @@ pub fn describe(identity: &Identity, saved: &SavedConfig, own: Option<&ClusterCo
         instance: &identity.instance,
         resources: identity.resources,
         gathered: saved.gathered.as_ref().unwrap_or(&nothing),
-        known: saved.known(),
+        known: &saved.known(),
     };
     agent_frontends::plan(&identity.boot, &saved.text, own, &inputs)
 }
@@ -306,13 +307,17 @@ impl Reader {
         if config.eks.is_none() && group.is_some_and(|group| group.max_pods_from_network) {
             limits = gathered::network_limits(ports, &identity.instance, limits).await?;
         }
-        Ok(SavedConfig::new(
-            &identity.boot,
-            text.unwrap_or_default(),
-            managed,
-            limits,
-            gathered,
-        ))
+        let mut saved = SavedConfig::new(&identity.boot, text.unwrap_or_default(), managed, limits, gathered);
+        if let Some(group) = group {
+            let taker = Taker {
+                config,
+                role: group.role,
+                is_managed: managed,
+            };
+            let held = old.filter(|old| old.is_held()).map(|old| old.protections.clone());
+            saved.protections = taker.on_node(ports, &store, held.unwrap_or_default()).await?;
+        }
+        Ok(saved)
     }
 }
 

@@ -1,8 +1,9 @@
 //! The flags of the API server, the controller manager and the scheduler.
 
 use super::Checker;
+use crate::native::kubeadm::audit_folder;
 use crate::native::programs::{API_SERVER_FLAGS, CONTROLLER_MANAGER_FLAGS, SCHEDULER_FLAGS, Table};
-use agent_model::values::{Cidrs, FlagName, Setting};
+use agent_model::values::{Cidrs, FlagName, FlagValues};
 use agent_ports::paths;
 use std::collections::BTreeMap;
 
@@ -28,7 +29,7 @@ struct Pod<'a> {
     /// Its table under `[control_plane]`.
     key: &'static str,
     table: &'a Table,
-    flags: &'a BTreeMap<FlagName, Setting>,
+    flags: &'a BTreeMap<FlagName, FlagValues>,
     /// The host's files and directories that it sees.
     mounts: Vec<&'static str>,
 }
@@ -57,8 +58,10 @@ impl Checker<'_> {
             },
         ];
         for pod in &pods {
-            for (flag, value) in pod.flags {
-                self.pod_flag(pod, flag, &value.0);
+            for (flag, values) in pod.flags {
+                for value in &values.0 {
+                    self.pod_flag(pod, flag, value);
+                }
             }
         }
         if self.config.is_managed() != Some(false) {
@@ -70,7 +73,7 @@ impl Checker<'_> {
     fn oidc_flags(&mut self) {
         const NEEDED: [&str; 2] = ["oidc-issuer-url", "oidc-client-id"];
         let flags = &self.config.control_plane.api_server_flags;
-        let is_given = |needed: &str| flags.get(needed).is_some_and(|value| !value.0.is_empty());
+        let is_given = |needed: &str| flags.get(needed).is_some_and(|values| !values.0.concat().is_empty());
         // A flag that is refused already may be the missing one, misspelt.
         if self.refusals.is_empty()
             && let Some(flag) = flags.keys().find(|flag| flag.starts_with("oidc-"))
@@ -95,13 +98,17 @@ impl Checker<'_> {
             if flag == "emulated-version" && !value.is_empty() {
                 self.emulated_version(&path, value);
             }
-            if flag == "audit-log-path" && !["", "-"].contains(&value) && !value.starts_with("/dev/") {
+            if flag == "audit-log-path" && !value.is_empty() && !is_output(value) && audit_folder(value).is_none() {
                 let message = "the pod of kube-apiserver cannot see a folder in which this log would last";
-                self.refusal(&path, message, "write \"-\", which logs to the pod's output");
+                let advice = "put it in a folder under /var/log, or write \"-\", which logs to the pod's output";
+                self.refusal(&path, message, advice);
             }
-            if let Some(file) = files_in(flag, value).into_iter().find(|file| !pod.sees(file)) {
+            let is_given = |file: &str| self.config.control_plane.files.keys().any(|given| **given == *file);
+            let mut named = files_in(flag, value).into_iter();
+            if let Some(file) = named.find(|file| !pod.sees(file) && !is_given(file)) {
                 let message = format!("the pod of {} cannot see {file}", pod.table.program);
-                self.refusal(&path, message, &format!("it sees only {}", pod.mounts.join(", ")));
+                let advice = format!("add [control_plane.files.\"{file}\"], with the file's `content`");
+                self.refusal(&path, message, &advice);
             }
         }
     }
@@ -143,6 +150,10 @@ impl Pod<'_> {
         // Every container has its own /dev, with `null` and `stdout`.
         self.mounts.iter().chain(&["/dev"]).any(|mount| path.starts_with(mount))
     }
+}
+
+fn is_output(log: &str) -> bool {
+    log == "-" || log.starts_with("/dev/")
 }
 
 /// The files that a flag names. Their type is that of any string, so only the flag's name tells.

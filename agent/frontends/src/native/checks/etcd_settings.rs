@@ -4,6 +4,7 @@ use super::Checker;
 use super::names::Program;
 use crate::native::programs::{self, ETCD_CONFIG};
 use crate::native::{Etcd, etcd_clusters};
+use agent_model::etcd_names::version_of_image;
 use agent_ports::names::Version;
 use toml::Value;
 
@@ -41,7 +42,7 @@ impl Checker<'_> {
             };
             let program = Program {
                 table: &ETCD_CONFIG,
-                version: version_of(&cluster.image),
+                version: version_of_image(&cluster.image),
             };
             for (key, value) in &etcd.settings {
                 let path = ["etcd", &cluster.name, "settings", key];
@@ -68,7 +69,7 @@ impl Checker<'_> {
     }
 
     fn etcd_image(&mut self, name: &str, image: &str) {
-        let Some(version) = version_of(image) else { return };
+        let Some(version) = version_of_image(image) else { return };
         let path = ["etcd", name, "image"];
         let is_kubernetes_tag = ["registry.k8s.io/etcd:3", "k8s.gcr.io/etcd:3"]
             .iter()
@@ -131,10 +132,4 @@ impl Checker<'_> {
             self.refusal(&["etcd", name, "settings"], message, &advice);
         }
     }
-}
-
-/// From a tag like `3.5.24-0` or `v3.6.5`. A tag such as `1.0.0` numbers someone's own builds.
-pub fn version_of(image: &str) -> Option<Version> {
-    let (_, tag) = image.split('@').next()?.rsplit('/').next()?.split_once(':')?;
-    tag.parse().ok().filter(|version: &Version| version.major == 3)
 }

@@ -1,7 +1,7 @@
 //! A group's files, units, binaries and disks must not get in the agent's way, nor in each other's.
 
 use super::Checker;
-use crate::native::Group;
+use crate::native::{Group, Role};
 use agent_model::marks::DATA_DEVICES;
 use agent_ports::paths;
 
@@ -104,6 +104,24 @@ impl Checker<'_> {
             );
         }
         self.data_volumes(name, group);
+    }
+
+    pub(super) fn control_plane_files(&mut self) {
+        let groups = self.config.groups.iter();
+        let groups = Vec::from_iter(groups.filter(|(_, group)| group.role == Role::ControlPlane));
+        for path in self.config.control_plane.files.keys() {
+            let key = ["control_plane", "files", path];
+            if is_reserved(path) || is_within(path, paths::UNITS) || is_within(path, paths::STATIC_PODS) {
+                self.error(&key, "this path is reserved for the agent", "choose another");
+            }
+            for (name, group) in &groups {
+                if group.files.contains_key(path) {
+                    self.error(&key, format!("the group {name} has this file too"), "keep one");
+                } else if group.volumes.iter().any(|volume| overlap(path, &volume.mount)) {
+                    self.error(&key, "a volume would hide it", "choose a path outside the volume");
+                }
+            }
+        }
     }
 
     fn data_volumes(&mut self, name: &str, group: &Group) {

@@ -7,12 +7,11 @@ mod extras;
 mod kubelet;
 mod kubelet_maps;
 mod names;
+mod protections;
 mod ranges;
 #[cfg(test)]
 mod tests;
 mod without_effect;
-
-pub use etcd_settings::version_of as etcd_version;
 
 use super::describe;
 use super::schema::*;
@@ -82,6 +81,8 @@ pub fn all(source: &Source, config: &ClusterConfig) -> Problems {
         checker.kubelet(name, group);
         checker.extras(name, group);
     }
+    checker.control_plane_files();
+    checker.protections();
     Problems {
         errors: checker.errors,
         refusals: checker.refusals,
@@ -185,7 +186,7 @@ impl Checker<'_> {
                 "give a range for each family in `service_cidr`",
             );
         }
-        if describe::cluster_dns(cluster).is_none() {
+        if super::control_plane::cluster_dns(cluster).is_none() {
             let message = "it is too small to hold the cluster DNS address, its tenth";
             self.error(
                 &["cluster", "service_cidr"],

@@ -122,7 +122,7 @@ impl Checker<'_> {
 
     fn controller_manager_flag(&self, name: &str) -> Option<&str> {
         let flags = &self.config.control_plane.controller_manager_flags;
-        flags.get(name).map(|value| &*value.0)
+        flags.get(name)?.0.last().map(String::as_str)
     }
 }
 

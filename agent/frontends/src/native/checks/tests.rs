@@ -51,7 +51,7 @@ fn what_works_passes_without_a_word() {
         API = { audit-log-mode = 'batch', audit-log-maxage = '0x10', profiling = 'False', request-timeout = '1m30s' }
         API = { apiserver-count = 3, service-node-port-range = '20000+100', runtime-config = 'api/all=true' }
         API = { audit-log-path = '-', token-auth-file = '', tls-min-version = 'VersionTLS13' }
-        API = { oidc-issuer-url = 'https://a.example', oidc-client-id = 'a', oidc-ca-file = '/etc/ssl/certs/ca.pem' }
+        API = { oidc-issuer-url = 'https://a.example', oidc-client-id = 'a' }
         API = { enable-admission-plugins = 'NodeRestriction,AlwaysPullImages', authorization-mode = 'Node,RBAC' }
         FLAGS.tls-cipher-suites = 'TLS_AES_128_GCM_SHA256,TLS_RSA_WITH_AES_128_CBC_SHA'
         FLAGS.eviction-soft = 'memory.available<1Gi'; KUBELET.evictionSoftGracePeriod.'memory.available' = '1m'
@@ -113,12 +113,12 @@ fn commands_refuse_what_a_node_tolerates() {
         API.feature-gates = 'SidecarContainers=false' => locked to true
         API.feature-gates = 'SidecarContainers' => write gates
         API.service-cluster-ip-range = '10.0.0.0/16' => `service_cidr` under [cluster]
-        API.encryption-provider-config = '/etc/kubernetes/pki/../keys.yaml' => cannot see
+        API.egress-selector-config-file = '/etc/kubernetes/pki/../egress.yaml' => cannot see
         API.audit-log-path = '/var/log/audit.log' => cannot see
         API.tls-sni-cert-key = '/etc/kubernetes/pki/a.crt,/srv/a.key:a.example' => cannot see /srv/a.key
         MANAGER.concurrent-gc-syncs = 3000000000 => a whole number from
         MANAGER.node-cidr-mask-size-ipv4 = 33 => up to 32
-        SCHEDULER.tls-cert-file = '/etc/kubernetes/pki/a.crt' => it sees only /etc/kubernetes/scheduler.conf
+        SCHEDULER.tls-cert-file = '/etc/kubernetes/pki/a.crt' => add [control_plane.files.
         SCHEDULER.oidc-client-id = 'a' => no such flag of kube-scheduler
         FLAGS.max-pod = 5 => did you mean `max-pods`?
         FLAGS.max-pods = 'many' => a whole number

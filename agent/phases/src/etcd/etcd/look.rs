@@ -1,16 +1,14 @@
 //! What there is to see of a member: its volume, its files, its own word and its peers'.
 
+use super::reach::addresses;
 use super::{EtcdInput, EtcdPhase, LocalMember};
-use crate::etcd::peers::Addresses;
 use crate::shared::certificates::Issue;
 use crate::shared::filesystem;
 use crate::shared::pods::PodLogs;
 use agent_clients::etcd::client::{Client, Listed, first_with_quorum};
 use agent_clients::etcd::{Member, Roster};
-use agent_clients::state;
 use agent_clients::store::Store;
 use agent_engine::Waker;
-use agent_model::etcd_names::host_name;
 use agent_model::file::File;
 use agent_model::finding::{Code, Finding};
 use agent_model::pki::{Holder, Subject, Usage, Wanted};
@@ -164,28 +162,6 @@ async fn fresh_entry(ports: &Ports, input: &EtcdInput, spec: &MemberSpec) -> Res
     })
 }
 
-/// The last known addresses of an etcd cluster's members, by their names.
-async fn addresses(
-    ports: &Ports,
-    input: &EtcdInput,
-    etcd_cluster: &Label,
-) -> Result<Vec<(Label, Option<IpAddr>)>, Finding> {
-    let node = &input.node;
-    let known = state::load::<Addresses>(ports, &node.instance.id)
-        .await?
-        .unwrap_or_default()
-        .addresses;
-    let members = crate::etcd::members::last_read(ports, node)
-        .await?
-        .remove(etcd_cluster)
-        .map(|roster| roster.members);
-    let with_address = |member: Label| {
-        let address = known.get(&host_name(&node.cluster, etcd_cluster, &member)).copied();
-        (member, address)
-    };
-    Ok(members.unwrap_or_default().into_keys().map(with_address).collect())
-}
-
 fn no_quorum(etcd_cluster: &Label, members: &[(Label, Option<IpAddr>)]) -> Finding {
     let finding = Finding::new(Code::EtcdNoQuorum, format!("etcd cluster {etcd_cluster} has no quorum"));
     members.iter().fold(finding, |finding, (member, address)| {
@@ -203,7 +179,7 @@ async fn ask_others(
     port: u16,
     except: Option<&Label>,
 ) -> Result<(Client, Vec<Listed>), Finding> {
-    let members = addresses(ports, input, etcd_cluster).await?;
+    let members = addresses(ports, &input.node, etcd_cluster).await?;
     let client = input.keys.etcd.get(etcd_cluster).map(|(_, client)| client);
     let others = members.iter().filter(|(member, _)| Some(member) != except);
     let clients: Vec<_> = others
@@ -219,7 +195,7 @@ async fn ask_others(
 /// Fails unless every other member is healthy.
 async fn when_to_restart(ports: &Ports, input: &EtcdInput, spec: &MemberSpec) -> Result<Restart, Finding> {
     let name = &spec.etcd.name;
-    let members = addresses(ports, input, name).await?;
+    let members = addresses(ports, &input.node, name).await?;
     // A lone member has nobody to wait for.
     if members.len() <= 1 {
         return Ok(Restart::AtOnce);
@@ -269,7 +245,7 @@ async fn health(
         // Without a quorum, the check can take longer than we wait. A serializable check needs no quorum.
         let serializable = format!("{}?serializable=true", spec.health_url());
         if ports.network.get(&serializable).await.is_ok() {
-            let finding = no_quorum(name, &addresses(ports, input, name).await?);
+            let finding = no_quorum(name, &addresses(ports, &input.node, name).await?);
             let sign = "it runs, and a read does not end; a slow disk can do that too";
             return Ok(Some(finding.with("sign", sign)));
         }
@@ -285,7 +261,7 @@ async fn health(
     let finding = if reason.starts_with("ALARM") {
         Finding::new(Code::EtcdAlarm, format!("etcd cluster {name}: {reason}"))
     } else {
-        no_quorum(name, &addresses(ports, input, name).await?).with("etcd says", reason)
+        no_quorum(name, &addresses(ports, &input.node, name).await?).with("etcd says", reason)
     };
     Ok(Some(finding))
 }

@@ -2,6 +2,7 @@
 
 mod decide;
 mod look;
+pub mod reach;
 #[cfg(test)]
 mod tests;
 

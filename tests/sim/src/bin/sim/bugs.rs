@@ -18,6 +18,7 @@ const fn bug(name: &'static str, file: &'static str, place: &'static str, wrong:
     }
 }
 
+const SIGNER: &str = "phases/src/control_plane/signer.rs";
 const VOLUMES: &str = "phases/src/storage/volumes/mod.rs";
 
 pub const BUGS: &[Bug] = &[
@@ -213,6 +214,48 @@ pub const BUGS: &[Bug] = &[
         "core/src/startup/config/mod.rs",
         "saved.kept = «upgrade::find_differences(ports, node, saved.kept_on(&node.instance)).await?»",
         "None",
+    ),
+    bug(
+        "sign-for-any-name",
+        SIGNER,
+        "if «!own_names(own, described).contains(&request.node.to_string())»",
+        "false",
+    ),
+    bug(
+        "sign-for-any-address",
+        SIGNER,
+        "«!described.addresses.contains(address)»",
+        "false",
+    ),
+    bug(
+        "sign-for-a-stopped-instance",
+        SIGNER,
+        "«described.state != \"running\"»",
+        "false",
+    ),
+    bug(
+        "keep-sharing-a-token",
+        "phases/src/control_plane/tokens.rs",
+        "«node.has(Protection::NoJoinToken)»",
+        "false",
+    ),
+    bug(
+        "encrypt-before-all-can-decrypt",
+        "core/src/protect.rs",
+        "«cluster.unprepared_for(protection)»",
+        "Vec::new()",
+    ),
+    bug(
+        "publish-whatever-it-harms",
+        "core/src/admin/publish.rs",
+        "«!consent.covers(harm)»",
+        "false",
+    ),
+    bug(
+        "restart-api-servers-together",
+        "phases/src/control_plane/restart_turn.rs",
+        "«is_back || age > LONGEST_TURN»",
+        "true",
     ),
     bug(
         "hold-renewals-in-a-pause",

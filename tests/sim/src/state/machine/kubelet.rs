@@ -34,6 +34,13 @@ impl Machine {
         (unit_text.contains("--kubeconfig") && !has_credentials).then(|| "unable to load bootstrap kubeconfig".into())
     }
 
+    /// The name under which a running kubelet speaks.
+    pub(crate) fn kubelet_name(&self) -> Option<String> {
+        let (unit_text, _) = self.services[KUBELET].running.as_ref()?;
+        let (_, rest) = unit_text.split_once("--hostname-override=")?;
+        rest.split_whitespace().next().map(String::from)
+    }
+
     /// The API server that a running kubelet talks to.
     pub(crate) fn kubelet_server(&self) -> Option<String> {
         self.services[KUBELET].running.as_ref()?;

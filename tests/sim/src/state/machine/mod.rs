@@ -40,6 +40,8 @@ pub struct Machine {
     /// Settings that something else sets back at once.
     pub contested_sysctls: BTreeSet<String>,
     pub swaps: Vec<String>,
+    /// What the firmware calls it.
+    pub(crate) uuid: String,
     pub cgroup_v2: bool,
     pub pleg_is_stuck: bool,
     pub xen: bool,
@@ -124,6 +126,7 @@ impl Default for Machine {
             sysctls: BTreeMap::new(),
             contested_sysctls: BTreeSet::new(),
             swaps: Vec::new(),
+            uuid: String::new(),
             cgroup_v2: true,
             pleg_is_stuck: false,
             xen: false,
@@ -207,9 +210,16 @@ impl Machine {
             boot_id,
         ]
         .into();
-        self.sysctls.extend(
-            ["vm.overcommit_memory", "kernel.panic", "kernel.panic_on_oops"].map(|key| (key.into(), "0".into())),
-        );
+        let of_kubelet = [
+            ("vm.overcommit_memory", "0"),
+            ("vm.panic_on_oom", "0"),
+            ("kernel.panic", "0"),
+            ("kernel.panic_on_oops", "0"),
+            ("kernel.keys.root_maxkeys", "1000000"),
+            ("kernel.keys.root_maxbytes", "25000000"),
+        ];
+        self.sysctls
+            .extend(of_kubelet.map(|(key, value)| (key.into(), value.into())));
         self.reload();
         for name in &Vec::from_iter(self.services.keys().cloned()) {
             self.stop(name);

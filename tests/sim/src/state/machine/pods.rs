@@ -17,6 +17,8 @@ pub struct Pod {
     since: Instant,
     pub is_running: bool,
     pub etcd: Option<Process>,
+    /// For an API server with a key for Secrets, whether it encrypts or only decrypts.
+    pub encrypts: Option<bool>,
     /// The hosts file as it was when another file took its name. A mount stays with the old one.
     pub(crate) old_hosts: Option<String>,
 }
@@ -66,6 +68,7 @@ impl State {
                         since: Instant::now(),
                         is_running: false,
                         etcd: None,
+                        encrypts: None,
                         old_hosts: None,
                     }
                 });
@@ -127,6 +130,15 @@ impl State {
             (None, Some(config)) => self.start_etcd(instance, config).map(Some).map_err(Some),
             (None, None) => Ok(None),
         };
+        let has_key = spec["given"].to_string().contains("encryption-provider-config");
+        let config = self
+            .machine(instance)
+            .text(paths::ENCRYPTION_CONFIG)
+            .filter(|_| has_key);
+        let encrypts = config.map(|config| config.find("secretbox") < config.find("identity"));
+        if name == API_SERVER && started.is_ok() {
+            self.check_api_server(instance, encrypts);
+        }
         let machine = self.machine(instance);
         if let Err(Some(why)) = &started {
             let log = format!("{}/kube-system_{name}-{instance}_1/main/0.log", paths::POD_LOGS);
@@ -134,6 +146,7 @@ impl State {
         }
         *machine.pod_starts.entry(name.into()).or_default() += u32::from(started.is_ok());
         let pod = machine.pods.get_mut(name).unwrap();
+        pod.encrypts = encrypts;
         (pod.since, pod.is_running, pod.etcd, pod.old_hosts) =
             (Instant::now(), started.is_ok(), started.ok().flatten(), None);
     }

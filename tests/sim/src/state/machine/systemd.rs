@@ -2,7 +2,7 @@
 
 use super::Machine;
 use super::power::Unsynced;
-use agent_ports::{INPUTS_VARIABLE, Job, Process, Unit, Verb};
+use agent_ports::{INPUTS_VARIABLE, Job, Process, Unit, Verb, paths};
 use tokio::time::Instant;
 
 pub const CONTAINERD: &str = "containerd.service";
@@ -112,7 +112,8 @@ impl Machine {
             .lines()
             .filter_map(|line| line.strip_prefix("ConditionPathExists="));
         let may_start = needed.all(|path| self.mounts.iter().any(|it| it.path == path))
-            && files.all(|path| self.files.contains_key(path));
+            && files.all(|path| self.files.contains_key(path))
+            && (!loaded.contains("ExecCondition=grep") || self.text(paths::DISK_OWNER) == Some(self.uuid.clone()));
         let service = self.service(name);
         service.queued = service.held_up_by.is_some();
         if may_start && !service.queued && service.running.is_none() {

@@ -62,6 +62,7 @@ impl S3 for SimPorts {
         let (arn, path) = path(bucket, key);
         let put = self.aws("s3:PutObject", &arn, |state| {
             state.check_put(&self.instance, &path, condition);
+            state.check_contents(&self.instance, &path, body);
             state
                 .cloud
                 .caller(&self.instance)
@@ -147,6 +148,11 @@ impl Ec2 for SimPorts {
 
     async fn instances(&self, _: &str, ids: &[InstanceId]) -> PortResult<Vec<OtherInstance>> {
         self.ask("ec2:DescribeInstances", "*", |it| it.instances(ids)).await
+    }
+
+    async fn tagged_instances(&self, _: &str, tag_key: &str) -> PortResult<Vec<OtherInstance>> {
+        self.ask("ec2:DescribeInstances", "*", |caller| caller.tagged_instances(tag_key))
+            .await
     }
 
     async fn assign_ipv6_prefix(&self, region: &str, interface: &str) -> PortResult<()> {

@@ -10,6 +10,11 @@ use std::time::SystemTime;
 #[async_trait]
 impl Files for SimPorts {
     async fn read(&self, path: &str) -> PortResult<Option<Content>> {
+        if path == agent_ports::paths::MACHINE_IDS[0] {
+            return self
+                .local("files:Get", path, |machine| Ok(Some(Content::private(&*machine.uuid))))
+                .await;
+        }
         self.on_host("files:Get", path, |state, id| state.read_file(id, path))
             .await
     }

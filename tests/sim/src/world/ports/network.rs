@@ -111,10 +111,7 @@ impl Network for SimPorts {
                 (10259, _) => machine.runs("kube-scheduler"),
                 _ => false,
             };
-            Ok(is_up.then(|| Reply {
-                status: 200,
-                body: b"ok".into(),
-            }))
+            Ok(is_up.then(|| Reply::new(200, "ok")))
         });
         reply.await?.ok_or_else(|| unreachable(url, Step::Tcp))
     }
@@ -126,7 +123,7 @@ impl Network for SimPorts {
             "Change"
         };
         let answer = match request {
-            Request::Ask(body) | Request::Post(body) if path.starts_with("/v3/") => {
+            Request::Ask(body) | Request::Post(body) | Request::SlowPost(body) if path.starts_with("/v3/") => {
                 self.call(&format!("etcd:{verb}"), path, |state| {
                     let (status, body) = match member_at(state, &self.instance, access) {
                         Some((host, etcd)) => state
@@ -134,19 +131,15 @@ impl Network for SimPorts {
                             .map_or_else(|why| (503, json!({ "message": why })), |it| (200, it)),
                         None => return Ok(Err(Step::Tcp)),
                     };
-                    Ok(Ok(Reply {
-                        status,
-                        body: body.to_string().into(),
-                    }))
+                    Ok(Ok(Reply::new(status, body.to_string())))
                 })
                 .await?
             }
             _ => {
                 self.call(&format!("api:{verb}"), path, |state| {
-                    let now = state.now();
                     Ok(state
                         .finds_api(&self.instance, &access.endpoint)
-                        .map(|()| state.cluster.answer(&access.credential, path, request, now)))
+                        .map(|()| state.ask_api(&self.instance, &access.credential, path, request)))
                 })
                 .await?
             }

@@ -1,0 +1,82 @@
+//! `agent cluster kubeconfig` and `agent cluster token`.
+
+use super::for_a_person;
+use crate::Options;
+use crate::output::{self, Exit};
+use agent_clients::kubeconfig::Kubeconfig;
+use agent_clients::store::Store;
+use agent_core::admin::credentials;
+use agent_model::pki;
+use agent_ports::Content;
+use agent_ports::Ports;
+use anyhow::{Context, Result, bail};
+use std::path::Path;
+use std::time::Duration;
+
+/// It replaces only a file that this command made for this cluster, since any other may hold the keys to other clusters.
+pub async fn write_kubeconfig(ports: &Ports, path: &Path, kubeconfig: &str) -> Result<()> {
+    let path = std::path::absolute(path)?.display().to_string();
+    let only_cluster = pki::kubeconfig::only_cluster;
+    if let Some(present) = ports.files.read(&path).await.map_err(for_a_person)?
+        && !present.is_blank()
+        && only_cluster(&present.bytes) != only_cluster(kubeconfig.as_bytes())
+    {
+        bail!("{path} holds another kubeconfig; choose a new file, and list both in KUBECONFIG");
+    }
+    ports
+        .files
+        .write(&path, &Content::private(kubeconfig))
+        .await
+        .map_err(for_a_person)
+}
+
+/// As with kubectl, the flag names one file, and the variable may list several.
+fn kubeconfig_paths(flag: Option<String>) -> Result<Vec<String>> {
+    if let Some(path) = flag {
+        return Ok(vec![path]);
+    }
+    let variable = std::env::var_os("KUBECONFIG").unwrap_or_default();
+    let mut paths: Vec<_> = std::env::split_paths(&variable)
+        .filter(|path| !path.as_os_str().is_empty())
+        .collect();
+    if paths.is_empty() {
+        let home = std::env::home_dir().context("give an admin's kubeconfig with --kubeconfig")?;
+        paths.push(home.join(".kube/config"));
+    }
+    Ok(paths.iter().map(|path| path.display().to_string()).collect())
+}
+
+pub async fn token(
+    options: &Options,
+    ports: &Ports,
+    store: &Store,
+    path: Option<String>,
+    ttl: Duration,
+    watch: bool,
+) -> Result<Exit> {
+    let paths = kubeconfig_paths(path)?;
+    let paths: Vec<&str> = paths.iter().map(String::as_str).collect();
+    let refresh = async || {
+        let kubeconfig = Kubeconfig::merge(ports, &paths)
+            .await
+            .map_err(for_a_person)?
+            .with_context(|| format!("there is no kubeconfig at {}", paths.join(" or ")))?;
+        let admin = kubeconfig.access(kubeconfig.credential(ports).await.map_err(for_a_person)?);
+        let mut done = credentials::refresh_token(ports, store, &admin, ttl)
+            .await
+            .map_err(for_a_person)?;
+        done.insert(
+            0,
+            format!("used context {}, at {}", kubeconfig.context, kubeconfig.server),
+        );
+        output::done(options, &done)
+    };
+    let first = refresh().await?;
+    if !watch {
+        return Ok(first);
+    }
+    loop {
+        tokio::time::sleep(ttl / 12).await;
+        refresh().await.unwrap_or_else(|error| output::failure(options, &error));
+    }
+}

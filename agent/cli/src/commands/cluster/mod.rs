@@ -1,0 +1,252 @@
+//! `agent cluster`.
+
+mod backups;
+mod credentials;
+mod origin;
+mod protect;
+mod publish;
+mod status;
+
+use super::check;
+use crate::output::{self, Exit};
+use crate::streams::{eprintln, print};
+use crate::{Options, duration, wiring};
+use agent_aws::Aws;
+use agent_clients::store::Store;
+use agent_core::admin::Refusal;
+use agent_core::admin::credentials::admin_kubeconfig;
+use agent_core::admin::init::{self, Imported};
+use agent_core::report::fleet::Region;
+use agent_frontends::boot_config::BootConfig;
+use agent_model::store_layout::{CLUSTER_CONFIG, StoreUrl};
+use agent_model::text;
+use agent_model::values::{ApiEndpoint, KmsKey};
+use agent_ports::names::{GroupName, Label, is_word};
+use anyhow::{Context, Result, anyhow};
+use std::path::PathBuf;
+use std::time::Duration;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// The cluster's store, such as s3://example-state/prod [default: the one in the boot config]
+    #[arg(long, global = true, value_name = "URL")]
+    store: Option<StoreUrl>,
+    /// The cluster's region [default: AWS_REGION, or your AWS profile's; for status, the one that the nodes report comes first]
+    #[arg(long, global = true)]
+    region: Option<Label>,
+    /// Encrypt what is written with this KMS key [default: `kms_key` under [store], else as the bucket does]
+    #[arg(long, global = true, value_name = "ARN")]
+    kms_key: Option<KmsKey>,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Create the store: the config, the CAs and the service-account key. It replaces nothing
+    Init {
+        /// The config, or - for standard input
+        #[arg(default_value = CLUSTER_CONFIG)]
+        file: PathBuf,
+        /// Use the keys in a copy of kubeadm's /etc/kubernetes/pki
+        #[arg(long, value_name = "DIR")]
+        import_pki: Option<String>,
+        /// Go ahead though the bucket has another store for a cluster of this name
+        #[arg(long, value_name = "KEY", value_parser = ["cluster.name"])]
+        allow: Option<String>,
+    },
+    /// Check a config, show how it differs from the stored one, and upload it
+    Publish {
+        /// The config, or - for standard input
+        #[arg(default_value = CLUSTER_CONFIG)]
+        file: PathBuf,
+        /// Upload nothing
+        #[arg(long)]
+        dry_run: bool,
+        /// Change this key though that may harm the cluster, such as cluster.service_cidr; may be repeated
+        #[arg(long, value_name = "KEY")]
+        allow: Vec<String>,
+    },
+    /// Show what blocks the cluster, then its totals, warnings and backups, its etcd slots and its nodes
+    Status {
+        /// Only this group's nodes
+        #[arg(long, value_name = "NAME")]
+        group: Option<GroupName>,
+        /// Wait up to this long for it to be healthy
+        #[arg(long, value_name = "DURATION", value_parser = duration)]
+        wait: Option<Duration>,
+    },
+    /// Switch on the protections that a running cluster lacks and is ready for, and say what the others wait for
+    Protect(protect::Arguments),
+    /// Print a kubeconfig with a short-lived admin certificate
+    Kubeconfig {
+        /// How long it lasts. A certificate cannot be revoked
+        #[arg(long, default_value = "8h", value_name = "DURATION", value_parser = life)]
+        ttl: Duration,
+        /// The name or e-mail address under which the audit log shows its holder
+        #[arg(long, default_value = "admin", value_name = "NAME", value_parser = subject_name)]
+        user: String,
+        /// The group whose role bindings give the rights [default: kubeadm:cluster-admins]
+        #[arg(long, value_name = "NAME", value_parser = subject_name)]
+        group: Option<String>,
+        /// Write it to this file, which only you can read
+        #[arg(long, value_name = "FILE")]
+        out: Option<PathBuf>,
+        /// The API's address [default: `api_endpoint`]
+        #[arg(long, value_name = "URL")]
+        server: Option<ApiEndpoint>,
+    },
+    /// Keep a fresh join token in the store, for a cluster that the agent does not run
+    Token {
+        /// An admin's kubeconfig for that cluster [default: the files in KUBECONFIG, or else ~/.kube/config]
+        #[arg(long, value_name = "FILE")]
+        kubeconfig: Option<String>,
+        /// How long a token lasts. It is replaced when half of that is over
+        #[arg(long, default_value = "2h", value_name = "DURATION", value_parser = life)]
+        ttl: Duration,
+        /// Go on until interrupted
+        #[arg(long)]
+        watch: bool,
+    },
+    /// List etcd's snapshots, oldest first
+    Backups,
+    /// Start etcd anew from a snapshot, on new volumes. For when quorum is gone for good
+    Restore {
+        /// Only this etcd cluster; may be repeated [default: all]
+        #[arg(long, value_name = "NAME")]
+        etcd: Vec<Label>,
+        /// An object under backups/NAME/; one for each etcd cluster [default: the newest]
+        #[arg(long, value_name = "KEY")]
+        snapshot: Vec<String>,
+        /// Verify the snapshots and say what would happen, but change nothing
+        #[arg(long)]
+        dry_run: bool,
+        /// Do not ask
+        #[arg(long)]
+        yes: bool,
+    },
+}
+
+fn life(text: &str) -> Result<Duration, String> {
+    let usable = Duration::from_secs(60)..=Duration::from_secs(365 * 86_400);
+    let life = duration(text).map_err(|error| error.to_string())?;
+    usable
+        .contains(&life)
+        .then_some(life)
+        .ok_or("it must be from 1m to 365d".into())
+}
+
+fn subject_name(text: &str) -> Result<String, String> {
+    if text.starts_with("system:") {
+        Err("names that begin with `system:` are Kubernetes' own, and their rights cannot be taken away".into())
+    } else if is_word(text, "-_.@+:", 64) {
+        Ok(text.into())
+    } else {
+        Err("use at most 64 letters, digits, -, _, ., @, + or :".into())
+    }
+}
+
+fn for_a_person(refusal: impl Into<Refusal>) -> anyhow::Error {
+    anyhow!(refusal.into().for_a_person())
+}
+
+pub async fn run(
+    options: &Options,
+    Arguments {
+        command,
+        store,
+        region,
+        kms_key,
+    }: Arguments,
+) -> Result<Exit> {
+    let url = match store {
+        Some(url) => url,
+        None => {
+            let file = output::read(options.config.as_ref()).context("give the cluster's store with --store")?;
+            BootConfig::parse(&options.config, &file)
+                .map_err(|problem| anyhow!("{problem}"))?
+                .store
+        }
+    };
+    let known_region = region.as_deref().map(String::from).or(Aws::usual_region().await);
+    // Any region of the right partition leads to the bucket.
+    let store = Store::new(url, known_region.as_deref().unwrap_or("us-east-1"));
+    let store = &Store {
+        kms_key: kms_key.map(|key| key.to_string()),
+        ..store
+    };
+    let ports = &wiring::ports()?.0;
+    let given = region.as_deref().map(Region::Given);
+    let instances_in = given.or(known_region.as_deref().map(Region::Usual));
+    match command {
+        Command::Init {
+            file,
+            import_pki,
+            allow,
+        } => {
+            let (config, text) = check::valid(&file)?;
+            if allow.is_none() && import_pki.is_none() {
+                init::require_no_other_store(ports, store, &config)
+                    .await
+                    .map_err(for_a_person)?;
+            }
+            let imported = match import_pki {
+                Some(directory) => Imported::from_kubeadm(ports, &config, &directory)
+                    .await
+                    .map_err(for_a_person)?,
+                None => Imported::default(),
+            };
+            let done = init::init(ports, store, &config, text.as_bytes(), &imported)
+                .await
+                .map_err(for_a_person)?;
+            origin::remember(ports, store, &file, &text).await;
+            output::done(options, &done)
+        }
+        Command::Publish { file, dry_run, allow } => publish::run(options, ports, store, &file, dry_run, allow).await,
+        Command::Status { group, wait } => {
+            status::run(options, ports, store, instances_in, group, wait.unwrap_or_default()).await
+        }
+        Command::Protect(asked) => protect::run(options, ports, store, instances_in, asked).await,
+        Command::Kubeconfig {
+            ttl,
+            user,
+            group,
+            out,
+            server,
+        } => {
+            let issued = admin_kubeconfig(ports, store, &user, group.as_deref(), ttl, server.as_ref());
+            let kubeconfig = issued.await.map_err(for_a_person)?;
+            match out {
+                Some(path) => credentials::write_kubeconfig(ports, &path, kubeconfig.expose()).await?,
+                None => print!("{}", kubeconfig.expose()),
+            }
+            Ok(Exit::Success)
+        }
+        Command::Token { kubeconfig, ttl, watch } => {
+            credentials::token(options, ports, store, kubeconfig, ttl, watch).await
+        }
+        Command::Backups => backups::list(options, ports, store).await,
+        Command::Restore {
+            etcd,
+            snapshot,
+            dry_run,
+            yes,
+        } => {
+            known_region
+                .as_ref()
+                .context("give the cluster's region with --region")?;
+            let plan = backups::plan_restore(ports, store, &etcd, &snapshot).await?;
+            if dry_run {
+                return output::done(options, &[plan.describe(), vec!["nothing was changed".into()]].concat());
+            }
+            for line in plan.describe() {
+                eprintln!("{}", text::printable(&line));
+            }
+            output::confirm(
+                yes,
+                "this stops any old member that still runs, and abandons every write since the snapshot",
+            )?;
+            output::done(options, &plan.carry_out(ports).await.map_err(for_a_person)?)
+        }
+    }
+}

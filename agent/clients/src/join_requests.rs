@@ -1,0 +1,109 @@
+//! How a worker asks for its kubelet's certificates, and gets them: through the store. These are stored formats.
+//!
+//! A role may write only the one key that holds its own group's name and the calling instance's ARN. So the key of a
+//! request proves who wrote it, and its contents prove nothing. Neither a request nor an answer holds a secret.
+
+use crate::store::Store;
+use agent_model::finding::Finding;
+use agent_model::store_layout::{JOIN_ANSWERS, JOIN_REQUESTS};
+use agent_ports::Ports;
+use agent_ports::names::{DnsName, GroupName, InstanceId};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use std::net::IpAddr;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Request {
+    pub node: DnsName,
+    pub addresses: Vec<IpAddr>,
+    /// In PEM.
+    pub public_key: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Answer {
+    Signed {
+        /// The group that IAM has vouched for.
+        group: GroupName,
+        client_certificate: String,
+        serving_certificate: String,
+    },
+    Refused {
+        why: String,
+    },
+}
+
+/// Who has written a request, by its key.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Asker {
+    pub group: GroupName,
+    pub arn: String,
+    pub instance: InstanceId,
+}
+
+/// `arn` may be a policy's variable.
+pub fn request_key(group: &str, arn: &str) -> String {
+    format!("{JOIN_REQUESTS}{group}/{arn}.json")
+}
+
+pub fn answer_key(arn: &str) -> String {
+    format!("{JOIN_ANSWERS}{arn}.json")
+}
+
+/// The instance whose report, request or answer has this key.
+pub fn instance_in(key: &str) -> Option<InstanceId> {
+    key.rsplit('/').next()?.strip_suffix(".json")?.parse().ok()
+}
+
+impl Asker {
+    fn of(key: &str) -> Option<Self> {
+        let (group, arn) = key
+            .strip_prefix(JOIN_REQUESTS)?
+            .strip_suffix(".json")?
+            .split_once('/')?;
+        let asker = Self {
+            group: group.parse().ok()?,
+            arn: arn.into(),
+            instance: instance_in(key)?,
+        };
+        // Names are parsed into lower case, and a key is not.
+        (asker.key() == key).then_some(asker)
+    }
+
+    fn key(&self) -> String {
+        request_key(&self.group, &self.arn)
+    }
+
+    /// All who wait for an answer.
+    pub async fn all(ports: &Ports, store: &Store) -> Result<Vec<Self>, Finding> {
+        let keys = store.list(ports, JOIN_REQUESTS).await?;
+        Ok(keys.iter().filter_map(|key| Self::of(key)).collect())
+    }
+
+    pub async fn ask(&self, ports: &Ports, store: &Store, request: &Request) -> Result<(), Finding> {
+        store
+            .put(ports, &self.key(), json!(request).to_string().as_bytes())
+            .await
+    }
+
+    /// `None` if it has been answered meanwhile. `Err` is why it cannot be read.
+    pub async fn request(&self, ports: &Ports, store: &Store) -> Option<Result<Request, String>> {
+        let parse = |bytes: Vec<u8>| serde_json::from_slice(&bytes).map_err(|_| "it is not a request".to_owned());
+        let read = store.get(ports, &self.key()).await.transpose()?;
+        Some(read.map_err(|finding| finding.to_string()).and_then(parse))
+    }
+
+    /// The request goes last, so that one whose answer was not written is seen again.
+    pub async fn reply(&self, ports: &Ports, store: &Store, answer: &Answer) -> Result<(), Finding> {
+        let document = json!(answer).to_string();
+        store.put(ports, &answer_key(&self.arn), document.as_bytes()).await?;
+        store.delete(ports, &self.key()).await
+    }
+
+    /// The latest, which may be to an earlier request.
+    pub async fn answer(&self, ports: &Ports, store: &Store) -> Result<Option<Answer>, Finding> {
+        let document = store.get(ports, &answer_key(&self.arn)).await?;
+        Ok(document.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
+    }
+}

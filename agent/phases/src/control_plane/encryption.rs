@@ -1,0 +1,117 @@
+//! Encrypting the Secrets that were stored before encryption was on, or that a restore has brought back.
+//!
+//! The API server encrypts only what it writes. etcd itself says whether any Secret is left.
+
+use crate::etcd::etcd::reach;
+use crate::etcd::upkeep::SCRUB;
+use crate::shared::keys::Keys;
+use agent_clients::etcd::client::Client;
+use agent_clients::kube;
+use agent_engine::{Info, Next, NodePhase, Pace, Phase};
+use agent_model::etcd_names::MAIN_ETCD;
+use agent_model::finding::Finding;
+use agent_model::plan::NodePlan;
+use agent_model::protections::Protection;
+use agent_model::status;
+use agent_ports::{ApiAccess, Ports, Request};
+use serde_json::json;
+use std::{fmt, sync::Arc, time::Duration};
+
+#[derive(Default)]
+pub struct EncryptionPhase;
+
+#[derive(PartialEq)]
+pub struct EncryptionInput {
+    node: Arc<NodePlan>,
+    admin: ApiAccess,
+    keys: Arc<Keys>,
+    /// What each Secret's key in etcd begins with, and what its value must.
+    folder: String,
+    encrypted: String,
+}
+
+/// Every Secret, as `namespace/name`. One that is encrypted already is not written.
+#[derive(Clone)]
+pub struct Rewrite(Client, Vec<String>);
+
+impl fmt::Display for Rewrite {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("encrypt the Secrets that are stored in plain text")
+    }
+}
+
+impl NodePhase for EncryptionPhase {
+    type Reads = (ApiAccess, Arc<Keys>);
+
+    fn is_needed(node: &NodePlan) -> bool {
+        node.runs_kubeadm() && node.has(Protection::SecretsEncryption)
+    }
+
+    fn input(node: Arc<NodePlan>, (admin, keys): Self::Reads) -> Option<Self::In> {
+        let prefix = node.control_plane.as_ref()?.etcd_prefix.trim_matches('/');
+        Some(EncryptionInput {
+            folder: format!("/{prefix}/secrets/"),
+            encrypted: keys.encryption.as_ref()?.prefix_in_etcd(),
+            node,
+            admin,
+            keys,
+        })
+    }
+}
+
+impl Phase for EncryptionPhase {
+    /// A retry asks about every Secret.
+    const INFO: Info = Info::new(
+        "encryption",
+        Pace {
+            first: Duration::from_secs(15),
+            eager: Duration::from_secs(15),
+        },
+    )
+    .in_background()
+    .can_be_paused(true);
+    type In = EncryptionInput;
+    type Seen = Option<Rewrite>;
+    type Change = Rewrite;
+    type Out = ();
+
+    async fn observe(&mut self, ports: &Ports, input: &EncryptionInput) -> Result<Self::Seen, Finding> {
+        let etcd = reach::any_member(ports, &input.node, &input.keys, MAIN_ETCD).await?;
+        if etcd
+            .all_values_begin_with(ports, &input.folder, &input.encrypted)
+            .await?
+        {
+            return Ok(None);
+        }
+        let secrets = etcd.keys_under(ports, &input.folder).await?;
+        Ok((!secrets.is_empty()).then_some(Rewrite(etcd, secrets)))
+    }
+
+    fn decide(_: &EncryptionInput, owed: &Self::Seen) -> Next<Rewrite, ()> {
+        match owed {
+            Some(rewrite) => Next::change(rewrite.clone()),
+            None => Next::Ready((), "every Secret in etcd is encrypted".into()),
+        }
+    }
+
+    async fn apply(&mut self, ports: &Ports, input: &EncryptionInput, rewrite: &Rewrite) -> Result<(), Finding> {
+        let Rewrite(etcd, secrets) = rewrite;
+        // Before, in case of a crash, and after, since the plain text becomes history only then.
+        let ask_for_scrub = async || etcd.put(ports, SCRUB, &status::timestamp(ports.host.now())).await;
+        ask_for_scrub().await?;
+        let mut outcome = Ok(());
+        for (namespace, name) in secrets.iter().filter_map(|secret| secret.split_once('/')) {
+            let path = format!("/api/v1/namespaces/{namespace}/secrets/{name}");
+            // A webhook that refuses one must not leave the others as they are.
+            let patched = kube::change(ports, &input.admin, &path, Request::Patch(&json!({}))).await;
+            outcome = outcome.and(patched.map(drop));
+        }
+        ask_for_scrub().await?;
+        outcome
+    }
+
+    /// etcd reads every Secret for the answer.
+    fn recheck_after(&self) -> Duration {
+        Duration::from_secs(1800)
+    }
+}

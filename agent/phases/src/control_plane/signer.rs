@@ -1,0 +1,178 @@
+//! Signing workers' certificates. A node gets them only for its own name and addresses, and only while it runs.
+//!
+//! IAM has proved which instance wrote each request, and EC2 says what that instance is. Every control plane answers, and
+//! two answers to one request do no harm.
+
+use crate::shared::keys::Keys;
+use agent_clients::join_requests::{Answer, Asker, Request};
+use agent_clients::store::Store;
+use agent_engine::{Info, Next, NodePhase, Pace, Phase};
+use agent_model::finding::Finding;
+use agent_model::pki::{Authority, Subject};
+use agent_model::plan::{Instance, NodePlan};
+use agent_model::protections::Protection;
+use agent_model::text;
+use agent_ports::{OtherInstance, Ports};
+use futures_util::{StreamExt, stream};
+use std::time::{Duration, SystemTime};
+use std::{fmt, sync::Arc};
+
+/// As many as one call to EC2 can ask about.
+const BATCH: usize = 200;
+const CALLS_AT_ONCE: usize = 16;
+
+#[derive(Default)]
+pub struct SignerPhase {
+    expects_requests: bool,
+}
+
+pub struct Application {
+    asker: Asker,
+    /// `Err` is why it cannot be read.
+    request: Result<Request, String>,
+    /// What EC2 says of the asker.
+    described: Option<OtherInstance>,
+}
+
+/// For each asker, the request to grant, or the reason to refuse.
+pub struct Reply(Vec<(Asker, Result<Request, String>)>);
+
+impl fmt::Display for Reply {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let verdict = |(asker, verdict): &(Asker, Result<Request, String>)| match verdict {
+            Ok(request) => format!("sign for {} as {}", asker.instance, request.node),
+            Err(why) => format!("refuse {} ({why})", asker.instance),
+        };
+        f.write_str(&text::list(self.0.iter().map(verdict)))
+    }
+}
+
+type Input = (Arc<NodePlan>, Authority);
+
+/// `own` is this control plane's instance.
+fn judge(own: &Instance, application: &Application) -> Result<Request, String> {
+    let Application {
+        asker,
+        request,
+        described,
+    } = application;
+    let id = &asker.instance;
+    if asker.arn != own.arn_of_neighbour(id) {
+        return Err(format!("{id} is not in the control plane's account and region"));
+    }
+    let described = described.as_ref().ok_or(format!("EC2 does not know {id}"))?;
+    if described.state != "running" {
+        return Err(format!("EC2 says that {id} is {}", described.state));
+    }
+    let request = request
+        .clone()
+        .map_err(|why| format!("its request cannot be read: {why}"))?;
+    if !own_names(own, described).contains(&request.node.to_string()) {
+        return Err(format!("{} is not the name of {id}", request.node));
+    }
+    if let Some(foreign) = request
+        .addresses
+        .iter()
+        .find(|address| !described.addresses.contains(address))
+    {
+        return Err(format!("{foreign} is not a primary address of {id}"));
+    }
+    Ok(request)
+}
+
+/// What the config's `node_name` can make of an instance.
+fn own_names(neighbour: &Instance, described: &OtherInstance) -> [String; 3] {
+    let ipv4 = described.addresses.iter().find_map(|address| match address {
+        std::net::IpAddr::V4(address) => Some(*address),
+        std::net::IpAddr::V6(_) => None,
+    });
+    let instance = Instance {
+        id: described.id.clone(),
+        ipv4,
+        ..neighbour.clone()
+    };
+    [
+        instance.id.to_string(),
+        instance.private_dns_name(),
+        instance.resource_name(),
+    ]
+}
+
+fn sign(authority: &Authority, asker: &Asker, request: &Request, now: SystemTime) -> Result<Answer, String> {
+    let certify = |subject| authority.certify(&subject, &request.public_key, now);
+    Ok(Answer::Signed {
+        group: asker.group.clone(),
+        client_certificate: certify(Subject::kubelet_client(&request.node))?,
+        serving_certificate: certify(Subject::kubelet_server(&request.node, &request.addresses))?,
+    })
+}
+
+impl NodePhase for SignerPhase {
+    type Reads = Arc<Keys>;
+
+    /// Also before this node has taken the protection, since new workers follow the store at once.
+    fn is_needed(node: &NodePlan) -> bool {
+        node.runs_kubeadm()
+    }
+
+    fn input(node: Arc<NodePlan>, keys: Self::Reads) -> Option<Self::In> {
+        Some((node, keys.cluster_authority.clone()?))
+    }
+}
+
+impl Phase for SignerPhase {
+    const INFO: Info = Info::new("signer", Pace::REMOTE).in_background();
+    type In = Input;
+    type Seen = Vec<Application>;
+    type Change = Reply;
+    type Out = ();
+
+    async fn observe(&mut self, ports: &Ports, (node, _): &Input) -> Result<Self::Seen, Finding> {
+        let store = &Store::of(node);
+        let mut askers = Asker::all(ports, store).await?;
+        self.expects_requests |= node.has(Protection::NodeCertificates) || !askers.is_empty();
+        if askers.is_empty() {
+            return Ok(Vec::new());
+        }
+        // Each control plane has an order of its own, so that they share a crowd between them.
+        askers.sort_by_cached_key(|asker| text::sha256_hex(format!("{}{}", node.instance.id, asker.instance)));
+        askers.truncate(BATCH);
+        let ids = Vec::from_iter(askers.iter().map(|asker| asker.instance.clone()));
+        let instances = &ports.ec2.instances(&node.instance.region, &ids).await?;
+        let reading = stream::iter(askers).map(async |asker| {
+            Some(Application {
+                request: asker.request(ports, store).await?,
+                described: instances.iter().find(|instance| instance.id == asker.instance).cloned(),
+                asker,
+            })
+        });
+        let applications: Vec<_> = reading.buffered(CALLS_AT_ONCE).collect().await;
+        Ok(applications.into_iter().flatten().collect())
+    }
+
+    fn decide((node, _): &Input, applications: &Self::Seen) -> Next<Reply, ()> {
+        if applications.is_empty() {
+            return Next::Ready((), "no worker waits for its certificates".into());
+        }
+        let verdict = |application: &Application| (application.asker.clone(), judge(&node.instance, application));
+        Next::change(Reply(applications.iter().map(verdict).collect()))
+    }
+
+    async fn apply(&mut self, ports: &Ports, (node, authority): &Input, reply: &Reply) -> Result<(), Finding> {
+        let store = &Store::of(node);
+        let replying = stream::iter(&reply.0).map(async |(asker, verdict)| {
+            let signed = verdict
+                .clone()
+                .and_then(|request| sign(authority, asker, &request, ports.host.now()));
+            asker
+                .reply(ports, store, &signed.unwrap_or_else(|why| Answer::Refused { why }))
+                .await
+        });
+        let outcomes: Vec<_> = replying.buffered(CALLS_AT_ONCE).collect().await;
+        outcomes.into_iter().collect()
+    }
+
+    fn recheck_after(&self) -> Duration {
+        Duration::from_secs(if self.expects_requests { 3 } else { 20 })
+    }
+}
