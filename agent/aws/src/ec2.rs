@@ -282,6 +282,7 @@ fn instance(instance: &types::Instance) -> Option<OtherInstance> {
         interface: primary
             .and_then(|interface| interface.network_interface_id())
             .map(String::from),
+        vpc: instance.vpc_id().map(String::from),
         private_dns_name: instance
             .private_dns_name()
             .filter(|name| !name.is_empty())

@@ -115,7 +115,7 @@ pub fn build(graph: &Graph, handle: &Handle, boot_config: &str) {
     serving.after(&addons).add::<TokensPhase>(&admin);
     serving.after(&addons).add::<SignerPhase>(&pki);
     serving.after(&addons).add::<EncryptionPhase>((&admin, &pki));
-    serving.add::<ProtectionsPhase>(&admin.optional());
+    serving.add_with(ProtectionsPhase::new(&node_list), &admin.optional());
     serving.add::<ForwardPhase>(());
     serving.add_with(RoutesPhase::new(&node_list), &admin);
     serving.add_with(CleanupPhase::new(&node_list), (&admin, &api_dns.peek()));

@@ -9,7 +9,7 @@ use agent_clients::protections;
 use agent_clients::store::Store;
 use agent_frontends::native::{self, ClusterConfig, Role};
 use agent_model::finding::Code;
-use agent_model::protections::{Protection, Protections};
+use agent_model::protections::{NODE_COUNT, Protection, Protections};
 use agent_model::status::FindingStatus;
 use agent_model::store_layout::CLUSTER_CONFIG;
 use agent_model::text;
@@ -132,6 +132,11 @@ impl Cluster<'_> {
             Err(format!(
                 "{unchanged}, since the role of {nodes} lacks permissions; {policies}"
             ))
+        } else if let Some(slot) = self.fleet.slots.iter().find(|slot| slot.state == Health::Unknown) {
+            Err(format!(
+                "{unchanged}, since there is no report from the holder of member {}; start it and install this agent there, or terminate it",
+                slot.member
+            ))
         } else if self.running().next().is_none() {
             Err(format!("{unchanged}, since no node runs"))
         } else {
@@ -177,6 +182,7 @@ impl Cluster<'_> {
                 "a pod that never reads its token again would fail after an hour; the audit log marks such requests `stale-token`".into(),
             ],
             Protection::PodSecurity | Protection::NetworkPolicyGuard | Protection::LimitedAnonymous => self.workloads_in_the_way(protection),
+            Protection::NodeCertificates | Protection::NoJoinToken => self.nodes_out_of_reach(),
             _ => Vec::new(),
         };
         if !objections.is_empty() {
@@ -185,10 +191,40 @@ impl Cluster<'_> {
         objections
     }
 
-    fn workloads_in_the_way(&self, protection: Protection) -> Vec<String> {
+    /// What the control planes have found in the cluster.
+    fn surveys(&self) -> impl Iterator<Item = &FindingStatus> {
         let control_planes = self.running().filter(|node| self.may_be_control_plane(node));
-        let pending = control_planes.filter_map(|node| warning(node, Code::ProtectionPending));
-        let surveys = Vec::from_iter(pending.filter(|finding| finding.summary.contains(protection.name())));
+        control_planes.filter_map(|node| warning(node, Code::ProtectionPending))
+    }
+
+    /// The nodes for which no control plane would sign.
+    fn nodes_out_of_reach(&self) -> Vec<String> {
+        let mut objections = Vec::new();
+        if let Some(nodes) = ids(self.running().filter(|node| node.is_elsewhere)) {
+            objections.push(format!(
+                "it would refuse {nodes}, since EC2 does not know them in this account and region"
+            ));
+        }
+        let evidence = self.surveys().flat_map(|survey| &survey.evidence);
+        let counts = evidence.filter(|evidence| evidence.name == NODE_COUNT);
+        let registered = counts.filter_map(|count| count.value.parse().ok()).max().unwrap_or(0);
+        let reporting = self
+            .running()
+            .filter(|node| self.role(node) != Some(Role::Etcd))
+            .count();
+        if registered > reporting {
+            objections.push(format!(
+                "{registered} Nodes are Ready and only {reporting} report; it would refuse any that lacks this agent, such as one that `kubeadm join` added"
+            ));
+        }
+        objections
+    }
+
+    fn workloads_in_the_way(&self, protection: Protection) -> Vec<String> {
+        let surveys = Vec::from_iter(
+            self.surveys()
+                .filter(|finding| finding.summary.contains(protection.name())),
+        );
         if surveys.is_empty() {
             return vec![
                 "no control plane has reported yet what this would refuse; it must have taken the published config"

@@ -29,6 +29,11 @@ pub enum Protection {
     EtcdCorruptionCheck,
 }
 
+/// The name of the evidence with which a control plane tells `agent cluster protect` how many Nodes there are.
+pub const NODE_COUNT: &str = "Nodes";
+
+/// Sets of them go by these names. *Wanted*: the config does not turn it off. *Switched on*: the store has its mark. *Taken*:
+/// a node has saved that mark with its config. *In force*: taken and wanted. *Pending*: wanted and not in force.
 pub type Protections = BTreeSet<Protection>;
 
 impl Protection {

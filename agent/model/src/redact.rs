@@ -36,6 +36,8 @@ const PATTERNS: &[(&[&str], &str)] = &[
         SECRET_NAMES,
         r#"(?i)((?:password|passwd|secret|token|signature|authorization|\bauth|access_?key|api[_-]?key|key-data)\\?["']?\s*[=:]\s*\[?\s*)(?:"[^"\n]*"|'[^'\n]*')"#,
     ),
+    // A key in an EncryptionConfiguration.
+    (SECRET_NAMES, r"(\bsecret: *)[A-Za-z0-9+/]{22,}=*"),
     (
         SECRET_NAMES,
         r#"(?i)((?:password|passwd|secret|token|signature|access_?key|api[_-]?key)=\\?["']?|(?:password|secret_?access_?key|key-data)\\?["']?: *\\?["']?|(?m:^) *token: *)[^\s"'&\\]+"#,
@@ -117,6 +119,7 @@ mod tests {
             ("Authorization = [\"Basic dXNl\"]", "dXNl"),
             ("    client-key-data: LS0tLS1C", "LS0tLS1C"),
             ("Authorization: Bearer abcdefghijklmnopqrstuvwxyz", "abcdefghij"),
+            ("+        secret: c2VjcmV0IGlzIHNlY3VyZQ==", "c2VjcmV0"),
             ("?X-Amz-Signature=deadbeef&x=1", "deadbeef"),
         ] {
             assert!(!secrets(text).contains(secret), "{}", secrets(text));

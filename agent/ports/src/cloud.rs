@@ -160,6 +160,7 @@ pub struct OtherInstance {
     /// The primary network interface.
     pub interface: Option<String>,
     pub private_dns_name: Option<String>,
+    pub vpc: Option<String>,
 }
 
 impl OtherInstance {

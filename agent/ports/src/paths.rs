@@ -59,7 +59,8 @@ pub const KUBELET_OWN_SERVING_PAIR: &str = "/var/lib/kubelet/pki/kubelet-server-
 pub const AGENT_KUBECONFIG: &str = "/etc/kubernetes/bootstrap-agent.conf";
 /// kubeadm's credential that no role binding limits.
 pub const SUPER_ADMIN_KUBECONFIG: &str = "/etc/kubernetes/super-admin.conf";
-pub const ENCRYPTION_CONFIG: &str = "/etc/kubernetes/pki/encryption.yaml";
+/// Not a name that a user's own file would have.
+pub const ENCRYPTION_CONFIG: &str = "/etc/kubernetes/pki/bootstrap-agent-encryption.yaml";
 pub const KUBEADM_CONFIG: &str = "/etc/kubernetes/kubeadm.yaml";
 /// `/etc/hosts` in the pods of etcd and the API server.
 pub const ETCD_HOSTS: &str = "/etc/kubernetes/etcd-hosts";

@@ -102,6 +102,10 @@ impl Client {
         Ok(transaction.succeeded)
     }
 
+    pub async fn holder_of_turn(&self, ports: &Ports) -> PortResult<Option<String>> {
+        self.get(ports, TURN_KEY).await
+    }
+
     pub async fn remove(&self, ports: &Ports, id: &str) -> PortResult<()> {
         self.change(ports, "/v3/cluster/member/remove", &json!({ "ID": id }))
             .await

@@ -39,7 +39,7 @@ impl ApiServer<'_> {
                 Protection::LimitedAnonymous => self.limit_anonymous(!on.contains(&Protection::NoJoinToken)),
                 Protection::ShortTokens => {
                     let flag = "service-account-extend-token-expiration";
-                    self.flags.protect(protection, flag, "false", is_true);
+                    self.flags.set_for(protection, flag, "false", is_true);
                 }
                 // None of these is the API server's alone.
                 Protection::NodeCertificates
@@ -61,8 +61,8 @@ impl ApiServer<'_> {
     fn trust_only_proven_nodes(&mut self) {
         let protection = Protection::NoJoinToken;
         self.flags
-            .protect(protection, "enable-bootstrap-token-auth", "false", is_true);
-        self.flags.protect(
+            .set_for(protection, "enable-bootstrap-token-auth", "false", is_true);
+        self.flags.set_for(
             protection,
             "kubelet-certificate-authority",
             paths::CLUSTER_CA,
@@ -78,13 +78,10 @@ impl ApiServer<'_> {
 
     fn encryption(&mut self, encrypts: bool) {
         let flag = "encryption-provider-config";
-        let is_another = |file: &str| encrypts && file != paths::ENCRYPTION_CONFIG;
-        self.flags.protect(
-            Protection::SecretsEncryption,
-            flag,
-            paths::ENCRYPTION_CONFIG,
-            is_another,
-        );
+        self.flags
+            .set_for(Protection::SecretsEncryption, flag, paths::ENCRYPTION_CONFIG, |_| {
+                encrypts
+            });
     }
 
     fn audit_log(&mut self) {
@@ -93,13 +90,13 @@ impl ApiServer<'_> {
             self.write(AUDIT_POLICY, &audit_policy());
         }
         self.flags
-            .protect(protection, "audit-policy-file", AUDIT_POLICY, str::is_empty);
-        self.flags.protect(protection, "audit-log-path", AUDIT_LOG, |path| {
+            .set_for(protection, "audit-policy-file", AUDIT_POLICY, str::is_empty);
+        self.flags.set_for(protection, "audit-log-path", AUDIT_LOG, |path| {
             ["", "/dev/null"].contains(&path)
         });
         // With 0, there is no limit on the number of files.
         self.flags
-            .protect(protection, "audit-log-maxbackup", "10", |files| files == "0");
+            .set_for(protection, "audit-log-maxbackup", "10", |files| files == "0");
         self.flags.set_unless_given("audit-log-maxsize", "100");
         self.flags.set_unless_given("audit-log-maxage", "30");
     }

@@ -66,9 +66,9 @@ pub fn setup(config: &ClusterConfig, mut files: Vec<File>, on: &Protections) -> 
 
 fn harden(pod: &mut PodFlags) {
     let protection = Protection::ControlPlaneHardening;
-    pod.protect(protection, "profiling", "false", is_true);
+    pod.set_for(protection, "profiling", "false", is_true);
     let is_old = |version: &str| ["VersionTLS10", "VersionTLS11"].contains(&version);
-    pod.protect(protection, "tls-min-version", "VersionTLS12", is_old);
+    pod.set_for(protection, "tls-min-version", "VersionTLS12", is_old);
     pod.set_unless_given("tls-cipher-suites", &STRONG_CIPHERS.join(","));
 }
 

@@ -76,7 +76,7 @@ impl PodFlags {
     }
 
     /// Gives a flag the value that a protection needs. The user's own stands, and is a conflict if it `undoes` that.
-    pub fn protect(&mut self, protection: Protection, flag: &'static str, value: &str, undoes: impl Fn(&str) -> bool) {
+    pub fn set_for(&mut self, protection: Protection, flag: &'static str, value: &str, undoes: impl Fn(&str) -> bool) {
         if self.get(flag).is_some_and(undoes) {
             self.conflict(flag, protection, "this value would undo it");
         }

@@ -9,6 +9,7 @@ use agent_clients::store::Store;
 use agent_clients::versions::Running;
 use agent_clients::{kubeconfig, state};
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
+use agent_model::etcd_names::MAIN_ETCD;
 use agent_model::file::File;
 use agent_model::finding::{Code, Finding};
 use agent_model::plan::{ControlPlaneSpec, NodePlan};
@@ -17,12 +18,17 @@ use agent_ports::{ApiAccess, Ports, SCRATCH_PREFIX, paths};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
+use tokio::time::Instant;
 
 pub const COMPONENTS: [&str; 3] = [API_SERVER, "kube-controller-manager", "kube-scheduler"];
+
+/// An API server may pass its health check and refuse every write. The restart that would mend it must not wait for ever.
+const PATIENCE_WITH_FAILING_TURNS: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
 pub struct ApiPhase {
     pod_logs: PodLogs,
+    turns_fail_since: Option<Instant>,
 }
 
 #[derive(PartialEq)]
@@ -146,7 +152,47 @@ fn health_url(pod: &Value) -> Option<String> {
     Some(format!("https://127.0.0.1:{port}{}", probe["path"].as_str()?))
 }
 
+/// A member that restarts takes its node's API server with it, so the two kinds of restart share etcd's turn.
+async fn take_turns(ports: &Ports, input: &ApiInput, turn: &FreeTurn) -> Result<(), Finding> {
+    let mut members = input.etcd.local.iter();
+    if let Some((spec, client)) = members.find(|(spec, _)| *spec.etcd.name == *MAIN_ETCD)
+        && !client.take_turn(ports, &spec.member).await?
+    {
+        let holder = client.holder_of_turn(ports).await?.unwrap_or_default();
+        if holder != *spec.member {
+            return Err(restart_turn::awaited(&format!("member {holder}")));
+        }
+    }
+    match &input.keys.agent {
+        Some(agent) => turn.take(ports, agent, &input.node, &input.spec).await,
+        None => Ok(()),
+    }
+}
+
 impl ApiPhase {
+    /// Restarting an API server that does not serve takes nothing from the cluster.
+    async fn must_wait_for_a_turn(
+        &mut self,
+        ports: &Ports,
+        input: &ApiInput,
+        manifest: &File,
+        server: &[(&String, &Value)],
+    ) -> Result<bool, Finding> {
+        let has_given_up = self
+            .turns_fail_since
+            .is_some_and(|since| since.elapsed() > PATIENCE_WITH_FAILING_TURNS);
+        let exists = ports.files.read(&manifest.path).await?.is_some();
+        Ok(!has_given_up && exists && self.trouble(ports, input, server).await.is_none())
+    }
+
+    fn note_refusal_of_turn(&mut self, finding: &Finding) {
+        if finding.code() == Code::ApiRestartAwaited {
+            self.turns_fail_since = None;
+        } else {
+            self.turns_fail_since.get_or_insert_with(Instant::now);
+        }
+    }
+
     async fn trouble(&mut self, ports: &Ports, input: &ApiInput, pods: &[(&String, &Value)]) -> Option<Finding> {
         for (name, pod) in pods {
             let node = &input.node.name;
@@ -232,15 +278,18 @@ impl Phase for ApiPhase {
             let is_server = pods.iter().any(|(name, _)| *name == API_SERVER);
             if let ([manifest], Some(agent)) = (&stale[..], &keys.agent)
                 && is_server
-                && ports.files.read(&manifest.path).await?.is_some()
-                && self.trouble(ports, input, &pods).await.is_none()
+                && self.must_wait_for_a_turn(ports, input, manifest, &pods).await?
             {
                 let turn = restart_turn::look(ports, agent, node).await;
+                if let Err(finding) = &turn {
+                    self.note_refusal_of_turn(finding);
+                }
                 return Ok(Seen::RestartOwed(manifest.clone(), turn));
             }
             if !stale.is_empty() {
                 return Ok(Seen::StaleManifests(stale));
             }
+            self.turns_fail_since = None;
             if let Some(finding) = self.trouble(ports, input, &pods).await {
                 return Ok(Seen::Unhealthy(finding));
             }
@@ -282,9 +331,8 @@ impl Phase for ApiPhase {
             Change::WriteManifest(manifest) => pods::install(ports, &input.node, manifest).await,
             Change::Restart(manifest, turn) => {
                 pods::prepare_replacement(ports, &input.node, manifest).await?;
-                if let Some(agent) = &input.keys.agent {
-                    turn.take(ports, agent, &input.node, &input.spec).await?;
-                }
+                let taken = take_turns(ports, input, turn).await;
+                taken.inspect_err(|finding| self.note_refusal_of_turn(finding))?;
                 files::install(ports, manifest).await
             }
             Change::Make { config_digest } => {

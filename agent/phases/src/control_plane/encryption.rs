@@ -18,7 +18,10 @@ use serde_json::json;
 use std::{fmt, sync::Arc, time::Duration};
 
 #[derive(Default)]
-pub struct EncryptionPhase;
+pub struct EncryptionPhase {
+    /// The Secrets that the last try could not write, as when a webhook refuses them.
+    refused: Vec<String>,
+}
 
 #[derive(PartialEq)]
 pub struct EncryptionInput {
@@ -96,17 +99,26 @@ impl Phase for EncryptionPhase {
 
     async fn apply(&mut self, ports: &Ports, input: &EncryptionInput, rewrite: &Rewrite) -> Result<(), Finding> {
         let Rewrite(etcd, secrets) = rewrite;
-        // Before, in case of a crash, and after, since the plain text becomes history only then.
+        // The scrub waits for the latest time, so a try that encrypts nothing must not put it off.
         let ask_for_scrub = async || etcd.put(ports, SCRUB, &status::timestamp(ports.host.now())).await;
-        ask_for_scrub().await?;
+        let owed = if self.refused.is_empty() {
+            // Before, in case of a crash, and after, since the plain text becomes history only then.
+            ask_for_scrub().await?;
+            secrets.clone()
+        } else {
+            std::mem::take(&mut self.refused)
+        };
         let mut outcome = Ok(());
-        for (namespace, name) in secrets.iter().filter_map(|secret| secret.split_once('/')) {
-            let path = format!("/api/v1/namespaces/{namespace}/secrets/{name}");
-            // A webhook that refuses one must not leave the others as they are.
-            let patched = kube::change(ports, &input.admin, &path, Request::Patch(&json!({}))).await;
-            outcome = outcome.and(patched.map(drop));
+        for secret in &owed {
+            let path = format!("/api/v1/namespaces/{}", secret.replacen('/', "/secrets/", 1));
+            if let Err(finding) = kube::change(ports, &input.admin, &path, Request::Patch(&json!({}))).await {
+                self.refused.push(secret.clone());
+                outcome = Err(finding);
+            }
         }
-        ask_for_scrub().await?;
+        if self.refused.len() < owed.len() {
+            ask_for_scrub().await?;
+        }
         outcome
     }
 

@@ -3,14 +3,14 @@
 //! `agent cluster protect` reads these findings in the nodes' reports, so it needs no way to the API.
 
 use super::policies::BINDINGS;
-use agent_clients::kube;
 use agent_clients::kube::objects::{Binding, Object};
+use agent_clients::kube::{self, NodeList};
 use agent_clients::protections;
 use agent_clients::store::Store;
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::{Code, Finding};
 use agent_model::plan::NodePlan;
-use agent_model::protections::Protection;
+use agent_model::protections::{NODE_COUNT, Protection};
 use agent_model::{store_layout, text};
 use agent_ports::{ApiAccess, Ports};
 use serde_json::json;
@@ -20,8 +20,8 @@ const ENFORCE: &str = "pod-security.kubernetes.io/enforce";
 /// For each protection. A report must stay small.
 const MOST_NAMED: usize = 20;
 
-#[derive(Default)]
 pub struct ProtectionsPhase {
+    nodes: NodeList,
     /// Once it has, it is not asked again.
     has_current_policy: bool,
 }
@@ -30,6 +30,7 @@ pub struct Seen {
     has_current_policy: bool,
     /// What runs today and would be refused. `None` if this node has no API server to ask.
     in_the_way: Option<Vec<(Protection, String)>>,
+    ready_nodes: usize,
 }
 
 type Input = (Arc<NodePlan>, Option<ApiAccess>);
@@ -92,6 +93,15 @@ async fn rights_of_anonymous(ports: &Ports, admin: &ApiAccess) -> Result<Vec<Str
     Ok(bindings.into_iter().map(named).collect())
 }
 
+impl ProtectionsPhase {
+    pub fn new(nodes: &NodeList) -> Self {
+        Self {
+            nodes: nodes.clone(),
+            has_current_policy: false,
+        }
+    }
+}
+
 impl NodePhase for ProtectionsPhase {
     type Reads = Option<ApiAccess>;
 
@@ -116,8 +126,11 @@ impl Phase for ProtectionsPhase {
         let mut seen = Seen {
             has_current_policy: self.has_current_policy,
             in_the_way: None,
+            ready_nodes: 0,
         };
         let Some(admin) = admin else { return Ok(seen) };
+        let nodes = self.nodes.get(ports, admin, &node.instance.region).await?;
+        seen.ready_nodes = nodes.iter().filter(|node| node.is_ready).count();
         let named = seen.in_the_way.insert(Vec::new());
         for &protection in &node.pending_protections {
             let mut all = in_the_way_of(ports, admin, protection).await?;
@@ -145,11 +158,12 @@ impl Phase for ProtectionsPhase {
             notes.push(Finding::new(Code::PolicyOutdated, summary));
         }
         if let Some(in_the_way) = &seen.in_the_way {
+            // By the names in this summary, `agent cluster protect` knows which protections were looked into.
             let summary = format!(
                 "this control plane runs without {}",
                 text::list(&node.pending_protections)
             );
-            let mut finding = Finding::new(Code::ProtectionPending, summary);
+            let mut finding = Finding::new(Code::ProtectionPending, summary).with(NODE_COUNT, seen.ready_nodes);
             for (protection, what) in in_the_way {
                 finding = finding.with(protection.would_refuse(), what);
             }

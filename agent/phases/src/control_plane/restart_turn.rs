@@ -45,7 +45,7 @@ pub async fn look(ports: &Ports, access: &ApiAccess, node: &NodePlan) -> Result<
     Err(awaited(last.value("node")).with("since", last.value("began")))
 }
 
-fn awaited(other: &str) -> Finding {
+pub fn awaited(other: &str) -> Finding {
     let summary = format!("this API server must restart, and waits for that of {other}");
     Finding::new(Code::ApiRestartAwaited, summary)
 }

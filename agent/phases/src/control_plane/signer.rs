@@ -80,8 +80,8 @@ fn judge(own: &Instance, application: &Application) -> Result<Request, String> {
     Ok(request)
 }
 
-/// What the config's `node_name` can make of an instance.
-fn own_names(neighbour: &Instance, described: &OtherInstance) -> [String; 3] {
+/// What `node_name` can make of an instance. A running node keeps its name when that key changes.
+fn own_names(neighbour: &Instance, described: &OtherInstance) -> Vec<String> {
     let ipv4 = described.addresses.iter().find_map(|address| match address {
         std::net::IpAddr::V4(address) => Some(*address),
         std::net::IpAddr::V6(_) => None,
@@ -91,11 +91,12 @@ fn own_names(neighbour: &Instance, described: &OtherInstance) -> [String; 3] {
         ipv4,
         ..neighbour.clone()
     };
-    [
-        instance.id.to_string(),
-        instance.private_dns_name(),
-        instance.resource_name(),
-    ]
+    let mut names = vec![instance.id.to_string(), instance.resource_name()];
+    // In another VPC, its address may be that of a node here.
+    if described.vpc == neighbour.vpc {
+        names.push(instance.private_dns_name());
+    }
+    names
 }
 
 fn sign(authority: &Authority, asker: &Asker, request: &Request, now: SystemTime) -> Result<Answer, String> {
@@ -175,4 +176,32 @@ impl Phase for SignerPhase {
     fn recheck_after(&self) -> Duration {
         Duration::from_secs(if self.expects_requests { 3 } else { 20 })
     }
+}
+
+#[test]
+fn only_in_the_control_planes_vpc_does_an_address_give_a_name() {
+    let own = Instance {
+        id: "i-0123456789abcdef0".parse().unwrap(),
+        instance_type: None,
+        region: "us-west-2".into(),
+        zone: "us-west-2a".into(),
+        ipv4: None,
+        ipv6: None,
+        public_ipv4: None,
+        account: None,
+        vpc: Some("vpc-1".into()),
+        role: None,
+    };
+    let has_name_by_address = |vpc: &str| {
+        let described = OtherInstance {
+            id: "i-0123456789abcdef1".parse().unwrap(),
+            state: "running".into(),
+            addresses: vec!["10.0.1.5".parse().unwrap()],
+            interface: None,
+            private_dns_name: None,
+            vpc: Some(vpc.into()),
+        };
+        own_names(&own, &described).contains(&"ip-10-0-1-5.us-west-2.compute.internal".into())
+    };
+    assert!(has_name_by_address("vpc-1") && !has_name_by_address("vpc-2"));
 }

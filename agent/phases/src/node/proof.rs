@@ -60,8 +60,11 @@ pub enum Seen {
     },
 }
 
+/// What must happen before the node has new certificates.
 pub enum Owed {
+    /// The node must ask.
     Request(Request),
+    /// The node has asked. Holds why it has no good answer.
     Answer(Finding),
 }
 

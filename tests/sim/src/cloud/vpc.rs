@@ -39,6 +39,7 @@ impl Cloud {
                 addresses: vec![],
                 interface: None,
                 private_dns_name: None,
+                vpc: None,
             });
         };
         let addresses = [IpAddr::from(it.ipv4)]
@@ -51,6 +52,7 @@ impl Cloud {
             addresses,
             interface: Some(id.replace("i-", "eni-")),
             private_dns_name: Some(it.private_dns_name()),
+            vpc: Some(super::VPC.into()),
         })
     }
 

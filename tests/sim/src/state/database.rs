@@ -20,7 +20,7 @@ pub struct Database {
     pub without_space: BTreeSet<String>,
     /// Each defragmentation: by whom, whether that was the leader, and when.
     pub defragmented: Vec<(String, bool, Instant)>,
-    keys: BTreeMap<String, Value>,
+    pub(super) keys: BTreeMap<String, Value>,
 }
 
 fn decoded(base64: &Value) -> String {

@@ -296,6 +296,13 @@ impl State {
                         .unwrap(),
                 );
                 *turn = if is_free { Some((Instant::now(), lease)) } else { *turn };
+                if is_free && own.port == 2379 {
+                    let holder = body["success"][0]["request_put"]["value"].clone();
+                    self.etcd
+                        .database
+                        .keys
+                        .insert("/bootstrap-agent/restarting".into(), holder);
+                }
                 return Ok(json!({ "succeeded": is_free }));
             }
             "cluster/member/add" if members.values().any(|peer| peer.is_learner) => {

@@ -12,6 +12,9 @@ scenarios!(
     workloads_in_the_way_are_named_first,
     encryption_waits_for_every_api_server,
     a_stopped_control_plane_holds_up_encryption,
+    a_node_without_the_agent_holds_up_proofs,
+    a_webhook_refuses_one_secret,
+    an_api_server_that_refuses_writes_still_restarts,
     a_replaced_control_plane_follows_the_store,
     the_marks_are_lost,
     a_mark_is_from_a_newer_agent,
@@ -177,6 +180,60 @@ async fn a_stopped_control_plane_holds_up_encryption(world: World) {
     c.power_off();
     world.cloud(|cloud| cloud.instances.get_mut(&c.id).unwrap().state = "stopped");
     assert!(protect(&world).await.waiting[&Protection::SecretsEncryption][0].contains(&c.id));
+}
+
+async fn a_node_without_the_agent_holds_up_proofs(world: World) {
+    let _nodes = unprotected_cluster(&world).await;
+    let stranger = agent_sim::cluster::KubeNode {
+        ready: true,
+        ..Default::default()
+    };
+    world.with(|state| state.cluster.nodes.insert("joined-by-kubeadm".into(), stranger));
+    sleep(secs(300)).await;
+    let reasons = &protect(&world).await.waiting[&Protection::NodeCertificates];
+    assert!(
+        reasons[0].contains("5 Nodes are Ready and only 4 report"),
+        "{reasons:?}"
+    );
+}
+
+async fn a_webhook_refuses_one_secret(world: World) {
+    world.manage(&example::with_one_member()).await;
+    world.with(|state| state.cluster.plain_secrets = ["default/guarded".into(), "default/other".into()].into());
+    world.cloud(|cloud| {
+        _ = cloud
+            .faults
+            .refuse("api:Change", 403, "Forbidden", "no")
+            .on("/secrets/guarded")
+    });
+    let node = world.member('a');
+    sleep(secs(1800)).await;
+    world.with(|state| {
+        assert!(state.cluster.plain_secrets.iter().eq(["default/guarded"]));
+        assert_eq!(state.etcd.database.defragmented.len(), 1);
+    });
+    heals(&world, &node).await;
+    assert!(world.with(|state| state.cluster.plain_secrets.is_empty()));
+}
+
+async fn an_api_server_that_refuses_writes_still_restarts(world: World) {
+    world.manage(&example::with_one_member()).await;
+    let node = world.member('a');
+    node.converges().await;
+    world.cloud(|cloud| {
+        _ = cloud
+            .faults
+            .refuse("api:Change", 403, "Forbidden", "no")
+            .on("/configmaps")
+    });
+    publish(
+        &world,
+        &(example::with_one_member() + "[control_plane.api_server_flags]\nv = 2\n"),
+    )
+    .await;
+    assert!(node.apply_within(secs(900)).await.unwrap());
+    node.until(secs(300), "its restart", |_| starts(&node, API_SERVER) == 2)
+        .await;
 }
 
 async fn a_replaced_control_plane_follows_the_store(world: World) {

@@ -145,6 +145,7 @@ fn reservation(instance: &OtherInstance) -> String {
         text("instanceId", &instance.id),
         tag("instanceState", text("name", &instance.state)),
         optional("privateDnsName", instance.private_dns_name.as_ref()),
+        optional("vpcId", instance.vpc.as_ref()),
         optional("privateIpAddress", instance.addresses.first()),
         tag(
             "networkInterfaceSet",

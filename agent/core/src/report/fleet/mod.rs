@@ -64,6 +64,8 @@ pub struct NodeRow {
     pub protections: Option<BTreeSet<String>>,
     /// It is gone, but may be started again.
     pub is_stopped: bool,
+    /// It reports, and EC2 does not know it in this account and region.
+    pub is_elsewhere: bool,
 }
 
 /// An etcd cluster's newest backup.
@@ -192,13 +194,19 @@ fn node_row(ports: &Ports, instance: &str, status: &Status) -> NodeRow {
             .is_some_and(|config| config.on_trial_until.is_some()),
         protections: status.config.as_ref().and_then(|config| config.protections.clone()),
         is_stopped: false,
+        is_elsewhere: false,
     }
 }
 
+fn is_stopped(state: &str) -> bool {
+    ["stopping", "stopped"].contains(&state)
+}
+
 fn never_reported(instance: &OtherInstance) -> NodeRow {
+    let is_stopped = is_stopped(&instance.state);
     NodeRow {
         instance_id: instance.id.to_string(),
-        state: Health::Silent,
+        state: if is_stopped { Health::Gone } else { Health::Silent },
         group: None,
         member: None,
         age_seconds: None,
@@ -209,7 +217,8 @@ fn never_reported(instance: &OtherInstance) -> NodeRow {
         config_sha256: None,
         is_on_trial: false,
         protections: None,
-        is_stopped: false,
+        is_stopped,
+        is_elsewhere: false,
     }
 }
 
@@ -240,7 +249,8 @@ async fn compare_with_ec2(
         if state.map_or(node.state == Health::Silent, |state| !runs(state)) {
             node.state = Health::Gone;
         }
-        node.is_stopped = state.is_some_and(|state| ["stopping", "stopped"].contains(state));
+        node.is_stopped = state.is_some_and(|state| is_stopped(state));
+        node.is_elsewhere = state.is_none() && node.state != Health::Gone;
     }
     if !has_agent_on_every_node(config) || !config.status.report_to_store {
         return Ok(());
@@ -250,7 +260,7 @@ async fn compare_with_ec2(
     let reporting = BTreeSet::from_iter(ids);
     let unheard = tagged
         .iter()
-        .filter(|instance| runs(&instance.state) && !reporting.contains(&instance.id));
+        .filter(|instance| !instance.is_gone() && !reporting.contains(&instance.id));
     nodes.extend(unheard.map(never_reported));
     Ok(())
 }

@@ -16,7 +16,8 @@ pub struct Taker<'a> {
 }
 
 impl Taker<'_> {
-    /// `held` are those that the node has been ready with. It never loses one, whatever becomes of the store.
+    /// `held` are those that a converged node has taken, on trial or for good. It never loses one, whatever becomes of the
+    /// store, so with all that its config wants it need not ask.
     pub async fn on_node(&self, ports: &Ports, store: &Store, held: Protections) -> Result<Protections, Finding> {
         if self.heeded(self.config.wanted_protections()).is_subset(&held) {
             return Ok(held);

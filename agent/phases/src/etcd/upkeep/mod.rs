@@ -35,8 +35,8 @@ pub struct Seen {
     spec: MemberSpec,
     client: Client,
     cluster: Cluster,
-    /// The time in [`SCRUB`], once the history from then is gone.
-    scrub: Option<String>,
+    /// The time in [`SCRUB`], once the history from then is gone and unless etcd refuses writes.
+    due_scrub: Option<String>,
 }
 
 pub enum Change {
@@ -124,7 +124,7 @@ impl UpkeepPhase {
             spec: spec.clone(),
             client: client.clone(),
             cluster,
-            scrub,
+            due_scrub: scrub,
         }))
     }
 }
@@ -147,7 +147,7 @@ impl Seen {
         }
         let defragmented = client.defragment(ports).await;
         defragmented.map_err(|fault| self.waiting("etcd fails to do it").with_fault(&fault))?;
-        if let Some(time) = &self.scrub {
+        if let Some(time) = &self.due_scrub {
             client.put(ports, &format!("{SCRUB}/{}", spec.member), time).await?;
         }
         Ok(())
