@@ -56,8 +56,10 @@ async fn status(State(shared): State<Shared>) -> Json<Status> {
 
 async fn metrics(State(Shared { handle, ports, aws, .. }): State<Shared>) -> impl IntoResponse {
     let mut expiries = Vec::new();
-    let signs_its_own = handle.plan().is_some_and(|node| node.runs_kubeadm());
-    let kubelet = if signs_its_own {
+    let is_the_agents = handle
+        .plan()
+        .is_some_and(|node| node.runs_kubeadm() || node.joins_by_proof());
+    let kubelet = if is_the_agents {
         format!("{}.crt", paths::KUBELET_OWN_PAIR)
     } else {
         paths::KUBELET_CERTIFICATE.into()

@@ -47,7 +47,7 @@ impl Console {
 }
 
 /// IAM can confine an instance to a key that holds its ARN, and not to one that holds only its id.
-/// A node uses whichever its role allows.
+/// A node uses whichever its role allows, and first tries the one that `agent iam-policy` does.
 fn key(instance: &Instance, by_arn: bool) -> String {
     let name = if by_arn {
         instance.arn()
@@ -71,7 +71,7 @@ struct Gist {
 pub(crate) async fn to_store(ports: &Ports, handle: &Handle) {
     let board = &handle.board;
     let mut sent: Option<(Gist, Instant)> = None;
-    let mut by_arn = false;
+    let mut by_arn = true;
     loop {
         sleep(STORE_GAP).await;
         let Some(node) = handle.plan().filter(|node| node.reporting.report_to_store) else {
