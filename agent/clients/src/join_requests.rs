@@ -26,6 +26,7 @@ pub enum Answer {
     Signed {
         /// The group that IAM has vouched for.
         group: GroupName,
+        node: DnsName,
         client_certificate: String,
         serving_certificate: String,
     },
@@ -103,7 +104,11 @@ impl Asker {
 
     /// The latest, which may be to an earlier request.
     pub async fn answer(&self, ports: &Ports, store: &Store) -> Result<Option<Answer>, Finding> {
-        let document = store.get(ports, &answer_key(&self.arn)).await?;
-        Ok(document.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
+        answer_to(ports, store, &self.arn).await
     }
+}
+
+pub async fn answer_to(ports: &Ports, store: &Store, arn: &str) -> Result<Option<Answer>, Finding> {
+    let document = store.get(ports, &answer_key(arn)).await?;
+    Ok(document.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
 }

@@ -1,5 +1,6 @@
 //! Typed calls to the store, the node's saved state, Kubernetes, etcd and kops-controller. They decide nothing.
 
+pub mod addons;
 pub mod eks_token;
 pub mod etcd;
 mod go_json;
@@ -13,6 +14,7 @@ pub mod originals;
 pub mod programs;
 pub mod protections;
 pub mod reports;
+pub mod secrets;
 pub mod state;
 pub mod store;
 pub mod versions;

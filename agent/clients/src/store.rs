@@ -2,7 +2,7 @@
 
 use agent_model::finding::{Code, Finding, allow};
 use agent_model::plan::NodePlan;
-use agent_model::store_layout::{JOIN_TOKEN, PRIVATE, StoreUrl};
+use agent_model::store_layout::{ADDONS, HISTORY, JOIN_TOKEN, PRIVATE, SECRETS, StoreUrl};
 use agent_model::text::sha256_hex;
 use agent_ports::fault::{Fault, Kind};
 use agent_ports::{Bucket, Condition, Content, Object, PortResult, Ports, arn};
@@ -118,7 +118,9 @@ impl Store {
                     .map_err(|fault| self.explain(key, fault));
             }
         };
-        let is_secret = key.starts_with(PRIVATE) || key == JOIN_TOKEN;
+        let is_secret = [PRIVATE, SECRETS, ADDONS, HISTORY, JOIN_TOKEN]
+            .iter()
+            .any(|start| key.starts_with(start));
         let content = if is_secret {
             Content::private(body)
         } else {

@@ -8,7 +8,10 @@ use crate::startup::{cloud_init::CloudInitPhase, config::ConfigPhase, handle::Ha
 use agent_clients::kube::NodeList;
 use agent_engine::{Graph, Heading, Progress, Shared, Waker};
 use agent_model::plan::NodePlan;
-use agent_phases::control_plane::{addons::AddonsPhase, api::ApiPhase, channels::ChannelsPhase, cleanup::CleanupPhase};
+use agent_phases::control_plane::{
+    addon_sync::AddonSyncPhase, addons::AddonsPhase, api::ApiPhase, channels::ChannelsPhase, cleanup::CleanupPhase,
+    group_labels::GroupLabelsPhase,
+};
 use agent_phases::control_plane::{coredns::CoreDnsPhase, pki::PkiPhase, tokens::TokensPhase, versions::VersionsPhase};
 use agent_phases::control_plane::{encryption::EncryptionPhase, leftovers::LeftoversPhase, policies::PoliciesPhase};
 use agent_phases::control_plane::{protections::ProtectionsPhase, signer::SignerPhase};
@@ -61,7 +64,7 @@ pub fn build(graph: &Graph, handle: &Handle, boot_config: &str) {
     // etcd's volumes and names. Where the agent runs etcd, a slot is used only once `founding` has admitted it.
     let pki = serving.add::<PkiPhase>(());
     let members = serving.after(&pki).add::<MembersPhase>(());
-    let slot_phase = SlotPhase::new(heading, &held_hook);
+    let slot_phase = SlotPhase::new(heading.clone(), &held_hook);
     let attached = serving.after(&mounts).add_with(slot_phase, &members.optional());
     let admitted = serving.add_with(FoundingPhase::new(wake_members()), (&attached, &members));
     let slot = admitted.or(&attached); // Only if `founding` is skipped, and never while it is blocked.
@@ -112,6 +115,8 @@ pub fn build(graph: &Graph, handle: &Handle, boot_config: &str) {
 
     // In the background.
     serving.after(&manifests).add::<ChannelsPhase>(());
+    serving.add::<AddonSyncPhase>((&admin, &addons));
+    serving.add_with(GroupLabelsPhase::new(&node_list), &admin);
     serving.after(&addons).add::<TokensPhase>(&admin);
     serving.after(&addons).add::<SignerPhase>(&pki);
     serving.after(&addons).add::<EncryptionPhase>((&admin, &pki));
@@ -121,7 +126,7 @@ pub fn build(graph: &Graph, handle: &Handle, boot_config: &str) {
     serving.add_with(CleanupPhase::new(&node_list), (&admin, &api_dns.peek()));
     serving.after(&addons).add::<LeftoversPhase>(());
     serving.after(&addons).add_with(CoreDnsPhase::new(&node_list), &admin);
-    serving.add::<BackupsPhase>(&etcd);
+    serving.add_with(BackupsPhase::new(heading), &etcd);
     serving.add::<UpkeepPhase>(&etcd);
     serving.add::<VersionsPhase>((&admin, &addons));
     serving.add::<SpacePhase>((&volumes.optional(), &data.optional()));

@@ -54,7 +54,7 @@ pub struct Facts {
 pub struct Rendered {
     pub files: Vec<File>,
     /// Paths that a live boot would write too, each with the reason why it is not here.
-    pub left_out: Vec<(&'static str, &'static str)>,
+    pub left_out: Vec<(String, String)>,
 }
 
 impl Facts {
@@ -95,6 +95,7 @@ impl Facts {
             network,
             has_resource_name,
             protections: Protections::new(),
+            secrets: Default::default(),
         }
     }
 
@@ -145,6 +146,7 @@ impl Facts {
         };
         let mut managed = false;
         let mut protections = Protections::new();
+        let mut secrets = Default::default();
         let mut text = String::new();
         match (&boot, own) {
             (Boot::Kops { kops }, _) => {
@@ -173,6 +175,8 @@ impl Facts {
                         role: group.role,
                         is_managed: managed,
                     };
+                    let stored = agent_clients::secrets::present(ports, &store, &config.secrets_of(group)).await;
+                    secrets = stored.map_err(|finding| finding.described())?;
                     protections = taker
                         .offline(ports, &store)
                         .await
@@ -184,6 +188,7 @@ impl Facts {
         let limits = self.known(managed).network.map(|limits| (String::new(), limits));
         let mut saved = SavedConfig::new(&boot, text, managed, limits, Some(gathered));
         saved.protections = protections;
+        saved.secrets = secrets;
         let identity = Identity {
             instance: self.instance(),
             resources: self.resources(),
@@ -306,5 +311,9 @@ pub fn all(node: &NodePlan, facts: &Facts, ca: Option<&str>) -> Result<Rendered,
     }
     files.sort_by(|a, b| a.path.cmp(&b.path));
     files.dedup();
+    let left_out = left_out
+        .into_iter()
+        .map(|(path, why)| (path.into(), why.into()))
+        .collect();
     Ok(Rendered { files, left_out })
 }

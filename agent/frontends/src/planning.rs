@@ -78,7 +78,14 @@ pub fn plan(boot: &Boot, text: &str, own: Option<&ClusterConfig>, inputs: &Input
             let Some((eks, group)) = config.eks.as_ref().zip(config.groups.get(&boot.group)) else {
                 return Ok(node);
             };
-            let node_config = native::eks::node_config(config, eks, group, facts);
+            let node_config = native::eks::node_config(config, eks, group, facts, &node);
+            // nodeadm's choice of a runtime goes by what the image has.
+            let mut facts = facts.clone();
+            facts
+                .programs
+                .extend(node.machine.needed_programs.iter().map(|path| path.to_string()));
+            let facts = &facts;
+            let for_eks = eks::Inputs { facts, ..for_eks };
             let mut node = native::eks::combine(node, eks::describe(&node_config, &for_eks)?, config);
             node.machine
                 .extras

@@ -4,6 +4,7 @@ use agent_model::problem::Problem;
 use agent_model::text;
 use serde::de::DeserializeOwned;
 use std::{collections::BTreeMap, fmt};
+use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 /// Far above any real config, and small enough to refuse at once.
@@ -14,6 +15,60 @@ pub struct Source {
     file: String,
     text: String,
     keys: Keys,
+    defaults: Option<Defaults>,
+}
+
+/// The table `from` is where each table in `for_each_in` starts. A value keeps its place in the file, for errors.
+#[derive(Clone, Copy)]
+pub struct Defaults {
+    pub from: &'static str,
+    pub for_each_in: &'static str,
+}
+
+impl Defaults {
+    /// `false` if the copies would take too much memory.
+    fn spread(self, root: &mut DeTable) -> bool {
+        const MOST_COPIED: usize = 16 << 20;
+        let Some(DeValue::Table(defaults)) = root.get(self.from).map(|value| value.get_ref().clone()) else {
+            return true;
+        };
+        let Some(DeValue::Table(tables)) = root.get_mut(self.for_each_in).map(Spanned::get_mut) else {
+            return true;
+        };
+        if weight(&DeValue::Table(defaults.clone())).saturating_mul(tables.len()) > MOST_COPIED {
+            return false;
+        }
+        for (_, table) in tables.iter_mut() {
+            if let DeValue::Table(table) = table.get_mut() {
+                fill_in(table, &defaults);
+            }
+        }
+        true
+    }
+}
+
+/// About the bytes that a value takes in memory.
+fn weight(value: &DeValue) -> usize {
+    size_of::<DeValue>()
+        + match value {
+            DeValue::String(text) => text.len(),
+            DeValue::Array(items) => items.iter().map(|item| weight(item.get_ref())).sum(),
+            DeValue::Table(table) => table
+                .iter()
+                .map(|(key, value)| key.get_ref().len() + weight(value.get_ref()))
+                .sum(),
+            _ => 0,
+        }
+}
+
+fn fill_in<'a>(table: &mut DeTable<'a>, defaults: &DeTable<'a>) {
+    for (key, default) in defaults {
+        match (table.get_mut(key).map(Spanned::get_mut), default.get_ref()) {
+            (None, _) => _ = table.insert(key.clone(), default.clone()),
+            (Some(DeValue::Table(own)), DeValue::Table(defaults)) => fill_in(own, defaults),
+            (Some(_), _) => {}
+        }
+    }
 }
 
 /// Where each key of a table is, by its name in lower case.
@@ -48,20 +103,36 @@ impl Keys {
 
 impl Source {
     pub fn new(file: &str, bytes: &[u8]) -> Result<Self, Problem> {
+        Self::with_defaults(file, bytes, None)
+    }
+
+    pub fn with_defaults(file: &str, bytes: &[u8], defaults: Option<Defaults>) -> Result<Self, Problem> {
         if bytes.len() > LARGEST {
             return Err(Problem::new(file, "it is larger than the limit of 1 MiB"));
         }
         let text = text::decode(bytes).map_err(|why| Problem::new(file, why).suggest("save it as UTF-8"))?;
         let (root, errors) = DeTable::parse_recoverable(&text);
         let parser_gave_up = errors.iter().find(|error| error.message().contains("recurs"));
-        let keys = match parser_gave_up {
+        let mut root = root.into_inner();
+        let mut keys = match parser_gave_up {
             Some(error) => Err(error.span().unwrap_or_default().start),
-            None => Keys::of(&DeValue::Table(root.into_inner()), 0, 0),
+            None => Keys::of(&DeValue::Table(root.clone()), 0, 0),
         };
+        if let (Ok(_), Some(defaults)) = (&keys, defaults.filter(|defaults| root.contains_key(defaults.from))) {
+            if !defaults.spread(&mut root) {
+                let message = format!(
+                    "copied into each of [{}], [{}] is larger than the limit of 16 MiB",
+                    defaults.for_each_in, defaults.from
+                );
+                return Err(Problem::new(file, message));
+            }
+            keys = Keys::of(&DeValue::Table(root), 0, 0);
+        }
         let source = Self {
             file: file.into(),
             text,
             keys: Keys::default(),
+            defaults,
         };
         match keys {
             Ok(keys) => Ok(Self { keys, ..source }),
@@ -76,7 +147,11 @@ impl Source {
     }
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Problem> {
-        toml::from_str(&self.text).map_err(|error| self.explain(&error))
+        let mut root = DeTable::parse(&self.text).map_err(|error| self.explain(&error))?;
+        if let Some(defaults) = self.defaults {
+            defaults.spread(root.get_mut());
+        }
+        T::deserialize(toml::de::Deserializer::from(root)).map_err(|error| self.explain(&error))
     }
 
     /// A problem with the key at `path`. If the key is absent, the line is that of the nearest table.

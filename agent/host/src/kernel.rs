@@ -102,7 +102,7 @@ impl Host for LinuxHost {
         .await
     }
 
-    async fn kubeadm(&self, words: &[&str], scratch: &str) -> PortResult<()> {
+    async fn kubeadm(&self, words: &[&str], scratch: &str) -> PortResult<String> {
         programs::kubeadm(words, scratch)
             .await
             .map_err(|error| Fault::local("run", "kubeadm", error))

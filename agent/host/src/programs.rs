@@ -7,13 +7,13 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
 use std::process::{Command, Output};
 
-pub async fn kubeadm(words: &[&str], scratch: &str) -> io::Result<()> {
+pub async fn kubeadm(words: &[&str], scratch: &str) -> io::Result<String> {
     if words.contains(&"--dry-run") {
         tokio::fs::create_dir_all(scratch).await?;
     }
     let mut kubeadm = command::new("kubeadm")?;
     kubeadm.args(words).env("KUBEADM_INIT_DRYRUN_DIR", scratch);
-    command::stdout(command::output_within(kubeadm, 240).await?).map(drop)
+    command::stdout(command::output_within(kubeadm, 240).await?)
 }
 
 /// It is safe to kill: it notes an add-on as applied only once that is whole.

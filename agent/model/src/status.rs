@@ -35,6 +35,9 @@ pub struct NodeStatus {
     pub group: Option<String>,
     pub name: Option<String>,
     pub member: Option<String>,
+    /// By etcd cluster, when the newest backup that this node has seen was taken, in Unix time.
+    #[serde(default, skip_serializing_if = "std::collections::BTreeMap::is_empty")]
+    pub newest_backups: std::collections::BTreeMap<String, u64>,
 }
 
 /// The `cluster.toml` that the node uses.

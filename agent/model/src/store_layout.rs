@@ -12,6 +12,10 @@ pub const JOIN_REQUESTS: &str = "join/requests/";
 pub const JOIN_ANSWERS: &str = "join/answers/";
 /// One object for each protection that is switched on. None is ever removed.
 pub const PROTECTIONS: &str = "protections/";
+pub const SECRETS: &str = "secrets/";
+pub const ADDONS: &str = "addons/";
+/// Earlier configs, with copies of their secrets.
+pub const HISTORY: &str = "history/";
 /// Nodes' reports.
 pub const STATUS_FOLDER: &str = "status/";
 /// Each authority is one object, certificate and key together, so that no race can mix two.

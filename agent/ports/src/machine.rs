@@ -128,8 +128,8 @@ pub trait Host: Send + Sync {
     ) -> PortResult<Secret>;
     /// Runs the program that applies one of kOps' channels of add-ons, to its end.
     async fn apply_channel(&self, program: &str, channel: &str, environment: &[(String, String)]) -> PortResult<()>;
-    /// Runs kubeadm to its end. With `--dry-run`, its files go to `scratch`.
-    async fn kubeadm(&self, words: &[&str], scratch: &str) -> PortResult<()>;
+    /// Runs kubeadm to its end, and gives what it prints. With `--dry-run`, its files go to `scratch`.
+    async fn kubeadm(&self, words: &[&str], scratch: &str) -> PortResult<String>;
     /// Runs a command to its end in a container that shares only `directory` with the host. The runtime must have the image.
     async fn run_in_image(&self, image: &str, directory: &str, words: &[String]) -> PortResult<()>;
     /// Loads an archive of images, gzipped or not, into the runtime.

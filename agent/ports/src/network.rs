@@ -62,6 +62,8 @@ pub enum Request<'a> {
     SlowPost(&'a Value),
     /// A JSON merge patch.
     Patch(&'a Value),
+    /// A server-side apply.
+    Apply(&'a Value),
     Delete(&'a Value),
 }
 

@@ -17,7 +17,7 @@ use std::process::Command;
 
 /// The guests' stand-in for `ecr-credential-provider`, which knows the private registry's login.
 pub const ECR_PROVIDER: &str = "/usr/local/bin/lab-ecr-provider";
-const LOGIN: &str = "AWS:lab-registry-password";
+pub const LOGIN: &str = "AWS:lab-registry-password";
 /// The same login, with the password under bcrypt.
 const HTPASSWD: &str = "AWS:$2y$04$LabRegistrySaltLabRegeNFKFqCpoM/L1oERVAfI6ubPRXkXrOhW\n";
 const MANIFEST_TYPE: &str = "application/vnd.oci.image.manifest.v1+json";

@@ -26,6 +26,7 @@ mod one_node;
 mod platforms;
 mod policies;
 mod power;
+mod production;
 mod protections;
 mod pulls;
 #[expect(clippy::ptr_arg, reason = "as for `cluster`")]
@@ -110,6 +111,7 @@ pub const SUITES: &[&dyn AnySuite] = &[
     &handover::SUITE,
     &upgrade::SUITE,
     &first_release::SUITE,
+    &production::SUITE,
     &power::FOUNDING,
     &quorum::ETCD,
     &quorum::CONTROL_PLANES,

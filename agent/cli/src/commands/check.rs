@@ -34,7 +34,10 @@ fn read_with(load: Load, file: &Path) -> anyhow::Result<(ClusterConfig, String)>
 pub fn run(options: &Options, file: &Path, strict: bool) -> anyhow::Result<Exit> {
     let name = file.display().to_string();
     let (config, errors, warnings) = match native::load(&name, &output::read(file)?) {
-        Ok(checked) => (Some(checked.config), Vec::new(), checked.warnings),
+        Ok(checked) => match super::manifests::read(&checked.config, file) {
+            Ok(_) => (Some(checked.config), Vec::new(), checked.warnings),
+            Err(problem) => (None, vec![problem], checked.warnings),
+        },
         Err(errors) => (None, errors, Vec::new()),
     };
     let failed = config.is_none() || (strict && !warnings.is_empty());

@@ -8,6 +8,7 @@ pub mod eks;
 pub mod explain;
 pub mod iam_policy;
 pub mod import;
+mod manifests;
 pub mod manual;
 pub mod member;
 pub mod nodeup;

@@ -105,6 +105,31 @@ fn store_directory(inputs: &Inputs, boot: &Boot) -> anyhow::Result<PathBuf> {
     Ok(directory)
 }
 
+/// What cannot be rendered, since the copy of the store lacks its secret, each with that reason.
+fn unset_secrets(
+    config: &agent_frontends::native::ClusterConfig,
+    boot: &BootConfig,
+    store: &std::path::Path,
+) -> Vec<(String, String)> {
+    let files = config
+        .groups
+        .get(&boot.group)
+        .into_iter()
+        .flat_map(|group| config.files_of(group));
+    let files = files.filter_map(|(path, file)| Some((path.to_string(), file.secret.as_ref()?)));
+    let logins = config
+        .containerd
+        .logins
+        .iter()
+        .map(|(host, login)| (format!("the login for {host}"), &login.secret));
+    let unset = files
+        .chain(logins)
+        .filter(|(_, name)| !store.join(agent_clients::secrets::key(name)).exists());
+    unset
+        .map(|(what, name)| (what, format!("the secret {name} is not set")))
+        .collect()
+}
+
 pub async fn run(options: &Options, inputs: &Inputs) -> anyhow::Result<Exit> {
     let found = UserData::read(&output::read(&inputs.user_data)?).map_err(refused)?;
     let boot = boot_config(inputs, &found)?;
@@ -118,6 +143,10 @@ pub async fn run(options: &Options, inputs: &Inputs) -> anyhow::Result<Exit> {
     } else {
         None
     };
+    let unset = match (&boot, &config) {
+        (Boot::Own(boot), Some(config)) => unset_secrets(config, boot, &store),
+        _ => Vec::new(),
+    };
     let copy = StoreUrl::Directory(store.display().to_string());
     let ports = crate::wiring::ports()?.0;
     let node = facts
@@ -130,7 +159,11 @@ pub async fn run(options: &Options, inputs: &Inputs) -> anyhow::Result<Exit> {
     } else {
         None
     };
-    let rendered = offline::all(&node, &facts, ca.as_deref()).map_err(|why| anyhow!(why))?;
+    let mut rendered = offline::all(&node, &facts, ca.as_deref()).map_err(|why| anyhow!(why))?;
+    rendered
+        .files
+        .retain(|file| unset.iter().all(|(path, _)| *path != file.path));
+    rendered.left_out.extend(unset);
 
     let out = inputs
         .out

@@ -56,10 +56,10 @@ fn an_error_gives_file_line_key_and_suggestion() {
         ),
         (
             "team =",
-            "\"node-role.kubernetes.io/web\" =",
+            "\"node-role.kubernetes.io/control-plane\" =",
             30,
-            "groups.nodes.labels.node-role.kubernetes.io/web",
-            "own domain",
+            "groups.nodes.labels.node-role.kubernetes.io/control-plane",
+            "remove it",
         ),
         (
             "team =",

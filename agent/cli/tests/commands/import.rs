@@ -9,7 +9,6 @@ fn what_has_a_place_is_carried_over_and_the_rest_is_listed() {
     for lost in [
         "service_cidr is a guess: kOps now gives 100.64.0.0/13, and older ones gave 172.20.0.0/19",
         ", warmPool\n",
-        "the label node-role.kubernetes.io/web",
         "kubelet.logLevel",
         "release, whose value needs quotes",
     ] {
@@ -33,7 +32,7 @@ fn omissions_that_matter_are_told_from_those_that_do_not() {
     assert!(ran.out.contains("service_cidr = \"10.96.0.0/12\""), "{}", ran.out);
     for line in [
         "left to your infrastructure, from Cluster shop.example.com: sshAccess\n",
-        "not carried over from Cluster shop.example.com: docker\n",
+        "not carried over from Cluster shop.example.com: the version of etcd cluster main (import the output of `kops get cluster --full -o yaml`), docker\n",
     ] {
         assert!(ran.err.contains(line), "{}", ran.err);
     }
@@ -94,6 +93,24 @@ fn manifests_from_bug_reports_and_from_kops_own_tests_pass_check() {
             "{file:?}: {}",
             ran.err
         );
+        // kOps' own word on the issuer is in what it gives a control plane.
+        let configs = std::fs::read_dir(file.with_file_name("store/igconfig/control-plane"));
+        for group in configs
+            .into_iter()
+            .flatten()
+            .filter(|_| !ran.err.contains("the issuer of"))
+        {
+            let theirs = std::fs::read_to_string(group.unwrap().path().join("nodeupconfig.yaml")).unwrap();
+            let issuer = theirs
+                .lines()
+                .find_map(|line| line.trim().strip_prefix("serviceAccountIssuer: "))
+                .unwrap();
+            assert!(
+                ran.out.contains(&format!("service-account-issuer = {issuer:?}")),
+                "{file:?}: {issuer}"
+            );
+            assert!(theirs.contains("- kubernetes.svc.default\n"), "{file:?}");
+        }
         let is_short_of_members = file.ends_with("three-masters-one-member.yaml");
         assert_eq!(
             ran.err.contains("3 instances for 1 etcd member"),
@@ -102,4 +119,71 @@ fn manifests_from_bug_reports_and_from_kops_own_tests_pass_check() {
             ran.err
         );
     }
+}
+
+#[test]
+fn flags_files_and_mirrors_are_carried_over_unless_they_are_refused_or_secret() {
+    let more = "  kubeAPIServer: { auditPolicyFile: /srv/audit.yaml, anonymousAuth: true, novel: 1 }
+  kubeProxy: { enabled: false }
+  additionalSans: [api.example.net]
+  containerd: { registryMirrors: { docker.io: ['https://mirror.example.com'] } }
+  egressProxy: { httpProxy: { host: proxy.example.com, port: 3128 }, excludes: example.net }
+  fileAssets:
+    - { name: audit, path: /srv/audit.yaml, roles: [ControlPlane], content: 'kind: Policy' }
+    - { name: login, content: 'password: hunter2' }";
+    let ran = agent(&["import", "kops", "-"], MANIFESTS.replace("  warmPool: {}", more));
+    for line in [
+        "audit-policy-file = \"/srv/audit.yaml\"",
+        "[control_plane.files.\"/srv/audit.yaml\"]",
+        "kube_proxy = false",
+        "api.example.net",
+        "https://mirror.example.com",
+        "http://proxy.example.com:3128",
+        "kops.k8s.io/instancegroup",
+    ] {
+        assert!(ran.out.contains(line), "{line}: {}{}", ran.out, ran.err);
+    }
+    for lost in ["kubeAPIServer.novel", "anonymous-auth", "/srv/kubernetes/assets/login"] {
+        assert!(ran.err.contains(lost), "{lost}: {}", ran.err);
+    }
+    assert!(ran.code == 0 && !(ran.out + &ran.err).contains("hunter2"));
+}
+
+#[test]
+fn kops_keysets_are_imported_by_their_primary_keys() {
+    use agent_model::pki::Authority;
+    use base64::prelude::*;
+    let directory = tempfile::tempdir().unwrap();
+    let [old, primary] =
+        ["old", "kubernetes-ca"].map(|name| Authority::generate(name, std::time::SystemTime::now()).unwrap());
+    let key = |id: &str, authority: &Authority| {
+        let [public, private] =
+            [&*authority.certificates, authority.key.expose()].map(|pem| BASE64_STANDARD.encode(pem));
+        format!("  - {{ id: \"{id}\", publicMaterial: {public}, privateMaterial: {private} }}\n")
+    };
+    for name in ["kubernetes-ca", "apiserver-aggregator-ca", "service-account"] {
+        let folder = directory.path().join("pki/private").join(name);
+        std::fs::create_dir_all(&folder).unwrap();
+        let keyset = format!(
+            "kind: Keyset\nspec:\n  primaryId: \"2\"\n  keys:\n{}{}",
+            key("1", &old),
+            key("2", &primary)
+        );
+        std::fs::write(folder.join("keyset.yaml"), keyset).unwrap();
+    }
+    let root = directory.path().display();
+    let words = [
+        "cluster",
+        "init",
+        "-",
+        "--store",
+        &format!("file://{root}/store"),
+        "--import-pki",
+        &format!("{root}/pki"),
+    ];
+    let ran = agent(&words, agent_sim::example::CONFIG);
+    assert_eq!(ran.code, 0, "{}", ran.err);
+    let stored = |key: &str| std::fs::read_to_string(directory.path().join("store/pki").join(key)).unwrap();
+    assert_eq!(stored("ca.crt"), primary.certificates + &old.certificates);
+    assert_eq!(stored("private/service-account.key"), primary.key.expose());
 }

@@ -8,6 +8,7 @@ mod docs;
 mod import;
 mod limits;
 mod peers;
+mod production;
 mod render;
 mod render_eks;
 mod render_kops;

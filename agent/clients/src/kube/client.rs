@@ -50,6 +50,18 @@ pub async fn put(ports: &Ports, access: &ApiAccess, collection: &str, object: &V
     }
 }
 
+/// Server-side apply, which takes any field from its other managers. `None` if the object's namespace does not exist.
+pub async fn apply(ports: &Ports, access: &ApiAccess, path: &str, object: &Value) -> Result<Option<Value>, Finding> {
+    let path = format!("{path}?fieldManager=bootstrap-agent&force=true");
+    send(ports, access, &path, Request::Apply(object)).await
+}
+
+/// Deletes the object and what it owns, unless another has taken its name.
+pub async fn delete(ports: &Ports, access: &ApiAccess, path: &str, uid: &str) -> Result<(), Finding> {
+    let options = serde_json::json!({ "preconditions": { "uid": uid }, "propagationPolicy": "Background" });
+    change(ports, access, path, Request::Delete(&options)).await.map(drop)
+}
+
 /// Every object in a collection. It asks for small pages, since a Node is some 10 KB.
 pub async fn list<T: DeserializeOwned + Default>(
     ports: &Ports,
@@ -116,7 +128,12 @@ async fn exchange(
     let status: Status = go_json::decode(body).unwrap_or_default();
     match reply.status {
         409 if request != Request::Get => Ok(None),
-        404 if status.reason == "NotFound" => Ok(None),
+        // For an API group that it lacks, the API server answers in plain text.
+        404 if status.reason == "NotFound"
+            || reply.body.starts_with(b"404 page not found") && path.starts_with("/apis/") =>
+        {
+            Ok(None)
+        }
         code => Err(diagnosis::refusal(access, path, code).with_some("answer", status.message)),
     }
 }

@@ -2,10 +2,12 @@
 
 mod client;
 mod diagnosis;
+mod discovery;
 mod node_list;
 pub mod objects;
 
-pub use client::{change, get, list, node, pods_on, put, try_token, version, warnings_for};
+pub use client::{apply, change, delete, get, list, node, pods_on, put, try_token, version, warnings_for};
 pub use diagnosis::{out_of_service, placeholder, skew, unreachable};
+pub use discovery::Discovery;
 pub use node_list::{Listed, NodeList, nodes};
 pub use objects::ROLE_LABEL;

@@ -23,6 +23,7 @@ pub struct Listed {
     pub is_ready: bool,
     pub is_control_plane: bool,
     pub kubelet: Option<Version>,
+    pub label_keys: Vec<String>,
 }
 
 impl Listed {
@@ -36,6 +37,7 @@ impl Listed {
             is_ready: node.is_ready(),
             is_control_plane: node.is_control_plane(),
             kubelet: node.kubelet_version(),
+            label_keys: node.metadata.labels.keys().cloned().collect(),
         }
     }
 }
@@ -67,6 +69,15 @@ impl NodeList {
     const LEAST_LIFETIME: Duration = Duration::from_secs(5);
     /// Keeps the traffic to about half a megabyte a second, however large the cluster.
     const LIFETIME_PER_NODE: Duration = Duration::from_millis(20);
+
+    /// So that the Node is not labelled again before the next listing.
+    pub async fn note_labels(&self, uid: &str, keys: impl Iterator<Item = &String>) {
+        let mut known = self.0.lock().await;
+        let mut nodes = known.iter_mut().flat_map(|listing| &mut listing.nodes);
+        if let Some(node) = nodes.find(|node| node.uid == uid) {
+            node.label_keys.extend(keys.cloned());
+        }
+    }
 
     pub async fn get(&self, ports: &Ports, access: &ApiAccess, region: &str) -> Result<Vec<Listed>, Finding> {
         let mut known = self.0.lock().await;

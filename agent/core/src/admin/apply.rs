@@ -48,6 +48,8 @@ pub async fn pending(ports: &Ports, boot_config: &str) -> Result<Option<Pending>
             .iter()
             .map(|protection| format!("+ the protection {protection}")),
     );
+    let changed_secrets = offered.secrets.changed_since(&in_use.secrets);
+    difference.extend(changed_secrets.iter().map(|name| format!("~ the secret {name}")));
     if let Some(kept) = kept {
         difference.extend(upgrade::difference(ports, kept, &old).await?);
     }

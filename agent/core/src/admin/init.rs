@@ -4,6 +4,7 @@ use super::{Done, Refusal, encrypted, stored_config};
 use agent_clients::etcd::Roster;
 use agent_clients::protections;
 use agent_clients::store::Store;
+use agent_frontends::import::{self, Keyset};
 use agent_frontends::native::OLDEST_CONTROL_PLANE;
 use agent_frontends::native::{self, ClusterConfig, Role};
 use agent_model::etcd_names::{MAIN_ETCD, authority_key};
@@ -24,12 +25,30 @@ const LONGEST_LISTING: Duration = Duration::from_secs(20);
 pub struct Imported(BTreeMap<String, Secret>);
 
 impl Imported {
-    /// Reads a copy of kubeadm's `/etc/kubernetes/pki`.
-    pub async fn from_kubeadm(ports: &Ports, config: &ClusterConfig, directory: &str) -> Result<Self, Refusal> {
+    /// Reads a copy of kubeadm's `/etc/kubernetes/pki`, or of `pki/` in a kOps state store.
+    pub async fn from_folder(ports: &Ports, config: &ClusterConfig, directory: &str) -> Result<Self, Refusal> {
         let path = |name: &str| format!("{}/{name}", directory.trim_end_matches('/'));
         let read = async |name: &str| match ports.files.read(&path(name)).await? {
             Some(file) => Ok(text::decode(&file.bytes).map_err(|why| format!("{}: {why}", path(name)))?),
             None => Err(Refusal::from(format!("{} does not exist", path(name)))),
+        };
+        let is_of_kops = !ports.files.list(&path("private")).await?.is_empty();
+        // The file that errors name, the certificates, and the key. kubeadm keeps no certificate for `sa`.
+        let pair = async |stem: &str, keyset: &str| -> Result<(String, String, Secret), Refusal> {
+            if is_of_kops {
+                let file = format!("private/{keyset}/keyset.yaml");
+                let Keyset { certificates, key } = import::keyset(&path(&file), &read(&file).await?)?;
+                Ok((path(&file), certificates, key))
+            } else if stem == "sa" {
+                Ok((path("sa.key"), String::new(), Secret::new(read("sa.key").await?)))
+            } else {
+                let file = format!("{stem}.crt");
+                Ok((
+                    path(&file),
+                    read(&file).await?,
+                    Secret::new(read(&format!("{stem}.key")).await?),
+                ))
+            }
         };
         let mut imported = BTreeMap::new();
         // With an external etcd, kubeadm has no CA for it.
@@ -37,34 +56,32 @@ impl Imported {
         let api_server = Usage::Peer(native::common_api_names(config).into_iter().collect());
         let etcd_member = Usage::Peer(["localhost", "127.0.0.1", "::1"].map(String::from).into());
         let mut authorities = vec![
-            (store_layout::CLUSTER_AUTHORITY.into(), "ca", api_server),
+            (
+                store_layout::CLUSTER_AUTHORITY.into(),
+                ("ca", "kubernetes-ca"),
+                api_server,
+            ),
             (
                 store_layout::FRONT_PROXY_AUTHORITY.into(),
-                "front-proxy-ca",
+                ("front-proxy-ca", "apiserver-aggregator-ca"),
                 Usage::Client,
             ),
         ];
         if etcd_files.iter().any(|name| name == "ca.key") {
-            authorities.push((authority_key(MAIN_ETCD), "etcd/ca", etcd_member));
+            authorities.push((authority_key(MAIN_ETCD), ("etcd/ca", "etcd-clients-ca"), etcd_member));
         }
-        for (key, stem, usage) in authorities {
-            let both = format!(
-                "{}\n{}",
-                read(&format!("{stem}.crt")).await?,
-                read(&format!("{stem}.key")).await?
-            );
-            let authority =
-                Authority::parse(both.as_bytes()).map_err(|why| format!("{}.crt with its key: {why}", path(stem)))?;
+        for (key, (stem, keyset), usage) in authorities {
+            let (file, certificates, private) = pair(stem, keyset).await?;
+            let both = format!("{certificates}\n{}", private.expose());
+            let authority = Authority::parse(both.as_bytes()).map_err(|why| format!("{file} with its key: {why}"))?;
             authority
                 .try_out(&Subject::new("trial", None, usage), ports.host.now())
-                .map_err(|why| format!("{}.crt cannot be used: {why}", path(stem)))?;
+                .map_err(|why| format!("{file} cannot be used: {why}"))?;
             imported.insert(key, authority.pem());
         }
-        let signer = ServiceAccountKey::parse(read("sa.key").await?.as_bytes());
-        imported.insert(
-            store_layout::SERVICE_ACCOUNT_KEY.into(),
-            signer.map_err(|why| format!("{}: {why}", path("sa.key")))?.private,
-        );
+        let (file, _, private) = pair("sa", "service-account").await?;
+        let signer = ServiceAccountKey::parse(private.expose().as_bytes()).map_err(|why| format!("{file}: {why}"))?;
+        imported.insert(store_layout::SERVICE_ACCOUNT_KEY.into(), signer.private);
         Ok(Self(imported))
     }
 

@@ -1,12 +1,15 @@
 //! What an operator does to a node or to a whole cluster. Each command can be run again after any failure.
 
+pub mod addons;
 pub mod apply;
 pub mod credentials;
+pub mod history;
 pub mod init;
 pub mod member;
 pub mod publish;
 pub mod reset;
 pub mod restore;
+pub mod secrets;
 
 use agent_clients::store::Store;
 use agent_engine::{Next, Phase};

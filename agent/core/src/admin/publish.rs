@@ -33,6 +33,32 @@ pub struct Consent {
 }
 
 impl Consent {
+    fn require_for(&self, mut harms: Vec<Harm>) -> Result<(), Refusal> {
+        harms.retain(|harm| !self.covers(harm));
+        if harms.is_empty() {
+            return Ok(());
+        }
+        let reasons = Vec::from_iter(harms.iter().map(|Harm { key, why }| format!("{key}: {why}")));
+        let flags = String::from_iter(BTreeSet::from_iter(
+            harms.iter().map(|harm| format!(" --allow {}", harm.key)),
+        ));
+        Err(format!(
+            "nothing was uploaded. {}. If you mean it, add{flags}",
+            reasons.join(". ")
+        )
+        .into())
+    }
+
+    /// For what is published beside the config, such as add-ons.
+    pub fn require_no_undoing(&self, stored: &Digests, ours: &Digests) -> Result<(), Refusal> {
+        self.require_for(
+            self.origin
+                .iter()
+                .flat_map(|origin| undone_edits(origin, stored, ours))
+                .collect(),
+        )
+    }
+
     fn covers(&self, harm: &Harm) -> bool {
         let key = format!("{}.", harm.key);
         self.allowed
@@ -65,17 +91,7 @@ pub async fn examine(
             &changes::digests(&after),
         ));
     }
-    harms.retain(|harm| !consent.covers(harm));
-    if !harms.is_empty() {
-        let reasons = Vec::from_iter(harms.iter().map(|Harm { key, why }| format!("{key}: {why}")));
-        let flags = BTreeSet::from_iter(harms.iter().map(|harm| format!(" --allow {}", harm.key)));
-        let flags = String::from_iter(flags);
-        return Err(format!(
-            "nothing was uploaded. {}. If you mean it, add{flags}",
-            reasons.join(". ")
-        )
-        .into());
-    }
+    consent.require_for(harms)?;
     Ok(Change {
         difference: text::difference(&before, &after),
         changed_secrets: changes::changed_secrets(&before, &after),

@@ -59,8 +59,10 @@ pub async fn collect(ports: &Ports, boot_config: &str, reports: Vec<(String, Str
             Err(fault) => missing += &format!("{fault}\n"),
         }
     }
-    match saved_cluster_toml(ports).await {
-        Some(text) => entries.push(("cluster.toml".into(), text)),
+    let saved = saved_config(ports).await.unwrap_or_default();
+    // Other tools' configs carry users' files and variables, in which no pattern could find every secret.
+    match saved["text"].as_str().filter(|_| saved["boot"]["store"].is_string()) {
+        Some(text) => entries.push(("cluster.toml".into(), text.into())),
         None => missing += "the node has no cluster.toml\n",
     }
     for unit in UNITS {
@@ -70,24 +72,18 @@ pub async fn collect(ports: &Ports, boot_config: &str, reports: Vec<(String, Str
         }
     }
     entries.push(("missing.txt".into(), missing));
-    entries
-        .into_iter()
-        .map(|(name, text)| (name, redact::secrets(&text)))
-        .collect()
+    let [in_use, earlier] = [&saved["secrets"], &saved["trial"]["last_good_inputs"]["secrets"]]
+        .map(|secrets| serde_json::from_value::<agent_model::secrets::Secrets>(secrets.clone()).unwrap_or_default());
+    let clean = |text: &str| redact::secrets(&earlier.removed_from(&in_use.removed_from(text)));
+    entries.into_iter().map(|(name, text)| (name, clean(&text))).collect()
 }
 
-/// The text of the node's saved config, if that is a `cluster.toml`.
-async fn saved_cluster_toml(ports: &Ports) -> Option<String> {
+async fn saved_config(ports: &Ports) -> Option<Value> {
     let file = ports
         .files
         .read(&format!("{}/config.json", paths::STATE))
         .await
         .ok()??;
     let saved: Value = serde_json::from_slice(&file.bytes).ok()?;
-    let record = &saved["record"];
-    // Other tools' configs carry users' files and variables, in which no pattern could find every secret.
-    if !record["boot"]["store"].is_string() {
-        return None;
-    }
-    record["text"].as_str().map(String::from)
+    saved.get("record").cloned()
 }

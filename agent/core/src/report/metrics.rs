@@ -1,4 +1,4 @@
-//! Metrics, in Prometheus' text format. Every label value is one of our own constants.
+//! Metrics, in Prometheus' text format. Every label value is one of our own constants, or a DNS label.
 
 use agent_model::status::{PhaseStatus, State, Status};
 use std::collections::BTreeMap;
@@ -103,6 +103,14 @@ pub fn render(status: &Status, calls: &BTreeMap<(&str, &str), u64>, expiries: &[
         "certificate_expiry_timestamp_seconds",
         "When a certificate ends, in Unix time.",
         expiries.collect(),
+    );
+    let backups = status.node.newest_backups.iter();
+    family(
+        "newest_backup_timestamp_seconds",
+        "When the newest backup that this node has seen was taken, in Unix time.",
+        backups
+            .map(|(name, taken)| (format!("etcd_cluster=\"{name}\""), *taken as f64))
+            .collect(),
     );
     text
 }

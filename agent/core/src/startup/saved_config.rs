@@ -9,6 +9,7 @@ use agent_frontends::native::PlanOptions;
 use agent_model::finding::Finding;
 use agent_model::plan::Instance;
 use agent_model::protections::{Protection, Protections};
+use agent_model::secrets::Secrets;
 use agent_model::status::{ConfigStatus, timestamp};
 use agent_model::text;
 use agent_ports::Ports;
@@ -40,6 +41,8 @@ pub struct SavedConfig {
     /// Those that the cluster had switched on, and that this node heeds.
     #[serde(default, skip_serializing_if = "Protections::is_empty")]
     pub(crate) protections: Protections,
+    #[serde(default, skip_serializing_if = "Secrets::is_empty")]
+    pub(crate) secrets: Secrets,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -61,6 +64,8 @@ struct Inputs {
     kept: Option<Kept>,
     #[serde(default, skip_serializing_if = "Protections::is_empty")]
     protections: Protections,
+    #[serde(default, skip_serializing_if = "Secrets::is_empty")]
+    secrets: Secrets,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -97,6 +102,7 @@ impl SavedConfig {
             agent: None,
             kept: None,
             protections: Protections::new(),
+            secrets: Secrets::default(),
         }
     }
 
@@ -119,6 +125,7 @@ impl SavedConfig {
             has_resource_name: ec2_name.is_some_and(|name| name.starts_with("i-")),
             managed: self.managed,
             protections: self.protections.clone(),
+            secrets: self.secrets.clone(),
             network: self.network.as_ref().map(|(_, limits)| *limits),
         }
     }
@@ -135,12 +142,14 @@ impl SavedConfig {
             &self.network,
             &self.gathered,
             &self.protections,
+            &self.secrets,
         ) != (
             &other.text,
             other.managed,
             &other.network,
             &other.gathered,
             &other.protections,
+            &other.secrets,
         )
     }
 
@@ -173,12 +182,14 @@ impl SavedConfig {
             gathered: last_good.gathered,
             kept: last_good.kept,
             protections: last_good.protections,
+            secrets: last_good.secrets,
         };
         Self {
             text: new.text.clone(),
             network: new.network.clone(),
             gathered: new.gathered.clone(),
             protections: new.protections.clone(),
+            secrets: new.secrets.clone(),
             trial: Some(Trial {
                 last_good: last_good.text,
                 last_good_inputs: Some(inputs),
@@ -201,6 +212,7 @@ impl SavedConfig {
                 saved.gathered = inputs.gathered;
                 saved.kept = inputs.kept;
                 saved.protections = inputs.protections;
+                saved.secrets = inputs.secrets;
                 // During the trial, this API server may have encrypted Secrets. Going back never takes their key away.
                 if self.protections.contains(&Protection::SecretsEncryption) {
                     saved.protections.insert(Protection::EncryptionKey);

@@ -12,13 +12,22 @@ pub struct Inherited {
     pub sysctls: Vec<Value>,
 }
 
+pub fn role(of_kops: &str) -> Option<&'static str> {
+    match of_kops.to_lowercase().as_str() {
+        "master" | "controlplane" | "control-plane" => Some("control-plane"),
+        "etcd" => Some("etcd"),
+        "node" => Some("worker"),
+        _ => None,
+    }
+}
+
 /// `None` for a kind of group that is no node of ours. `lost` collects what is not carried over.
 pub fn convert(group: &mut Fields, inherited: &Inherited, lost: &mut Vec<String>) -> Option<Value> {
-    let (role, base) = match group.take_text("role")?.to_lowercase().as_str() {
-        "master" | "controlplane" | "control-plane" => ("control-plane", &inherited.control_plane_kubelet[..]),
-        "etcd" => ("etcd", &[][..]),
-        "node" => ("worker", &[][..]),
-        _ => return None,
+    let role = role(&group.take_text("role")?)?;
+    let base = if role == "control-plane" {
+        &inherited.control_plane_kubelet[..]
+    } else {
+        &[]
     };
     let instances = [group.take("minSize"), group.take("maxSize")]
         .iter()
@@ -26,16 +35,23 @@ pub fn convert(group: &mut Fields, inherited: &Inherited, lost: &mut Vec<String>
         .filter_map(Value::as_u64)
         .max();
 
+    // kops-controller adds these to every Node, and pods select by them.
     let mut labels = Map::new();
+    if role != "etcd" && group.name.parse::<LabelValue>().is_ok() {
+        labels.insert("kops.k8s.io/instancegroup".into(), json!(group.name));
+    }
+    if role == "worker" {
+        labels.insert("node-role.kubernetes.io/node".into(), json!(""));
+    }
     for (key, value) in group.take_map("nodeLabels") {
-        let is_usable = key.parse::<LabelKey>().is_ok() && native::may_be_set_by_kubelet(&key);
+        let is_usable = key.parse::<LabelKey>().is_ok() && key != agent_clients::kube::ROLE_LABEL;
         match scalar(&value)
             .or(value.is_null().then(String::new))
             .map(|text| text.parse::<LabelValue>())
         {
             Some(Ok(value)) if is_usable => _ = labels.insert(key, json!(value)),
             None => lost.push(format!("the label {key}, whose value needs quotes")),
-            _ => lost.push(format!("the label {key} (kubelet rejects it)")),
+            _ => lost.push(format!("the label {key} (it cannot be set)")),
         }
     }
     let mut taints = Vec::new();

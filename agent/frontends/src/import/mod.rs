@@ -1,8 +1,11 @@
 //! `agent import kops`: from Cluster and InstanceGroup manifests to a `cluster.toml`.
 
 mod group;
+mod keysets;
 mod omissions;
+mod optional;
 
+pub use keysets::{Keyset, keyset};
 pub use omissions::Omissions;
 
 use crate::fields::{Fields, scalar};
@@ -13,6 +16,7 @@ use agent_ports::names::{Version, ZoneId};
 use ipnet::IpNet;
 use serde_json::{Map, Value, json};
 
+const ASK_FOR_FULL: &str = "import the output of `kops get cluster --full -o yaml`";
 const USUAL_SERVICES: &str = "100.64.0.0/13";
 
 pub struct Imported {
@@ -47,9 +51,8 @@ pub fn kops(file: &str, bytes: &[u8]) -> Result<Imported, Problem> {
     };
     // The agent's clusters always have it.
     cluster.take("authorization.rbac");
-    lost.extend(cluster.left_over());
-    omissions.add(&format!("Cluster {}", cluster.name), lost);
 
+    let mut lost_of_groups = Vec::new();
     let mut converted = Map::new();
     for mut fields in groups {
         let mut lost = Vec::new();
@@ -60,35 +63,59 @@ pub fn kops(file: &str, bytes: &[u8]) -> Result<Imported, Problem> {
             }
             None => lost.push("all of it, since its role is none of Master, ControlPlane, Etcd and Node".into()),
         }
-        omissions.add(&format!("InstanceGroup {}", fields.name), lost);
+        lost_of_groups.push((format!("InstanceGroup {}", fields.name), lost));
     }
 
-    let mut config = String::from("version = 1\n");
-    for (name, table) in [
-        ("cluster", settings),
-        ("dns", dns),
-        ("cni", cni),
-        ("etcd", etcd),
-        ("groups", converted.into()),
-    ] {
-        let section = without_blanks(json!({ name: table })).map(|section| toml::to_string(&section));
-        config.extend(
-            section
-                .transpose()
-                .map_err(|error| Problem::new(file, error))?
-                .map(|text| format!("\n{text}")),
-        );
-    }
-    let (errors, warnings) = match native::load("cluster.toml", config.as_bytes()) {
-        Ok(checked) => (Vec::new(), checked.warnings),
-        Err(errors) => (errors, Vec::new()),
+    let required = json!({ "cluster": settings, "dns": dns, "cni": cni, "etcd": etcd, "groups": converted });
+    let mut optional = optional::Optional::take(&mut cluster, &required["groups"], &mut lost);
+    let (config, errors, warnings) = loop {
+        let mut document = required.clone();
+        optional.add_to(&mut document);
+        let config = as_toml(file, &document)?;
+        let errors = match native::load("cluster.toml", config.as_bytes()) {
+            Ok(checked) => break (config, Vec::new(), checked.warnings),
+            Err(errors) => errors,
+        };
+        let dropped = optional.drop_refused(&errors);
+        if dropped.is_empty() {
+            break (config, errors, Vec::new());
+        }
+        lost.extend(dropped);
     };
+    lost.extend(cluster.left_over());
+    omissions.add(&format!("Cluster {}", cluster.name), lost);
+    for (group, lost) in lost_of_groups {
+        omissions.add(&group, lost);
+    }
     Ok(Imported {
         config,
         omissions,
         errors,
         warnings,
     })
+}
+
+fn as_toml(file: &str, document: &Value) -> Result<String, Problem> {
+    let mut config = String::from("version = 1\n");
+    for name in [
+        "cluster",
+        "dns",
+        "cni",
+        "proxy",
+        "containerd",
+        "etcd",
+        "control_plane",
+        "addons",
+        "groups",
+    ] {
+        if let Some(section) = without_blanks(json!({ name: document[name] })) {
+            config += &format!(
+                "\n{}",
+                toml::to_string(&section).map_err(|error| Problem::new(file, error))?
+            );
+        }
+    }
+    Ok(config)
 }
 
 fn manifests(file: &str, bytes: &[u8], ignored: &mut Vec<String>) -> Result<(Fields, Vec<Fields>), Problem> {
@@ -172,8 +199,7 @@ fn cluster_table(cluster: &mut Fields, lost: &mut Vec<String>) -> Result<Value, 
     let given = network("serviceClusterIPRange").or(cluster.take_text("kubeAPIServer.serviceClusterIPRange"));
     if given.is_none() && services != USUAL_SERVICES && is_ipv4 {
         lost.push(format!(
-            "the service range (service_cidr is a guess: kOps now gives {USUAL_SERVICES}, and older ones gave {services}; \
-             import the output of `kops get cluster --full -o yaml`)"
+            "the service range (service_cidr is a guess: kOps now gives {USUAL_SERVICES}, and older ones gave {services}; {ASK_FOR_FULL})"
         ));
     }
     let services = given.unwrap_or(if is_ipv4 { USUAL_SERVICES.into() } else { services });
@@ -247,7 +273,7 @@ fn cni(cluster: &mut Fields, lost: &mut Vec<String>) -> Value {
         add_ons
             .iter()
             .filter(|name| **name != "cni")
-            .map(|name| format!("networking.{name} (the agent installs no add-on)")),
+            .map(|name| format!("networking.{name} (list its manifests under [addons])")),
     );
     json!({ "mode": if add_ons.is_empty() { "ptp" } else { "daemonset" } })
 }
@@ -264,13 +290,29 @@ fn etcd(cluster: &mut Fields, groups: &mut Vec<Fields>, lost: &mut Vec<String>) 
                 groups.push(Fields::new(group, json!({ "role": "Master" })));
             }
         }
+        // Data cannot go back to an older minor version, and kOps' default is not in the manifest.
+        let version = etcd
+            .take_text("version")
+            .and_then(|version| version.parse::<Version>().ok());
+        if version.is_none() {
+            lost.push(format!("the version of etcd cluster {name} ({ASK_FOR_FULL})"));
+        }
+        let newer_than_ours = version.filter(|version| *version >= Version::new(3, 6, 0));
+        let image = newer_than_ours.map(|version| format!("registry.k8s.io/etcd:v{version}"));
+        let keys = members
+            .iter()
+            .filter_map(|member| scalar(&member["kmsKeyId"]).or(scalar(&member["kmsKeyID"])));
+        let kms_key = keys
+            .into_iter()
+            .find(|key| key.parse::<agent_model::values::KmsKey>().is_ok());
         let mut extras: std::collections::BTreeSet<_> = members
             .iter()
             .filter_map(Value::as_object)
             .flat_map(Map::keys)
             .cloned()
             .collect();
-        extras.retain(|key| key != "name" && key != "instanceGroup");
+        extras
+            .retain(|key| key != "name" && key != "instanceGroup" && (kms_key.is_none() || !key.starts_with("kmsKey")));
         lost.extend(
             etcd.left_over()
                 .into_iter()
@@ -279,7 +321,7 @@ fn etcd(cluster: &mut Fields, groups: &mut Vec<Fields>, lost: &mut Vec<String>) 
         );
         clusters.insert(
             name,
-            json!({ "members": members.iter().filter_map(|member| scalar(&member["name"])).collect::<Vec<_>>() }),
+            json!({ "members": members.iter().filter_map(|member| scalar(&member["name"])).collect::<Vec<_>>(), "image": image, "kms_key": kms_key }),
         );
     }
     clusters.into()

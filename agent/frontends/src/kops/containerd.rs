@@ -6,7 +6,6 @@ use super::{Draft, containerd_config, flags, plain};
 use crate::fields::Fields;
 use crate::machine_facts::{GVISOR_RUNTIME, NVIDIA_RUNTIME};
 use agent_model::file::File;
-use agent_model::json::merge;
 use agent_model::plan::{CniSpec, RuntimeSetup, ServiceTemplate};
 use agent_model::render::containerd::UNIT;
 use agent_ports::{Content, PackageManager, paths};
@@ -104,11 +103,7 @@ impl Draft<'_> {
         let runc = json!({ "runtime_type": "io.containerd.runc.v2", "options": { "SystemdCgroup": true } });
         let mut runtimes = json!({ "runc": runc });
         if self.config.section("NvidiaGPU").is_on("enabled") && self.inputs.facts.has_nvidia_gpu {
-            runtimes["nvidia"] = runc;
-            merge(
-                &mut runtimes["nvidia"],
-                json!({ "privileged_without_host_devices": false, "options": { "BinaryName": NVIDIA_RUNTIME } }),
-            );
+            runtimes["nvidia"] = agent_model::render::containerd::nvidia_handler(&runc, NVIDIA_RUNTIME);
             self.needs_program(NVIDIA_RUNTIME, "NvidiaGPU", "NVIDIA's driver and container toolkit");
         }
         let mut gvisor = self.config.section("GVisor");

@@ -81,6 +81,7 @@ impl Draft<'_> {
             settings: Value::Null,
             is_under_selinux: false,
             kept_manifest: None,
+            exposes_metrics: false,
         };
         let mut clusters: Vec<_> = managers.keys().map(cluster).collect();
         clusters.sort_by_key(|cluster| *cluster.name != *"main");

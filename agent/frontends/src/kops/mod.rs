@@ -12,7 +12,7 @@ mod control_plane;
 mod discovery;
 mod etcd;
 mod file_assets;
-mod flags;
+pub(crate) mod flags;
 pub mod gather;
 mod hooks;
 mod host;

@@ -209,6 +209,17 @@ impl<'a> Edit<'a> {
     }
 
     fn control_plane(&mut self) {
+        self.must_stay(
+            "addons.kube_proxy",
+            |config| config.built_in_addons().kube_proxy,
+            "Services work only while exactly one of kube-proxy and its replacement runs",
+        );
+        if self.old.built_in_addons().coredns && !self.new.built_in_addons().coredns {
+            self.harms.push(Harm::new(
+                "addons.coredns",
+                "this deletes CoreDNS, and pods then resolve no names",
+            ));
+        }
         if self.old.cluster.api_endpoint == self.new.cluster.api_endpoint {
             self.must_stay(
                 "control_plane.port",

@@ -1,14 +1,15 @@
 //! The part of a node's description that is about etcd and the API server.
 
+use super::labels::may_be_set_by_kubelet;
 use super::protections;
 use super::schema::*;
 use agent_model::etcd_names::{self, MAIN_ETCD};
 use agent_model::plan::{ApiRecord, ControlPlaneSpec, EtcdCluster, EtcdClusters, Instance};
 use agent_model::protections::{Protection, Protections};
 use agent_model::render::containerd::{CRI_1, RUNTIME_2};
-use agent_ports::names::{Version, nth_address};
+use agent_ports::names::{GroupName, Version, nth_address};
 use serde_json::{Value, json};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 /// The first kubeadm that reads its config in the form `v1beta4`.
@@ -21,10 +22,13 @@ pub(super) fn image_repository(cluster: &Cluster) -> &str {
 }
 
 fn uses_selinux(config: &ClusterConfig) -> bool {
-    let plugins = &json!(config.containerd.config)["plugins"];
-    [CRI_1, RUNTIME_2]
-        .iter()
-        .any(|table| plugins[table]["enable_selinux"] == true)
+    let mut groups = config.groups.values().filter(|group| group.role != Role::Worker);
+    groups.any(|group| {
+        let plugins = &config.containerd_config(group)["plugins"];
+        [CRI_1, RUNTIME_2]
+            .iter()
+            .any(|table| plugins[table]["enable_selinux"] == true)
+    })
 }
 
 /// `main` first.
@@ -36,6 +40,7 @@ pub fn etcd_clusters(config: &ClusterConfig) -> Vec<EtcdCluster> {
         filesystem: etcd.filesystem,
         image: etcd.image.as_deref().unwrap_or(&usual_image).into(),
         settings: json!(etcd.settings),
+        exposes_metrics: etcd.expose_metrics,
         is_under_selinux: uses_selinux(config),
         kept_manifest: None,
     });
@@ -81,6 +86,7 @@ pub(super) fn api_port(config: &ClusterConfig) -> Result<u16, String> {
 
 pub(super) fn spec(
     config: &ClusterConfig,
+    group: &GroupName,
     instance: &Instance,
     name: &str,
     kubeadm: Value,
@@ -108,7 +114,24 @@ pub(super) fn spec(
         has_cloud_controller: cluster.cloud_provider == CloudProvider::External,
         is_under_selinux: uses_selinux(config),
         port: api_port(config)?,
+        built_in_addons: config.built_in_addons(),
+        has_manifests: !config.addons.manifests.is_empty(),
+        group: group.clone(),
+        reserved_labels: reserved_labels(config),
     })
+}
+
+fn reserved_labels(config: &ClusterConfig) -> BTreeMap<GroupName, BTreeMap<String, String>> {
+    let mut reserved = BTreeMap::<_, BTreeMap<_, _>>::new();
+    for (name, group) in &config.groups {
+        for (key, value) in group.labels.iter().filter(|(key, _)| !may_be_set_by_kubelet(key)) {
+            reserved
+                .entry(name.clone())
+                .or_default()
+                .insert(key.to_string(), value.to_string());
+        }
+    }
+    reserved
 }
 
 pub(super) fn dns_domain(cluster: &Cluster) -> &str {

@@ -12,7 +12,7 @@ use agent_model::protections::{Protection, Protections};
 use agent_model::{store_layout, text};
 use agent_ports::names::DnsName;
 use agent_ports::{Filesystem, NetworkLimits, Resources, Stripes, paths};
-use serde_json::{Value, json};
+use serde_json::Value;
 use std::collections::BTreeMap;
 
 /// What a description takes beyond the config and the machine. A node keeps it with its copy of the config.
@@ -25,6 +25,7 @@ pub struct PlanOptions {
     pub has_resource_name: bool,
     /// Those that the cluster has switched on.
     pub protections: Protections,
+    pub secrets: agent_model::secrets::Secrets,
 }
 
 pub fn describe(
@@ -61,12 +62,13 @@ pub fn describe(
     let wanted: Protections = config.wanted_protections().into_iter().filter(applies).collect();
     let mut protections = protections::in_force(config, &options.protections);
     protections.retain(applies);
-    let mut extras = extras::extras(config, group);
+    let mut extras = extras::extras(config, group, &options.secrets);
     let mut control_plane = None;
     if serves_api {
-        let setup = kubeadm::setup(config, extras.files, &protections);
+        let setup = kubeadm::setup(config, extras.files, &protections, &options.secrets);
         extras.files = setup.files;
-        control_plane = Some(control_plane::spec(config, instance, &name, setup.configuration).map_err(problem)?);
+        control_plane =
+            Some(control_plane::spec(config, &boot.group, instance, &name, setup.configuration).map_err(problem)?);
     }
     let quorum = (managed && group.role != Role::Worker).then(|| control_plane::quorum(config, group, &protections));
     let endpoint = cluster.api_endpoint.clone();
@@ -105,7 +107,9 @@ pub fn describe(
         warm_images,
         ..RuntimeSpec::new(RuntimeSetup::Ours {
             sandbox_image: sandbox_image.clone(),
-            overrides: json!(config.containerd.config),
+            overrides: config.containerd_config(group),
+            logins: extras::logins(config, &options.secrets).map_err(problem)?,
+            nvidia_runtime: nvidia_runtime(group),
         })
     };
     Ok(NodePlan {
@@ -167,9 +171,13 @@ fn machine(config: &ClusterConfig, group: &Group, kubelet: &Value, extras: Extra
             .collect(),
         extras,
         proxy: extras::proxy(config),
-        needed_programs: Vec::new(),
+        needed_programs: Vec::from_iter(nvidia_runtime(group)),
         kept_files: BTreeMap::new(),
     }
+}
+
+fn nvidia_runtime(group: &Group) -> Option<&'static str> {
+    group.gpu.map(|Gpu::Nvidia| crate::machine_facts::NVIDIA_RUNTIME)
 }
 
 fn storage(group: &Group) -> Storage {

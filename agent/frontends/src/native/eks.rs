@@ -4,13 +4,35 @@ use super::schema::*;
 use crate::eks::NodeConfig;
 use crate::machine_facts::MachineFacts;
 use agent_model::plan::NodePlan;
-use agent_model::plan::{Machine, Network, Preload};
+use agent_model::plan::{Machine, Network, Preload, RuntimeSetup};
+use agent_model::render::containerd::{CRI_1, IMAGES_2, RUNTIME_2, registry_logins};
 use serde_json::json;
 
-pub fn node_config(config: &ClusterConfig, eks: &Eks, group: &Group, facts: &MachineFacts) -> NodeConfig {
+/// `own` is the node as it would be in a cluster of the agent's.
+pub fn node_config(
+    config: &ClusterConfig,
+    eks: &Eks,
+    group: &Group,
+    facts: &MachineFacts,
+    own: &NodePlan,
+) -> NodeConfig {
     let cluster = &config.cluster;
     let mut kubelet = json!(group.kubelet);
-    let mut containerd = json!(config.containerd.config);
+    let mut containerd = config.containerd_config(group);
+    if let RuntimeSetup::Ours { logins, .. } = &own.runtime.setup
+        && !logins.is_empty()
+    {
+        // nodeadm takes format 2 for any containerd, unless the settings say otherwise.
+        let table = if containerd["plugins"][IMAGES_2].is_object() || containerd["plugins"][RUNTIME_2].is_object() {
+            IMAGES_2
+        } else {
+            CRI_1
+        };
+        agent_model::json::merge(
+            &mut containerd,
+            json!({ "plugins": { table: { "registry": registry_logins(logins) } } }),
+        );
+    }
     let settings = [
         ("registerWithTaints", group.taints.as_ref().map(|taints| json!(taints))),
         ("clusterDNS", cluster.cluster_dns.map(|address| json!([address]))),
@@ -116,7 +138,7 @@ pub fn combine(mut own: NodePlan, eks: NodePlan, config: &ClusterConfig) -> Node
     for (key, value) in host.sysctls {
         own.machine.host.sysctls.entry(key).or_insert(value);
     }
-    own.machine.needed_programs = needed_programs;
+    own.machine.needed_programs.extend(needed_programs);
     own.network.cni = cni;
     NodePlan {
         name,

@@ -5,18 +5,36 @@ use super::schema::*;
 use agent_model::file::File;
 use agent_model::plan::{EtcdClusters, ExtraUnit, Extras, ProxySpec};
 use agent_model::render::containerd::UNIT as CONTAINERD;
+use agent_model::secrets::Secrets;
 use agent_model::{render, text};
 use agent_ports::{Content, Secret, paths};
+use std::collections::BTreeMap;
 
 impl ExtraFile {
-    pub(super) fn at(&self, path: &str) -> File {
-        let mode = self.mode.map_or(0o644, |mode| mode.0);
-        File::new(path, Content::new(self.content.clone(), mode))
+    pub(super) fn at(&self, path: &str, secrets: &Secrets) -> File {
+        let mut content = match &self.secret {
+            // Offline, a secret may be unknown. An empty document stands in, so that what is merged into it can be checked.
+            Some(name) => Content::private(secrets.get(name).unwrap_or("{}".into())),
+            None => Content::public(self.content.clone().unwrap_or_default()),
+        };
+        content.mode = self.mode.map_or(content.mode, |mode| mode.0);
+        File::new(path, content)
     }
 }
 
-pub(super) fn extras(config: &ClusterConfig, group: &Group) -> Extras {
-    let given = group.files.iter().map(|(path, file)| file.at(path));
+/// Those whose secrets are known.
+pub(super) fn logins(config: &ClusterConfig, secrets: &Secrets) -> Result<BTreeMap<String, Secret>, String> {
+    let mut logins = BTreeMap::new();
+    for (host, RegistryLogin { secret }) in &config.containerd.logins {
+        if let Some(value) = secrets.get(secret) {
+            logins.insert(host.to_string(), agent_model::secrets::login(secret, &value)?);
+        }
+    }
+    Ok(logins)
+}
+
+pub(super) fn extras(config: &ClusterConfig, group: &Group, secrets: &Secrets) -> Extras {
+    let given = group.files.iter().map(|(path, file)| file.at(path, secrets));
     let units = group
         .units
         .iter()

@@ -7,10 +7,12 @@ use super::protections::STRONG_CIPHERS;
 use super::schema::*;
 use agent_model::file::File;
 use agent_model::protections::{Protection, Protections};
+use agent_model::secrets::Secrets;
 use agent_model::text::sha256_hex;
 use agent_model::values::Cidrs;
 use agent_ports::paths;
 use serde_json::{Value, json};
+use std::collections::BTreeMap;
 
 pub struct Setup {
     /// All but `etcd`, which only the running node knows.
@@ -22,9 +24,9 @@ pub struct Setup {
 }
 
 /// `files` are those that the group puts on the node.
-pub fn setup(config: &ClusterConfig, mut files: Vec<File>, on: &Protections) -> Setup {
+pub fn setup(config: &ClusterConfig, mut files: Vec<File>, on: &Protections, secrets: &Secrets) -> Setup {
     let given = &config.control_plane;
-    files.extend(given.files.iter().map(|(path, file)| file.at(path)));
+    files.extend(given.files.iter().map(|(path, file)| file.at(path, secrets)));
     let mut pods = [
         PodFlags::new("api_server_flags", &given.api_server_flags),
         PodFlags::new("controller_manager_flags", &given.controller_manager_flags),
@@ -52,7 +54,7 @@ pub fn setup(config: &ClusterConfig, mut files: Vec<File>, on: &Protections) -> 
     let components = pods.each_ref().map(|pod| {
         let mut mounted = named_by(pod, &for_pods);
         mounted.extend(for_pods.iter().filter(|file| unnamed.contains(&file.path)));
-        component(pod, &mounted)
+        component(config, pod, &mounted)
     });
     let conflicts = pods
         .iter()
@@ -111,7 +113,25 @@ fn mount(name: &str, on_host: &str, in_pod: &str, kind: &str) -> Value {
     json!({ "name": name, "hostPath": on_host, "mountPath": in_pod, "readOnly": kind == "File", "pathType": kind })
 }
 
-fn component(pod: &PodFlags, files: &[&File]) -> Value {
+/// The API server calls identity providers and webhooks, which may be outside the VPC.
+fn environment(config: &ClusterConfig, pod: &PodFlags) -> BTreeMap<String, String> {
+    let mut variables = BTreeMap::new();
+    // Whoever may read pods can read these variables, so they never get a proxy's password.
+    let proxy = super::extras::proxy(config).filter(|proxy| !proxy.url.expose().contains('@'));
+    if let Some(proxy) = proxy.filter(|_| pod.key == "api_server_flags") {
+        // etcd's members have names in the cluster's domain.
+        let exceptions = format!("{},.{}", proxy.exceptions.join(","), config.cluster.name);
+        variables.extend([
+            ("HTTPS_PROXY".into(), proxy.url.expose().into()),
+            ("NO_PROXY".into(), exceptions),
+        ]);
+    }
+    let given = config.control_plane.env.iter();
+    variables.extend(given.map(|(name, value)| (name.to_string(), value.0.clone())));
+    variables
+}
+
+fn component(config: &ClusterConfig, pod: &PodFlags, files: &[&File]) -> Value {
     // In a container's command, kubelet expands $(NAME) and takes $$ for one $.
     let flags = pod
         .iter()
@@ -126,6 +146,17 @@ fn component(pod: &PodFlags, files: &[&File]) -> Value {
     for File { path, .. } in files {
         mounts.push(mount(&format!("file-{:.12}", sha256_hex(path)), path, path, "File"));
     }
+    for Mount { path, writable } in &config.control_plane.mounts {
+        let mut folder = mount(
+            &format!("folder-{:.12}", sha256_hex(&**path)),
+            path,
+            path,
+            "DirectoryOrCreate",
+        );
+        folder["readOnly"] = (!writable).into();
+        mounts.push(folder);
+    }
+    let mut variables = environment(config, pod);
     let mut component = json!({ "extraArgs": Vec::from_iter(flags) });
     if !mounts.is_empty() {
         component["extraVolumes"] = mounts.into();
@@ -135,7 +166,11 @@ fn component(pod: &PodFlags, files: &[&File]) -> Value {
         let digest = sha256_hex(String::from_iter(
             files.iter().map(|file| sha256_hex(&file.content.bytes)),
         ));
-        component["extraEnvs"] = json!([{ "name": "BOOTSTRAP_AGENT_FILES", "value": format!("{digest:.16}") }]);
+        variables.insert("BOOTSTRAP_AGENT_FILES".into(), format!("{digest:.16}"));
+    }
+    if !variables.is_empty() {
+        let variable = |(name, value): (&String, &String)| json!({ "name": name, "value": value.replace('$', "$$") });
+        component["extraEnvs"] = variables.iter().map(variable).collect();
     }
     component
 }

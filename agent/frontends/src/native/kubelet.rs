@@ -162,7 +162,11 @@ impl Kubelet<'_> {
         if let Some(kind) = &instance.instance_type {
             labels.insert("node.kubernetes.io/instance-type", kind);
         }
-        labels.extend(group.labels.iter().map(|(key, value)| (&**key, &**value)));
+        let own = group
+            .labels
+            .iter()
+            .filter(|(key, _)| super::labels::may_be_set_by_kubelet(key));
+        labels.extend(own.map(|(key, value)| (&**key, &**value)));
         Vec::from_iter(labels.iter().map(|(key, value)| format!("{key}={value}"))).join(",")
     }
 

@@ -10,6 +10,7 @@ mod extras;
 mod kubeadm;
 mod kubelet;
 mod kubelet_fields;
+mod labels;
 mod pod_flags;
 pub mod policy;
 mod programs;
@@ -20,14 +21,15 @@ mod schema;
 #[cfg(test)]
 mod tests;
 
-pub use checks::{ROUTE_QUOTA, may_be_set_by_kubelet};
+pub use checks::ROUTE_QUOTA;
 pub use control_plane::{OLDEST_CONTROL_PLANE, api_records, common_api_names, etcd_clusters};
 pub use describe::{PlanOptions, describe, etcd_slots};
 pub use kubelet_fields::is_kubelet_field;
+pub use labels::may_be_set_by_kubelet;
 pub use protections::SUIT_ANY_CLUSTER;
 pub use schema::*;
 
-use crate::toml_source::Source;
+use crate::toml_source::{Defaults, Source};
 use agent_model::problem::Problem;
 
 /// A config that parsed and passed the checks.
@@ -56,7 +58,14 @@ pub fn load_on_node(file: &str, bytes: &[u8]) -> Result<Checked, Vec<Problem>> {
 
 /// The config, and the errors for which nobody takes it.
 fn read(file: &str, bytes: &[u8]) -> Result<(Checked, Vec<Problem>), Problem> {
-    let source = Source::new(file, bytes)?;
+    let source = Source::with_defaults(
+        file,
+        bytes,
+        Some(Defaults {
+            from: "defaults",
+            for_each_in: "groups",
+        }),
+    )?;
     // First, so that a newer file is called newer and not full of unknown keys.
     checks::version(&source)?;
     let config = source.parse()?;

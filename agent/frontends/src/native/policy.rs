@@ -122,6 +122,8 @@ impl Policy<'_> {
             (group.role != Role::Etcd, store_layout::CA.into()),
             (self.asks_for_certificates, join_requests::answer_key(OWN_ARN)),
             (self.serves_api, format!("{}*", store_layout::JOIN_REQUESTS)),
+            (self.serves_api, format!("{}*", store_layout::JOIN_ANSWERS)),
+            (self.serves_api, format!("{}*", store_layout::ADDONS)),
             (self.serves_api, store_layout::ENCRYPTION_KEYS.into()),
             (group.role != Role::Etcd, store_layout::JOIN_TOKEN.into()),
             (self.serves_api, versions::KEY.into()),
@@ -137,6 +139,7 @@ impl Policy<'_> {
             .keys()
             .filter(|name| is_member || (self.uses_etcd && etcd_names::serves_kubernetes(name)));
         read.extend(signs_for.map(|name| etcd_names::authority_key(name)));
+        read.extend(config.secrets_of(group).into_iter().map(agent_clients::secrets::key));
         read
     }
 
@@ -220,16 +223,17 @@ impl Policy<'_> {
         );
         // Only a role that may list can learn that an object is absent. The bucket may hold other clusters too.
         let only_this_store = json!({ "StringLike": { "s3:prefix": format!("{}*", literal(prefix)) } });
-        let listed = wanted([
-            (true, store_layout::PROTECTIONS.into()),
+        let mut listed = wanted([
+            (config.eks.is_none(), store_layout::PROTECTIONS.into()),
             (self.asks_for_certificates, join_requests::answer_key(OWN_ARN)),
         ]);
+        listed.extend(config.secrets_of(group).into_iter().map(agent_clients::secrets::key));
         let listed = Vec::from_iter(listed.iter().map(|key| format!("{}{key}", literal(prefix))));
         self.allow(
             "ListForJoining",
             &["s3:ListBucket"],
             wanted([(
-                !self.holds_slot && !self.uses_etcd && config.eks.is_none(),
+                !self.holds_slot && !self.uses_etcd && !listed.is_empty(),
                 bucket.clone(),
             )]),
             json!({ "StringLike": { "s3:prefix": listed } }),

@@ -7,7 +7,7 @@ use agent_model::values::*;
 use agent_ports::Filesystem;
 use agent_ports::names::{DnsName, GroupName, Label, Version, ZoneId};
 use serde::Deserialize;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 /// These are all the keys of `cluster.toml`. An unknown key is an error. The names that you choose, such as a group's,
@@ -35,7 +35,7 @@ pub struct ClusterConfig {
     /// This table configures containerd, the container runtime.
     #[serde(default)]
     pub containerd: Containerd,
-    /// This table sets the HTTP proxy for containerd and kubelet. The proxy that the agent itself uses is set in
+    /// This table sets the HTTP proxy for containerd and kubelet, and for the API server if its URL has no password. The proxy that the agent itself uses is set in
     /// [the machine image](image.md#proxies-and-endpoints), because the agent needs it before it can read this file.
     pub proxy: Option<Proxy>,
     /// Each of these tables describes one etcd cluster, such as `[etcd.main]` or `[etcd.events]`. If there are any, one
@@ -45,6 +45,9 @@ pub struct ClusterConfig {
     /// This table configures kube-apiserver, kube-controller-manager and kube-scheduler.
     #[serde(default)]
     pub control_plane: ControlPlane,
+    /// This table says what the control plane keeps in the cluster. See [Add-ons](addons.md).
+    #[serde(default)]
+    pub addons: Addons,
     /// Every [protection](security.md#protections) is on in a new cluster. Set one of these keys to `false` to go without
     /// it. A flag or a setting that would undo a protection is an error.
     #[serde(default)]
@@ -58,6 +61,11 @@ pub struct ClusterConfig {
     /// This table says where nodes report their status.
     #[serde(default)]
     pub status: Reporting,
+    /// Any keys of a group, from which every group starts. A group's own table is merged over the one here, and its own
+    /// value or list replaces the one here.
+    #[serde(default)]
+    #[cfg_attr(test, schemars(with = "serde_json::Map<String, serde_json::Value>"))]
+    pub defaults: toml::Table,
     /// A group is a set of instances with the same settings, like a kOps instance group or an EKS node group.
     ///
     /// An instance in a group with role `etcd` attaches one etcd member's volumes and runs only etcd. Its kubelet is
@@ -205,12 +213,67 @@ pub struct Containerd {
     /// pull-through cache does, the agent sets containerd's `override_path` for it.
     #[serde(default, deserialize_with = "distinct_keys")]
     pub mirrors: BTreeMap<Registry, Vec<MirrorUrl>>,
+    /// Each of these tables gives the login for a registry or a mirror. `NAME` is its host, in quotes, with any port.
+    #[serde(default, deserialize_with = "distinct_keys")]
+    pub logins: BTreeMap<Registry, RegistryLogin>,
     /// Settings to merge over the `config.toml` that the agent generates. That file has config version 2 for containerd
-    /// 1.7 and version 3 for containerd 2.x, and tables that belong to the other version are refused. containerd reads
+    /// 1.7 and version 3 for containerd 2.x. To serve both, give each version's tables: a node takes its own, and
+    /// refuses a config that has only the other's. containerd reads
     /// registry hosts from `/etc/containerd/certs.d`, unless you set its older `registry.mirrors` here.
     #[serde(default)]
     #[cfg_attr(test, schemars(with = "serde_json::Map<String, serde_json::Value>"))]
     pub config: toml::Table,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields)]
+pub struct RegistryLogin {
+    /// The name of the [secret](configuration.md#secrets) that holds `user:password`.
+    pub secret: SecretName,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(default, deny_unknown_fields)]
+pub struct GroupContainerd {
+    /// Settings to merge over `config` under `[containerd]`.
+    #[cfg_attr(test, schemars(with = "serde_json::Map<String, serde_json::Value>"))]
+    pub config: toml::Table,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(rename_all = "kebab-case")]
+pub enum Gpu {
+    Nvidia,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(default, deny_unknown_fields)]
+pub struct Addons {
+    /// The files and folders of Kubernetes manifests to apply, by their paths from this file's folder. `init` and
+    /// `publish` upload them.
+    pub manifests: Vec<String>,
+    /// Whether the cluster has kube-proxy. Turn it off if Cilium or another add-on replaces it. Default: `true`.
+    pub kube_proxy: Option<bool>,
+    /// Any fields of `KubeProxyConfiguration`, such as `{ mode = "nftables" }`.
+    #[cfg_attr(test, schemars(with = "serde_json::Map<String, serde_json::Value>"))]
+    pub kube_proxy_config: toml::Table,
+    /// Whether the cluster has kubeadm's CoreDNS. Default: `true`.
+    pub coredns: Option<bool>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields)]
+pub struct Mount {
+    /// The folder on the node, which is made if it does not exist. The pods see it at the same path.
+    pub path: PlainPath,
+    /// Whether the pods may write in it. Default: `false`.
+    #[serde(default)]
+    pub writable: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -245,6 +308,10 @@ pub struct Etcd {
     #[serde(default)]
     #[cfg_attr(test, schemars(with = "serde_json::Map<String, serde_json::Value>"))]
     pub settings: toml::Table,
+    /// Whether each member serves its metrics and its health, and nothing else, to the network: in plain HTTP, on port 2381
+    /// for `main`. Default: `false`, which serves them only on loopback.
+    #[serde(default)]
+    pub expose_metrics: bool,
     /// The ARN of the KMS key that encrypts the EBS volumes, if it is a customer managed key. Only `agent iam-policy`
     /// uses it, to allow the use of that key.
     pub kms_key: Option<KmsKey>,
@@ -277,6 +344,10 @@ pub struct ControlPlane {
     /// another such file, and a change restarts only those pods. A file that none names is mounted in all three.
     #[serde(deserialize_with = "distinct_keys")]
     pub files: BTreeMap<PlainPath, ExtraFile>,
+    /// Each of these tables describes a folder of the node that the three pods see, such as that of a KMS plugin's socket.
+    pub mounts: Vec<Mount>,
+    /// The environment variables of the three pods, such as `{ GOGC = 50 }`.
+    pub env: BTreeMap<VariableName, Setting>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -301,8 +372,8 @@ pub struct Group {
     /// The number of instances that you run in this group. It launches none. Only `agent check` uses it, to warn if
     /// there are more instances than etcd members, or than a route table or `pod_cidr` has room for.
     pub instances: Option<u32>,
-    /// The Node labels to set besides those for the zone, region and instance type. Most keys under `kubernetes.io` and
-    /// `k8s.io` are errors, because kubelet would refuse to start with them.
+    /// The Node labels to set besides those for the zone, region and instance type. kubelet may not set most keys under
+    /// `kubernetes.io` and `k8s.io`, so the control plane adds those, if it is the agent's.
     #[serde(default)]
     pub labels: BTreeMap<LabelKey, LabelValue>,
     /// The taints with which the Node registers, each as `key=value:Effect`. With role `control-plane` they add
@@ -326,6 +397,12 @@ pub struct Group {
     /// Extra command-line flags for kubelet, such as `{ v = 2 }`.
     #[serde(default)]
     pub kubelet_flags: BTreeMap<FlagName, Setting>,
+    /// This table configures containerd on this group's nodes.
+    #[serde(default)]
+    pub containerd: GroupContainerd,
+    /// Set this to `nvidia` to run containers with `/usr/bin/nvidia-container-runtime`. The machine image must have it, and
+    /// the driver.
+    pub gpu: Option<Gpu>,
     /// Whether to set kubelet's `maxPods` to the number of pods that the Amazon VPC CNI has addresses for. That is ENIs
     /// × (IPv4 addresses per ENI − 1) + 2, by EC2's limits for the instance type. Default: `false`.
     #[serde(default)]
@@ -366,9 +443,11 @@ pub struct Group {
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct ExtraFile {
-    /// The text of the file.
-    pub content: String,
-    /// The file's permissions, in octal and in quotes. Default: `"0644"`.
+    /// The text of the file. Give this or `secret`.
+    pub content: Option<String>,
+    /// The name of the [secret](configuration.md#secrets) that holds the file's bytes.
+    pub secret: Option<SecretName>,
+    /// The file's permissions, in octal and in quotes. Default: `"0644"`, or `"0600"` for a secret.
     pub mode: Option<Mode>,
 }
 
@@ -436,6 +515,41 @@ impl ClusterConfig {
         } else {
             self.control_plane.managed
         }
+    }
+
+    pub fn built_in_addons(&self) -> agent_model::addons::BuiltIn {
+        agent_model::addons::BuiltIn {
+            kube_proxy: self.addons.kube_proxy != Some(false),
+            coredns: self.addons.coredns != Some(false),
+            kube_proxy_config: serde_json::json!(self.addons.kube_proxy_config),
+        }
+    }
+
+    /// The settings for containerd on a group's nodes.
+    pub(super) fn containerd_config(&self, group: &Group) -> serde_json::Value {
+        let mut settings = serde_json::json!(self.containerd.config);
+        agent_model::json::merge(&mut settings, serde_json::json!(group.containerd.config));
+        settings
+    }
+
+    /// All the files that the config puts on a group's nodes.
+    pub fn files_of<'a>(&'a self, group: &'a Group) -> impl Iterator<Item = (&'a PlainPath, &'a ExtraFile)> {
+        let serves_api = group.role == Role::ControlPlane && self.is_managed() != Some(false);
+        group
+            .files
+            .iter()
+            .chain(self.control_plane.files.iter().filter(move |_| serves_api))
+    }
+
+    /// The secrets that a group's nodes need, which are the only ones that its role may read.
+    pub fn secrets_of<'a>(&'a self, group: &'a Group) -> Vec<&'a SecretName> {
+        let of_files = self.files_of(group).filter_map(|(_, file)| file.secret.as_ref());
+        let of_logins = self.containerd.logins.values().map(|login| &login.secret);
+        Vec::from_iter(BTreeSet::from_iter(of_files.chain(of_logins)))
+    }
+
+    pub fn secrets(&self) -> BTreeSet<&SecretName> {
+        self.groups.values().flat_map(|group| self.secrets_of(group)).collect()
     }
 
     /// Every slot's name, until the cluster is founded.

@@ -39,6 +39,7 @@ fn plan(group: &str, more: &str) -> NodePlan {
         role: None,
     };
     let options = PlanOptions {
+        secrets: Default::default(),
         managed: group == "control",
         network: None,
         has_resource_name: false,
@@ -253,4 +254,27 @@ fn etcd_is_told_to_check_in_the_words_of_its_version() {
         newer,
         json!({ "feature-gates": gates, "watch-progress-notify-interval": 5_000_000_000_u64 })
     );
+}
+
+#[test]
+fn the_pods_get_folders_variables_and_a_proxy_that_has_no_password() {
+    let more = "control_plane.mounts = [{ path = '/run/kms', writable = true }]
+        control_plane.env.GREETING = '$(HOME)'
+        control_plane.api_server_flags.egress-selector-config-file = '/run/kms/egress.yaml'
+        proxy.url = 'http://proxy.example.com:3128'";
+    let variable = |node: &NodePlan, pod: &str, name: &str| {
+        let found = items(&component(node, pod)["extraEnvs"]).find(|variable| variable["name"] == name);
+        found.map(|variable| text(&variable["value"]).to_owned())
+    };
+    let node = plan("control", more);
+    let mut mounts = items(&component(&node, "apiServer")["extraVolumes"]);
+    assert!(mounts.any(|mount| mount["hostPath"] == "/run/kms" && mount["readOnly"] == false));
+    assert_eq!(variable(&node, "scheduler", "GREETING").unwrap(), "$$(HOME)");
+    assert!(
+        variable(&node, "apiServer", "NO_PROXY")
+            .unwrap()
+            .ends_with(",.prod.example.com")
+    );
+    let with_password = plan("control", &more.replace("://", "://me:hunter2@"));
+    assert_eq!(variable(&with_password, "apiServer", "HTTPS_PROXY"), None);
 }

@@ -133,17 +133,13 @@ impl Network for LinuxNetwork {
     async fn api(&self, access: &ApiAccess, path: &str, request: Request<'_>) -> PortResult<Reply> {
         let ApiClient { client, base_url } = self.client(access).await?;
         let url = format!("{base_url}{path}");
+        let patch = |kind: &str| client.patch(&url).header("content-type", kind);
         let (call, request) = match request {
             Request::Get => ("GET", client.get(&url)),
             Request::Ask(body) | Request::Post(body) => ("POST", client.post(&url).json(body)),
             Request::SlowPost(body) => ("POST", client.post(&url).json(body).timeout(Duration::from_secs(600))),
-            Request::Patch(body) => (
-                "PATCH",
-                client
-                    .patch(&url)
-                    .header("content-type", "application/merge-patch+json")
-                    .json(body),
-            ),
+            Request::Patch(body) => ("PATCH", patch("application/merge-patch+json").json(body)),
+            Request::Apply(body) => ("PATCH", patch("application/apply-patch+yaml").json(body)),
             Request::Delete(body) => ("DELETE", client.delete(&url).json(body)),
         };
         let request = match &access.credential {

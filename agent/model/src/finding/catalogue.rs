@@ -260,6 +260,9 @@ catalogue! {
     AddonsAwaited "addons-awaited" 50
         "Another control-plane node has started to install kubeadm's add-ons (kube-proxy and CoreDNS), and has not finished."
         "Look at `agent status` on that node. If it is gone, this one takes over within five minutes.";
+    AddonFailing "addon-failing" 45
+        "An object of the published add-ons cannot be applied or pruned. The other objects are applied all the same, and nothing is pruned until all are."
+        "Correct the manifest, and run `agent cluster publish`. If it changes a field that cannot change, delete the object, and it is made anew.";
     RouteTableMissing "route-table-missing" 0
         "No route table has the cluster's tag, so pods on different nodes cannot reach each other."
         "Tag the route table of each subnet with nodes: kubernetes.io/cluster/CLUSTER=owned. If something else routes pods, set `cni.routes = false`.";

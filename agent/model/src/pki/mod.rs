@@ -4,6 +4,7 @@ mod authority;
 mod encryption;
 mod holder;
 pub mod kubeconfig;
+pub mod oidc;
 mod signing;
 mod trial;
 

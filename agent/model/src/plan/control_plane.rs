@@ -1,7 +1,8 @@
 //! The API server and the pods beside it.
 
 use crate::values::ApiEndpoint;
-use agent_ports::names::Version;
+use agent_ports::names::{GroupName, Version};
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,6 +22,13 @@ pub struct ControlPlaneSpec {
     pub has_cloud_controller: bool,
     /// The runtime confines containers with SELinux, which would keep these pods from their certificates.
     pub is_under_selinux: bool,
+    pub built_in_addons: crate::addons::BuiltIn,
+    /// The config lists add-ons of the user's own.
+    pub has_manifests: bool,
+    /// This node's.
+    pub group: GroupName,
+    /// For each group that has any, the labels that kubelet may not set.
+    pub reserved_labels: BTreeMap<GroupName, BTreeMap<String, String>>,
 }
 
 impl ControlPlaneSpec {

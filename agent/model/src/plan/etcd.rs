@@ -78,6 +78,8 @@ pub struct EtcdCluster {
     pub filesystem: Filesystem,
     pub image: String,
     pub settings: serde_json::Value,
+    /// Its metrics are served on every address, and not only on loopback.
+    pub exposes_metrics: bool,
     /// The runtime confines containers with SELinux, which would keep etcd from its volume and its certificates.
     pub is_under_selinux: bool,
     /// The member's manifest as an earlier agent wrote it, if the node keeps that until `agent apply`.

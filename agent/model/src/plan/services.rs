@@ -34,6 +34,10 @@ pub enum RuntimeSetup {
     Ours {
         sandbox_image: String,
         overrides: serde_json::Value,
+        /// For each registry's host, `user:password` in base64.
+        logins: BTreeMap<String, agent_ports::Secret>,
+        /// The program that runs containers in place of runc, if they are to have NVIDIA's GPUs.
+        nvidia_runtime: Option<&'static str>,
     },
     /// One template for containerd 1.x, or why 1.x cannot take the config, and one for later versions.
     Templates(Result<ServiceTemplate, String>, ServiceTemplate),

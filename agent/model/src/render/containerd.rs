@@ -7,8 +7,9 @@ use crate::json::merge;
 use crate::plan::{NodePlan, RuntimeSetup, ServiceTemplate};
 use crate::values::MirrorUrl;
 use agent_ports::names::Version;
-use agent_ports::{Content, paths};
+use agent_ports::{Content, Secret, paths};
 use serde_json::{Value, json};
+use std::collections::BTreeMap;
 
 /// The folder whose files containerd 2 lays over its config.
 pub const IMPORTED: &str = "/etc/containerd/conf.d";
@@ -36,14 +37,51 @@ pub fn has_inline_hosts(registry: &Value) -> bool {
     registry["mirrors"].is_object() || registry["configs"].as_object().is_some_and(has_tls)
 }
 
-/// A table of the other format.
-fn misplaced(plugins: &Value, version: Version) -> Option<&'static str> {
-    match version.major {
-        ..2 => [IMAGES_2, RUNTIME_2]
+/// A config may have settings for both formats, and each version takes its own. With only the other's, they would be lost.
+fn for_version(overrides: &Value, version: Version) -> Result<Value, String> {
+    let plugins = &overrides["plugins"];
+    let of_1 = Vec::from_iter(has_moved_settings(plugins).then_some(CRI_1));
+    let of_2 = Vec::from_iter(
+        [IMAGES_2, RUNTIME_2]
             .into_iter()
-            .find(|table| plugins[table].is_object()),
-        2.. => has_moved_settings(plugins).then_some(CRI_1),
+            .filter(|table| plugins[table].is_object()),
+    );
+    let (own, other) = if version.major < 2 { (of_1, of_2) } else { (of_2, of_1) };
+    if let ([], [table, ..]) = (&own[..], &other[..]) {
+        return Err(format!(
+            "containerd {version} would ignore the settings in plugins.\"{table}\"; give them in its own format too"
+        ));
     }
+    let mut overrides = overrides.clone();
+    if let Some(plugins) = overrides.get_mut("plugins").and_then(Value::as_object_mut) {
+        plugins.retain(|table, _| !other.contains(&table.as_str()));
+    }
+    Ok(overrides)
+}
+
+/// The runtime handler that is like `runc`'s, and gives containers NVIDIA's GPUs.
+pub fn nvidia_handler(runc: &Value, program: &str) -> Value {
+    let mut handler = runc.clone();
+    merge(
+        &mut handler,
+        json!({ "privileged_without_host_devices": false, "options": { "BinaryName": program } }),
+    );
+    handler
+}
+
+/// The table `registry` of either format, with logins. containerd also gives them to a mirror on that host.
+pub fn registry_logins(logins: &BTreeMap<String, Secret>) -> Value {
+    let mut registry = json!({});
+    for (host, login) in logins {
+        // containerd looks a login up by the host that it calls.
+        let host = if host == "docker.io" {
+            "registry-1.docker.io"
+        } else {
+            host
+        };
+        registry["configs"][host] = json!({ "auth": { "auth": login.expose() } });
+    }
+    registry
 }
 
 /// containerd reads it at each pull, and falls back to the registry itself.
@@ -82,36 +120,57 @@ pub fn service(node: &NodePlan, version: Version, on_instance_store: bool) -> Re
         RuntimeSetup::Ours {
             sandbox_image,
             overrides,
+            logins,
+            nvidia_runtime,
         } => ServiceTemplate {
-            files: vec![config(node, version, sandbox_image, overrides)?],
+            files: vec![config(
+                node,
+                version,
+                sandbox_image,
+                &for_version(overrides, version)?,
+                logins,
+                *nvidia_runtime,
+            )?],
             settings: format!("LimitNOFILE={OPEN_FILES}\n"),
         },
     };
     Ok(Some(Service::given(UNIT, &given, around).or_kept(node, "")))
 }
 
-fn config(node: &NodePlan, version: Version, sandbox_image: &str, overrides: &Value) -> Result<File, String> {
+fn config(
+    node: &NodePlan,
+    version: Version,
+    sandbox_image: &str,
+    overrides: &Value,
+    logins: &BTreeMap<String, Secret>,
+    nvidia_runtime: Option<&str>,
+) -> Result<File, String> {
     let spec = &node.runtime;
-    let runtimes = json!({
+    let mut runtimes = json!({
         "default_runtime_name": "runc",
         "runtimes": { "runc": {
             "runtime_type": "io.containerd.runc.v2",
             "options": { "SystemdCgroup": spec.systemd_cgroups },
         } },
     });
+    if let Some(program) = nvidia_runtime {
+        runtimes["runtimes"]["nvidia"] = nvidia_handler(&runtimes["runtimes"]["runc"], program);
+        runtimes["default_runtime_name"] = "nvidia".into();
+    }
     let cni = if version >= Version::new(2, 1, 0) {
         json!({ "conf_dir": paths::CNI_DIR, "bin_dirs": [spec.cni_bin_dir] })
     } else {
         json!({ "conf_dir": paths::CNI_DIR, "bin_dir": spec.cni_bin_dir })
     };
     let plugins = &overrides["plugins"];
-    if let Some(table) = misplaced(plugins, version) {
-        return Err(format!(
-            "containerd {version} would ignore the settings in plugins.\"{table}\""
-        ));
-    }
     let given = &plugins[if version.major < 2 { CRI_1 } else { IMAGES_2 }]["registry"];
-    let registry = json!({ "config_path": if has_inline_hosts(given) { "" } else { paths::REGISTRY_HOSTS } });
+    let mut registry = registry_logins(logins);
+    registry["config_path"] = if has_inline_hosts(given) {
+        ""
+    } else {
+        paths::REGISTRY_HOSTS
+    }
+    .into();
     let mut config = match version.major {
         ..2 => json!({ "version": 2, "plugins": { CRI_1: {
             "sandbox_image": sandbox_image, "registry": registry, "containerd": runtimes, "cni": cni,
@@ -128,7 +187,7 @@ fn config(node: &NodePlan, version: Version, sandbox_image: &str, overrides: &Va
         toml::to_string(&config).map_err(|error| error.to_string())?
     );
     // A user's additions may hold registry passwords.
-    let content = if *overrides == json!({}) {
+    let content = if *overrides == json!({}) && logins.is_empty() {
         Content::public(text)
     } else {
         Content::private(text)

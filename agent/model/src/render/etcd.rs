@@ -121,12 +121,17 @@ impl MemberSpec {
             "trusted-ca-file": format!("{pki}/ca.crt"),
             "client-cert-auth": true,
         });
+        let metrics_host = if self.etcd.exposes_metrics {
+            "0.0.0.0"
+        } else {
+            "127.0.0.1"
+        };
         let mut settings = json!({
             "name": self.member,
             "data-dir": self.data_directory(),
             "listen-client-urls": format!("https://0.0.0.0:{}", self.port),
             "listen-peer-urls": format!("https://0.0.0.0:{}", self.port + 1),
-            "listen-metrics-urls": format!("http://127.0.0.1:{}", self.port + 2),
+            "listen-metrics-urls": format!("http://{metrics_host}:{}", self.port + 2),
             "advertise-client-urls": format!("https://{}:{}", self.host_name(), self.port),
             "initial-advertise-peer-urls": self.peer(&self.member).1,
             "initial-cluster-token": self.token,

@@ -38,6 +38,20 @@ checked_string!(ProgramName, |text| require(
     "a file name; write it like \"kubelet\""
 ));
 
+checked_string!(SecretName, |text| require(
+    is_word(text, "-_.", 64),
+    text,
+    "a secret's name; write it like \"mirror-login\""
+));
+
+checked_string!(VariableName, |text| {
+    let is_plain = text
+        .chars()
+        .all(|letter| letter.is_ascii_alphanumeric() || letter == '_');
+    let valid = is_plain && text.starts_with(|first: char| !first.is_ascii_digit());
+    require(valid, text, "a variable's name; write it like \"GOGC\"")
+});
+
 checked_string!(HookName, |text| {
     let valid = (1..=255).contains(&text.len()) && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_/".contains(c));
     require(valid, text, "a lifecycle hook's name; use letters, digits, -, _ or /")

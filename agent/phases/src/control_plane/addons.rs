@@ -4,6 +4,8 @@
 //! kube-proxy must be no newer than any API server, so a new minor version waits for the last control-plane node.
 
 use super::api::kubeadm;
+use super::built_in;
+use super::claim::{self, CONFIG_MAPS};
 use super::pki::ADMINS;
 use super::policies::{BINDINGS, role_binding};
 use agent_clients::kube::{self, ROLE_LABEL, objects::ConfigMap};
@@ -11,18 +13,14 @@ use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::{Code, Finding};
 use agent_model::plan::{ControlPlaneSpec, NodePlan};
 use agent_model::protections::Protection;
-use agent_model::status;
 use agent_ports::names::Version;
 use agent_ports::{ApiAccess, Ports, Request, paths};
 use base64::prelude::*;
 use serde_json::json;
 use std::{fmt, sync::Arc, time::Duration};
 
-const CONFIG_MAPS: &str = "/api/v1/namespaces/kube-system/configmaps";
 /// The record of what is installed. This is a stored format.
 const RECORD: &str = "bootstrap-agent";
-/// After this, another node takes over from one that died halfway.
-const CLAIM_LASTS: Duration = Duration::from_secs(300);
 
 #[derive(Default)]
 pub struct AddonsPhase;
@@ -68,35 +66,6 @@ fn kubeadms_version(kubeadm_config: &ConfigMap) -> Option<Version> {
     lines.find_map(|line| line.strip_prefix("kubernetesVersion:")?.parse().ok())
 }
 
-fn is_claimed(ports: &Ports, record: &ConfigMap) -> bool {
-    let Ok(until) = humantime::parse_rfc3339(record.value("claimed-until")) else {
-        return false;
-    };
-    // A claim that ends too far ahead was made by a wrong clock.
-    until
-        .duration_since(ports.host.now())
-        .is_ok_and(|left| left < 2 * CLAIM_LASTS)
-}
-
-async fn claim(ports: &Ports, (_, node, admin): &Input, old: Option<&ConfigMap>) -> Result<(), Finding> {
-    let until = status::timestamp(ports.host.now() + CLAIM_LASTS);
-    let data = json!({ "format": "1", "claimed-by": node.name, "claimed-until": until });
-    let read_at = old.and_then(|old| old.metadata.resource_version.as_ref());
-    let record = json!({ "metadata": { "name": RECORD, "resourceVersion": read_at }, "data": data });
-    if old.is_some() {
-        kube::change(
-            ports,
-            admin,
-            &format!("{CONFIG_MAPS}/{RECORD}"),
-            Request::Patch(&record),
-        )
-        .await?;
-    } else {
-        kube::change(ports, admin, CONFIG_MAPS, Request::Post(&record)).await?;
-    }
-    Ok(())
-}
-
 /// `is_first` says that the agent has installed no version in this cluster yet.
 async fn install(ports: &Ports, (spec, node, admin): &Input, is_first: bool) -> Result<(), Finding> {
     let local = ["--kubeconfig", paths::AGENT_KUBECONFIG];
@@ -115,11 +84,19 @@ async fn install(ports: &Ports, (spec, node, admin): &Input, is_first: bool) -> 
     let discovery = json!({ "apiVersion": "v1", "kind": "Config", "clusters": [{ "name": "", "cluster": cluster }] });
     let info = json!({ "metadata": { "name": "cluster-info" }, "data": { "kubeconfig": format!("{discovery:#}\n") } });
     kube::put(ports, admin, "/api/v1/namespaces/kube-public/configmaps", &info).await?;
-    kubeadm(ports, &["addon", "all"], &local).await?;
-    let done = json!({ "data": { "version": spec.version, "claimed-by": null, "claimed-until": null } });
-    kube::change(ports, admin, &format!("{CONFIG_MAPS}/{RECORD}"), Request::Patch(&done))
-        .await
-        .map(drop)
+    // By this node's own config, since it must become ready without the store. `addon-sync` then has the last word.
+    for (addon, _) in built_in::all(&spec.built_in_addons)
+        .iter()
+        .filter(|(_, is_wanted)| *is_wanted)
+    {
+        match addon.workload(ports, admin).await? {
+            Some(workload) => addon.upgrade(ports, admin, &workload).await?,
+            None if is_first => addon.install(ports).await?,
+            // Whether it is to come back is for the phase `addon-sync` to say.
+            None => {}
+        }
+    }
+    claim::finish(ports, admin, RECORD, json!({ "version": spec.version })).await
 }
 
 impl NodePhase for AddonsPhase {
@@ -146,7 +123,7 @@ impl Phase for AddonsPhase {
         let object = kube::node(ports, admin, &node.name).await?;
         let record = kube::get::<ConfigMap>(ports, admin, &format!("{CONFIG_MAPS}/{RECORD}")).await?;
         let kubeadm_config = kube::get::<ConfigMap>(ports, admin, &format!("{CONFIG_MAPS}/kubeadm-config")).await?;
-        let is_claimed = record.as_ref().is_some_and(|record| is_claimed(ports, record));
+        let is_claimed = claim::claimant(ports, record.as_ref()).is_some();
         let is_older = |version: Option<Version>| version.is_some_and(|version| version.minor < spec.version.minor);
         let mut laggards = Vec::new();
         if is_older(installed(record.as_ref())) {
@@ -209,7 +186,9 @@ impl Phase for AddonsPhase {
                     .await
                     .map(drop)
             }
-            Change::Claim(_, old) => claim(ports, input, old.as_ref()).await,
+            Change::Claim(_, old) => claim::claim(ports, admin, (RECORD, old.as_ref()), &node.name, json!({}))
+                .await
+                .map(drop),
             Change::Install { is_first, .. } => install(ports, input, *is_first).await,
         }
     }

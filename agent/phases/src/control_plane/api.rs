@@ -92,19 +92,26 @@ fn scratch() -> String {
 }
 
 /// Runs `kubeadm init phase` with the node's config.
-pub async fn kubeadm(ports: &Ports, phase: &[&str], flags: &[&str]) -> Result<(), Finding> {
+pub async fn kubeadm(ports: &Ports, phase: &[&str], flags: &[&str]) -> Result<String, Finding> {
     let words = [&["init", "phase"], phase, &["--config", paths::KUBEADM_CONFIG], flags].concat();
-    let Err(fault) = ports.host.kubeadm(&words, &scratch()).await else {
-        return Ok(());
+    run_kubeadm(ports, &words, &format!("phase `{}`", phase.join(" "))).await
+}
+
+/// The images of this node's version, a line each.
+pub async fn kubeadms_images(ports: &Ports) -> Result<String, Finding> {
+    let words = ["config", "images", "list", "--config", paths::KUBEADM_CONFIG];
+    run_kubeadm(ports, &words, "listing of images").await
+}
+
+async fn run_kubeadm(ports: &Ports, words: &[&str], what: &str) -> Result<String, Finding> {
+    let fault = match ports.host.kubeadm(words, &scratch()).await {
+        Ok(printed) => return Ok(printed),
+        Err(fault) => fault,
     };
     if ports.host.version_of("kubeadm").await == Ok(None) {
         return Err(Finding::new(Code::ProgramMissing, "kubeadm is not installed"));
     }
-    Err(Finding::new(
-        Code::KubeadmFails,
-        format!("kubeadm's phase `{}` fails", phase.join(" ")),
-    )
-    .with_fault(&fault))
+    Err(Finding::new(Code::KubeadmFails, format!("kubeadm's {what} fails")).with_fault(&fault))
 }
 
 /// kubeadm writes in place, where kubelet could read half a file. A dry run writes elsewhere.

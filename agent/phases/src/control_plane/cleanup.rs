@@ -298,6 +298,7 @@ mod tests {
                 is_ready,
                 is_control_plane: false,
                 kubelet: None,
+                label_keys: Vec::new(),
             };
             assert_eq!(deletes(vec![node.clone()], Vec::new(), None), is_deleted, "{node:?}");
         }

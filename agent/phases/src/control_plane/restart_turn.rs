@@ -3,6 +3,7 @@
 //! The turn is never given back, since nobody could tell when kubelet has ended the old process. It ends once that must
 //! have happened and the API server is back.
 
+use super::claim::CONFIG_MAPS;
 use agent_clients::kube;
 use agent_clients::kube::objects::{ConfigMap, EndpointSlice};
 use agent_model::finding::{Code, Finding};
@@ -12,7 +13,6 @@ use agent_ports::{ApiAccess, Ports, Request};
 use serde_json::json;
 use std::time::Duration;
 
-const CONFIG_MAPS: &str = "/api/v1/namespaces/kube-system/configmaps";
 const RECORD: &str = "bootstrap-agent-restart";
 /// Each API server keeps its own address here while it serves.
 const SERVING: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes";

@@ -103,6 +103,7 @@ fn sign(authority: &Authority, asker: &Asker, request: &Request, now: SystemTime
     let certify = |subject| authority.certify(&subject, &request.public_key, now);
     Ok(Answer::Signed {
         group: asker.group.clone(),
+        node: request.node.clone(),
         client_certificate: certify(Subject::kubelet_client(&request.node))?,
         serving_certificate: certify(Subject::kubelet_server(&request.node, &request.addresses))?,
     })

@@ -7,7 +7,7 @@ use agent_clients::etcd::backups::{self, Backup};
 use agent_clients::etcd::client::Client;
 use agent_clients::etcd::maintenance::Database;
 use agent_clients::store::Store;
-use agent_engine::{Info, Next, NodePhase, Pace, Phase};
+use agent_engine::{Heading, Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::{Code, Finding};
 use agent_model::plan::NodePlan;
 use agent_model::render::etcd::MemberSpec;
@@ -21,8 +21,8 @@ use std::time::{Duration, SystemTime};
 use std::{fmt, sync::Arc};
 use tokio::time::Instant;
 
-#[derive(Default)]
 pub struct BackupsPhase {
+    heading: Heading,
     /// By etcd cluster, when a member that does not lead it next lists its snapshots.
     next_check: BTreeMap<Label, Instant>,
 }
@@ -141,6 +141,13 @@ fn decide(spec: &Backups, clusters: &[ClusterSeen]) -> Next<Change, ()> {
 }
 
 impl BackupsPhase {
+    pub fn new(heading: Heading) -> Self {
+        Self {
+            heading,
+            next_check: BTreeMap::new(),
+        }
+    }
+
     async fn role(
         &mut self,
         ports: &Ports,
@@ -164,6 +171,13 @@ impl BackupsPhase {
             token: member.token.clone(),
             now: ports.host.now(),
         };
+        let newest = listing
+            .newest(&input.spec)
+            .and_then(|taken| taken.duration_since(SystemTime::UNIX_EPOCH).ok());
+        self.heading.describe(|node| {
+            node.newest_backups
+                .extend(newest.map(|taken| (name.to_string(), taken.as_secs())))
+        });
         if is_leader {
             return Ok(Role::Leader(listing));
         }

@@ -4,7 +4,7 @@ use crate::shared::service::{self, Change, UnitSeen};
 use agent_clients::programs::version_of;
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::{Code, Finding};
-use agent_model::plan::NodePlan;
+use agent_model::plan::{NodePlan, RuntimeSetup};
 use agent_model::render::{self, Service};
 use agent_ports::names::Version;
 use agent_ports::{PortResult, Ports, RuntimeStatus};
@@ -98,6 +98,17 @@ impl Phase for RuntimePhase {
     async fn observe(&mut self, ports: &Ports, input: &Input) -> Result<Seen, Finding> {
         let node = &input.node;
         let version = version_of(ports, "containerd").await?;
+        if let RuntimeSetup::Ours {
+            nvidia_runtime: Some(program),
+            ..
+        } = &node.runtime.setup
+            && ports.downloads.entry(program).await? == agent_ports::Entry::Absent
+        {
+            return Err(Finding::new(
+                Code::ProgramMissing,
+                format!("{program} is not installed"),
+            ));
+        }
         let wanted = render::containerd::service(node, version, input.is_on_instance_store).map_err(|error| {
             Finding::new(
                 Code::ConfigInvalid,

@@ -147,6 +147,21 @@ async fn every_protection_holds_in_each_release_beside_oidc_flags() {
             .unwrap()
             .unwrap();
         assert_eq!(discovery["issuer"], "https://z.example.com");
+        let public_key = fs::read_to_string(root.join("etc/kubernetes/pki/sa.pub")).unwrap();
+        let [_, (path, ours)] = agent_model::pki::oidc::documents("https://z.example.com", &public_key).unwrap();
+        assert_eq!(kube::get(ports, admin, &format!("/{path}")).await.unwrap(), Some(ours));
+        let words = ["config", "images", "list", "--config", "kubeadm.yaml"];
+        let images = Command::new(&kubeadm)
+            .args(words)
+            .current_dir(root)
+            .output()
+            .unwrap()
+            .stdout;
+        let images = String::from_utf8(images).unwrap();
+        assert!(
+            images.contains(&format!("/kube-proxy:v{version}\n")) && images.contains("/coredns:v"),
+            "{images}"
+        );
 
         for (namespace, expected) in [("default", 403), ("kube-system", 201)] {
             let pods = format!("/api/v1/namespaces/{namespace}/pods");

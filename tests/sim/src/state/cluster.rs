@@ -11,6 +11,10 @@ use std::time::SystemTime;
 
 pub(crate) const BINDINGS: &str = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings";
 
+pub const KUBE_PROXY: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets/kube-proxy";
+pub const COREDNS: &str = "/apis/apps/v1/namespaces/kube-system/deployments/coredns";
+const DEFINITIONS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/";
+
 #[derive(Clone, Debug, Default)]
 pub struct KubeNode {
     pub pod_cidr: Option<String>,
@@ -152,6 +156,28 @@ impl Cluster {
         }
     }
 
+    /// The kinds of an API group, if that is what the path names. Every CRD here has the version `v1`.
+    fn discovery(&self, path: &str) -> Option<Value> {
+        let mut kinds = match path {
+            "/api/v1" => vec![
+                ("Namespace", false),
+                ("ConfigMap", true),
+                ("Secret", true),
+                ("PersistentVolumeClaim", true),
+            ],
+            "/apis/apps/v1" => vec![("Deployment", true), ("DaemonSet", true)],
+            "/apis/apiextensions.k8s.io/v1" => vec![("CustomResourceDefinition", false)],
+            _ => Vec::new(),
+        };
+        for (_, definition) in self.objects.iter().filter(|(path, _)| path.starts_with(DEFINITIONS)) {
+            if path == format!("/apis/{}/v1", definition["spec"]["group"].as_str()?) {
+                kinds.push((definition["spec"]["names"]["kind"].as_str()?, true));
+            }
+        }
+        let resource = |(kind, namespaced): &(&str, bool)| json!({ "name": kind.to_lowercase() + "s", "kind": kind, "namespaced": namespaced });
+        (!kinds.is_empty()).then(|| json!({ "resources": Vec::from_iter(kinds.iter().map(resource)) }))
+    }
+
     fn serve(&mut self, path: &str, request: Request) -> Option<(u16, Value)> {
         let conflict = Some((409, json!({ "reason": "Conflict" })));
         self.writes += u32::from(request != Request::Get);
@@ -191,7 +217,13 @@ impl Cluster {
                 json!({ "items": Vec::from_iter(objects.map(|(_, object)| object)) })
             }
             (Request::Delete(_), None) => self.objects.remove(path)?,
-            (Request::Get, None) => self.objects.get(path)?.clone(),
+            (Request::Get, None) => self.objects.get(path).cloned().or_else(|| self.discovery(path))?,
+            (Request::Apply(manifest), None) => {
+                let fresh = json!({ "metadata": { "uid": self.writes.to_string() } });
+                let object = self.objects.entry(path.split('?').next()?.into()).or_insert(fresh);
+                merge_patch(object, manifest);
+                object.clone()
+            }
             (Request::Post(object), None) => {
                 let (path, mut object) = (
                     format!("{path}/{}", object["metadata"]["name"].as_str()?),

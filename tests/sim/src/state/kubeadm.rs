@@ -5,7 +5,7 @@ use agent_ports::{Content, paths};
 use serde_json::{Value, json};
 
 impl State {
-    pub(crate) fn kubeadm(&mut self, instance: &str, words: &[&str], scratch: &str) -> Result<(), String> {
+    pub(crate) fn kubeadm(&mut self, instance: &str, words: &[&str], scratch: &str) -> Result<String, String> {
         let text = self
             .read_file(instance, paths::KUBEADM_CONFIG)?
             .ok_or("no such config")?
@@ -42,8 +42,19 @@ impl State {
                     Content::private(json!({ "spec": spec }).to_string()),
                 )?;
             }
-            return Ok(());
+            return Ok(String::new());
         }
+        if phase == "list" {
+            return Ok(format!("k8s/coredns/coredns:{version}\nk8s/kube-proxy:{version}\n"));
+        }
+        let name = words[3];
+        let container = json!({ "name": name, "image": format!("k8s/{name}:{version}") });
+        let workload = json!({
+            "apiVersion": "apps/v1",
+            "kind": "Workload",
+            "metadata": { "name": name, "uid": name, "managedFields": [{ "manager": "kubeadm" }] },
+            "spec": { "template": { "spec": { "containers": [container] } } },
+        });
         self.serves_api(instance).then_some(()).ok_or("connection refused")?;
         self.cluster.kubeadm_runs.push(format!("{phase} {version}"));
         if phase == "bootstrap-token" {
@@ -61,17 +72,26 @@ impl State {
                 "kube-public/configmaps/cluster-info",
                 json!({ "kubeconfig": "server: https://127.0.0.1:6443" }),
             ),
-            // kube-proxy looks up the shared name as soon as it starts.
+            _ if name == "coredns" => {
+                self.cluster.objects.insert(crate::cluster::COREDNS.into(), workload);
+                ("kube-system/configmaps/coredns", json!({ "Corefile": "" }))
+            }
             _ => {
-                return Ok(_ = self.finds_api(
+                self.cluster.objects.insert(crate::cluster::KUBE_PROXY.into(), workload);
+                // It looks up the shared name as soon as it starts.
+                _ = self.finds_api(
                     instance,
                     &format!("https://{}", config["controlPlaneEndpoint"].as_str().unwrap()),
-                ));
+                );
+                (
+                    "kube-system/configmaps/kube-proxy",
+                    json!({ "config.conf": "mode: ''\nclusterCIDR: 100.96.0.0/11" }),
+                )
             }
         };
         self.cluster
             .objects
             .insert(format!("/api/v1/namespaces/{path}"), json!({ "data": data }));
-        Ok(())
+        Ok(String::new())
     }
 }

@@ -64,12 +64,12 @@ async fn add_ons_are_installed_once_per_version(world: World) {
                 .cluster
                 .kubeadm_runs
                 .iter()
-                .filter(|it| it.starts_with("addon"))
+                .filter(|it| it.starts_with("upload-config"))
                 .cloned()
                 .collect::<Vec<_>>()
         })
     };
-    assert_eq!(runs(), ["addon v1.34.3"]);
+    assert_eq!(runs(), ["upload-config v1.34.3"]);
     let discovery =
         world.with(|state| state.cluster.objects["/api/v1/namespaces/kube-public/configmaps/cluster-info"].to_string());
     assert!(
@@ -81,7 +81,7 @@ async fn add_ons_are_installed_once_per_version(world: World) {
         std::mem::replace(&mut nodes[index], world.member(zone)).terminate();
         nodes[index].converges().await;
     }
-    assert_eq!(runs(), ["addon v1.34.3", "addon v1.34.5"]);
+    assert_eq!(runs(), ["upload-config v1.34.3", "upload-config v1.34.5"]);
 }
 
 async fn installer_dies_halfway(world: World) {

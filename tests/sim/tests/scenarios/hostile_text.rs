@@ -124,7 +124,7 @@ fn check_files(config: &native::ClusterConfig, node: &NodePlan, files: &[File]) 
     assert!(group.files.iter().all(|(path, file)| {
         files
             .iter()
-            .any(|it| it.path == **path && it.content.text() == file.content)
+            .any(|it| it.path == **path && Some(it.content.text()) == file.content)
     }));
     assert_eq!(
         node.kubelet.flags["node-labels"].split([',', '=']).count(),

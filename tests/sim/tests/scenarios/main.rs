@@ -26,6 +26,7 @@ macro_rules! scenarios {
     };
 }
 
+mod addons;
 mod applying;
 mod aws;
 mod backups;
@@ -78,6 +79,7 @@ fn every_code_in_the_catalogue_is_raised_and_cleared() {
         eks_user_data::ALL,
         kops::ALL,
         protokube::ALL,
+        addons::ALL,
         applying::ALL,
         data_disks::ALL,
         extras::ALL,

@@ -43,19 +43,15 @@ async fn old_control_planes(world: &World) -> [Instance; 3] {
 async fn nodes_are_replaced_one_by_one(world: World) {
     let mut nodes = old_control_planes(&world).await;
     let add_ons = || {
-        world.with(|state| {
-            state
-                .cluster
-                .kubeadm_runs
-                .iter()
-                .rfind(|it| it.starts_with("addon"))
-                .cloned()
-                .unwrap()
-        })
+        let workload = world.with(|state| state.cluster.objects[agent_sim::cluster::KUBE_PROXY].clone());
+        workload["spec"]["template"]["spec"]["containers"][0]["image"]
+            .as_str()
+            .unwrap()
+            .to_owned()
     };
     publish(&world, example::CONFIG).await;
     for (node, zone) in nodes.iter_mut().zip(['a', 'b', 'c']) {
-        assert_eq!(add_ons(), "addon v1.33.4");
+        assert_eq!(add_ons(), "k8s/kube-proxy:v1.33.4");
         assert!(
             refusal(&world, "1.35.0")
                 .await
@@ -68,7 +64,7 @@ async fn nodes_are_replaced_one_by_one(world: World) {
     }
     assert_eq!(
         (add_ons(), refusal(&world, "1.35.0").await),
-        ("addon v1.34.3".into(), None)
+        ("k8s/kube-proxy:v1.34.3".into(), None)
     );
 }
 

@@ -2,12 +2,15 @@
 
 mod backups;
 mod credentials;
+mod history;
+mod init;
+mod oidc;
 mod origin;
 mod protect;
 mod publish;
+mod secret;
 mod status;
 
-use super::check;
 use crate::output::{self, Exit};
 use crate::streams::{eprintln, print};
 use crate::{Options, duration, wiring};
@@ -15,7 +18,6 @@ use agent_aws::Aws;
 use agent_clients::store::Store;
 use agent_core::admin::Refusal;
 use agent_core::admin::credentials::admin_kubeconfig;
-use agent_core::admin::init::{self, Imported};
 use agent_core::report::fleet::Region;
 use agent_frontends::boot_config::BootConfig;
 use agent_model::store_layout::{CLUSTER_CONFIG, StoreUrl};
@@ -31,7 +33,7 @@ pub struct Arguments {
     #[command(subcommand)]
     command: Command,
     /// The cluster's store, such as s3://example-state/prod [default: the one in the boot config]
-    #[arg(long, global = true, value_name = "URL")]
+    #[arg(long, global = true, value_name = "URL", env = "BOOTSTRAP_AGENT_STORE")]
     store: Option<StoreUrl>,
     /// The cluster's region [default: AWS_REGION, or your AWS profile's; for status, the one that the nodes report comes first]
     #[arg(long, global = true)]
@@ -44,28 +46,37 @@ pub struct Arguments {
 #[derive(clap::Subcommand)]
 enum Command {
     /// Create the store: the config, the CAs and the service-account key. It replaces nothing
-    Init {
-        /// The config, or - for standard input
-        #[arg(default_value = CLUSTER_CONFIG)]
-        file: PathBuf,
-        /// Use the keys in a copy of kubeadm's /etc/kubernetes/pki
-        #[arg(long, value_name = "DIR")]
-        import_pki: Option<String>,
-        /// Go ahead though the bucket has another store for a cluster of this name
-        #[arg(long, value_name = "KEY", value_parser = ["cluster.name"])]
-        allow: Option<String>,
-    },
-    /// Check a config, show how it differs from the stored one, and upload it
+    Init(init::Arguments),
+    /// Check a config and its add-ons, show how they differ from the stored ones, and upload them
     Publish {
         /// The config, or - for standard input
         #[arg(default_value = CLUSTER_CONFIG)]
         file: PathBuf,
-        /// Upload nothing
+        #[command(flatten)]
+        flags: publish::Flags,
+    },
+    /// Print the published config, or an earlier version of it
+    Get { version: Option<u32> },
+    /// List the versions of the config, its add-ons and its secrets
+    History,
+    /// Publish an earlier version again, with its add-ons and secrets
+    Rollback {
+        /// As `history` lists it [default: the one before the last]
+        version: Option<u32>,
+        #[command(flatten)]
+        flags: publish::Flags,
+        /// Do not ask
         #[arg(long)]
-        dry_run: bool,
-        /// Change this key though that may harm the cluster, such as cluster.service_cidr; may be repeated
-        #[arg(long, value_name = "KEY")]
-        allow: Vec<String>,
+        yes: bool,
+    },
+    /// Keep files' contents and registries' logins out of the config
+    #[command(subcommand)]
+    Secret(secret::Command),
+    /// Write the discovery document and the public key that IAM roles for service accounts (IRSA) need
+    Oidc {
+        /// The folder to write them in
+        #[arg(long, value_name = "DIR")]
+        out: String,
     },
     /// Show what blocks the cluster, then its totals, warnings and backups, its etcd slots and its nodes
     Status {
@@ -179,30 +190,15 @@ pub async fn run(
     let given = region.as_deref().map(Region::Given);
     let instances_in = given.or(known_region.as_deref().map(Region::Usual));
     match command {
-        Command::Init {
-            file,
-            import_pki,
-            allow,
-        } => {
-            let (config, text) = check::valid(&file)?;
-            if allow.is_none() && import_pki.is_none() {
-                init::require_no_other_store(ports, store, &config)
-                    .await
-                    .map_err(for_a_person)?;
-            }
-            let imported = match import_pki {
-                Some(directory) => Imported::from_kubeadm(ports, &config, &directory)
-                    .await
-                    .map_err(for_a_person)?,
-                None => Imported::default(),
-            };
-            let done = init::init(ports, store, &config, text.as_bytes(), &imported)
-                .await
-                .map_err(for_a_person)?;
-            origin::remember(ports, store, &file, &text).await;
-            output::done(options, &done)
+        Command::Init(asked) => init::run(options, ports, store, asked).await,
+        Command::Publish { file, flags } => publish::publish(options, ports, store, &file, flags).await,
+        Command::Get { version } => history::get(ports, store, version).await,
+        Command::History => history::list(options, ports, store).await,
+        Command::Rollback { version, flags, yes } => {
+            publish::rollback(options, ports, store, version, flags, yes).await
         }
-        Command::Publish { file, dry_run, allow } => publish::run(options, ports, store, &file, dry_run, allow).await,
+        Command::Secret(command) => secret::run(options, ports, store, command).await,
+        Command::Oidc { out } => oidc::run(options, ports, store, &out).await,
         Command::Status { group, wait } => {
             status::run(options, ports, store, instances_in, group, wait.unwrap_or_default()).await
         }

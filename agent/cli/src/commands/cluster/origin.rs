@@ -23,9 +23,11 @@ pub async fn recall(ports: &Ports, store: &Store, file: &Path) -> Option<Digests
     serde_json::from_slice(&record.bytes).ok()
 }
 
-pub async fn remember(ports: &Ports, store: &Store, file: &Path, text: &str) {
+pub async fn remember(ports: &Ports, store: &Store, file: &Path, text: &str, addons: &[serde_json::Value]) {
     let Some(path) = path(store, file) else { return };
-    let record = Content::private(serde_json::json!(changes::digests(text)).to_string());
+    let mut digests = changes::digests(text);
+    digests.extend(agent_core::admin::addons::digests(addons));
+    let record = Content::private(serde_json::json!(digests).to_string());
     if let Err(fault) = ports.files.write(&path, &record).await {
         let warning = format!(
             "the next publish will not notice what others change: {path}: {}",

@@ -215,6 +215,13 @@ fn not_taken(saved: &SavedConfig, new: &SavedConfig) -> Finding {
                 format!("the cluster has switched on {names}, which this node has not taken"),
             )
         }
+        Some(_) | None if saved.text == new.text && saved.secrets != new.secrets => {
+            let names = text::list(new.secrets.changed_since(&saved.secrets));
+            Finding::new(
+                Code::ConfigPending,
+                format!("this node has not taken the new value of {names}"),
+            )
+        }
         Some(_) | None => {
             let summary = format!("there is a new {document}, which this node has not taken");
             Finding::new(Code::ConfigPending, summary)

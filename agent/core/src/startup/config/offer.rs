@@ -316,6 +316,7 @@ impl Reader {
             };
             let held = old.filter(|old| old.is_held()).map(|old| old.protections.clone());
             saved.protections = taker.on_node(ports, &store, held.unwrap_or_default()).await?;
+            saved.secrets = agent_clients::secrets::require(ports, &store, &config.secrets_of(group)).await?;
         }
         Ok(saved)
     }

@@ -103,7 +103,12 @@ impl Checker<'_> {
                 let advice = "put it in a folder under /var/log, or write \"-\", which logs to the pod's output";
                 self.refusal(&path, message, advice);
             }
-            let is_given = |file: &str| self.config.control_plane.files.keys().any(|given| **given == *file);
+            let is_given = |file: &str| {
+                let given = &self.config.control_plane;
+                let is_mounted =
+                    |mount: &crate::native::Mount| paths::normalised(file).starts_with(&format!("{}/", mount.path));
+                given.files.keys().any(|path| **path == *file) || given.mounts.iter().any(is_mounted)
+            };
             let mut named = files_in(flag, value).into_iter();
             if let Some(file) = named.find(|file| !pod.sees(file) && !is_given(file)) {
                 let message = format!("the pod of {} cannot see {file}", pod.table.program);

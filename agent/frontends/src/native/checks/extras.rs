@@ -3,6 +3,7 @@
 use super::Checker;
 use crate::native::{Group, Role};
 use agent_model::marks::DATA_DEVICES;
+use agent_model::secrets::MOST_IN_A_GROUP;
 use agent_ports::paths;
 
 /// The beginnings of the paths that the agent or the kernel keeps.
@@ -67,8 +68,16 @@ impl Checker<'_> {
                 .keys()
                 .any(|registry| path == format!("{}/{registry}/hosts.toml", paths::REGISTRY_HOSTS))
         };
-        for path in group.files.keys() {
+        if self.config.secrets_of(group).len() > MOST_IN_A_GROUP {
+            self.error(
+                &["groups", name],
+                "it uses too many secrets",
+                &format!("use at most {MOST_IN_A_GROUP}"),
+            );
+        }
+        for (path, file) in &group.files {
             let key = ["groups", name, "files", path];
+            self.source_of_file(&key, file);
             if is_reserved(path) || mirrored(path) {
                 self.error(&key, "this path is reserved for the agent", "choose another");
             } else if path.rsplit_once('/').is_some_and(|(folder, _)| folder == paths::UNITS) {
@@ -109,8 +118,26 @@ impl Checker<'_> {
     pub(super) fn control_plane_files(&mut self) {
         let groups = self.config.groups.iter();
         let groups = Vec::from_iter(groups.filter(|(_, group)| group.role == Role::ControlPlane));
-        for path in self.config.control_plane.files.keys() {
+        for mount in &self.config.control_plane.mounts {
+            if [
+                paths::PKI,
+                "/etc/ssl/certs",
+                "/etc/hosts",
+                "/usr/local/bin",
+                "/proc",
+                "/sys",
+                "/dev",
+            ]
+            .iter()
+            .any(|own| overlap(&mount.path, own))
+            {
+                let message = format!("{} would hide what the pods need, or is mounted already", mount.path);
+                self.error(&["control_plane", "mounts"], message, "mount a folder of its own");
+            }
+        }
+        for (path, file) in &self.config.control_plane.files {
             let key = ["control_plane", "files", path];
+            self.source_of_file(&key, file);
             if is_reserved(path) || is_within(path, paths::UNITS) || is_within(path, paths::STATIC_PODS) {
                 self.error(&key, "this path is reserved for the agent", "choose another");
             }
@@ -121,6 +148,18 @@ impl Checker<'_> {
                     self.error(&key, "a volume would hide it", "choose a path outside the volume");
                 }
             }
+        }
+    }
+
+    fn source_of_file(&mut self, key: &[&str], file: &crate::native::ExtraFile) {
+        match (&file.content, &file.secret) {
+            (None, None) => self.error(
+                key,
+                "missing key `content`",
+                "add `content`, or `secret` with a secret's name",
+            ),
+            (Some(_), Some(_)) => self.error(key, "it has both `content` and `secret`", "keep one"),
+            _ => {}
         }
     }
 

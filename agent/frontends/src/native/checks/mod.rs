@@ -14,6 +14,7 @@ mod tests;
 mod without_effect;
 
 use super::describe;
+use super::labels::may_be_set_by_kubelet;
 use super::schema::*;
 use crate::OLDEST_KUBERNETES;
 use crate::toml_source::Source;
@@ -63,6 +64,7 @@ pub fn all(source: &Source, config: &ClusterConfig) -> Problems {
     checker.cni();
     checker.eks();
     checker.containerd();
+    checker.addons();
     checker.etcd();
     checker.etcd_settings();
     checker.control_plane();
@@ -88,28 +90,6 @@ pub fn all(source: &Source, config: &ClusterConfig) -> Problems {
         refusals: checker.refusals,
         warnings: checker.warnings,
     }
-}
-
-/// kubelet exits at start if it is given any other label under `kubernetes.io` or `k8s.io`.
-pub fn may_be_set_by_kubelet(label: &str) -> bool {
-    const ALLOWED: &[&str] = &[
-        "kubernetes.io/hostname",
-        "kubernetes.io/os",
-        "kubernetes.io/arch",
-        "topology.kubernetes.io/zone",
-        "topology.kubernetes.io/region",
-        "beta.kubernetes.io/os",
-        "beta.kubernetes.io/arch",
-        "beta.kubernetes.io/instance-type",
-        "failure-domain.beta.kubernetes.io/zone",
-        "failure-domain.beta.kubernetes.io/region",
-    ];
-    let Some((domain, _)) = label.split_once('/') else {
-        return true;
-    };
-    let under = |parent: &str| domain == parent || domain.ends_with(&format!(".{parent}"));
-    let reserved = under("kubernetes.io") || under("k8s.io");
-    !reserved || under("kubelet.kubernetes.io") || under("node.kubernetes.io") || ALLOWED.contains(&label)
 }
 
 struct Checker<'a> {
@@ -295,16 +275,27 @@ impl Checker<'_> {
     }
 
     fn containerd(&mut self) {
-        let overrides = &self.config.containerd.config;
+        let containerd = &self.config.containerd;
+        self.containerd_config(&["containerd", "config"], &containerd.config);
+        if containerd.logins.keys().any(|host| &**host == "_default") {
+            self.error(
+                &["containerd", "logins"],
+                "a login is for one host",
+                "name the registry or the mirror",
+            );
+        }
+    }
+
+    fn containerd_config(&mut self, path: &[&str], overrides: &toml::Table) {
         if overrides.contains_key("version") {
             self.error(
-                &["containerd", "config", "version"],
+                &[path, &["version"]].concat(),
                 "the agent chooses the format",
                 "remove it",
             );
         }
         if toml::to_string(&serde_json::json!(overrides)).is_err() {
-            self.error(&["containerd", "config"], "it holds nan or inf", "write a number");
+            self.error(path, "it holds nan or inf", "write a number");
         }
         let plugins = overrides
             .get("plugins")
@@ -314,21 +305,37 @@ impl Checker<'_> {
         for plugin in plugins.filter(|plugin| plugin.split('.').count() < 4) {
             let advice = "write the whole name in quotes, like plugins.\"io.containerd.grpc.v1.cri\"";
             self.error(
-                &["containerd", "config", "plugins", plugin],
+                &[path, &["plugins", plugin]].concat(),
                 "containerd refuses this plugin name",
                 advice,
             );
         }
     }
 
-    fn group(&mut self, name: &str, group: &Group) {
-        for label in group.labels.keys().filter(|label| !may_be_set_by_kubelet(label)) {
-            let advice = "use your own domain or node.kubernetes.io/, or set it with kubectl";
-            self.error(
-                &["groups", name, "labels", label],
-                "kubelet refuses to start with this label",
-                advice,
+    fn addons(&mut self) {
+        let addons = &self.config.addons;
+        if self.config.is_managed() == Some(false) && *addons != Addons::default() {
+            let message = "only a control plane that the agent runs applies add-ons";
+            self.error(&["addons"], message, "remove it, and install them with kubectl");
+        } else if addons.kube_proxy == Some(false) && !addons.kube_proxy_config.is_empty() {
+            self.warning(
+                &["addons", "kube_proxy_config"],
+                "kube-proxy is turned off",
+                "remove it",
             );
+        }
+    }
+
+    fn group(&mut self, name: &str, group: &Group) {
+        self.containerd_config(&["groups", name, "containerd", "config"], &group.containerd.config);
+        for label in group.labels.keys().filter(|label| !may_be_set_by_kubelet(label)) {
+            let path = ["groups", name, "labels", label];
+            if self.config.is_managed() == Some(false) {
+                let advice = "use your own domain or node.kubernetes.io/, or set it with kubectl";
+                self.error(&path, "kubelet refuses to start with this label", advice);
+            } else if &**label == agent_clients::kube::ROLE_LABEL {
+                self.error(&path, "the agent knows its control planes by this label", "remove it");
+            }
         }
         if group
             .sysctls

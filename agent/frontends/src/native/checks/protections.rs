@@ -94,9 +94,12 @@ impl Checker<'_> {
     fn protections_of_pods(&mut self, wanted: &Protections) {
         let config = self.config;
         let groups = config.groups.values().filter(|group| group.role == Role::ControlPlane);
+        let unknown = &agent_model::secrets::Secrets::default();
         let mut reported = BTreeSet::new();
         for group in groups {
-            for (table, conflict) in kubeadm::setup(config, extras::extras(config, group).files, wanted).conflicts {
+            for (table, conflict) in
+                kubeadm::setup(config, extras::extras(config, group, unknown).files, wanted, unknown).conflicts
+            {
                 if reported.insert((table, conflict.flag)) {
                     self.undone(
                         &["control_plane", table, conflict.flag],

@@ -31,7 +31,7 @@ impl Checker<'_> {
         }
         for (name, group) in config.groups.iter().filter(|(_, group)| group.role == Role::Etcd) {
             for (key, is_given) in [("labels", !group.labels.is_empty()), ("taints", group.taints.is_some())] {
-                if is_given {
+                if is_given && !config.defaults.contains_key(key) {
                     self.warning(
                         &["groups", name, key],
                         "an instance with role `etcd` has no Node",

@@ -42,6 +42,7 @@ fn founder(started: bool) -> LocalMember {
             settings: json!({}),
             is_under_selinux: false,
             kept_manifest: None,
+            exposes_metrics: false,
         },
         member: "a".parse().unwrap(),
         volume: "vol-01".parse().unwrap(),

@@ -248,7 +248,7 @@ pub const BUGS: &[Bug] = &[
     bug(
         "publish-whatever-it-harms",
         "core/src/admin/publish.rs",
-        "«!consent.covers(harm)»",
+        "«!self.covers(harm)»",
         "false",
     ),
     bug(

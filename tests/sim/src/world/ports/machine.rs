@@ -176,7 +176,7 @@ impl Host for SimPorts {
         .await
     }
 
-    async fn kubeadm(&self, words: &[&str], scratch: &str) -> PortResult<()> {
+    async fn kubeadm(&self, words: &[&str], scratch: &str) -> PortResult<String> {
         self.on_host("host:Kubeadm", words[2], |state, id| state.kubeadm(id, words, scratch))
             .await
     }
