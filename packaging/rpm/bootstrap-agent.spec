@@ -43,6 +43,7 @@ if [ "$1" = 0 ] && [ -d /run/systemd/system ]; then systemctl daemon-reload || :
 %defattr(-,root,root)
 /usr/bin/agent
 /usr/lib/systemd/system/bootstrap-agent*.service
+/usr/lib/systemd/system/cloud-init-local.service.d
 %config(noreplace) /etc/default/bootstrap-agent
 /usr/share/bootstrap-agent
 /usr/share/bash-completion/completions/agent

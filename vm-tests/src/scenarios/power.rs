@@ -66,6 +66,12 @@ fn cloud_init_is_cut_short(lab: &Lab, guest: &mut Guest) -> Result<()> {
         guest.sh(&format!(
             "until [ -e {note} ]; do sleep 0.05; done; sync {note} $(dirname {note})/."
         ))?;
+        if note.ends_with("scripts_user") {
+            // A cut leaves this by chance, once cloud-init's note of the instance has reached the disk.
+            guest.sh(
+                "truncate -s 0 /etc/systemd/network/*cloud-init*; sync /etc/systemd/network/* /var/lib/cloud/data/*",
+            )?;
+        }
         guest.cut_power()?;
         guest.power_on(lab)?;
         guest.converges()?;

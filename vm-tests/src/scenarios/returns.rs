@@ -131,6 +131,8 @@ fn cloned(lab: &Lab, guest: &mut Guest) -> Result<()> {
     guest.sh("touch /root/original")?;
     let (old_keys, old_id) = (keys(guest)?, guest.id.clone());
     issue_short_token(lab)?;
+    // As for a snapshot of a live node. This guest's disk ignores flushes, so a bare power cut could damage it.
+    guest.sh("fsfreeze --freeze /")?;
     guest.terminate(lab)?;
     *guest = Guest::launch(
         lab,

@@ -236,8 +236,13 @@ impl Setup {
         }
         changes.extend(self.blank_credentials.iter().copied().map(Change::Remove));
         changes.extend(self.stale_credentials.iter().cloned().map(Change::Write));
-        changes.extend(self.stale_owner.clone().map(Change::Write));
-        changes.extend(service::changes(&self.wanted, &self.service, stopping)?);
+        let mut of_service = service::changes(&self.wanted, &self.service, stopping)?;
+        // This lets systemd start kubelet, so on a cloned disk it follows the files that still name the other node.
+        let files = of_service.iter().rposition(|change| matches!(change, Change::Write(_)));
+        if let Some(owner) = &self.stale_owner {
+            of_service.insert(files.map_or(0, |last| last + 1), Change::Write(owner.clone()));
+        }
+        changes.extend(of_service);
         if self.token_on_disk && !bootstrapping {
             changes.push(Change::Remove(paths::BOOTSTRAP_KUBECONFIG));
         }
