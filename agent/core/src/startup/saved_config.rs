@@ -72,6 +72,9 @@ struct Inputs {
 pub(super) struct RolledBack {
     pub(super) sha256: String,
     pub(super) why: String,
+    /// The node has not been ready since, so it may still have files of the config that it tried.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) is_under_way: bool,
 }
 
 pub(super) const START_AFRESH: &str = "Delete the file. The node then takes the present config, with any change that was pending. A kOps worker gets that only while its Node is not Ready: drain it, and run `systemctl stop kubelet`.";
@@ -111,9 +114,15 @@ impl SavedConfig {
         self.kept.as_ref().filter(|kept| kept.suits(instance))
     }
 
-    /// During a trial, the files on the node may be half the old config's and half the new one's.
+    /// During a trial or a rollback, the files on the node may be half the old config's and half the new one's.
     pub(super) fn awaits_comparison_by(&self, agent: &str) -> bool {
-        self.converged && self.trial.is_none() && self.agent.as_deref() != Some(agent)
+        self.converged && self.trial.is_none() && !self.is_rolling_back() && self.agent.as_deref() != Some(agent)
+    }
+
+    pub(super) fn is_rolling_back(&self) -> bool {
+        self.rolled_back
+            .as_ref()
+            .is_some_and(|rolled_back| rolled_back.is_under_way)
     }
 
     pub fn known(&self) -> PlanOptions {

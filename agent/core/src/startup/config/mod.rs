@@ -313,6 +313,10 @@ impl Phase for ConfigPhase {
             converged: true,
             trial: None,
             agent: Some(seen.agent.clone()),
+            rolled_back: saved.rolled_back.clone().map(|rolled_back| RolledBack {
+                is_under_way: false,
+                ..rolled_back
+            }),
             ..saved.clone()
         };
         match (&seen.verdict, &seen.offered) {
@@ -322,6 +326,7 @@ impl Phase for ConfigPhase {
                 let rolled_back = Some(RolledBack {
                     sha256: text::sha256_hex(&saved.text),
                     why: why.clone(),
+                    is_under_way: true,
                 });
                 Next::change(Change::RollBack(SavedConfig {
                     converged: true,
@@ -330,7 +335,9 @@ impl Phase for ConfigPhase {
                     ..saved.last_good()
                 }))
             }
-            (None, _) if !saved.converged && seen.node_is_ready => Next::change(Change::Hold(held())),
+            (None, _) if (!saved.converged || saved.is_rolling_back()) && seen.node_is_ready => {
+                Next::change(Change::Hold(held()))
+            }
             (None, Some(Ok((new, _)))) if !saved.converged && new.differs_from(saved) => {
                 Next::change(Change::Take(new.clone()))
             }
