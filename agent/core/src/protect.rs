@@ -87,11 +87,7 @@ fn holds(node: &NodeRow, protection: Protection) -> bool {
 
 fn ids<'a>(nodes: impl Iterator<Item = &'a NodeRow>) -> Option<String> {
     const MOST: usize = 10;
-    let mut ids = Vec::from_iter(nodes.map(|node| node.instance_id.clone()));
-    if ids.len() > MOST {
-        let unnamed = ids.split_off(MOST).len();
-        ids.push(format!("{unnamed} more"));
-    }
+    let ids = text::at_most(MOST, nodes.map(|node| node.instance_id.clone()).collect());
     (!ids.is_empty()).then(|| text::list(ids))
 }
 

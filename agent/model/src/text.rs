@@ -44,6 +44,15 @@ pub fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
     }
 }
 
+/// The first `most` items, and then one such as `3 more` for the rest.
+pub fn at_most(most: usize, mut items: Vec<String>) -> Vec<String> {
+    if items.len() > most {
+        let unnamed = items.split_off(most).len();
+        items.push(format!("{unnamed} more"));
+    }
+    items
+}
+
 /// `45s`, `3m 20s` or `2h 5m`.
 pub fn duration(seconds: u64) -> String {
     match seconds {

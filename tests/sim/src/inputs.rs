@@ -44,8 +44,8 @@ pub fn rendered(config: &ClusterConfig, group: &str) -> Result<(NodePlan, Vec<Fi
         protections: config.wanted_protections(),
         ..facts.known(true)
     };
-    let node =
-        native::describe(config, &boot, &facts.instance(), facts.resources(), &options).map_err(|it| it.to_string())?;
+    let node = native::describe(config, &boot, &facts.instance(), facts.resources(), &options)
+        .map_err(|problem| problem.to_string())?;
     let mut files = offline::all(&node, &facts, None)
         .map_err(|why| agent_model::text::printable(&why))?
         .files;

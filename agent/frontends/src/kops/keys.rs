@@ -35,15 +35,19 @@ fn keyset(objects: &Objects, name: &str) -> Result<Option<Value>, String> {
         .map_err(|_| format!("the keyset {name} is not valid YAML"))
 }
 
-fn pem(item: &Value, field: &str) -> Option<String> {
+/// A keyset's keys, without those that are distrusted.
+pub fn trusted_items(keyset: &Value) -> impl Iterator<Item = &Value> {
+    items(&keyset["spec"]["keys"]).filter(|item| item["distrustTimestamp"].is_null())
+}
+
+pub fn pem(item: &Value, field: &str) -> Option<String> {
     String::from_utf8(BASE64_STANDARD.decode(item[field].as_str()?).ok()?).ok()
 }
 
 /// A keyset's certificates that are not distrusted, by id. None offline, where no keyset is read.
 pub fn trusted_certificates(objects: &Objects, name: &str) -> Result<BTreeMap<String, String>, String> {
     let keyset = keyset(objects, name)?.unwrap_or_default();
-    let trusted = items(&keyset["spec"]["keys"]).filter(|item| item["distrustTimestamp"].is_null());
-    Ok(trusted
+    Ok(trusted_items(&keyset)
         .filter_map(|item| Some((super::flags::word(&item["id"]), pem(item, "publicMaterial")?)))
         .collect())
 }

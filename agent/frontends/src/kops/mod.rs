@@ -16,7 +16,7 @@ pub(crate) mod flags;
 pub mod gather;
 mod hooks;
 mod host;
-mod keys;
+pub(crate) mod keys;
 mod kubelet;
 mod kubelet_settings;
 mod limits;

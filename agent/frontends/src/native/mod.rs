@@ -4,6 +4,7 @@ mod api_policies;
 pub mod changes;
 mod checks;
 mod control_plane;
+mod derived;
 mod describe;
 pub(crate) mod eks;
 mod extras;

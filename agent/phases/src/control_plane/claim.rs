@@ -31,6 +31,16 @@ pub async fn claim(
     data["format"] = "1".into();
     data["claimed-by"] = node.into();
     data["claimed-until"] = status::timestamp(ports.host.now() + CLAIM_LASTS).into();
+    write_if_unchanged(ports, admin, (name, old), data).await
+}
+
+/// `false` if the record is no longer as `old` has it.
+pub async fn write_if_unchanged(
+    ports: &Ports,
+    admin: &ApiAccess,
+    (name, old): (&str, Option<&ConfigMap>),
+    data: Value,
+) -> Result<bool, Finding> {
     let read_at = old.and_then(|old| old.metadata.resource_version.as_ref());
     let record = json!({ "metadata": { "name": name, "resourceVersion": read_at }, "data": data });
     match old {

@@ -133,12 +133,8 @@ impl Phase for ProtectionsPhase {
         seen.ready_nodes = nodes.iter().filter(|node| node.is_ready).count();
         let named = seen.in_the_way.insert(Vec::new());
         for &protection in &node.pending_protections {
-            let mut all = in_the_way_of(ports, admin, protection).await?;
-            if all.len() > MOST_NAMED {
-                let unnamed = all.split_off(MOST_NAMED).len();
-                all.push(format!("{unnamed} more"));
-            }
-            named.extend(all.into_iter().map(|what| (protection, what)));
+            let obstacles = text::at_most(MOST_NAMED, in_the_way_of(ports, admin, protection).await?);
+            named.extend(obstacles.into_iter().map(|what| (protection, what)));
         }
         Ok(seen)
     }

@@ -3,13 +3,13 @@
 //! The turn is never given back, since nobody could tell when kubelet has ended the old process. It ends once that must
 //! have happened and the API server is back.
 
-use super::claim::CONFIG_MAPS;
+use super::claim::{CONFIG_MAPS, write_if_unchanged};
 use agent_clients::kube;
 use agent_clients::kube::objects::{ConfigMap, EndpointSlice};
 use agent_model::finding::{Code, Finding};
 use agent_model::plan::{ControlPlaneSpec, NodePlan};
 use agent_model::status;
-use agent_ports::{ApiAccess, Ports, Request};
+use agent_ports::{ApiAccess, Ports};
 use serde_json::json;
 use std::time::Duration;
 
@@ -59,20 +59,7 @@ impl FreeTurn {
         spec: &ControlPlaneSpec,
     ) -> Result<(), Finding> {
         let data = json!({ "node": node.name, "address": spec.address, "began": status::timestamp(ports.host.now()) });
-        let read_at = self.0.as_ref().and_then(|last| last.metadata.resource_version.as_ref());
-        let record = json!({ "metadata": { "name": RECORD, "resourceVersion": read_at }, "data": data });
-        let is_taken = match &self.0 {
-            Some(_) => {
-                kube::change(
-                    ports,
-                    access,
-                    &format!("{CONFIG_MAPS}/{RECORD}"),
-                    Request::Patch(&record),
-                )
-                .await?
-            }
-            None => kube::change(ports, access, CONFIG_MAPS, Request::Post(&record)).await?,
-        };
+        let is_taken = write_if_unchanged(ports, access, (RECORD, self.0.as_ref()), data).await?;
         if is_taken { Ok(()) } else { Err(awaited("another node")) }
     }
 }

@@ -275,7 +275,7 @@ impl Life {
                 "127.0.0.1:",
             ]
             .iter()
-            .any(|it| target.contains(it))
+            .any(|fragment| target.contains(fragment))
         };
         let change = self.world.cloud(|cloud| {
             cloud.faults.calls[since..]

@@ -42,8 +42,6 @@ pub struct State {
     pub(crate) is_managed: bool,
     /// The cluster has had every protection from its start.
     pub(crate) was_born_protected: bool,
-    /// The operator has said `--allow`.
-    pub operator_insists: bool,
     pub(crate) machines: BTreeMap<String, Machine>,
     /// The instances that have had a static pod.
     pub(crate) pod_hosts: BTreeSet<String>,
@@ -74,7 +72,6 @@ impl State {
             snapshot_version: "3.5.0",
             is_managed: false,
             was_born_protected: false,
-            operator_insists: false,
             machines: [(OPERATOR.into(), Machine::default())].into(),
             pod_hosts: BTreeSet::new(),
             platters: BTreeMap::new(),

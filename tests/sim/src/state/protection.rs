@@ -90,7 +90,7 @@ impl State {
                 .find(|line| line.starts_with("service_cidr"))
                 .map(String::from)
         };
-        let splits = is_founded && !self.operator_insists && range(&old).is_some_and(|old| Some(old) != range(new));
+        let splits = is_founded && range(&old).is_some_and(|old| Some(old) != range(new));
         self.forbid(Rule::ChecksFirst, splits, || {
             format!("{} got another service range while it ran", example::CLUSTER)
         });

@@ -64,7 +64,7 @@ async fn add_ons_are_installed_once_per_version(world: World) {
                 .cluster
                 .kubeadm_runs
                 .iter()
-                .filter(|it| it.starts_with("upload-config"))
+                .filter(|phase| phase.starts_with("upload-config"))
                 .cloned()
                 .collect::<Vec<_>>()
         })

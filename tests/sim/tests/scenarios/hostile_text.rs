@@ -121,10 +121,10 @@ fn check_files(config: &native::ClusterConfig, node: &NodePlan, files: &[File]) 
             .map(String::as_str)
             .eq([&*mirror.unwrap()[0]])
     );
-    assert!(group.files.iter().all(|(path, file)| {
+    assert!(group.files.iter().all(|(path, configured)| {
         files
             .iter()
-            .any(|it| it.path == **path && Some(it.content.text()) == file.content)
+            .any(|rendered| rendered.path == **path && Some(rendered.content.text()) == configured.content)
     }));
     assert_eq!(
         node.kubelet.flags["node-labels"].split([',', '=']).count(),
