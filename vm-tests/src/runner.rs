@@ -106,6 +106,10 @@ pub fn test(cache: &Cache, selection: &Selection) -> Result<()> {
     if work.iter().any(|(suite, _)| suite.name() == "first-release") {
         setup::released_agent(cache)?;
     }
+    if work.iter().any(|(suite, _)| suite.name() == "terraform") {
+        setup::moto(cache)?;
+        setup::terraform(cache)?;
+    }
     for version in KUBERNETES_VERSIONS {
         setup::kubernetes(cache, version, &setup::PROGRAMS)?;
     }

@@ -2,13 +2,14 @@
 
 use clap::Command;
 
-const OFF_THE_NODE: [&str; 8] = [
+const OFF_THE_NODE: [&str; 9] = [
     "check",
     "render",
     "explain",
     "import",
     "cluster",
     "iam-policy",
+    "terraform-input",
     "completions",
     "man",
 ];
@@ -27,7 +28,7 @@ pub fn grouped(command: Command) -> Command {
         } else {
             &mut on_a_node
         };
-        *list += &format!("  {literal}{name:<12}{literal:#} {about}\n");
+        *list += &format!("  {literal}{name:<16}{literal:#} {about}\n");
     }
     let template = format!(
         "{{about-with-newline}}\n{{usage-heading}} {{usage}}\n\n\

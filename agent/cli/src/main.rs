@@ -123,6 +123,8 @@ enum Command {
     Member(member::Command),
     /// Print the least IAM policy for a group, offline
     IamPolicy(iam_policy::Arguments),
+    /// Print what the Terraform module needs to know of a cluster.toml, offline
+    TerraformInput(terraform_input::Arguments),
     /// Print the token with which kubelet logs in to an EKS cluster
     #[command(subcommand)]
     Eks(eks::Command),
@@ -206,6 +208,7 @@ async fn dispatch(options: &Options, command: Command) -> anyhow::Result<Exit> {
         Command::Cluster(arguments) => cluster::run(options, arguments).await,
         Command::Member(command) => member::run(options, command).await,
         Command::IamPolicy(arguments) => iam_policy::run(&arguments),
+        Command::TerraformInput(arguments) => terraform_input::run(&arguments),
         Command::Eks(command) => eks::run(command).await,
         Command::Nodeup(arguments) => nodeup::run(options, arguments).await,
         Command::Check { file, strict } => check::run(options, &file, strict),

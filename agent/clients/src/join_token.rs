@@ -55,6 +55,14 @@ pub async fn read(ports: &Ports, store: &Store, admin: &ApiAccess, life: Duratio
     Ok(Stored::Stale(Some(object.version)))
 }
 
+/// Like [`read`], without asking the cluster about the token.
+pub async fn take_as_stale(ports: &Ports, store: &Store) -> Result<Stored, Finding> {
+    Ok(match store.object(ports, JOIN_TOKEN).await? {
+        Some(object) if object.bytes == RETIRED => Stored::Retired,
+        object => Stored::Stale(object.map(|object| object.version)),
+    })
+}
+
 /// Like [`write`], for a caller that reads the store again anyway.
 pub async fn replace(
     ports: &Ports,

@@ -173,7 +173,7 @@ pub const OVERSIZED: &[Oversized] = &[
         "nested YAML",
         Reader::Manifests,
         || "[".repeat(1_000_000).into(),
-        "32 levels",
+        "64 levels",
     ),
     (
         "many values",

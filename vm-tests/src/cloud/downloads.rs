@@ -1,9 +1,10 @@
-//! What a bake downloads, at the real addresses: Debian's packages, and the releases of Kubernetes and containerd.
+//! What a bake downloads, at the real addresses: Debian's packages, the releases of Kubernetes and containerd,
+//! and stand-ins for AWS's two programs.
 
 use crate::harness::addresses::DOWNLOADS;
 use crate::harness::place::Place;
 use crate::harness::process::{Run, command};
-use crate::harness::setup::{KUBERNETES, authority};
+use crate::harness::setup::{KUBERNETES, authority, project};
 use crate::harness::tls;
 use anyhow::Result;
 use axum::http::{HeaderMap, StatusCode, Uri, header};
@@ -28,6 +29,8 @@ pub async fn serve(place: &Place<'_>) -> Result<()> {
             "github.com/containerd/containerd/releases/download/v{CONTAINERD}"
         )),
     )?;
+    publish_ecr_provider(&root.join("artifacts.k8s.io/binaries/cloud-provider-aws/v1.31.7/linux/amd64"))?;
+    publish_ssm_agent(&root.join("s3.amazonaws.com/ec2-downloads-windows/SSMAgent/latest/debian_amd64"))?;
     let file = async move |headers: HeaderMap, uri: Uri| {
         let host = headers.get(header::HOST).and_then(|host| host.to_str().ok());
         let path = root.join(format!("{}{}", host.unwrap_or("no-host"), uri.path()));
@@ -42,16 +45,40 @@ fn publish_packages(place: &Place, folder: &Path) -> Result<()> {
     Ok(symlink(place.cache.stock_packages(), folder.join("debian"))?)
 }
 
-/// Beside each program is its bare hash.
 fn publish_kubernetes(place: &Place, folder: &Path) -> Result<()> {
-    fs::create_dir_all(folder)?;
     for program in ["kubelet", "kubeadm", "kubectl"] {
-        symlink(place.cache.kubernetes(program), folder.join(program))?;
-        let sum = command("sha256sum", program).current_dir(folder).text()?;
-        let hash = sum.split(' ').next().unwrap_or_default();
-        fs::write(folder.join(format!("{program}.sha256")), hash)?;
+        publish_program(&place.cache.kubernetes(program), folder, program)?;
     }
     Ok(())
+}
+
+/// Beside it is its bare hash.
+fn publish_program(program: &Path, folder: &Path, name: &str) -> Result<()> {
+    fs::create_dir_all(folder)?;
+    symlink(program, folder.join(name))?;
+    let sum = command("sha256sum", name).current_dir(folder).text()?;
+    let hash = sum.split(' ').next().unwrap_or_default();
+    Ok(fs::write(folder.join(format!("{name}.sha256")), hash)?)
+}
+
+fn publish_ecr_provider(folder: &Path) -> Result<()> {
+    let stand_in = project("vm-tests/image/overlay/usr/local/bin/lab-ecr-provider");
+    publish_program(&stand_in, folder, "ecr-credential-provider-linux-amd64")
+}
+
+/// A package with the real one's name and unit, which does nothing.
+fn publish_ssm_agent(folder: &Path) -> Result<()> {
+    let control = "Package: amazon-ssm-agent\nVersion: 0\nArchitecture: all\nMaintainer: lab\nDescription: stand-in\n";
+    let unit = "[Service]\nExecStart=sleep infinity\n[Install]\nWantedBy=multi-user.target\n";
+    for (path, text) in [
+        ("tree/DEBIAN/control", control),
+        ("tree/usr/lib/systemd/system/amazon-ssm-agent.service", unit),
+    ] {
+        fs::create_dir_all(folder.join(path).with_file_name(""))?;
+        fs::write(folder.join(path), text)?;
+    }
+    let mut build = command("dpkg-deb", "--build tree amazon-ssm-agent.deb");
+    build.current_dir(folder).text().map(drop)
 }
 
 /// Beside the archive is its hash and its name.

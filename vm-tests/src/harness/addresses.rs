@@ -31,7 +31,13 @@ pub const PRIVATE_REGISTRY: Site = Site {
 };
 /// Where a bake gets its packages and programs.
 pub const DOWNLOADS: Site = Site {
-    names: &["deb.debian.org", "dl.k8s.io", "github.com"],
+    names: &[
+        "deb.debian.org",
+        "dl.k8s.io",
+        "github.com",
+        "artifacts.k8s.io",
+        "s3.amazonaws.com",
+    ],
     address: "172.20.0.7",
 };
 pub const SITES: [Site; 3] = [PUBLIC_REGISTRY, PRIVATE_REGISTRY, DOWNLOADS];

@@ -6,6 +6,7 @@ pub mod etcd;
 pub mod guest;
 pub mod iam;
 pub mod kops;
+pub mod terraform;
 
 use crate::cloud::aws::{self, SharedCloud};
 use crate::cloud::control_plane::ControlPlane;

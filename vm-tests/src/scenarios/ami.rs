@@ -92,7 +92,8 @@ fn is_like_an_ami(lab: &Lab, guest: &mut Guest) -> Result<()> {
     lab.kubectl("delete pods --all").text()?;
     eventually(120, "the end of the pods", || guest.sh("not pgrep -f 'sleep 365d'"))?;
     guest.sh(
-        "networkctl status 'en*' | grep 'Network File: /run/systemd/network/10-netplan-'
+        "systemctl is-active amazon-ssm-agent; test -x /usr/local/bin/ecr-credential-provider
+         networkctl status 'en*' | grep 'Network File: /run/systemd/network/10-netplan-'
          cloud-init status --wait || [ $? = 2 ]
          test -e /etc/udev/rules.d/90-cloud-init-hook-hotplug.rules; systemctl is-active cloud-init-hotplugd.socket",
     )?;

@@ -75,7 +75,7 @@ fn write_kubeconfig(lab: &Lab, guest: &Guest, ca: &Authority) -> Result<()> {
     Ok(std::fs::write(lab.place.path(KUBECONFIG), config.to_string())?)
 }
 
-fn boot(lab: &Lab, group: Group) -> Result<Vec<Guest>> {
+pub fn boot(lab: &Lab, group: Group) -> Result<Vec<Guest>> {
     let (mut sample, mut cluster_ca) = (Sample::read(group)?, None);
     for (name, id) in sample.config["KeypairIDs"].as_object().cloned().context("no keysets")? {
         let ca = authority(lab, &name)?;
@@ -128,14 +128,16 @@ fn runs_a_job(lab: &Lab, name: &str) -> Result<()> {
     })?;
     eventually(PATIENCE, "a token that the API accepts, from the Job's log", || {
         let token = lab.kubectl(&format!("logs job/{name}")).text()?;
-        let review =
-            json!({ "apiVersion": "authentication.k8s.io/v1", "kind": "TokenReview", "spec": { "token": token } });
-        let user = lab
-            .kubectl("create --validate=false -o jsonpath={.status.user.username} -f -")
-            .text_from(&review.to_string())?;
-        ensure_eq!(user, "system:serviceaccount:default:default");
+        ensure_eq!(user_of(lab, &token)?, "system:serviceaccount:default:default");
         Ok(())
     })
+}
+
+/// Whom the API server takes the bearer of this token for.
+pub fn user_of(lab: &Lab, token: &str) -> Result<String> {
+    let review = json!({ "apiVersion": "authentication.k8s.io/v1", "kind": "TokenReview", "spec": { "token": token } });
+    lab.kubectl("create --validate=false -o jsonpath={.status.user.username} -f -")
+        .text_from(&review.to_string())
 }
 
 /// The labels are there, and `channels` has run in this boot.

@@ -17,6 +17,7 @@ mod handover;
 mod ipv6;
 #[expect(clippy::ptr_arg, reason = "as for `cluster`")]
 mod kops_control_plane;
+mod kops_take_over;
 mod kops_worker;
 pub mod kubeadm;
 mod life;
@@ -32,6 +33,8 @@ mod pulls;
 #[expect(clippy::ptr_arg, reason = "as for `cluster`")]
 mod quorum;
 mod returns;
+mod terraform;
+mod token_job;
 #[expect(clippy::ptr_arg, reason = "as for `cluster`")]
 mod upgrade;
 mod volumes;
@@ -74,6 +77,16 @@ impl Guests for Vec<Guest> {
     }
 }
 
+/// For a suite that needs only the control plane on the host.
+pub struct NoGuests;
+
+impl Guests for NoGuests {
+    const ARE_A_CLUSTER: bool = false;
+    fn all(&self) -> &[Guest] {
+        &[]
+    }
+}
+
 pub trait AnySuite: Sync {
     fn name(&self) -> &'static str;
     fn by_default(&self) -> bool;
@@ -104,9 +117,12 @@ pub const SUITES: &[&dyn AnySuite] = &[
     &ipv6::SUITE,
     &platforms::DEBIAN_12,
     &platforms::CONTAINERD_2,
+    &token_job::SUITE,
     &cluster::SUITE,
     &kops_control_plane::SUITE,
     &kops_control_plane::WITH_CHANNELS_POD,
+    &kops_take_over::SUITE,
+    &terraform::SUITE,
     &one_node::SUITE,
     &handover::SUITE,
     &upgrade::SUITE,

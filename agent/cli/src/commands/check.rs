@@ -11,24 +11,29 @@ use std::path::Path;
 
 /// A config that another command is to use, and its text. Its problems go to standard error.
 pub fn valid(file: &Path) -> anyhow::Result<(ClusterConfig, String)> {
-    read_with(native::load, file)
+    let bytes = output::read(file)?;
+    let config = load_with(native::load, file, &bytes)?;
+    Ok((config, agent_model::text::decode(&bytes).unwrap_or_default()))
 }
 
 /// The same for a config that nodes may be running already. What they tolerate is only a warning.
 pub fn bootable(file: &Path) -> anyhow::Result<ClusterConfig> {
-    Ok(read_with(native::load_on_node, file)?.0)
+    bootable_from(file, &output::read(file)?)
+}
+
+pub fn bootable_from(file: &Path, bytes: &[u8]) -> anyhow::Result<ClusterConfig> {
+    load_with(native::load_on_node, file, bytes)
 }
 
 type Load = fn(&str, &[u8]) -> Result<Checked, Vec<Problem>>;
 
-fn read_with(load: Load, file: &Path) -> anyhow::Result<(ClusterConfig, String)> {
-    let bytes = output::read(file)?;
-    let checked = load(&file.display().to_string(), &bytes).map_err(|errors| {
+fn load_with(load: Load, file: &Path, bytes: &[u8]) -> anyhow::Result<ClusterConfig> {
+    let checked = load(&file.display().to_string(), bytes).map_err(|errors| {
         output::problems(&errors, &[]);
         anyhow::anyhow!("{} is not valid", file.display())
     })?;
     output::problems(&[], &[checked.tolerated, checked.warnings].concat());
-    Ok((checked.config, agent_model::text::decode(&bytes).unwrap_or_default()))
+    Ok(checked.config)
 }
 
 pub fn run(options: &Options, file: &Path, strict: bool) -> anyhow::Result<Exit> {

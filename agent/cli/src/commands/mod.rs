@@ -16,3 +16,4 @@ pub mod plan;
 pub mod render;
 pub mod reset;
 pub mod status;
+pub mod terraform_input;

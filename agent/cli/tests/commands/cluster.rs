@@ -221,8 +221,8 @@ fn a_kubeconfig_is_private_and_replaces_no_other() {
 }
 
 #[test]
-fn the_terraform_examples_policies_are_as_reviewed() {
-    let file = "packaging/terraform/cluster.toml";
+fn the_policies_are_as_reviewed() {
+    let file = "tests/stored/format-1/terraform/cluster.toml";
     assert_eq!(agent(&["check", "--strict", file], "").code, 0);
     for group in ["control-plane", "nodes"] {
         let ran = agent(

@@ -39,6 +39,26 @@ fn omissions_that_matter_are_told_from_those_that_do_not() {
 }
 
 #[test]
+fn hooks_become_units_of_the_groups_that_they_are_for() {
+    let hooks = "  hooks:
+  - {name: tune, roles: [Node], before: [kubelet.service], manifest: \"Type=oneshot\\nExecStart=/bin/true\"}
+  - {name: update-engine.service, disabled: true}";
+    let ran = agent(&["import", "kops", "-"], MANIFESTS.replace("  warmPool: {}", hooks));
+    assert_eq!(ran.code, 0, "{}", ran.err);
+    let groups = &ran.out.parse::<toml::Table>().unwrap()["groups"];
+    let unit = groups["web"]["units"]["tune.service"].as_str().unwrap();
+    for line in [
+        "Before=kubelet.service",
+        "ExecStart=/bin/true",
+        "WantedBy=kubelet.service",
+    ] {
+        assert!(unit.lines().any(|written| written == line), "{unit}");
+    }
+    assert!(groups["control"].get("units").is_none());
+    assert!(ran.err.contains("the hook update-engine.service (it turns a unit off"));
+}
+
+#[test]
 fn what_cannot_be_imported_is_refused_with_its_cause() {
     for (manifests, cause) in [
         ("kind: Pod".into(), "no kOps Cluster"),

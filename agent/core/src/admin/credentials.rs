@@ -36,15 +36,23 @@ pub async fn admin_kubeconfig(
     Ok(kubeconfig::self_contained(&cluster.name, user, server, &issued))
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Renewal {
+    WhenStale,
+    /// This needs no right to read Secrets.
+    Always,
+}
+
 /// Keeps the store fit for joining the cluster behind `admin`: a fresh token, and the CA if there is none.
-pub async fn refresh_token(ports: &Ports, store: &Store, admin: &ApiAccess, life: Duration) -> Done {
+pub async fn refresh_token(ports: &Ports, store: &Store, admin: &ApiAccess, life: Duration, when: Renewal) -> Done {
     let config = stored_config(ports, store).await?;
     let store = &encrypted(store, &config);
     let theirs =
         pki::parse_ca(admin.ca.as_bytes()).map_err(|why| format!("the kubeconfig's CA cannot be used: {why}"))?;
     let mut done = Vec::new();
-    match store.get(ports, CA).await? {
-        Some(stored) if shares_a_certificate(&theirs, &stored) => {}
+    let stored_ca = store.get(ports, CA).await?;
+    match &stored_ca {
+        Some(stored) if shares_a_certificate(&theirs, stored) => {}
         Some(_) => {
             return Err(format!(
                 "{} is not the CA of the cluster at {}; check the kubeconfig's current context",
@@ -56,7 +64,10 @@ pub async fn refresh_token(ports: &Ports, store: &Store, admin: &ApiAccess, life
         None => done.extend(compare_with_endpoint(ports, admin, &config.cluster.api_endpoint).await?),
     }
     let for_admin = |finding| for_an_admin(finding, admin);
-    let mut stored = join_token::read(ports, store, admin, life).await.map_err(for_admin)?;
+    let mut stored = match when {
+        Renewal::WhenStale => join_token::read(ports, store, admin, life).await.map_err(for_admin)?,
+        Renewal::Always => join_token::take_as_stale(ports, store).await?,
+    };
     if stored == Stored::Retired {
         return Err(String::from("this cluster takes no join token: its nodes prove who they are").into());
     }
@@ -68,10 +79,11 @@ pub async fn refresh_token(ports: &Ports, store: &Store, admin: &ApiAccess, life
                 verb = "wrote";
                 ours
             }
+            None if when == Renewal::Always => return Err(super::raced(store.address(JOIN_TOKEN))),
             None => join_token::read(ports, store, admin, life).await.map_err(for_admin)?,
         };
     }
-    if store.put_if(ports, CA, theirs.as_bytes(), Condition::Absent).await? {
+    if stored_ca.is_none() && store.put_if(ports, CA, theirs.as_bytes(), Condition::Absent).await? {
         done.push(format!("created {}", store.address(CA)));
     }
     let Stored::Fresh { id, expires } = stored else {

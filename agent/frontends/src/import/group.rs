@@ -10,6 +10,7 @@ pub struct Inherited {
     pub kubelet: Vec<(String, Value)>,
     pub control_plane_kubelet: Vec<(String, Value)>,
     pub sysctls: Vec<Value>,
+    pub hooks: Vec<Value>,
 }
 
 pub fn role(of_kops: &str) -> Option<&'static str> {
@@ -81,9 +82,11 @@ pub fn convert(group: &mut Fields, inherited: &Inherited, lost: &mut Vec<String>
             None => lost.push(format!("kubelet.{key}")),
         }
     }
-    Some(
-        json!({ "role": role, "instances": instances, "labels": labels, "taints": taints, "sysctls": sysctls, "kubelet": kubelet }),
-    )
+    let units = super::hooks::units(role, &group.take_list("hooks"), &inherited.hooks, lost);
+    Some(json!({
+        "role": role, "instances": instances, "labels": labels, "taints": taints, "sysctls": sysctls,
+        "kubelet": kubelet, "units": units,
+    }))
 }
 
 /// `None` if it cannot be carried over, and `Some(None)` if the agent's default does the same.

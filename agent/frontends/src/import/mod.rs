@@ -1,6 +1,7 @@
 //! `agent import kops`: from Cluster and InstanceGroup manifests to a `cluster.toml`.
 
 mod group;
+mod hooks;
 mod keysets;
 mod omissions;
 mod optional;
@@ -48,6 +49,7 @@ pub fn kops(file: &str, bytes: &[u8]) -> Result<Imported, Problem> {
         ]
         .concat(),
         sysctls: cluster.take_list("sysctlParameters"),
+        hooks: cluster.take_list("hooks"),
     };
     // The agent's clusters always have it.
     cluster.take("authorization.rbac");

@@ -20,7 +20,7 @@ const UNIT_KINDS: [&str; 11] = [
     "timer",
 ];
 
-fn unit_name(name: &str) -> Result<String, String> {
+pub(crate) fn unit_name(name: &str) -> Result<String, String> {
     let has_kind = name
         .rsplit_once('.')
         .is_some_and(|(_, kind)| UNIT_KINDS.contains(&kind));
@@ -70,7 +70,32 @@ fn container(name: &str, action: &mut Fields) -> Result<String, String> {
     ))
 }
 
-fn has_setting(unit: &str, key: &str, value: &str) -> bool {
+/// The text of a hook's unit, and what is left unread of its container.
+pub(crate) fn unit_text(name: &str, hook: &mut Fields) -> Result<(String, Fields), String> {
+    let mut text = format!("[Unit]\nDescription=kOps hook {name}\n");
+    for (key, setting) in [("requires", "Requires"), ("before", "Before")] {
+        for value in hook.strings(key) {
+            text += &format!("{setting}={}\n", value.replace(char::is_control, " "));
+        }
+    }
+    let manifest = hook.string("manifest");
+    let is_container = hook.has("execContainer");
+    let mut action = hook.section("execContainer");
+    let is_raw = hook.is_on("useRawManifest");
+    if manifest.is_empty() && !is_container {
+        return Err(format!("the hook {name} has neither a manifest nor a container"));
+    }
+    if is_raw {
+        text = manifest;
+    } else if is_container {
+        text += &container(name, &mut action)?;
+    } else {
+        text += &format!("\n[Service]\n{manifest}\n");
+    }
+    Ok((text, action))
+}
+
+pub(crate) fn has_setting(unit: &str, key: &str, value: &str) -> bool {
     let mut settings = unit.lines().filter_map(|line| line.split_once('='));
     settings.any(|(name, values)| name.trim() == key && values.split_whitespace().any(|word| word == value))
 }
@@ -105,26 +130,7 @@ impl Draft<'_> {
             self.machine.extras.unwanted_units.push(unit);
             return Ok(());
         }
-        let mut text = format!("[Unit]\nDescription=kOps hook {name}\n");
-        for (key, setting) in [("requires", "Requires"), ("before", "Before")] {
-            for value in hook.strings(key) {
-                text += &format!("{setting}={}\n", value.replace(char::is_control, " "));
-            }
-        }
-        let manifest = hook.string("manifest");
-        let is_container = hook.has("execContainer");
-        let mut action = hook.section("execContainer");
-        let is_raw = hook.is_on("useRawManifest");
-        if manifest.is_empty() && !is_container {
-            return Err(format!("the hook {name} has neither a manifest nor a container"));
-        }
-        if is_raw {
-            text = manifest;
-        } else if is_container {
-            text += &container(name, &mut action)?;
-        } else {
-            text += &format!("\n[Service]\n{manifest}\n");
-        }
+        let (text, action) = unit_text(name, &mut hook)?;
         if unit.contains("@.") {
             // A template cannot be started.
             self.machine

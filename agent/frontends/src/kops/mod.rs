@@ -14,7 +14,7 @@ mod etcd;
 mod file_assets;
 pub(crate) mod flags;
 pub mod gather;
-mod hooks;
+pub(crate) mod hooks;
 mod host;
 pub(crate) mod keys;
 mod kubelet;

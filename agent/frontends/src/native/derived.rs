@@ -32,6 +32,14 @@ impl ClusterConfig {
         }
     }
 
+    /// The issuer that new tokens name, which is the first, if it is one that AWS could reach.
+    pub fn public_issuer(&self) -> Option<&str> {
+        let issuers = self.control_plane.api_server_flags.get("service-account-issuer")?;
+        let issuer = issuers.0.first()?;
+        let is_internal = issuer.contains("kubernetes.default") || issuer.starts_with("https://api.internal.");
+        (issuer.starts_with("https://") && !is_internal).then_some(issuer)
+    }
+
     pub fn built_in_addons(&self) -> agent_model::addons::BuiltIn {
         agent_model::addons::BuiltIn {
             kube_proxy: self.addons.kube_proxy != Some(false),

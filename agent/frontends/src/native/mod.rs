@@ -8,6 +8,7 @@ mod derived;
 mod describe;
 pub(crate) mod eks;
 mod extras;
+pub mod infrastructure;
 mod kubeadm;
 mod kubelet;
 mod kubelet_fields;

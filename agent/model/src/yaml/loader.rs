@@ -242,7 +242,7 @@ mod tests {
         assert!(
             read(&("[".repeat(100) + &"]".repeat(100)), Dialect::Nodeadm)
                 .unwrap_err()
-                .contains("32 levels")
+                .contains("64 levels")
         );
     }
 }

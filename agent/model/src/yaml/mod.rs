@@ -10,7 +10,8 @@ use crate::problem::Problem;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-const DEEPEST: usize = 32;
+/// Calico's CRDs have 36 levels.
+const DEEPEST: usize = 64;
 /// Both count what aliases expand to.
 const MOST_VALUES: usize = 100_000;
 const MOST_TEXT: usize = 8 << 20;
@@ -23,7 +24,7 @@ pub enum Error {
 
 fn over_limit(file: &str, line: Option<usize>) -> Error {
     let message = format!(
-        "with its aliases expanded, it is past the limit of {DEEPEST} levels, {MOST_VALUES} values or {} MiB",
+        "it is past the limit of {DEEPEST} levels, {MOST_VALUES} values or {} MiB, counting any aliases as what they stand for",
         MOST_TEXT >> 20
     );
     Error::OverLimit(Problem {
@@ -98,4 +99,10 @@ pub fn write(value: &Value) -> String {
         }
     }
     text
+}
+
+#[test]
+fn a_crd_as_deep_as_calicos_is_read() {
+    let nested = "{a: ".repeat(40) + "1" + &"}".repeat(40);
+    assert!(documents::<Value>("crd.yaml", &nested).is_ok());
 }

@@ -1,7 +1,7 @@
 //! Making and changing the store, and who may do what to it.
 
 use crate::prelude::*;
-use agent_core::admin::credentials::refresh_token;
+use agent_core::admin::credentials::{Renewal, refresh_token};
 use agent_core::admin::publish::examine;
 use agent_model::pki::Authority;
 use agent_ports::{ApiAccess, Condition, Credential, RecordChange, RecordSet, Secret};
@@ -222,16 +222,27 @@ async fn token_for_someone_elses_cluster(world: World) {
         credential,
     };
     world.cloud(|cloud| _ = cloud.faults.hide_objects().on("join/token"));
-    assert_eq!(refresh_token(&ports, &store, &admin, secs(600)).await.unwrap().len(), 2);
+    assert_eq!(
+        refresh_token(&ports, &store, &admin, secs(600), Renewal::WhenStale)
+            .await
+            .unwrap()
+            .len(),
+        2
+    );
     world.cloud(|cloud| cloud.faults.clear());
-    assert!(refresh_token(&ports, &store, &admin, secs(600)).await.unwrap()[0].starts_with("kept"));
+    assert!(
+        refresh_token(&ports, &store, &admin, secs(600), Renewal::WhenStale)
+            .await
+            .unwrap()[0]
+            .starts_with("kept")
+    );
     worker.converges().await;
     let other = ApiAccess {
         ca: Authority::generate("other", ports.host.now()).unwrap().certificates,
         ..admin
     };
     assert!(
-        refresh_token(&ports, &store, &other, secs(600))
+        refresh_token(&ports, &store, &other, secs(600), Renewal::WhenStale)
             .await
             .unwrap_err()
             .to_string()

@@ -1,6 +1,6 @@
 //! The programs that the lab runs on the host.
 
-use super::{Cache, digest, project, unless_current};
+use super::{AWS_PROVIDER, Cache, MOTO, TERRAFORM, digest, project, unless_current};
 use crate::harness::process::{Run, as_root, command, is_installed, progress};
 use anyhow::{Result, bail, ensure};
 use std::fs;
@@ -170,22 +170,43 @@ pub fn coredns(cache: &Cache) -> Result<()> {
 
 /// moto, against which the AWS adapters are tested.
 pub fn moto(cache: &Cache) -> Result<PathBuf> {
-    const VERSION: &str = "5.2.7";
-    let environment = cache.root.join(format!("moto-{VERSION}"));
-    let server = environment.join("bin/moto_server");
+    let environment = cache.root.join(format!("moto-{MOTO}"));
+    let server = cache.moto_server();
     if !server.exists() {
         if command("python3", "-m ensurepip --version").text().is_err() {
             install(&["python3-venv"])?;
         }
-        progress(format!("Installing moto {VERSION}"));
+        progress(format!("Installing moto {MOTO}"));
         command("python3", "-m venv --clear").arg(&environment).text()?;
-        command(
-            environment.join("bin/pip"),
-            &format!("install -q moto[server]=={VERSION}"),
-        )
-        .text()?;
+        command(environment.join("bin/pip"), &format!("install -q moto[server]=={MOTO}")).text()?;
     }
     Ok(server)
+}
+
+/// Terraform and the AWS provider, for a lab that has no network.
+pub fn terraform(cache: &Cache) -> Result<()> {
+    let prefix = cache.terraform();
+    if prefix.join("plugins").exists() {
+        return Ok(());
+    }
+    progress("Fetching Terraform and its AWS provider");
+    if is_installed("micromamba") {
+        let packages = format!("terraform={TERRAFORM} terraform-provider-aws={AWS_PROVIDER}");
+        let mut create = command("micromamba", &format!("create -y -q -c conda-forge {packages} -p"));
+        return create.arg(prefix).text().map(drop);
+    }
+    ensure!(
+        is_installed("terraform"),
+        "this suite needs terraform or micromamba on the path"
+    );
+    fs::create_dir_all(prefix.join("bin"))?;
+    let provider = format!("aws = {{ source = \"hashicorp/aws\", version = \"{AWS_PROVIDER}\" }}");
+    fs::write(
+        prefix.join("main.tf"),
+        format!("terraform {{\n required_providers {{ {provider} }}\n}}\n"),
+    )?;
+    let script = "ln -sf \"$(command -v terraform)\" bin/ && terraform providers mirror plugins";
+    command("sh", "-c").arg(script).current_dir(prefix).text().map(drop)
 }
 
 /// iam-simulate, by which the generated IAM policies are judged.

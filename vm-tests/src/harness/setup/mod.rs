@@ -6,7 +6,7 @@ mod host;
 pub mod image;
 pub mod isolate;
 
-pub use host::{iam_simulator, kubernetes, moto};
+pub use host::{iam_simulator, kubernetes, moto, terraform};
 
 use super::process::{Run, command, progress};
 use anyhow::{Context, Result};
@@ -31,6 +31,9 @@ pub const PROGRAMS: [&str; 7] = [
     "kubectl",
     "kubelet",
 ];
+const MOTO: &str = "5.2.7";
+const TERRAFORM: &str = "1.15.5";
+const AWS_PROVIDER: &str = "6.46.0";
 const FIRST_RELEASE: &str = "89bee71";
 const PROJECT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
@@ -109,6 +112,15 @@ impl Cache {
 
     pub fn kubernetes_programs(&self, version: &str) -> PathBuf {
         self.root.join(format!("kubernetes-{version}/bin"))
+    }
+
+    pub fn moto_server(&self) -> PathBuf {
+        self.root.join(format!("moto-{MOTO}/bin/moto_server"))
+    }
+
+    /// It has `bin/terraform`, and the AWS provider in `plugins`.
+    pub fn terraform(&self) -> PathBuf {
+        self.root.join(format!("terraform-{TERRAFORM}-aws-{AWS_PROVIDER}"))
     }
 
     pub fn iam_simulator(&self) -> PathBuf {

@@ -38,7 +38,7 @@ pub const MASTERS_WITH_CHANNELS_POD: Group = Group {
 
 #[derive(Clone, Copy)]
 pub struct Group {
-    name: &'static str,
+    pub name: &'static str,
     folder: &'static str,
     role: &'static str,
     /// Its folder among the samples.
@@ -52,6 +52,11 @@ impl Group {
 
     fn config_key(self) -> String {
         format!("igconfig/{}/{}/nodeupconfig.yaml", self.folder, self.name)
+    }
+
+    /// The Cluster and its InstanceGroups.
+    pub fn manifests(self) -> Result<String> {
+        read_sample(&self.path("cluster.yaml"))
     }
 
     pub fn config_path(self) -> String {

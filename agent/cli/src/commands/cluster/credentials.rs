@@ -5,7 +5,7 @@ use crate::Options;
 use crate::output::{self, Exit};
 use agent_clients::kubeconfig::Kubeconfig;
 use agent_clients::store::Store;
-use agent_core::admin::credentials;
+use agent_core::admin::credentials::{self, Renewal};
 use agent_model::pki;
 use agent_ports::Content;
 use agent_ports::Ports;
@@ -46,15 +46,30 @@ fn kubeconfig_paths(flag: Option<String>) -> Result<Vec<String>> {
     Ok(paths.iter().map(|path| path.display().to_string()).collect())
 }
 
-pub async fn token(
-    options: &Options,
-    ports: &Ports,
-    store: &Store,
-    path: Option<String>,
+#[derive(clap::Args)]
+pub struct TokenArguments {
+    /// An admin's kubeconfig for that cluster [default: the files in KUBECONFIG, or else ~/.kube/config]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<String>,
+    /// How long a token lasts. It is replaced when half of that is over
+    #[arg(long, default_value = "2h", value_name = "DURATION", value_parser = super::life)]
     ttl: Duration,
+    /// Go on until interrupted
+    #[arg(long)]
     watch: bool,
-) -> Result<Exit> {
-    let paths = kubeconfig_paths(path)?;
+    /// Replace the token however fresh it is. This needs no right to read Secrets
+    #[arg(long, conflicts_with = "watch")]
+    renew: bool,
+}
+
+pub async fn token(options: &Options, ports: &Ports, store: &Store, asked: TokenArguments) -> Result<Exit> {
+    let TokenArguments { ttl, watch, .. } = asked;
+    let when = if asked.renew {
+        Renewal::Always
+    } else {
+        Renewal::WhenStale
+    };
+    let paths = kubeconfig_paths(asked.kubeconfig)?;
     let paths: Vec<&str> = paths.iter().map(String::as_str).collect();
     let refresh = async || {
         let kubeconfig = Kubeconfig::merge(ports, &paths)
@@ -62,7 +77,7 @@ pub async fn token(
             .map_err(for_a_person)?
             .with_context(|| format!("there is no kubeconfig at {}", paths.join(" or ")))?;
         let admin = kubeconfig.access(kubeconfig.credential(ports).await.map_err(for_a_person)?);
-        let mut done = credentials::refresh_token(ports, store, &admin, ttl)
+        let mut done = credentials::refresh_token(ports, store, &admin, ttl, when)
             .await
             .map_err(for_a_person)?;
         done.insert(

@@ -108,17 +108,7 @@ enum Command {
         server: Option<ApiEndpoint>,
     },
     /// Keep a fresh join token in the store, for a cluster that the agent does not run
-    Token {
-        /// An admin's kubeconfig for that cluster [default: the files in KUBECONFIG, or else ~/.kube/config]
-        #[arg(long, value_name = "FILE")]
-        kubeconfig: Option<String>,
-        /// How long a token lasts. It is replaced when half of that is over
-        #[arg(long, default_value = "2h", value_name = "DURATION", value_parser = life)]
-        ttl: Duration,
-        /// Go on until interrupted
-        #[arg(long)]
-        watch: bool,
-    },
+    Token(credentials::TokenArguments),
     /// List etcd's snapshots, oldest first
     Backups,
     /// Start etcd anew from a snapshot, on new volumes. For when quorum is gone for good
@@ -218,9 +208,7 @@ pub async fn run(
             }
             Ok(Exit::Success)
         }
-        Command::Token { kubeconfig, ttl, watch } => {
-            credentials::token(options, ports, store, kubeconfig, ttl, watch).await
-        }
+        Command::Token(asked) => credentials::token(options, ports, store, asked).await,
         Command::Backups => backups::list(options, ports, store).await,
         Command::Restore {
             etcd,

@@ -12,15 +12,10 @@ use anyhow::{Context, Error, Result};
 
 pub async fn run(options: &Options, ports: &Ports, store: &Store, out: &str) -> Result<Exit> {
     let config = admin::stored_config(ports, store).await.map_err(for_a_person)?;
-    // The first is the one that new tokens name.
-    let issuers = config.control_plane.api_server_flags.get("service-account-issuer");
-    let issuer = issuers.and_then(|issuers| issuers.0.first());
-    let issuer = issuer
-        .filter(|issuer| issuer.starts_with("https://") && !issuer.contains("kubernetes.default"))
-        .context(
-            "AWS must be able to reach the tokens' issuer; put a public https:// URL first in `service-account-issuer` \
+    let issuer = config.public_issuer().context(
+        "AWS must be able to reach the tokens' issuer; put a public https:// URL first in `service-account-issuer` \
          under [control_plane.api_server_flags], and publish that",
-        )?;
+    )?;
     let key = store.require(ports, SERVICE_ACCOUNT_KEY).await.map_err(for_a_person)?;
     let key = ServiceAccountKey::parse(&key).map_err(Error::msg)?;
     let mut done = Vec::new();

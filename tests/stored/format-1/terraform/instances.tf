@@ -51,7 +51,6 @@ resource "aws_launch_template" "group" {
       volume_type = "gp3"
       volume_size = 40
       encrypted   = true
-      kms_key_id  = data.aws_kms_key.ebs.arn
     }
   }
 
