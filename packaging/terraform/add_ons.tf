@@ -30,7 +30,6 @@ locals {
         Effect = "Allow"
         Action = [
           "ec2:CreateSecurityGroup",
-          "elasticloadbalancing:AddTags",
           "elasticloadbalancing:CreateListener",
           "elasticloadbalancing:CreateLoadBalancer",
           "elasticloadbalancing:CreateTargetGroup",
@@ -40,6 +39,12 @@ locals {
       },
       { Effect = "Allow", Action = "ec2:CreateSecurityGroup", Resource = "${local.ec2_arn}:vpc/${local.vpc_id}" },
       { Effect = "Allow", Action = "ec2:CreateTags", Resource = "${local.ec2_arn}:security-group/*", Condition = { StringEquals = { "ec2:CreateAction" = "CreateSecurityGroup" } } },
+      {
+        Effect    = "Allow"
+        Action    = "elasticloadbalancing:AddTags"
+        Resource  = "*"
+        Condition = { StringEquals = { "elasticloadbalancing:CreateAction" = ["CreateListener", "CreateLoadBalancer", "CreateTargetGroup"] } }
+      },
       # The API's load balancer lacks the cluster's tag, and so is out of reach.
       {
         Effect = "Allow"

@@ -45,7 +45,7 @@ resource "aws_ebs_volume" "etcd" {
   encrypted         = true
   kms_key_id        = coalesce(local.cluster.etcd[each.value.etcd].kms_key, data.aws_kms_key.ebs.arn)
   # It is kept in the state, so it holds even if the whole module is taken out of the configuration.
-  final_snapshot = var.deletion_protection
+  final_snapshot = true
 
   tags = merge(local.cluster_tag, {
     Name                             = "${each.value.member}.etcd-${each.value.etcd}.${local.cluster.name}"
@@ -54,8 +54,8 @@ resource "aws_ebs_volume" "etcd" {
 
   lifecycle {
     # From here on the tags are the agent's: it marks a volume as used, and a restore moves the member to another.
-    # A volume that was made with another key keeps it.
-    ignore_changes = [tags, tags_all, kms_key_id]
+    # A volume that was made with another key keeps it. For a change of `final_snapshot`, the provider sends an empty ModifyVolume.
+    ignore_changes = [tags, tags_all, kms_key_id, final_snapshot]
 
     precondition {
       condition     = contains(keys(var.member_zones), each.value.member) || contains(local.letters, each.value.member)

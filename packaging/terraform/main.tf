@@ -56,6 +56,7 @@ locals {
   # For each thing, the values whose change would make Terraform replace it, or its member's instance.
   protected = merge(
     { for bucket in aws_s3_bucket.store[*].bucket : "store" => [bucket] },
+    { for name in [local.load_balancer_name] : "load-balancer" => [name, var.public_api, local.api.port] if local.has_load_balancer },
     {
       for name, volume in local.volumes : name => [
         local.member_zones[volume.member],

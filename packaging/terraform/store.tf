@@ -35,7 +35,7 @@ resource "aws_s3_bucket_lifecycle_configuration" "store" {
   depends_on = [aws_s3_bucket_versioning.store]
 
   dynamic "rule" {
-    for_each = ["backups/", "join/", "rollout/", "status/"]
+    for_each = ["backups/", "join/", "rollout/", "status/", "tasks/"]
     content {
       id     = "old versions in ${rule.value}"
       status = "Enabled"

@@ -13,18 +13,9 @@ pub struct Inherited {
     pub hooks: Vec<Value>,
 }
 
-pub fn role(of_kops: &str) -> Option<&'static str> {
-    match of_kops.to_lowercase().as_str() {
-        "master" | "controlplane" | "control-plane" => Some("control-plane"),
-        "etcd" => Some("etcd"),
-        "node" => Some("worker"),
-        _ => None,
-    }
-}
-
 /// `None` for a kind of group that is no node of ours. `lost` collects what is not carried over.
 pub fn convert(group: &mut Fields, inherited: &Inherited, lost: &mut Vec<String>) -> Option<Value> {
-    let role = role(&group.take_text("role")?)?;
+    let role = super::role::role(&group.take_text("role")?)?;
     let base = if role == "control-plane" {
         &inherited.control_plane_kubelet[..]
     } else {

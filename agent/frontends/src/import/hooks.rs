@@ -15,7 +15,7 @@ pub fn units(role: &str, own: &[Value], of_cluster: &[Value], lost: &mut Vec<Str
     let mut seen = BTreeSet::new();
     for (hooks, suffix) in [(own, "-ig"), (of_cluster, "")] {
         for (index, hook) in hooks.iter().enumerate() {
-            let roles = Vec::from_iter(items(&hook["roles"]).map(|role| super::group::role(text(role))));
+            let roles = Vec::from_iter(items(&hook["roles"]).map(|role| super::role::role(text(role))));
             let unnamed = format!("kops-hook-{index}{suffix}");
             let name = hook["name"].as_str().unwrap_or(&unnamed);
             let is_for_this_role = roles.is_empty() || roles.contains(&Some(role));

@@ -5,6 +5,7 @@ mod hooks;
 mod keysets;
 mod omissions;
 mod optional;
+mod role;
 
 pub use keysets::{Keyset, keyset};
 pub use omissions::Omissions;

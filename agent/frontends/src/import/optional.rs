@@ -120,7 +120,7 @@ impl Optional {
                 continue;
             };
             let file = json!({ "content": content, "mode": asset["mode"].as_str().unwrap_or("0440") });
-            let roles = Vec::from_iter(items(&asset["roles"]).map(|role| super::group::role(text(role))));
+            let roles = Vec::from_iter(items(&asset["roles"]).map(|role| super::role::role(text(role))));
             for (name, group) in groups.as_object().into_iter().flatten() {
                 match group["role"].as_str() {
                     role if !roles.is_empty() && !roles.contains(&role) => {}
