@@ -69,7 +69,7 @@ fn test_without_guests(cache: &Cache) -> Result<()> {
         .env("REAL_ETCD", cache.rootfs(Debian::Trixie).join("usr/bin/etcd"))
         .show()?;
     progress("Running the simulation's proofs, optimised");
-    for proof in ["seeds", "crashes", "fleet"] {
+    for proof in ["seeds", "crashes", "fleet", "rollout"] {
         setup::cargo("sim").arg(proof).show()?;
     }
     Ok(())

@@ -3,7 +3,9 @@
 use crate::Aws;
 use agent_ports::fault::{Fault, Kind};
 use agent_ports::names::{InstanceId, VolumeId};
-use agent_ports::{Attachment, Ec2, NetworkLimits, OtherInstance, PortResult, Route, RouteTable, Volume, arn};
+use agent_ports::{
+    Attachment, Capacity, Ec2, NetworkLimits, NewVolume, OtherInstance, PortResult, Route, RouteTable, Volume, arn,
+};
 use async_trait::async_trait;
 use aws_sdk_ec2::types::{self, AttributeBooleanValue, Filter, InstanceAttributeName, Tag};
 use ipnet::IpNet;
@@ -124,6 +126,44 @@ impl Ec2 for Aws {
             request.send().await,
         )
         .map(drop)
+    }
+
+    async fn untag(&self, region: &str, volume: &VolumeId, key: &str) -> PortResult<()> {
+        let ec2 = &self.clients(region).await?.ec2;
+        let request = ec2
+            .client
+            .delete_tags()
+            .resources(&**volume)
+            .tags(Tag::builder().key(key).build());
+        let call = ("ec2:DeleteTags", &*arn::ec2(region, "volume", volume));
+        self.finish(ec2, call, request.send().await).map(drop)
+    }
+
+    async fn create_volume(&self, region: &str, wanted: &NewVolume, token: &str) -> PortResult<VolumeId> {
+        const ACTION: &str = "ec2:CreateVolume";
+        let ec2 = &self.clients(region).await?.ec2;
+        let tags = wanted
+            .tags
+            .iter()
+            .map(|(key, value)| Tag::builder().key(key).value(value).build());
+        let tags = types::TagSpecification::builder()
+            .resource_type(types::ResourceType::Volume)
+            .set_tags(Some(tags.collect()));
+        let request = ec2
+            .client
+            .create_volume()
+            .client_token(token)
+            .availability_zone(&wanted.zone)
+            .volume_type(wanted.capacity.kind.as_str().into())
+            .size(wanted.capacity.gib)
+            .set_iops(wanted.capacity.iops)
+            .set_throughput(wanted.capacity.throughput)
+            .encrypted(true)
+            .kms_key_id(&wanted.kms_key)
+            .tag_specifications(tags.build());
+        let made = self.finish(ec2, (ACTION, &arn::ec2(region, "volume", "*")), request.send().await)?;
+        let id = made.volume_id().and_then(|id| id.parse().ok());
+        id.ok_or_else(|| Fault::new(Kind::Server, ACTION, &wanted.zone, "EC2 gives no id for the new volume"))
     }
 
     async fn instances(&self, region: &str, ids: &[InstanceId]) -> PortResult<Vec<OtherInstance>> {
@@ -331,5 +371,17 @@ fn volume(volume: &types::Volume) -> Option<Volume> {
             .map(|tag| (text(tag.key()), text(tag.value())))
             .collect(),
         attachments: volume.attachments().iter().map(attachment).collect(),
+        capacity: capacity(volume).unwrap_or_default(),
+    })
+}
+
+fn capacity(volume: &types::Volume) -> Option<Capacity> {
+    let kind = volume.volume_type()?.as_str();
+    Some(Capacity {
+        kind: kind.into(),
+        gib: volume.size()?,
+        // EC2 gives gp2's too, and refuses to be given them.
+        iops: volume.iops().filter(|_| ["gp3", "io1", "io2"].contains(&kind)),
+        throughput: volume.throughput().filter(|_| kind == "gp3"),
     })
 }

@@ -1,4 +1,4 @@
-//! Lifecycle hooks.
+//! Lifecycle hooks, and ending an instance.
 
 use crate::Aws;
 use agent_ports::names::InstanceId;
@@ -31,6 +31,20 @@ impl AutoScaling for Aws {
                 state: details.lifecycle_state()?.into(),
             })
         }))
+    }
+
+    async fn terminate(&self, region: &str, id: &InstanceId) -> PortResult<()> {
+        let scaling = &self.clients(region).await?.scaling;
+        let request = scaling
+            .client
+            .terminate_instance_in_auto_scaling_group()
+            .instance_id(&**id)
+            .should_decrement_desired_capacity(false);
+        let call = (
+            "autoscaling:TerminateInstanceInAutoScalingGroup",
+            &*arn::scaling_group(region, "*"),
+        );
+        self.finish(scaling, call, request.send().await).map(drop)
     }
 
     async fn heartbeat(&self, region: &str, Hook { group, name, instance }: Hook<'_>) -> PortResult<bool> {

@@ -1,4 +1,4 @@
-//! Signing calls of `GetCallerIdentity`. None is sent from here.
+//! `GetCallerIdentity`: signed for someone else to send, or sent for a person who logs in.
 
 use crate::Aws;
 use agent_ports::fault::{Fault, Kind, chain};
@@ -48,6 +48,18 @@ impl Aws {
 
 #[async_trait]
 impl Sts for Aws {
+    async fn user_id(&self, region: &str) -> PortResult<String> {
+        // A node never calls it, so its client is not among those that every boot makes.
+        let sts = crate::Service {
+            client: aws_sdk_sts::Client::new(&self.config(region).await?),
+            host: Default::default(),
+        };
+        let reply = self.finish(&sts, (ACTION, "*"), sts.client.get_caller_identity().send().await)?;
+        reply
+            .user_id
+            .ok_or_else(|| Fault::new(Kind::Server, ACTION, "*", "STS gives no user id"))
+    }
+
     async fn signed_url(&self, region: &str, header: (&str, &str), now: SystemTime) -> PortResult<Secret> {
         let mut url = url::Url::parse(&format!("https://{}/?{CALLER_IDENTITY}", sts_host(region))).map_err(failed)?;
         let mut settings = SigningSettings::default();

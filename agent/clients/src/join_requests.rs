@@ -35,6 +35,15 @@ pub enum Answer {
     },
 }
 
+/// In place of a request for certificates: the instance offers to be its group's canary.
+const VOLUNTEER: &[u8] = br#"{"canary":true}"#;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Wish {
+    Certificates(Request),
+    ToBeTheCanary,
+}
+
 /// Who has written a request, by its key.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Asker {
@@ -88,9 +97,21 @@ impl Asker {
             .await
     }
 
+    pub async fn volunteer(&self, ports: &Ports, store: &Store) -> Result<(), Finding> {
+        store.put(ports, &self.key(), VOLUNTEER).await
+    }
+
+    pub async fn dismiss(&self, ports: &Ports, store: &Store) -> Result<(), Finding> {
+        store.delete(ports, &self.key()).await
+    }
+
     /// `None` if it has been answered meanwhile. `Err` is why it cannot be read.
-    pub async fn request(&self, ports: &Ports, store: &Store) -> Option<Result<Request, String>> {
-        let parse = |bytes: Vec<u8>| serde_json::from_slice(&bytes).map_err(|_| "it is not a request".to_owned());
+    pub async fn wish(&self, ports: &Ports, store: &Store) -> Option<Result<Wish, String>> {
+        let parse = |bytes: Vec<u8>| match serde_json::from_slice(&bytes) {
+            Ok(request) => Ok(Wish::Certificates(request)),
+            Err(_) if bytes == VOLUNTEER => Ok(Wish::ToBeTheCanary),
+            Err(_) => Err("it is not a request".to_owned()),
+        };
         let read = store.get(ports, &self.key()).await.transpose()?;
         Some(read.map_err(|finding| finding.to_string()).and_then(parse))
     }
@@ -99,7 +120,7 @@ impl Asker {
     pub async fn reply(&self, ports: &Ports, store: &Store, answer: &Answer) -> Result<(), Finding> {
         let document = json!(answer).to_string();
         store.put(ports, &answer_key(&self.arn), document.as_bytes()).await?;
-        store.delete(ports, &self.key()).await
+        self.dismiss(ports, store).await
     }
 
     /// The latest, which may be to an earlier request.

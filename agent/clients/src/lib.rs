@@ -14,9 +14,11 @@ pub mod originals;
 pub mod programs;
 pub mod protections;
 pub mod reports;
+pub mod rollout;
 pub mod secrets;
 pub mod state;
 pub mod store;
+pub mod tasks;
 pub mod versions;
 
 #[cfg(test)]

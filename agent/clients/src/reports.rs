@@ -12,6 +12,11 @@ use std::time::{Duration, SystemTime};
 /// A node reports this often even if nothing changes.
 pub const HEARTBEAT: Duration = Duration::from_secs(600);
 
+/// `name` is the instance's ARN, or its id.
+pub fn key(name: &str) -> String {
+    format!("{}{name}.json", store_layout::STATUS_FOLDER)
+}
+
 /// Whether the node has missed a report.
 pub fn is_stale(status: &Status, now: SystemTime) -> bool {
     status.age(now).is_none_or(|age| age > 2 * HEARTBEAT)
@@ -31,7 +36,17 @@ async fn read_one(ports: &Ports, store: &Store, key: &str) -> Result<(String, St
 /// Each instance's newest report. Those that cannot be read are noted in `unknown`.
 pub async fn read(ports: &Ports, store: &Store, unknown: &mut Vec<String>) -> Result<Vec<(String, Status)>, Finding> {
     let keys = store.list(ports, store_layout::STATUS_FOLDER).await?;
-    let reading = stream::iter(&keys).map(|key| read_one(ports, store, key));
+    Ok(read_these(ports, store, &keys, unknown).await)
+}
+
+/// The same, for some of the keys in the reports' folder.
+pub async fn read_these(
+    ports: &Ports,
+    store: &Store,
+    keys: &[String],
+    unknown: &mut Vec<String>,
+) -> Vec<(String, Status)> {
+    let reading = stream::iter(keys).map(|key| read_one(ports, store, key));
     let results: Vec<_> = reading.buffered(16).collect().await;
     let mut reports = Vec::new();
     for result in results {
@@ -43,5 +58,5 @@ pub async fn read(ports: &Ports, store: &Store, unknown: &mut Vec<String>) -> Re
     // An instance has two reports if its role has changed.
     reports.sort_by(|(a, older), (b, newer)| (a, &newer.time).cmp(&(b, &older.time)));
     reports.dedup_by(|(a, _), (b, _)| a == b);
-    Ok(reports)
+    reports
 }

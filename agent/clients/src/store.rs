@@ -2,8 +2,9 @@
 
 use agent_model::finding::{Code, Finding, allow};
 use agent_model::plan::NodePlan;
-use agent_model::store_layout::{ADDONS, HISTORY, JOIN_TOKEN, PRIVATE, SECRETS, StoreUrl};
+use agent_model::store_layout::{ADDONS, HISTORY, JOIN_TOKEN, PRIVATE, ROLLOUT, SECRETS, StoreUrl};
 use agent_model::text::sha256_hex;
+use agent_model::values::Backups;
 use agent_ports::fault::{Fault, Kind};
 use agent_ports::{Bucket, Condition, Content, Object, PortResult, Ports, arn};
 
@@ -35,6 +36,15 @@ impl Store {
             region: node.instance.region.clone(),
             kms_key: node.store_kms_key.clone(),
         }
+    }
+
+    /// The second store that the backups are copied to, if there is one.
+    pub fn copy(&self, backups: &Backups) -> Option<Self> {
+        Some(Self {
+            url: backups.copy_to.clone()?,
+            region: self.region.clone(),
+            kms_key: backups.copy_kms_key.as_deref().map(String::from),
+        })
     }
 
     pub fn address(&self, key: &str) -> String {
@@ -118,7 +128,7 @@ impl Store {
                     .map_err(|fault| self.explain(key, fault));
             }
         };
-        let is_secret = [PRIVATE, SECRETS, ADDONS, HISTORY, JOIN_TOKEN]
+        let is_secret = [PRIVATE, SECRETS, ADDONS, HISTORY, ROLLOUT, JOIN_TOKEN]
             .iter()
             .any(|start| key.starts_with(start));
         let content = if is_secret {

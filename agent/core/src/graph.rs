@@ -3,6 +3,7 @@
 //! `lane.after(earlier).add::<Phase>(reads)`: the compiler checks `reads` against what the phase says that it reads.
 //! Each phase says in its own file which nodes need it. `agent status` lists the phases in this order.
 
+use crate::remote::{orders::OrdersPhase, tasks::TasksPhase};
 use crate::startup::identity::{Identity, IdentityPhase};
 use crate::startup::{cloud_init::CloudInitPhase, config::ConfigPhase, handle::Handle};
 use agent_clients::kube::NodeList;
@@ -12,12 +13,14 @@ use agent_phases::control_plane::{
     addon_sync::AddonSyncPhase, addons::AddonsPhase, api::ApiPhase, channels::ChannelsPhase, cleanup::CleanupPhase,
     group_labels::GroupLabelsPhase,
 };
+use agent_phases::control_plane::{canaries::CanariesPhase, protections::ProtectionsPhase, signer::SignerPhase};
 use agent_phases::control_plane::{coredns::CoreDnsPhase, pki::PkiPhase, tokens::TokensPhase, versions::VersionsPhase};
 use agent_phases::control_plane::{encryption::EncryptionPhase, leftovers::LeftoversPhase, policies::PoliciesPhase};
-use agent_phases::control_plane::{protections::ProtectionsPhase, signer::SignerPhase};
+use agent_phases::etcd::backup_proof::BackupProofPhase;
 use agent_phases::etcd::{backups::BackupsPhase, etcd::EtcdPhase, founding::FoundingPhase, gate::GatePhase};
 use agent_phases::etcd::{members::MembersPhase, peers::PeersPhase, slot::SlotPhase, upkeep::UpkeepPhase};
 use agent_phases::lifecycle::{
+    drain::{DrainPhase, Draining},
     hooks::HooksPhase,
     leave::LeavePhase,
     lifecycle::{LifecyclePhase, Scaling},
@@ -45,6 +48,8 @@ pub fn build(graph: &Graph, handle: &Handle, boot_config: &str) {
     let wake_slot = Waker::of::<SlotPhase>(&handle.board);
     let wake_attach = Waker::of::<AttachPhase>(&handle.board);
     let wake_volumes = Waker::of::<VolumesPhase<ETCD>>(&handle.board);
+    let wake_encryption = Waker::of::<EncryptionPhase>(&handle.board);
+    let draining = Draining::new(Waker::of::<DrainPhase>(&handle.board));
     let held_hook = Shared::default();
     let node_list = NodeList::default();
 
@@ -58,7 +63,7 @@ pub fn build(graph: &Graph, handle: &Handle, boot_config: &str) {
     let always = graph.lane(&plan);
     let staying = always.behind(&stage.until(Stage::is_staying));
     let serving = always.behind(&stage.until(Stage::is_in_service));
-    always.add_with(LeavePhase::new(progress()), &stage);
+    always.add_with(LeavePhase::new(progress(), &draining), &stage);
     let mounts = staying.add::<MountsPhase>(());
 
     // etcd's volumes and names. Where the agent runs etcd, a slot is used only once `founding` has admitted it.
@@ -127,9 +132,16 @@ pub fn build(graph: &Graph, handle: &Handle, boot_config: &str) {
     serving.after(&addons).add::<LeftoversPhase>(());
     serving.after(&addons).add_with(CoreDnsPhase::new(&node_list), &admin);
     serving.add_with(BackupsPhase::new(heading), &etcd);
+    serving.add::<BackupProofPhase>(&etcd);
     serving.add::<UpkeepPhase>(&etcd);
     serving.add::<VersionsPhase>((&admin, &addons));
     serving.add::<SpacePhase>((&volumes.optional(), &data.optional()));
     staying.add::<RootDiskPhase>(());
-    always.add_with(HooksPhase::new(progress(), &held_hook), &stage);
+    always.add_with(HooksPhase::new(progress(), &held_hook, &draining), &stage);
+
+    // What a laptop asks for, through the store.
+    serving.add_with(OrdersPhase::new(handle, &draining), &identity);
+    always.add_with(DrainPhase::new(&draining), &stage);
+    serving.add_with(TasksPhase::new(wake_encryption), &pki);
+    serving.after(&addons).add::<CanariesPhase>(());
 }

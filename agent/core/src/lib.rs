@@ -8,7 +8,9 @@ mod agent;
 pub mod doctor;
 mod graph;
 pub mod offline;
+pub mod operations;
 pub mod protect;
+mod remote;
 pub mod report;
 mod startup;
 

@@ -91,6 +91,7 @@ impl Facts {
             .as_ref()
             .is_some_and(|name| name.starts_with("i-"));
         native::PlanOptions {
+            key_generation: 0,
             managed,
             network,
             has_resource_name,

@@ -35,6 +35,10 @@ checked_string!(Sha256, |text| {
 });
 
 impl BootConfig {
+    pub fn is_pinned(&self) -> bool {
+        self.config_version.is_some() || self.config_sha256.is_some()
+    }
+
     pub fn parse(file: &str, bytes: &[u8]) -> Result<Self, Problem> {
         Source::new(file, bytes)?.parse()
     }

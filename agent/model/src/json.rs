@@ -22,3 +22,8 @@ pub fn merge(base: &mut Value, over: Value) {
         (base, over) => *base = over,
     }
 }
+
+/// For `skip_serializing_if`, so that a stored file gains a new field only when that says something.
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

@@ -17,6 +17,9 @@ pub const PLANNED_TAG: &str = "bootstrap-agent/planned-filesystem";
 pub const USED_TAG: &str = "bootstrap-agent/used";
 pub const USED_VALUE: &str = "v1";
 
+/// On a volume that a member has moved away from: `<etcd cluster>/<member>`.
+pub const RETIRED_TAG: &str = "bootstrap-agent/retired";
+
 pub const USED_FOLDER: &str = "volumes/";
 
 /// The same mark in the store, because Terraform and kOps delete tags that they do not know.

@@ -38,6 +38,28 @@ pub struct NodeStatus {
     /// By etcd cluster, when the newest backup that this node has seen was taken, in Unix time.
     #[serde(default, skip_serializing_if = "std::collections::BTreeMap::is_empty")]
     pub newest_backups: std::collections::BTreeMap<String, u64>,
+    /// It can read rollouts' orders. An older agent cannot, and nor can a role with an older policy.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub takes_orders: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub order: Option<OrderStatus>,
+}
+
+/// How far the node has come with a rollout's order.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OrderStatus {
+    pub id: String,
+    pub state: OrderState,
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OrderState {
+    Draining,
+    Applying,
+    Done,
+    Failed,
 }
 
 /// The `cluster.toml` that the node uses.
@@ -50,6 +72,19 @@ pub struct ConfigStatus {
     pub rolled_back: Option<String>,
     /// The protections that were switched on when the node took its config. The first release did not say.
     pub protections: Option<BTreeSet<String>>,
+    /// The user data names one version of the config.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_pinned: bool,
+    /// The node started on the config or the secrets that passed last, in place of the published ones.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_earlier: bool,
+}
+
+impl ConfigStatus {
+    /// A new secret leaves the config's hash as it is.
+    pub fn is_published(&self, sha256: &str) -> bool {
+        self.sha256 == sha256 && !self.is_earlier
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -185,6 +220,10 @@ impl Status {
 pub fn timestamp(time: SystemTime) -> String {
     let latest = SystemTime::UNIX_EPOCH + Duration::from_secs(253_402_300_799);
     humantime::format_rfc3339_seconds(time.clamp(SystemTime::UNIX_EPOCH, latest)).to_string()
+}
+
+pub fn parse_timestamp(text: &str) -> Option<SystemTime> {
+    humantime::parse_rfc3339(text).ok()
 }
 
 /// The times are in RFC 3339.

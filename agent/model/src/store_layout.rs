@@ -16,6 +16,10 @@ pub const SECRETS: &str = "secrets/";
 pub const ADDONS: &str = "addons/";
 /// Earlier configs, with copies of their secrets.
 pub const HISTORY: &str = "history/";
+/// Rollouts' orders and progress, and what new instances take meanwhile.
+pub const ROLLOUT: &str = "rollout/";
+/// What a laptop asks of a control plane, and the answers.
+pub const TASKS: &str = "tasks/";
 /// Nodes' reports.
 pub const STATUS_FOLDER: &str = "status/";
 /// Each authority is one object, certificate and key together, so that no race can mix two.
@@ -36,6 +40,8 @@ pub enum StoreUrl {
     },
     Directory(String),
 }
+
+agent_ports::written_as_text!(StoreUrl);
 
 impl FromStr for StoreUrl {
     type Err = String;

@@ -64,6 +64,9 @@ pub trait Ec2: Send + Sync {
     /// Never forced, and only from `instance`.
     async fn detach(&self, region: &str, volume: &VolumeId, instance: &InstanceId) -> PortResult<()>;
     async fn tag(&self, region: &str, volume: &VolumeId, key: &str, value: &str) -> PortResult<()>;
+    async fn untag(&self, region: &str, volume: &VolumeId, key: &str) -> PortResult<()>;
+    /// Makes an empty volume. A second call with the same `token` gives the same one.
+    async fn create_volume(&self, region: &str, wanted: &NewVolume, token: &str) -> PortResult<VolumeId>;
     /// The instances among `ids` that EC2 knows. It may not know a new one yet, and forgets a terminated one after an
     /// hour.
     async fn instances(&self, region: &str, ids: &[InstanceId]) -> PortResult<Vec<OtherInstance>>;
@@ -84,6 +87,8 @@ pub trait Ec2: Send + Sync {
 /// The signature covers `header`, which ties the proof to its purpose.
 #[async_trait]
 pub trait Sts: Send + Sync {
+    /// The caller's unique id, which is IAM's `aws:userid`. This call alone is sent.
+    async fn user_id(&self, region: &str) -> PortResult<String>;
     /// A presigned GET.
     async fn signed_url(&self, region: &str, header: (&str, &str), now: SystemTime) -> PortResult<Secret>;
     /// The headers for a POST of [`CALLER_IDENTITY`], with their names in lower case.
@@ -131,6 +136,8 @@ impl NetworkLimits {
 pub trait AutoScaling: Send + Sync {
     /// `None` if no group has it, or none has it yet.
     async fn instance(&self, region: &str, id: &InstanceId) -> PortResult<Option<Scaled>>;
+    /// Its group launches another.
+    async fn terminate(&self, region: &str, id: &InstanceId) -> PortResult<()>;
     /// This method and the next return `false` if the hook does not hold the instance.
     async fn heartbeat(&self, region: &str, hook: Hook<'_>) -> PortResult<bool>;
     async fn complete(&self, region: &str, hook: Hook<'_>) -> PortResult<bool>;
@@ -141,6 +148,12 @@ pub struct Scaled {
     pub group: String,
     /// Such as `Pending:Wait`, `InService` or `Warmed:Stopped`.
     pub state: String,
+}
+
+impl Scaled {
+    pub fn is_terminating(&self) -> bool {
+        self.state.starts_with("Terminat")
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -196,6 +209,37 @@ pub struct Volume {
     pub kms_key: Option<String>,
     pub tags: BTreeMap<String, String>,
     pub attachments: Vec<Attachment>,
+    pub capacity: Capacity,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Capacity {
+    /// `gp3`, `io2` and so on.
+    pub kind: String,
+    pub gib: i32,
+    /// These two are `None` for a kind that has no such setting.
+    pub iops: Option<i32>,
+    pub throughput: Option<i32>,
+}
+
+impl Default for Capacity {
+    fn default() -> Self {
+        Self {
+            kind: "gp3".into(),
+            gib: 20,
+            iops: None,
+            throughput: None,
+        }
+    }
+}
+
+/// It is always encrypted.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NewVolume {
+    pub zone: String,
+    pub capacity: Capacity,
+    pub kms_key: String,
+    pub tags: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -124,6 +124,8 @@ async fn ports_to_aws_keep_their_contracts() -> Result<()> {
         .await?;
     contracts::scaling(&aws, REGION, &member.parse().map_err(Error::msg)?).await;
 
+    assert!(!agent_ports::Sts::user_id(&aws, REGION).await?.is_empty());
+
     let request = "<CreateHostedZoneRequest xmlns=\"https://route53.amazonaws.com/doc/2013-04-01/\">\
                    <Name>example.com</Name><CallerReference>1</CallerReference></CreateHostedZoneRequest>";
     moto.create("route53", "/2013-04-01/hostedzone", request, "Id").await?;

@@ -81,3 +81,20 @@ pub(crate) fn names_in(pem: &str) -> Vec<String> {
     };
     common.chain(alternatives.map(text)).collect()
 }
+
+fn common_name(name: &x509_parser::x509::X509Name) -> Option<String> {
+    Some(name.iter_common_name().next()?.as_str().ok()?.into())
+}
+
+/// The common name of each certificate in a bundle.
+pub(crate) fn names_of_each(pem: &str) -> Vec<String> {
+    let blocks = x509_parser::pem::Pem::iter_from_buffer(pem.as_bytes()).flatten();
+    blocks
+        .filter_map(|block| common_name(block.parse_x509().ok()?.subject()))
+        .collect()
+}
+
+pub fn issuer_of(pem: &str) -> Option<String> {
+    let block = x509_parser::pem::Pem::iter_from_buffer(pem.as_bytes()).next()?.ok()?;
+    common_name(block.parse_x509().ok()?.issuer())
+}

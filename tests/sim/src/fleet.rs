@@ -2,6 +2,7 @@
 
 use crate::cloud::Ec2;
 use crate::{Instance, World, example, secs, simulate};
+use agent_clients::rollout::Order;
 use std::collections::BTreeMap;
 use std::time::Duration;
 use tokio::time::{Instant, sleep};
@@ -66,9 +67,11 @@ pub fn launch(size: usize) -> Launch {
     })
 }
 
-/// The share of each allowance that a converged fleet uses over `time`. Route 53 has one, and EC2 one for each action.
+/// The share of each allowance that a converged fleet uses over `time`. Route 53 has one, and EC2 and S3 one for each action.
 pub fn at_rest(size: usize, time: Duration) -> BTreeMap<String, f64> {
     simulate(1, async |world| {
+        let (ports, store) = world.operator();
+        Order::create_if_absent(&ports, &store).await.unwrap();
         let _nodes = converge(&world, size).await;
         world.cloud(|cloud| cloud.faults.calls.clear());
         let started = Instant::now();
@@ -79,6 +82,11 @@ pub fn at_rest(size: usize, time: Duration) -> BTreeMap<String, f64> {
                 let (allowance, rate) = match call.action.split(':').next() {
                     Some("route53") => ("route53", cloud.route53.requests.per_second),
                     Some("ec2") => (&*call.action, Ec2::allowance(&call.action).per_second),
+                    // S3 User Guide, "Best practices design patterns".
+                    Some("s3") => (
+                        &*call.action,
+                        if call.action == "s3:GetObject" { 5500.0 } else { 3500.0 },
+                    ),
                     _ => continue,
                 };
                 *shares.entry(allowance.into()).or_default() += 1.0 / rate / started.elapsed().as_secs_f64();

@@ -40,6 +40,7 @@ pub fn rendered(config: &ClusterConfig, group: &str) -> Result<(NodePlan, Vec<Fi
     let facts: Facts = serde_json::from_str(include_str!("../../../examples/facts.json")).unwrap();
     let boot = BootConfig::parse("agent.toml", example::boot_config(group).as_bytes()).unwrap();
     let options = native::PlanOptions {
+        key_generation: 0,
         secrets: Default::default(),
         protections: config.wanted_protections(),
         ..facts.known(true)
@@ -56,6 +57,7 @@ pub fn rendered(config: &ClusterConfig, group: &str) -> Result<(NodePlan, Vec<Fi
             "vol-01".parse().unwrap(),
         );
         let seat = MemberSpec {
+            trust: String::new(),
             cluster,
             etcd: etcd.clone(),
             member,

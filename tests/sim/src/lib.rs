@@ -19,15 +19,18 @@ pub mod fleet;
 pub mod fuzz;
 pub mod inputs;
 mod marks;
+pub mod operations;
 mod resolver;
 mod state;
 mod world;
 
-pub use certificate::certificate;
+pub use certificate::{certificate, issuer_of};
 pub use cloud::faults;
 pub use resolver::{NEGATIVE_TTL, Resolver};
 pub use state::{State, cluster, eks, etcd, kops, machine};
 pub use world::instance::Instance;
+pub use world::laptop::Laptop;
+pub use world::scaled::ScaledCluster;
 pub use world::{World, simulate};
 
 pub const fn secs(seconds: u64) -> std::time::Duration {

@@ -6,6 +6,7 @@ pub mod etcd;
 pub mod guest;
 pub mod iam;
 pub mod kops;
+mod scaling;
 pub mod terraform;
 
 use crate::cloud::aws::{self, SharedCloud};

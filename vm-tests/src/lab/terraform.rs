@@ -149,6 +149,19 @@ impl Root<'_> {
         self.terraform(&format!("apply -input=false -auto-approve -parallelism=30 {options}"))
     }
 
+    /// The module's own script. Its apply makes no refresh, since moto cannot correct its own differences.
+    pub fn destroy(&self, answer: &str) -> Result<String> {
+        let programs = self.lab.place.cache.terraform().join("bin");
+        let mut script = self
+            .account
+            .command(&self.folder.join("../../packaging/terraform/destroy"), "");
+        script.env("PATH", format!("{}:/usr/bin:/bin", programs.display()));
+        script
+            .env("TF_CLI_ARGS_apply", "-refresh=false")
+            .env("TF_CLI_ARGS_destroy", "-parallelism=30");
+        script.current_dir(&self.folder).text_from(&format!("{answer}\n"))
+    }
+
     /// What an apply would do.
     pub fn plan(&self) -> Result<Vec<ResourceChange>> {
         self.terraform("plan -input=false -out=plan")?;

@@ -104,7 +104,7 @@ pub fn boot(lab: &Lab) -> Result<Vec<Guest>> {
     })
 }
 
-fn run_pod(lab: &Lab, name: &str, guest: &Guest, script: &str) -> Result<String> {
+pub fn run_pod(lab: &Lab, name: &str, guest: &Guest, script: &str) -> Result<String> {
     let container = json!({ "name": name, "image": PAUSE_IMAGE, "command": ["/busybox", "sh", "-c", script] });
     let pod = json!({
         "apiVersion": "v1", "kind": "Pod", "metadata": { "name": name, "labels": { "app": name } },

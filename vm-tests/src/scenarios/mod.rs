@@ -12,6 +12,7 @@ mod eks;
 mod eks_scripts;
 mod extras;
 mod first_release;
+mod fleet;
 #[expect(clippy::ptr_arg, reason = "as for `cluster`")]
 mod handover;
 mod ipv6;
@@ -128,6 +129,7 @@ pub const SUITES: &[&dyn AnySuite] = &[
     &upgrade::SUITE,
     &first_release::SUITE,
     &production::SUITE,
+    &fleet::SUITE,
     &power::FOUNDING,
     &quorum::ETCD,
     &quorum::CONTROL_PLANES,

@@ -150,7 +150,7 @@ fn boot(lab: &Lab) -> Result<Cluster> {
         .map_err(Error::msg)?
         .identity();
     fs::write(lab.place.path("issuer.pem"), identity.expose())?;
-    for (name, document) in oidc::documents(&issuer(), &issuer_key.public).map_err(Error::msg)? {
+    for (name, document) in oidc::documents(&issuer(), &issuer_key).map_err(Error::msg)? {
         let path = lab.place.path(name);
         fs::create_dir_all(path.with_file_name(""))?;
         fs::write(path, document.to_string())?;

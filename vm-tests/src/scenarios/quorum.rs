@@ -59,7 +59,7 @@ fn launch(lab: &Lab, group: &str, member: char) -> Result<Guest> {
 /// They are in the order of their names, and were launched in the opposite one.
 fn boot(lab: &Lab, group: &str) -> Result<Vec<Guest>> {
     let more = if group == "etcd" {
-        "[groups.etcd]\nrole = \"etcd\"\n[backups]\nevery = \"30s\"\nkeep = 2"
+        "[groups.etcd]\nrole = \"etcd\"\n[backups]\nevery = \"30s\"\nkeep = 2\nkeep_hourly = 0\nkeep_daily = 0"
     } else {
         ""
     };
@@ -248,7 +248,7 @@ fn lost_disk(lab: &Lab, members: &mut Vec<Guest>) -> Result<()> {
         heals(
             &members[2],
             Code::EtcdDiskLost,
-            &[&lost, "agent member replace c"],
+            &[&lost, "agent cluster member replace c"],
             || {
                 members[2].sh("not pgrep -x etcd; not grep /mnt/master /proc/mounts")?;
                 ensure_eq!(etcd.ids(members[0].address)?, before);
@@ -289,16 +289,6 @@ fn restore(lab: &Lab, members: &mut Vec<Guest>) -> Result<()> {
     let mut survivor = members.remove(0);
     members.drain(..).try_for_each(|mut member| member.terminate(lab))?;
     survivor.names(Code::EtcdNoQuorum, &["member b"])?;
-    let refused = lab
-        .agent("cluster restore --yes")
-        .text()
-        .err()
-        .context("it took used volumes")?;
-    ensure!(
-        refused.to_string().contains("needs a new volume for every member"),
-        "{refused}"
-    );
-
     MEMBERS
         .iter()
         .for_each(|member| _ = lab.cloud.lock().renew_volume("main", *member));

@@ -106,10 +106,8 @@ fn there_and_back(lab: &Lab, account: &mut Account) -> Result<()> {
     add_ons_cannot_reach_etcd(lab, &resources)?;
     refuses_accidents(&root)?;
 
-    root.terraform("state rm module.cluster.terraform_data.deletion_protection")?;
-    // With no refresh, since moto cannot correct its own differences.
-    root.apply("-refresh=false -var deletion_protection=false")?;
-    root.apply("-destroy -var deletion_protection=false")?;
+    is_refused(root.destroy("yes"), "Nothing was changed")?;
+    root.destroy("delete everything")?;
     ensure_eq!(root.terraform("state list")?, "");
     ensure!(!account.list_buckets()?.contains("<Bucket>"), "a bucket is left");
     ensure!(

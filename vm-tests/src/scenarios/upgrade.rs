@@ -1,4 +1,4 @@
-//! A cluster goes to the next minor version of Kubernetes, by having its nodes replaced.
+//! A cluster goes to the next minor version of Kubernetes, by `agent cluster rollout --replace`.
 
 use super::cluster::{SLOW_MACHINES, slow_machines_before_1_34, start, verify};
 use super::member::ready_node;
@@ -90,12 +90,9 @@ fn next_minor(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
         .context("it skipped a version")?;
     ensure!(refusal.to_string().contains("one minor version at a time"), "{refusal}");
     lab.agent("cluster publish -").text_from(&config(KUBERNETES))?;
-    for (guest, group) in guests.iter_mut().zip(GROUPS) {
-        guest.sh("agent leave --yes --timeout 5m; not pgrep -x 'etcd|kube-apiserver'")?;
-        guest.terminate(lab)?;
-        *guest = launch(lab, group, None)?;
-        guest.converges()?;
-    }
+    let rollout = lab.agent("cluster rollout --replace --yes");
+    let said = lab.scaling_during(rollout, (guests, &|group| launch(lab, group, None)), |_| Ok(()))?;
+    ensure!(said.contains("saved backups/main/"), "it took no backup first");
     runs(lab, guests, KUBERNETES)?;
     ensure_eq!(precious()?, before);
     verify(lab, guests, |fact| println!("       {fact}"))

@@ -41,7 +41,7 @@ pub async fn run(options: &Options, command: Command) -> anyhow::Result<Exit> {
     output::done(options, &done)
 }
 
-fn list(options: &Options, rows: &[Row]) -> anyhow::Result<Exit> {
+pub fn list(options: &Options, rows: &[Row]) -> anyhow::Result<Exit> {
     if options.json {
         output::json(&serde_json::json!({ "members": rows }))?;
     } else {
@@ -63,5 +63,5 @@ fn list(options: &Options, rows: &[Row]) -> anyhow::Result<Exit> {
             println!("{} of {}: {}", row.member, row.etcd_cluster, printable(error));
         }
     }
-    Ok(Exit::unless(rows.iter().any(|row| row.state != "healthy")))
+    Ok(Exit::unless(rows.iter().any(|row| !row.is_healthy())))
 }

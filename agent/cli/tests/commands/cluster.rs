@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 use std::{fs, thread};
 
-fn cluster(store: &Path, words: &[&str], input: impl AsRef<[u8]>) -> Ran {
+pub fn cluster(store: &Path, words: &[&str], input: impl AsRef<[u8]>) -> Ran {
     agent(
         &[
             &["cluster"],

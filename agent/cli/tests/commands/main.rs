@@ -7,6 +7,7 @@ mod cluster;
 mod docs;
 mod import;
 mod limits;
+mod operations;
 mod peers;
 mod production;
 mod render;

@@ -4,7 +4,8 @@ use crate::store::Store;
 use agent_model::finding::Finding;
 use agent_model::status::timestamp;
 use agent_ports::Ports;
-use std::time::SystemTime;
+use serde::{Deserialize, Serialize};
+use std::time::{Duration, SystemTime};
 
 pub const FOLDER: &str = "backups/";
 
@@ -45,6 +46,36 @@ pub async fn list(ports: &Ports, store: &Store, etcd_cluster: &str) -> Result<Ve
     let mut backups: Vec<_> = keys.into_iter().filter_map(Backup::parse).collect();
     backups.sort();
     Ok(backups)
+}
+
+/// The last time that a snapshot was restored as a test. This is a stored format.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Proof {
+    pub snapshot: String,
+    pub time: String,
+}
+
+impl Proof {
+    /// Beside the snapshots' folder, in which any object would count as the trace of an earlier cluster.
+    fn key(etcd_cluster: &str) -> String {
+        format!("{FOLDER}{etcd_cluster}.proof.json")
+    }
+
+    /// A damaged one proves nothing.
+    pub async fn read(ports: &Ports, store: &Store, etcd_cluster: &str) -> Result<Option<Self>, Finding> {
+        let bytes = store.get(ports, &Self::key(etcd_cluster)).await?;
+        Ok(bytes.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
+    }
+
+    pub async fn write(&self, ports: &Ports, store: &Store, etcd_cluster: &str) -> Result<(), Finding> {
+        let document = serde_json::json!(self).to_string();
+        store.put(ports, &Self::key(etcd_cluster), document.as_bytes()).await
+    }
+
+    /// `None` if it is from the future.
+    pub fn age(&self, now: SystemTime) -> Option<Duration> {
+        now.duration_since(humantime::parse_rfc3339(&self.time).ok()?).ok()
+    }
 }
 
 #[cfg(test)]

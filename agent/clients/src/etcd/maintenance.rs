@@ -2,6 +2,7 @@
 
 use super::client::Client;
 use super::replies::{Alarms, Status};
+use agent_ports::names::Version;
 use agent_ports::{PortResult, Ports, Request};
 use serde::de::IgnoredAny;
 use serde_json::json;
@@ -12,6 +13,7 @@ const NO_SPACE: &str = "NOSPACE";
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Database {
     pub member_id: String,
+    pub version: Option<Version>,
     pub is_leader: bool,
     pub revision: u64,
     /// This is what counts against the quota.
@@ -27,6 +29,7 @@ impl Client {
             .await?;
         let number = |text: Option<String>| text.and_then(|text| text.parse().ok()).unwrap_or(0);
         Ok(Database {
+            version: status.version.parse().ok(),
             is_leader: status.leader.is_some() && status.leader == status.header.member_id,
             member_id: status.header.member_id.unwrap_or_default(),
             revision: number(status.header.revision),

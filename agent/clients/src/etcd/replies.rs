@@ -32,6 +32,7 @@ pub struct Member {
 #[serde(default)]
 pub struct Status {
     pub header: Header,
+    pub version: String,
     /// The leader's id, if there is a leader.
     pub leader: Option<String>,
     #[serde(rename = "dbSize")]

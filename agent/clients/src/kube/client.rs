@@ -112,15 +112,33 @@ async fn exchange(
     path: &str,
     request: Request<'_>,
 ) -> Result<Option<Reply>, Finding> {
+    let reply = any_reply(ports, access, path, request).await?;
+    judge(access, path, request, reply)
+}
+
+pub(super) async fn any_reply(
+    ports: &Ports,
+    access: &ApiAccess,
+    path: &str,
+    request: Request<'_>,
+) -> Result<Reply, Finding> {
     let signed = with_iam_token(ports, access).await?;
-    let reply = match ports
+    match ports
         .network
         .api(signed.as_ref().unwrap_or(access), path, request)
         .await
     {
-        Ok(reply) => reply,
-        Err(fault) => return Err(diagnosis::why_unreachable(ports, access, &fault).await),
-    };
+        Ok(reply) => Ok(reply),
+        Err(fault) => Err(diagnosis::why_unreachable(ports, access, &fault).await),
+    }
+}
+
+pub(super) fn judge(
+    access: &ApiAccess,
+    path: &str,
+    request: Request<'_>,
+    reply: Reply,
+) -> Result<Option<Reply>, Finding> {
     if matches!(reply.status, 200..=202) {
         return Ok(Some(reply));
     }

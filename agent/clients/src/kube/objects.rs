@@ -17,6 +17,13 @@ pub struct Metadata {
     pub deletion_timestamp: Option<String>,
     pub resource_version: Option<String>,
     pub labels: BTreeMap<String, String>,
+    pub owner_references: Vec<Owner>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Owner {
+    pub kind: String,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -147,6 +154,7 @@ pub struct NodeSpec {
     #[serde(rename = "providerID")]
     pub provider_id: String,
     pub taints: Vec<Taint>,
+    pub unschedulable: bool,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -194,6 +202,20 @@ impl Pod {
         self.metadata.deletion_timestamp.is_none()
             && !containers.is_empty()
             && containers.iter().all(|container| container.ready)
+    }
+
+    /// As `namespace/name`.
+    pub fn full_name(&self) -> String {
+        format!("{}/{}", self.metadata.namespace, self.metadata.name)
+    }
+
+    pub fn has_ended(&self) -> bool {
+        ["Succeeded", "Failed"].contains(&self.status.phase.as_str())
+    }
+
+    /// A static pod's mirror belongs to its Node.
+    pub fn is_owned_by(&self, kind: &str) -> bool {
+        self.metadata.owner_references.iter().any(|owner| owner.kind == kind)
     }
 
     /// Init containers come first.

@@ -9,7 +9,8 @@ use agent_model::pki::{self, Authority, Subject, Usage, kubeconfig};
 use agent_model::status::timestamp;
 use agent_model::store_layout::{self, CA, JOIN_TOKEN};
 use agent_model::values::ApiEndpoint;
-use agent_phases::control_plane::pki::{ADMINS, fetch};
+pub use agent_phases::control_plane::pki::ADMINS;
+use agent_phases::control_plane::pki::fetch;
 use agent_ports::{ApiAccess, Condition, Credential, Ports, Request, Secret};
 use std::time::Duration;
 
@@ -52,7 +53,7 @@ pub async fn refresh_token(ports: &Ports, store: &Store, admin: &ApiAccess, life
     let mut done = Vec::new();
     let stored_ca = store.get(ports, CA).await?;
     match &stored_ca {
-        Some(stored) if shares_a_certificate(&theirs, stored) => {}
+        Some(stored) if pki::share_a_certificate(theirs.as_bytes(), stored) => {}
         Some(_) => {
             return Err(format!(
                 "{} is not the CA of the cluster at {}; check the kubeconfig's current context",
@@ -95,13 +96,6 @@ pub async fn refresh_token(ports: &Ports, store: &Store, admin: &ApiAccess, life
         timestamp(expires)
     ));
     Ok(done)
-}
-
-fn shares_a_certificate(bundle: &str, stored: &[u8]) -> bool {
-    let stored = pki::parse_ca(stored).unwrap_or_default();
-    bundle
-        .split_inclusive("-----END CERTIFICATE-----\n")
-        .any(|certificate| stored.contains(certificate))
 }
 
 /// Refuses a CA with which the nodes would not trust `endpoint`, and gives a warning if that cannot be told.

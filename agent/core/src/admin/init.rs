@@ -3,6 +3,7 @@
 use super::{Done, Refusal, encrypted, stored_config};
 use agent_clients::etcd::Roster;
 use agent_clients::protections;
+use agent_clients::rollout::Order;
 use agent_clients::store::Store;
 use agent_frontends::import::{self, Keyset};
 use agent_frontends::native::OLDEST_CONTROL_PLANE;
@@ -129,6 +130,7 @@ pub async fn init(ports: &Ports, store: &Store, config: &ClusterConfig, file: &[
             done
         }
     };
+    Order::create_if_absent(ports, store).await?;
     // Last, so that a node which finds the config finds the rest.
     let created = store.put_if(ports, CLUSTER_CONFIG, file, Condition::Absent).await?;
     if !created && !is_same(&read_existing(ports, store, CLUSTER_CONFIG).await?) {

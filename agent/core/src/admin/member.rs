@@ -17,10 +17,11 @@ use agent_model::render::etcd::peer_url;
 use agent_model::{marks, text};
 use agent_phases::control_plane::pki::PkiPhase;
 use agent_phases::etcd::founding::{tagged, trace_of_use};
+use agent_phases::shared::keys::Keys;
 use agent_ports::fault::{Fault, Kind};
-use agent_ports::names::{InstanceId, Label};
+use agent_ports::names::{InstanceId, Label, Version};
 use agent_ports::{PortResult, Ports, Volume};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -43,19 +44,28 @@ struct Cluster {
     /// Why each of the others does not.
     faults: BTreeMap<Label, Fault>,
     listed: Vec<Listed>,
+    versions: BTreeMap<Label, Version>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Row {
     pub etcd_cluster: String,
     pub member: String,
     /// `healthy`, `joining` or `unreachable`.
-    pub state: &'static str,
+    pub state: String,
     pub id: Option<String>,
     pub volume: String,
     pub holder: Option<String>,
     /// Why it did not answer for a quorum.
     pub error: Option<String>,
+    /// etcd's, as it says itself.
+    pub version: Option<Version>,
+}
+
+impl Row {
+    pub fn is_healthy(&self) -> bool {
+        self.state == "healthy"
+    }
 }
 
 async fn ask(ports: &Ports, client: &Client) -> PortResult<Vec<Listed>> {
@@ -80,6 +90,10 @@ impl Membership {
             return Err(String::from("this node runs no etcd; run this on one that does").into());
         }
         let keys = output(PkiPhase::default(), ports, &node).await?;
+        Self::of(ports, node, &keys).await
+    }
+
+    pub(crate) async fn of(ports: &Ports, node: Arc<NodePlan>, keys: &Keys) -> Result<Self, Refusal> {
         let region = &node.instance.region;
         let volumes = ports.ec2.volumes(region, &[marks::cluster_tag(&node.cluster)]).await?;
         let holder = |member: &Member| {
@@ -125,7 +139,13 @@ impl Membership {
                     }
                 }
             }
+            let mut versions = BTreeMap::new();
+            for (member, client) in &healthy {
+                let version = client.database(ports).await.ok().and_then(|database| database.version);
+                versions.extend(version.map(|version| (member.clone(), version)));
+            }
             clusters.push(Cluster {
+                versions,
                 name: name.clone(),
                 stored,
                 healthy,
@@ -171,7 +191,8 @@ impl Membership {
         Row {
             etcd_cluster: cluster.name.to_string(),
             member: member.to_string(),
-            state,
+            state: state.into(),
+            version: cluster.versions.get(member).copied(),
             id: id.map(|id| format!("{id:x}")),
             volume: entry.volume.to_string(),
             holder: attachment.map(|attachment| attachment.instance.clone()),
@@ -284,7 +305,7 @@ impl Membership {
         self.require_known(member)?;
         Err(format!(
             "{member} still has its recorded volumes, and needs only an instance; \
-             if one is lost, move its tags to a new volume first"
+             if one is lost, run `agent cluster member replace {member} --new-volume`"
         )
         .into())
     }

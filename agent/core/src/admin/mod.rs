@@ -2,13 +2,15 @@
 
 pub mod addons;
 pub mod apply;
+pub mod copy;
 pub mod credentials;
+pub mod effects;
+pub mod gates;
 pub mod history;
 pub mod init;
 pub mod member;
 pub mod publish;
 pub mod reset;
-pub mod restore;
 pub mod secrets;
 
 use agent_clients::store::Store;
@@ -28,6 +30,12 @@ pub enum Refusal {
 }
 
 impl Refusal {
+    /// Whether another try is likely to work, with nothing changed.
+    pub fn is_passing(&self) -> bool {
+        let codes = [Code::EndpointUnreachable, Code::AwsThrottled, Code::AwsError];
+        matches!(self, Self::Failed(finding) if codes.contains(&finding.code()))
+    }
+
     /// Findings are worded for a node, and on a laptop it is a person's credentials that count.
     pub fn for_a_person(&self) -> String {
         match self {
@@ -78,7 +86,7 @@ async fn output<P: Phase>(mut phase: P, ports: &Ports, input: &P::In) -> Result<
     }
 }
 
-fn raced(address: String) -> Refusal {
+pub(crate) fn raced(address: String) -> Refusal {
     format!("{address} changed while this command ran, and was left as it is; run the command again").into()
 }
 

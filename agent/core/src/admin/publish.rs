@@ -1,7 +1,7 @@
 //! `agent cluster publish`.
 
 use super::init::{self, Imported};
-use super::{Refusal, encrypted, raced};
+use super::{Refusal, encrypted, gates, raced};
 use agent_clients::etcd::Roster;
 use agent_clients::store::Store;
 use agent_clients::versions::Running;
@@ -135,7 +135,8 @@ async fn harms_to_the_cluster(
         }
         harms.push(Harm::new("cluster.name", format!("{whose}; check --store")));
     }
-    let has_keys = store.get(ports, store_layout::CLUSTER_AUTHORITY).await?.is_some();
+    // By a listing, which CI's policy allows.
+    let has_keys = !store.list(ports, store_layout::PRIVATE).await?.is_empty();
     let agent_runs_etcd = has_keys && old.is_managed() != Some(false);
     // The store cannot tell whether a cluster that others run has begun.
     if is_founded || !agent_runs_etcd {
@@ -183,7 +184,7 @@ fn etcd_harm(
     if !members.iter().eq(roster.members.keys()) && Some(&members) != old.and_then(listed).as_ref() {
         return Err(format!(
             "etcd.{name}.members is {}, and the running cluster has {}; editing it changes nothing, so use \
-             `agent member add` or `agent member remove` first",
+             `agent cluster member add` or `agent cluster member remove` first",
             text::list(members),
             text::list(roster.members.keys()),
         ));
@@ -194,7 +195,7 @@ fn etcd_harm(
 }
 
 /// By its image's tag, if that is a version.
-fn etcd_version(config: &ClusterConfig, name: &Label) -> Option<Version> {
+pub(crate) fn etcd_version(config: &ClusterConfig, name: &Label) -> Option<Version> {
     let cluster = native::etcd_clusters(config)
         .into_iter()
         .find(|cluster| cluster.name == *name)?;
@@ -233,10 +234,13 @@ impl Change {
         if config.is_managed() != Some(false) && store.get(ports, store_layout::CLUSTER_AUTHORITY).await?.is_some() {
             init::keys(ports, store, config, &Imported::default()).await?;
         }
+        let decoded = text::decode(file).unwrap_or_default();
+        let sha256 = text::sha256_hex(&decoded);
+        gates::close(ports, store, (config, &sha256), &Vec::from_iter(config.groups.keys())).await?;
         let condition = Condition::Unchanged(&self.replaces);
         if !store.put_if(ports, CLUSTER_CONFIG, file, condition).await? {
             return Err(raced(store.address(CLUSTER_CONFIG)));
         }
-        Ok(())
+        gates::open_if_it_has_passed(ports, store, config, &decoded).await
     }
 }

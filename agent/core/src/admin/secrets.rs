@@ -1,11 +1,13 @@
 //! `agent cluster secret`, and what `init` and `publish` check of secrets.
 
-use super::{Refusal, encrypted, history};
+use super::{Refusal, encrypted, gates, history};
 use agent_clients::secrets;
 use agent_clients::store::Store;
 use agent_frontends::native::{self, ClusterConfig};
+use agent_model::finding::Code;
 use agent_model::secrets::{LARGEST, login};
 use agent_model::store_layout::{CLUSTER_CONFIG, SECRETS};
+use agent_model::text;
 use agent_model::values::SecretName;
 use agent_ports::Ports;
 use serde::Serialize;
@@ -52,9 +54,27 @@ pub async fn set(ports: &Ports, store: &Store, name: &SecretName, value: &[u8]) 
     if let Some(config) = &config {
         require_usable(config, name, value)?;
         store = encrypted(&store, config);
+        // Nodes wait for a secret that has never been set, so its first value needs no canary.
+        if store
+            .get(ports, &secrets::key(name))
+            .await?
+            .is_some_and(|present| present != value)
+        {
+            close_gates(ports, &store, config, name).await?;
+        }
     }
     store.put(ports, &secrets::key(name), value).await?;
     Ok(groups_using(config.as_ref(), name))
+}
+
+async fn close_gates(ports: &Ports, store: &Store, config: &ClusterConfig, name: &SecretName) -> Result<(), Refusal> {
+    let using = groups_using(Some(config), name);
+    let groups = Vec::from_iter(config.groups.keys().filter(|group| using.contains(&group.to_string())));
+    if groups.is_empty() {
+        return Ok(());
+    }
+    let file = text::decode(&store.require(ports, CLUSTER_CONFIG).await?).unwrap_or_default();
+    gates::close(ports, store, (config, &text::sha256_hex(file)), &groups).await
 }
 
 /// Those that are set, and those that the published config uses.
@@ -78,7 +98,7 @@ pub async fn list(ports: &Ports, store: &Store) -> Result<Vec<Listed>, Refusal> 
 pub async fn remove(ports: &Ports, store: &Store, name: &SecretName) -> Result<(), Refusal> {
     let groups = groups_using(published(ports, store).await?.as_ref(), name);
     if !groups.is_empty() {
-        let groups = agent_model::text::list(groups);
+        let groups = text::list(groups);
         return Err(format!(
             "new nodes of {groups} need the secret {name}; first publish a config that does not use it"
         )
@@ -99,9 +119,13 @@ pub async fn unset<'a>(
 ) -> Result<Vec<&'a SecretName>, Refusal> {
     let mut unset = Vec::new();
     for name in config.secrets() {
-        match store.get(ports, &secrets::key(name)).await? {
-            Some(value) => require_usable(config, name, &value)?,
-            None => unset.push(name),
+        let key = secrets::key(name);
+        match store.get(ports, &key).await {
+            Ok(Some(value)) => require_usable(config, name, &value)?,
+            Ok(None) => unset.push(name),
+            // CI may see that it is there, and not what it is.
+            Err(denied) if denied.code() == Code::StoreDenied && store.list(ports, SECRETS).await?.contains(&key) => {}
+            Err(finding) => return Err(finding.into()),
         }
     }
     Ok(unset)

@@ -2,13 +2,12 @@
 
 use crate::startup::config::ConfigPhase;
 use crate::startup::handle::Handle;
-use agent_clients::reports::HEARTBEAT;
+use agent_clients::reports::{self, HEARTBEAT};
 use agent_clients::store::Store;
 use agent_engine::Phase;
 use agent_model::finding::Code;
 use agent_model::plan::Instance;
-use agent_model::status::{ConfigStatus, Evidence, Status};
-use agent_model::store_layout::STATUS_FOLDER;
+use agent_model::status::{ConfigStatus, Evidence, OrderStatus, Status};
 use agent_ports::Ports;
 use std::time::Duration;
 use tokio::time::{Instant, sleep};
@@ -54,7 +53,7 @@ fn key(instance: &Instance, by_arn: bool) -> String {
     } else {
         instance.id.to_string()
     };
-    format!("{STATUS_FOLDER}{name}.json")
+    reports::key(&name)
 }
 
 /// The part of a status whose change is reported without waiting for the heartbeat.
@@ -63,6 +62,8 @@ struct Gist {
     ready: bool,
     codes: Vec<String>,
     config: Option<ConfigStatus>,
+    takes_orders: bool,
+    order: Option<OrderStatus>,
     /// What `agent cluster protect` judges by.
     in_the_way: Vec<Evidence>,
 }
@@ -85,6 +86,8 @@ pub(crate) async fn to_store(ports: &Ports, handle: &Handle) {
             .filter(|finding| finding.code == Code::ProtectionPending.id());
         let gist = Gist {
             config: status.config.clone(),
+            takes_orders: status.node.takes_orders,
+            order: status.node.order.clone(),
             in_the_way: pending.flat_map(|finding| finding.evidence.clone()).collect(),
             ready: status.ready,
             codes: status.findings.iter().map(|finding| finding.code.clone()).collect(),

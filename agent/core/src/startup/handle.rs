@@ -25,6 +25,10 @@ impl Handle {
         self.plan.get()
     }
 
+    pub(crate) fn has_a_request(&self) -> bool {
+        self.requested_config.lock().is_some()
+    }
+
     /// The proxy and the endpoints, where they come with the boot config. They may hold a password.
     pub fn inherited_variables(&self) -> BTreeMap<String, String> {
         self.inherited_variables.get()

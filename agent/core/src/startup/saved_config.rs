@@ -43,6 +43,21 @@ pub struct SavedConfig {
     pub(crate) protections: Protections,
     #[serde(default, skip_serializing_if = "Secrets::is_empty")]
     pub(crate) secrets: Secrets,
+    /// No rollback lowers it, since the store has only the newer keys.
+    #[serde(default, skip_serializing_if = "agent_model::json::is_default")]
+    pub(crate) key_generation: u32,
+    /// The id of the rollout's order that began the last trial.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) order: Option<String>,
+    /// It is what passed last in the group, and differs from what was published then.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) is_earlier: bool,
+}
+
+/// How a trial has ended.
+pub enum Outcome<'a> {
+    Taken,
+    RolledBack(&'a str),
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -106,6 +121,9 @@ impl SavedConfig {
             kept: None,
             protections: Protections::new(),
             secrets: Secrets::default(),
+            key_generation: 0,
+            is_earlier: false,
+            order: None,
         }
     }
 
@@ -119,7 +137,34 @@ impl SavedConfig {
         self.converged && self.trial.is_none() && !self.is_rolling_back() && self.agent.as_deref() != Some(agent)
     }
 
-    pub(super) fn is_rolling_back(&self) -> bool {
+    pub fn is_on_trial(&self) -> bool {
+        self.trial.is_some()
+    }
+
+    /// `None` if that order has had no trial here, or it has not ended.
+    pub fn outcome_of(&self, order: &str) -> Option<Outcome<'_>> {
+        let outcome = match &self.rolled_back {
+            Some(rolled_back) => Outcome::RolledBack(&rolled_back.why),
+            None => Outcome::Taken,
+        };
+        (self.order.as_deref() == Some(order) && self.trial.is_none()).then_some(outcome)
+    }
+
+    pub fn by_order(self, order: &str) -> Self {
+        let order = Some(order.into());
+        Self { order, ..self }
+    }
+
+    /// An earlier agent's files would not be written anew for the new keys.
+    pub fn with_key_generation(&self, key_generation: u32) -> Self {
+        Self {
+            key_generation,
+            kept: None,
+            ..self.clone()
+        }
+    }
+
+    pub fn is_rolling_back(&self) -> bool {
         self.rolled_back
             .as_ref()
             .is_some_and(|rolled_back| rolled_back.is_under_way)
@@ -133,6 +178,7 @@ impl SavedConfig {
         PlanOptions {
             has_resource_name: ec2_name.is_some_and(|name| name.starts_with("i-")),
             managed: self.managed,
+            key_generation: self.key_generation,
             protections: self.protections.clone(),
             secrets: self.secrets.clone(),
             network: self.network.as_ref().map(|(_, limits)| *limits),
@@ -152,6 +198,7 @@ impl SavedConfig {
             &self.gathered,
             &self.protections,
             &self.secrets,
+            self.key_generation,
         ) != (
             &other.text,
             other.managed,
@@ -159,6 +206,7 @@ impl SavedConfig {
             &other.gathered,
             &other.protections,
             &other.secrets,
+            other.key_generation,
         )
     }
 
@@ -180,6 +228,8 @@ impl SavedConfig {
             on_trial_until: self.trial.as_ref().map(|trial| timestamp(trial.ends)),
             rolled_back: self.rolled_back.as_ref().map(|rolled_back| rolled_back.why.clone()),
             protections: Some(self.protections.iter().map(ToString::to_string).collect()),
+            is_earlier: self.is_earlier,
+            is_pinned: matches!(&self.boot, Boot::Own(boot) if boot.is_pinned()),
         }
     }
 
@@ -194,19 +244,28 @@ impl SavedConfig {
             secrets: last_good.secrets,
         };
         Self {
-            text: new.text.clone(),
-            network: new.network.clone(),
-            gathered: new.gathered.clone(),
-            protections: new.protections.clone(),
-            secrets: new.secrets.clone(),
             trial: Some(Trial {
                 last_good: last_good.text,
                 last_good_inputs: Some(inputs),
                 began,
                 ends,
             }),
+            ..self.adopting(new)
+        }
+    }
+
+    /// This node's copy of `new`, with no way back.
+    pub fn adopting(&self, new: &Self) -> Self {
+        Self {
+            text: new.text.clone(),
+            network: new.network.clone(),
+            gathered: new.gathered.clone(),
+            protections: new.protections.clone(),
+            secrets: new.secrets.clone(),
             rolled_back: None,
             kept: None,
+            order: None,
+            is_earlier: false,
             ..self.clone()
         }
     }

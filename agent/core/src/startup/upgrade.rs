@@ -149,6 +149,8 @@ async fn etcd_members(ports: &Ports, node: &NodePlan) -> Result<Vec<MemberSpec>,
     let mut found = Vec::new();
     for cluster in node.etcd_clusters() {
         let manifest = on_node(ports, &render::etcd::manifest_path(&cluster.name)).await?;
+        let cas = on_node(ports, &format!("{}/ca.crt", render::etcd::pki_directory(&cluster.name))).await?;
+        let trust = node.digest_of_keys(&cas.map(|file| file.content.text()).unwrap_or_default());
         let member = || {
             let manifest = manifest?.content.bytes;
             let [token, member, volume] = render::etcd::seat_of(&manifest)?;
@@ -159,6 +161,7 @@ async fn etcd_members(ports: &Ports, node: &NodePlan) -> Result<Vec<MemberSpec>,
                 volume: volume.parse().ok()?,
                 token: token.parse().ok()?,
                 port: render::etcd::port_of(&manifest)?,
+                trust: trust.clone(),
             })
         };
         found.extend(member());

@@ -185,6 +185,8 @@ fn plan(config: &NodeConfig, inputs: &Inputs) -> Result<NodePlan, String> {
         // A NodeConfig names no bucket.
         store: StoreUrl::Directory(format!("{}/store", paths::STATE)),
         store_kms_key: None,
+        group: None,
+        key_generation: 0,
         machine: draft.machine,
         storage: draft.storage,
         network: Network {

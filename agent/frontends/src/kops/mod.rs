@@ -191,6 +191,8 @@ impl<'a> Draft<'a> {
             static_pods: self.static_pods,
             protokube: self.protokube,
             hooks,
+            group: None,
+            key_generation: 0,
             reporting: Reporting::NONE,
             protections: Protections::new(),
             pending_protections: Protections::new(),

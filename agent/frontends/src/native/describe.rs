@@ -26,6 +26,7 @@ pub struct PlanOptions {
     /// Those that the cluster has switched on.
     pub protections: Protections,
     pub secrets: agent_model::secrets::Secrets,
+    pub key_generation: u32,
 }
 
 pub fn describe(
@@ -144,6 +145,8 @@ pub fn describe(
         protokube: None,
         pending_protections: &wanted - &protections,
         protections,
+        group: Some(boot.group.clone()),
+        key_generation: options.key_generation,
         reporting: config.status.clone(),
         unsupported: Vec::new(),
     })

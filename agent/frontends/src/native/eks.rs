@@ -121,6 +121,8 @@ pub fn combine(mut own: NodePlan, eks: NodePlan, config: &ClusterConfig) -> Node
         protokube: _,
         protections: _,
         pending_protections: _,
+        group: _,
+        key_generation: _,
         hooks: _,
         reporting: _,
         mut unsupported,

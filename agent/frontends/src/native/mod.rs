@@ -13,6 +13,7 @@ mod kubeadm;
 mod kubelet;
 mod kubelet_fields;
 mod labels;
+pub mod people;
 mod pod_flags;
 pub mod policy;
 mod programs;

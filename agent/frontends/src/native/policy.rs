@@ -3,7 +3,8 @@
 use super::{CloudProvider, ClusterConfig, Group, Role};
 use crate::native;
 use agent_clients::etcd::{Roster, backups};
-use agent_clients::{join_requests, versions};
+use agent_clients::rollout::{Gate, Order, PassedConfig};
+use agent_clients::{join_requests, tasks, versions};
 use agent_model::store_layout::{self, StoreUrl};
 use agent_model::values::{Download, Selector};
 use agent_model::{etcd_names, marks};
@@ -13,7 +14,7 @@ use serde_json::{Value, json};
 use std::collections::BTreeSet;
 
 /// Beside `kms:CreateGrant`, what the EBS User Guide asks of whoever uses an encrypted volume.
-const VOLUME_KEY_ACTIONS: [&str; 4] = [
+pub(super) const VOLUME_KEY_ACTIONS: [&str; 4] = [
     "kms:Decrypt",
     "kms:DescribeKey",
     "kms:GenerateDataKeyWithoutPlaintext",
@@ -38,6 +39,7 @@ pub fn for_group(config: &ClusterConfig, (name, group): (&GroupName, &Group), st
     if let StoreUrl::S3 { bucket, prefix } = store {
         policy.store(name, group, bucket, prefix);
     }
+    policy.copy_of_backups();
     policy.volumes(group);
     policy.data_volumes(group);
     policy.network(group);
@@ -57,7 +59,7 @@ struct Policy<'a> {
 }
 
 /// Text that a policy takes literally.
-fn literal(text: &str) -> String {
+pub(super) fn literal(text: &str) -> String {
     text.chars()
         .map(|c| {
             if "*?$".contains(c) {
@@ -77,21 +79,32 @@ fn wanted<T, const N: usize>(items: [(bool, T); N]) -> Vec<T> {
         .collect()
 }
 
+pub(super) fn only_through_s3() -> Value {
+    json!({ "StringLike": { "kms:ViaService": "s3.*" } })
+}
+
 fn own_tags() -> Value {
     json!({ "aws:TagKeys": [marks::PLANNED_TAG, marks::USED_TAG] })
 }
 
+/// `None` if it would have no action or no resource.
+pub(super) fn statement(
+    sid: &str,
+    actions: &[&str],
+    resources: impl IntoIterator<Item = String>,
+    condition: Value,
+) -> Option<Value> {
+    let resources = BTreeSet::from_iter(resources);
+    let mut statement = json!({ "Sid": sid, "Effect": "Allow", "Action": actions, "Resource": resources });
+    if !condition.is_null() {
+        statement["Condition"] = condition;
+    }
+    (!actions.is_empty() && !resources.is_empty()).then_some(statement)
+}
+
 impl Policy<'_> {
-    /// Leaves out a statement that has no action or no resource.
     fn allow(&mut self, sid: &str, actions: &[&str], resources: impl IntoIterator<Item = String>, condition: Value) {
-        let resources = BTreeSet::from_iter(resources);
-        let mut statement = json!({ "Sid": sid, "Effect": "Allow", "Action": actions, "Resource": resources });
-        if !condition.is_null() {
-            statement["Condition"] = condition;
-        }
-        if !actions.is_empty() && !resources.is_empty() {
-            self.statements.push(statement);
-        }
+        self.statements.extend(statement(sid, actions, resources, condition));
     }
 
     fn ec2(&self, kind: &str) -> String {
@@ -111,7 +124,7 @@ impl Policy<'_> {
     }
 
     /// The keys in the store that the group may read, as patterns.
-    fn readable_keys(&self, group: &Group) -> Vec<String> {
+    fn readable_keys(&self, name: &str, group: &Group) -> Vec<String> {
         let config = self.config;
         let is_member = self.is_etcd_member();
         let marks = marks::USED_FOLDER;
@@ -119,6 +132,11 @@ impl Policy<'_> {
         let snapshots = backups::FOLDER;
         let mut read = wanted([
             (true, store_layout::CLUSTER_CONFIG.into()),
+            (true, Order::KEY.into()),
+            (true, Gate::key(if self.serves_api { "*" } else { name })),
+            (true, PassedConfig::key(name)),
+            (self.serves_api, format!("{}*", store_layout::STATUS_FOLDER)),
+            (self.uses_etcd, format!("{}*", store_layout::TASKS)),
             (group.role != Role::Etcd, store_layout::CA.into()),
             (self.asks_for_certificates, join_requests::answer_key(OWN_ARN)),
             (self.serves_api, format!("{}*", store_layout::JOIN_REQUESTS)),
@@ -157,6 +175,9 @@ impl Policy<'_> {
             (self.serves_api, format!("{}*", store_layout::JOIN_ANSWERS)),
             (self.serves_api, store_layout::JOIN_TOKEN.into()),
             (self.serves_api, versions::KEY.into()),
+            (self.serves_api, Gate::key("*")),
+            (self.uses_etcd, format!("{}*", tasks::OUTCOMES)),
+            (self.serves_api, format!("{}*", tasks::LOGIN_ANSWERS)),
             (!group.volumes.is_empty(), format!("{}*", marks::DATA_FOLDER)),
             (self.holds_slot, format!("{marks}*")),
             (self.is_etcd_member(), format!("{rosters}*")),
@@ -173,15 +194,14 @@ impl Policy<'_> {
                 .collect::<Vec<_>>()
         };
         let snapshots = backups::FOLDER;
-        let read = self.readable_keys(group);
+        let read = self.readable_keys(name, group);
         let written = self.writable_keys(name, group);
         let with_key = wanted([(true, "kms:Decrypt"), (!written.is_empty(), "kms:GenerateDataKey")]);
-        let through_s3 = json!({ "StringLike": { "kms:ViaService": "s3.*" } });
         self.allow(
             "UseStoreKey",
             &with_key,
             config.store.kms_key.as_deref().map(String::from),
-            through_s3,
+            only_through_s3(),
         );
         self.allow("ReadStore", &["s3:GetObject"], objects(read), Value::Null);
         let pinned = wanted([(config.store.versioned, store_layout::CLUSTER_CONFIG.into())]);
@@ -207,10 +227,11 @@ impl Policy<'_> {
             .iter()
             .filter(|_| self.serves_api)
             .map(|folder| format!("{folder}*"));
+        let done_tasks = self.uses_etcd.then(|| format!("{}*", store_layout::TASKS));
         self.allow(
             "RemoveLeftovers",
             &["s3:DeleteObject"],
-            objects(of_nodes.collect()),
+            objects(of_nodes.chain(done_tasks).collect()),
             Value::Null,
         );
         let only_marks =
@@ -224,6 +245,9 @@ impl Policy<'_> {
         // Only a role that may list can learn that an object is absent. The bucket may hold other clusters too.
         let only_this_store = json!({ "StringLike": { "s3:prefix": format!("{}*", literal(prefix)) } });
         let mut listed = wanted([
+            (true, Order::KEY.into()),
+            (true, Gate::key(name)),
+            (true, PassedConfig::key(name)),
             (config.eks.is_none(), store_layout::PROTECTIONS.into()),
             (self.asks_for_certificates, join_requests::answer_key(OWN_ARN)),
         ]);
@@ -232,10 +256,7 @@ impl Policy<'_> {
         self.allow(
             "ListForJoining",
             &["s3:ListBucket"],
-            wanted([(
-                !self.holds_slot && !self.uses_etcd && !listed.is_empty(),
-                bucket.clone(),
-            )]),
+            wanted([(!self.holds_slot && !self.uses_etcd, bucket.clone())]),
             json!({ "StringLike": { "s3:prefix": listed } }),
         );
         self.allow(
@@ -244,6 +265,27 @@ impl Policy<'_> {
             wanted([(self.holds_slot || self.uses_etcd, bucket.clone())]),
             only_this_store,
         );
+    }
+
+    /// The keys and the config there are a person's to write, so no node can read or replace them.
+    fn copy_of_backups(&mut self) {
+        let config = self.config;
+        let Some(StoreUrl::S3 { bucket, prefix }) = config.backups.copy_to.as_ref().filter(|_| self.takes_backups())
+        else {
+            return;
+        };
+        let bucket = format!("arn:{}:s3:::{bucket}", self.partition);
+        let snapshots = format!("{}{}*", literal(prefix), backups::FOLDER);
+        let changes = ["s3:PutObject", "s3:DeleteObject"];
+        self.allow("CopyBackups", &changes, [format!("{bucket}/{snapshots}")], Value::Null);
+        self.allow(
+            "ListCopies",
+            &["s3:ListBucket"],
+            [bucket],
+            json!({ "StringLike": { "s3:prefix": snapshots } }),
+        );
+        let key = config.backups.copy_kms_key.as_deref().map(String::from);
+        self.allow("UseCopyKey", &["kms:GenerateDataKey"], key, only_through_s3());
     }
 
     fn volumes(&mut self, group: &Group) {

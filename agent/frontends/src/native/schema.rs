@@ -294,7 +294,7 @@ pub struct Etcd {
     /// The names of the etcd members, such as `["a", "b", "c"]`. A member is one etcd server with an EBS volume of its
     /// own, and whichever instance attaches that volume runs it. An etcd cluster other than `main` must list the
     /// members of `main`, or some of them. The list is used only when the etcd cluster is first created: after that,
-    /// change its members with `agent member`.
+    /// change its members with `agent cluster member`.
     pub members: Vec<Label>,
     /// The filesystem for new volumes: `ext4` or `xfs`. `xfs` needs xfsprogs in the machine image. A volume that is
     /// already formatted keeps its filesystem. Default: `ext4`.

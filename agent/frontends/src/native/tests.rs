@@ -39,6 +39,7 @@ fn plan(group: &str, more: &str) -> NodePlan {
         role: None,
     };
     let options = PlanOptions {
+        key_generation: 0,
         secrets: Default::default(),
         managed: group == "control",
         network: None,

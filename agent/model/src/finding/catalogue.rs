@@ -128,7 +128,16 @@ catalogue! {
         "Run `agent check` on the file, correct it, and publish it.";
     ConfigPending "config-pending" 0
         "The state store has a different cluster.toml from the one that this node is running with, or a newly installed agent would write different files."
-        "See what it would change with `agent plan`, and apply it with `agent apply`. Or replace the instance.";
+        "Run `agent cluster rollout`. Or on this node, see what it would change with `agent plan`, and apply it with `agent apply`.";
+    CanaryAwaited "canary-awaited" 45
+        "The published config has not passed a canary in this instance group. The node uses the one that passed last, or waits if there is none."
+        "Run `agent cluster rollout`. If another instance is the canary, `agent cluster status` shows what holds that up; terminate it, and another takes its place.";
+    DrainBlocked "drain-blocked" 30
+        "The node is being drained, and a pod cannot be evicted or does not end."
+        "Let more of that pod's replicas become ready, or loosen its PodDisruptionBudget.";
+    BackupUnproved "backup-unproved" 0
+        "A snapshot could not be restored into a scratch directory, so a real restore from it may fail too."
+        "Make room on the root disk for twice etcd's database, and check that etcd's image has etcdutl. If the snapshot is damaged, run `agent cluster backup`.";
     ConfigRolledBack "config-rolled-back" 0
         "`agent apply` tried the state store's cluster.toml or a new agent's files, and the node was not ready again in time. The node has rolled back to its last good config."
         "Act on the cause shown, publish a corrected config, and run `agent apply` again.";
@@ -188,7 +197,7 @@ catalogue! {
         "Take a snapshot and inspect it. If it is the wrong volume, move its k8s.io/etcd/ tag to the right one.";
     VolumeEmptied "volume-emptied" 0
         "A volume that was in use, or that came from a snapshot, shows no filesystem. It was left untouched."
-        "Move the kubernetes.io/cluster/ and k8s.io/etcd/ tags, but not the bootstrap-agent/ tags, to a new volume and run `agent member replace`. If the agent does not run your etcd, restore the volume from a snapshot instead.";
+        "Run `agent cluster member replace MEMBER --new-volume`. If the agent does not run your etcd, restore the volume from a snapshot instead.";
     FilesystemDamaged "filesystem-damaged" 0
         "A volume's filesystem has errors that cannot be repaired safely, or has turned read-only under programs that the agent cannot stop. etcd's own volumes are checked and mounted again without this finding."
         "Stop the agent, take a snapshot, run e2fsck or xfs_repair on the unmounted device, and start the agent again.";
@@ -213,10 +222,10 @@ catalogue! {
         "Restore the S3 object's last version. Each etcd node has a copy in /var/lib/bootstrap-agent/rosters.json.";
     EtcdMembersEdited "etcd-members-edited" 0
         "The members in cluster.toml are not those of the running cluster. Once etcd has been bootstrapped, editing that list changes nothing."
-        "Change membership with `agent member add` and `agent member remove`, and then edit `members` in cluster.toml to match.";
+        "Change membership with `agent cluster member add` and `agent cluster member remove`, and then edit `members` in cluster.toml to match.";
     EtcdDiskLost "etcd-disk-lost" 0
         "A member that has run before has lost its data. Starting it empty could lose writes that the cluster has acknowledged."
-        "Give the member a new volume with its tags, and run `agent member replace MEMBER` on any member.";
+        "Run `agent cluster member replace MEMBER`, with `--new-volume` unless an empty volume has the member's tags.";
     EtcdVolumeSuperseded "etcd-volume-superseded" 0
         "A volume holds a member's data from before a restore or a replacement. It was left untouched, and its etcd is kept stopped."
         "Terminate this instance, and remove the k8s.io/etcd/ tag from the volume. Delete the volume once you no longer need its data.";

@@ -19,11 +19,18 @@ const YEAR: Duration = Duration::from_secs(365 * 86_400);
 /// So that a peer whose clock is behind accepts a new certificate.
 const BACKDATED: Duration = Duration::from_secs(3600);
 
+/// Under a label of its own in the stored file, so that nothing takes it for a CA to trust.
+const BRIDGE_LABEL: &str = "BRIDGE CERTIFICATE";
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Authority {
     /// PEM. The first signs, and any others are only trusted.
     pub certificates: String,
     pub key: Secret,
+    /// PEM. After a rotation, this CA's key as the one before certified it. Servers send it along, and so a client
+    /// that knows only that one goes on trusting them.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub bridge: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -183,21 +190,26 @@ fn is_key_of(key: &KeyPair, certificate: &X509Certificate) -> bool {
     *certificate.public_key().subject_public_key.data == *key.der_bytes()
 }
 
+fn parameters_of_ca(name: &str, now: SystemTime) -> Result<CertificateParams, String> {
+    let subject = Subject {
+        lifetime: 10 * YEAR,
+        ..Subject::new(name, None, Usage::Client)
+    };
+    let mut parameters = subject.parameters(now).map_err(failed)?;
+    parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    parameters.key_usages.push(KeyUsagePurpose::KeyCertSign);
+    Ok(parameters)
+}
+
 impl Authority {
     /// It lasts ten years, as kubeadm's do.
     pub fn generate(name: &str, now: SystemTime) -> Result<Self, String> {
-        let subject = Subject {
-            lifetime: 10 * YEAR,
-            ..Subject::new(name, None, Usage::Client)
-        };
-        let mut parameters = subject.parameters(now).map_err(failed)?;
         let key = new_key().map_err(failed)?;
-        parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        parameters.key_usages.push(KeyUsagePurpose::KeyCertSign);
-        let certificates = parameters.self_signed(&key).map_err(failed)?.pem();
+        let certificates = parameters_of_ca(name, now)?.self_signed(&key).map_err(failed)?.pem();
         Ok(Self {
             certificates,
             key: Secret::new(key.serialize_pem()),
+            bridge: String::new(),
         })
     }
 
@@ -211,8 +223,11 @@ impl Authority {
             certificates.push((certificate.is_ca() && is_key_of(&pair, &certificate), encode(block)));
         }
         certificates.sort_by_key(|(signs, _)| !signs);
+        let bridges = blocks.iter().filter(|block| block.label == BRIDGE_LABEL);
+        let bridge = String::from_iter(bridges.map(encode)).replace(BRIDGE_LABEL, "CERTIFICATE");
         match certificates.first() {
             Some((true, _)) => Ok(Self {
+                bridge,
                 certificates: certificates.into_iter().map(|(_, pem)| pem).collect(),
                 key,
             }),
@@ -222,7 +237,19 @@ impl Authority {
     }
 
     pub fn pem(&self) -> Secret {
-        Secret::new(format!("{}{}", self.certificates, self.key.expose()))
+        let bridge = self.bridge.replace("CERTIFICATE-----", &format!("{BRIDGE_LABEL}-----"));
+        Secret::new(format!("{}{bridge}{}", self.certificates, self.key.expose()))
+    }
+
+    /// A certificate from this CA for the key of `next`, which [`Self::generate`] has made.
+    pub(super) fn bridge_to(&self, next: &Self, now: SystemTime) -> Result<String, String> {
+        let name = next
+            .certificate()
+            .ok_or("the new CA's certificate is damaged")?
+            .common_name;
+        let mut parameters = parameters_of_ca(&name, now)?;
+        parameters.use_authority_key_identifier_extension = true;
+        self.sign_as_given(&parameters, &KeyPair::from_pem(next.key.expose()).map_err(failed)?)
     }
 
     pub fn certificate(&self) -> Option<Certificate> {
@@ -231,8 +258,7 @@ impl Authority {
 
     /// The first of its certificates. The rest are its chain, or are only trusted.
     pub fn signing_certificate(&self) -> &str {
-        let mut certificates = self.certificates.split_inclusive("-----END CERTIFICATE-----\n");
-        certificates.next().unwrap_or_default()
+        super::first_certificate(&self.certificates)
     }
 
     /// Issues a certificate for a new key, unless one is given.
@@ -253,10 +279,6 @@ impl Authority {
 
     fn sign(&self, subject: &Subject, key: &impl PublicKeyData, now: SystemTime) -> Result<String, String> {
         use ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
-        let ours = blocks(&self.certificates)?;
-        let signer = ours.first().and_then(|block| block.parse_x509().ok());
-        let signer = signer.ok_or("the CA's certificate is missing or damaged")?;
-        let signers_key = KeyPair::from_pem(self.key.expose()).map_err(failed)?;
         let mut parameters = subject.parameters(now).map_err(failed)?;
         parameters.is_ca = IsCa::ExplicitNoCa;
         parameters.use_authority_key_identifier_extension = true;
@@ -265,9 +287,19 @@ impl Authority {
             Usage::Server(_) => vec![ServerAuth],
             Usage::Peer(_) => vec![ServerAuth, ClientAuth],
         };
+        let certificate = self.sign_as_given(&parameters, key)?;
+        let is_of_a_server = matches!(subject.usage, Usage::Server(_));
+        Ok(certificate + if is_of_a_server { &self.bridge } else { "" })
+    }
+
+    fn sign_as_given(&self, parameters: &CertificateParams, key: &impl PublicKeyData) -> Result<String, String> {
+        let ours = blocks(&self.certificates)?;
+        let signer = ours.first().and_then(|block| block.parse_x509().ok());
+        let signer = signer.ok_or("the CA's certificate is missing or damaged")?;
+        let signers_key = KeyPair::from_pem(self.key.expose()).map_err(failed)?;
         Ok(encode(&Pem {
             label: "CERTIFICATE".into(),
-            contents: signing::sign(&parameters, key, &signer, &signers_key).map_err(failed)?,
+            contents: signing::sign(parameters, key, &signer, &signers_key).map_err(failed)?,
         }))
     }
 
@@ -304,6 +336,7 @@ impl Issued {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ServiceAccountKey {
     pub private: Secret,
+    /// PEM. Its own public half, and then any others whose tokens are accepted.
     pub public: String,
 }
 
@@ -315,11 +348,25 @@ impl ServiceAccountKey {
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {
-        let (private, pair) = only_key(&blocks(&text::decode(bytes)?)?)?;
+        let blocks = blocks(&text::decode(bytes)?)?;
+        let (private, pair) = only_key(&blocks)?;
+        let own = pair.subject_public_key_info();
+        let others = blocks
+            .iter()
+            .filter(|block| block.label == "PUBLIC KEY" && block.contents != own);
         Ok(Self {
             private,
-            public: pair.public_key_pem(),
+            public: pair.public_key_pem() + &String::from_iter(others.map(encode)),
         })
+    }
+
+    pub fn pem(&self) -> Secret {
+        let others = self.public_keys().skip(1);
+        Secret::new(self.private.expose().to_owned() + &String::from_iter(others))
+    }
+
+    pub fn public_keys(&self) -> impl Iterator<Item = &str> {
+        self.public.split_inclusive("-----END PUBLIC KEY-----\n")
     }
 }
 

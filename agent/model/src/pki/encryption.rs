@@ -1,10 +1,12 @@
 //! The keys with which API servers encrypt Secrets in etcd. No error here repeats its input.
 
+use super::{Rotatable, RotationStep};
 use crate::{text, yaml};
 use agent_ports::Secret;
 use base64::prelude::*;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
+use std::time::SystemTime;
 
 const FORMAT: u32 = 1;
 
@@ -14,6 +16,9 @@ pub struct EncryptionKeys {
     format: u32,
     /// The first encrypts, and all decrypt.
     keys: Vec<Key>,
+    /// No API server has these. A backup from before a rotation needs them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    retired: Vec<Key>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,6 +37,7 @@ impl EncryptionKeys {
         Self {
             format: FORMAT,
             keys: vec![key],
+            retired: Vec::new(),
         }
     }
 
@@ -57,6 +63,16 @@ impl EncryptionKeys {
         Secret::new(format!("{:#}\n", json!(self)))
     }
 
+    /// For a restore, whose Secrets may be under any key that there has ever been.
+    pub fn with_retired_keys_back(mut self) -> Self {
+        self.keys.append(&mut self.retired);
+        self
+    }
+
+    pub fn has_several(&self) -> bool {
+        self.keys.len() > 1
+    }
+
     /// The API server's `EncryptionConfiguration`. It writes with the first provider, and reads with any.
     pub fn api_server_config(&self, encrypts: bool) -> Secret {
         let mut providers = [json!({ "identity": {} }), json!({ "secretbox": { "keys": self.keys } })];
@@ -74,6 +90,19 @@ impl EncryptionKeys {
     pub fn prefix_in_etcd(&self) -> String {
         let name = self.keys.first().map_or("", |key| &key.name);
         format!("k8s:enc:secretbox:v1:{name}:")
+    }
+}
+
+impl Rotatable for EncryptionKeys {
+    fn after(mut self, step: RotationStep, next: &Self, _: SystemTime) -> Result<Self, String> {
+        let new = next.keys.first().ok_or("the new key is missing")?;
+        match step {
+            RotationStep::Trust if self.keys.contains(new) => {}
+            RotationStep::Trust => self.keys.push(new.clone()),
+            RotationStep::Use => self.keys.sort_by_key(|key| key != new),
+            RotationStep::Drop => self.retired.extend(self.keys.extract_if(.., |key| key != new)),
+        }
+        Ok(self)
     }
 }
 

@@ -5,6 +5,7 @@ mod encryption;
 mod holder;
 pub mod kubeconfig;
 pub mod oidc;
+mod rotation;
 mod signing;
 mod trial;
 
@@ -13,6 +14,7 @@ pub use authority::{
 };
 pub use encryption::EncryptionKeys;
 pub use holder::{Holder, Wanted};
+pub use rotation::{Rotatable, RotationStep};
 
 use crate::text;
 use agent_ports::Secret;
@@ -45,6 +47,18 @@ pub fn parse_ca(bytes: &[u8]) -> Result<String, &'static str> {
     } else {
         Ok(bundle)
     }
+}
+
+pub fn share_a_certificate(bundle: &[u8], other: &[u8]) -> bool {
+    let [bundle, other] = [bundle, other].map(|bytes| parse_ca(bytes).unwrap_or_default());
+    let mut certificates = bundle.split_inclusive("-----END CERTIFICATE-----\n");
+    certificates.any(|certificate| other.contains(certificate))
+}
+
+/// Of a bundle that [`parse_ca`] has written.
+pub fn first_certificate(bundle: &str) -> &str {
+    let mut certificates = bundle.split_inclusive("-----END CERTIFICATE-----\n");
+    certificates.next().unwrap_or_default()
 }
 
 pub fn encode(Pem { label, contents }: &Pem) -> String {

@@ -1,17 +1,20 @@
 //! The two documents with which others, such as AWS's STS, verify service accounts' tokens.
 
+use super::ServiceAccountKey;
 use base64::prelude::*;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
+use std::collections::BTreeSet;
 use x509_parser::prelude::{FromDer, SubjectPublicKeyInfo};
 use x509_parser::public_key::PublicKey;
 
-const DISCOVERY: &str = ".well-known/openid-configuration";
+pub const DISCOVERY: &str = ".well-known/openid-configuration";
 const KEYS: &str = "openid/v1/jwks";
 
-/// Each with its path below the issuer's URL. `public_key` is in PEM.
-pub fn documents(issuer: &str, public_key: &str) -> Result<[(&'static str, Value); 2], String> {
-    let key = web_key(public_key).ok_or("the service-account key is neither RSA nor P-256")?;
+/// Each with its path below the issuer's URL.
+pub fn documents(issuer: &str, signer: &ServiceAccountKey) -> Result<[(&'static str, Value); 2], String> {
+    let keys = web_keys(signer)?;
+    let algorithms = BTreeSet::from_iter(keys.iter().filter_map(|key| key["alg"].as_str()));
     let discovery = json!({
         "issuer": issuer,
         "jwks_uri": format!("{}/{KEYS}", issuer.trim_end_matches('/')),
@@ -19,10 +22,21 @@ pub fn documents(issuer: &str, public_key: &str) -> Result<[(&'static str, Value
         "authorization_endpoint": "urn:kubernetes:programmatic_authorization",
         "response_types_supported": ["id_token"],
         "subject_types_supported": ["public"],
-        "id_token_signing_alg_values_supported": [key["alg"]],
+        "id_token_signing_alg_values_supported": algorithms,
         "claims_supported": ["sub", "iss"],
     });
-    Ok([(DISCOVERY, discovery), (KEYS, json!({ "keys": [key] }))])
+    Ok([(DISCOVERY, discovery), (KEYS, json!({ "keys": keys }))])
+}
+
+fn web_keys(signer: &ServiceAccountKey) -> Result<Vec<Value>, String> {
+    let keys: Option<_> = signer.public_keys().map(web_key).collect();
+    keys.ok_or("the service-account key is neither RSA nor P-256".into())
+}
+
+/// Whether a set of keys, as an issuer serves it, has every key of `signer`.
+pub fn has_keys_of(served: &Value, signer: &ServiceAccountKey) -> Result<bool, String> {
+    let is_served = |key: &Value| crate::json::items(&served["keys"]).any(|theirs| theirs["kid"] == key["kid"]);
+    Ok(web_keys(signer)?.iter().all(is_served))
 }
 
 /// RFC 7517, with the id that the API server puts in its tokens.

@@ -98,6 +98,7 @@ mod tests {
         change(&mut parameters);
         let key = KeyPair::generate().unwrap();
         let authority = Authority {
+            bridge: String::new(),
             certificates: parameters.self_signed(&key).unwrap().pem(),
             key: Secret::new(key.serialize_pem()),
         };

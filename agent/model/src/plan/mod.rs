@@ -21,7 +21,7 @@ pub use storage::*;
 use crate::protections::{Protection, Protections};
 use crate::store_layout::StoreUrl;
 use crate::values::{Backups, Reporting};
-use agent_ports::names::DnsName;
+use agent_ports::names::{DnsName, GroupName};
 
 /// The engine starts a phase over whenever its input differs, so this must be `Eq`: a NaN would differ for ever.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -49,6 +49,10 @@ pub struct NodePlan {
     pub protections: Protections,
     /// Those that the config asks for, and that the cluster had yet to switch on when the node took its config.
     pub pending_protections: Protections,
+    /// Its group in `cluster.toml`. A node of kOps or EKS has none, and takes part in no rollout.
+    pub group: Option<GroupName>,
+    /// Each step of a rotation raises it, and the node then fetches its keys again. It is 0 until the first.
+    pub key_generation: u32,
     pub hooks: Hooks,
     pub reporting: Reporting,
     /// What the config asks for and the agent does not do. Any of these refuses a config that the node has not saved yet.
@@ -98,6 +102,11 @@ impl NodePlan {
         self.control_plane.is_some()
     }
 
+    /// kOps and EKS have handlers of their own for that.
+    pub fn drains_itself(&self) -> bool {
+        self.group.is_some() && self.login.endpoint().is_some()
+    }
+
     pub fn needs_pod_cidr(&self) -> bool {
         self.network.cni.needs_pod_cidr()
     }
@@ -132,6 +141,15 @@ impl NodePlan {
             .iter()
             .flat_map(|dns| &dns.api_records)
             .any(|record| Some(&*record.name) == host)
+    }
+
+    /// For the inputs of a program that reads `keys` only at start. It is empty until the first rotation, so that an
+    /// upgrade of the agent restarts nothing.
+    pub fn digest_of_keys(&self, keys: &str) -> String {
+        if self.key_generation == 0 {
+            return String::new();
+        }
+        crate::text::sha256_hex(keys)
     }
 
     /// Whether it does a cloud controller's work.

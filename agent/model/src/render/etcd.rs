@@ -22,6 +22,8 @@ pub struct MemberSpec {
     pub volume: VolumeId,
     pub token: Label,
     pub port: u16,
+    /// A digest of the CAs that it trusts, which it reads only at start.
+    pub trust: String,
 }
 
 /// What etcd does if it finds no data.
@@ -192,7 +194,7 @@ impl MemberSpec {
                 "labels": { "component": name, "tier": "control-plane" },
                 "annotations": {
                     SEAT_ANNOTATION: format!("{}/{}/{}", self.token, self.member, self.volume),
-                    super::INPUTS_ANNOTATION: format!("{:.16}", sha256_hex(self.settings().to_string())),
+                    super::INPUTS_ANNOTATION: format!("{:.16}", sha256_hex(self.settings().to_string() + &self.trust)),
                 },
             },
             "spec": {

@@ -67,7 +67,10 @@ fn planned_service(node: &NodePlan, resolv_conf: &str, on_instance_store: bool, 
     files.extend(spec.ecr_provider.as_deref().map(credential_providers));
     files.extend(more);
     // With Type=exec the unit is active only once its process has kubelet's own environment.
-    let settings = format!("Type=exec\nExecStart=\nExecStart=kubelet{flags}\n{settings}");
+    let mut settings = format!("Type=exec\nExecStart=\nExecStart=kubelet{flags}\n{settings}");
+    if !embedded.is_empty() {
+        settings += &format!("# {embedded}\n");
+    }
     let mut service = Service::new(UNIT, files, &settings);
     for file in &mut service.files {
         file.content.mode &= node.mode_of_settings();

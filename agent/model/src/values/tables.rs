@@ -2,6 +2,7 @@
 
 use super::cluster::{KmsKey, Period};
 use super::extras::{Download, PlainPath, Selector, Sha256};
+use crate::store_layout::StoreUrl;
 use agent_ports::Filesystem;
 use serde::Deserialize;
 use std::net::SocketAddr;
@@ -20,8 +21,19 @@ pub struct Backups {
     pub enabled: bool,
     /// From `"30s"` to `"30d"`. Default: `"1h"`.
     pub every: Period,
-    /// How many of each etcd cluster. Default: 168.
+    /// How many of each etcd cluster's newest snapshots are kept, besides the hourly and the daily ones. Default: 168.
     pub keep: u32,
+    /// For how many hours one snapshot of each hour is kept. Default: 168.
+    pub keep_hourly: u32,
+    /// For how many days one snapshot of each day is kept. Default: 90.
+    pub keep_daily: u32,
+    /// How often a snapshot is [restored as a test](etcd.md#backups). Default: `"24h"`.
+    pub prove_every: Period,
+    /// A second store, such as `s3://example-backups/prod`, that gets the snapshots, the keys and the config. It
+    /// [alone is enough for a restore](etcd.md#runbook-the-bucket-is-gone).
+    pub copy_to: Option<StoreUrl>,
+    /// The ARN of the KMS key with which that copy is encrypted. Default: That bucket's default encryption.
+    pub copy_kms_key: Option<KmsKey>,
 }
 
 impl Default for Backups {
@@ -30,6 +42,11 @@ impl Default for Backups {
             enabled: true,
             every: Period(std::time::Duration::from_secs(3600)),
             keep: 7 * 24,
+            keep_hourly: 7 * 24,
+            keep_daily: 90,
+            prove_every: Period(std::time::Duration::from_secs(86_400)),
+            copy_to: None,
+            copy_kms_key: None,
         }
     }
 }

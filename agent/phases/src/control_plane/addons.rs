@@ -38,7 +38,7 @@ pub struct Seen {
 pub enum Change {
     Label,
     /// Holds the record as it was read. The claim is made only if that has not changed.
-    Claim(Version, Option<ConfigMap>),
+    Claim(Version, Option<Box<ConfigMap>>),
     Install {
         version: Version,
         is_first: bool,
@@ -166,7 +166,10 @@ impl Phase for AddonsPhase {
             is_first: installed.is_none(),
         };
         if !seen.is_claimed {
-            return Next::Do(vec![Change::Claim(spec.version, seen.record.clone()), install]);
+            return Next::Do(vec![
+                Change::Claim(spec.version, seen.record.clone().map(Box::new)),
+                install,
+            ]);
         }
         let claimant = seen.record.as_ref().map_or("", |record| record.value("claimed-by"));
         if claimant == node.name {
@@ -186,7 +189,7 @@ impl Phase for AddonsPhase {
                     .await
                     .map(drop)
             }
-            Change::Claim(_, old) => claim::claim(ports, admin, (RECORD, old.as_ref()), &node.name, json!({}))
+            Change::Claim(_, old) => claim::claim(ports, admin, (RECORD, old.as_deref()), &node.name, json!({}))
                 .await
                 .map(drop),
             Change::Install { is_first, .. } => install(ports, input, *is_first).await,

@@ -73,7 +73,7 @@ pub enum Seen {
 pub enum Change {
     WriteConfig(File),
     WriteManifest(File),
-    Restart(File, FreeTurn),
+    Restart(File, Box<FreeTurn>),
     Make { config_digest: String },
 }
 
@@ -309,7 +309,9 @@ impl Phase for ApiPhase {
             Seen::Objection(finding) | Seen::Unhealthy(finding) | Seen::RestartOwed(_, Err(finding)) => {
                 Next::Wait(finding.clone())
             }
-            Seen::RestartOwed(manifest, Ok(turn)) => Next::change(Change::Restart(manifest.clone(), turn.clone())),
+            Seen::RestartOwed(manifest, Ok(turn)) => {
+                Next::change(Change::Restart(manifest.clone(), turn.clone().into()))
+            }
             Seen::NotMade {
                 config_digest,
                 stale_config,

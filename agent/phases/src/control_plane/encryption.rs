@@ -28,7 +28,6 @@ pub struct EncryptionInput {
     node: Arc<NodePlan>,
     admin: ApiAccess,
     keys: Arc<Keys>,
-    /// What each Secret's key in etcd begins with, and what its value must.
     folder: String,
     encrypted: String,
 }
@@ -43,6 +42,24 @@ impl fmt::Display for Rewrite {
     }
 }
 
+/// What each Secret's key in etcd begins with, and what its value must.
+fn prefixes(node: &NodePlan, keys: &Keys) -> Option<(String, String)> {
+    let prefix = node.control_plane.as_ref()?.etcd_prefix.trim_matches('/');
+    Some((
+        format!("/{prefix}/secrets/"),
+        keys.encryption.as_ref()?.prefix_in_etcd(),
+    ))
+}
+
+/// Whether every Secret in etcd is under the key that this node encrypts with.
+pub async fn is_complete(ports: &Ports, node: &NodePlan, keys: &Keys) -> Result<bool, Finding> {
+    let Some((folder, encrypted)) = prefixes(node, keys) else {
+        return Ok(false);
+    };
+    let etcd = reach::any_member(ports, node, keys, MAIN_ETCD).await?;
+    Ok(etcd.all_values_begin_with(ports, &folder, &encrypted).await?)
+}
+
 impl NodePhase for EncryptionPhase {
     type Reads = (ApiAccess, Arc<Keys>);
 
@@ -51,10 +68,10 @@ impl NodePhase for EncryptionPhase {
     }
 
     fn input(node: Arc<NodePlan>, (admin, keys): Self::Reads) -> Option<Self::In> {
-        let prefix = node.control_plane.as_ref()?.etcd_prefix.trim_matches('/');
+        let (folder, encrypted) = prefixes(&node, &keys)?;
         Some(EncryptionInput {
-            folder: format!("/{prefix}/secrets/"),
-            encrypted: keys.encryption.as_ref()?.prefix_in_etcd(),
+            folder,
+            encrypted,
             node,
             admin,
             keys,

@@ -4,6 +4,7 @@ pub mod addon_sync;
 pub mod addons;
 pub mod api;
 mod built_in;
+pub mod canaries;
 pub mod channels;
 mod claim;
 pub mod cleanup;

@@ -1,6 +1,6 @@
 //! The CAs that this node may sign with, and what it signs, at kubeadm's paths.
 //!
-//! The CAs are fetched once and kept, so that a reboot or a renewal needs no AWS.
+//! The CAs are fetched once and kept, so that a reboot or a renewal needs no AWS. Only a rotation has them fetched again.
 
 use crate::shared::certificates::{Issue, Verified};
 use crate::shared::files;
@@ -43,6 +43,9 @@ pub struct SavedAuthorities {
     service_account: Option<ServiceAccountKey>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     encryption: Option<EncryptionKeys>,
+    /// The plan's, when these were fetched.
+    #[serde(default, skip_serializing_if = "agent_model::json::is_default")]
+    key_generation: u32,
 }
 
 impl state::Record for SavedAuthorities {
@@ -202,7 +205,7 @@ impl Pass<'_> {
             File::new(paths::SIGNING_CERTIFICATE, Content::public(ca.signing_certificate())),
             File::new(format!("{PKI}/ca.key"), Content::private(ca.key.expose())),
             File::new(format!("{PKI}/sa.key"), Content::private(signer.private.expose())),
-            File::new(format!("{PKI}/sa.pub"), Content::public(signer.public)),
+            File::new(format!("{PKI}/sa.pub"), Content::public(&*signer.public)),
         ]);
 
         let server = Subject::new("kube-apiserver", None, Usage::Server(spec.names.clone()));
@@ -227,7 +230,15 @@ impl Pass<'_> {
             self.encryption(keys).await?;
         }
         keys.cluster_authority = Some(ca.clone());
-        self.kubeconfigs(spec, &ca, keys).await
+        self.kubeconfigs(spec, &ca, keys).await?;
+
+        let etcd_cas = keys.etcd.values().map(|(authority, _)| &*authority.certificates);
+        let of_both = ca.certificates + &proxy_ca.certificates + &signer.public;
+        let of_server = of_both.clone() + &String::from_iter(etcd_cas);
+        for (component, read) in [(API_SERVER, of_server), ("kube-controller-manager", of_both)] {
+            *keys.read_at_start.entry(component).or_default() += &self.node.digest_of_keys(&read);
+        }
+        Ok(())
     }
 
     async fn encryption(&mut self, keys: &mut Keys) -> Result<(), Finding> {
@@ -328,7 +339,11 @@ impl Phase for PkiPhase {
     async fn observe(&mut self, ports: &Ports, node: &Arc<NodePlan>) -> Result<Seen, Finding> {
         let saved = state::load::<SavedAuthorities>(ports, &node.instance.id)
             .await?
-            .unwrap_or_default();
+            .filter(|saved| saved.key_generation == node.key_generation)
+            .unwrap_or(SavedAuthorities {
+                key_generation: node.key_generation,
+                ..SavedAuthorities::default()
+            });
         let verified = &mut self.verified;
         let mut pass = Pass {
             ports,

@@ -1,10 +1,11 @@
 //! Signing workers' certificates. A node gets them only for its own name and addresses, and only while it runs.
 //!
 //! IAM has proved which instance wrote each request, and EC2 says what that instance is. Every control plane answers, and
-//! two answers to one request do no harm.
+//! two answers to one request do no harm. A request may instead be an offer to be the group's canary.
 
 use crate::shared::keys::Keys;
-use agent_clients::join_requests::{Answer, Asker, Request};
+use agent_clients::join_requests::{Answer, Asker, Request, Wish};
+use agent_clients::rollout::{Gate, GateState};
 use agent_clients::store::Store;
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::Finding;
@@ -29,18 +30,19 @@ pub struct SignerPhase {
 pub struct Application {
     asker: Asker,
     /// `Err` is why it cannot be read.
-    request: Result<Request, String>,
+    wish: Result<Wish, String>,
     /// What EC2 says of the asker.
     described: Option<OtherInstance>,
 }
 
-/// For each asker, the request to grant, or the reason to refuse.
-pub struct Reply(Vec<(Asker, Result<Request, String>)>);
+/// For each asker, the wish to grant, or the reason to refuse.
+pub struct Reply(Vec<(Asker, Result<Wish, String>)>);
 
 impl fmt::Display for Reply {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let verdict = |(asker, verdict): &(Asker, Result<Request, String>)| match verdict {
-            Ok(request) => format!("sign for {} as {}", asker.instance, request.node),
+        let verdict = |(asker, verdict): &(Asker, Result<Wish, String>)| match verdict {
+            Ok(Wish::Certificates(request)) => format!("sign for {} as {}", asker.instance, request.node),
+            Ok(Wish::ToBeTheCanary) => format!("consider {} as the canary of {}", asker.instance, asker.group),
             Err(why) => format!("refuse {} ({why})", asker.instance),
         };
         f.write_str(&text::list(self.0.iter().map(verdict)))
@@ -50,12 +52,8 @@ impl fmt::Display for Reply {
 type Input = (Arc<NodePlan>, Authority);
 
 /// `own` is this control plane's instance.
-fn judge(own: &Instance, application: &Application) -> Result<Request, String> {
-    let Application {
-        asker,
-        request,
-        described,
-    } = application;
+fn judge(own: &Instance, application: &Application) -> Result<Wish, String> {
+    let Application { asker, wish, described } = application;
     let id = &asker.instance;
     if asker.arn != own.arn_of_neighbour(id) {
         return Err(format!("{id} is not in the control plane's account and region"));
@@ -64,9 +62,12 @@ fn judge(own: &Instance, application: &Application) -> Result<Request, String> {
     if described.state != "running" {
         return Err(format!("EC2 says that {id} is {}", described.state));
     }
-    let request = request
+    let wish = wish
         .clone()
         .map_err(|why| format!("its request cannot be read: {why}"))?;
+    let Wish::Certificates(request) = &wish else {
+        return Ok(wish);
+    };
     if !own_names(own, described).contains(&request.node.to_string()) {
         return Err(format!("{} is not the name of {id}", request.node));
     }
@@ -77,7 +78,7 @@ fn judge(own: &Instance, application: &Application) -> Result<Request, String> {
     {
         return Err(format!("{foreign} is not a primary address of {id}"));
     }
-    Ok(request)
+    Ok(wish)
 }
 
 /// What `node_name` can make of an instance. A running node keeps its name when that key changes.
@@ -107,6 +108,19 @@ fn sign(authority: &Authority, asker: &Asker, request: &Request, now: SystemTime
         client_certificate: certify(Subject::kubelet_client(&request.node))?,
         serving_certificate: certify(Subject::kubelet_server(&request.node, &request.addresses))?,
     })
+}
+
+/// The write is conditional, so of all who volunteer, one is named.
+async fn name_as_canary(ports: &Ports, store: &Store, asker: &Asker) -> Result<(), Finding> {
+    let gate = Gate::read(ports, store, &asker.group).await?;
+    if gate.record.state == GateState::CanaryWanted {
+        let canary = GateState::Canary {
+            instance: asker.instance.clone(),
+            arn: asker.arn.clone(),
+        };
+        gate.move_to(ports, store, canary).await?;
+    }
+    asker.dismiss(ports, store).await
 }
 
 impl NodePhase for SignerPhase {
@@ -143,7 +157,7 @@ impl Phase for SignerPhase {
         let instances = &ports.ec2.instances(&node.instance.region, &ids).await?;
         let reading = stream::iter(askers).map(async |asker| {
             Some(Application {
-                request: asker.request(ports, store).await?,
+                wish: asker.wish(ports, store).await?,
                 described: instances.iter().find(|instance| instance.id == asker.instance).cloned(),
                 asker,
             })
@@ -163,9 +177,11 @@ impl Phase for SignerPhase {
     async fn apply(&mut self, ports: &Ports, (node, authority): &Input, reply: &Reply) -> Result<(), Finding> {
         let store = &Store::of(node);
         let replying = stream::iter(&reply.0).map(async |(asker, verdict)| {
-            let signed = verdict
-                .clone()
-                .and_then(|request| sign(authority, asker, &request, ports.host.now()));
+            let signed = match verdict {
+                Ok(Wish::ToBeTheCanary) => return name_as_canary(ports, store, asker).await,
+                Ok(Wish::Certificates(request)) => sign(authority, asker, request, ports.host.now()),
+                Err(why) => Err(why.clone()),
+            };
             asker
                 .reply(ports, store, &signed.unwrap_or_else(|why| Answer::Refused { why }))
                 .await

@@ -3,6 +3,7 @@
 //! The other members only watch the age of the newest, since a leader whose agent is dead cannot report itself.
 
 use super::etcd::Serving;
+use super::retention;
 use agent_clients::etcd::backups::{self, Backup};
 use agent_clients::etcd::client::Client;
 use agent_clients::etcd::maintenance::Database;
@@ -16,6 +17,7 @@ use agent_model::{status, text};
 use agent_ports::fault::Fault;
 use agent_ports::names::Label;
 use agent_ports::{Ports, paths};
+use futures_util::future::OptionFuture;
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 use std::{fmt, sync::Arc};
@@ -39,11 +41,13 @@ enum Role {
     Unknown,
     /// It lists the snapshots only when the newest may be overdue.
     Follower(Option<Listing>),
-    Leader(Listing),
+    /// With what the second store has, if there is one. Its trouble must not stop the backups themselves.
+    Leader(Listing, Option<Result<Listing, Finding>>),
 }
 
 /// An etcd cluster's snapshots in the store.
 struct Listing {
+    store: Store,
     /// Oldest first.
     backups: Vec<Backup>,
     /// The token that the cluster has now.
@@ -62,6 +66,13 @@ impl Listing {
         self.ours(spec).last().map(|backup| backup.taken)
     }
 
+    fn expiries(&self, spec: &Backups) -> Vec<Change> {
+        let expired = retention::expired(spec, &self.ours(spec), self.now).into_iter();
+        expired
+            .map(|backup| Change::Expire(self.store.clone(), backup.key.clone()))
+            .collect()
+    }
+
     /// `None` if a snapshot is overdue already.
     fn time_until_overdue(&self, spec: &Backups) -> Option<Duration> {
         (self.newest(spec)? + overdue_after(spec)).duration_since(self.now).ok()
@@ -71,14 +82,16 @@ impl Listing {
 #[derive(Clone)]
 pub enum Change {
     Take(Client, String),
-    Expire(String),
+    Copy(Store, String),
+    Expire(Store, String),
 }
 
 impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Take(_, key) => write!(f, "save a snapshot as {key}"),
-            Self::Expire(key) => write!(f, "delete {key}"),
+            Self::Copy(copy, key) => write!(f, "copy a snapshot to {}", copy.address(key)),
+            Self::Expire(store, key) => write!(f, "delete {}", store.address(key)),
         }
     }
 }
@@ -116,7 +129,7 @@ fn decide(spec: &Backups, clusters: &[ClusterSeen]) -> Next<Change, ()> {
         match role {
             Role::Unknown => details.push(format!("{name} does not say who leads it")),
             Role::Follower(_) => details.push(format!("{name} is left to its leader")),
-            Role::Leader(listing) => {
+            Role::Leader(listing, copy) => {
                 match listing.newest(spec) {
                     Some(newest) if listing.now < newest + spec.every.0 => {
                         details.push(format!("{name} at {}", status::timestamp(newest)));
@@ -126,10 +139,12 @@ fn decide(spec: &Backups, clusters: &[ClusterSeen]) -> Next<Change, ()> {
                         changes.push(Change::Take(client.clone(), backup.key));
                     }
                 }
-                // All but the newest `keep` expire.
-                let mut old = listing.ours(spec);
-                old.truncate(old.len().saturating_sub(spec.keep as usize));
-                expired.extend(old.iter().map(|backup| Change::Expire(backup.key.clone())));
+                expired.extend(listing.expiries(spec));
+                if let Some(Ok(copy)) = copy {
+                    let uncopied = listing.ours(spec).pop().filter(|newest| !copy.backups.contains(newest));
+                    changes.extend(uncopied.map(|newest| Change::Copy(copy.store.clone(), newest.key.clone())));
+                    expired.extend(copy.expiries(spec));
+                }
             }
         }
     }
@@ -138,6 +153,23 @@ fn decide(spec: &Backups, clusters: &[ClusterSeen]) -> Next<Change, ()> {
         return Next::Ready((), text::list(&details));
     }
     Next::in_any_order(changes)
+}
+
+/// Snapshots pass through `path`, on the root disk: filling that is bad, and filling etcd's own is worse.
+pub async fn take(ports: &Ports, store: &Store, client: &Client, key: &str, path: &str) -> Result<(), Finding> {
+    ports.network.etcd_snapshot(&client.0, path).await.map_err(failed)?;
+    upload_and_remove(ports, store, key, path).await
+}
+
+pub async fn copy(ports: &Ports, from: &Store, to: &Store, key: &str, path: &str) -> Result<(), Finding> {
+    from.download(ports, key, path).await?;
+    upload_and_remove(ports, to, key, path).await
+}
+
+async fn upload_and_remove(ports: &Ports, store: &Store, key: &str, path: &str) -> Result<(), Finding> {
+    let uploaded = store.upload(ports, key, path).await;
+    ports.files.remove(path).await?;
+    uploaded
 }
 
 impl BackupsPhase {
@@ -166,11 +198,15 @@ impl BackupsPhase {
         if !is_leader && Instant::now() < *next_check {
             return Ok(Role::Follower(None));
         }
-        let listing = Listing {
-            backups: backups::list(ports, &Store::of(&input.node), name).await?,
-            token: member.token.clone(),
-            now: ports.host.now(),
+        let list = async |store: Store| {
+            Ok::<_, Finding>(Listing {
+                backups: backups::list(ports, &store, name).await?,
+                token: member.token.clone(),
+                now: ports.host.now(),
+                store,
+            })
         };
+        let listing = list(Store::of(&input.node)).await?;
         let newest = listing
             .newest(&input.spec)
             .and_then(|taken| taken.duration_since(SystemTime::UNIX_EPOCH).ok());
@@ -179,7 +215,8 @@ impl BackupsPhase {
                 .extend(newest.map(|taken| (name.to_string(), taken.as_secs())))
         });
         if is_leader {
-            return Ok(Role::Leader(listing));
+            let copy = OptionFuture::from(listing.store.copy(&input.spec).map(list)).await;
+            return Ok(Role::Leader(listing, copy));
         }
         if let Some(left) = listing.time_until_overdue(&input.spec) {
             *next_check = Instant::now() + left;
@@ -233,23 +270,25 @@ impl Phase for BackupsPhase {
     }
 
     async fn apply(&mut self, ports: &Ports, input: &BackupsInput, change: &Change) -> Result<(), Finding> {
-        let node = &input.node;
+        let store = &Store::of(&input.node);
+        let path = &format!("{}/snapshot.db", paths::STATE);
         match change {
-            Change::Expire(key) => Store::of(node).delete(ports, key).await,
-            Change::Take(client, key) => {
-                // On the root disk: filling that is bad, and filling etcd's own is worse.
-                let path = format!("{}/snapshot.db", paths::STATE);
-                ports.network.etcd_snapshot(&client.0, &path).await.map_err(failed)?;
-                let uploaded = Store::of(node).upload(ports, key, &path).await;
-                ports.files.remove(&path).await?;
-                uploaded
-            }
+            Change::Take(client, key) => take(ports, store, client, key, path).await,
+            Change::Copy(to, key) => copy(ports, store, to, key, path).await,
+            Change::Expire(holder, key) => holder.delete(ports, key).await,
         }
     }
 
     fn notes(input: &BackupsInput, clusters: &Self::Seen) -> Vec<Finding> {
         let mut notes = Vec::new();
         for cluster in clusters {
+            if let Role::Leader(_, Some(Err(finding))) = &cluster.role {
+                notes.push(
+                    finding
+                        .clone()
+                        .with("meanwhile", "no snapshot is copied to `backups.copy_to`"),
+                );
+            }
             if let Role::Follower(Some(listing)) = &cluster.role
                 && listing.time_until_overdue(&input.spec).is_none()
             {
@@ -280,6 +319,7 @@ mod tests {
             .iter()
             .map(|minute| Backup::new("main", time(*minute), "new"));
         Listing {
+            store: Store::new("s3://state".parse().unwrap(), "us-west-2"),
             backups: older.chain(newer).collect(),
             token: "new".parse().unwrap(),
             now: time(NOW),
@@ -290,6 +330,8 @@ mod tests {
     fn changes(role: Role) -> Vec<String> {
         let spec = Backups {
             keep: 2,
+            keep_hourly: 0,
+            keep_daily: 0,
             ..Backups::default()
         };
         let client = Client(ApiAccess {
@@ -310,8 +352,8 @@ mod tests {
     fn only_the_leader_deletes_and_only_the_oldest_of_its_own() {
         let key = |minute| Backup::new("main", time(minute), "new").key;
         let take = || format!("save a snapshot as {}", key(NOW));
-        let delete = |minute| format!("delete {}", key(minute));
-        let leader = |minutes: &[u64]| Role::Leader(listing(&[], minutes));
+        let delete = |minute| format!("delete s3://state/{}", key(minute));
+        let leader = |minutes: &[u64]| Role::Leader(listing(&[], minutes), None);
         let cases = [
             ("none yet", leader(&[]), vec![take()]),
             ("not yet due", leader(&[481, 541]), vec![]),
@@ -321,7 +363,7 @@ mod tests {
             ("from the future", leader(&[1, 2, 700, 800]), vec![take()]),
             (
                 "before a restore",
-                Role::Leader(listing(&[1, 2, 590], &[])),
+                Role::Leader(listing(&[1, 2, 590], &[]), None),
                 vec![take()],
             ),
             ("a follower", Role::Follower(Some(listing(&[], &[1, 2, 3]))), vec![]),

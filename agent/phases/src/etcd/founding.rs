@@ -244,7 +244,7 @@ impl Phase for FoundingPhase {
                     );
                     Finding::new(Code::EtcdDiskLost, summary).fixed_by(format!(
                         "If the recorded volume still exists, move the tags back to it and terminate this instance. \
-                         If it is gone, run on any member: agent member replace {member}"
+                         If it is gone, run: agent cluster member replace {member}"
                     ))
                 };
                 Next::Refuse(finding.with("recorded volume", text::list(recorded)))

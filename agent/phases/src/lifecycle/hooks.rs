@@ -1,5 +1,6 @@
 //! Auto Scaling's lifecycle hooks. A launch hook is held until the node works, so that a bad rollout stops at one node.
 
+use super::drain::{DrainPhase, Draining};
 use super::leave::LeavePhase;
 use crate::control_plane::api::ApiPhase;
 use crate::etcd::etcd::EtcdPhase;
@@ -24,6 +25,8 @@ const HEARTBEAT: Duration = Duration::from_secs(25);
 const REST: Duration = Duration::from_secs(300);
 /// Termination frees the volumes too, so holding on for longer would only keep the successor waiting.
 const LEAVING_PATIENCE: Duration = Duration::from_secs(120);
+/// A PodDisruptionBudget that can never be met must not keep a worker for ever.
+const DRAIN_PATIENCE: Duration = Duration::from_secs(900);
 /// Auto Scaling's answers may be behind the metadata service's, but not by this much.
 const LAG: Duration = Duration::from_secs(600);
 
@@ -33,6 +36,7 @@ pub struct HooksPhase {
     progress: Progress,
     /// The launch hook that is held until this node works.
     held_hook: Shared<Option<String>>,
+    draining: Draining,
     transition: Option<Transition>,
 }
 
@@ -254,8 +258,9 @@ impl Transition {
 }
 
 impl HooksPhase {
-    pub fn new(progress: Progress, held_hook: &Shared<Option<String>>) -> Self {
+    pub fn new(progress: Progress, held_hook: &Shared<Option<String>>, draining: &Draining) -> Self {
         Self {
+            draining: draining.clone(),
             progress,
             held_hook: held_hook.clone(),
             transition: None,
@@ -289,6 +294,10 @@ impl Phase for HooksPhase {
         // Out of service, a phase that is shown as skipped has not yet heard of the new stage.
         let is_done = |state: State| state == State::Ready || (state.is_done() && *stage == Stage::InService);
         let awaited_phase = |transition: &Transition| {
+            let awaits_drain = node.drains_itself() && !node.runs_kubeadm() && !self.draining.is_over();
+            if transition.is_leaving() && awaits_drain && transition.began.elapsed() < DRAIN_PATIENCE {
+                return Some(DrainPhase::INFO.name);
+            }
             if transition.is_leaving() && transition.began.elapsed() >= LEAVING_PATIENCE {
                 return None;
             }

@@ -1,7 +1,8 @@
 //! Letting go of all that a successor needs: the API's name, the static pods and the slot's volumes.
 //!
-//! Other pods go on, for whoever drains the node and for kubelet's graceful shutdown. In a warm pool they end too.
+//! Other pods are left to the phase `drain` and to kubelet's graceful shutdown. In a warm pool they end too.
 
+use super::drain::Draining;
 use crate::control_plane::api::COMPONENTS;
 use crate::etcd::slot;
 use crate::network::dns::{self, Withdrawal};
@@ -22,10 +23,14 @@ use tokio::time::Instant;
 
 /// The successor replaces a member's record anyway, and cannot begin until it has the volumes.
 const WITHDRAWAL_PATIENCE: Duration = Duration::from_secs(15);
+/// A control plane drains through its own API server. A spot notice gives two minutes, and the volumes need their share.
+const DRAIN_PATIENCE: Duration = Duration::from_secs(45);
 const DETACH_PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct LeavePhase {
     progress: Progress,
+    draining: Draining,
+    leaving_since: Option<Instant>,
     withdrawing_since: Option<Instant>,
     detached: BTreeMap<VolumeId, Instant>,
     /// Since a lost reply, the lock may be gone at any moment, and with it the right to the API's name.
@@ -151,8 +156,10 @@ async fn kubelet_and_pods(ports: &Ports) -> Result<Vec<Step>, Finding> {
 }
 
 impl LeavePhase {
-    pub fn new(progress: Progress) -> Self {
+    pub fn new(progress: Progress, draining: &Draining) -> Self {
         Self {
+            draining: draining.clone(),
+            leaving_since: None,
             progress,
             withdrawing_since: None,
             detached: BTreeMap::new(),
@@ -199,6 +206,10 @@ impl Phase for LeavePhase {
             .is_some_and(|since| since.elapsed() > WITHDRAWAL_PATIENCE);
         if !withdrawals.is_empty() && (held.is_empty() || !is_late) {
             return Ok(Seen::Owed(vec![Change::Withdraw(withdrawals)]));
+        }
+        let drains_first = node.runs_kubeadm() && !stage.is_staying() && !self.draining.is_over();
+        if drains_first && self.leaving_since.get_or_insert_with(Instant::now).elapsed() < DRAIN_PATIENCE {
+            return Ok(Seen::OthersAreBusy);
         }
         let mut steps = static_pods(ports, node).await?;
         if *stage == Stage::Warm {

@@ -1,6 +1,6 @@
 //! Whether a power-off is the end. EC2 also reboots an instance by pressing its power button, so it need not be.
 
-use super::lifecycle::notice_to_leave;
+use super::notices::notice_to_leave;
 use agent_model::plan::NodePlan;
 use agent_ports::{PortResult, Ports};
 

@@ -264,7 +264,12 @@ impl NodePhase for KubeletPhase {
     }
 
     fn input(node: Arc<NodePlan>, (keys, resolv_conf, held, is_on_instance_store): Self::Reads) -> Option<Self::In> {
-        let embedded = held.as_ref().map(|held| held.digest.clone()).unwrap_or_default();
+        let own_ca = keys.as_ref().and_then(|keys| keys.cluster_authority.as_ref());
+        let embedded = match (&held, own_ca) {
+            (Some(held), _) => held.digest.clone(),
+            (None, Some(ca)) => node.digest_of_keys(&ca.certificates),
+            (None, None) => String::new(),
+        };
         let own = match held {
             Some(held) => held.kubelet,
             None => keys

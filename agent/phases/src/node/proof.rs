@@ -7,6 +7,7 @@ use super::kubelet::fetch;
 use crate::shared::certificates::head_start;
 use crate::shared::files;
 use agent_clients::join_requests::{Answer, Asker, Request};
+use agent_clients::state;
 use agent_clients::store::Store;
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::file::File;
@@ -16,6 +17,7 @@ use agent_model::plan::{Login, NodePlan};
 use agent_model::values::ApiEndpoint;
 use agent_model::{render, store_layout};
 use agent_ports::{ApiAccess, Content, Credential, Ports, Secret, paths};
+use serde::{Deserialize, Serialize};
 use std::{fmt, sync::Arc, time::Duration};
 use tokio::time::Instant;
 
@@ -39,6 +41,17 @@ pub struct ProofInput {
     asker: Asker,
 }
 
+/// The last step of a rotation of the CA that the papers on the disk have followed.
+#[derive(Default, Serialize, Deserialize)]
+struct Followed {
+    key_generation: u32,
+}
+
+impl state::Record for Followed {
+    const FILE: &str = "trust.json";
+    const IF_DAMAGED: state::IfDamaged = state::IfDamaged::Rebuild;
+}
+
 /// A key, its two certificates, and the CAs that they must lead to.
 #[derive(Clone)]
 pub struct Papers {
@@ -48,6 +61,7 @@ pub struct Papers {
     serving_certificate: String,
 }
 
+#[expect(clippy::large_enum_variant, reason = "there is one at a time")]
 pub enum Seen {
     NoKey,
     Keyed {
@@ -57,6 +71,7 @@ pub enum Seen {
         stale: Vec<File>,
         /// `None` if no new certificates are needed.
         owed: Option<Owed>,
+        follows_a_rotation: bool,
     },
 }
 
@@ -73,6 +88,7 @@ pub enum Change {
     MakeKey,
     Ask { request: Request, renews: bool },
     Write { file: File, renews: bool },
+    NoteRotation,
 }
 
 impl fmt::Display for Change {
@@ -81,6 +97,7 @@ impl fmt::Display for Change {
             Self::MakeKey => write!(f, "make a key for kubelet"),
             Self::Ask { .. } => write!(f, "ask the control plane for kubelet's certificates"),
             Self::Write { file, .. } => write!(f, "write {}", file.path),
+            Self::NoteRotation => write!(f, "record that kubelet's files have followed the CA's rotation"),
         }
     }
 }
@@ -113,10 +130,15 @@ impl Papers {
         })
     }
 
-    /// That of the worse certificate.
-    fn standing(&self, ports: &Ports, node: &NodePlan) -> Standing {
+    /// That of the worse certificate. In a rotation only the CA that signs counts, since the other is about to go.
+    fn standing(&self, ports: &Ports, node: &NodePlan, follows_a_rotation: bool) -> Standing {
+        let signers = if follows_a_rotation {
+            pki::first_certificate(&self.ca)
+        } else {
+            &self.ca
+        };
         let standing = |subject: Subject, issued: &Issued| {
-            let verified = pki::verify(&self.ca, &subject, issued);
+            let verified = pki::verify(signers, &subject, issued);
             Standing::of(verified.as_ref(), ports.host.now(), head_start(&node.instance.id))
         };
         let [client, serving] = self.pairs();
@@ -132,7 +154,7 @@ impl Papers {
         files
     }
 
-    fn held(&self, endpoint: &ApiEndpoint) -> Held {
+    fn held(&self, ProofInput { node, endpoint, .. }: &ProofInput) -> Held {
         let [client, _] = self.pairs();
         let kubelet = ApiAccess {
             endpoint: endpoint.to_string(),
@@ -142,6 +164,7 @@ impl Papers {
         };
         Held {
             kubelet: Some(kubelet),
+            digest: node.digest_of_keys(&self.ca),
             ..Held::default()
         }
     }
@@ -155,6 +178,7 @@ impl ProofPhase {
         ProofInput { node, asker, .. }: &ProofInput,
         key: &Secret,
         request: Request,
+        follows_a_rotation: bool,
     ) -> Result<Result<Papers, Owed>, Finding> {
         let (finding, patience) = match asker.answer(ports, &Store::of(node)).await? {
             Some(Answer::Signed {
@@ -168,7 +192,7 @@ impl ProofPhase {
                     client_certificate,
                     serving_certificate,
                 };
-                if papers.standing(ports, node) == Standing::Good {
+                if papers.standing(ports, node, follows_a_rotation) == Standing::Good {
                     return Ok(Ok(papers));
                 }
                 let doubt = "old, or unusable by this node's clock or by pki/ca.crt";
@@ -222,11 +246,18 @@ impl Phase for ProofPhase {
 
     async fn observe(&mut self, ports: &Ports, input: &ProofInput) -> Result<Seen, Finding> {
         let node = &input.node;
-        let present = Papers::on_disk(ports).await?;
+        let mut present = Papers::on_disk(ports).await?;
         let Some(public_key) = pki::public_key_of(&present.key) else {
             return Ok(Seen::NoKey);
         };
-        let standing = present.standing(ports, node);
+        let followed = state::load::<Followed>(ports, &node.instance.id)
+            .await?
+            .unwrap_or_default();
+        let follows_a_rotation = followed.key_generation != node.key_generation;
+        if follows_a_rotation {
+            present.ca = fetch(ports, node, store_layout::CA, pki::parse_ca).await?;
+        }
+        let standing = present.standing(ports, node, follows_a_rotation);
         self.is_renewing = standing == Standing::Due;
         let best = if standing == Standing::Good {
             self.asked_at = None;
@@ -240,7 +271,9 @@ impl Phase for ProofPhase {
                 addresses: node.instance.addresses(),
                 public_key,
             };
-            let fetched = self.new_papers(ports, input, &present.key, request).await;
+            let fetched = self
+                .new_papers(ports, input, &present.key, request, follows_a_rotation)
+                .await;
             fetched.unwrap_or_else(|finding| Err(Owed::Answer(finding)))
         };
         let stale = match &best {
@@ -251,11 +284,18 @@ impl Phase for ProofPhase {
             usable: (standing != Standing::Unusable).then_some(present),
             stale,
             owed: best.err(),
+            follows_a_rotation,
         })
     }
 
     fn decide(input: &ProofInput, seen: &Seen) -> Next<Change, Held> {
-        let Seen::Keyed { usable, stale, owed } = seen else {
+        let Seen::Keyed {
+            usable,
+            stale,
+            owed,
+            follows_a_rotation,
+        } = seen
+        else {
             return Next::change(Change::MakeKey);
         };
         let renews = usable.is_some();
@@ -273,7 +313,8 @@ impl Phase for ProofPhase {
                 request: request.clone(),
                 renews,
             }),
-            (_, Some(papers)) => Next::Ready(papers.held(&input.endpoint), "kubelet has its certificates".into()),
+            (None, Some(_)) if *follows_a_rotation => Next::change(Change::NoteRotation),
+            (_, Some(papers)) => Next::Ready(papers.held(input), "kubelet has its certificates".into()),
             (Some(Owed::Answer(finding)), None) => Next::Wait(finding.clone()),
             (None, None) => Next::LookAgain,
         }
@@ -297,6 +338,10 @@ impl Phase for ProofPhase {
                 asked
             }
             Change::Write { file, .. } => files::install(ports, file).await,
+            Change::NoteRotation => {
+                let key_generation = input.node.key_generation;
+                state::save(ports, &input.node.instance.id, &Followed { key_generation }).await
+            }
         }
     }
 

@@ -4,7 +4,7 @@ pub(crate) mod certificates;
 pub(crate) mod files;
 pub(crate) mod filesystem;
 pub(crate) mod images;
-pub(crate) mod keys;
+pub mod keys;
 pub(crate) mod links;
 pub(crate) mod pods;
 pub mod service;

@@ -147,8 +147,9 @@ async fn every_protection_holds_in_each_release_beside_oidc_flags() {
             .unwrap()
             .unwrap();
         assert_eq!(discovery["issuer"], "https://z.example.com");
-        let public_key = fs::read_to_string(root.join("etc/kubernetes/pki/sa.pub")).unwrap();
-        let [_, (path, ours)] = agent_model::pki::oidc::documents("https://z.example.com", &public_key).unwrap();
+        let signer = fs::read(root.join("etc/kubernetes/pki/sa.key")).unwrap();
+        let signer = agent_model::pki::ServiceAccountKey::parse(&signer).unwrap();
+        let [_, (path, ours)] = agent_model::pki::oidc::documents("https://z.example.com", &signer).unwrap();
         assert_eq!(kube::get(ports, admin, &format!("/{path}")).await.unwrap(), Some(ours));
         let words = ["config", "images", "list", "--config", "kubeadm.yaml"];
         let images = Command::new(&kubeadm)

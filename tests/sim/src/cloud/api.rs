@@ -3,14 +3,18 @@
 use super::iam::Context;
 use super::{ACCOUNT, Api, ApiError, Cloud, REGION, ROLE, SCALING_GROUP};
 use crate::sha256_hex;
-use agent_ports::names::InstanceId;
+use agent_ports::names::{InstanceId, VolumeId};
 use agent_ports::{
-    Condition, NetworkLimits, Object, OtherInstance, RecordChange, RecordSet, RouteTable, Scaled, Volume, Zone, arn,
+    Condition, NetworkLimits, NewVolume, Object, OtherInstance, RecordChange, RecordSet, RouteTable, Scaled, Volume,
+    Zone, arn,
 };
 use ipnet::IpNet;
 
 /// The caller who is not an instance, and may do anything.
 pub const OPERATOR: &str = "operator";
+
+/// Before `operator`, `ci`, `reader` or `login`, it names a caller who has that policy of `agent iam-policy --for`.
+pub const PERSON: &str = "person-";
 
 pub struct Caller<'a> {
     cloud: &'a mut Cloud,
@@ -39,8 +43,14 @@ impl Caller<'_> {
     fn may(&self, action: &str, resource: &str, keys: impl IntoIterator<Item = (String, Vec<String>)>) -> Api<()> {
         let mut context = Context::from_iter(keys);
         context.extend([key("ec2:SourceInstanceARN", [ec2_arn("instance", self.id)])]);
-        let role = self.cloud.instances.get(self.id);
-        if self.id == OPERATOR || role.is_some_and(|it| self.cloud.iam.allows(&it.group, action, resource, &context)) {
+        context.extend([key("aws:userid", [self.user_id()])]);
+        let group = self
+            .cloud
+            .instances
+            .get(self.id)
+            .map(|instance| instance.group.as_str());
+        let role = group.or(self.id.starts_with(PERSON).then_some(self.id));
+        if self.id == OPERATOR || role.is_some_and(|role| self.cloud.iam.allows(role, action, resource, &context)) {
             return Ok(());
         }
         let code = if action.starts_with("ec2:") {
@@ -53,6 +63,10 @@ impl Caller<'_> {
             code,
             format!("User {ROLE} is not authorized to perform: {action} on resource: {resource}"),
         ))
+    }
+
+    pub fn user_id(&self) -> String {
+        format!("AROAEXAMPLE:{}", self.id)
     }
 
     fn may_on_instance(&self, action: &str, id: &str, more: Option<(String, Vec<String>)>) -> Api<()> {
@@ -175,6 +189,31 @@ impl Caller<'_> {
         }))
     }
 
+    /// Whoever plays Auto Scaling sees to the rest.
+    pub fn terminate_in_group(&mut self, instance: &str) -> Api<()> {
+        let tags = self
+            .cloud
+            .vpc
+            .tags
+            .iter()
+            .map(|name| key(&format!("autoscaling:ResourceTag/{name}"), ["owned"]));
+        self.may(
+            "autoscaling:TerminateInstanceInAutoScalingGroup",
+            &arn::scaling_group(REGION, SCALING_GROUP),
+            tags,
+        )?;
+        let unknown = || {
+            ApiError::new(
+                400,
+                "ValidationError",
+                "Instance Id not found - No managed instance found",
+            )
+        };
+        self.cloud.scaling_state(instance).ok_or_else(unknown)?;
+        self.cloud.scale(instance, "Terminated", None);
+        Ok(())
+    }
+
     /// A heartbeat or a completion. Returns whether that hook held the instance.
     pub fn answer_hook(&mut self, action: &str, group: &str, hook: &str, instance: &str) -> Api<bool> {
         let tags = self
@@ -221,6 +260,25 @@ impl Caller<'_> {
     pub fn tag(&mut self, volume: &str, name: &str, value: &str) -> Api<()> {
         self.may_on_volume("ec2:CreateTags", volume, Some(key("aws:TagKeys", [name])))?;
         self.cloud.ec2.tag(volume, name, value)
+    }
+
+    pub fn untag(&mut self, volume: &str, name: &str) -> Api<()> {
+        self.may_on_volume("ec2:DeleteTags", volume, Some(key("aws:TagKeys", [name])))?;
+        self.cloud.ec2.untag(volume, name)
+    }
+
+    pub fn create_volume(&mut self, wanted: &NewVolume, token: &str) -> Api<VolumeId> {
+        let tags = wanted
+            .tags
+            .iter()
+            .map(|(name, value)| key(&format!("aws:RequestTag/{name}"), [value]));
+        self.may("ec2:CreateVolume", &ec2_arn("volume", "*"), tags)?;
+        self.may(
+            "ec2:CreateTags",
+            &ec2_arn("volume", "*"),
+            [key("ec2:CreateAction", ["CreateVolume"])],
+        )?;
+        self.cloud.ec2.create_once(wanted, token)
     }
 
     pub fn instances(&self, ids: &[InstanceId]) -> Api<Vec<OtherInstance>> {

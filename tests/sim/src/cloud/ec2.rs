@@ -2,7 +2,7 @@
 
 use super::{Allowance, Api, ApiError};
 use agent_ports::names::VolumeId;
-use agent_ports::{Attachment, Volume};
+use agent_ports::{Attachment, Capacity, NewVolume, Volume};
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 use tokio::time::Instant;
@@ -23,6 +23,8 @@ pub struct Ec2 {
     progress: BTreeMap<VolumeId, (Instant, Option<Quirk>)>,
     /// Earlier states of all volumes, each with the time until which it was true.
     history: VecDeque<(Instant, Vec<Volume>)>,
+    /// By the token of the call that made it.
+    made: BTreeMap<String, (NewVolume, VolumeId)>,
     random: fastrand::Rng,
     allowances: BTreeMap<String, Allowance>,
     pub latency: Duration,
@@ -46,6 +48,7 @@ impl Ec2 {
             volumes,
             progress,
             history,
+            made: BTreeMap::new(),
             random,
             allowances,
             latency: Duration::from_secs(1),
@@ -85,9 +88,37 @@ impl Ec2 {
             kms_key: None,
             tags,
             attachments: vec![],
+            capacity: Capacity::default(),
         };
         self.volumes.insert(id.clone(), volume);
         id
+    }
+
+    /// EC2 API Reference, "Ensuring idempotency".
+    pub(super) fn create_once(&mut self, wanted: &NewVolume, token: &str) -> Api<VolumeId> {
+        match self.made.get(token) {
+            Some((asked, id)) if asked == wanted => return Ok(id.clone()),
+            Some(_) => {
+                return refused(
+                    "IdempotentParameterMismatch",
+                    "The token was used with other parameters.",
+                );
+            }
+            None => self.archive(),
+        }
+        let id = self.create(&wanted.zone, wanted.tags.clone());
+        let volume = self.volume(&id);
+        volume.capacity = wanted.capacity.clone();
+        volume.kms_key = Some(wanted.kms_key.clone()).filter(|key| key != "alias/aws/ebs");
+        self.made.insert(token.into(), (wanted.clone(), id.clone()));
+        Ok(id)
+    }
+
+    pub(super) fn untag(&mut self, id: &str, key: &str) -> Api<()> {
+        let id = self.find(id)?.id;
+        self.archive();
+        self.volume(&id).tags.remove(key);
+        Ok(())
     }
 
     pub fn delete(&mut self, id: &VolumeId) {

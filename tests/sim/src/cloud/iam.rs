@@ -1,5 +1,6 @@
 //! IAM: each instance has the policy that `agent iam-policy` prints for its group, and nothing else.
 
+use agent_frontends::native::people::{self, Person};
 use agent_frontends::native::{self, ClusterConfig, policy};
 use serde_json::Value;
 use std::collections::{BTreeMap, BTreeSet};
@@ -34,6 +35,15 @@ impl Iam {
             .iter()
             .map(|(name, group)| (name.to_string(), policy((name, group))))
             .collect();
+        for (name, person) in [
+            ("operator", Person::Operator),
+            ("ci", Person::Ci),
+            ("reader", Person::Reader),
+            ("login", Person::Login("developers".into())),
+        ] {
+            let policy = people::policy(&config, &person, &store, super::REGION);
+            self.policies.insert(format!("{}{name}", super::PERSON), policy);
+        }
     }
 
     pub fn actions(&self, group: &str) -> BTreeSet<String> {

@@ -11,7 +11,7 @@ mod scaling;
 mod vpc;
 
 pub use allowance::Allowance;
-pub use api::{Caller, OPERATOR};
+pub use api::{Caller, OPERATOR, PERSON};
 pub use ec2::{Ec2, Quirk};
 pub use iam::Iam;
 pub use instances::Ec2Instance;

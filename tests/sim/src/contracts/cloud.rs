@@ -164,6 +164,30 @@ pub async fn ec2(
     port.delete_route(region, &table().await.id, range).await.unwrap();
     assert_eq!(target().await, None);
     assert_eq!(port.route_tables(region, "no-such-tag").await, Ok(Vec::new()));
+    new_volume(port, region).await;
+}
+
+/// moto ignores the token, so only the simulation makes one volume of two calls.
+async fn new_volume(port: &dyn Ec2, region: &str) {
+    let wanted = NewVolume {
+        zone: format!("{region}b"),
+        capacity: Capacity {
+            kind: "gp3".into(),
+            gib: 33,
+            iops: Some(4000),
+            throughput: Some(200),
+        },
+        kms_key: "alias/aws/ebs".into(),
+        tags: ["stays", "goes"].map(|key| (key.into(), "a/a,b".into())).into(),
+    };
+    let id = port.create_volume(region, &wanted, "token").await.unwrap();
+    // The second time, the tag is gone.
+    for _ in 0..2 {
+        port.untag(region, &id, "goes").await.unwrap();
+    }
+    let made = port.volume(region, &id).await.unwrap().unwrap();
+    assert_eq!((made.zone, made.capacity), (wanted.zone, wanted.capacity));
+    assert_eq!(Vec::from_iter(made.tags.keys()), ["stays"]);
 }
 
 /// `member` is in service in the group `demo`. moto has no hooks to complete, so only guests show those calls.
@@ -176,6 +200,9 @@ pub async fn scaling(port: &dyn AutoScaling, region: &str, member: &InstanceId) 
         }))
     );
     assert_eq!(port.instance(region, &"i-0bad".parse().unwrap()).await, Ok(None));
+    port.terminate(region, member).await.unwrap();
+    let afterwards = port.instance(region, member).await.unwrap();
+    assert!(afterwards.is_none_or(|scaled| scaled.state.starts_with("Terminat")));
 }
 
 /// The account has one zone of this name, which is public.

@@ -25,6 +25,7 @@ pub struct KubeNode {
     pub kubelet: String,
     pub taints: Vec<String>,
     pub labels: Value,
+    pub is_cordoned: bool,
     /// Later Nodes have greater ones.
     pub serial: u32,
 }
@@ -46,6 +47,11 @@ pub struct Cluster {
     pub objects: BTreeMap<String, Value>,
     /// The Secrets that etcd has in plain text, as `namespace/name`.
     pub plain_secrets: BTreeSet<String>,
+    /// Encrypted Secrets, each with the name of its key.
+    pub secret_keys: BTreeMap<String, String>,
+    /// The PodDisruptionBudgets that allow no eviction now. A pod's label `budget` names its own.
+    pub exhausted_budgets: BTreeSet<String>,
+    pub metrics: String,
     /// An API server has been set to encrypt Secrets.
     pub(crate) has_encrypted: bool,
     /// kubeadm's cluster-wide phases, each with the version that it ran for.
@@ -70,6 +76,9 @@ impl Default for Cluster {
             objects,
             kubeadm_runs,
             plain_secrets: BTreeSet::new(),
+            secret_keys: BTreeMap::new(),
+            exhausted_budgets: BTreeSet::new(),
+            metrics: String::new(),
             has_encrypted: false,
             cidrs_given: 0,
             writes: 0,
@@ -128,6 +137,7 @@ impl Cluster {
             Credential::Token(_) if path.contains("/certificatesigningrequests") => (200, json!({ "items": [] })),
             Credential::Certificate(pem) if self.lacks_rights(pem.expose()) => (403, json!({ "message": "Forbidden" })),
             Credential::Certificate(_) if path.ends_with("?dryRun=All") => return self.try_pod_security(path),
+            Credential::Certificate(_) if path == "/metrics" => return Reply::new(200, self.metrics.clone()),
             Credential::Certificate(_) => self
                 .serve(path, request)
                 .unwrap_or((404, json!({ "reason": "NotFound" }))),
@@ -178,13 +188,32 @@ impl Cluster {
         (!kinds.is_empty()).then(|| json!({ "resources": Vec::from_iter(kinds.iter().map(resource)) }))
     }
 
+    /// kubernetes/kubernetes, `pkg/registry/core/pod/storage/eviction.go`.
+    fn evict(&mut self, eviction: &Value) -> Option<(u16, Value)> {
+        let index = self
+            .pods
+            .iter()
+            .position(|pod| pod["metadata"]["name"] == eviction["metadata"]["name"])?;
+        let budget = self.pods[index]["metadata"]["labels"]["budget"].as_str();
+        if let Some(budget) = budget.filter(|budget| self.exhausted_budgets.contains(*budget)) {
+            let message = format!("The disruption budget {budget} needs 1 healthy pods and has 1 currently");
+            return Some((429, json!({ "details": { "causes": [{ "message": message }] } })));
+        }
+        self.pods.remove(index);
+        Some((201, json!({})))
+    }
+
     fn serve(&mut self, path: &str, request: Request) -> Option<(u16, Value)> {
         let conflict = Some((409, json!({ "reason": "Conflict" })));
         self.writes += u32::from(request != Request::Get);
         let body = match (request, path.strip_prefix("/api/v1/nodes/")) {
             (Request::Get, Some(name)) => self.nodes.get(name)?.json(name),
             (Request::Patch(patch), Some(name)) => {
-                merge_patch(&mut self.nodes.get_mut(name)?.labels, &patch["metadata"]["labels"]);
+                let node = self.nodes.get_mut(name)?;
+                match patch["spec"]["unschedulable"].as_bool() {
+                    Some(is_cordoned) => node.is_cordoned = is_cordoned,
+                    None => merge_patch(&mut node.labels, &patch["metadata"]["labels"]),
+                }
                 json!({})
             }
             (Request::Delete(only), Some(name))
@@ -193,7 +222,15 @@ impl Cluster {
                 return conflict;
             }
             (Request::Delete(_), Some(name)) => self.nodes.remove(name)?.json(name),
-            (Request::Get, None) if path.starts_with("/api/v1/pods?") => json!({ "items": self.pods }),
+            (Request::Get, None) if path.starts_with("/api/v1/pods?") => {
+                let node = path.split_once("spec.nodeName%3D").map(|(_, node)| node);
+                let is_meant = |pod: &&Value| {
+                    node.zip(pod["spec"]["nodeName"].as_str())
+                        .is_none_or(|(asked, own)| asked == own)
+                };
+                json!({ "items": Vec::from_iter(self.pods.iter().filter(is_meant)) })
+            }
+            (Request::Post(eviction), None) if path.ends_with("/eviction") => return self.evict(eviction),
             (Request::Get, None)
                 if path.starts_with("/api/v1/namespaces/kube-system/pods?labelSelector=k8s-app%3Dkube-dns") =>
             {
@@ -263,7 +300,7 @@ impl KubeNode {
         );
         json!({
             "metadata": { "name": name, "uid": serial, "creationTimestamp": serial, "labels": self.labels },
-            "spec": { "podCIDRs": Vec::from_iter(&self.pod_cidr), "taints": taints, "providerID": format!("aws:///us-west-2a/{name}") },
+            "spec": { "podCIDRs": Vec::from_iter(&self.pod_cidr), "taints": taints, "unschedulable": self.is_cordoned, "providerID": format!("aws:///us-west-2a/{name}") },
             "status": { "conditions": [ready], "nodeInfo": { "bootID": self.boot_id, "kubeletVersion": self.kubelet.rsplit(' ').next() } },
         })
     }

@@ -58,7 +58,7 @@ impl State {
                 let in_use = database.live_data + database.history;
                 let file = in_use + database.free_pages.get(member).unwrap_or(&0);
                 let header = json!({ "member_id": member, "revision": "7" });
-                json!({ "header": header, "leader": leader, "dbSize": file.to_string(), "dbSizeInUse": in_use.to_string() })
+                json!({ "header": header, "version": self.etcd_version, "leader": leader, "dbSize": file.to_string(), "dbSizeInUse": in_use.to_string() })
             }
             "maintenance/alarm" => {
                 if body["action"] == "DEACTIVATE" {
@@ -90,7 +90,7 @@ impl State {
             }
             "kv/range" if body["keys_only"] == true => {
                 let key = |name| json!({ "key": BASE64_STANDARD.encode(format!("{SECRETS}{name}")) });
-                json!({ "kvs": Vec::from_iter(self.cluster.plain_secrets.iter().map(key)) })
+                json!({ "kvs": Vec::from_iter(self.cluster.plain_secrets.iter().chain(self.cluster.secret_keys.keys()).map(key)) })
             }
             "kv/range" => {
                 let value = database.keys.get(&decoded(&body["key"]));
@@ -98,7 +98,13 @@ impl State {
             }
             "kv/txn" if body["compare"][0]["target"] == "VALUE" => {
                 assert_eq!(decoded(&body["compare"][0]["key"]), SECRETS);
-                json!({ "succeeded": self.cluster.plain_secrets.is_empty() })
+                let start = decoded(&body["compare"][0]["value"]);
+                let are_under_it = self
+                    .cluster
+                    .secret_keys
+                    .values()
+                    .all(|key| start.ends_with(&format!(":{key}:")));
+                json!({ "succeeded": self.cluster.plain_secrets.is_empty() && are_under_it })
             }
             _ => return None,
         }))

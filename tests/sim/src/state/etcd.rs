@@ -16,6 +16,9 @@ pub struct Etcd {
     pub clusters: BTreeMap<String, Raft>,
     snapshots: Vec<Cluster>,
     added: u64,
+    /// The `main` cluster whose objects the API has, and those of the others, which an undo brings back.
+    serving: Option<String>,
+    set_aside: BTreeMap<String, Cluster>,
     pub database: super::database::Database,
     pub alarm: Option<&'static str>,
     /// Learners never catch up.
@@ -233,8 +236,12 @@ impl State {
             .any(|(id, it)| *id != own.cluster && it.port == own.port && it.has_served);
         let raft = self.etcd.clusters.get_mut(&own.cluster).unwrap();
         raft.members.get_mut(&own.member).unwrap().name = own.member.clone();
-        if !std::mem::replace(&mut raft.has_served, true) {
-            match raft.restores {
+        let (is_first_time, restores) = (!std::mem::replace(&mut raft.has_served, true), raft.restores);
+        if own.port == 2379 {
+            self.serve_objects_of(&own.cluster);
+        }
+        if is_first_time {
+            match restores {
                 Some(snapshot) if own.port == 2379 => self.cluster = self.etcd.snapshots[snapshot].clone(),
                 Some(_) => {}
                 None => self.forbid(Rule::OneCluster, has_rival && !self.etcd.may_found_again, || {
@@ -243,6 +250,20 @@ impl State {
             }
         }
         true
+    }
+
+    fn serve_objects_of(&mut self, cluster: &str) {
+        if let Some(other) = self
+            .etcd
+            .serving
+            .replace(cluster.into())
+            .filter(|other| other != cluster)
+        {
+            self.etcd.set_aside.insert(other, self.cluster.clone());
+            if let Some(own) = self.etcd.set_aside.remove(cluster) {
+                self.cluster = own;
+            }
+        }
     }
 
     pub(crate) fn etcd_health(&mut self, instance: &str, own: &Process) -> Reply {
@@ -353,10 +374,23 @@ impl State {
                 .find_map(|word| word.strip_prefix(&format!("--{name}=")))
                 .unwrap()
         };
+        if words[2] == "status" {
+            return self
+                .read_file(instance, &words[3])?
+                .map(drop)
+                .ok_or("no such file".into());
+        }
         let snapshot = self
             .read_file(instance, &words[3])?
             .and_then(|file| file.text().parse().ok());
         let snapshot = Some(snapshot.ok_or("snapshot missing hash but --skip-hash-check=false")?);
+        if !words.iter().any(|word| word.starts_with("--initial-cluster")) {
+            return self.write_file(
+                instance,
+                &format!("{}/member/snap/db", flag("data-dir")),
+                Content::private(""),
+            );
+        }
         let ids = self.etcd.found(
             flag("initial-cluster-token"),
             flag("initial-cluster"),

@@ -7,6 +7,7 @@ pub mod etcd;
 pub mod kops;
 mod kubeadm;
 pub mod machine;
+mod operations;
 mod protection;
 mod referee;
 pub(crate) mod rule;
@@ -38,6 +39,8 @@ pub struct State {
     pub web: BTreeMap<String, Vec<u8>>,
     /// The version of etcd that any snapshot is from.
     pub snapshot_version: &'static str,
+    /// What etcd's members say that they are.
+    pub etcd_version: &'static str,
     /// The API servers are the agents' own, and not simply there.
     pub(crate) is_managed: bool,
     /// The cluster has had every protection from its start.
@@ -70,6 +73,7 @@ impl State {
             api_blocked_at: None,
             web: BTreeMap::new(),
             snapshot_version: "3.5.0",
+            etcd_version: "3.5.33",
             is_managed: false,
             was_born_protected: false,
             machines: [(OPERATOR.into(), Machine::default())].into(),
@@ -174,6 +178,12 @@ impl State {
             (request, path.strip_prefix("/api/v1/namespaces/"), encrypts)
         {
             self.cluster.plain_secrets.remove(&secret.replace("/secrets/", "/"));
+        }
+        if let (Request::Patch(_), Some(secret)) = (request, path.strip_prefix("/api/v1/namespaces/"))
+            && let Some(key) = self.cluster.secret_keys.get_mut(&secret.replace("/secrets/", "/"))
+            && let Some(in_use) = &self.machines[instance].pods[machine::API_SERVER].keys.for_secrets
+        {
+            key.clone_from(in_use);
         }
         let now = self.now();
         self.cluster.answer(credential, path, request, now)

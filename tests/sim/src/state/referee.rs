@@ -7,7 +7,7 @@ use crate::marks;
 use crate::{State, example, secs};
 use agent_ports::names::VolumeId;
 use agent_ports::{Condition, Disk, RecordChange};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use tokio::sync::Notify;
 
@@ -19,6 +19,8 @@ pub(crate) struct Referee {
     pub whistle: Arc<Notify>,
     /// DNS names and paths that are someone else's.
     pub foreign: BTreeSet<String>,
+    /// By group, the nodes that have had a bad config.
+    pub spoiled: BTreeMap<String, BTreeSet<String>>,
 }
 
 impl State {

@@ -16,4 +16,8 @@ pub(crate) enum Rule {
     NoEarlyLookup,
     NodeIsWhoAwsSays,
     ChecksFirst,
+    QuorumIsKept,
+    OneCanary,
+    DrainsFirst,
+    KeysStayAccepted,
 }

@@ -69,6 +69,7 @@ impl Instance {
     }
 
     pub fn reboot(&mut self) {
+        self.machine(|machine| machine.is_off = false);
         self.machine(Machine::boot);
         self.restart_agent();
     }
@@ -171,7 +172,9 @@ impl Instance {
         self.kill_agent();
         self.world.with(|state| {
             state.pod_hosts.remove(&self.id);
-            state.machine(&self.id).pods.clear();
+            let machine = state.machine(&self.id);
+            machine.pods.clear();
+            (machine.is_off, machine.was_off) = (true, true);
             state
                 .cluster
                 .nodes

@@ -3,7 +3,9 @@
 mod eks;
 pub(crate) mod instance;
 mod kops;
+pub(crate) mod laptop;
 mod ports;
+pub(crate) mod scaled;
 
 use crate::cloud::{Cloud, OPERATOR, REGION};
 use crate::machine::Machine;

@@ -58,6 +58,8 @@ async fn good_config_is_applied(world: World) {
             on_trial_until: None,
             rolled_back: None,
             protections: Some([].into()),
+            is_pinned: false,
+            is_earlier: false,
         }
     );
     node.reboot();

@@ -85,8 +85,14 @@ async fn worker_needs_neither_ec2_nor_route53(world: World) {
             .map(|call| call.target.clone())
             .collect::<Vec<_>>()
     });
-    let allowed =
-        ["cluster.toml", "pki/ca.crt", "join/token"].map(|key| format!("arn:aws:s3:::example-state/demo/{key}"));
+    let allowed = [
+        "cluster.toml",
+        "pki/ca.crt",
+        "join/token",
+        "rollout/order.json",
+        "rollout/gates/nodes.json",
+    ]
+    .map(|key| format!("arn:aws:s3:::example-state/demo/{key}"));
     assert_eq!(std::collections::BTreeSet::from_iter(read), allowed.into());
 }
 

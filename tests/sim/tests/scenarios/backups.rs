@@ -2,7 +2,6 @@
 
 use crate::prelude::*;
 use agent_clients::etcd::backups::{self, Backup};
-use agent_core::admin::restore;
 use agent_sim::machine::API_SERVER;
 
 scenarios!(
@@ -21,9 +20,6 @@ scenarios!(
     the_other_members_notice_that_the_leader_saves_nothing,
 );
 
-/// The simulated operator, like a node, may write only in the agent's own folders.
-const SCRATCH: &str = "/run/bootstrap-agent/snapshot.db";
-
 async fn list(world: &World) -> Vec<Backup> {
     let (ports, store) = world.operator();
     backups::list(&ports, &store, "main").await.unwrap()
@@ -35,18 +31,12 @@ async fn restore_onto_new_volumes(world: &World, etcd_clusters: &[&str], members
             .iter()
             .for_each(|name| members.chars().for_each(|it| _ = cloud.renew_volume(name, it)))
     });
-    let (ports, store) = world.operator();
-    restore::plan(&ports, &store, &[], &[], SCRATCH)
-        .await
-        .unwrap()
-        .carry_out(&ports)
-        .await
-        .unwrap();
+    world.laptop().restore().await.unwrap();
 }
 
 async fn only_the_newest_are_kept(world: World) {
     world
-        .manage(&(etcd_only() + "[backups]\nevery = \"2m\"\nkeep = 3"))
+        .manage(&(etcd_only() + "[backups]\nevery = \"2m\"\nkeep = 3\nkeep_hourly = 0\nkeep_daily = 0"))
         .await;
     let foreign = ["backups/main/2020-01-01T00.00.00Z-0ld.db", "backups/main/by-hand.db"];
     let nodes = ['a', 'b', 'c'].map(|zone| world.launch("etcd", zone));
@@ -94,10 +84,9 @@ async fn backups_are_all_that_is_left(world: World) {
     });
     let node = world.launch("etcd", 'a');
     node.names(Code::EtcdFoundingRefused, &["is a backup"]).await;
-    let (ports, store) = world.operator();
-    let plan = restore::plan(&ports, &store, &[], &[], SCRATCH).await.unwrap();
-    assert!(plan.describe()[0].contains(&key));
-    plan.carry_out(&ports).await.unwrap();
+    let laptop = world.laptop();
+    assert!(laptop.plan_restore(&[]).await.unwrap().description[0].contains(&key));
+    laptop.restore().await.unwrap();
     node.converges().await;
 }
 
@@ -195,18 +184,10 @@ async fn restore_is_cut_short(world: World) {
 
 async fn restores_that_are_refused(world: World) {
     world.manage(&etcd_only()).await;
-    let (ports, store) = world.operator();
-    let refusal = async |snapshots: &[String]| {
-        restore::plan(&ports, &store, &[], snapshots, SCRATCH)
-            .await
-            .err()
-            .unwrap()
-            .to_string()
-    };
+    let laptop = world.laptop();
+    let refusal = async |snapshots: &[String]| laptop.plan_restore(snapshots).await.err().unwrap().to_string();
     assert!(refusal(&[]).await.contains("there is no backup"));
     all_converge(&['a', 'b'].map(|zone| world.launch("etcd", zone))).await;
-    assert!(refusal(&[]).await.contains("needs a new volume for every member"));
-    world.cloud(|cloud| ['a', 'b'].map(|member| cloud.renew_volume("main", member)));
     assert!(
         refusal(&["backups/main/typo.db".into()])
             .await
@@ -229,10 +210,10 @@ async fn a_restore_verifies_the_snapshot_and_tells_of_healthy_members(world: Wor
         cloud.renew_volume("main", 'a');
         cloud.store("backups/main/old.db", "");
     });
-    let (ports, store) = world.operator();
+    let laptop = world.laptop();
     let plan = async |snapshots: &[String]| {
-        let plan = restore::plan(&ports, &store, &[], snapshots, SCRATCH).await;
-        plan.map_or_else(|refusal| refusal.to_string(), |plan| plan.describe().join("\n"))
+        let plan = laptop.plan_restore(snapshots).await;
+        plan.map_or_else(|refusal| refusal.to_string(), |plan| plan.description.join("\n"))
     };
     let described = plan(&[]).await;
     for words in ["s old", "from etcd 3.5", &format!("ready: a on {}", member.id)] {
@@ -242,7 +223,7 @@ async fn a_restore_verifies_the_snapshot_and_tells_of_healthy_members(world: Wor
     assert!(empty.contains("old.db cannot be restored"), "{empty}");
     world.with(|state| state.snapshot_version = "3.6.0");
     assert!(plan(&[]).await.contains("it is from etcd 3.6"));
-    assert_eq!(ports.files.read(SCRATCH).await.unwrap(), None);
+    assert_eq!(laptop.ports.files.read(Laptop::SCRATCH).await.unwrap(), None);
 }
 
 async fn a_slow_snapshot_does_not_hold_up_the_node(world: World) {

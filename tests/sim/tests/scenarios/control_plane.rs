@@ -78,6 +78,7 @@ async fn add_ons_are_installed_once_per_version(world: World) {
     );
     for (index, zone, version) in [(0, 'a', "1.34.5"), (1, 'b', "1.34.4")] {
         publish(&world, &example::CONFIG.replace("1.34.3", version)).await;
+        pass_the_canaries(&world);
         std::mem::replace(&mut nodes[index], world.member(zone)).terminate();
         nodes[index].converges().await;
     }

@@ -3,6 +3,7 @@
 use crate::prelude::*;
 use crate::slots::{each_ends_with_one_whole_slot, move_all_volumes_to_zone_a};
 use agent_sim::crashes::Boot;
+use agent_sim::operations::{Operation, Victim};
 use agent_sim::{chaos, fleet, simulate};
 
 #[test]
@@ -14,6 +15,14 @@ fn each_kind_of_boot_survives_a_crash() {
             .iter()
             .step_by(crashes.len() / 3)
             .for_each(|crash| crash.survive());
+    }
+}
+
+#[test]
+fn each_operation_survives_a_crash() {
+    for operation in Operation::ALL {
+        let crashes = operation.crashes(Victim::Laptop);
+        crashes[crashes.len() / 2].survive();
     }
 }
 

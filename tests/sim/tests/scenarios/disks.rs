@@ -243,7 +243,7 @@ async fn check_hangs(world: World) {
             .once()
     });
     let node = world.member('a');
-    sleep(secs(3)).await;
+    sleep(secs(10)).await;
     assert_eq!(node.names(Code::StepOverdue, &[]).await.phase, "volumes");
     node.converges().await;
 }

@@ -129,7 +129,8 @@ async fn blank_disk_while_peers_and_store_are_unreachable(world: World) {
     new.names(Code::EndpointUnreachable, &["s3."]).await;
     sleep(secs(600)).await;
     world.cloud(|cloud| cloud.faults.clear());
-    new.comes_to_name(Code::EtcdDiskLost, &["agent member replace a"]).await;
+    new.comes_to_name(Code::EtcdDiskLost, &["agent cluster member replace a"])
+        .await;
     let refusal = membership(&new)
         .await
         .replace(&new.ports(), &name('a'))
@@ -186,7 +187,7 @@ async fn members_are_edited_on_a_live_cluster(world: World) {
             .await
             .err()
             .unwrap();
-    assert!(refusal.to_string().contains("agent member add"), "{refusal}");
+    assert!(refusal.to_string().contains("agent cluster member add"), "{refusal}");
 
     let roster = world.cloud(|cloud| {
         cloud.store("cluster.toml", edited);

@@ -256,7 +256,7 @@ async fn successor_is_launched_first(world: World) {
     assert_eq!(
         steps,
         [
-            &["route53:ChangeResourceRecordSets"][..],
+            &["route53:ChangeResourceRecordSets", "api:Change"][..],
             &release,
             &release,
             &["autoscaling:CompleteLifecycleAction"]

@@ -50,6 +50,7 @@ mod identity;
 mod images;
 mod joining;
 mod kops;
+mod laptop;
 mod lifecycle;
 mod mangled;
 mod membership;
@@ -61,6 +62,9 @@ mod real_aws;
 mod released;
 mod reporting;
 mod resetting;
+mod restoring;
+mod rolling_out;
+mod rotating;
 mod saved_files;
 mod slots;
 mod store;
@@ -110,6 +114,10 @@ fn every_code_in_the_catalogue_is_raised_and_cleared() {
         identity::ALL,
         protecting::ALL,
         upkeep::ALL,
+        laptop::ALL,
+        restoring::ALL,
+        rolling_out::ALL,
+        rotating::ALL,
     ];
     let cleared: Codes = modules.concat().iter().flat_map(|scenario| scenario()).collect();
     let untested: Vec<_> = Code::ALL.iter().filter(|code| !cleared.contains(code)).collect();

@@ -119,7 +119,8 @@ async fn lost_disk_is_replaced(world: World) {
     let new = world.member('c');
     new.names(Code::SlotIncomplete, &["member c has no main volume"]).await;
     world.cloud(|cloud| cloud.create_volume("main", 'c', 'c'));
-    new.comes_to_name(Code::EtcdDiskLost, &["agent member replace c"]).await;
+    new.comes_to_name(Code::EtcdDiskLost, &["agent cluster member replace c"])
+        .await;
     assert_eq!(member_ids(&world), before);
     assert_eq!(
         membership(&a)

@@ -8,7 +8,7 @@ use agent_ports::names::Label;
 pub use agent_ports::paths;
 pub use agent_sim::example::with_dedicated_etcd as etcd_only;
 pub use agent_sim::faults::Effect;
-pub use agent_sim::{Instance, World, example, secs};
+pub use agent_sim::{Instance, Laptop, ScaledCluster, World, example, secs};
 pub use tokio::time::sleep;
 
 /// Ends all injected faults, and asserts that the node then converges with no restart.
@@ -69,6 +69,11 @@ pub async fn publish(world: &World, text: &str) {
     change.upload(&ports, &store, &config, text.as_bytes()).await.unwrap();
 }
 
+/// New instances take the published config from here on, as after a rollout.
+pub fn pass_the_canaries(world: &World) {
+    world.cloud(|cloud| cloud.objects.retain(|key, _| !key.contains("/rollout/gates/")));
+}
+
 /// What `agent member` sees on this node.
 pub async fn membership(node: &Instance) -> Membership {
     Membership::read(&node.ports(), paths::BOOT_CONFIG).await.unwrap()
@@ -82,4 +87,9 @@ pub fn give_released_policy(world: &World, group: &str) {
     );
     let policy = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
     world.cloud(|cloud| cloud.iam.given.insert(group.into(), policy));
+}
+
+#[track_caller]
+pub fn assert_says(text: &str, words: &[&str]) {
+    assert!(words.iter().all(|word| text.contains(word)), "no {words:?} in:\n{text}");
 }

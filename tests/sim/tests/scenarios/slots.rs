@@ -293,7 +293,7 @@ async fn lock_is_forced_away(world: World) {
         cloud.attach(&main, &new.id, "/dev/sdf").unwrap();
     });
     sleep(secs(30)).await;
-    old.names(Code::MountInTheWay, &[&events, "busy"]).await;
+    old.comes_to_name(Code::MountInTheWay, &[&events, "busy"]).await;
     old.machine(|machine| {
         (
             machine.busy_mounts.clear(),
@@ -301,7 +301,7 @@ async fn lock_is_forced_away(world: World) {
         )
     });
     sleep(secs(30)).await;
-    old.names(Code::MountInTheWay, &[&events, "a container"]).await;
+    old.comes_to_name(Code::MountInTheWay, &[&events, "a container"]).await;
     old.machine(|machine| machine.used_by_containers.clear());
     let address = new.address();
     each_ends_with_one_whole_slot(&world, &[new]).await;
@@ -322,7 +322,7 @@ async fn held_lock_loses_its_tag(world: World) {
     let (main, events) = (volume(&world, "main", member), volume(&world, "events", member));
     let tags = world.cloud(|cloud| std::mem::take(&mut cloud.ec2.volume(&main).tags));
     world.cloud(|cloud| cloud.ec2.release(&events));
-    node.names(Code::SlotIncomplete, &[&format!("holds {main} as member {member}")])
+    node.comes_to_name(Code::SlotIncomplete, &[&format!("holds {main} as member {member}")])
         .await;
     assert_eq!(held_by(&world, &node), [main.clone()].into(), "it took a second slot");
     world.cloud(|cloud| cloud.ec2.volume(&main).tags = tags);

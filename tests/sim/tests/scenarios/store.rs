@@ -35,7 +35,8 @@ async fn init_from_two_places_at_once(world: World) {
     world.cloud(|cloud| {
         let (marks, others): (Vec<_>, Vec<_>) = cloud.objects.keys().partition(|key| key.contains("/protections/"));
         assert_eq!(
-            (created, marks.len()),
+            // Nothing is said of the rollouts' order.
+            (created + 1, marks.len()),
             (others.len(), agent_model::protections::Protection::ALL.len())
         );
         let authority = Authority::parse(cloud.stored("pki/private/ca.pem").unwrap().as_bytes()).unwrap();
@@ -269,7 +270,13 @@ async fn stolen_worker(world: World) {
         let own_answer = format!("join/answers/arn:aws:ec2:us-west-2:123456789012:instance/{worker}.json");
         assert_eq!(
             Vec::from_iter(readable),
-            ["cluster.toml", &own_answer, "join/token", "pki/ca.crt"]
+            [
+                "cluster.toml",
+                &own_answer,
+                "join/token",
+                "pki/ca.crt",
+                "rollout/order.json"
+            ]
         );
         assert!(
             ["pki/private/", "backups/"]

@@ -77,6 +77,8 @@ async fn minor_version_is_skipped(world: World) {
         .await;
     assert!(!node.machine(|machine| machine.pods.contains_key("kube-apiserver")));
     publish(&world, example::CONFIG).await;
+    node.comes_to_name(Code::CanaryAwaited, &["control-plane"]).await;
+    pass_the_canaries(&world);
     node.converges().await;
 }
 

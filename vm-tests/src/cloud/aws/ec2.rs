@@ -1,7 +1,7 @@
 //! EC2's query protocol.
 
 use super::{Operation, Request, tag, text, unsupported};
-use agent_ports::{OtherInstance, RouteTable, Volume};
+use agent_ports::{Capacity, NewVolume, OtherInstance, RouteTable, Volume};
 use agent_sim::cloud::{Api, Caller};
 use axum::response::IntoResponse;
 use std::collections::BTreeMap;
@@ -84,6 +84,29 @@ fn act(cloud: &mut Caller, action: &str, form: &BTreeMap<String, String>) -> Api
         "CreateTags" => cloud
             .tag(field("ResourceId.1"), field("Tag.1.Key"), field("Tag.1.Value"))
             .map(|()| text("return", true)),
+        "DeleteTags" => cloud
+            .untag(field("ResourceId.1"), field("Tag.1.Key"))
+            .map(|()| text("return", true)),
+        "CreateVolume" => {
+            let tag = |number| {
+                Some((
+                    form.get(&format!("TagSpecification.1.Tag.{number}.Key"))?.clone(),
+                    field(&format!("TagSpecification.1.Tag.{number}.Value")).into(),
+                ))
+            };
+            let wanted = NewVolume {
+                zone: field("AvailabilityZone").into(),
+                capacity: Capacity {
+                    kind: field("VolumeType").into(),
+                    gib: field("Size").parse().map_err(|_| unsupported("that size"))?,
+                    iops: field("Iops").parse().ok(),
+                    throughput: field("Throughput").parse().ok(),
+                },
+                kms_key: field("KmsKeyId").into(),
+                tags: (1..).map_while(tag).collect(),
+            };
+            Ok(text("volumeId", cloud.create_volume(&wanted, field("ClientToken"))?))
+        }
         "DescribeInstances" if field("Filter.1.Name") == "instance-id" => {
             let ids: Vec<_> = (1..)
                 .map_while(|n| field(&format!("Filter.1.Value.{n}")).parse().ok())
@@ -186,6 +209,8 @@ fn volume(volume: &Volume) -> String {
         text("volumeId", &volume.id),
         text("availabilityZone", &volume.zone),
         text("status", &volume.state),
+        text("volumeType", &volume.capacity.kind),
+        text("size", volume.capacity.gib),
         text("multiAttachEnabled", volume.multi_attach),
         text("snapshotId", volume.snapshot.as_deref().unwrap_or_default()),
         optional("kmsKeyId", volume.kms_key.as_ref()),

@@ -122,6 +122,7 @@ async fn handle(
         "ec2" => ec2::operation(&request),
         "autoscaling" => scaling::operation(&request),
         "route53" => route53::operation(&request),
+        "sts" => sts::operation(),
         _ => s3::operation(&request),
     };
     let call = trail::call(&mut cloud.lock(), caller, &action, &request);

@@ -21,6 +21,9 @@ pub fn operation(request: &Request) -> Operation<'_> {
                 });
                 tag("AutoScalingInstances", member.unwrap_or_default())
             }
+            "TerminateInstanceInAutoScalingGroup" if field("ShouldDecrementDesiredCapacity") == "false" => {
+                cloud.terminate_in_group(&field("InstanceId")).map(|()| String::new())?
+            }
             "CompleteLifecycleAction" if field("LifecycleActionResult") != "CONTINUE" => {
                 return Err(unsupported("that result"));
             }

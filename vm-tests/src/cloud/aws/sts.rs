@@ -1,10 +1,11 @@
 //! STS's judgement of a signed `GetCallerIdentity`. It shares no code with the SDK's signer.
 
-use super::SharedCloud;
+use super::{Operation, SharedCloud, tag, text};
 use agent_model::text::sha256_hex;
-use agent_sim::cloud::{Ec2Instance, REGION};
+use agent_sim::cloud::{Caller, Ec2Instance, REGION};
 use anyhow::{Context, Result, ensure};
 use aws_lc_rs::hmac;
+use axum::response::IntoResponse;
 use serde_json::Value;
 use std::time::{Duration, SystemTime};
 
@@ -23,6 +24,15 @@ pub struct Call<'a> {
     pub date: &'a str,
     pub session_token: &'a str,
     pub signature: &'a str,
+}
+
+/// The one call that is sent to STS itself.
+pub(super) fn operation<'a>() -> Operation<'a> {
+    let work = |caller: &mut Caller| {
+        let result = tag("GetCallerIdentityResult", text("UserId", caller.user_id()));
+        Ok(tag("GetCallerIdentityResponse", result).into_response())
+    };
+    ("sts:GetCallerIdentity".into(), "*".into(), Box::new(work))
 }
 
 pub fn host() -> String {

@@ -1,30 +1,25 @@
-//! `agent cluster backups` and `agent cluster restore`.
+//! `agent cluster backup` and `backups`.
 
 use super::for_a_person;
+use super::laptop::Laptop;
 use crate::Options;
 use crate::output::{self, Exit};
 use crate::streams::println;
 use agent_clients::etcd::backups;
 use agent_clients::store::Store;
-use agent_core::admin::{self, restore};
+use agent_core::admin;
+use agent_core::operations::members;
 use agent_model::{status, text};
 use agent_ports::Ports;
 use agent_ports::names::Label;
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde_json::json;
-use std::fs::Permissions;
-use std::os::unix::fs::PermissionsExt;
 
-pub async fn plan_restore(ports: &Ports, store: &Store, only: &[Label], snapshots: &[String]) -> Result<restore::Plan> {
-    // A snapshot holds every Secret.
-    let private = tempfile::Builder::new()
-        .permissions(Permissions::from_mode(0o700))
-        .tempdir();
-    let private = private.context("cannot make a directory for the snapshot; set TMPDIR")?;
-    let scratch = format!("{}/snapshot.db", private.path().display());
-    restore::plan(ports, store, only, snapshots, &scratch)
+pub async fn take(options: &Options, laptop: &Laptop<'_>) -> Result<Exit> {
+    let keys = members::back_up(laptop.operator(), &laptop.scratch())
         .await
-        .map_err(for_a_person)
+        .map_err(for_a_person)?;
+    output::done(options, &Vec::from_iter(keys.iter().map(|key| format!("saved {key}"))))
 }
 
 struct BackupRow {

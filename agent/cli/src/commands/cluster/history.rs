@@ -1,24 +1,32 @@
 //! `agent cluster history` and `get`, and adding to that history.
 
-use super::for_a_person;
+use super::{for_a_person, laptop};
 use crate::Options;
 use crate::output::{self, Exit};
-use crate::streams::{print, println};
+use crate::streams::{self, println};
 use agent_clients::store::Store;
-use agent_core::admin::history;
+use agent_core::admin::{copy, history};
 use agent_model::store_layout::CLUSTER_CONFIG;
 use agent_model::text::{printable, sha256_hex};
 use agent_ports::Ports;
 use anyhow::{Context, Result};
 use serde_json::json;
+use std::io::Write;
 
-/// After a change. Gives the version's number.
+pub async fn refresh_copy(ports: &Ports, store: &Store) -> Result<()> {
+    let refreshed = copy::refresh(ports, store).await.map_err(for_a_person);
+    refreshed
+        .context("the change is made, but not in `backups.copy_to`; once that is mended, run `agent cluster backup`")
+}
+
+/// After a change, which the second store gets too. Gives the version's number.
 pub async fn record(ports: &Ports, store: &Store, command: &str) -> Result<Option<u32>> {
-    let user = std::env::var("USER").unwrap_or("unknown".into());
-    let recorded = history::record(ports, store, &user, command).await;
-    recorded
+    let recorded = history::record(ports, store, &laptop::user(), command).await;
+    let version = recorded
         .map_err(for_a_person)
-        .context("the change is made, but it is not in the history")
+        .context("the change is made, but it is not in the history")?;
+    refresh_copy(ports, store).await?;
+    Ok(version)
 }
 
 /// Before a change, in case an older agent or another tool has written the store.
@@ -60,14 +68,17 @@ pub async fn list(options: &Options, ports: &Ports, store: &Store) -> Result<Exi
     Ok(Exit::Success)
 }
 
+/// Byte for byte, so that its hash is the one that a pin needs.
 pub async fn get(ports: &Ports, store: &Store, version: Option<u32>) -> Result<Exit> {
     let config = match version {
-        Some(number) => history::read(ports, store, number).await.map_err(for_a_person)?.config,
-        None => {
-            let bytes = store.require(ports, CLUSTER_CONFIG).await.map_err(for_a_person)?;
-            agent_model::text::decode(&bytes).map_err(anyhow::Error::msg)?
-        }
+        Some(number) => history::read(ports, store, number)
+            .await
+            .map_err(for_a_person)?
+            .config
+            .into_bytes(),
+        None => store.require(ports, CLUSTER_CONFIG).await.map_err(for_a_person)?,
     };
-    print!("{config}");
+    let mut output = std::io::stdout();
+    streams::note(output.write_all(&config).and_then(|()| output.flush()));
     Ok(Exit::Success)
 }

@@ -4,27 +4,29 @@ mod backups;
 mod credentials;
 mod history;
 mod init;
+mod laptop;
+mod member;
 mod oidc;
 mod origin;
 mod protect;
 mod publish;
+mod restore;
+mod rollout;
 mod secret;
 mod status;
 
 use crate::output::{self, Exit};
-use crate::streams::{eprintln, print};
 use crate::{Options, duration, wiring};
 use agent_aws::Aws;
 use agent_clients::store::Store;
 use agent_core::admin::Refusal;
-use agent_core::admin::credentials::admin_kubeconfig;
 use agent_core::report::fleet::Region;
 use agent_frontends::boot_config::BootConfig;
 use agent_model::store_layout::{CLUSTER_CONFIG, StoreUrl};
-use agent_model::text;
-use agent_model::values::{ApiEndpoint, KmsKey};
+use agent_model::values::KmsKey;
 use agent_ports::names::{GroupName, Label, is_word};
 use anyhow::{Context, Result, anyhow};
+use laptop::Laptop;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -55,6 +57,8 @@ enum Command {
         #[command(flatten)]
         flags: publish::Flags,
     },
+    /// Bring the running nodes to the published config, in place or by replacing their instances
+    Rollout(rollout::Arguments),
     /// Print the published config, or an earlier version of it
     Get { version: Option<u32> },
     /// List the versions of the config, its add-ons and its secrets
@@ -90,42 +94,22 @@ enum Command {
     /// Switch on the protections that a running cluster lacks and is ready for, and say what the others wait for
     Protect(protect::Arguments),
     /// Print a kubeconfig with a short-lived admin certificate
-    Kubeconfig {
-        /// How long it lasts. A certificate cannot be revoked
-        #[arg(long, default_value = "8h", value_name = "DURATION", value_parser = life)]
-        ttl: Duration,
-        /// The name or e-mail address under which the audit log shows its holder
-        #[arg(long, default_value = "admin", value_name = "NAME", value_parser = subject_name)]
-        user: String,
-        /// The group whose role bindings give the rights [default: kubeadm:cluster-admins]
-        #[arg(long, value_name = "NAME", value_parser = subject_name)]
-        group: Option<String>,
-        /// Write it to this file, which only you can read
-        #[arg(long, value_name = "FILE")]
-        out: Option<PathBuf>,
-        /// The API's address [default: `api_endpoint`]
-        #[arg(long, value_name = "URL")]
-        server: Option<ApiEndpoint>,
-    },
+    Kubeconfig(credentials::KubeconfigArguments),
+    /// Print a kubeconfig with a certificate from the control plane, in your AWS identity's name. It needs no CA key
+    Login(credentials::Wanted),
     /// Keep a fresh join token in the store, for a cluster that the agent does not run
     Token(credentials::TokenArguments),
     /// List etcd's snapshots, oldest first
     Backups,
-    /// Start etcd anew from a snapshot, on new volumes. For when quorum is gone for good
-    Restore {
-        /// Only this etcd cluster; may be repeated [default: all]
-        #[arg(long, value_name = "NAME")]
-        etcd: Vec<Label>,
-        /// An object under backups/NAME/; one for each etcd cluster [default: the newest]
-        #[arg(long, value_name = "KEY")]
-        snapshot: Vec<String>,
-        /// Verify the snapshots and say what would happen, but change nothing
-        #[arg(long)]
-        dry_run: bool,
-        /// Do not ask
-        #[arg(long)]
-        yes: bool,
-    },
+    /// Take a snapshot of etcd now
+    Backup,
+    /// Start etcd anew from a snapshot, on new volumes. The old ones are kept
+    Restore(restore::Arguments),
+    /// List or change etcd's members
+    #[command(subcommand)]
+    Member(member::Command),
+    /// Replace a key, while the cluster serves
+    Rotate(rollout::RotateArguments),
 }
 
 fn life(text: &str) -> Result<Duration, String> {
@@ -137,7 +121,7 @@ fn life(text: &str) -> Result<Duration, String> {
         .ok_or("it must be from 1m to 365d".into())
 }
 
-fn subject_name(text: &str) -> Result<String, String> {
+pub fn subject_name(text: &str) -> Result<String, String> {
     if text.starts_with("system:") {
         Err("names that begin with `system:` are Kubernetes' own, and their rights cannot be taken away".into())
     } else if is_word(text, "-_.@+:", 64) {
@@ -179,13 +163,15 @@ pub async fn run(
     let ports = &wiring::ports()?.0;
     let given = region.as_deref().map(Region::Given);
     let instances_in = given.or(known_region.as_deref().map(Region::Usual));
+    let laptop = async || Laptop::at(ports, store, instances_in).await;
     match command {
         Command::Init(asked) => init::run(options, ports, store, asked).await,
-        Command::Publish { file, flags } => publish::publish(options, ports, store, &file, flags).await,
+        Command::Publish { file, flags } => publish::publish(options, ports, (store, instances_in), &file, flags).await,
+        Command::Rollout(asked) => rollout::run(options, &laptop().await?, asked).await,
         Command::Get { version } => history::get(ports, store, version).await,
         Command::History => history::list(options, ports, store).await,
         Command::Rollback { version, flags, yes } => {
-            publish::rollback(options, ports, store, version, flags, yes).await
+            publish::rollback(options, ports, (store, instances_in), version, flags, yes).await
         }
         Command::Secret(command) => secret::run(options, ports, store, command).await,
         Command::Oidc { out } => oidc::run(options, ports, store, &out).await,
@@ -193,44 +179,13 @@ pub async fn run(
             status::run(options, ports, store, instances_in, group, wait.unwrap_or_default()).await
         }
         Command::Protect(asked) => protect::run(options, ports, store, instances_in, asked).await,
-        Command::Kubeconfig {
-            ttl,
-            user,
-            group,
-            out,
-            server,
-        } => {
-            let issued = admin_kubeconfig(ports, store, &user, group.as_deref(), ttl, server.as_ref());
-            let kubeconfig = issued.await.map_err(for_a_person)?;
-            match out {
-                Some(path) => credentials::write_kubeconfig(ports, &path, kubeconfig.expose()).await?,
-                None => print!("{}", kubeconfig.expose()),
-            }
-            Ok(Exit::Success)
-        }
+        Command::Kubeconfig(asked) => credentials::kubeconfig(ports, store, asked).await,
+        Command::Login(asked) => credentials::login(ports, store, asked).await,
         Command::Token(asked) => credentials::token(options, ports, store, asked).await,
         Command::Backups => backups::list(options, ports, store).await,
-        Command::Restore {
-            etcd,
-            snapshot,
-            dry_run,
-            yes,
-        } => {
-            known_region
-                .as_ref()
-                .context("give the cluster's region with --region")?;
-            let plan = backups::plan_restore(ports, store, &etcd, &snapshot).await?;
-            if dry_run {
-                return output::done(options, &[plan.describe(), vec!["nothing was changed".into()]].concat());
-            }
-            for line in plan.describe() {
-                eprintln!("{}", text::printable(&line));
-            }
-            output::confirm(
-                yes,
-                "this stops any old member that still runs, and abandons every write since the snapshot",
-            )?;
-            output::done(options, &plan.carry_out(ports).await.map_err(for_a_person)?)
-        }
+        Command::Backup => backups::take(options, &laptop().await?).await,
+        Command::Restore(asked) => restore::run(options, ports, store, instances_in, asked).await,
+        Command::Member(command) => member::run(options, &laptop().await?, command).await,
+        Command::Rotate(asked) => rollout::rotate(options, &laptop().await?, asked).await,
     }
 }

@@ -19,7 +19,7 @@ pub async fn run(options: &Options, ports: &Ports, store: &Store, out: &str) -> 
     let key = store.require(ports, SERVICE_ACCOUNT_KEY).await.map_err(for_a_person)?;
     let key = ServiceAccountKey::parse(&key).map_err(Error::msg)?;
     let mut done = Vec::new();
-    for (name, document) in oidc::documents(issuer, &key.public).map_err(Error::msg)? {
+    for (name, document) in oidc::documents(issuer, &key).map_err(Error::msg)? {
         let path = format!("{}/{name}", out.trim_end_matches('/'));
         ports
             .files

@@ -1,6 +1,6 @@
 //! `agent cluster protect`.
 
-use super::for_a_person;
+use super::{for_a_person, history};
 use crate::Options;
 use crate::output::{self, Exit};
 use crate::streams::println;
@@ -37,6 +37,7 @@ pub async fn run(
         .map_err(for_a_person)?;
     if !asked.dry_run {
         plan.carry_out(ports, store).await.map_err(for_a_person)?;
+        history::refresh_copy(ports, store).await?;
     }
     if options.json {
         output::json(&json!({ "dry_run": asked.dry_run, "switched_on": plan.ready, "waiting": plan.waiting }))?;
@@ -54,7 +55,7 @@ fn print(plan: &protect::Plan, is_dry_run: bool) {
         println!("Would switch on: {ready}. Nothing was changed.");
     } else if !plan.ready.is_empty() {
         println!("Switched on: {ready}.");
-        println!("New nodes take them, if their AMI has this agent. On running nodes, run `agent apply`.");
+        println!("New nodes take them, if their AMI has this agent. For running nodes, run `agent cluster rollout`.");
     }
     for (protection, reasons) in &plan.waiting {
         println!("\n{protection} waits:");

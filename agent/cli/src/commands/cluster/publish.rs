@@ -1,13 +1,16 @@
 //! `agent cluster publish` and `rollback`.
 
-use super::{for_a_person, history, origin};
+use super::laptop::Laptop;
+use super::{for_a_person, history, origin, rollout};
 use crate::Options;
 use crate::commands::{check, manifests};
 use crate::output::{self, Exit};
 use crate::streams::println;
 use agent_clients::store::Store;
 use agent_core::admin::publish::{self, Consent};
-use agent_core::admin::{self, addons, secrets};
+use agent_core::admin::{self, addons, gates, secrets};
+use agent_core::operations::rollout::{Options as RolloutOptions, Summary};
+use agent_core::report::fleet::Region;
 use agent_core::report::view::{BAD, GOOD};
 use agent_frontends::native::{self, ClusterConfig};
 use agent_model::store_layout::CLUSTER_CONFIG;
@@ -26,7 +29,16 @@ pub struct Flags {
     /// Change this key though that may harm the cluster, such as cluster.service_cidr; may be repeated
     #[arg(long, value_name = "KEY")]
     allow: Vec<String>,
+    /// Then bring it to the running nodes, as `agent cluster rollout --yes` does
+    #[arg(long, conflicts_with = "dry_run")]
+    rollout: bool,
+    /// With --rollout: replace the instances
+    #[arg(long, requires = "rollout")]
+    replace: bool,
 }
+
+/// The store, and where the cluster's instances are.
+type Place<'a> = (&'a Store, Option<Region<'a>>);
 
 /// What is to be published.
 struct Candidate {
@@ -44,11 +56,12 @@ struct Examined {
     addons: Option<addons::Change>,
 }
 
-pub async fn publish(options: &Options, ports: &Ports, store: &Store, file: &Path, flags: Flags) -> Result<Exit> {
+pub async fn publish(options: &Options, ports: &Ports, place: Place<'_>, file: &Path, flags: Flags) -> Result<Exit> {
+    let (store, _) = place;
     let (config, text) = check::valid(file)?;
     let objects = manifests::read(&config, file).map_err(|problem| anyhow!("{problem}"))?;
     let consent = Consent {
-        allowed: flags.allow,
+        allowed: flags.allow.clone(),
         origin: origin::recall(ports, store, file).await,
     };
     let examined = Candidate {
@@ -74,23 +87,24 @@ pub async fn publish(options: &Options, ports: &Ports, store: &Store, file: &Pat
         )
         .await;
     }
-    examined.report(options, store, version)
+    examined.conclude(options, ports, place, &flags, version).await
 }
 
 pub async fn rollback(
     options: &Options,
     ports: &Ports,
-    store: &Store,
+    place: Place<'_>,
     version: Option<u32>,
     flags: Flags,
     yes: bool,
 ) -> Result<Exit> {
+    let (store, _) = place;
     let number = match version {
         Some(number) => number,
         None => admin::history::previous(ports, store).await.map_err(for_a_person)?,
     };
     let consent = Consent {
-        allowed: flags.allow,
+        allowed: flags.allow.clone(),
         origin: None,
     };
     let examined = Candidate::of_version(ports, store, number)
@@ -106,7 +120,7 @@ pub async fn rollback(
         )?;
         version = examined.upload(ports, store, &format!("rollback {number}")).await?;
     }
-    examined.report(options, store, version)
+    examined.conclude(options, ports, place, &flags, version).await
 }
 
 impl Candidate {
@@ -203,6 +217,12 @@ impl Examined {
         } = &self.candidate;
         let store = &admin::encrypted(store, config);
         history::record_what_is_there(ports, store).await?;
+        if !secrets.is_empty() {
+            let groups = Vec::from_iter(config.groups.keys());
+            gates::close(ports, store, (config, &text::sha256_hex(text)), &groups)
+                .await
+                .map_err(for_a_person)?;
+        }
         for (name, value) in secrets {
             store
                 .put(ports, &agent_clients::secrets::key(name), value)
@@ -222,22 +242,48 @@ impl Examined {
     }
 
     /// `version` is the new one, if anything was uploaded.
-    fn report(&self, options: &Options, store: &Store, version: Option<u32>) -> Result<Exit> {
-        let address = text::printable(&store.address(CLUSTER_CONFIG));
-        let sha256 = text::sha256_hex(&self.candidate.text);
+    async fn conclude(
+        &self,
+        options: &Options,
+        ports: &Ports,
+        (store, region): Place<'_>,
+        flags: &Flags,
+        version: Option<u32>,
+    ) -> Result<Exit> {
+        if !options.json {
+            self.tell(store, flags, version);
+        }
+        let mut summary: Option<Summary> = None;
+        if flags.rollout {
+            let wanted = RolloutOptions {
+                replace: flags.replace,
+                ..RolloutOptions::default()
+            };
+            summary = Some(rollout::carry_out(&Laptop::at(ports, store, region).await?, &wanted).await?);
+        }
         if options.json {
             output::json(&json!({
                 "uploaded": version.is_some(),
                 "differs": self.is_needed(),
                 "difference": self.difference(),
                 "changed_secrets": self.changed_secrets(),
-                "sha256": sha256,
+                "sha256": text::sha256_hex(&self.candidate.text),
                 "version": version,
+                "rollout": summary,
             }))?;
-        } else if let Some(version) = version {
+        }
+        Ok(Exit::unless(
+            summary.is_some_and(|summary| !summary.left_out.is_empty()),
+        ))
+    }
+
+    fn tell(&self, store: &Store, flags: &Flags, version: Option<u32>) {
+        let address = text::printable(&store.address(CLUSTER_CONFIG));
+        let sha256 = text::sha256_hex(&self.candidate.text);
+        if let Some(version) = version {
             println!("Uploaded {address}, with sha256 {sha256}. This is version {version}.");
-            if self.config.is_needed || !self.candidate.secrets.is_empty() {
-                println!("New nodes take it; running ones show it as pending in `agent status`.");
+            if !flags.rollout && (self.config.is_needed || !self.candidate.secrets.is_empty()) {
+                println!("Run `agent cluster rollout` to bring it to the nodes, and to those that start from now on.");
             }
             if self.addons.as_ref().is_some_and(|addons| addons.before != addons.after) {
                 println!("The control plane applies the add-ons within a minute.");
@@ -247,6 +293,5 @@ impl Examined {
         } else {
             println!("{address} is the same already");
         }
-        Ok(Exit::Success)
     }
 }

@@ -38,7 +38,7 @@ pub async fn run(options: &Options, ports: &Ports, store: &Store, command: Comma
             let mut done = vec![format!("set {name} in {}", store.url)];
             if !groups.is_empty() {
                 done.push(format!(
-                    "new nodes of {} take it; running ones show it as pending",
+                    "`agent cluster rollout` brings it to the nodes of {}",
                     text::list(groups)
                 ));
             }
@@ -58,6 +58,7 @@ pub async fn run(options: &Options, ports: &Ports, store: &Store, command: Comma
         }
         Command::Remove { name } => {
             secrets::remove(ports, store, &name).await.map_err(for_a_person)?;
+            history::refresh_copy(ports, store).await?;
             output::done(options, &[format!("removed {name} from {}", store.url)])
         }
     }

@@ -1,6 +1,7 @@
 //! `agent cluster status`: every slot and every reporting node, read from outside the cluster.
 
 mod slots;
+mod unfinished;
 mod view;
 
 use crate::admin::Refusal;
@@ -12,7 +13,7 @@ use agent_model::finding::{Code, Finding, Severity};
 use agent_model::marks;
 use agent_model::protections::Protections;
 use agent_model::status::{FindingStatus, Status};
-use agent_model::store_layout::CLUSTER_CONFIG;
+use agent_model::store_layout::{CLUSTER_CONFIG, STATUS_FOLDER};
 use agent_model::text::{self, printable};
 use agent_ports::names::Label;
 use agent_ports::{OtherInstance, Ports};
@@ -33,6 +34,8 @@ pub struct Fleet {
     pub backups: Vec<BackupRow>,
     /// Those that the config asks for, and that `agent cluster protect` has yet to switch on.
     pub pending_protections: Protections,
+    /// Each rollout, rotation or restore that has begun and has not finished.
+    pub unfinished: Vec<String>,
     /// What could not be found out, and why.
     pub unknown: Vec<String>,
 }
@@ -66,6 +69,10 @@ pub struct NodeRow {
     pub is_stopped: bool,
     /// It reports, and EC2 does not know it in this account and region.
     pub is_elsewhere: bool,
+    /// A rollout can reach it.
+    pub takes_orders: bool,
+    /// Its user data names one version of the config.
+    pub is_pinned: bool,
 }
 
 /// An etcd cluster's newest backup.
@@ -74,6 +81,8 @@ pub struct BackupRow {
     pub etcd_cluster: String,
     pub age_seconds: Option<u64>,
     pub is_overdue: bool,
+    /// Since a snapshot was last restored as a test.
+    pub proof_age_seconds: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -102,6 +111,26 @@ pub enum Region<'a> {
     Usual(&'a str),
 }
 
+fn choose_region(known: Option<Region>, reports: &[(String, Status)]) -> Option<String> {
+    let reported = reports
+        .iter()
+        .find_map(|(_, status)| status.node.region.as_ref()?.parse::<Label>().ok());
+    let reported = reported.map(|region| region.to_string());
+    match known {
+        Some(Region::Given(given)) => Some(given.into()),
+        Some(Region::Usual(usual)) => reported.or(Some(usual.into())),
+        None => reported,
+    }
+}
+
+/// Where the cluster's instances and volumes are.
+pub async fn region(ports: &Ports, store: &Store, known: Option<Region<'_>>) -> Result<String, Refusal> {
+    let mut keys = store.list(ports, STATUS_FOLDER).await?;
+    keys.truncate(3);
+    let reports = reports::read_these(ports, store, &keys, &mut Vec::new()).await;
+    Ok(choose_region(known, &reports).ok_or(String::from(NO_REGION))?)
+}
+
 /// Without a `region`, it is taken from the nodes' reports.
 pub async fn survey(ports: &Ports, store: &Store, region: Option<Region<'_>>) -> Result<Fleet, Finding> {
     let bytes = store.require(ports, CLUSTER_CONFIG).await?;
@@ -119,14 +148,8 @@ pub async fn survey(ports: &Ports, store: &Store, region: Option<Region<'_>>) ->
             .iter()
             .map(|(instance, status)| node_row(ports, instance, status)),
     );
-    let reported = reports
-        .iter()
-        .find_map(|(_, status)| status.node.region.as_ref()?.parse::<Label>().ok());
-    let region = match region {
-        Some(Region::Given(given)) => Some(given),
-        Some(Region::Usual(usual)) => reported.as_deref().or(Some(usual)),
-        None => reported.as_deref(),
-    };
+    let region = choose_region(region, &reports);
+    let region = region.as_deref();
     if let Err(why) = compare_with_ec2(ports, region, &config, &mut nodes).await
         && (has_agent_on_every_node(&config) || nodes.iter().any(|node| node.state == Health::Silent))
     {
@@ -145,6 +168,7 @@ pub async fn survey(ports: &Ports, store: &Store, region: Option<Region<'_>>) ->
         cluster: config.cluster.name.to_string(),
         config_sha256: text::sha256_hex(text::decode(&bytes).unwrap_or_default()),
         pending_protections: pending_protections(ports, store, &config).await?,
+        unfinished: unfinished::describe(ports, store).await?,
         slots,
         backups,
         nodes,
@@ -195,6 +219,8 @@ fn node_row(ports: &Ports, instance: &str, status: &Status) -> NodeRow {
         protections: status.config.as_ref().and_then(|config| config.protections.clone()),
         is_stopped: false,
         is_elsewhere: false,
+        takes_orders: status.node.takes_orders,
+        is_pinned: status.config.as_ref().is_some_and(|config| config.is_pinned),
     }
 }
 
@@ -219,6 +245,8 @@ fn never_reported(instance: &OtherInstance) -> NodeRow {
         protections: None,
         is_stopped,
         is_elsewhere: false,
+        takes_orders: false,
+        is_pinned: false,
     }
 }
 
@@ -277,7 +305,10 @@ async fn backup_rows(ports: &Ports, store: &Store, config: &ClusterConfig) -> Re
         let now = ports.host.now();
         let newest = all.iter().rfind(|backup| backup.taken <= now + TIME_FOR_A_BACKUP);
         let age = newest.map(|backup| now.duration_since(backup.taken).unwrap_or_default());
+        // A reader's policy from before there were proofs does not reach them.
+        let proof = backups::Proof::read(ports, store, name).await.ok().flatten();
         rows.push(BackupRow {
+            proof_age_seconds: proof.and_then(|proof| proof.age(now)).map(|age| age.as_secs()),
             etcd_cluster: name.to_string(),
             age_seconds: age.map(|age| age.as_secs()),
             is_overdue: age.is_none_or(|age| age > 2 * config.backups.every.0 + TIME_FOR_A_BACKUP),

@@ -102,10 +102,18 @@ impl Fleet {
                 .age_seconds
                 .map_or("none".into(), |age| format!("{} old", duration(age)));
             let overdue = if backup.is_overdue { ", which is overdue" } else { "" };
+            let proof = backup
+                .proof_age_seconds
+                .map_or("no restore has been tested yet".into(), |age| {
+                    format!("a restore was tested {} ago", duration(age))
+                });
             text += &format!(
-                "Newest backup of etcd cluster {}: {age}{overdue}\n",
+                "Newest backup of etcd cluster {}: {age}{overdue}; {proof}\n",
                 backup.etcd_cluster
             );
+        }
+        for operation in &self.unfinished {
+            text += &format!("Unfinished: {}\n", printable(operation));
         }
         for (code, cases) in &warned {
             let nodes = some_of(&Vec::from_iter(cases.iter().map(|(node, _)| *node)));

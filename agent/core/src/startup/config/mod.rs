@@ -4,6 +4,7 @@
 //! it keeps its copy, so that an edit never restarts a fleet and a reboot needs no AWS. A config that `agent apply`
 //! asks for is on trial, with the old one beside it in the same file, so no crash can lose the way back.
 
+mod gate;
 mod offer;
 mod protections;
 
@@ -15,8 +16,10 @@ use super::identity::Identity;
 use super::saved_config::{RolledBack, START_AFRESH, SavedConfig, Trial};
 use super::upgrade;
 use agent_clients::state;
+use agent_clients::store::Store;
 use agent_engine::{Heading, Progress, Waker};
 use agent_engine::{Info, Next, Pace, Phase};
+use agent_frontends::boot::Boot;
 use agent_model::finding::{Code, Finding};
 use agent_model::plan::NodePlan;
 use agent_model::{deadline, text};
@@ -54,6 +57,10 @@ pub struct Seen {
     offered: Option<Result<PlannedConfig, Finding>>,
     requested: Option<PlannedConfig>,
     node_is_ready: bool,
+    /// Its group wants a canary.
+    is_to_volunteer: bool,
+    /// Why it follows an earlier config than the published one.
+    withheld: Option<Finding>,
     /// How the trial has ended, if there is one and it has.
     verdict: Option<Verdict>,
 }
@@ -96,6 +103,7 @@ pub enum Change {
     Try(SavedConfig),
     RollBack(SavedConfig),
     NoteUpgrade(SavedConfig),
+    Volunteer,
 }
 
 impl fmt::Display for Change {
@@ -106,6 +114,7 @@ impl fmt::Display for Change {
             Self::Try(saved) => ("try", saved),
             Self::RollBack(saved) => ("go back to the last good", saved),
             Self::NoteUpgrade(saved) => ("record that this agent now runs with", saved),
+            Self::Volunteer => return f.write_str("offer to be the canary of the published config"),
         };
         write!(
             f,
@@ -179,6 +188,18 @@ impl ConfigPhase {
             Err(finding) if saved.converged => Err(unusable_copy(finding)),
             Err(_) => Ok(None),
         }
+    }
+
+    async fn volunteer(&mut self, ports: &Ports, identity: &Identity) -> Result<(), Finding> {
+        let Boot::Own(boot) = &identity.boot else { return Ok(()) };
+        let store = Store {
+            kms_key: self.reader.store_key(),
+            ..Store::new(boot.store.clone(), &identity.instance.region)
+        };
+        self.reader
+            .candidacy
+            .offer(ports, &store, &identity.instance, &boot.group)
+            .await
     }
 
     /// The config that `agent apply` has asked for, if a plan can be made from it.
@@ -292,6 +313,8 @@ impl Phase for ConfigPhase {
         Ok(Seen {
             saved,
             is_newly_upgraded,
+            withheld: self.reader.candidacy.withheld.clone().filter(|_| !converged),
+            is_to_volunteer: !converged && offered.is_some() && self.reader.candidacy.is_offer_due(),
             agent,
             tolerated,
             offered,
@@ -304,6 +327,7 @@ impl Phase for ConfigPhase {
     fn decide(_: &Identity, seen: &Seen) -> Next<Change, Arc<NodePlan>> {
         let (saved, node) = match (&seen.requested, &seen.saved, &seen.offered) {
             (Some((requested, _)), ..) => return Next::change(Change::Try(requested.clone())),
+            _ if seen.is_to_volunteer => return Next::change(Change::Volunteer),
             (None, Some(saved), _) => saved,
             (None, None, Some(Ok((new, _)))) => return Next::change(Change::Take(new.clone())),
             (None, None, Some(Err(finding))) => return Next::Wait(finding.clone()),
@@ -346,11 +370,14 @@ impl Phase for ConfigPhase {
     }
 
     async fn apply(&mut self, ports: &Ports, identity: &Identity, change: &Change) -> Result<(), Finding> {
-        let (Change::Take(saved)
-        | Change::Hold(saved)
-        | Change::Try(saved)
-        | Change::RollBack(saved)
-        | Change::NoteUpgrade(saved)) = change;
+        let saved = match change {
+            Change::Volunteer => return self.volunteer(ports, identity).await,
+            Change::Take(saved)
+            | Change::Hold(saved)
+            | Change::Try(saved)
+            | Change::RollBack(saved)
+            | Change::NoteUpgrade(saved) => saved,
+        };
         self.changed = Instant::now();
         state::save(ports, &identity.instance.id, saved).await?;
         if matches!(change, Change::Try(_)) {
@@ -369,7 +396,7 @@ impl Phase for ConfigPhase {
             return Vec::new();
         };
         let document = saved.boot.document();
-        let mut notes = Vec::from_iter(seen.tolerated.clone());
+        let mut notes = Vec::from_iter(seen.tolerated.iter().chain(&seen.withheld).cloned());
         if !node.unsupported.is_empty() {
             let summary = format!("this node runs without a part of {document}, and a new one would be refused");
             let mut finding = Finding::new(Code::NotCarriedOut, summary);
@@ -402,7 +429,7 @@ impl Phase for ConfigPhase {
     }
 
     fn keeps_ready(change: &Change) -> bool {
-        matches!(change, Change::Hold(_) | Change::NoteUpgrade(_))
+        matches!(change, Change::Hold(_) | Change::NoteUpgrade(_) | Change::Volunteer)
     }
 
     fn recheck_after(&self) -> Duration {

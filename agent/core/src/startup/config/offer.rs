@@ -1,10 +1,12 @@
 //! Fetches the config that the boot config names, and makes the node's plan from it or from a saved copy.
 
+use super::gate::Candidacy;
 use super::protections::Taker;
 use crate::startup::gathered;
 use crate::startup::identity::{Identity, Scripts};
 use crate::startup::saved_config::SavedConfig;
 use agent_clients::programs::version_of;
+use agent_clients::rollout::{self, Order};
 use agent_clients::store::Store;
 use agent_frontends::boot::Boot;
 use agent_frontends::boot_config::BootConfig;
@@ -16,6 +18,7 @@ use agent_frontends::{Gathered, Inputs, has_network_add_on, refusal};
 use agent_model::finding::{Code, Finding};
 use agent_model::plan::NodePlan;
 use agent_model::problem::Problem;
+use agent_model::secrets::Secrets;
 use agent_model::store_layout::{self, CLUSTER_CONFIG};
 use agent_model::{etcd_names, text};
 use agent_ports::{Entry, Ports};
@@ -26,6 +29,7 @@ use std::sync::Arc;
 pub struct Reader {
     config: Option<(Vec<u8>, Checked)>,
     last_plan: Option<CachedPlan>,
+    pub(super) candidacy: Candidacy,
 }
 
 /// A plan, and what it was made from.
@@ -188,6 +192,12 @@ impl Reader {
         Ok(&self.checked(boot, bytes)?.config)
     }
 
+    /// The KMS key for writing to the store, by the last valid file.
+    pub(super) fn store_key(&self) -> Option<String> {
+        let (_, checked) = self.config.as_ref()?;
+        checked.config.store.kms_key.as_deref().map(String::from)
+    }
+
     /// What `agent check` refuses in a config that a node boots with all the same, since an earlier agent did.
     pub fn tolerated(&mut self, boot: &Boot, saved: &SavedConfig) -> Option<Finding> {
         let Boot::Own(boot) = boot else {
@@ -264,10 +274,46 @@ impl Reader {
         boot: &BootConfig,
         old: Option<&SavedConfig>,
     ) -> Result<SavedConfig, Finding> {
+        let store = &Store::new(boot.store.clone(), &identity.instance.region);
+        let bytes = fetch(ports, store, boot).await?;
+        let published = Box::pin(self.of_file(ports, identity, boot, old, (&bytes, None))).await;
+        let mut key_generation = old.map_or(0, |old| old.key_generation);
+        if old.is_some_and(SavedConfig::is_held) {
+            return Ok(published?.with_key_generation(key_generation));
+        }
+        // The gate is read last, since a command closes it before it publishes.
+        let order = rollout::if_allowed(Order::read(ports, store).await)?;
+        let order = order.map(|stored| stored.record).unwrap_or_default();
+        let mut earlier = None;
+        if !boot.is_pinned() {
+            let who = (&identity.instance, &boot.group);
+            earlier = self.candidacy.earlier_config(ports, store, who, &order).await?;
+        }
+        let saved = match earlier {
+            Some(passed) => {
+                let file = (passed.text.as_bytes(), Some(passed.secrets));
+                let mut saved = Box::pin(self.of_file(ports, identity, boot, old, file)).await?;
+                saved.is_earlier = !published.is_ok_and(|published| !published.differs_from(&saved));
+                saved
+            }
+            None => published?,
+        };
+        key_generation = key_generation.max(order.settled_keys.of_node(saved.managed));
+        Ok(saved.with_key_generation(key_generation))
+    }
+
+    /// Unless the file comes with its secrets, they are the store's.
+    async fn of_file(
+        &mut self,
+        ports: &Ports,
+        identity: &Identity,
+        boot: &BootConfig,
+        old: Option<&SavedConfig>,
+        (bytes, secrets): (&[u8], Option<Secrets>),
+    ) -> Result<SavedConfig, Finding> {
         let store = Store::new(boot.store.clone(), &identity.instance.region);
-        let bytes = fetch(ports, &store, boot).await?;
-        let text = text::decode(&bytes);
-        let config = self.load(boot, text.as_ref().map_or(&bytes, String::as_bytes))?;
+        let text = text::decode(bytes);
+        let config = self.load(boot, text.as_ref().map_or(bytes, String::as_bytes))?;
         let group = config.groups.get(&boot.group);
         let is_more_than_a_worker = group.is_some_and(|group| group.role != Role::Worker);
         // Keys that go missing do not make a cluster someone else's.
@@ -316,7 +362,10 @@ impl Reader {
             };
             let held = old.filter(|old| old.is_held()).map(|old| old.protections.clone());
             saved.protections = taker.on_node(ports, &store, held.unwrap_or_default()).await?;
-            saved.secrets = agent_clients::secrets::require(ports, &store, &config.secrets_of(group)).await?;
+            saved.secrets = match secrets {
+                Some(secrets) => secrets,
+                None => agent_clients::secrets::require(ports, &store, &config.secrets_of(group)).await?,
+            };
         }
         Ok(saved)
     }

@@ -44,9 +44,8 @@ fn lost(spec: &MemberSpec) -> Finding {
         "member {member} of etcd cluster {} has run before, and its data is gone from {volume}",
         spec.etcd.name
     );
-    Finding::new(Code::EtcdDiskLost, summary).fixed_by(format!(
-        "Move the tags of {volume} to a new volume, terminate this instance, and run on any member: agent member replace {member}"
-    ))
+    Finding::new(Code::EtcdDiskLost, summary)
+        .fixed_by(format!("Run: agent cluster member replace {member} --new-volume"))
 }
 
 /// Gives a volume the member's identity file, unless it holds somebody else's files.

@@ -126,7 +126,7 @@ impl fmt::Display for Change {
 
 impl LocalMember {
     /// The slot's member of an etcd cluster, if the roster has it on one of the slot's volumes.
-    fn find(node: &NodePlan, cluster: &EtcdCluster, roster: &Roster, slot: &Slot) -> Option<Self> {
+    fn find(node: &NodePlan, keys: &Keys, cluster: &EtcdCluster, roster: &Roster, slot: &Slot) -> Option<Self> {
         let entry = roster.members.get(&slot.member)?;
         // The roster may be newer than the slot's admission.
         if !slot.volumes.iter().any(|(_, held)| held.id == entry.volume) {
@@ -139,6 +139,7 @@ impl LocalMember {
             volume: entry.volume.clone(),
             token: roster.token.clone(),
             port: roster.port,
+            trust: node.digest_of_keys(keys.etcd.get(&cluster.name).map_or("", |(ca, _)| &ca.certificates)),
         };
         Some(Self {
             spec,
@@ -167,7 +168,7 @@ impl EtcdInput {
             let roster = rosters.get(&cluster.name);
             let member = roster
                 .zip(slot)
-                .and_then(|(roster, slot)| LocalMember::find(&node, cluster, roster, slot));
+                .and_then(|(roster, slot)| LocalMember::find(&node, &keys, cluster, roster, slot));
             if let Some(member) = member {
                 local.push(member);
             } else if node.runs_kubeadm() && etcd_names::serves_kubernetes(&cluster.name) {

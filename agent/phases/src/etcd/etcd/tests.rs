@@ -33,6 +33,7 @@ fn outcome(local: &LocalMember, state: &MemberState) -> Outcome {
 fn founder(started: bool) -> LocalMember {
     let founders = vec!["a".parse().unwrap()];
     let spec = MemberSpec {
+        trust: String::new(),
         cluster: "prod.example.com".parse().unwrap(),
         etcd: EtcdCluster {
             name: "main".parse().unwrap(),

@@ -15,6 +15,7 @@ const ZONE: &str = "eu-west-1a";
 fn candidate(id: &str, etcd_cluster: &str, standing: Standing) -> Candidate {
     Candidate {
         volume: Volume {
+            capacity: Default::default(),
             id: id.parse().unwrap(),
             zone: ZONE.into(),
             state: "available".into(),

@@ -97,6 +97,7 @@ mod tests {
     /// Sizes are in MiB.
     fn member(name: &str, file_size: u64, size_in_use: u64) -> Member {
         let database = Database {
+            version: None,
             member_id: name.into(),
             is_leader: name == "a",
             revision: 1,

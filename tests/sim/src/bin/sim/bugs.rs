@@ -263,4 +263,46 @@ pub const BUGS: &[Bug] = &[
         "if «issue.is_renewal()»",
         "false",
     ),
+    bug(
+        "skip-the-canary",
+        "core/src/operations/rollout/turns.rs",
+        "if «awaits_canaries»",
+        "false",
+    ),
+    bug(
+        "give-new-instances-anything",
+        "core/src/startup/config/offer.rs",
+        "«!boot.is_pinned()»",
+        "false",
+    ),
+    bug(
+        "replace-beside-a-dead-member",
+        "core/src/operations/rollout/preconditions.rs",
+        "«!own.iter().any(|row| row.is_healthy())»",
+        "true",
+    ),
+    bug(
+        "terminate-before-the-drain",
+        "core/src/remote/orders.rs",
+        "Some(Instruction::Drain) if «self.is_drained(node)»",
+        "true",
+    ),
+    bug(
+        "use-a-key-before-it-is-trusted",
+        "core/src/operations/rotate.rs",
+        "after(«rotation.step», &next",
+        "rotation.step.max(RotationStep::Use)",
+    ),
+    bug(
+        "drop-the-key-that-is-in-use",
+        "core/src/operations/rotate.rs",
+        "«rotation.step.next()»",
+        "(rotation.step != RotationStep::Drop).then_some(RotationStep::Drop)",
+    ),
+    bug(
+        "restore-without-retired-keys",
+        "core/src/operations/restore/mod.rs",
+        "«present.clone().with_retired_keys_back()»",
+        "present.clone()",
+    ),
 ];

@@ -13,6 +13,7 @@ mod sweep;
 
 use agent_sim::chaos::{self, Tally};
 use agent_sim::crashes::Boot;
+use agent_sim::operations::{self, Operation, Victim};
 use agent_sim::{fleet, fuzz, secs};
 use clap::{Parser, Subcommand};
 use std::process::ExitCode;
@@ -44,6 +45,13 @@ enum Command {
     },
     /// Kill the agent at every single call of each kind of boot
     Crashes,
+    /// Kill the laptop's command, or a node's agent, throughout each rollout, rotation and restore
+    Operations { only: Vec<String> },
+    /// Time a rollout of a kubelet setting, in the simulation's time
+    Rollout {
+        #[arg(default_value_t = 200)]
+        workers: usize,
+    },
     /// Launch workers at once, each publishing a record, against AWS's rate limits
     Fleet {
         #[arg(default_value_t = 1000)]
@@ -75,6 +83,18 @@ fn main() -> ExitCode {
     let passed = match Cli::parse().command {
         Command::Seeds { first, boots } => seeds(first, boots),
         Command::Crashes => Boot::ALL.into_iter().all(crashes),
+        Command::Operations { only } => {
+            let is_chosen = |operation: &Operation| only.is_empty() || only.contains(&format!("{operation:?}"));
+            Operation::ALL.into_iter().filter(is_chosen).all(crashes_during)
+        }
+        Command::Rollout { workers } => {
+            let time = operations::time_of_a_rollout(workers);
+            println!(
+                "3 control planes and {workers} workers: {:.1} minutes",
+                time.as_secs_f64() / 60.0
+            );
+            time < secs(if workers > 200 { 1800 } else { 900 })
+        }
         Command::Fleet { size } => {
             let launch = fleet::launch(size);
             let ratio = launch.published.div_duration_f64(launch.floor);
@@ -133,4 +153,11 @@ fn crashes(boot: Boot) -> bool {
     let crashes = boot.crashes();
     let calls = crashes.iter().filter(|crash| !crash.after_effect).count();
     sweep(crashes.into_iter(), |crash| crash.survive()).report(&format!("crashes at the {calls} calls of {boot:?}"))
+}
+
+fn crashes_during(operation: Operation) -> bool {
+    Victim::ALL.into_iter().all(|victim| {
+        let crashes = operation.crashes(victim).into_iter();
+        sweep(crashes, |crash| crash.survive()).report(&format!("crashes of {victim:?} during {operation:?}"))
+    })
 }

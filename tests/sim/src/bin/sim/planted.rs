@@ -151,8 +151,9 @@ pub fn run(only: &[String]) -> bool {
             line.contains(" is broken: ")
         });
         by_seed.map(|line| format!("a seed: {line:.110}")).or_else(|| {
-            let failed = first_line(&scenarios, &[], bug, |line| line.ends_with("... FAILED"))?;
-            Some(format!("the scenario {}", failed.split(' ').nth(1)?))
+            let is_telling = |line: &str| line.contains(" is broken: ") || line.ends_with("... FAILED");
+            let failed = first_line(&scenarios, &["--nocapture"], bug, is_telling)?;
+            Some(format!("a scenario: {failed:.110}"))
         })
     };
     assert_eq!(catcher("none"), None, "something fails with no bug planted");

@@ -34,6 +34,11 @@ impl Machine {
         (unit_text.contains("--kubeconfig") && !has_credentials).then(|| "unable to load bootstrap kubeconfig".into())
     }
 
+    pub(crate) fn is_given_a_bad_flag(&self) -> bool {
+        let running = self.services[KUBELET].running.as_ref();
+        running.is_some_and(|(unit_text, _)| unit_text.contains("--no-such-flag"))
+    }
+
     /// The name under which a running kubelet speaks.
     pub(crate) fn kubelet_name(&self) -> Option<String> {
         let (unit_text, _) = self.services[KUBELET].running.as_ref()?;

@@ -9,7 +9,7 @@ mod power;
 mod systemd;
 
 pub use disks::Platter;
-pub use pods::{API_SERVER, Pod};
+pub use pods::{API_SERVER, KeysAtStart, Pod};
 pub(crate) use power::Unsynced;
 pub use systemd::Service;
 
@@ -91,6 +91,9 @@ pub struct Machine {
     pub(crate) agent: Agent,
     /// At some time in this boot its Node was Ready or, if it has no Node, its member had a quorum.
     pub(crate) was_verified: bool,
+    pub(crate) is_off: bool,
+    /// It may have missed a rotation.
+    pub(crate) was_off: bool,
     /// When a disk last went without the agent having asked.
     pub(crate) robbed_at: Option<tokio::time::Instant>,
     unsynced: Vec<(tokio::time::Instant, Unsynced)>,
@@ -116,6 +119,8 @@ impl Default for Machine {
             ("kubelet", "Kubernetes v1.34.3"),
         ];
         let mut machine = Self {
+            is_off: false,
+            was_off: false,
             files: files.map(|(path, text)| (path.into(), Content::public(text))).into(),
             programs: programs.map(|(name, version)| (name.into(), version.into())).into(),
             plugins: ["bridge", "ptp", "host-local", "portmap", "loopback"]

@@ -6,6 +6,7 @@ use crate::State;
 use crate::etcd::Process;
 use agent_ports::paths;
 use serde_json::Value;
+use std::collections::BTreeSet;
 use std::time::Duration;
 use tokio::time::Instant;
 
@@ -19,8 +20,18 @@ pub struct Pod {
     pub etcd: Option<Process>,
     /// For an API server with a key for Secrets, whether it encrypts or only decrypts.
     pub encrypts: Option<bool>,
+    pub(crate) keys: KeysAtStart,
     /// The hosts file as it was when another file took its name. A mount stays with the old one.
     pub(crate) old_hosts: Option<String>,
+}
+
+/// The keys of a program, by their names. Those that it reads only at start stay as they were then.
+#[derive(Clone, Default)]
+pub struct KeysAtStart {
+    pub(crate) accepted: BTreeSet<String>,
+    /// What it signs tokens or encrypts Secrets with.
+    pub(crate) used: BTreeSet<String>,
+    pub(crate) for_secrets: Option<String>,
 }
 
 impl Machine {
@@ -69,6 +80,7 @@ impl State {
                         is_running: false,
                         etcd: None,
                         encrypts: None,
+                        keys: KeysAtStart::default(),
                         old_hosts: None,
                     }
                 });
@@ -139,6 +151,7 @@ impl State {
         if name == API_SERVER && started.is_ok() {
             self.check_api_server(instance, encrypts);
         }
+        let keys = self.keys_at_start(instance, name);
         let machine = self.machine(instance);
         if let Err(Some(why)) = &started {
             let log = format!("{}/kube-system_{name}-{instance}_1/main/0.log", paths::POD_LOGS);
@@ -146,7 +159,7 @@ impl State {
         }
         *machine.pod_starts.entry(name.into()).or_default() += u32::from(started.is_ok());
         let pod = machine.pods.get_mut(name).unwrap();
-        pod.encrypts = encrypts;
+        (pod.encrypts, pod.keys) = (encrypts, keys);
         (pod.since, pod.is_running, pod.etcd, pod.old_hosts) =
             (Instant::now(), started.is_ok(), started.ok().flatten(), None);
     }

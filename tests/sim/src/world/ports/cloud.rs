@@ -146,6 +146,20 @@ impl Ec2 for SimPorts {
         .await
     }
 
+    async fn untag(&self, region: &str, volume: &VolumeId, key: &str) -> PortResult<()> {
+        self.ask("ec2:DeleteTags", &arn::ec2(region, "volume", volume), |caller| {
+            caller.untag(volume, key)
+        })
+        .await
+    }
+
+    async fn create_volume(&self, _: &str, wanted: &NewVolume, token: &str) -> PortResult<VolumeId> {
+        self.ask("ec2:CreateVolume", &wanted.zone, |caller| {
+            caller.create_volume(wanted, token)
+        })
+        .await
+    }
+
     async fn instances(&self, _: &str, ids: &[InstanceId]) -> PortResult<Vec<OtherInstance>> {
         self.ask("ec2:DescribeInstances", "*", |it| it.instances(ids)).await
     }
@@ -202,6 +216,11 @@ impl Ec2 for SimPorts {
 /// The signature is a pretence. Guests and AWS' own signer check the real one.
 #[async_trait]
 impl Sts for SimPorts {
+    async fn user_id(&self, _: &str) -> PortResult<String> {
+        self.ask("sts:GetCallerIdentity", "*", |caller| Ok(caller.user_id()))
+            .await
+    }
+
     async fn signed_url(&self, _: &str, header: (&str, &str), _: SystemTime) -> PortResult<Secret> {
         self.aws("sts:GetCallerIdentity", "*", |_| Ok(Secret::new(header.1)))
             .await
@@ -220,6 +239,14 @@ impl AutoScaling for SimPorts {
     async fn instance(&self, _: &str, id: &InstanceId) -> PortResult<Option<Scaled>> {
         self.ask("autoscaling:DescribeAutoScalingInstances", "*", |it| it.scaled(id))
             .await
+    }
+
+    async fn terminate(&self, _: &str, id: &InstanceId) -> PortResult<()> {
+        self.aws("autoscaling:TerminateInstanceInAutoScalingGroup", id, |state| {
+            state.check_termination(id);
+            state.cloud.caller(&self.instance).terminate_in_group(id)
+        })
+        .await
     }
 
     async fn heartbeat(&self, region: &str, Hook { group, name, instance }: Hook<'_>) -> PortResult<bool> {
