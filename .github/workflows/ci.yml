@@ -46,3 +46,26 @@ jobs:
         with:
           name: packages-${{ matrix.runner }}
           path: dist
+
+  publish:
+    if: startsWith(github.ref, 'refs/tags/v')
+    needs: [checks, advisories, release]
+    runs-on: ubuntu-24.04
+    permissions:
+      contents: write
+    steps:
+      - uses: actions/download-artifact@v4
+        with:
+          pattern: packages-*
+          merge-multiple: true
+          path: dist
+      - name: Publish the packages and the tarballs
+        working-directory: dist
+        env:
+          GH_TOKEN: ${{ github.token }}
+        run: |
+          # It fails if the tag is not the version in Cargo.toml.
+          ls "bootstrap-agent_${GITHUB_REF_NAME#v}"_{amd64,arm64}.deb
+          # Each architecture has brought its own list.
+          sha256sum bootstrap-agent* > SHA256SUMS
+          gh release create "$GITHUB_REF_NAME" --repo "$GITHUB_REPOSITORY" --verify-tag --notes "See CHANGELOG.md." ./*
