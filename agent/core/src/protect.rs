@@ -161,7 +161,7 @@ impl Cluster<'_> {
         let lacking = ids(concerned.into_iter().filter(lacks_it));
         match lacking {
             Some(nodes) => vec![format!(
-                "{first} must be in force first on {nodes}: run `agent apply` there, or replace them"
+                "{first} must be in force first on {nodes}: run `agent cluster rollout`"
             )],
             None if self.fleet.pending_protections.contains(&first) => vec![format!("{first} must be on first")],
             None => Vec::new(),

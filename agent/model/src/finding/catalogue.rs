@@ -139,15 +139,15 @@ catalogue! {
         "A snapshot could not be restored into a scratch directory, so a real restore from it may fail too."
         "Make room on the root disk for twice etcd's database, and check that etcd's image has etcdutl. If the snapshot is damaged, run `agent cluster backup`.";
     ConfigRolledBack "config-rolled-back" 0
-        "`agent apply` tried the state store's cluster.toml or a new agent's files, and the node was not ready again in time. The node has rolled back to its last good config."
-        "Act on the cause shown, publish a corrected config, and run `agent apply` again.";
+        "A rollout or `agent apply` tried the state store's cluster.toml or a new agent's files, and the node was not ready again in time. The node has rolled back to its last good config."
+        "Act on the cause shown, publish a corrected config, and run `agent cluster rollout`.";
     ConfigNotPinned "config-not-pinned" 0
         "The boot config pins a cluster.toml by its hash, and the file in the state store has a different hash."
         "If the state store's file is the intended one, the user data is stale: put the new hash in it. Otherwise publish the pinned file again. A pin by `config_version` keeps working when the file is edited.";
 
     ProtectionPending "protection-pending" 0
         "The cluster is older than one of the agent's protections, and has yet to take it. The evidence names whatever runs today and would be refused."
-        "Run `agent cluster protect`, and then `agent apply` on each node.";
+        "Run `agent cluster protect`, and then `agent cluster rollout`.";
     PolicyOutdated "policy-outdated" 0
         "The instance's role is from before the protections, so the node cannot read them or take part in them."
         "Regenerate the group's policy with `agent iam-policy`, and apply it.";
@@ -173,7 +173,7 @@ catalogue! {
         "Decide which volume holds the member's data, and remove the k8s.io/etcd/ tag from the others.";
     SlotIncomplete "slot-incomplete" 15
         "An etcd member needs one tagged volume for each of its etcd clusters, and one of them is missing from this zone."
-        "Create the missing volume in the same zone as the member's main volume, and tag it.";
+        "Create the missing volume in the same zone as the member's main volume, and tag it. If it was lost, run `agent cluster member replace MEMBER --new-volume`.";
     VolumeMultiAttach "volume-multi-attach" 0
         "A volume has Multi-Attach on, so that two instances could write to it at once."
         "While it is detached, run `aws ec2 modify-volume --volume-id ID --no-multi-attach-enabled`.";
@@ -216,7 +216,7 @@ catalogue! {
 
     EtcdFoundingRefused "etcd-founding-refused" 0
         "The agent will not bootstrap a new etcd cluster or member, because existing volumes or backups may hold an earlier cluster's data. Nothing was changed."
-        "If the state store is the wrong one or has lost etcd/, correct that. To recover from a backup, or from a snapshot of etcd-manager's or protokube's data, run `agent cluster restore` onto new volumes. To start afresh, use new volumes and move backups/ aside.";
+        "If the state store is the wrong one or has lost etcd/, correct that. To recover from a backup, or from a snapshot of etcd-manager's or protokube's data, run `agent cluster restore`. To start afresh, use new volumes and move backups/ aside.";
     EtcdRosterUnusable "etcd-roster-unusable" 10
         "The record of an etcd cluster's members (its roster), under etcd/ in the state store, is gone, damaged, or from a newer agent."
         "Restore the S3 object's last version. Each etcd node has a copy in /var/lib/bootstrap-agent/rosters.json.";
@@ -237,19 +237,19 @@ catalogue! {
         "Bring back the member that is named. If none is, wait: members restart one at a time.";
     EtcdNearlyFull "etcd-nearly-full" 0
         "An etcd cluster's data takes more than 80% of its quota, so that defragmenting gains little. At 100%, etcd refuses writes."
-        "Delete objects that you do not need, or raise `quota-backend-bytes` in the etcd cluster's `settings`, and apply that.";
+        "Delete objects that you do not need, or raise `quota-backend-bytes` in the etcd cluster's `settings`, and run `agent cluster publish --rollout`.";
     EtcdDefragAwaited "etcd-defrag-awaited" 900
         "This member is to be defragmented. It waits until every member answers, those before it are done, and its volume has room for a copy."
         "Look at `agent status` on the member that is named, or enlarge the volume.";
     EtcdAlarm "etcd-alarm" 0
         "etcd has raised an alarm, and refuses writes."
-        "For NOSPACE, the agent drops the history, defragments, and clears the alarm once there is room. If that is not enough, raise `quota-backend-bytes` in the etcd cluster's `settings`, and apply that. For CORRUPT, replace the member that etcd's log names, and run `etcdctl alarm disarm`.";
+        "For NOSPACE, the agent drops the history, defragments, and clears the alarm once there is room. If that is not enough, raise `quota-backend-bytes` in the etcd cluster's `settings`, and run `agent cluster publish --rollout`. For CORRUPT, replace the member that etcd's log names, and run `etcdctl alarm disarm`.";
     EtcdJoinStalled "etcd-join-stalled" 45
         "etcd does not accept a new member, or has not yet promoted it from learner to voter. It accepts no new member while another is down, and a learner must catch up first."
         "Bring back or remove any other member that is down. If the database is large, wait for the learner to catch up.";
     EtcdRestoreFails "etcd-restore-fails" 0
         "A snapshot cannot be restored."
-        "Check that the image can be pulled and has etcdutl 3.5.10 or later. If the snapshot is damaged, restore another onto new volumes.";
+        "Check that the image can be pulled and has etcdutl 3.5.10 or later. If the snapshot is damaged, restore another.";
     BackupFails "backup-fails" 45
         "A scheduled snapshot cannot be taken."
         "Act on the error shown. The root disk needs room for one snapshot.";
