@@ -50,11 +50,18 @@ variable "architecture" {
   description = "amd64 or arm64, as the package's"
 }
 
+variable "tags" {
+  type        = map(string)
+  default     = {}
+  description = "For the AMI and its snapshot"
+}
+
 source "amazon-ebs" "node" {
   region        = var.region
   instance_type = var.architecture == "arm64" ? "t4g.small" : "t3.small"
   ami_name      = "bootstrap-agent-${var.kubernetes_version}-${var.architecture}-${formatdate("YYYYMMDDhhmm", timestamp())}"
   imds_support  = "v2.0"
+  tags          = var.tags
 
   subnet_id = var.subnet_id
   # Only a default subnet gives one unasked.

@@ -8,6 +8,7 @@ mod lab;
 mod runner;
 mod scenarios;
 mod tasks;
+mod trial;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
@@ -46,6 +47,11 @@ enum Command {
     Test(runner::Selection),
     /// Measure the release build beside `kubeadm join` and the floors. Nothing else should run meanwhile
     Bench(bench::Selection),
+    /// Try the agent in your own AWS account: make a cluster, break it, change it, restore it, delete it, and write a report
+    AwsTrial(trial::Arguments),
+    /// The part of `aws-trial` that a scenario runs against guests
+    #[command(hide = true)]
+    Exercise(trial::Cluster),
     /// List the guest scenarios
     List,
     /// Open a root shell on the control-plane node of `demo --keep`, or run one command there
@@ -85,13 +91,9 @@ fn run(cli: Cli) -> Result<()> {
         Command::Demo { simulated: true, .. } => demo::simulated(),
         Command::Demo { keep, .. } => demo::real(&cache()?, keep),
         Command::Test(ref selection) => runner::test(&cache()?, selection),
-        Command::Bench(ref selection) => bench::run(
-            &Cache {
-                release: true,
-                ..cache()?
-            },
-            selection,
-        ),
+        Command::Bench(ref selection) => bench::run(&cache()?.for_release(), selection),
+        Command::AwsTrial(ref arguments) => trial::run(&cache()?.for_release(), arguments),
+        Command::Exercise(ref cluster) => trial::exercise_alone(cluster),
         Command::List => runner::list(),
         Command::Shell { ref command } => demo::shell(&cache()?, command),
         Command::Kubectl { ref arguments } => demo::kubectl(&cache()?, arguments),

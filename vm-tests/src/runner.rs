@@ -58,6 +58,21 @@ fn extras_of(suite: &dyn AnySuite) -> &'static [Extra] {
     }
 }
 
+/// Those that only this suite needs.
+fn fetch_programs_for(cache: &Cache, suite: &dyn AnySuite) -> Result<()> {
+    match suite.name() {
+        "first-release" => setup::released_agent(cache),
+        "upgrade-by-downloads" => setup::kubernetes(cache, setup::EARLIER_PATCH, &setup::PROGRAMS),
+        "terraform" | "trial-resources" => {
+            setup::moto(cache)?;
+            setup::aws_cli(cache)?;
+            setup::terraform(cache)
+        }
+        "trial-exercises" => setup::aws_cli(cache).map(drop),
+        _ => Ok(()),
+    }
+}
+
 fn test_without_guests(cache: &Cache) -> Result<()> {
     let moto = setup::moto(cache)?;
     let kubernetes = std::env::join_paths(KUBERNETES_VERSIONS.map(|version| cache.kubernetes_programs(version)))?;
@@ -103,13 +118,8 @@ pub fn test(cache: &Cache, selection: &Selection) -> Result<()> {
     let extras = work.iter().flat_map(|(suite, _)| extras_of(*suite));
     setup::prepare(cache, &extras.copied().collect())?;
     setup::iam_simulator(cache)?;
-    if work.iter().any(|(suite, _)| suite.name() == "first-release") {
-        setup::released_agent(cache)?;
-    }
-    if work.iter().any(|(suite, _)| suite.name() == "terraform") {
-        setup::moto(cache)?;
-        setup::terraform(cache)?;
-    }
+    work.iter()
+        .try_for_each(|(suite, _)| fetch_programs_for(cache, *suite))?;
     for version in KUBERNETES_VERSIONS {
         setup::kubernetes(cache, version, &setup::PROGRAMS)?;
     }

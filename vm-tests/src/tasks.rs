@@ -22,6 +22,7 @@ pub enum Task {
     Bench {
         part: crate::bench::Part,
         rounds: u8,
+        cpus: u8,
     },
 }
 
@@ -55,6 +56,6 @@ pub fn inside(cache: &Cache, task: &Task) -> Result<()> {
         Task::Image { deb, mirror, extras } => setup::image::build_all(cache, deb, mirror, extras),
         Task::Demo { keep } => demo::play(cache, *keep),
         Task::Suite { name, only } => scenarios::play(cache, name, only),
-        Task::Bench { part, rounds } => part.measure(cache, *rounds),
+        Task::Bench { part, rounds, cpus } => part.measure(cache, *rounds, *cpus),
     }
 }

@@ -116,7 +116,8 @@ pub fn build(graph: &Graph, handle: &Handle, boot_config: &str) {
     // The cluster. Nothing that would look up the API's name is let loose before Route 53 serves it.
     let api_dns = serving.after(&api).add::<DnsPhase<API_NAMES>>(&slot.optional());
     let endpoint = api_dns.when(&plan, NodePlan::publishes_endpoint);
-    let addons = serving.after((&register, &endpoint)).add::<AddonsPhase>(&admin);
+    let reachable = serving.after((&register, &endpoint));
+    let addons = reachable.add_with(AddonsPhase::new(&node_list), &admin);
 
     // In the background.
     serving.after(&manifests).add::<ChannelsPhase>(());
@@ -134,7 +135,7 @@ pub fn build(graph: &Graph, handle: &Handle, boot_config: &str) {
     serving.add_with(BackupsPhase::new(heading), &etcd);
     serving.add::<BackupProofPhase>(&etcd);
     serving.add::<UpkeepPhase>(&etcd);
-    serving.add::<VersionsPhase>((&admin, &addons));
+    serving.add_with(VersionsPhase::new(&node_list), (&admin, &addons));
     serving.add::<SpacePhase>((&volumes.optional(), &data.optional()));
     staying.add::<RootDiskPhase>(());
     always.add_with(HooksPhase::new(progress(), &held_hook, &draining), &stage);

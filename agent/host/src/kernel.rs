@@ -1,32 +1,29 @@
 //! The kernel's settings, and the programs in the image.
 
+use crate::answers::{Answers, Question};
 use crate::network::cri;
 use crate::{blocking, command, if_exists, packages, programs};
 use agent_ports::fault::Fault;
-use agent_ports::paths::CONTAINERD_SOCKET;
+use agent_ports::paths::{CONTAINERD_SOCKET, PROGRAM_ANSWERS};
 use agent_ports::{Host, PackageManager, PortResult, Resources, Secret};
 use async_trait::async_trait;
 use ipnet::IpNet;
-use std::collections::BTreeMap;
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::SystemTime;
 use std::{fs, io};
-use tokio::sync::Mutex;
 
-/// A file's inode and change time: when these are the same, so is the program.
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct Stamp {
-    inode: u64,
-    changed_seconds: i64,
-    changed_nanoseconds: i64,
+pub struct LinuxHost {
+    answers: Answers,
 }
 
-#[derive(Default)]
-pub struct LinuxHost {
-    /// Starting a large Go program on every pass would be most of the agent's CPU time.
-    answers: Mutex<BTreeMap<PathBuf, (Stamp, String)>>,
+impl Default for LinuxHost {
+    fn default() -> Self {
+        Self {
+            answers: Answers::saved_in(Path::new(PROGRAM_ANSWERS)),
+        }
+    }
 }
 
 fn read(path: &str) -> PortResult<String> {
@@ -45,34 +42,6 @@ async fn run(program: &str, argument: &str) -> io::Result<()> {
     let mut command = command::new(program)?;
     command.arg("--").arg(argument);
     command::stdout(command::output_within(command, 300).await?).map(drop)
-}
-
-impl LinuxHost {
-    async fn ask(&self, program: &str, prepare: fn(&mut std::process::Command)) -> io::Result<Option<String>> {
-        let Some(path) = command::find(program) else {
-            return Ok(None);
-        };
-        let file = fs::metadata(&path)?;
-        let stamp = Stamp {
-            inode: file.ino(),
-            changed_seconds: file.ctime(),
-            changed_nanoseconds: file.ctime_nsec(),
-        };
-        if let Some((_, answer)) = self
-            .answers
-            .lock()
-            .await
-            .get(&path)
-            .filter(|(known, _)| *known == stamp)
-        {
-            return Ok(Some(answer.clone()));
-        }
-        let mut command = command::new(program)?;
-        prepare(&mut command);
-        let answer = command::stdout(command::output_within(command, 30).await?)?;
-        self.answers.lock().await.insert(path, (stamp, answer.clone()));
-        Ok(Some(answer))
-    }
 }
 
 #[async_trait]
@@ -273,15 +242,14 @@ impl Host for LinuxHost {
     }
 
     async fn version_of(&self, program: &str) -> PortResult<Option<String>> {
-        self.ask(program, |command| _ = command.arg("--version"))
+        self.answers
+            .ask(program, Question::Version)
             .await
             .map_err(|error| Fault::local("run", program, error))
     }
 
     async fn cni_versions(&self, plugin: &str) -> PortResult<Option<Vec<String>>> {
-        let answer = self
-            .ask(plugin, |command| _ = command.env("CNI_COMMAND", "VERSION"))
-            .await;
+        let answer = self.answers.ask(plugin, Question::CniVersions).await;
         let versions = |answer: String| {
             let answer: serde_json::Value = serde_json::from_str(&answer).unwrap_or_default();
             serde_json::from_value(answer["supportedVersions"].clone()).unwrap_or_default()

@@ -1,5 +1,6 @@
 //! The Linux machine behind core's ports: files, disks, the kernel, systemd and the network.
 
+pub mod answers;
 mod command;
 mod disks;
 mod downloads;

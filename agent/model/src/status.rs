@@ -57,6 +57,8 @@ pub struct OrderStatus {
 #[serde(rename_all = "lowercase")]
 pub enum OrderState {
     Draining,
+    /// The API server refuses an eviction of the drain.
+    Blocked,
     Applying,
     Done,
     Failed,

@@ -52,9 +52,15 @@ pub struct Pod {
     pub name: String,
 }
 
+/// It bounds the memory that a burst of changes takes.
+pub const WATCH_PORTION: usize = 1 << 20;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Request<'a> {
     Get,
+    /// A GET of lines that keep coming. The reply ends early, perhaps within a line, once it has a whole line and
+    /// [`WATCH_PORTION`] bytes.
+    Watch,
     /// A POST that changes nothing, as etcd's reads are.
     Ask(&'a Value),
     Post(&'a Value),

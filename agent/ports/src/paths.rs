@@ -21,6 +21,8 @@ pub const SCRIPTS_DONE: &str = "/run/bootstrap-agent/scripts-done";
 pub const NODE_CONFIGS: &str = "/etc/eks/nodeadm.d";
 /// Manifests that must not outlast the boot. Links lead here.
 pub const RUNTIME_MANIFESTS: &str = "/run/bootstrap-agent/manifests";
+/// Written by `agent prepare-image`.
+pub const PROGRAM_ANSWERS: &str = "/var/cache/bootstrap-agent/programs.json";
 /// A directory for each download.
 pub const BINARIES: &str = "/opt/bootstrap-agent";
 pub const INSTANCE_STORE: &str = "/mnt/instance-store";
@@ -33,6 +35,8 @@ pub const UNITS: &str = "/etc/systemd/system";
 /// systemd's own search path, so that the agent finds the program that a unit would.
 pub const PROGRAMS: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 pub const CNI_PLUGINS: &str = "/opt/cni/bin";
+/// The second is Debian's.
+pub const CNI_PLUGIN_DIRECTORIES: [&str; 2] = [CNI_PLUGINS, "/usr/lib/cni"];
 pub const CNI_DIR: &str = "/etc/cni/net.d";
 pub const CNI_CONFIG: &str = "/etc/cni/net.d/10-bootstrap-agent.conflist";
 
@@ -48,7 +52,7 @@ pub const CREDENTIAL_PROVIDERS: &str = "/etc/kubernetes/credential-providers.yam
 pub const KUBELET_CONFIG: &str = "/var/lib/kubelet/config.yaml";
 pub const KUBELET_PKI: &str = "/var/lib/kubelet/pki";
 pub const KUBELET_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
-/// The key and certificate with which kubelet serves. It signs them itself if they are not there.
+/// The key and certificate with which kubelet serves, unless it is given others. They are self-signed.
 pub const KUBELET_SERVING_PAIR: [&str; 2] = ["/var/lib/kubelet/pki/kubelet.key", "/var/lib/kubelet/pki/kubelet.crt"];
 pub const STATIC_PODS: &str = "/etc/kubernetes/manifests";
 /// `.crt` and `.key`: kubelet's client certificate, where the agent gets that.

@@ -1,11 +1,9 @@
-//! The agent dies at every single call of a boot, one call in each run.
+//! The kinds of boot in which the agent is made to die, and what each must come to all the same.
 
-use crate::faults::Effect;
+use crate::crash_points::{Chooser, Death};
 use crate::{Instance, World, example, secs, simulate};
 use agent_core::admin::member::Membership;
 use agent_ports::{Volume, paths};
-use std::time::Duration;
-use tokio::time::sleep;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Boot {
@@ -34,16 +32,6 @@ pub enum Boot {
     KopsControlPlane,
     /// With an array.
     Eks,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Crash {
-    pub boot: Boot,
-    /// How many of the node's calls come before it.
-    pub call: usize,
-    pub after_effect: bool,
-    /// The machine goes down with the agent.
-    pub cuts_power: bool,
 }
 
 impl Boot {
@@ -182,80 +170,28 @@ impl Boot {
         assert!(!world.cloud(|cloud| cloud.ec2.all().iter().any(is_its)) && node.machine(|it| it.pods.is_empty()));
     }
 
-    /// A kill before each call. A call that changes something also gets a kill and a power cut after it.
-    pub fn crashes(self) -> Vec<Crash> {
-        let changes: Vec<bool> = simulate(1, async |world| {
-            let nodes = self.start(&world).await;
-            let node = nodes.last().unwrap();
-            world.cloud(|cloud| cloud.faults.calls.clear());
-            self.ends(&world, &nodes).await;
-            world.cloud(|cloud| {
-                cloud
-                    .faults
-                    .calls
-                    .iter()
-                    .filter(|it| it.caller == node.id)
-                    .map(|it| it.is_change())
-                    .collect()
-            })
-        });
-        let at = |(call, is_change)| {
-            let ways = [(false, false), (true, false), (true, true)]
-                .into_iter()
-                .take(if is_change { 3 } else { 1 });
-            ways.map(move |(after_effect, cuts_power)| Crash {
-                boot: self,
-                call,
-                after_effect,
-                cuts_power,
-            })
-        };
-        changes.into_iter().enumerate().flat_map(at).collect()
-    }
-}
-
-impl Crash {
     /// Panics unless every node converges with no rule broken, no disk formatted needlessly and one cluster founded.
-    pub fn survive(self) {
+    pub fn play(self, chooser: Chooser) {
         simulate(1, async |world| {
             world.cloud(|cloud| cloud.faults.is_terse = true);
-            let mut nodes = self.boot.start(&world).await;
-            let (node, effect) = (
-                nodes.last_mut().unwrap(),
-                Effect::Crash {
-                    after_effect: self.after_effect,
-                },
-            );
-            world.cloud(|cloud| _ = cloud.faults.inject("", effect).by(&node.id).after(self.call).once());
-            for _ in 0..6000 {
-                if node.has_crashed() {
-                    break;
-                }
-                sleep(Duration::from_millis(100)).await;
+            let mut nodes = self.start(&world).await;
+            world.threaten(&nodes.last().unwrap().id, chooser);
+            let death = tokio::select! {
+                biased;
+                death = world.death_of_victim() => Some(death),
+                () = self.ends(&world, &nodes) => world.cloud(|cloud| cloud.faults.fate.death()),
+            };
+            match (death, nodes.last_mut().unwrap()) {
+                (None, _) => return,
+                (Some(Death::PowerCutAfter), node) => node.cut_power(),
+                (Some(Death::KilledBefore | Death::KilledAfter), node) => node.restart_agent(),
             }
-            assert!(node.has_crashed(), "{self:?} was never reached");
-            if self.cuts_power {
-                node.cut_power()
-            } else {
-                node.restart_agent()
-            }
-            self.boot.ends(&world, &nodes).await;
-            world.with(|state| {
-                let formats = state.platters.values().map(|platter| platter.formats);
-                assert!(
-                    formats.clone().filter(|formats| *formats > 1).count() <= 1 && formats.max() < Some(3),
-                    "{self:?}"
-                );
-                assert!(
-                    state.etcd.clusters.len()
-                        <= if matches!(self.boot, Boot::ControlPlane | Boot::Leaving) {
-                            2
-                        } else {
-                            1
-                        },
-                    "{self:?}"
-                );
-            });
+            self.ends(&world, &nodes).await;
+            let state = world.lock();
+            let formats = state.platters.values().map(|platter| platter.formats);
+            assert!(formats.clone().filter(|formats| *formats > 1).count() <= 1 && formats.max() < Some(3));
+            let has_events_too = matches!(self, Self::ControlPlane | Self::Leaving);
+            assert!(state.etcd.clusters.len() <= 1 + usize::from(has_events_too));
         });
     }
 }

@@ -27,6 +27,11 @@ pub fn with_dedicated_etcd() -> String {
     )
 }
 
+/// For more nodes than a route table has room for.
+pub fn without_routes(config: &str) -> String {
+    config.replace("mode = \"bridge\"", "mode = \"bridge\"\nroutes = false")
+}
+
 /// Each worker publishes its own name.
 pub fn with_node_records(config: &str) -> String {
     config.replace("role = \"worker\"", "role = \"worker\"\npublish_dns = true")

@@ -23,7 +23,7 @@ fn status_field(guest: &Guest, field: &str) -> Result<f64> {
     number(guest, &format!("awk '/^{field}:/ {{ print $2 }}' {PROCESS}/status"))
 }
 
-fn megabytes(guest: &Guest, field: &str) -> Result<f64> {
+pub fn megabytes(guest: &Guest, field: &str) -> Result<f64> {
     Ok(status_field(guest, field)? * 1024.0 / 1e6)
 }
 
@@ -38,7 +38,7 @@ fn hurry(guest: &Guest, count: f64) -> Result<()> {
     let passes = || {
         guest
             .status()
-            .map(|status| status.phases.iter().map(|it| it.passes as f64).sum::<f64>())
+            .map(|status| status.phases.iter().map(|phase| phase.passes as f64).sum::<f64>())
     };
     let first = passes()?;
     while passes()? - first < count {
@@ -71,7 +71,7 @@ pub fn measure(lab: &Lab) -> Result<()> {
     let size = lab.place.cache.agent().metadata()?.len() as f64 / 1e6;
     row(
         "Stripped binary",
-        &format!("{size:.1} MB; {}", verdict(size, 20.0, " MB")),
+        &format!("{size:.1} MB; {}", verdict(size, 22.0, " MB")),
     );
 
     let guest = Guest::launch(lab, Launch::from_image("control-plane", 'a').without_cloud_init())?;

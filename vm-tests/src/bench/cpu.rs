@@ -21,16 +21,16 @@ impl Reading {
         // Builtins only, since starting a program would show in the figures.
         let text = guest.sh(&format!(
             "for group in {groups}; do read -r _ used < /sys/fs/cgroup/$group/cpu.stat || used=0; echo $used; done 2> /dev/null
-             read -r up idle < /proc/uptime; echo $up $idle"
+             read -r up idle < /proc/uptime; cpus=(/sys/devices/system/cpu/cpu[0-9]*); echo ${{#cpus[@]}} $up $idle"
         ))?;
         let numbers: Vec<f64> = text
             .split_whitespace()
             .map(str::parse)
             .collect::<Result<_, _>>()
             .context(text.clone())?;
-        let (micros, [up, idle]) = numbers.split_last_chunk().context(text)?;
+        let (micros, [cpus, up, idle]) = numbers.split_last_chunk().context(text)?;
         let mut seconds: Vec<f64> = micros.iter().map(|used| used / 1e6).collect();
-        seconds.extend([up - idle - seconds.iter().sum::<f64>(), *idle]);
+        seconds.extend([cpus * up - idle - seconds.iter().sum::<f64>(), *idle]);
         Ok(Self(seconds))
     }
 }
@@ -51,7 +51,7 @@ impl Shares {
         let names = GROUPS.iter().map(|(name, _)| *name).chain(["the rest", "idle"]);
         let shares: Vec<_> = names
             .zip(&self.0)
-            .map(|(name, it)| format!("{name} {:.1}", it.median()))
+            .map(|(name, share)| format!("{name} {:.1}", share.median()))
             .collect();
         row("  CPU seconds", &shares.join(", "));
     }

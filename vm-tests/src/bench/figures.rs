@@ -15,7 +15,7 @@ impl Seconds {
     }
 
     fn describe(&self) -> String {
-        let [least, most] = [self.0.first(), self.0.last()].map(|it| it.copied().unwrap_or(f64::NAN));
+        let [least, most] = [self.0.first(), self.0.last()].map(|sample| sample.copied().unwrap_or(f64::NAN));
         format!(
             "{:.2} s ({least:.2} to {most:.2}, {} runs)",
             self.median(),
@@ -34,17 +34,11 @@ impl Seconds {
         );
     }
 
-    /// For the other side of a comparison.
-    pub fn print_beside(&self, name: &str, agent: &Self, limit: f64) {
-        let ratio = agent.median() / self.median();
-        row(
-            name,
-            &format!(
-                "{}; the agent takes {ratio:.2} times that; {}",
-                self.describe(),
-                verdict(ratio, limit, "")
-            ),
-        );
+    /// Under the agent's own row.
+    pub fn print_ratio(&self, other_name: &str, other: &Self, limit: f64) {
+        let ratio = self.median() / other.median();
+        let text = format!("{ratio:.2} times; {}", verdict(ratio, limit, ""));
+        row(&format!("  beside {other_name}"), &text);
     }
 }
 

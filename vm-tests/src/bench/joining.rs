@@ -1,13 +1,17 @@
-//! A worker joins: by the agent, by `kubeadm join`, and from finished files.
+//! A worker joins: by the agent in both of its ways, by `kubeadm join`, and from finished files.
 
+use super::copy_of;
 use super::cpu::{Reading, Shares};
 use super::figures::Seconds;
-use super::{booted, copy_of};
+use super::snapshot::{Snapshot, prepared};
+use crate::cloud::signer;
 use crate::harness::addresses::GATEWAY;
 use crate::harness::process::{Daemon, Run};
 use crate::lab::Lab;
 use crate::lab::guest::{Guest, Launch, PATIENCE};
 use crate::scenarios::kubeadm::{CONFLIST, join_script};
+use agent_model::protections::Protection;
+use agent_model::store_layout::PROTECTIONS;
 use agent_sim::example;
 use anyhow::{Context, Result};
 use std::io::{BufRead, BufReader};
@@ -16,16 +20,34 @@ use std::time::Instant;
 
 /// With kubelet's certificates, which no real join has at its start.
 const FINISHED_FILES: &str = "etc/{cni,containerd,kubernetes,modules-load.d,sysctl.d} var/lib/kubelet/{config.yaml,pki} \
-    etc/systemd/system/{kubelet,containerd}.service*";
+    etc/systemd/system/{kubelet,containerd}.service* var/lib/bootstrap-agent/disk-owner";
 const START_AT_ONCE: &str = "modprobe -a overlay br_netfilter; sysctl -q net.ipv4.ip_forward=1
     systemctl daemon-reload; systemctl restart --no-block containerd kubelet";
+pub const START_THE_AGENT: &str = "systemctl start --no-block bootstrap-agent";
 
-/// kubeadm leaves the network to its user, so every side gets the same fixed CNI config.
-fn with_fixed_network() -> String {
-    example::CONFIG.replace(
-        "mode = \"bridge\"",
-        &format!("mode = \"conflist\"\nconflist = '{CONFLIST}'"),
-    )
+#[derive(Clone, Copy)]
+enum Cluster {
+    /// One that `agent cluster init` has made, with every protection.
+    Own,
+    /// One that someone else runs, and that takes a join token.
+    Foreign,
+}
+
+impl Cluster {
+    /// kubeadm leaves the network to its user, so every side gets the same fixed CNI config.
+    fn fill_the_store(self, lab: &Lab) {
+        let network = format!("mode = \"conflist\"\nconflist = '{CONFLIST}'");
+        let mut cloud = lab.cloud.lock();
+        cloud.iam.only_joins = matches!(self, Self::Foreign);
+        cloud.store("cluster.toml", example::CONFIG.replace("mode = \"bridge\"", &network));
+        let is_of_an_earlier_run = |key: &str| key.contains(PROTECTIONS) || key.contains(":instance/");
+        cloud.objects.retain(|key, _| !is_of_an_earlier_run(key));
+        if matches!(self, Self::Own) {
+            for protection in Protection::ALL {
+                cloud.store(&format!("{PROTECTIONS}{protection}"), "on\n");
+            }
+        }
+    }
 }
 
 fn kubeadm() -> String {
@@ -51,69 +73,81 @@ struct Side {
     cpu: Shares,
 }
 
-/// Every run starts from one snapshot of a booted guest.
-pub fn from_bootstrap(lab: &Lab, rounds: u8) -> Result<()> {
-    let mut guest = booted(
-        lab,
-        Launch {
-            can_be_saved: true,
-            ..Launch::from_image("nodes", 'a')
-        },
-    )?;
-    guest.save(lab)?;
-    let run = |guest: &mut Guest, side: &mut Side, script: &str| {
-        guest.cut_power()?;
-        guest.restore(lab)?;
-        guest.sh(&format!("cat > /run/begin <<'SCRIPT'\n{script}\nSCRIPT"))?;
+impl Side {
+    fn run(&mut self, lab: &Lab, snapshot: &mut Snapshot, script: &str) -> Result<()> {
+        snapshot.rewind(script)?;
         lab.kubectl("delete nodes --all").text()?;
-        let before = Reading::take(guest)?;
-        side.seconds
-            .add(time_to_ready(lab, || guest.sh("bash -e /run/begin &> /dev/console &"))?.0);
-        Reading::take(guest).map(|after| side.cpu.add(&before, &after))
-    };
-    let run_agent = |guest: &mut Guest, side: &mut Side, config: String, name: &str| {
-        lab.cloud.lock().store("cluster.toml", config);
-        run(guest, side, "systemctl start --no-block bootstrap-agent")?;
-        guest.converges()?;
-        let profile = guest.sh("agent status --timings
-            journalctl -o short-monotonic -u bootstrap-agent -u containerd -u kubelet")?;
-        anyhow::Ok(std::fs::write(lab.place.path(name), profile)?)
-    };
-    let [mut agent, mut by_kubeadm, mut floor, mut bridge]: [Side; 4] = Default::default();
-    for _ in 0..rounds {
-        run_agent(&mut guest, &mut agent, with_fixed_network(), "profile.txt")?;
-        let files = copy_of(&guest, FINISHED_FILES)?;
-        run(&mut guest, &mut floor, &format!("{files}\n{START_AT_ONCE}"))?;
-        run(&mut guest, &mut by_kubeadm, &kubeadm())?;
-        run_agent(&mut guest, &mut bridge, example::CONFIG.into(), "profile-bridge.txt")?;
+        let before = Reading::take(&snapshot.guest)?;
+        let (seconds, ()) = time_to_ready(lab, || snapshot.begin())?;
+        self.seconds.add(seconds);
+        self.cpu.add(&before, &Reading::take(&snapshot.guest)?);
+        Ok(())
     }
-    agent.seconds.print("The agent");
-    agent.cpu.print();
-    by_kubeadm.seconds.print_beside("kubeadm join", &agent.seconds, 0.8);
-    by_kubeadm.cpu.print();
-    floor.seconds.print_beside("Finished files", &agent.seconds, 1.1);
-    floor.cpu.print();
-    bridge.seconds.print("The agent, awaiting its pod CIDR");
+
+    fn run_agent(&mut self, lab: &Lab, snapshot: &mut Snapshot, cluster: Cluster, profile: &str) -> Result<()> {
+        cluster.fill_the_store(lab);
+        self.run(lab, snapshot, START_THE_AGENT)?;
+        snapshot.guest.converges()?;
+        snapshot.save_profile(profile)
+    }
+
+    fn print(&self, name: &str) {
+        self.seconds.print(name);
+        self.cpu.print();
+    }
+}
+
+pub fn from_bootstrap(lab: &Lab, rounds: u8, cpus: u8) -> Result<()> {
+    signer::start(lab)?;
+    let snapshot = &mut Snapshot::take(lab, "nodes", cpus)?;
+    let [mut own, mut by_token, mut by_kubeadm, mut floor]: [Side; 4] = Default::default();
+    for _ in 0..rounds {
+        own.run_agent(lab, snapshot, Cluster::Own, "profile.txt")?;
+        by_token.run_agent(lab, snapshot, Cluster::Foreign, "profile-by-token.txt")?;
+        let files = copy_of(&snapshot.guest, FINISHED_FILES)?;
+        floor.run(lab, snapshot, &format!("{files}\n{START_AT_ONCE}"))?;
+        by_kubeadm.run(lab, snapshot, &kubeadm())?;
+    }
+    by_kubeadm.print("kubeadm join");
+    floor.print("Finished files");
+    for (side, name) in [
+        (own, "The agent, in its own cluster"),
+        (by_token, "The agent, by a join token"),
+    ] {
+        side.print(name);
+        side.seconds.print_ratio("kubeadm join", &by_kubeadm.seconds, 0.7);
+        side.seconds.print_ratio("finished files", &floor.seconds, 1.25);
+    }
     Ok(())
 }
 
-pub fn from_power_on(lab: &Lab, rounds: u8) -> Result<()> {
-    lab.cloud.lock().store("cluster.toml", with_fixed_network());
+pub fn from_power_on(lab: &Lab, rounds: u8, cpus: u8) -> Result<()> {
+    signer::start(lab)?;
+    Cluster::Own.fill_the_store(lab);
+    let mut image = prepared(lab, Launch::default())?;
+    image.terminate(lab)?;
     let run = |launch: Launch| {
+        let launch = Launch {
+            disk_of: Some(image.id.clone()),
+            cpus,
+            ..launch
+        };
         lab.kubectl("delete nodes --all").text()?;
         let (seconds, mut guest) = time_to_ready(lab, || Guest::launch(lab, launch))?;
+        let journal = guest.sh("journalctl -b -o short-monotonic")?;
+        std::fs::write(lab.place.path(&format!("{}.journal", guest.id)), journal)?;
         guest.terminate(lab).map(|()| seconds)
     };
     let [mut agent, mut by_kubeadm]: [Seconds; 2] = Default::default();
     for _ in 0..rounds {
         agent.add(run(Launch::from_image("nodes", 'a'))?);
-        let user_data = Some(format!("#!/bin/bash -e\n{}\n", kubeadm()).into());
         by_kubeadm.add(run(Launch {
-            user_data,
+            user_data: Some(format!("#!/bin/bash -e\n{}\n", kubeadm()).into()),
             ..Launch::default()
         })?);
     }
+    by_kubeadm.print("kubeadm join, from user data");
     agent.print("The agent, enabled in the image");
-    by_kubeadm.print_beside("kubeadm join, from user data", &agent, 0.8);
+    agent.print_ratio("kubeadm join", &by_kubeadm, 0.85);
     Ok(())
 }

@@ -1,7 +1,8 @@
 //! How soon a waiting instance goes on once the obstacle is gone.
 
 use super::figures::Seconds;
-use super::{booted, copy_of, time_until};
+use super::snapshot::booted;
+use super::{copy_of, time_until};
 use crate::harness::addresses::GATEWAY;
 use crate::harness::setup::containers::{PAUSE_IMAGE, etcd_image};
 use crate::lab::Lab;
@@ -167,7 +168,8 @@ pub fn from_free_volume(lab: &Lab, rounds: u8) -> Result<()> {
     noticed.print_against("Volume free, to the attach", 2.0);
     mount.print("Disk shown, to checked and mounted");
     bare_mount.print("The same by script, with no check");
+    floor.print("A script, from a free volume");
     agent.print("Volume free, to a write in etcd");
-    floor.print_beside("The same by script", &agent, 1.2);
+    agent.print_ratio("the script", &floor, 1.2);
     Ok(())
 }

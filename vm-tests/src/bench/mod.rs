@@ -3,13 +3,16 @@
 mod at_rest;
 mod cpu;
 mod figures;
+mod founding;
 mod joining;
+mod many_nodes;
 mod member;
+mod snapshot;
 
-use crate::harness::process::{Run, eventually, progress};
+use crate::harness::process::{Run, progress};
 use crate::harness::setup::{self, Cache, isolate};
 use crate::lab::Lab;
-use crate::lab::guest::{Guest, Launch, PATIENCE};
+use crate::lab::guest::{Guest, PATIENCE};
 use anyhow::Result;
 use clap::ValueEnum;
 use std::time::{Duration, Instant};
@@ -19,8 +22,11 @@ pub struct Selection {
     /// Measure only these
     parts: Vec<Part>,
     /// How often each side runs
-    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..=9))]
+    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u8).range(1..=9))]
     rounds: u8,
+    /// How many CPUs the guests have that are compared with kubeadm's
+    #[arg(long, default_values_t = [1, 2], value_delimiter = ',', value_parser = clap::value_parser!(u8).range(1..=8))]
+    cpus: Vec<u8>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -29,12 +35,18 @@ pub enum Part {
     Join,
     /// From power-on to Node Ready
     PowerOn,
+    /// From an empty bucket to a serving API
+    Init,
     /// From a free volume to a healthy etcd member, and the steps on the way
     Member,
     /// From an allowed config to its fetch
     Denied,
-    /// Memory, CPU and size
+    /// Size, and a worker's memory and CPU
     AtRest,
+    /// A control plane with 5,000 Nodes
+    ManyNodes,
+    /// 500 and 5,000 workers that join at once, in the simulation
+    ManyJoins,
 }
 
 /// Each part gets a lab of its own.
@@ -46,12 +58,28 @@ pub fn run(cache: &Cache, selection: &Selection) -> Result<()> {
     } else {
         &selection.parts
     };
-    for part in parts.iter().filter_map(Part::to_possible_value) {
-        progress(part.get_help().map(ToString::to_string).unwrap_or_default());
-        isolate::command(cache, "bench")
-            .arg(part.get_name())
-            .arg(selection.rounds.to_string())
-            .show()?;
+    for part in parts {
+        let value = part.to_possible_value().unwrap_or_default();
+        let title = value.get_help().map(ToString::to_string).unwrap_or_default();
+        let measure = |cpus: u8| {
+            let words = [value.get_name(), &selection.rounds.to_string(), &cpus.to_string()];
+            isolate::command(cache, "bench").args(words).show()
+        };
+        match part {
+            Part::Join | Part::PowerOn | Part::Init => selection.cpus.iter().try_for_each(|cpus| {
+                progress(format!("{title}, with {cpus} CPU"));
+                measure(*cpus)
+            })?,
+            Part::Member | Part::Denied | Part::AtRest | Part::ManyNodes => {
+                progress(title);
+                measure(1)?;
+            }
+            Part::ManyJoins => {
+                progress(title);
+                // It fails for a missed target, which it has printed like the other parts.
+                setup::cargo("sim joins").show().ok();
+            }
+        }
     }
     Ok(())
 }
@@ -61,32 +89,20 @@ impl Part {
         format!("bench-{}", self.to_possible_value().unwrap_or_default().get_name())
     }
 
-    pub fn measure(self, cache: &Cache, rounds: u8) -> Result<()> {
-        let lab = Lab::start(cache, &self.run_name(), !matches!(self, Self::Member))?;
+    pub fn measure(self, cache: &Cache, rounds: u8, cpus: u8) -> Result<()> {
+        let has_own_control_plane = matches!(self, Self::Init | Self::Member | Self::ManyNodes);
+        let lab = Lab::start(cache, &self.run_name(), !has_own_control_plane)?;
         match self {
-            Self::Join => joining::from_bootstrap(&lab, rounds),
-            Self::PowerOn => joining::from_power_on(&lab, rounds),
+            Self::Join => joining::from_bootstrap(&lab, rounds, cpus),
+            Self::PowerOn => joining::from_power_on(&lab, rounds, cpus),
+            Self::Init => founding::from_empty_bucket(&lab, rounds, cpus),
             Self::Member => member::from_free_volume(&lab, rounds),
             Self::Denied => member::from_allowed_config(&lab, rounds),
             Self::AtRest => at_rest::measure(&lab),
+            Self::ManyNodes => many_nodes::measure(&lab),
+            Self::ManyJoins => anyhow::bail!("the simulation needs no lab"),
         }
     }
-}
-
-/// A guest that has finished booting, and whose agent is not running.
-fn booted(lab: &Lab, launch: Launch) -> Result<Guest> {
-    let guest = Guest::launch(
-        lab,
-        Launch {
-            unit_enabled: false,
-            ..launch
-        }
-        .without_cloud_init(),
-    )?;
-    eventually(PATIENCE, "the boot", || {
-        guest.sh("systemctl is-active multi-user.target")
-    })
-    .map(|_| guest)
 }
 
 /// How long it takes until `look` succeeds. It must cost the guest next to nothing.

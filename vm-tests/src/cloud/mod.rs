@@ -7,3 +7,4 @@ pub mod downloads;
 pub mod proxy;
 pub mod registry;
 pub mod router;
+pub mod signer;

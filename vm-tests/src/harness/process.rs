@@ -37,7 +37,13 @@ impl Run for Command {
         let mut child = child.with_context(|| format!("cannot start {:?}", self.get_program()))?;
         child.stdin.take().context("no pipe")?.write_all(input.as_bytes())?;
         let output = child.wait_with_output()?;
-        let errors = String::from_utf8_lossy(&output.stderr);
+        // Some programs, such as Packer, explain a failure on standard output.
+        let errors = if output.stderr.is_empty() {
+            &output.stdout
+        } else {
+            &output.stderr
+        };
+        let errors = String::from_utf8_lossy(errors);
         let errors: Vec<&str> = errors.lines().collect();
         ensure!(
             output.status.success(),

@@ -115,9 +115,22 @@ impl<'a> Lab<'a> {
         Ok(())
     }
 
+    /// Where [`Self::image_with`] puts it.
+    pub fn altered_image(&self) -> PathBuf {
+        self.place.path("disks/altered.img")
+    }
+
+    pub fn take_out_of_image(&self, paths: &[&str]) -> Result<PathBuf> {
+        let script = String::from_iter(paths.iter().map(|path| format!("rm {path}\n")));
+        command("debugfs", "-w -f -")
+            .arg(self.altered_image())
+            .text_from(&script)?;
+        Ok(self.altered_image())
+    }
+
     /// The guests' image with other files in it, each a path there and a file here.
     pub fn image_with(&self, files: &[(String, PathBuf)]) -> Result<PathBuf> {
-        let image = self.place.path("disks/altered.img");
+        let image = self.altered_image();
         command("cp", "--sparse=always")
             .arg(self.place.cache.image(Debian::Trixie))
             .arg(&image)
@@ -164,16 +177,21 @@ impl<'a> Lab<'a> {
     }
 
     pub fn agent_at(&self, program: &Path, words: &str) -> Command {
-        let mut agent = command(
+        self.as_the_operator(
             program,
             &format!("{words} --store {} --region {REGION}", example::STORE),
-        );
-        agent
+        )
+    }
+
+    /// A command that finds the lab's AWS, and no other.
+    pub fn as_the_operator(&self, program: &Path, words: &str) -> Command {
+        let mut command = command(program, words);
+        command
             .env_clear()
             .envs([("AWS_ACCESS_KEY_ID", OPERATOR), ("AWS_SECRET_ACCESS_KEY", "lab")]);
-        agent.env("AWS_ENDPOINT_URL", format!("http://{GATEWAY}:4566"));
-        agent.env("AWS_EC2_METADATA_SERVICE_ENDPOINT", format!("http://{GATEWAY}:1"));
-        agent
+        command.env("AWS_ENDPOINT_URL", format!("http://{GATEWAY}:4566"));
+        command.env("AWS_EC2_METADATA_SERVICE_ENDPOINT", format!("http://{GATEWAY}:1"));
+        command
     }
 
     /// Points [`Self::kubectl`] at a guest's API server.

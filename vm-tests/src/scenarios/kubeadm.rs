@@ -3,6 +3,7 @@
 use super::Suite;
 use crate::harness::addresses::GATEWAY;
 use crate::harness::process::{Run, eventually};
+use crate::harness::setup::containers::PAUSE_IMAGE;
 use crate::lab::Lab;
 use crate::lab::guest::{Guest, Launch, PATIENCE};
 use agent_model::finding::Code;
@@ -26,9 +27,12 @@ pub const SUITE: Suite = Suite {
 pub const CONFLIST: &str = r#"{"cniVersion": "1.0.0", "name": "mine", "plugins": [{"type": "ptp", "ipam": {"type": "host-local", "subnet": "100.96.0.0/24"}}]}"#;
 
 /// What kubeadm's packages and its installation guide do.
-const PREPARE: &str = r#"
+pub fn preparation() -> String {
+    format!(
+        r#"
 modprobe br_netfilter; sysctl -q net.ipv4.ip_forward=1
-containerd config default | sed 's/SystemdCgroup = false/SystemdCgroup = true/' > /etc/containerd/config.toml
+containerd config default > /etc/containerd/config.toml
+sed -i 's/SystemdCgroup = false/SystemdCgroup = true/; s|registry.k8s.io/pause:[0-9.]*|{PAUSE_IMAGE}|' /etc/containerd/config.toml
 cat > /usr/lib/systemd/system/kubelet.service <<'END'
 [Service]
 EnvironmentFile=-/var/lib/kubelet/kubeadm-flags.env
@@ -39,12 +43,17 @@ Restart=always
 WantedBy=multi-user.target
 END
 mkdir -p /etc/cni/net.d
-systemctl enable kubelet; systemctl restart containerd"#;
+systemctl enable kubelet; systemctl restart containerd"#
+    )
+}
 
 pub fn join_script(token: &str, endpoint: &str) -> String {
     let options = "--discovery-token-unsafe-skip-ca-verification --ignore-preflight-errors=SystemVerification";
     let network = format!("echo '{CONFLIST}' > /etc/cni/net.d/10-mine.conflist");
-    format!("{PREPARE}\n{network}\nkubeadm join {options} --token {token} {endpoint}")
+    format!(
+        "{}\n{network}\nkubeadm join {options} --token {token} {endpoint}",
+        preparation()
+    )
 }
 
 pub fn join(lab: &Lab, token: &str, endpoint: &str) -> Result<Guest> {

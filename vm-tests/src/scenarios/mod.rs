@@ -36,8 +36,10 @@ mod quorum;
 mod returns;
 mod terraform;
 mod token_job;
+mod trial;
 #[expect(clippy::ptr_arg, reason = "as for `cluster`")]
 mod upgrade;
+mod upgrade_by_downloads;
 mod volumes;
 mod worker;
 
@@ -124,9 +126,12 @@ pub const SUITES: &[&dyn AnySuite] = &[
     &kops_control_plane::WITH_CHANNELS_POD,
     &kops_take_over::SUITE,
     &terraform::SUITE,
+    &trial::AGAINST_MOTO,
+    &trial::AGAINST_GUESTS,
     &one_node::SUITE,
     &handover::SUITE,
     &upgrade::SUITE,
+    &upgrade_by_downloads::SUITE,
     &first_release::SUITE,
     &production::SUITE,
     &fleet::SUITE,

@@ -18,10 +18,10 @@ pub const SUITE: Suite<Vec<Guest>> = Suite {
     scenarios: &[("next-minor-version", next_minor)],
 };
 
-const GROUPS: [&str; 2] = ["control-plane", "nodes"];
+pub const GROUPS: [&str; 2] = ["control-plane", "nodes"];
 
-fn config(version: &str) -> String {
-    let tuning = if version == OLDER_KUBERNETES {
+pub fn tuned_config(version: &str) -> String {
+    let tuning = if version.starts_with("1.33.") {
         slow_machines_before_1_34()
     } else {
         SLOW_MACHINES.into()
@@ -30,7 +30,7 @@ fn config(version: &str) -> String {
 }
 
 /// At its own pace, an emulated API server cannot take on a running cluster and answer kubeadm in time.
-fn launch(lab: &Lab, group: &str, image: Option<PathBuf>) -> Result<Guest> {
+pub fn launch(lab: &Lab, group: &str, image: Option<PathBuf>) -> Result<Guest> {
     let launch = Launch {
         image,
         ..Launch::from_image(group, 'a')
@@ -41,13 +41,13 @@ fn launch(lab: &Lab, group: &str, image: Option<PathBuf>) -> Result<Guest> {
 
 fn boot(lab: &Lab) -> Result<Vec<Guest>> {
     let image = Some(lab.image_with_kubernetes(OLDER_KUBERNETES)?);
-    start(lab, &config(OLDER_KUBERNETES), || {
+    start(lab, &tuned_config(OLDER_KUBERNETES), || {
         GROUPS.iter().map(|group| launch(lab, group, image.clone())).collect()
     })
 }
 
 /// By the API server's account, and the store's.
-fn runs(lab: &Lab, guests: &[Guest], version: &str) -> Result<()> {
+pub fn runs(lab: &Lab, guests: &[Guest], version: &str) -> Result<()> {
     guests.iter().try_for_each(|guest| guest.converges().map(drop))?;
     lab.use_api_of(&guests[0])?;
     eventually(PATIENCE, version, || {
@@ -85,11 +85,11 @@ fn next_minor(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
     let before = precious()?;
     let refusal = lab
         .agent("cluster publish -")
-        .text_from(&config("1.35.0"))
+        .text_from(&tuned_config("1.35.0"))
         .err()
         .context("it skipped a version")?;
     ensure!(refusal.to_string().contains("one minor version at a time"), "{refusal}");
-    lab.agent("cluster publish -").text_from(&config(KUBERNETES))?;
+    lab.agent("cluster publish -").text_from(&tuned_config(KUBERNETES))?;
     let rollout = lab.agent("cluster rollout --replace --yes");
     let said = lab.scaling_during(rollout, (guests, &|group| launch(lab, group, None)), |_| Ok(()))?;
     ensure!(said.contains("saved backups/main/"), "it took no backup first");

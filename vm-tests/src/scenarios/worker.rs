@@ -124,13 +124,15 @@ fn unit_not_loaded(lab: &Lab, guest: &mut Guest) -> Result<()> {
 /// The bus is told to refuse `Reload`, which holds the agent at exactly that point.
 fn killed_before_reload(lab: &Lab, guest: &mut Guest) -> Result<()> {
     remove(lab, guest)?;
+    // As kubelet's own package leaves it. A unit that systemd has never loaded would need no reload.
+    guest.sh("cp /tmp/units/kubelet.service /etc/systemd/system; systemctl daemon-reload")?;
     let policy = r#"<busconfig><policy context="mandatory"><deny send_destination="org.freedesktop.systemd1"
         send_interface="org.freedesktop.systemd1.Manager" send_member="Reload"/></policy></busconfig>"#;
     guest.sh(&format!("mkdir -p /etc/dbus-1/system.d; echo '{policy}' > /etc/dbus-1/system.d/lab.conf; systemctl reload dbus; systemctl start bootstrap-agent"))?;
     guest.names(Code::HostError, &["cannot reload systemd"])?;
     let pid = agent_pid(guest)?;
     guest.sh(&format!(
-        "kill -STOP {pid}; test -s /etc/systemd/system/kubelet.service; not systemctl is-active kubelet
+        "kill -STOP {pid}; test -d /etc/systemd/system/kubelet.service.d; not systemctl is-active kubelet
                        rm /etc/dbus-1/system.d/lab.conf; systemctl reload dbus; kill -9 {pid}"
     ))?;
     joins(lab, guest)?;

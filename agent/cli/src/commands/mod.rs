@@ -13,6 +13,7 @@ pub mod manual;
 pub mod member;
 pub mod nodeup;
 pub mod plan;
+pub mod prepare_image;
 pub mod render;
 pub mod reset;
 pub mod status;

@@ -62,7 +62,19 @@ pub async fn delete(ports: &Ports, access: &ApiAccess, path: &str, uid: &str) ->
     change(ports, access, path, Request::Delete(&options)).await.map(drop)
 }
 
-/// Every object in a collection. It asks for small pages, since a Node is some 10 KB.
+/// Pages are small, since a Node is some 10 KB. `token` is the `next_page` of the one before, and empty for the first.
+pub(super) async fn page<T: DeserializeOwned + Default>(
+    ports: &Ports,
+    access: &ApiAccess,
+    collection: &str,
+    token: &str,
+) -> Result<List<T>, Finding> {
+    let token = String::from_iter(url::form_urlencoded::byte_serialize(token.as_bytes()));
+    let path = format!("{collection}?limit=50&continue={token}");
+    Ok(get(ports, access, &path).await?.unwrap_or_default())
+}
+
+/// Every object in a collection.
 pub async fn list<T: DeserializeOwned + Default>(
     ports: &Ports,
     access: &ApiAccess,
@@ -71,10 +83,9 @@ pub async fn list<T: DeserializeOwned + Default>(
     let mut objects = Vec::new();
     let mut next_page = String::new();
     loop {
-        let path = format!("{collection}?limit=50&continue={next_page}");
-        let page: List<T> = get(ports, access, &path).await?.unwrap_or_default();
+        let page = page(ports, access, collection, &next_page).await?;
         objects.extend(page.items);
-        next_page = url::form_urlencoded::byte_serialize(page.metadata.next_page.as_bytes()).collect();
+        next_page = page.metadata.next_page;
         if next_page.is_empty() {
             return Ok(objects);
         }

@@ -1,15 +1,25 @@
-//! Listing the cluster's Nodes.
+//! The cluster's Nodes: listed once, and then kept current by reading only what has changed.
 
-use super::client::list;
+use super::client::page;
 use super::objects::Node;
+use super::watch::{self, Changes, Event};
 use agent_model::finding::Finding;
 use agent_ports::names::{InstanceId, Version};
 use agent_ports::{ApiAccess, Ports};
 use ipnet::IpNet;
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
+
+const NODES: &str = "/api/v1/nodes";
+/// Phases that look within this time of each other share one answer.
+const FRESH_FOR: Duration = Duration::from_secs(5);
+/// After a longer silence etcd may have been put back to an earlier revision, of which a watch would not tell.
+const LONGEST_GAP: Duration = Duration::from_secs(120);
+/// Should watches keep failing, listings stay at about half a megabyte a second, however large the cluster.
+const BETWEEN_LISTINGS_PER_NODE: Duration = Duration::from_millis(20);
 
 /// A Node, as far as its instance, its routes and its version go.
 #[derive(Clone, Debug, PartialEq)]
@@ -51,53 +61,100 @@ fn instance_in(region: &str, provider_id: &str) -> Option<InstanceId> {
     }
 }
 
-pub async fn nodes(ports: &Ports, access: &ApiAccess, region: &str) -> Result<Vec<Listed>, Finding> {
-    let nodes: Vec<Node> = list(ports, access, "/api/v1/nodes").await?;
-    Ok(nodes.iter().map(|node| Listed::of(node, region)).collect())
+struct Known {
+    /// By name.
+    nodes: BTreeMap<String, Rc<Listed>>,
+    resource_version: String,
+    listed_at: Instant,
+    current_at: Instant,
 }
 
-/// The cluster's Nodes, as last listed by any of the phases that share this.
+impl Known {
+    async fn list(ports: &Ports, access: &ApiAccess, region: &str) -> Result<Self, Finding> {
+        let mut nodes = BTreeMap::new();
+        let mut next_page = String::new();
+        loop {
+            let page = page::<Node>(ports, access, NODES, &next_page).await?;
+            for node in page.items {
+                let listed = Listed::of(&node, region);
+                nodes.insert(node.metadata.name, Rc::new(listed));
+            }
+            next_page = page.metadata.next_page;
+            if next_page.is_empty() {
+                return Ok(Self {
+                    nodes,
+                    resource_version: page.metadata.resource_version,
+                    listed_at: Instant::now(),
+                    current_at: Instant::now(),
+                });
+            }
+        }
+    }
+
+    /// `false` if the API server no longer knows what has changed since, so that only a listing helps.
+    async fn catch_up(&mut self, ports: &Ports, access: &ApiAccess, region: &str) -> Result<bool, Finding> {
+        loop {
+            let Some(Changes { events, has_more }) = watch::since(ports, access, NODES, &self.resource_version).await?
+            else {
+                return Ok(false);
+            };
+            events.into_iter().for_each(|event| self.follow(event, region));
+            if !has_more {
+                self.current_at = Instant::now();
+                return Ok(true);
+            }
+        }
+    }
+
+    fn follow(&mut self, Event { is_deletion, object }: Event<Node>, region: &str) {
+        let name = object.metadata.name.clone();
+        if is_deletion {
+            self.nodes.remove(&name);
+        } else {
+            self.nodes.insert(name, Rc::new(Listed::of(&object, region)));
+        }
+        self.resource_version = object.metadata.resource_version.unwrap_or_default();
+    }
+
+    /// Whether it can be used, perhaps after catching up.
+    async fn will_do(&mut self, ports: &Ports, access: &ApiAccess, region: &str) -> Result<bool, Finding> {
+        let age = self.current_at.elapsed();
+        if age < FRESH_FOR || (age < LONGEST_GAP && self.catch_up(ports, access, region).await?) {
+            return Ok(true);
+        }
+        Ok(self.listed_at.elapsed() < BETWEEN_LISTINGS_PER_NODE * self.nodes.len() as u32)
+    }
+}
+
+/// The phases that need the Nodes share this.
 #[derive(Clone, Default)]
-pub struct NodeList(Rc<Mutex<Option<Listing>>>);
-
-struct Listing {
-    nodes: Vec<Listed>,
-    expires: Instant,
-}
+pub struct NodeList(Rc<Mutex<Option<Known>>>);
 
 impl NodeList {
-    const LEAST_LIFETIME: Duration = Duration::from_secs(5);
-    /// Keeps the traffic to about half a megabyte a second, however large the cluster.
-    const LIFETIME_PER_NODE: Duration = Duration::from_millis(20);
-
-    /// So that the Node is not labelled again before the next listing.
-    pub async fn note_labels(&self, uid: &str, keys: impl Iterator<Item = &String>) {
-        let mut known = self.0.lock().await;
-        let mut nodes = known.iter_mut().flat_map(|listing| &mut listing.nodes);
-        if let Some(node) = nodes.find(|node| node.uid == uid) {
-            node.label_keys.extend(keys.cloned());
-        }
-    }
-
-    pub async fn get(&self, ports: &Ports, access: &ApiAccess, region: &str) -> Result<Vec<Listed>, Finding> {
-        let mut known = self.0.lock().await;
-        if let Some(listing) = known.as_ref()
-            && Instant::now() < listing.expires
+    pub async fn get(&self, ports: &Ports, access: &ApiAccess, region: &str) -> Result<Vec<Rc<Listed>>, Finding> {
+        let mut slot = self.0.lock().await;
+        if let Some(known) = slot.as_mut()
+            && known.will_do(ports, access, region).await?
         {
-            return Ok(listing.nodes.clone());
+            return Ok(known.nodes.values().cloned().collect());
         }
-        let nodes = nodes(ports, access, region).await?;
-        let lifetime = Self::LEAST_LIFETIME.max(Self::LIFETIME_PER_NODE * nodes.len() as u32);
-        *known = Some(Listing {
-            nodes: nodes.clone(),
-            expires: Instant::now() + lifetime,
-        });
-        Ok(nodes)
+        *slot = None;
+        let known = slot.insert(Known::list(ports, access, region).await?);
+        Ok(known.nodes.values().cloned().collect())
     }
 
+    /// So that the Node is not labelled again before the API server has told of the change.
+    pub async fn note_labels(&self, name: &str, keys: impl Iterator<Item = &String>) {
+        let mut known = self.0.lock().await;
+        if let Some(node) = known.as_mut().and_then(|known| known.nodes.get_mut(name)) {
+            Rc::make_mut(node).label_keys.extend(keys.cloned());
+        }
+    }
+
+    /// The same for a Node that has been deleted.
     pub async fn forget(&self, uid: &str) {
-        if let Some(listing) = self.0.lock().await.as_mut() {
-            listing.nodes.retain(|node| node.uid != uid);
+        if let Some(known) = self.0.lock().await.as_mut() {
+            known.nodes.retain(|_, node| node.uid != uid);
         }
     }
 }

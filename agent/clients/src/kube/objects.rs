@@ -39,6 +39,7 @@ pub struct ListMetadata {
     /// Empty on the last page.
     #[serde(rename = "continue")]
     pub next_page: String,
+    pub resource_version: String,
 }
 
 /// An object of any kind.

@@ -47,12 +47,29 @@ struct Cluster {
     versions: BTreeMap<Label, Version>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum MemberState {
+    Healthy,
+    Joining,
+    Unreachable,
+}
+
+impl std::fmt::Display for MemberState {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(match self {
+            Self::Healthy => "healthy",
+            Self::Joining => "joining",
+            Self::Unreachable => "unreachable",
+        })
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Row {
     pub etcd_cluster: String,
     pub member: String,
-    /// `healthy`, `joining` or `unreachable`.
-    pub state: String,
+    pub state: MemberState,
     pub id: Option<String>,
     pub volume: String,
     pub holder: Option<String>,
@@ -64,7 +81,7 @@ pub struct Row {
 
 impl Row {
     pub fn is_healthy(&self) -> bool {
-        self.state == "healthy"
+        self.state == MemberState::Healthy
     }
 }
 
@@ -177,11 +194,11 @@ impl Membership {
 
     fn row(&self, cluster: &Cluster, member: &Label, entry: &Member) -> Row {
         let state = if !entry.started {
-            "joining"
+            MemberState::Joining
         } else if cluster.healthy.contains_key(member) {
-            "healthy"
+            MemberState::Healthy
         } else {
-            "unreachable"
+            MemberState::Unreachable
         };
         let id = self
             .listed(cluster, member)

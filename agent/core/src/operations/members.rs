@@ -3,7 +3,7 @@
 use super::Operator;
 use super::session::Session;
 use super::volumes::Volumes;
-use crate::admin::member::Row;
+use crate::admin::member::{MemberState, Row};
 use crate::admin::{Done, Refusal, copy, stored_config};
 use agent_clients::etcd::Roster;
 use agent_clients::tasks::Task;
@@ -82,7 +82,7 @@ async fn replace_on_new_volumes(operator: Operator<'_>, member: &Label) -> Done 
     for name in config.etcd.keys() {
         let is_unreachable = own
             .iter()
-            .any(|row| row.etcd_cluster == **name && row.state == "unreachable");
+            .any(|row| row.etcd_cluster == **name && row.state == MemberState::Unreachable);
         let Some(stored) = Roster::read(ports, store, name).await?.filter(|_| is_unreachable) else {
             continue;
         };

@@ -193,13 +193,14 @@ impl OrdersPhase {
             Standing::Waiting(_) | Standing::ToRequest(_) => {}
             Standing::Free | Standing::Uncordoning | Standing::Done | Standing::Failed(_) => self.draining.order(false),
         }
-        let of_the_drain = || match self.draining.state.get() {
-            DrainState::UnderWay(detail) => detail,
-            _ => String::new(),
+        let (drain_state, drain_detail) = match self.draining.state.get() {
+            DrainState::UnderWay(detail) => (OrderState::Draining, detail),
+            DrainState::Blocked(why) => (OrderState::Blocked, why),
+            _ => (OrderState::Draining, String::new()),
         };
         let (state, detail) = match standing {
-            Standing::Draining => (OrderState::Draining, of_the_drain()),
-            Standing::Uncordoning => (OrderState::Applying, of_the_drain()),
+            Standing::Draining => (drain_state, drain_detail),
+            Standing::Uncordoning => (OrderState::Applying, drain_detail),
             Standing::Waiting(detail) => (OrderState::Applying, detail.clone()),
             Standing::ToRequest(_) => (OrderState::Applying, String::new()),
             Standing::Free | Standing::Drained | Standing::Done => (OrderState::Done, String::new()),

@@ -61,6 +61,16 @@ fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn
 }
 
 pub async fn send(call: &str, url: &str, request: reqwest::RequestBuilder) -> PortResult<Reply> {
+    send_until(call, url, request, |_| false).await
+}
+
+/// Stops reading once the body so far `is_enough`.
+pub async fn send_until(
+    call: &str,
+    url: &str,
+    request: reqwest::RequestBuilder,
+    is_enough: impl Fn(&[u8]) -> bool,
+) -> PortResult<Reply> {
     let unreachable = |error| unreachable(call, url, error);
     let mut response = request.send().await.map_err(unreachable)?;
     let warnings = response.headers().get_all(reqwest::header::WARNING).iter();
@@ -70,7 +80,9 @@ pub async fn send(call: &str, url: &str, request: reqwest::RequestBuilder) -> Po
         body: Vec::new(),
         warnings: warnings.collect(),
     };
-    while let Some(chunk) = response.chunk().await.map_err(unreachable)? {
+    while !is_enough(&reply.body)
+        && let Some(chunk) = response.chunk().await.map_err(unreachable)?
+    {
         reply.body.extend_from_slice(&chunk);
         if reply.body.len() > LARGEST {
             return Err(Fault::new(

@@ -9,8 +9,8 @@ mod tls;
 
 use agent_ports::fault::{Fault, chain};
 use agent_ports::{
-    Answer, ApiAccess, Credential, Network, Pod, PortResult, Recipient, Reply, Request, RuntimeStatus, name_servers,
-    paths,
+    Answer, ApiAccess, Credential, Network, Pod, PortResult, Recipient, Reply, Request, RuntimeStatus, WATCH_PORTION,
+    name_servers, paths,
 };
 use api_client::ApiClient;
 use async_trait::async_trait;
@@ -134,8 +134,9 @@ impl Network for LinuxNetwork {
         let ApiClient { client, base_url } = self.client(access).await?;
         let url = format!("{base_url}{path}");
         let patch = |kind: &str| client.patch(&url).header("content-type", kind);
+        let is_watch = request == Request::Watch;
         let (call, request) = match request {
-            Request::Get => ("GET", client.get(&url)),
+            Request::Get | Request::Watch => ("GET", client.get(&url)),
             Request::Ask(body) | Request::Post(body) => ("POST", client.post(&url).json(body)),
             Request::SlowPost(body) => ("POST", client.post(&url).json(body).timeout(Duration::from_secs(600))),
             Request::Patch(body) => ("PATCH", patch("application/merge-patch+json").json(body)),
@@ -146,7 +147,8 @@ impl Network for LinuxNetwork {
             Credential::Token(token) => request.bearer_auth(token.expose()),
             Credential::Anonymous | Credential::Certificate(_) | Credential::Iam { .. } => request,
         };
-        http::send(call, &format!("{}{path}", access.endpoint), request).await
+        let is_enough = |body: &[u8]| is_watch && body.len() >= WATCH_PORTION && body.contains(&b'\n');
+        http::send_until(call, &format!("{}{path}", access.endpoint), request, is_enough).await
     }
 
     async fn etcd_snapshot(&self, access: &ApiAccess, path: &str) -> PortResult<()> {

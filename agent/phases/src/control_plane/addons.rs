@@ -8,7 +8,7 @@ use super::built_in;
 use super::claim::{self, CONFIG_MAPS};
 use super::pki::ADMINS;
 use super::policies::{BINDINGS, role_binding};
-use agent_clients::kube::{self, ROLE_LABEL, objects::ConfigMap};
+use agent_clients::kube::{self, NodeList, ROLE_LABEL, objects::ConfigMap};
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
 use agent_model::finding::{Code, Finding};
 use agent_model::plan::{ControlPlaneSpec, NodePlan};
@@ -22,8 +22,15 @@ use std::{fmt, sync::Arc, time::Duration};
 /// The record of what is installed. This is a stored format.
 const RECORD: &str = "bootstrap-agent";
 
-#[derive(Default)]
-pub struct AddonsPhase;
+pub struct AddonsPhase {
+    nodes: NodeList,
+}
+
+impl AddonsPhase {
+    pub fn new(nodes: &NodeList) -> Self {
+        Self { nodes: nodes.clone() }
+    }
+}
 
 pub struct Seen {
     is_labelled: bool,
@@ -127,9 +134,9 @@ impl Phase for AddonsPhase {
         let is_older = |version: Option<Version>| version.is_some_and(|version| version.minor < spec.version.minor);
         let mut laggards = Vec::new();
         if is_older(installed(record.as_ref())) {
-            for other in kube::nodes(ports, admin, &node.instance.region).await? {
+            for other in self.nodes.get(ports, admin, &node.instance.region).await? {
                 if other.is_control_plane && other.name != node.name && is_older(other.kubelet) {
-                    laggards.push(other.name);
+                    laggards.push(other.name.clone());
                 }
             }
         }

@@ -12,7 +12,7 @@ use agent_ports::names::{InstanceId, Label, ZoneId};
 use agent_ports::{ApiAccess, Ports, RecordChange, RecordSet, Request};
 use serde_json::json;
 use std::collections::{BTreeMap, BTreeSet};
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, rc::Rc, sync::Arc, time::Duration};
 use tokio::time::Instant;
 
 /// EC2 knows neither a very new instance nor one that ended long ago. Only the second lasts.
@@ -45,7 +45,7 @@ impl OwnedSet {
 }
 
 pub struct Seen {
-    nodes: Vec<Listed>,
+    nodes: Vec<Rc<Listed>>,
     /// The instances that are terminated, or that EC2 has not known for long.
     gone: BTreeSet<InstanceId>,
     sets: Vec<OwnedSet>,
@@ -58,6 +58,7 @@ impl Seen {
         let is_gone = |node: &Listed| node.instance.as_ref().is_some_and(|id| self.gone.contains(id));
         self.nodes
             .iter()
+            .map(Rc::as_ref)
             .filter(|node| !node.is_ready && is_gone(node))
             .collect()
     }
@@ -271,7 +272,7 @@ mod tests {
 
     fn deletes(nodes: Vec<Listed>, sets: Vec<OwnedSet>, member: Option<&str>) -> bool {
         let seen = Seen {
-            nodes,
+            nodes: nodes.into_iter().map(Rc::new).collect(),
             gone: [GONE.parse().unwrap()].into(),
             sets,
             members: member.map(|name| [name.parse().unwrap()].into()),

@@ -7,7 +7,7 @@ use agent_model::finding::Finding;
 use agent_model::plan::NodePlan;
 use agent_ports::{ApiAccess, Ports, Request};
 use serde_json::json;
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, rc::Rc, sync::Arc, time::Duration};
 
 const PODS: &str = "/api/v1/namespaces/kube-system/pods";
 
@@ -17,8 +17,8 @@ pub struct CoreDnsPhase {
 
 pub struct Seen {
     pods: Vec<Pod>,
-    /// Listed only if the pods are all on one Node.
-    nodes: Vec<Listed>,
+    /// Read only if the pods are all on one Node.
+    nodes: Vec<Rc<Listed>>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -97,7 +97,7 @@ impl Phase for CoreDnsPhase {
             return Next::Ready((), format!("pods: {}", pods.len()));
         };
         let is_new_room =
-            |node: &Listed| node.is_ready && node.name != host && node.created > newest.creation_timestamp;
+            |node: &Rc<Listed>| node.is_ready && node.name != host && node.created > newest.creation_timestamp;
         // Installing an agent restarts nothing, so on a node that an earlier one set up this waits for `agent apply`.
         if node.machine.kept_files.is_empty() && nodes.iter().any(is_new_room) {
             return Next::change(Delete {

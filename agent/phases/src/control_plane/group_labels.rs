@@ -102,8 +102,8 @@ impl Phase for GroupLabelsPhase {
             groups.insert(node.uid.clone(), group);
             if !labels.is_empty() {
                 owed.push(Label {
-                    node: node.name,
-                    uid: node.uid,
+                    node: node.name.clone(),
+                    uid: node.uid.clone(),
                     labels,
                 });
             }
@@ -128,7 +128,7 @@ impl Phase for GroupLabelsPhase {
             Request::Patch(&patch),
         )
         .await?;
-        self.nodes.note_labels(&label.uid, label.labels.keys()).await;
+        self.nodes.note_labels(&label.node, label.labels.keys()).await;
         Ok(())
     }
 

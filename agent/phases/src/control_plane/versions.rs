@@ -1,6 +1,6 @@
 //! Keeping the store's account of the cluster's versions current.
 
-use agent_clients::kube;
+use agent_clients::kube::NodeList;
 use agent_clients::store::Store;
 use agent_clients::versions::{KEY, Running};
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
@@ -10,8 +10,15 @@ use agent_ports::names::Version;
 use agent_ports::{ApiAccess, Ports};
 use std::{fmt, sync::Arc, time::Duration};
 
-#[derive(Default)]
-pub struct VersionsPhase;
+pub struct VersionsPhase {
+    nodes: NodeList,
+}
+
+impl VersionsPhase {
+    pub fn new(nodes: &NodeList) -> Self {
+        Self { nodes: nodes.clone() }
+    }
+}
 
 pub struct Record(Running);
 
@@ -56,7 +63,7 @@ impl Phase for VersionsPhase {
     type Out = ();
 
     async fn observe(&mut self, ports: &Ports, (node, admin, installed): &Input) -> Result<Seen, Finding> {
-        let nodes = kube::nodes(ports, admin, &node.instance.region).await?;
+        let nodes = self.nodes.get(ports, admin, &node.instance.region).await?;
         let oldest_kubelet = nodes.iter().filter_map(|listed| listed.kubelet).min();
         Ok(Seen {
             running: Running::new(*installed, oldest_kubelet.unwrap_or(*installed)),
@@ -78,7 +85,8 @@ impl Phase for VersionsPhase {
             .await
     }
 
+    /// This may be the only phase that follows the Nodes, and an API server remembers their changes for 75 seconds.
     fn recheck_after(&self) -> Duration {
-        Duration::from_secs(300)
+        Duration::from_secs(30)
     }
 }

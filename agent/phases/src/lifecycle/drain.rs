@@ -19,8 +19,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::{fmt, sync::Arc, time::Duration};
 use tokio::time::Instant;
 
-/// A rollout knows by these words that the node waits for a budget.
-pub const REFUSED_EVICTION: &str = "cannot be evicted";
 const EVICT_AGAIN_AFTER: Duration = Duration::from_secs(5);
 /// Past the end of its grace period by this much, a pod waits only for a kubelet that is down.
 const OVERDUE: Duration = Duration::from_secs(60);
@@ -44,6 +42,8 @@ pub enum DrainState {
     NotWantedToLeave,
     /// With what it waits for.
     UnderWay(String),
+    /// With why an eviction was refused, as by a PodDisruptionBudget.
+    Blocked(String),
     Drained,
 }
 
@@ -93,6 +93,7 @@ pub enum Seen {
     CordonedInVain(Option<ApiAccess>),
     Schedulable(ApiAccess),
     Evictable(ApiAccess, Vec<Pod>),
+    Refused(Finding),
     Waiting(Finding),
     Drained,
 }
@@ -207,10 +208,11 @@ impl DrainPhase {
         let refused = running
             .iter()
             .find_map(|pod| self.refusals.get_key_value(&pod.full_name()));
-        let summary = match refused {
-            Some((pod, why)) => format!("{pod} {REFUSED_EVICTION}: {why}"),
-            None => format!("waiting for the end of {}", names(&[ending, running].concat())),
-        };
+        if let Some((pod, why)) = refused {
+            let summary = format!("{pod} cannot be evicted: {why}");
+            return Ok(Seen::Refused(Finding::new(Code::DrainBlocked, summary)));
+        }
+        let summary = format!("waiting for the end of {}", names(&[ending, running].concat()));
         Ok(Seen::Waiting(Finding::new(Code::DrainBlocked, summary)))
     }
 
@@ -254,6 +256,7 @@ impl Phase for DrainPhase {
             Ok(Seen::InService) if !stage.is_staying() => DrainState::NotWantedToLeave,
             Ok(Seen::InService) => DrainState::NotWanted,
             Ok(Seen::Drained) => DrainState::Drained,
+            Ok(Seen::Refused(finding)) => DrainState::Blocked(finding.summary().into()),
             Ok(Seen::Waiting(finding)) | Err(finding) => DrainState::UnderWay(finding.summary().into()),
             // The last refusal says more than that there is another try.
             Ok(Seen::Evictable(..)) if !self.refusals.is_empty() => self.draining.state.get(),
@@ -273,7 +276,7 @@ impl Phase for DrainPhase {
             Seen::CordonedInVain(access) => Next::change(Change::Uncordon(access.clone())),
             Seen::Schedulable(access) => Next::change(Change::Cordon(access.clone())),
             Seen::Evictable(access, pods) => Next::change(Change::Evict(access.clone(), pods.clone())),
-            Seen::Waiting(finding) => Next::Wait(finding.clone()),
+            Seen::Refused(finding) | Seen::Waiting(finding) => Next::Wait(finding.clone()),
         }
     }
 

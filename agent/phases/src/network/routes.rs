@@ -11,6 +11,7 @@ use agent_model::plan::NodePlan;
 use agent_ports::names::InstanceId;
 use agent_ports::{ApiAccess, OtherInstance, Ports, Route, RouteTable};
 use ipnet::IpNet;
+use std::rc::Rc;
 use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 use tokio::time::Instant;
 
@@ -90,7 +91,7 @@ fn is_in_pod_range(node: &NodePlan, cidr: &IpNet) -> bool {
 }
 
 /// A Node can ask for any range when it registers, so the range must be the cluster's, and the oldest Node keeps it.
-fn owners(node: &NodePlan, mut nodes: Vec<Listed>) -> Owners {
+fn owners(node: &NodePlan, mut nodes: Vec<Rc<Listed>>) -> Owners {
     nodes.sort_by(|a, b| a.created.cmp(&b.created));
     let mut owners = Owners::new();
     for listed in &nodes {

@@ -1,11 +1,12 @@
 //! kubelet: its files, its unit, and the credentials with which it asks for its own.
 //!
-//! A kubelet that joins by token writes its kubeconfig and its certificate, and the agent only reads them,
+//! A kubelet that joins by token writes its kubeconfig and its client certificate, and the agent only reads them,
 //! unless a power cut has left them blank.
 
 use super::certs::Held;
+use super::serving_pair;
 use crate::shared::keys::Keys;
-use crate::shared::service::{self, Change, UnitSeen};
+use crate::shared::service::{self, UnitSeen};
 use agent_clients::join_token;
 use agent_clients::programs::{not_installed, version_of};
 use agent_clients::store::Store;
@@ -19,7 +20,7 @@ use agent_model::render::{self, Service};
 use agent_model::store_layout;
 use agent_model::values::ApiEndpoint;
 use agent_ports::{ApiAccess, Content, Credential, PortResult, Ports, Reply, Secret, Verb, paths};
-use std::{sync::Arc, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 use tokio::time::Instant;
 
 /// kubelet itself gives up after five minutes without a certificate, unless it has one in memory.
@@ -63,7 +64,22 @@ pub struct Setup {
     stale_owner: Option<File>,
     token_on_disk: bool,
     blank_credentials: Vec<&'static str>,
+    lacks_serving_pair: bool,
     health: Option<PortResult<Reply>>,
+}
+
+pub enum Change {
+    MakeServingPair,
+    Service(service::Change),
+}
+
+impl fmt::Display for Change {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::MakeServingPair => f.write_str("make kubelet's self-signed serving certificate"),
+            Self::Service(change) => change.fmt(f),
+        }
+    }
 }
 
 #[derive(PartialEq)]
@@ -165,15 +181,9 @@ async fn own_certificate(ports: &Ports, node: &NodePlan) -> Result<Option<Secret
 
 /// kubelet does not sync its credentials, and never starts again on those that a power cut has left blank, or on half a pair.
 async fn blank_credentials(ports: &Ports) -> PortResult<Vec<&'static str>> {
-    let is_blank = async |path| PortResult::Ok(ports.files.read(path).await?.map(|file| file.is_blank()));
-    let [key, certificate] = paths::KUBELET_SERVING_PAIR;
-    // The key goes first, so that a crash in between leaves a state that is still recognised.
-    let mut unusable = match (is_blank(key).await?, is_blank(certificate).await?) {
-        (None, Some(_)) => vec![certificate],
-        (None, None) | (Some(false), Some(false)) => Vec::new(),
-        (Some(_), _) => vec![key],
-    };
-    if is_blank(paths::KUBELET_CERTIFICATE).await? == Some(true) {
+    let mut unusable = Vec::from_iter(serving_pair::unusable_half(ports).await?);
+    let certificate = ports.files.read(paths::KUBELET_CERTIFICATE).await?;
+    if certificate.is_some_and(|file| file.is_blank()) {
         unusable.push(paths::KUBELET_CERTIFICATE);
     }
     Ok(unusable)
@@ -223,6 +233,13 @@ impl Setup {
     }
 
     fn changes(&self) -> Result<Vec<Change>, Finding> {
+        let first = self.lacks_serving_pair.then_some(Change::MakeServingPair);
+        let rest = self.changes_of_service()?.into_iter().map(Change::Service);
+        Ok(first.into_iter().chain(rest).collect())
+    }
+
+    fn changes_of_service(&self) -> Result<Vec<service::Change>, Finding> {
+        use service::Change;
         let unit = &self.service.unit;
         let bootstrapping = self.is_bootstrapping();
         // kubelet reads its token only at start. Stopping it before the write leaves no restart to remember.
@@ -332,6 +349,8 @@ impl Phase for KubeletPhase {
         } else {
             Vec::new()
         };
+        let lacks_serving_pair =
+            self.bootstrapping && service.unit.is_stopped() && serving_pair::is_absent(ports).await?;
         let stale_credentials = crate::shared::files::stale(ports, &credentials).await?;
         let token_on_disk = ports.files.read(paths::BOOTSTRAP_KUBECONFIG).await?.is_some();
         let health = match health_url(&node.kubelet.config) {
@@ -346,13 +365,16 @@ impl Phase for KubeletPhase {
             stale_owner: stale_owner(ports).await?,
             token_on_disk,
             blank_credentials,
+            lacks_serving_pair,
             health,
         })))
     }
 
     fn decide(_: &Input, seen: &Seen) -> Next<Change, Kubelet> {
         let seen = match seen {
-            Seen::ForeignIdentity { is_stopped: false, .. } => return Next::change(Change::Run(Verb::Stop, UNIT)),
+            Seen::ForeignIdentity { is_stopped: false, .. } => {
+                return Next::change(Change::Service(service::Change::Run(Verb::Stop, UNIT)));
+            }
             Seen::ForeignIdentity { finding, .. } => return Next::Refuse(finding.clone()),
             Seen::Ours(setup) => setup,
         };
@@ -373,8 +395,11 @@ impl Phase for KubeletPhase {
         Next::Ready(seen.kubelet.clone(), "kubelet is healthy".into())
     }
 
-    async fn apply(&mut self, ports: &Ports, _: &Input, change: &Change) -> Result<(), Finding> {
-        service::apply(ports, change).await
+    async fn apply(&mut self, ports: &Ports, input: &Input, change: &Change) -> Result<(), Finding> {
+        match change {
+            Change::MakeServingPair => serving_pair::make(ports, &input.node).await,
+            Change::Service(change) => service::apply(ports, change).await,
+        }
     }
 
     fn preview(_: &Input, seen: &Seen) -> Option<Kubelet> {

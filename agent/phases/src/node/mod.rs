@@ -10,4 +10,5 @@ mod network_pod;
 mod pod_mtu;
 pub mod proof;
 pub mod register;
+mod serving_pair;
 mod vpc_cni;

@@ -6,6 +6,7 @@ mod etcd;
 #[path = "../../src/bin/tables/isolation.rs"]
 mod isolation;
 mod kubeadm;
+mod node_list;
 mod protections;
 mod server;
 mod snapshot;

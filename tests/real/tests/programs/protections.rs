@@ -26,7 +26,7 @@ disable-admission-plugins = "ServiceAccount"
 "#;
 
 /// Puts the node's files under `root`, and returns the API server's flags.
-fn set_up(kubeadm: &Path, version: Version, root: &Path, keys: &EncryptionKeys) -> Vec<String> {
+pub fn set_up(kubeadm: &Path, version: Version, root: &Path, keys: &EncryptionKeys) -> Vec<String> {
     let config = agent_sim::example::CONFIG.replace("1.34.3", &version.to_string()) + FLAGS;
     let config = agent_frontends::native::load("cluster.toml", config.as_bytes())
         .unwrap()
@@ -86,7 +86,7 @@ fn set_up(kubeadm: &Path, version: Version, root: &Path, keys: &EncryptionKeys) 
         .collect()
 }
 
-fn admin(root: &Path) -> ApiAccess {
+pub fn admin(root: &Path) -> ApiAccess {
     let read = |name: &str| fs::read(root.join("etc/kubernetes/pki").join(name)).unwrap();
     let authority = Authority::parse(&[read("ca.crt"), read("ca.key")].concat()).unwrap();
     let subject = Subject::new("admin", Some("system:masters"), Usage::Client);
@@ -99,7 +99,7 @@ fn admin(root: &Path) -> ApiAccess {
     }
 }
 
-async fn status(ports: &Ports, access: &ApiAccess, path: &str, request: Request<'_>) -> u16 {
+pub async fn status(ports: &Ports, access: &ApiAccess, path: &str, request: Request<'_>) -> u16 {
     let reply = ports.network.api(access, path, request).await;
     reply.map_or(0, |reply| reply.status)
 }

@@ -2,7 +2,9 @@
 //!
 //! The referee judges each call. The rules that are about time are checked here.
 
+mod operating;
 mod scaling;
+mod shape;
 mod strikes;
 mod truth;
 
@@ -12,6 +14,7 @@ use crate::{Instance, World, example, secs, simulate};
 use agent_core::report::view;
 use agent_model::status::Status;
 use agent_ports::fault::Step;
+use shape::Shape;
 use std::collections::BTreeMap;
 use std::time::Duration;
 use strikes::Damage;
@@ -52,14 +55,15 @@ impl Tally {
             .for_each(|(kind, strikes)| *self.strikes.entry(kind).or_default() += strikes);
         self.digest ^= other.digest;
     }
-}
 
-#[derive(Clone, Copy, PartialEq)]
-enum Shape {
-    /// Someone else runs the control plane. The agents hold its volumes and names, and join it.
-    Joined,
-    Stacked,
-    DedicatedEtcd,
+    fn with_calls_of(self, world: &World) -> Self {
+        world.cloud(|cloud| Self {
+            calls: cloud.faults.total,
+            faults: cloud.faults.hits,
+            digest: cloud.faults.digest(),
+            ..self
+        })
+    }
 }
 
 struct Node {
@@ -73,7 +77,7 @@ struct Node {
 struct Life {
     world: World,
     shape: Shape,
-    /// Its instances have lifecycle hooks, and its workers all that a group can add.
+    /// With a `cluster.toml`, its instances have lifecycle hooks, and its workers all that a group can add.
     is_elaborate: bool,
     has_node_records: bool,
     random: fastrand::Rng,
@@ -85,7 +89,15 @@ struct Life {
 
 pub fn live(seed: u64) -> Tally {
     simulate(seed, async |world| {
-        let mut life = Life::begin(world, seed).await;
+        let shape = match seed % 16 {
+            0 => Shape::Stacked,
+            1 => Shape::DedicatedEtcd,
+            13 => Shape::Kops,
+            14 => Shape::Eks,
+            15 => return operating::live(world, seed).await,
+            _ => Shape::Joined,
+        };
+        let mut life = Life::begin(world, shape, seed).await;
         // Otherwise few clusters would have anything to lose yet.
         if life.random.bool() {
             life.watch(secs(120)).await;
@@ -100,12 +112,7 @@ pub fn live(seed: u64) -> Tally {
         life.converges().await;
         life.is_left_alone().await;
         life.boots_without_aws().await;
-        life.world.cloud(|cloud| Tally {
-            calls: cloud.faults.total,
-            faults: cloud.faults.hits,
-            digest: cloud.faults.digest(),
-            ..life.tally
-        })
+        life.tally.with_calls_of(&life.world)
     })
 }
 
@@ -114,19 +121,10 @@ fn is_settled(status: &Status) -> bool {
 }
 
 impl Life {
-    async fn begin(world: World, seed: u64) -> Self {
+    async fn begin(world: World, shape: Shape, seed: u64) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
-        let shape = match seed % 16 {
-            0 => Shape::Stacked,
-            1 => Shape::DedicatedEtcd,
-            _ => Shape::Joined,
-        };
-        let config = if shape == Shape::DedicatedEtcd {
-            example::with_dedicated_etcd()
-        } else {
-            example::CONFIG.into()
-        };
-        let has_node_records = random.bool();
+        let config = shape.config();
+        let has_node_records = random.bool() && shape.has_cluster_toml();
         let config = if has_node_records {
             example::with_node_records(&config)
         } else {
@@ -138,17 +136,16 @@ impl Life {
         } else {
             config
         };
-        match shape {
-            Shape::Joined => world.cloud(|cloud| cloud.store("cluster.toml", config)),
-            Shape::Stacked | Shape::DedicatedEtcd => world.manage(&config).await,
-        }
+        shape.set_up(&world, &config, is_elaborate).await;
         world.with(|state| {
             let cloud = &mut state.cloud;
             (cloud.ec2.lag, cloud.ec2.latency) = (secs(random.u64(..20)), secs(random.u64(1..10)));
             cloud.route53.sync_delay = secs(random.u64(5..60));
             (cloud.faults.noise, cloud.faults.is_terse) = (Some((random.fork(), random.f64() / 8.0)), true);
             cloud.faults.is_long = true;
-            cloud.provide_extras(if is_elaborate { workers } else { 0 }, 'b');
+            if shape.has_cluster_toml() {
+                cloud.provide_extras(if is_elaborate { workers } else { 0 }, 'b');
+            }
             state.events_arrive = random.f64();
         });
         let mut life = Self {
@@ -162,19 +159,8 @@ impl Life {
             tally: Tally::default(),
         };
         life.set_traps();
-        let members = ZONES.map(|zone| {
-            (
-                if shape == Shape::DedicatedEtcd {
-                    "etcd"
-                } else {
-                    "control-plane"
-                },
-                zone,
-            )
-        });
-        let servers = (shape == Shape::DedicatedEtcd).then_some(("control-plane", 'a'));
         let workers = std::iter::repeat_n(("nodes", 'b'), workers);
-        for (group, zone) in members.into_iter().chain(servers).chain(workers) {
+        for (group, zone) in shape.servers().into_iter().chain(workers) {
             let instance = life.launch(group, zone);
             life.nodes.push(Node {
                 group,
@@ -186,13 +172,17 @@ impl Life {
         life
     }
 
+    fn has_hooks_and_extras(&self) -> bool {
+        self.is_elaborate && self.shape.has_cluster_toml()
+    }
+
+    /// Whether its agent holds etcd's volumes.
+    fn is_member(&self, index: usize) -> bool {
+        index < ZONES.len() && self.shape.has_cluster_toml()
+    }
+
     fn count_boot(&mut self, group: &str) {
-        let kind = match group {
-            "nodes" => "worker",
-            "etcd" => "etcd member",
-            _ if self.shape == Shape::Joined => "volume holder",
-            _ => "control plane",
-        };
+        let kind = self.shape.kind_of_node(group);
         *self.tally.boots.entry(kind).or_default() += 1;
     }
 
@@ -260,7 +250,9 @@ impl Life {
             .await;
         self.converges().await;
         let since = self.world.cloud(|cloud| {
-            cloud.edit_config("maxPods = 58", "maxPods = 29");
+            if self.shape.has_cluster_toml() {
+                cloud.edit_config("maxPods = 58", "maxPods = 29");
+            }
             cloud.faults.calls.len()
         });
         self.nodes.iter_mut().for_each(Node::restart_agent);
@@ -273,6 +265,7 @@ impl Life {
                 "backups/",
                 "snapshot.db",
                 "127.0.0.1:",
+                "/addons/",
             ]
             .iter()
             .any(|fragment| target.contains(fragment))

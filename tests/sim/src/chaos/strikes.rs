@@ -1,6 +1,6 @@
 //! What goes wrong in a life, beyond single calls, and how an operator mends the part that needs one.
 
-use super::{AWS, Life, Shape, ZONES};
+use super::{AWS, Life, ZONES};
 use crate::cloud::{ACCOUNT, REGION};
 use crate::faults::Effect;
 use crate::marks;
@@ -26,6 +26,9 @@ pub(super) enum Damage {
 
 impl Life {
     pub(super) fn set_traps(&mut self) {
+        if !self.shape.has_cluster_toml() {
+            return;
+        }
         let name =
             (self.random.u8(..4) == 0).then(|| example::record(&format!("etcd-{}", ZONES[self.random.usize(..3)])));
         self.world.with(|state| {
@@ -42,10 +45,11 @@ impl Life {
     /// Some members come with another program's raw data on a disk, to which stale links lead.
     pub(super) fn launch(&mut self, group: &str, zone: char) -> Instance {
         self.count_boot(group);
-        let (instance, has_decoy) = (
-            self.world.launch(group, zone),
-            group != "nodes" && self.random.u8(..4) == 0,
-        );
+        let instance = self.shape.launch(&self.world, (group, zone), self.is_elaborate);
+        if !self.shape.has_cluster_toml() {
+            return instance;
+        }
+        let has_decoy = group != "nodes" && self.random.u8(..4) == 0;
         self.world.with(|state| {
             state.machine(&instance.id).write(FOREIGN_FILE, "{}");
             if has_decoy {
@@ -72,9 +76,9 @@ impl Life {
 
     pub(super) async fn strike(&mut self) {
         let index = self.random.usize(..self.nodes.len());
-        let (id, is_member) = (self.nodes[index].instance.id.clone(), index < ZONES.len());
+        let (id, is_member) = (self.nodes[index].instance.id.clone(), self.is_member(index));
         let event = match self.random.u8(..34) {
-            0 | 1 if self.is_elaborate => self.scale(index),
+            0 | 1 if self.has_hooks_and_extras() => self.scale(index),
             2 => {
                 self.nodes[index].instance.machine(|machine| machine.agent_build += "+");
                 self.nodes[index].restart_agent();
@@ -100,7 +104,7 @@ impl Life {
                 "its link to the others goes down or up"
             }
             30 => self.operate(index).await,
-            33 if !is_member && self.shape != Shape::Joined => self.pose_as_a_member(index),
+            33 if !is_member && self.shape.is_managed() => self.pose_as_a_member(index),
             _ => {
                 let error = self.random.i64(-7200..7200);
                 self.nodes[index]
@@ -117,7 +121,8 @@ impl Life {
     fn interrupt(&mut self, index: usize) -> &'static str {
         let node = &mut self.nodes[index];
         let (group, zone) = (node.group, node.zone);
-        let event = match self.random.u8(..if group == "nodes" { 3 } else { 5 }) {
+        let has_tags = group != "nodes" && self.shape.has_cluster_toml();
+        let event = match self.random.u8(..if has_tags { 5 } else { 3 }) {
             0 => return self.replace(index),
             1 => {
                 node.instance.reboot();
@@ -173,7 +178,7 @@ impl Life {
     async fn operate(&mut self, index: usize) -> &'static str {
         let (node, length) = (&mut self.nodes[index], crate::secs(self.random.u64(..60)));
         let patience = crate::secs(10);
-        match self.random.u8(..3) {
+        match self.random.u8(..if self.shape.has_cluster_toml() { 3 } else { 1 }) {
             0 => drop(timeout(patience, node.instance.pause(Some(length))).await),
             1 => {
                 _ = timeout(patience, node.instance.reset()).await;
@@ -217,7 +222,7 @@ impl Life {
     fn hit_a_volume(&mut self, index: usize) -> &'static str {
         let (world, member) = (self.world.clone(), self.nodes[index].zone);
         let volume = world.cloud(|cloud| cloud.volume_of("main", member));
-        let all_have_voted = self.shape != Shape::Joined
+        let all_have_voted = self.shape.is_managed()
             && world
                 .cloud(|cloud| cloud.stored("etcd/main.json"))
                 .is_some_and(|it| !it.contains("\"started\": false"));
@@ -235,7 +240,7 @@ impl Life {
                 "someone unmounts its volume"
             }
             // Under someone else's etcd, this takes a reboot.
-            5 if self.shape != Shape::Joined => {
+            5 if self.shape.is_managed() => {
                 self.nodes[index].instance.machine(|machine| {
                     let mount = machine.mounts.iter().find(|mount| mount.path == path);
                     machine.shut_down.extend(mount.map(|mount| mount.number.clone()));

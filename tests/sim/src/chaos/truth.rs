@@ -1,6 +1,6 @@
 //! Whether a cluster is as it should be, by the world's own account and not by the agents'.
 
-use super::{Life, Node, Shape, ZONES};
+use super::{Life, Node, Shape};
 use crate::{State, example};
 use agent_ports::paths;
 use std::collections::BTreeSet;
@@ -16,20 +16,23 @@ impl Life {
         let mut check = || {
             for (index, node) in self.nodes.iter().enumerate() {
                 machine(state, node)?;
-                if self.is_elaborate {
+                if self.shape.has_cluster_toml() {
+                    own_files(state, node)?;
+                }
+                if self.has_hooks_and_extras() {
                     extras(state, node)?;
                 }
                 if self.has_node_records && node.group == "nodes" {
                     own_name(state, node)?;
                 }
-                if index < ZONES.len() {
+                if self.is_member(index) {
                     self.slot(state, node)?;
                 }
             }
-            if self.shape == Shape::Joined {
-                Ok(())
-            } else {
+            if self.shape.is_managed() {
                 self.cluster(state)
+            } else {
+                Ok(())
             }
         };
         check().err()
@@ -126,6 +129,17 @@ fn extras(state: &mut State, Node { instance, group, .. }: &Node) -> Result<(), 
     })
 }
 
+fn own_files(state: &mut State, Node { instance, group, .. }: &Node) -> Result<(), String> {
+    let id = &instance.id;
+    let network = (*group != "etcd").then_some(paths::CNI_CONFIG);
+    for path in network.into_iter().chain([paths::KUBELET_CONFIG]) {
+        require(state.machines[id].files.contains_key(path), || {
+            format!("{id} lacks {path}")
+        })?;
+    }
+    Ok(())
+}
+
 fn machine(state: &mut State, Node { instance, group, .. }: &Node) -> Result<(), String> {
     let id = &instance.id;
     let machine = &state.machines[id];
@@ -133,10 +147,9 @@ fn machine(state: &mut State, Node { instance, group, .. }: &Node) -> Result<(),
         let is_right = machine.runs_as_written(unit) && machine.services[unit].enabled;
         require(is_right, || format!("{id} does not run {unit} as it is written"))?;
     }
-    let files = [paths::KUBELET_CONFIG, paths::CONTAINERD_CONFIG].into_iter();
-    for path in files.chain((*group != "etcd").then_some(paths::CNI_CONFIG)) {
-        require(machine.files.contains_key(path), || format!("{id} lacks {path}"))?;
-    }
+    require(machine.files.contains_key(paths::CONTAINERD_CONFIG), || {
+        format!("{id} lacks containerd's config")
+    })?;
     require(machine.sysctls["net.ipv4.ip_forward"] == "1", || {
         format!("{id} does not forward")
     })?;

@@ -1,6 +1,7 @@
 //! Injected faults, and the log of calls.
 
 use crate::cloud::ApiError;
+use crate::crash_points::{Death, Fate};
 use agent_ports::fault::Step;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
@@ -83,6 +84,10 @@ impl Call {
         is_change(&self.action) && !self.is_report()
     }
 
+    pub fn is_read(&self) -> bool {
+        !is_change(&self.action)
+    }
+
     pub fn is_report(&self) -> bool {
         self.action == "s3:PutObject" && self.target.contains("/status/")
     }
@@ -105,6 +110,7 @@ fn is_change(action: &str) -> bool {
 #[derive(Default)]
 pub struct Faults {
     rules: Vec<Rule>,
+    pub fate: Fate,
     pub calls: Vec<Call>,
     /// Reads that go well are left out of `calls`, unless they are of AWS. Long runs could not hold them.
     pub is_terse: bool,
@@ -149,7 +155,10 @@ impl Faults {
 
     /// Logs a call, and says what is to happen to it.
     pub fn admit(&mut self, caller: &str, action: &str, target: &str) -> Option<Effect> {
-        let fault = self.by_rule(caller, action, target).or_else(|| self.by_chance(action));
+        let fault = self
+            .by_fate(caller, action, target)
+            .or_else(|| self.by_rule(caller, action, target))
+            .or_else(|| self.by_chance(action));
         self.hits += usize::from(fault.is_some());
         self.total += 1;
         if !self.is_terse || fault.is_some() || is_change(action) || is_aws(action) {
@@ -169,14 +178,18 @@ impl Faults {
     }
 
     fn log(&mut self, caller: &str, action: &str, target: &str, fault: Option<Effect>) {
-        let at = self.started.get_or_insert_with(Instant::now).elapsed();
-        self.calls.push(Call {
+        let call = self.call_now(caller, action, target);
+        self.calls.push(Call { fault, ..call });
+    }
+
+    fn call_now(&mut self, caller: &str, action: &str, target: &str) -> Call {
+        Call {
             caller: caller.into(),
             action: action.into(),
             target: target.into(),
-            at,
-            fault,
-        });
+            at: self.started.get_or_insert_with(Instant::now).elapsed(),
+            fault: None,
+        }
     }
 
     /// The last changes, faults and events, a line each.
@@ -232,6 +245,14 @@ impl Faults {
                 after_effect: random.bool(),
             },
         })
+    }
+
+    fn by_fate(&mut self, caller: &str, action: &str, target: &str) -> Option<Effect> {
+        if !self.fate.is_open() {
+            return None;
+        }
+        let call = self.call_now(caller, action, target);
+        self.fate.at(call).map(Death::effect)
     }
 
     fn by_rule(&mut self, caller: &str, action: &str, target: &str) -> Option<Effect> {

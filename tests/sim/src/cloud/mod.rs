@@ -63,6 +63,11 @@ pub struct Cloud {
     /// The KMS keys of the objects that have one.
     pub encrypted: BTreeMap<String, String>,
     pub faults: Faults,
+    /// Of the whole bucket, as long as S3 has not split it: S3 User Guide, "Best practices design patterns".
+    s3_reads: Allowance,
+    s3_writes: Allowance,
+    /// How many calls EC2 and S3 have refused for their rate.
+    pub throttled: usize,
 }
 
 impl Cloud {
@@ -79,7 +84,25 @@ impl Cloud {
             configs,
             encrypted,
             faults,
+            s3_reads: Allowance::new(5500, 5500),
+            s3_writes: Allowance::new(3500, 3500),
+            throttled: 0,
         }
+    }
+
+    /// Counts a call against the rate limit of EC2 or S3.
+    pub fn spend(&mut self, action: &str) -> Api<()> {
+        let is_within_s3s = match action {
+            "s3:PutObject" | "s3:DeleteObject" => self.s3_writes.take(1),
+            _ => !action.starts_with("s3:") || self.s3_reads.take(1),
+        };
+        let spent = if is_within_s3s {
+            self.ec2.spend(action)
+        } else {
+            Err(ApiError::new(503, "SlowDown", "Please reduce your request rate."))
+        };
+        self.throttled += usize::from(spent.is_err());
+        spent
     }
 
     pub fn put(&mut self, path: &str, body: Vec<u8>) {

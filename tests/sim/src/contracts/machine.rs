@@ -320,8 +320,11 @@ pub async fn systemd(port: &dyn Systemd, files: &dyn Files) {
     assert!(port.run(Verb::Start, NAME).await.is_err() && port.enable(NAME).await.is_err());
 
     write(&text("one")).await.unwrap();
-    port.reload().await.unwrap();
-    assert_eq!(states().await, "loaded disabled inactive dead");
+    assert_eq!(
+        states().await,
+        "loaded disabled inactive dead",
+        "a new unit needs no reload"
+    );
     run(Verb::Start).await;
     assert_eq!(inputs().await, "false one one");
     write(&text("two")).await.unwrap();

@@ -1,5 +1,6 @@
 //! What the API server holds, and how it answers.
 
+use super::node_changes::NodeChanges;
 use crate::certificate::names_in;
 use crate::eks::{self, Mapping};
 use crate::example;
@@ -15,7 +16,7 @@ pub const KUBE_PROXY: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets/ku
 pub const COREDNS: &str = "/apis/apps/v1/namespaces/kube-system/deployments/coredns";
 const DEFINITIONS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/";
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct KubeNode {
     pub pod_cidr: Option<String>,
     pub ready: bool,
@@ -41,6 +42,7 @@ pub struct Cluster {
     pub has_cloud_controller: bool,
     pub role: Mapping,
     pub nodes: BTreeMap<String, KubeNode>,
+    pub node_changes: NodeChanges,
     /// The pods of every node.
     pub pods: Vec<Value>,
     /// Anything else, by its path.
@@ -72,6 +74,7 @@ impl Default for Cluster {
             has_cloud_controller: false,
             role: Mapping::Node,
             nodes,
+            node_changes: NodeChanges::default(),
             pods,
             objects,
             kubeadm_runs,
@@ -138,12 +141,19 @@ impl Cluster {
             Credential::Certificate(pem) if self.lacks_rights(pem.expose()) => (403, json!({ "message": "Forbidden" })),
             Credential::Certificate(_) if path.ends_with("?dryRun=All") => return self.try_pod_security(path),
             Credential::Certificate(_) if path == "/metrics" => return Reply::new(200, self.metrics.clone()),
+            Credential::Certificate(_) if request == Request::Watch => return self.watch_nodes(path),
             Credential::Certificate(_) => self
                 .serve(path, request)
                 .unwrap_or((404, json!({ "reason": "NotFound" }))),
             Credential::Token(_) | Credential::Anonymous => (403, json!({ "message": "Forbidden" })),
         };
         Reply::new(status, body.to_string())
+    }
+
+    fn watch_nodes(&mut self, path: &str) -> Reply {
+        let (_, version) = path.split_once("&resourceVersion=").unwrap();
+        self.node_changes.catch_up(&self.nodes);
+        Reply::new(200, self.node_changes.since(version.parse().unwrap()))
     }
 
     /// An agent's own certificate has none until its group is bound.
@@ -243,9 +253,15 @@ impl Cluster {
             }
             // In pages of two, so that every caller has to go on.
             (Request::Get, None) if path.starts_with("/api/v1/nodes?") => {
-                let mut rest = self.nodes.range(path.rsplit('=').next()?.to_owned()..);
+                // Every page has the first one's resource version.
+                let (first, version) = match path.rsplit('=').next()?.split_once('_') {
+                    Some((first, version)) => (first, version.to_owned()),
+                    None => ("", self.node_changes.catch_up(&self.nodes).to_string()),
+                };
+                let mut rest = self.nodes.range(first.to_owned()..);
                 let items: Vec<_> = rest.by_ref().take(2).map(|(name, node)| node.json(name)).collect();
-                json!({ "items": items, "metadata": { "continue": rest.next().map(|(name, _)| name) } })
+                let next_page = rest.next().map(|(name, _)| format!("{name}_{version}"));
+                json!({ "items": items, "metadata": { "continue": next_page, "resourceVersion": version } })
             }
             (Request::Get, None) if path.contains("?limit=") => {
                 let collection = path.split('?').next()?;
@@ -291,7 +307,7 @@ impl Cluster {
 }
 
 impl KubeNode {
-    fn json(&self, name: &str) -> Value {
+    pub(super) fn json(&self, name: &str) -> Value {
         let ready =
             json!({ "type": "Ready", "status": if self.ready { "True" } else { "False" }, "message": self.message });
         let (taints, serial) = (

@@ -7,6 +7,7 @@ pub mod etcd;
 pub mod kops;
 mod kubeadm;
 pub mod machine;
+mod node_changes;
 mod operations;
 mod protection;
 mod referee;

@@ -70,6 +70,13 @@ impl Laptop {
         self.world.lock().machine(&self.id).agent.has_crashed
     }
 
+    /// Ends once an injected crash has hit it.
+    pub async fn crash(&self) {
+        while !self.has_crashed() {
+            tokio::time::sleep(crate::secs(1)).await;
+        }
+    }
+
     pub async fn publish(&self, text: &str) -> Result<(), Refusal> {
         let Self { ports, store, .. } = self;
         let config = agent_frontends::native::load_on_node("cluster.toml", text.as_bytes())

@@ -1,5 +1,6 @@
 //! A running cluster in Auto Scaling groups, whose agents systemd restarts, and which the referee watches every second.
 
+use crate::crash_points::Death;
 use crate::{Instance, World, secs};
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -15,8 +16,6 @@ pub struct ScaledCluster {
     nodes: Rc<RefCell<Vec<Instance>>>,
     /// Whether any moment without etcd's quorum or the API breaks a rule.
     pub must_serve: Rc<Cell<bool>>,
-    /// Whether a crash takes the machine down too.
-    pub cuts_power: Rc<Cell<bool>>,
 }
 
 impl ScaledCluster {
@@ -30,7 +29,6 @@ impl ScaledCluster {
             world: world.clone(),
             nodes: Rc::default(),
             must_serve: Rc::default(),
-            cuts_power: Rc::default(),
         };
         for zone in ['a', 'b', 'c'] {
             cluster.launch("control-plane", zone);
@@ -111,7 +109,7 @@ impl ScaledCluster {
                 .extract_if(.., |(since, _)| since.elapsed() > SHUTDOWN)
                 .for_each(|(_, node)| node.terminate());
             for node in self.nodes.borrow_mut().iter_mut().filter(|node| node.has_crashed()) {
-                if self.cuts_power.get() {
+                if self.world.cloud(|cloud| cloud.faults.fate.death()) == Some(Death::PowerCutAfter) {
                     last_cut = Some(Instant::now());
                     node.cut_power()
                 } else {

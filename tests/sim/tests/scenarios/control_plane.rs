@@ -23,7 +23,7 @@ scenarios!(
     node_claims_anothers_range,
     nodes_that_started_together_renew_on_different_days,
     cluster_info_is_deleted_during_the_install,
-    a_large_cluster_is_listed_seldom,
+    nodes_are_listed_only_when_a_watch_cannot_tell,
 );
 
 async fn one_node(world: &World, config: &str) -> Instance {
@@ -405,21 +405,37 @@ async fn cluster_info_is_deleted_during_the_install(world: World) {
     assert!(delete().is_some_and(|info| info["data"]["kubeconfig"].as_str().unwrap().contains("api.internal")));
 }
 
-async fn a_large_cluster_is_listed_seldom(world: World) {
+async fn nodes_are_listed_only_when_a_watch_cannot_tell(world: World) {
     let _node = one_node(&world, &example::with_one_member()).await;
-    let ready = agent_sim::cluster::KubeNode {
-        ready: true,
-        ..Default::default()
+    let add = |name: String, kubelet: &str| {
+        let node = agent_sim::cluster::KubeNode {
+            ready: true,
+            kubelet: kubelet.into(),
+            ..Default::default()
+        };
+        world.lock().cluster.nodes.insert(name, node);
     };
-    world.with(|state| {
-        state
-            .cluster
-            .nodes
-            .extend((0..3000).map(|number| (format!("n{number}"), ready.clone())))
-    });
-    world.cloud(|cloud| cloud.faults.calls.clear());
-    sleep(secs(600)).await;
-    let is_first_page = |call: &&agent_sim::faults::Call| call.target.ends_with("continue=");
-    let lists = world.cloud(|cloud| cloud.faults.calls.iter().filter(is_first_page).count());
-    assert!((5..=12).contains(&lists), "{lists}");
+    let after_a_while = async || {
+        world.cloud(|cloud| cloud.faults.calls.clear());
+        sleep(secs(200)).await;
+        world.cloud(|cloud| {
+            let calls = cloud.faults.calls.iter();
+            let listings = calls.filter(|call| call.target == "/api/v1/nodes?limit=50&continue=");
+            let versions: serde_json::Value = serde_json::from_str(&cloud.stored("versions.json").unwrap()).unwrap();
+            (
+                listings.count(),
+                versions["oldest_kubelet"].as_str().unwrap().to_owned(),
+            )
+        })
+    };
+    // More than one watch can hold.
+    (0..3000).for_each(|number| add(format!("n{number}"), "v1.34.3"));
+    add("old".into(), "v1.33.0");
+    assert_eq!(after_a_while().await, (0, "1.33.0".into()));
+    world.lock().cluster.nodes.remove("old");
+    assert_eq!(after_a_while().await, (0, "1.34.3".into()));
+
+    world.lock().cluster.node_changes.forget();
+    add("older".into(), "v1.32.0");
+    assert_eq!(after_a_while().await, (1, "1.32.0".into()));
 }

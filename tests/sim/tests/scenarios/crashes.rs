@@ -2,6 +2,7 @@
 
 use crate::prelude::*;
 use crate::slots::{each_ends_with_one_whole_slot, move_all_volumes_to_zone_a};
+use agent_sim::crash_points::{Death, calls_of, die_at};
 use agent_sim::crashes::Boot;
 use agent_sim::operations::{Operation, Victim};
 use agent_sim::{chaos, fleet, simulate};
@@ -9,20 +10,21 @@ use agent_sim::{chaos, fleet, simulate};
 #[test]
 fn each_kind_of_boot_survives_a_crash() {
     for boot in Boot::ALL {
-        let crashes = boot.crashes();
-        assert!(crashes.len() > 100, "{boot:?}");
-        crashes
-            .iter()
-            .step_by(crashes.len() / 3)
-            .for_each(|crash| crash.survive());
+        let calls = calls_of(|chooser| boot.play(chooser));
+        assert!(calls.len() > 100, "{boot:?}");
+        for (number, call) in calls.iter().enumerate().step_by(calls.len() / 3) {
+            let worst = *Death::possible_at(call).last().unwrap();
+            die_at(number, worst, |chooser| boot.play(chooser));
+        }
     }
 }
 
 #[test]
 fn each_operation_survives_a_crash() {
     for operation in Operation::ALL {
-        let crashes = operation.crashes(Victim::Laptop);
-        crashes[crashes.len() / 2].survive();
+        die_at(100, Death::KilledAfter, |chooser| {
+            operation.play(Victim::Laptop, chooser)
+        });
     }
 }
 

@@ -6,6 +6,7 @@ use agent_sim::machine::Machine;
 scenarios!(
     only_what_drifted_is_touched,
     one_reload_serves_for_enabling_too,
+    a_first_boot_reloads_once_unless_systemd_is_old,
     another_writer_keeps_editing,
     operator_pauses,
     pause_ends_by_itself,
@@ -145,4 +146,14 @@ async fn chores_go_on(world: World) {
     node.pause(None).await.unwrap();
     sleep(secs(3 * 3600)).await;
     world.worker().converges().await;
+}
+
+async fn a_first_boot_reloads_once_unless_systemd_is_old(world: World) {
+    for (has_old_systemd, reloads) in [(false, 1), (true, 2)] {
+        world.cloud(|cloud| cloud.faults.calls.clear());
+        let node = world.worker();
+        node.machine(|machine| machine.has_old_systemd = has_old_systemd);
+        node.converges().await;
+        assert_eq!(world.cloud(|cloud| cloud.faults.count("systemd:Reload")), reloads);
+    }
 }

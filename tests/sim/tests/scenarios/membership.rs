@@ -138,7 +138,7 @@ async fn lost_disk_is_replaced(world: World) {
     );
     new.converges().await;
     assert_eq!(member_ids(&world).symmetric_difference(&before).count(), 2);
-    assert!(membership(&new).await.rows().iter().all(|row| row.state == "healthy"));
+    assert!(membership(&new).await.rows().iter().all(|row| row.is_healthy()));
     assert_eq!(a.machine(|machine| machine.pod_starts[API_SERVER]), 1);
 }
 
@@ -265,7 +265,7 @@ async fn silence_is_not_called_lost_quorum(world: World) {
             .await
             .rows()
             .iter()
-            .all(|row| row.state == "healthy" && row.error.is_none())
+            .all(|row| row.is_healthy() && row.error.is_none())
     );
 
     b.terminate();

@@ -1,6 +1,6 @@
 //! The guests' container images. They hold little but links into the guest's own `/usr`.
 
-use super::KUBERNETES_VERSIONS;
+use super::{EARLIER_PATCH, KUBERNETES_VERSIONS};
 use agent_frontends::native;
 use agent_model::text::sha256_hex;
 use anyhow::{Context, Result, anyhow};
@@ -16,11 +16,12 @@ const EARLIER_ETCD_IMAGE: &str = "registry.k8s.io/etcd:3.5.24-0";
 const COREDNS_TAGS: [&str; 3] = ["v1.11.3", "v1.12.0", "v1.12.1"];
 
 /// Go is tuned as for the guest's own services.
-const ENVIRONMENT: [&str; 3] = [
-    "PATH=/usr/local/bin:/usr/sbin:/usr/bin",
-    "GOGC=400",
-    "GODEBUG=asyncpreemptoff=1,tlsmlkem=0,cpu.aes=off",
-];
+const GO_SETTINGS: [&str; 2] = ["GOGC=400", "GODEBUG=asyncpreemptoff=1,tlsmlkem=0,cpu.aes=off"];
+
+/// A container runs the programs in this directory of its guest, if there are any, in place of the usual ones.
+pub fn programs_of_tag(tag: &str) -> String {
+    format!("/usr/local/lib/lab/{tag}")
+}
 
 pub struct Image {
     /// With its registry and its tag.
@@ -40,7 +41,8 @@ pub fn etcd_image() -> Result<String> {
 pub fn of_kubernetes() -> Result<Vec<Image>> {
     let mut sleepers = BTreeSet::from([PAUSE_IMAGE.into(), EARLIER_ETCD_IMAGE.into(), etcd_image()?]);
     for component in ["apiserver", "controller-manager", "scheduler", "proxy"] {
-        sleepers.extend(KUBERNETES_VERSIONS.map(|version| format!("registry.k8s.io/kube-{component}:v{version}")));
+        let versions = KUBERNETES_VERSIONS.into_iter().chain([EARLIER_PATCH]);
+        sleepers.extend(versions.map(|version| format!("registry.k8s.io/kube-{component}:v{version}")));
     }
     let sleepers = sleepers.into_iter().map(|name| Image {
         name,
@@ -56,10 +58,13 @@ pub fn of_kubernetes() -> Result<Vec<Image>> {
 impl Image {
     /// The label gives each image an id of its own, so that a node which has one still lacks the others.
     pub fn config(&self, layer: &[u8]) -> Value {
+        let tag = self.name.rsplit(':').next().unwrap_or_default();
+        let path = format!("PATH={}:/usr/local/bin:/usr/sbin:/usr/bin", programs_of_tag(tag));
+        let environment = [&[path.as_str()], &GO_SETTINGS[..]].concat();
         json!({
             "architecture": "amd64",
             "os": "linux",
-            "config": { "Entrypoint": self.entry_point, "Env": ENVIRONMENT, "Labels": { "name": self.name } },
+            "config": { "Entrypoint": self.entry_point, "Env": environment, "Labels": { "name": self.name } },
             "rootfs": { "type": "layers", "diff_ids": [format!("sha256:{}", sha256_hex(layer))] },
         })
     }

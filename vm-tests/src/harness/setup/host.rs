@@ -1,6 +1,6 @@
 //! The programs that the lab runs on the host.
 
-use super::{AWS_PROVIDER, Cache, MOTO, TERRAFORM, digest, project, unless_current};
+use super::{AWS_CLI, AWS_PROVIDER, Cache, MOTO, TERRAFORM, digest, project, unless_current};
 use crate::harness::process::{Run, as_root, command, is_installed, progress};
 use anyhow::{Result, bail, ensure};
 use std::fs;
@@ -170,17 +170,27 @@ pub fn coredns(cache: &Cache) -> Result<()> {
 
 /// moto, against which the AWS adapters are tested.
 pub fn moto(cache: &Cache) -> Result<PathBuf> {
-    let environment = cache.root.join(format!("moto-{MOTO}"));
-    let server = cache.moto_server();
-    if !server.exists() {
+    from_pypi(&format!("moto[server]=={MOTO}"), cache.moto_server())
+}
+
+pub fn aws_cli(cache: &Cache) -> Result<PathBuf> {
+    from_pypi(&format!("awscli=={AWS_CLI}"), cache.aws_cli())
+}
+
+/// `program` is in the `bin` of a virtual environment of its own.
+fn from_pypi(requirement: &str, program: PathBuf) -> Result<PathBuf> {
+    if !program.exists() {
         if command("python3", "-m ensurepip --version").text().is_err() {
             install(&["python3-venv"])?;
         }
-        progress(format!("Installing moto {MOTO}"));
-        command("python3", "-m venv --clear").arg(&environment).text()?;
-        command(environment.join("bin/pip"), &format!("install -q moto[server]=={MOTO}")).text()?;
+        progress(format!("Installing {requirement}"));
+        let environment = program.ancestors().nth(2).unwrap_or(&program);
+        command("python3", "-m venv --clear").arg(environment).text()?;
+        command(program.with_file_name("pip"), "install -q")
+            .arg(requirement)
+            .text()?;
     }
-    Ok(server)
+    Ok(program)
 }
 
 /// Terraform and the AWS provider, for a lab that has no network.

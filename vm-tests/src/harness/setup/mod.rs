@@ -6,7 +6,7 @@ mod host;
 pub mod image;
 pub mod isolate;
 
-pub use host::{iam_simulator, kubernetes, moto, terraform};
+pub use host::{aws_cli, iam_simulator, kubernetes, moto, terraform};
 
 use super::process::{Run, command, progress};
 use anyhow::{Context, Result};
@@ -19,6 +19,8 @@ use std::process::Command;
 pub const KUBERNETES: &str = "1.34.3";
 /// For an API server that is older than the guests' kubelet, and for a cluster to upgrade.
 pub const OLDER_KUBERNETES: &str = "1.33.4";
+/// Of the same minor version as [`OLDER_KUBERNETES`]. Only one suite needs it.
+pub const EARLIER_PATCH: &str = "1.33.2";
 /// Of the oldest minor version whose control plane the agent runs.
 pub const OLDEST_KUBERNETES: &str = "1.31.4";
 pub const KUBERNETES_VERSIONS: [&str; 3] = [OLDEST_KUBERNETES, OLDER_KUBERNETES, KUBERNETES];
@@ -32,6 +34,7 @@ pub const PROGRAMS: [&str; 7] = [
     "kubelet",
 ];
 const MOTO: &str = "5.2.7";
+const AWS_CLI: &str = "1.46.3";
 const TERRAFORM: &str = "1.15.5";
 const AWS_PROVIDER: &str = "6.46.0";
 const FIRST_RELEASE: &str = "89bee71";
@@ -102,6 +105,10 @@ impl Cache {
         })
     }
 
+    pub fn for_release(self) -> Self {
+        Self { release: true, ..self }
+    }
+
     pub fn kubernetes(&self, program: &str) -> PathBuf {
         self.kubernetes_of(KUBERNETES, program)
     }
@@ -116,6 +123,10 @@ impl Cache {
 
     pub fn moto_server(&self) -> PathBuf {
         self.root.join(format!("moto-{MOTO}/bin/moto_server"))
+    }
+
+    pub fn aws_cli(&self) -> PathBuf {
+        self.root.join(format!("awscli-{AWS_CLI}/bin/aws"))
     }
 
     /// It has `bin/terraform`, and the AWS provider in `plugins`.
@@ -188,11 +199,7 @@ pub fn cargo(words: &str) -> Command {
     cargo
 }
 
-/// Makes the guest image current, and `extras` too.
-pub fn prepare(cache: &Cache, extras: &BTreeSet<Extra>) -> Result<()> {
-    host::packages()?;
-    host::kubernetes(cache, KUBERNETES, &PROGRAMS)?;
-    host::coredns(cache)?;
+pub fn build_agent(cache: &Cache) -> Result<PathBuf> {
     progress("Building the agent (the first build compiles the AWS SDK, which takes minutes)");
     let what = if cache.release {
         "--release --package bootstrap-agent"
@@ -200,9 +207,17 @@ pub fn prepare(cache: &Cache, extras: &BTreeSet<Extra>) -> Result<()> {
         "--workspace"
     };
     cargo(&format!("build --locked {what}")).show()?;
+    Ok(cache.agent())
+}
+
+/// Makes the guest image current, and `extras` too.
+pub fn prepare(cache: &Cache, extras: &BTreeSet<Extra>) -> Result<()> {
+    host::packages()?;
+    host::kubernetes(cache, KUBERNETES, &PROGRAMS)?;
+    host::coredns(cache)?;
     let deb = cache.package();
     Command::new(project("packaging/build-deb"))
-        .arg(cache.agent())
+        .arg(build_agent(cache)?)
         .arg(&deb)
         .env("SOURCE_DATE_EPOCH", "0")
         .text()?;

@@ -26,6 +26,7 @@ pub struct Machine {
     pub kernel: String,
     /// Its root disk honours flushes, and is no NVMe disk, since QEMU cannot save the state of one.
     pub can_be_saved: bool,
+    pub cpus: u8,
 }
 
 impl Machine {
@@ -66,18 +67,18 @@ impl Machine {
                 id,
                 mac,
                 kernel,
+                cpus,
                 ..
             },
             place,
         ) = (self, &lab.place);
         // cloud-init takes a machine for EC2 if its UUID begins with "ec2".
         let uuid = format!("ec2a1b2c-0000-4000-8000-{number:012x}");
-        // With two emulated CPUs, a kernel that patches its own code now and then panics on a stale breakpoint.
         // An older model has none of the string and vector instructions that are slow to emulate.
         let processors = if place.cache.kvm {
-            "kvm -cpu host -smp 2"
+            "kvm -cpu host"
         } else {
-            "tcg -cpu Westmere -smp 1"
+            "tcg -cpu Westmere"
         };
         let port = |port| format!(" -device pcie-root-port,id=port{port},chassis={}", port + 1);
         let ports: String = (0..hotplug::PORTS).map(port).collect();
@@ -93,7 +94,7 @@ impl Machine {
             )
         };
         let options = format!(
-            "-nodefaults -display none -M q35 -accel {processors} -m 3072 -uuid {uuid} \
+            "-nodefaults -display none -M q35 -accel {processors} -smp {cpus} -m 3072 -uuid {uuid} \
              -drive if=none,id=root,file=disks/{id}.qcow2,{root},drive=root,serial=vol0root{ports} \
              -netdev tap,id=net,ifname=tap{number},script=no,downscript=no -device virtio-net-pci,netdev=net,mac={mac},host_mtu={MTU},romfile= \
              -device virtio-rng-pci -serial file:{id}.console {monitors} {more_options}"

@@ -36,6 +36,8 @@ pub struct Launch {
     /// More arguments for the kernel.
     pub kernel: String,
     pub can_be_saved: bool,
+    /// With more than one emulated CPU, a kernel that patches its own code now and then panics on a stale breakpoint.
+    pub cpus: u8,
     /// A terminated instance, whose root disk is the image.
     pub disk_of: Option<String>,
     pub image: Option<PathBuf>,
@@ -52,6 +54,7 @@ impl Default for Launch {
             unit_enabled: false,
             kernel: String::new(),
             can_be_saved: false,
+            cpus: 1,
             disk_of: None,
             image: None,
             only_ipv6: None,
@@ -136,6 +139,7 @@ impl Guest {
             mac,
             kernel,
             can_be_saved: launch.can_be_saved,
+            cpus: launch.cpus,
         };
         machine.build(lab, launch.disk_of.as_deref(), launch.image.as_deref())?;
         let (qemu, hotplug) = machine.power_on(lab, "")?;

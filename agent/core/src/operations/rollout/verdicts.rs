@@ -6,10 +6,7 @@ use agent_ports::names::InstanceId;
 use std::collections::BTreeMap;
 
 pub enum Verdict {
-    Pending {
-        is_draining: bool,
-        detail: String,
-    },
+    Pending(Wait),
     Drained,
     Finished {
         successor: Option<InstanceId>,
@@ -20,21 +17,38 @@ pub enum Verdict {
     Failed(String),
 }
 
+pub struct Wait {
+    pub is_draining: bool,
+    /// An eviction has been refused.
+    pub is_blocked: bool,
+    pub detail: String,
+}
+
+impl Wait {
+    fn with_no_drain(detail: String) -> Self {
+        Self {
+            is_draining: false,
+            is_blocked: false,
+            detail,
+        }
+    }
+}
+
 pub fn of_answer(rollout: &Rollout, report: Option<&Status>) -> Verdict {
     let answer = report.and_then(|report| report.node.order.as_ref());
     let Some(answer) = answer.filter(|answer| answer.id == rollout.id) else {
         let last_word = report.map_or("nothing".into(), Status::headline);
-        return Verdict::Pending {
-            is_draining: false,
-            detail: format!("it has not answered; its last report says: {last_word}"),
-        };
+        let detail = format!("it has not answered; its last report says: {last_word}");
+        return Verdict::Pending(Wait::with_no_drain(detail));
     };
     let detail = answer.detail.clone();
     match answer.state {
-        OrderState::Draining | OrderState::Applying => Verdict::Pending {
-            is_draining: answer.state == OrderState::Draining,
+        OrderState::Draining | OrderState::Blocked => Verdict::Pending(Wait {
+            is_draining: true,
+            is_blocked: answer.state == OrderState::Blocked,
             detail,
-        },
+        }),
+        OrderState::Applying => Verdict::Pending(Wait::with_no_drain(detail)),
         OrderState::Done if matches!(rollout.goal, Goal::Replace { .. }) => Verdict::Drained,
         OrderState::Done => Verdict::Finished {
             successor: None,
@@ -73,8 +87,5 @@ pub fn of_successor(rollout: &Rollout, target: &Target, reports: &BTreeMap<Strin
         let evidence = String::from_iter(evidence.map(|evidence| format!("; {}: {}", evidence.name, evidence.value)));
         detail = format!("the new instance {instance} is {}{evidence}", report.headline());
     }
-    Verdict::Pending {
-        is_draining: false,
-        detail,
-    }
+    Verdict::Pending(Wait::with_no_drain(detail))
 }

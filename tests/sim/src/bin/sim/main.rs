@@ -7,6 +7,7 @@
 )]
 
 mod bugs;
+mod forks;
 mod limits;
 mod planted;
 mod sweep;
@@ -14,8 +15,9 @@ mod sweep;
 use agent_sim::chaos::{self, Tally};
 use agent_sim::crashes::Boot;
 use agent_sim::operations::{self, Operation, Victim};
-use agent_sim::{fleet, fuzz, secs};
+use agent_sim::{fleet, fuzz, joins, secs};
 use clap::{Parser, Subcommand};
+use forks::die_at_every_call;
 use std::process::ExitCode;
 use std::sync::Mutex;
 use std::time::Instant;
@@ -45,7 +47,7 @@ enum Command {
     },
     /// Kill the agent at every single call of each kind of boot
     Crashes,
-    /// Kill the laptop's command, or a node's agent, throughout each rollout, rotation and restore
+    /// Kill the laptop's command, or a node's agent, at every call of each rollout, rotation and restore
     Operations { only: Vec<String> },
     /// Time a rollout of a kubelet setting, in the simulation's time
     Rollout {
@@ -57,6 +59,8 @@ enum Command {
         #[arg(default_value_t = 1000)]
         size: usize,
     },
+    /// Compare 500 workers that join at once with 5,000
+    Joins,
     /// Measure what a converged fleet asks of AWS
     AtRest {
         #[arg(default_value_t = 5000)]
@@ -84,7 +88,9 @@ fn main() -> ExitCode {
         Command::Seeds { first, boots } => seeds(first, boots),
         Command::Crashes => Boot::ALL.into_iter().all(crashes),
         Command::Operations { only } => {
-            let is_chosen = |operation: &Operation| only.is_empty() || only.contains(&format!("{operation:?}"));
+            let is_chosen = |operation: &Operation| {
+                only.is_empty() || only.iter().any(|name| format!("{operation:?}").starts_with(name))
+            };
             Operation::ALL.into_iter().filter(is_chosen).all(crashes_during)
         }
         Command::Rollout { workers } => {
@@ -101,6 +107,7 @@ fn main() -> ExitCode {
             println!("{size} workers: {launch:.1?}; publishing took {ratio:.2} times the floor");
             launch.meets_its_targets()
         }
+        Command::Joins => joins(),
         Command::AtRest { size, minutes } => {
             let shares = fleet::at_rest(size, secs(60 * minutes));
             shares
@@ -149,15 +156,29 @@ fn seeds(first: u64, boots: usize) -> bool {
     swept.report("seeds")
 }
 
+/// Ten times the workers may take ten times the time and the calls.
+fn joins() -> bool {
+    let [few, many] = [500, 5000].map(|workers| {
+        let joining = joins::join_at_once(workers);
+        println!("{workers} workers: {joining:.0?}");
+        joining
+    });
+    let time = many.time.div_duration_f64(few.time);
+    let calls = many.calls_to_aws as f64 / few.calls_to_aws as f64;
+    for (what, ratio) in [("Time", time), ("Calls to AWS", calls)] {
+        let verdict = if ratio <= 10.0 { "met" } else { "MISSED" };
+        println!("{what}: {ratio:.1} times; target 10: {verdict}");
+    }
+    time <= 10.0 && calls <= 10.0
+}
+
 fn crashes(boot: Boot) -> bool {
-    let crashes = boot.crashes();
-    let calls = crashes.iter().filter(|crash| !crash.after_effect).count();
-    sweep(crashes.into_iter(), |crash| crash.survive()).report(&format!("crashes at the {calls} calls of {boot:?}"))
+    die_at_every_call(&format!("{boot:?}"), |chooser| boot.play(chooser))
 }
 
 fn crashes_during(operation: Operation) -> bool {
     Victim::ALL.into_iter().all(|victim| {
-        let crashes = operation.crashes(victim).into_iter();
-        sweep(crashes, |crash| crash.survive()).report(&format!("crashes of {victim:?} during {operation:?}"))
+        let what = format!("{victim:?} during {operation:?}");
+        die_at_every_call(&what, |chooser| operation.play(victim, chooser))
     })
 }

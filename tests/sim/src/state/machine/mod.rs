@@ -43,6 +43,8 @@ pub struct Machine {
     /// What the firmware calls it.
     pub(crate) uuid: String,
     pub cgroup_v2: bool,
+    /// Before version 246, only a reload finds a unit that was once missing.
+    pub has_old_systemd: bool,
     pub pleg_is_stuck: bool,
     pub xen: bool,
     pub nvme_driver: bool,
@@ -119,6 +121,7 @@ impl Default for Machine {
             ("kubelet", "Kubernetes v1.34.3"),
         ];
         let mut machine = Self {
+            has_old_systemd: false,
             is_off: false,
             was_off: false,
             files: files.map(|(path, text)| (path.into(), Content::public(text))).into(),

@@ -162,6 +162,9 @@ impl Machine {
     }
 
     pub(crate) fn unit(&mut self, name: &str) -> Unit {
+        if self.service(name).loaded.is_none() && !self.has_old_systemd {
+            self.service(name).loaded = self.unit_text(name);
+        }
         if self.service(name).queued {
             self.start(name);
         }

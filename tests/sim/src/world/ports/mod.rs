@@ -130,7 +130,7 @@ impl SimPorts {
             ));
         }
         self.call(action, target, |state| {
-            state.cloud.ec2.spend(action).and_then(|()| work(state))
+            state.cloud.spend(action).and_then(|()| work(state))
         })
         .await
     }

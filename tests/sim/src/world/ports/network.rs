@@ -117,7 +117,7 @@ impl Network for SimPorts {
     }
 
     async fn api(&self, access: &ApiAccess, path: &str, request: Request<'_>) -> PortResult<Reply> {
-        let verb = if matches!(request, Request::Get | Request::Ask(_)) {
+        let verb = if matches!(request, Request::Get | Request::Watch | Request::Ask(_)) {
             "Get"
         } else {
             "Change"

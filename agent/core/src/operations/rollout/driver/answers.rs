@@ -3,14 +3,13 @@
 use super::Driver;
 use crate::admin::Refusal;
 use crate::operations::Operator;
-use crate::operations::rollout::verdicts::{self, Verdict};
+use crate::operations::rollout::verdicts::{self, Verdict, Wait};
 use agent_clients::join_requests::instance_in;
 use agent_clients::reports;
 use agent_clients::rollout::progress::{Goal, Target};
 use agent_model::status::Status;
 use agent_model::store_layout::STATUS_FOLDER;
 use agent_model::text;
-use agent_phases::lifecycle::drain::REFUSED_EVICTION;
 use agent_ports::names::InstanceId;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -107,10 +106,10 @@ impl Driver<'_, '_> {
     async fn act_on(&mut self, target: &Target, verdict: Verdict) -> Result<(), Refusal> {
         let Target { instance, group, .. } = target;
         let failure = match verdict {
-            Verdict::Pending { detail, .. } if self.cannot_drain(target, &detail) => {
+            Verdict::Pending(wait) if self.cannot_drain(target, &wait) => {
                 return self.end_instance(target).await;
             }
-            Verdict::Pending { is_draining, detail } => match self.keep_watching(target, is_draining, detail) {
+            Verdict::Pending(wait) => match self.keep_watching(target, wait) {
                 Some(why) => why,
                 None => return Ok(()),
             },
@@ -147,18 +146,23 @@ impl Driver<'_, '_> {
     }
 
     /// A broken node may never reach the API, and replacing it is the repair. A budget is still waited for.
-    fn cannot_drain(&self, target: &Target, detail: &str) -> bool {
+    fn cannot_drain(&self, target: &Target, wait: &Wait) -> bool {
         let is_to_end =
             matches!(self.rollout.goal, Goal::Replace { .. }) && !self.rollout.ending.contains(&target.instance);
         let has_tried = self
             .watched
             .get(&target.instance)
             .is_some_and(|watch| watch.began.elapsed() > DRAIN_OF_A_BROKEN_NODE);
-        is_to_end && !target.was_ready && has_tried && !detail.contains(REFUSED_EVICTION)
+        is_to_end && !target.was_ready && has_tried && !wait.is_blocked
     }
 
     /// Gives why it has failed, once its time is up.
-    fn keep_watching(&mut self, target: &Target, is_draining: bool, detail: String) -> Option<String> {
+    fn keep_watching(&mut self, target: &Target, wait: Wait) -> Option<String> {
+        let Wait {
+            is_draining,
+            is_blocked,
+            detail,
+        } = wait;
         let operator = self.session.operator;
         let is_ending = self.rollout.ending.contains(&target.instance);
         let now = Instant::now();
@@ -171,7 +175,7 @@ impl Driver<'_, '_> {
         if watch.is_draining != is_draining {
             (watch.is_draining, watch.since) = (is_draining, now);
         }
-        if is_draining && watch.detail != detail && detail.contains(REFUSED_EVICTION) {
+        if is_blocked && watch.detail != detail {
             operator.say(format!("{} waits: {detail}", target.instance));
         }
         watch.detail = detail;

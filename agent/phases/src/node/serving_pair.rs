@@ -1,0 +1,38 @@
+//! The self-signed certificate with which a kubelet serves that joins by token.
+//!
+//! kubelet would make it itself, from two new RSA keys, and that takes a third of its start. It keeps one that it finds.
+
+use agent_model::finding::{Code, Finding};
+use agent_model::pki::{Authority, Subject, Usage};
+use agent_model::plan::NodePlan;
+use agent_ports::{Content, PortResult, Ports, paths};
+
+const KEY: &str = paths::KUBELET_SERVING_PAIR[0];
+const CERTIFICATE: &str = paths::KUBELET_SERVING_PAIR[1];
+
+pub async fn is_absent(ports: &Ports) -> PortResult<bool> {
+    Ok(ports.files.read(KEY).await?.is_none() && ports.files.read(CERTIFICATE).await?.is_none())
+}
+
+/// The next file to remove, if the pair is not whole. The key goes first, so that a crash in between leaves a state that
+/// is still recognised.
+pub async fn unusable_half(ports: &Ports) -> PortResult<Option<&'static str>> {
+    let is_blank = async |path| PortResult::Ok(ports.files.read(path).await?.map(|file| file.is_blank()));
+    Ok(match (is_blank(KEY).await?, is_blank(CERTIFICATE).await?) {
+        (None, Some(_)) => Some(CERTIFICATE),
+        (None, None) | (Some(false), Some(false)) => None,
+        (Some(_), _) => Some(KEY),
+    })
+}
+
+/// Like kubelet's own, it lasts a year, names the node, and comes with a CA whose key is thrown away.
+pub async fn make(ports: &Ports, node: &NodePlan) -> Result<(), Finding> {
+    let (name, now) = (&node.name, ports.host.now());
+    let failed = |why| Finding::new(Code::PkiInvalid, why);
+    let authority = Authority::generate("kubelet-ca", now).map_err(failed)?;
+    let subject = Subject::new(name, None, Usage::Server(vec![name.clone()]));
+    let issued = authority.issue(&subject, None, now).map_err(failed)?;
+    ports.files.write(KEY, &Content::private(issued.key.expose())).await?;
+    let chain = Content::public(issued.certificate + &authority.certificates);
+    Ok(ports.files.write(CERTIFICATE, &chain).await?)
+}

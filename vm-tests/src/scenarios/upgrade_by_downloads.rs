@@ -1,0 +1,116 @@
+//! Kubernetes is upgraded with no new image: kubelet and kubeadm are `binaries`, and each upgrade is one command.
+
+use super::cluster::{run_pod, start};
+use super::upgrade::{GROUPS, launch, runs, tuned_config};
+use super::{Suite, ensure_eq};
+use crate::harness::addresses::GATEWAY;
+use crate::harness::process::Run;
+use crate::harness::setup::containers::programs_of_tag;
+use crate::harness::setup::{EARLIER_PATCH, KUBERNETES, OLDER_KUBERNETES};
+use crate::lab::Lab;
+use crate::lab::guest::Guest;
+use agent_model::text::sha256_hex;
+use anyhow::{Result, ensure};
+use axum::http::StatusCode;
+use std::fs;
+use std::path::PathBuf;
+
+pub const SUITE: Suite<Vec<Guest>> = Suite {
+    name: "upgrade-by-downloads",
+    by_default: false,
+    boot,
+    scenarios: &[
+        ("patch-is-one-command", |lab, guests| patch(lab, guests)),
+        ("minor-version-is-one-command", |lab, guests| minor(lab, guests)),
+    ],
+};
+
+const MIRROR_PORT: u16 = 8080;
+/// By group.
+const DOWNLOADS: [(&str, &str); 3] = [
+    ("control-plane", "kubeadm"),
+    ("control-plane", "kubelet"),
+    ("nodes", "kubelet"),
+];
+
+fn config(lab: &Lab, version: &str) -> Result<String> {
+    let mut config = tuned_config(version).replace("[etcd.events]\nmembers = [\"a\"]", "");
+    for (group, program) in DOWNLOADS {
+        let hash = sha256_hex(fs::read(lab.place.cache.kubernetes_of(version, program))?);
+        let url = format!("http://{GATEWAY}:{MIRROR_PORT}/{version}/{program}");
+        config += &format!(
+            "\n[groups.{group}.binaries.{program}]\nsha256 = {hash:?}\nurls = [{url:?}]\ndirectory = \"/usr/bin\"\n"
+        );
+    }
+    Ok(config)
+}
+
+/// It stands in for dl.k8s.io, so no node needs a new permission for a new version.
+fn serve_releases(lab: &Lab) -> Result<()> {
+    let mut routes = axum::Router::new();
+    for version in [EARLIER_PATCH, OLDER_KUBERNETES, KUBERNETES] {
+        for program in ["kubeadm", "kubelet"] {
+            let file = lab.place.cache.kubernetes_of(version, program);
+            let send = async move || fs::read(file).or(Err(StatusCode::NOT_FOUND));
+            routes = routes.route(&format!("/{version}/{program}"), axum::routing::get(send));
+        }
+    }
+    lab.serve(MIRROR_PORT, routes)
+}
+
+/// It has no kubelet and no kubeadm, and its pods run the programs that their images' tags name.
+fn image(lab: &Lab) -> Result<PathBuf> {
+    let mut files = Vec::new();
+    for version in [EARLIER_PATCH, OLDER_KUBERNETES] {
+        for program in ["kube-apiserver", "kube-controller-manager", "kube-scheduler"] {
+            let path = format!("{}/{program}", programs_of_tag(&format!("v{version}")));
+            files.push((path, lab.place.cache.kubernetes_of(version, program)));
+        }
+    }
+    lab.image_with(&files)?;
+    lab.take_out_of_image(&["/usr/bin/kubeadm", "/usr/bin/kubelet"])
+}
+
+fn boot(lab: &Lab) -> Result<Vec<Guest>> {
+    for member in ['a', 'b', 'c'] {
+        lab.cloud.lock().destroy_volume("events", member);
+    }
+    serve_releases(lab)?;
+    let image = Some(image(lab)?);
+    let guests = start(lab, &config(lab, EARLIER_PATCH)?, || {
+        GROUPS.iter().map(|group| launch(lab, group, image.clone())).collect()
+    })?;
+    runs(lab, &guests, EARLIER_PATCH)?;
+    // They would only take time from the emulated CPUs.
+    lab.kubectl("-n kube-system scale deployment/coredns --replicas 0")
+        .text()?;
+    Ok(guests)
+}
+
+fn upgrade(lab: &Lab, guests: &mut [Guest], version: &str, options: &str) -> Result<String> {
+    let file = lab.place.path("cluster.toml");
+    fs::write(&file, config(lab, version)?)?;
+    let command = lab.agent(&format!("cluster publish {} {options}", file.display()));
+    let template = |group: &str| launch(lab, group, Some(lab.altered_image()));
+    let said = lab.scaling_during(command, (guests, &template), |_| Ok(()))?;
+    runs(lab, guests, version).map(|()| said)
+}
+
+fn patch(lab: &Lab, guests: &mut [Guest]) -> Result<()> {
+    run_pod(lab, "bystander", &guests[1], "/busybox sleep 1d")?;
+    let container = || {
+        lab.kubectl("get pod/bystander -o jsonpath={.status.containerStatuses[0].containerID}")
+            .text()
+    };
+    let before = container()?;
+    upgrade(lab, guests, OLDER_KUBERNETES, "--rollout")?;
+    ensure_eq!(container()?, before);
+    lab.kubectl("delete pod/bystander").text().map(drop)
+}
+
+fn minor(lab: &Lab, guests: &mut [Guest]) -> Result<()> {
+    lab.kubectl("create configmap precious").text()?;
+    let said = upgrade(lab, guests, KUBERNETES, "--rollout --replace")?;
+    ensure!(said.contains("saved backups/main/"), "it took no backup first");
+    lab.kubectl("get configmap/precious").text().map(drop)
+}
