@@ -95,8 +95,8 @@ enum Command {
         #[arg(long, value_name = "FILE")]
         image: Option<Option<PathBuf>>,
     },
-    /// Save in this image what boots would otherwise have to learn. Run it last when you bake an AMI
-    PrepareImage,
+    /// Save programs' versions and the pause image on this disk, for faster boots. Run it when you bake an AMI
+    PrepareImage(prepare_image::Arguments),
     /// Write a support archive, with secrets removed
     Bundle {
         /// The file to create [default: bootstrap-agent-TIME.tar.gz]
@@ -205,7 +205,7 @@ async fn dispatch(options: &Options, command: Command) -> anyhow::Result<Exit> {
         Command::Reset { yes, dry_run } => reset::run(options, yes, dry_run).await,
         Command::Doctor { image: None } => doctor::run(options).await,
         Command::Doctor { image: Some(file) } => doctor::image(options, file.as_deref()).await,
-        Command::PrepareImage => prepare_image::run(options).await,
+        Command::PrepareImage(arguments) => prepare_image::run(options, arguments).await,
         Command::Bundle { out } => doctor::bundle(options, out).await,
         Command::Import(Import::Kops { file }) => import::kops(options, &file),
         Command::Cluster(arguments) => cluster::run(options, arguments).await,

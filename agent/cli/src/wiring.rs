@@ -37,7 +37,7 @@ pub fn ports() -> anyhow::Result<(Ports, Arc<Aws>)> {
 pub fn require_root(command: &str) -> anyhow::Result<()> {
     anyhow::ensure!(
         nix::unistd::geteuid().is_root(),
-        "`agent {command}` reads disks and keys, so it needs root; use sudo"
+        "`agent {command}` needs root; use sudo"
     );
     Ok(())
 }

@@ -127,7 +127,13 @@ pub trait Phase {
     }
 
     /// Whether a change is only a note to self, during which a ready phase stays ready.
-    fn keeps_ready(_act: &Self::Change) -> bool {
+    fn keeps_ready(_change: &Self::Change) -> bool {
+        false
+    }
+
+    /// Whether a change is too plain to alter what else is to be done, as writing a rendered file is. Where several of
+    /// these come in a row, the engine makes them all before it looks again.
+    fn is_plain(_change: &Self::Change) -> bool {
         false
     }
 

@@ -198,14 +198,22 @@ impl<P: Phase + 'static> Runner<P> {
     }
 
     async fn change_one_of(&mut self, input: &P::In, lists: &[Vec<P::Change>]) -> Duration {
-        let firsts: Vec<&P::Change> = lists.iter().filter_map(|changes| changes.first()).collect();
-        if firsts.is_empty() {
+        let lists = Vec::from_iter(lists.iter().filter(|changes| !changes.is_empty()));
+        if lists.is_empty() {
             return self.backoff.next(RetrySpeed::Eager);
         }
-        let turn = self.failures % firsts.len();
-        self.change(input, firsts[turn]).await
+        let changes = lists[self.failures % lists.len()];
+        let plain_ones = changes.iter().take_while(|change| P::is_plain(change)).count();
+        for change in changes.iter().take(plain_ones.max(1)) {
+            let delay = self.change(input, change).await;
+            if !delay.is_zero() || !self.is_current(input) {
+                return delay;
+            }
+        }
+        Duration::ZERO
     }
 
+    /// Returns how long to sleep, which is no time if all went well.
     async fn change(&mut self, input: &P::In, change: &P::Change) -> Duration {
         let phase = P::INFO.name;
         let words = printable(&change.to_string());

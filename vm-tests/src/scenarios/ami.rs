@@ -78,7 +78,14 @@ fn joins(lab: &Lab, guest: &mut Guest) -> Result<()> {
     guest.converges()?;
     let runtime = &ready_node(lab, guest)?["status"]["nodeInfo"]["containerRuntimeVersion"];
     ensure!(runtime.to_string().contains("containerd://2."), "it runs {runtime}");
-    run_pod(lab, guest).map(drop)
+    run_pod(lab, guest)?;
+    let pulls = lab.registry.requests_from(&lab.place, guest.address)?;
+    ensure!(pulls.is_empty(), "the image lacks the pause image: {pulls:?}");
+    // The saved versions count only if the files are still the same to the kernel.
+    let stamp = guest.sh("stat -c '\"inode\":%i,\"changed_seconds\":%Z,' /usr/local/bin/containerd")?;
+    let saved = guest.sh(&format!("tr -d ' \n' < {}", paths::PROGRAM_ANSWERS))?;
+    ensure!(saved.contains(&stamp), "{stamp} is not in {saved}");
+    Ok(())
 }
 
 fn is_like_an_ami(lab: &Lab, guest: &mut Guest) -> Result<()> {

@@ -1,22 +1,40 @@
 //! `agent prepare-image`.
 
-use crate::Options;
 use crate::output::{self, Exit};
-use crate::streams::println;
-use agent_ports::paths::PROGRAM_ANSWERS;
+use crate::{Options, wiring};
+use agent_frontends::native::usual_sandbox_image;
+use agent_host::LinuxNetwork;
+use agent_ports::Network;
+use agent_ports::paths::{CONTAINERD_SOCKET, PROGRAM_ANSWERS};
 use anyhow::Context;
-use serde_json::json;
 
-pub async fn run(options: &Options) -> anyhow::Result<Exit> {
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A container image to pull into it. May be repeated [default: the usual pause image]
+    #[arg(long, value_name = "IMAGE")]
+    pull: Vec<String>,
+    /// Pull nothing, as when containerd is not running
+    #[arg(long, conflicts_with = "pull")]
+    no_pull: bool,
+}
+
+pub async fn run(options: &Options, Arguments { mut pull, no_pull }: Arguments) -> anyhow::Result<Exit> {
+    wiring::require_root("prepare-image")?;
     let programs = agent_host::answers::prepare_image().await;
     let programs = programs.with_context(|| format!("cannot make {PROGRAM_ANSWERS}"))?;
-    if options.json {
-        output::json(&json!({ "file": PROGRAM_ANSWERS, "programs": programs }))?;
-    } else {
-        println!(
-            "Saved the versions of {} programs in {PROGRAM_ANSWERS}.",
-            programs.len()
-        );
+    let mut done = vec![format!(
+        "saved the versions of {} programs in {PROGRAM_ANSWERS}",
+        programs.len()
+    )];
+    if pull.is_empty() && !no_pull {
+        pull.push(usual_sandbox_image());
     }
-    Ok(Exit::Success)
+    for image in pull {
+        let pulled = LinuxNetwork::default()
+            .pull_image(CONTAINERD_SOCKET, &image, None)
+            .await;
+        pulled.with_context(|| format!("cannot pull {image}; start containerd, or give --no-pull"))?;
+        done.push(format!("pulled {image}"));
+    }
+    output::done(options, &done)
 }

@@ -17,8 +17,10 @@ pub const OLDEST_CONTROL_PLANE: Version = Version::new(1, 31, 0);
 /// It does not follow Kubernetes' version, so that no upgrade moves etcd's data to a new format unasked.
 const ETCD_TAG: &str = "3.5.33-0";
 
+pub(super) const USUAL_REPOSITORY: &str = "registry.k8s.io";
+
 pub(super) fn image_repository(cluster: &Cluster) -> &str {
-    cluster.image_repository.as_deref().unwrap_or("registry.k8s.io")
+    cluster.image_repository.as_deref().unwrap_or(USUAL_REPOSITORY)
 }
 
 fn uses_selinux(config: &ClusterConfig) -> bool {

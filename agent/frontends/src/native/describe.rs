@@ -197,10 +197,17 @@ fn storage(group: &Group) -> Storage {
     }
 }
 
+const PAUSE: &str = "pause:3.10.1";
+
+/// That of a config which names neither it nor a repository.
+pub fn usual_sandbox_image() -> String {
+    format!("{}/{PAUSE}", control_plane::USUAL_REPOSITORY)
+}
+
 pub(super) fn sandbox_image(config: &ClusterConfig) -> String {
     match &config.containerd.sandbox_image {
         Some(image) => image.to_string(),
-        None => format!("{}/pause:3.10.1", control_plane::image_repository(&config.cluster)),
+        None => format!("{}/{PAUSE}", control_plane::image_repository(&config.cluster)),
     }
 }
 

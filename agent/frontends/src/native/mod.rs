@@ -21,12 +21,13 @@ mod protections;
 #[cfg(test)]
 mod reference;
 mod schema;
+mod statements;
 #[cfg(test)]
 mod tests;
 
 pub use checks::ROUTE_QUOTA;
 pub use control_plane::{OLDEST_CONTROL_PLANE, api_records, common_api_names, etcd_clusters};
-pub use describe::{PlanOptions, describe, etcd_slots};
+pub use describe::{PlanOptions, describe, etcd_slots, usual_sandbox_image};
 pub use kubelet_fields::is_kubelet_field;
 pub use labels::may_be_set_by_kubelet;
 pub use protections::SUIT_ANY_CLUSTER;

@@ -1,7 +1,7 @@
 //! The least IAM policies for people and for CI. Only the operator's can read a CA's key.
 
 use super::ClusterConfig;
-use super::policy::{VOLUME_KEY_ACTIONS, literal, only_through_s3, statement};
+use super::statements::{VOLUME_KEY_ACTIONS, literal, only_through_s3, statement};
 use agent_clients::etcd::{Roster, backups};
 use agent_clients::rollout::{Gate, Order, progress::Progress};
 use agent_clients::{tasks, versions};

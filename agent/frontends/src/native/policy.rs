@@ -1,5 +1,6 @@
 //! The least IAM policy for a group.
 
+use super::statements::{VOLUME_KEY_ACTIONS, literal, only_through_s3, statement};
 use super::{CloudProvider, ClusterConfig, Group, Role};
 use crate::native;
 use agent_clients::etcd::{Roster, backups};
@@ -11,15 +12,6 @@ use agent_model::{etcd_names, marks};
 use agent_ports::names::GroupName;
 use agent_ports::partition;
 use serde_json::{Value, json};
-use std::collections::BTreeSet;
-
-/// Beside `kms:CreateGrant`, what the EBS User Guide asks of whoever uses an encrypted volume.
-pub(super) const VOLUME_KEY_ACTIONS: [&str; 4] = [
-    "kms:Decrypt",
-    "kms:DescribeKey",
-    "kms:GenerateDataKeyWithoutPlaintext",
-    "kms:ReEncrypt*",
-];
 
 /// IAM fills in the ARN of the instance that calls.
 const OWN_ARN: &str = "${ec2:SourceInstanceARN}";
@@ -58,19 +50,6 @@ struct Policy<'a> {
     statements: Vec<Value>,
 }
 
-/// Text that a policy takes literally.
-pub(super) fn literal(text: &str) -> String {
-    text.chars()
-        .map(|c| {
-            if "*?$".contains(c) {
-                format!("${{{c}}}")
-            } else {
-                c.into()
-            }
-        })
-        .collect()
-}
-
 /// The items whose condition holds.
 fn wanted<T, const N: usize>(items: [(bool, T); N]) -> Vec<T> {
     items
@@ -79,27 +58,8 @@ fn wanted<T, const N: usize>(items: [(bool, T); N]) -> Vec<T> {
         .collect()
 }
 
-pub(super) fn only_through_s3() -> Value {
-    json!({ "StringLike": { "kms:ViaService": "s3.*" } })
-}
-
 fn own_tags() -> Value {
     json!({ "aws:TagKeys": [marks::PLANNED_TAG, marks::USED_TAG] })
-}
-
-/// `None` if it would have no action or no resource.
-pub(super) fn statement(
-    sid: &str,
-    actions: &[&str],
-    resources: impl IntoIterator<Item = String>,
-    condition: Value,
-) -> Option<Value> {
-    let resources = BTreeSet::from_iter(resources);
-    let mut statement = json!({ "Sid": sid, "Effect": "Allow", "Action": actions, "Resource": resources });
-    if !condition.is_null() {
-        statement["Condition"] = condition;
-    }
-    (!actions.is_empty() && !resources.is_empty()).then_some(statement)
 }
 
 impl Policy<'_> {

@@ -401,6 +401,10 @@ impl Phase for PkiPhase {
         }
     }
 
+    fn is_plain(change: &Change) -> bool {
+        matches!(change, Change::Write(_) | Change::Issue(_)) && !Self::keeps_ready(change)
+    }
+
     fn keeps_ready(change: &Change) -> bool {
         matches!(change, Change::Issue(issue) if issue.is_renewal())
     }

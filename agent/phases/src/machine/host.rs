@@ -229,6 +229,10 @@ impl Phase for HostPhase {
         notes
     }
 
+    fn is_plain(change: &Change) -> bool {
+        matches!(change, Change::Write(_) | Change::SetSysctl(..))
+    }
+
     fn preview(_: &Arc<NodePlan>, seen: &Seen) -> Option<&'static str> {
         Some(seen.resolv_conf.unwrap_or(paths::RESOLV_CONF))
     }

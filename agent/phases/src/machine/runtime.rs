@@ -180,6 +180,10 @@ impl Phase for RuntimePhase {
         service::apply(ports, change).await
     }
 
+    fn is_plain(change: &Change) -> bool {
+        matches!(change, Change::Write(_))
+    }
+
     fn preview(_: &Input, _: &Seen) -> Option<()> {
         Some(())
     }

@@ -402,6 +402,13 @@ impl Phase for KubeletPhase {
         }
     }
 
+    fn is_plain(change: &Change) -> bool {
+        matches!(
+            change,
+            Change::MakeServingPair | Change::Service(service::Change::Write(_))
+        )
+    }
+
     fn preview(_: &Input, seen: &Seen) -> Option<Kubelet> {
         // One that has yet to join leads to nothing that can be foreseen.
         let Seen::Ours(setup) = seen else { return None };

@@ -360,6 +360,10 @@ impl Phase for ProofPhase {
         }
     }
 
+    fn is_plain(change: &Change) -> bool {
+        matches!(change, Change::Write { .. })
+    }
+
     fn keeps_ready(change: &Change) -> bool {
         matches!(
             change,

@@ -6,7 +6,7 @@ use crate::admin::effects::Effects;
 use crate::admin::{Refusal, history};
 use crate::operations::{Operator, some_of};
 use crate::report::fleet::NodeRow;
-use agent_clients::rollout::progress::{Goal, Rollout};
+use agent_clients::rollout::progress::Rollout;
 use agent_frontends::boot_config::BootConfig;
 use agent_frontends::native::{self, ClusterConfig, PlanOptions};
 use agent_model::plan::{Instance, NodePlan};
@@ -46,15 +46,7 @@ pub struct Batch {
 pub async fn forecast(operator: Operator<'_>, options: &Options) -> Result<Forecast, Refusal> {
     let survey = Survey::take(operator).await?;
     let config_sha256 = survey.fleet.config_sha256.clone();
-    let goal = if options.replace {
-        Goal::Replace {
-            config_sha256: config_sha256.clone(),
-        }
-    } else {
-        Goal::InPlace {
-            config_sha256: config_sha256.clone(),
-        }
-    };
+    let goal = options.goal(config_sha256.clone());
     let mut rollout = Rollout::new(String::new(), goal, options.only_group.clone());
     survey.enlist(&mut rollout)?;
     let nodes = BTreeMap::from_iter(survey.fleet.nodes.iter().map(|node| (&*node.instance_id, node)));

@@ -46,6 +46,16 @@ impl Default for Options {
     }
 }
 
+impl Options {
+    fn goal(&self, config_sha256: String) -> Goal {
+        if self.replace {
+            Goal::Replace { config_sha256 }
+        } else {
+            Goal::InPlace { config_sha256 }
+        }
+    }
+}
+
 #[derive(Debug, Default, Serialize)]
 pub struct Summary {
     pub finished: usize,
@@ -64,12 +74,7 @@ async fn bring_the_config(session: &mut Session<'_>, options: &Options, scratch:
     let operator = session.operator;
     preconditions::require_no_restore(&session.progress)?;
     let forecast = session.during(forecast(operator, options)).await?;
-    let config_sha256 = forecast.config_sha256.clone();
-    let goal = if options.replace {
-        Goal::Replace { config_sha256 }
-    } else {
-        Goal::InPlace { config_sha256 }
-    };
+    let goal = options.goal(forecast.config_sha256.clone());
     if !options.replace {
         forecast.require_no_obstacle()?;
     }

@@ -19,12 +19,13 @@ const fn bug(name: &'static str, file: &'static str, place: &'static str, wrong:
 }
 
 const SIGNER: &str = "phases/src/control_plane/signer.rs";
-const VOLUMES: &str = "phases/src/storage/volumes/mod.rs";
+const VOLUME_LOOK: &str = "phases/src/storage/volumes/look.rs";
+const VOLUME_DECISION: &str = "phases/src/storage/volumes/decide.rs";
 
 pub const BUGS: &[Bug] = &[
     bug(
         "format-on-a-failed-probe",
-        VOLUMES,
+        VOLUME_LOOK,
         "«ports.disks.probe(disk).await.map_err(|fault| unreadable(id, disk, &fault))?»",
         "ports.disks.probe(disk).await.unwrap_or_default()",
     ),
@@ -36,23 +37,23 @@ pub const BUGS: &[Bug] = &[
     ),
     bug(
         "trust-the-used-tag-alone",
-        VOLUMES,
+        VOLUME_LOOK,
         "«target.is_marked_in_store(ports, node).await?»",
         "false",
     ),
     bug(
         "mount-before-marking",
-        VOLUMES,
+        VOLUME_DECISION,
         "Ok(«marks.chain([mount(filesystem)]).collect()»)",
         "vec![mount(filesystem)]",
     ),
     bug(
         "format-unannounced",
-        VOLUMES,
+        VOLUME_DECISION,
         "if «!self.history.has_planned_uuid» {",
         "false",
     ),
-    bug("format-a-snapshot", VOLUMES, "«volume.snapshot.clone()»", "None"),
+    bug("format-a-snapshot", VOLUME_LOOK, "«volume.snapshot.clone()»", "None"),
     bug(
         "take-a-multi-attach-volume",
         "phases/src/etcd/slot/decide.rs",
@@ -205,7 +206,7 @@ pub const BUGS: &[Bug] = &[
     ),
     bug(
         "mount-a-failed-filesystem-unchecked",
-        VOLUMES,
+        "phases/src/storage/volumes/mod.rs",
         "has_failed: «self.failed.contains(&target.id)»",
         "false",
     ),
