@@ -53,7 +53,7 @@ variable "architecture" {
 variable "tags" {
   type        = map(string)
   default     = {}
-  description = "For the AMI and its snapshot"
+  description = "For the AMI, its snapshot and the instance that is baked"
 }
 
 source "amazon-ebs" "node" {
@@ -62,6 +62,7 @@ source "amazon-ebs" "node" {
   ami_name      = "bootstrap-agent-${var.kubernetes_version}-${var.architecture}-${formatdate("YYYYMMDDhhmm", timestamp())}"
   imds_support  = "v2.0"
   tags          = var.tags
+  run_tags      = var.tags
 
   subnet_id = var.subnet_id
   # Only a default subnet gives one unasked.

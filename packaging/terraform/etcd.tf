@@ -100,8 +100,8 @@ resource "aws_autoscaling_group" "member" {
     }
   }
 
-  # So that the volumes are free by the time that they are deleted.
-  depends_on = [aws_ebs_volume.etcd, aws_iam_role_policy.group]
+  # So that the volumes are free, and nothing writes to the bucket or the zone, by the time that they are deleted.
+  depends_on = [aws_ebs_volume.etcd, aws_iam_role_policy.group, aws_s3_bucket.store, aws_route53_zone.private]
 
   lifecycle {
     precondition {

@@ -207,5 +207,6 @@ resource "aws_autoscaling_group" "group" {
     }
   }
 
-  depends_on = [aws_iam_role_policy.group]
+  # Nodes write to the bucket and the zone, which could not be emptied while they run.
+  depends_on = [aws_iam_role_policy.group, aws_s3_bucket.store, aws_route53_zone.private]
 }

@@ -2,7 +2,7 @@
 
 use crate::command;
 use agent_ports::fault::Fault;
-use agent_ports::{INPUTS_VARIABLE, Job, PortResult, Process, Systemd, Unit, Verb};
+use agent_ports::{INPUTS_VARIABLE, Job, PortResult, Process, Systemd, Unit, Verb, paths};
 use async_trait::async_trait;
 use futures_util::{StreamExt, try_join};
 use nix::time::{ClockId, clock_gettime};
@@ -71,6 +71,13 @@ async fn unit_at(connection: &Connection, path: OwnedObjectPath) -> zbus::Result
         .await
 }
 
+/// The usual way in which a unit is enabled. To tell the same, systemd reads every unit's links, and logs a warning
+/// each time for a unit file that only root may read.
+async fn is_wanted_at_boot(name: &str) -> bool {
+    let link = format!("{}/multi-user.target.wants/{name}", paths::UNITS);
+    tokio::fs::metadata(link).await.is_ok_and(|file| file.len() > 0)
+}
+
 fn inputs<'a>(environment: impl IntoIterator<Item = &'a str>) -> Option<String> {
     environment
         .into_iter()
@@ -120,6 +127,9 @@ impl Systemd for SystemBus {
             let unit = unit_at(connection, path.clone()).await?;
             // The unit's own property is cached until the next reload. This call reads the disk.
             let file_state = async {
+                if is_wanted_at_boot(name).await {
+                    return Ok("enabled".into());
+                }
                 match manager.get_unit_file_state(name.into()).await {
                     Err(error) if is_refusal(&error) => Ok(String::new()),
                     state => state,
@@ -210,6 +220,17 @@ impl Systemd for SystemBus {
                 .map(drop)
         })
         .await
+    }
+
+    async fn enable_on_disk(&self, name: &str) -> PortResult<()> {
+        let run = async {
+            let mut systemctl = command::new("systemctl")?;
+            systemctl
+                .args(["--root=/", "enable", "--", name])
+                .env("SYSTEMCTL_SKIP_SYSV", "1");
+            command::stdout(command::output_within(systemctl, 30).await?)
+        };
+        run.await.map(drop).map_err(|error| Fault::local("enable", name, error))
     }
 
     async fn disable(&self, name: &str) -> PortResult<()> {

@@ -165,7 +165,10 @@ pub trait Systemd: Send + Sync {
     async fn unit(&self, name: &str) -> PortResult<Unit>;
     async fn jobs(&self) -> PortResult<Vec<Job>>;
     async fn reload(&self) -> PortResult<()>;
+    /// A recent systemd then calls every unit stale until it is reloaded.
     async fn enable(&self, name: &str) -> PortResult<()>;
+    /// Makes the same links without telling systemd, for a unit that nothing needs before the next boot.
+    async fn enable_on_disk(&self, name: &str) -> PortResult<()>;
     async fn disable(&self, name: &str) -> PortResult<()>;
     /// Queues a job and awaits it for a short while. Returns its result, or `None` if it is still queued.
     /// Starting also clears the unit's start limit.

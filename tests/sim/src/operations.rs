@@ -147,13 +147,13 @@ impl Operation {
             Self::Restore => assert_eq!((has("saved"), has("later")), (true, false)),
             Self::Undo => assert!(has("later")),
         }
-        // Three for each etcd cluster of the example, and three more from a restore.
-        let made = if matches!(self, Self::Restore | Self::Undo) {
-            3
+        // The example has six. A restore makes three, and a crash may leave three more unused.
+        let most_volumes = if matches!(self, Self::Restore | Self::Undo) {
+            12
         } else {
-            0
+            6
         };
-        assert!(world.cloud(|cloud| cloud.ec2.all().len()) <= 6 + 2 * made);
+        assert!(world.cloud(|cloud| cloud.ec2.all().len()) <= most_volumes);
     }
 
     fn id_of(self, victim: Victim, world: &World, cluster: &ScaledCluster) -> String {
@@ -162,6 +162,7 @@ impl Operation {
             Victim::ControlPlane if matches!(self, Self::Rollout | Self::Rotation(_)) => {
                 cluster.ids("control-plane").remove(0)
             }
+            // The id that the next instance will get.
             Victim::ControlPlane => format!("i-0a1b2c3d4e5f6{:04x}", world.lock().machines.len() - 1),
             Victim::Worker => cluster.ids("nodes").remove(0),
         }

@@ -9,7 +9,7 @@ use crate::harness::addresses::GATEWAY;
 use crate::harness::process::{Daemon, Run};
 use crate::lab::Lab;
 use crate::lab::guest::{Guest, Launch, PATIENCE};
-use crate::scenarios::kubeadm::{CONFLIST, join_script};
+use crate::scenarios::kubeadm::{CONFLIST, join_command, join_script, preparation};
 use agent_model::protections::Protection;
 use agent_model::store_layout::PROTECTIONS;
 use agent_sim::example;
@@ -50,8 +50,12 @@ impl Cluster {
     }
 }
 
+fn endpoint() -> String {
+    format!("{GATEWAY}:6443")
+}
+
 fn kubeadm() -> String {
-    join_script(example::TOKEN, &format!("{GATEWAY}:6443"))
+    join_script(example::TOKEN, &endpoint())
 }
 
 /// From `begin` until the API server has a Ready Node. There must be none before.
@@ -76,6 +80,10 @@ struct Side {
 impl Side {
     fn run(&mut self, lab: &Lab, snapshot: &mut Snapshot, script: &str) -> Result<()> {
         snapshot.rewind(script)?;
+        self.time(lab, snapshot)
+    }
+
+    fn time(&mut self, lab: &Lab, snapshot: &Snapshot) -> Result<()> {
         lab.kubectl("delete nodes --all").text()?;
         let before = Reading::take(&snapshot.guest)?;
         let (seconds, ()) = time_to_ready(lab, || snapshot.begin())?;
@@ -100,15 +108,19 @@ impl Side {
 pub fn from_bootstrap(lab: &Lab, rounds: u8, cpus: u8) -> Result<()> {
     signer::start(lab)?;
     let snapshot = &mut Snapshot::take(lab, "nodes", cpus)?;
-    let [mut own, mut by_token, mut by_kubeadm, mut floor]: [Side; 4] = Default::default();
+    let [mut own, mut by_token, mut by_kubeadm, mut by_baked_kubeadm, mut floor]: [Side; 5] = Default::default();
     for _ in 0..rounds {
         own.run_agent(lab, snapshot, Cluster::Own, "profile.txt")?;
         by_token.run_agent(lab, snapshot, Cluster::Foreign, "profile-by-token.txt")?;
         let files = copy_of(&snapshot.guest, FINISHED_FILES)?;
         floor.run(lab, snapshot, &format!("{files}\n{START_AT_ONCE}"))?;
         by_kubeadm.run(lab, snapshot, &kubeadm())?;
+        snapshot.rewind(&join_command(example::TOKEN, &endpoint()))?;
+        snapshot.guest.sh(&preparation())?;
+        by_baked_kubeadm.time(lab, snapshot)?;
     }
     by_kubeadm.print("kubeadm join");
+    by_baked_kubeadm.print("The same, with the host set up before");
     floor.print("Finished files");
     for (side, name) in [
         (own, "The agent, in its own cluster"),

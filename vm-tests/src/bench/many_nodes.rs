@@ -10,10 +10,8 @@ use crate::scenarios::cluster::{SLOW_MACHINES, start};
 use agent_sim::example;
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
-use std::time::Duration;
 
 const NODES: usize = 5000;
-const QUIET: Duration = Duration::from_secs(360);
 
 /// No controller is to notice that these Nodes have no kubelet.
 fn config() -> String {
@@ -24,9 +22,13 @@ fn config() -> String {
     cluster + &tuning
 }
 
+fn name_of(number: usize) -> String {
+    format!("i-0fffffffffff{number:05x}")
+}
+
 /// Some 8 KB, most of which is the list of images, as with a real one.
 fn node(number: usize, kubelet: &str) -> Value {
-    let name = format!("i-0fffffffffff{number:05x}");
+    let name = name_of(number);
     let labels = (0..15).map(|label| (format!("topology.example.com/label-{label}"), json!("value")));
     let images = (0..50).map(|image| {
         let repository = format!("registry.example.com/team/image-{image}");
@@ -104,7 +106,9 @@ pub fn measure(lab: &Lab) -> Result<()> {
     agent_notices(lab, OLDER_KUBERNETES)?;
     let before = [requests_for_nodes(lab, "LIST")?, requests_for_nodes(lab, "WATCH")?];
     ensure!(before[0] > 0.0, "the API server has counted no listing");
-    std::thread::sleep(QUIET);
+    // Each kubelet would report once in five minutes.
+    let mut annotate = lab.kubectl("annotate nodes");
+    annotate.args((1..NODES).map(name_of)).arg("report=1").text()?;
     create(lab, [node(NODES, OLDEST_KUBERNETES)].into_iter())?;
     agent_notices(lab, OLDEST_KUBERNETES)?;
     let listings = requests_for_nodes(lab, "LIST")? - before[0];
@@ -113,8 +117,7 @@ pub fn measure(lab: &Lab) -> Result<()> {
     row(
         "Requests for Nodes at rest",
         &format!(
-            "{watches} watches and {listings} listings in {} minutes; {}",
-            QUIET.as_secs() / 60,
+            "{watches} watches and {listings} listings while each changed once; {}",
             verdict(listings, 0.0, " listings")
         ),
     );

@@ -76,8 +76,7 @@ pub fn run(cache: &Cache, selection: &Selection) -> Result<()> {
             }
             Part::ManyJoins => {
                 progress(title);
-                // It fails for a missed target, which it has printed like the other parts.
-                setup::cargo("sim joins").show().ok();
+                setup::cargo("sim joins").show()?;
             }
         }
     }

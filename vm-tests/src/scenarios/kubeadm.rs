@@ -42,18 +42,18 @@ Restart=always
 [Install]
 WantedBy=multi-user.target
 END
-mkdir -p /etc/cni/net.d
+mkdir -p /etc/cni/net.d; echo '{CONFLIST}' > /etc/cni/net.d/10-mine.conflist
 systemctl enable kubelet; systemctl restart containerd"#
     )
 }
 
-pub fn join_script(token: &str, endpoint: &str) -> String {
+pub fn join_command(token: &str, endpoint: &str) -> String {
     let options = "--discovery-token-unsafe-skip-ca-verification --ignore-preflight-errors=SystemVerification";
-    let network = format!("echo '{CONFLIST}' > /etc/cni/net.d/10-mine.conflist");
-    format!(
-        "{}\n{network}\nkubeadm join {options} --token {token} {endpoint}",
-        preparation()
-    )
+    format!("kubeadm join {options} --token {token} {endpoint}")
+}
+
+pub fn join_script(token: &str, endpoint: &str) -> String {
+    format!("{}\n{}", preparation(), join_command(token, endpoint))
 }
 
 pub fn join(lab: &Lab, token: &str, endpoint: &str) -> Result<Guest> {

@@ -44,15 +44,17 @@ fn with_tools(lab: &Lab, mut command: Command) -> Result<Command> {
     Ok(command)
 }
 
-/// It makes an image with the tag that it is given, as Packer would, and runs nothing in it.
+/// It makes an image with the tag that it is given, as Packer would, and runs nothing in it. It leaves its instance behind,
+/// and a volume such as a restore makes.
 const PACKER: &str = r#"#!/bin/sh -e
 [ "$1" = build ] || exit 0
 tag=$(grep -o 'kubernetes.io/cluster/[^"]*' packer.json)
 ec2() { aws --output text ec2 "$@"; }
 instance=$(ec2 run-instances --image-id "$BASE_AMI" --query 'Instances[0].InstanceId')
 ami=$(ec2 create-image --instance-id "$instance" --name trial --query ImageId)
-ec2 create-tags --resources "$ami" --tags "Key=$tag,Value=owned"
-ec2 terminate-instances --instance-ids "$instance"
+snapshot=$(ec2 describe-images --image-ids "$ami" --query 'Images[0].BlockDeviceMappings[0].Ebs.SnapshotId')
+volume=$(ec2 create-volume --size 1 --availability-zone "$AWS_REGION"a --query VolumeId)
+ec2 create-tags --resources "$instance" "$ami" "$snapshot" "$volume" --tags "Key=$tag,Value=owned"
 echo "1767225600,amazon-ebs.node,artifact,0,id,$AWS_REGION:$ami"
 "#;
 
@@ -78,14 +80,20 @@ fn deletes_everything(lab: &Lab, account: &mut Account) -> Result<()> {
         trial.env("TF_CLI_ARGS_destroy", "-parallelism=30");
         trial.text_from(answer).err().context("the trial passed")
     };
-    let anothers = aws(&format!(
-        "ec2 create-volume --size 1 --availability-zone {REGION}a --query VolumeId"
-    ))?;
+    // Another trial's, of every kind that is deleted by its tag.
+    fs::write(
+        lab.place.path("packer.json"),
+        "kubernetes.io/cluster/agent-trial-0.internal",
+    )?;
+    let mut packer = with_tools(lab, account.command(&lab.place.path("bin/packer"), "build"))?;
+    packer.env("BASE_AMI", account.any_ami()?).text()?;
     let inventory = || {
         let listings = [
             "ec2 describe-images --owners self --query Images[].ImageId",
-            "ec2 describe-volumes --filters Name=tag-key,Values=k8s.io/etcd/main --query Volumes[].VolumeId",
-            "ec2 describe-snapshots --filters Name=tag-key,Values=k8s.io/etcd/main --query Snapshots[].SnapshotId",
+            "ec2 describe-volumes --filters Name=tag-key,Values=kubernetes.io/cluster/* --query Volumes[].VolumeId",
+            "ec2 describe-snapshots --filters Name=tag-key,Values=kubernetes.io/cluster/* --query Snapshots[].SnapshotId",
+            "ec2 describe-instances --filters Name=instance-state-name,Values=running --query Reservations[].Instances[].InstanceId",
+            "ec2 describe-addresses --query Addresses[].PublicIp",
             "ec2 describe-vpcs --filters Name=tag-key,Values=Name --query Vpcs[].VpcId",
             "elbv2 describe-load-balancers --query LoadBalancers[].DNSName",
             "autoscaling describe-auto-scaling-groups --query AutoScalingGroups[].AutoScalingGroupName",
@@ -96,6 +104,7 @@ fn deletes_everything(lab: &Lab, account: &mut Account) -> Result<()> {
         listings.into_iter().map(aws).collect::<Result<Vec<_>>>()
     };
     let before = inventory()?;
+    ensure!(before[..4].iter().all(|ids| !ids.is_empty()), "{before:?}");
 
     ensure!(trial("no\n")?.to_string().contains("nothing was made"));
     let failure = trial("yes\n")?;
@@ -113,7 +122,11 @@ fn deletes_everything(lab: &Lab, account: &mut Account) -> Result<()> {
         ensure!(report.contains(words), "the report lacks {words:?}:\n{report}");
     }
     ensure_eq!(inventory()?, before);
-    aws(&format!("ec2 describe-volumes --volume-ids {anothers}")).map(drop)
+
+    let again = format!("aws-trial --clean-up {}", found.trim_end_matches("report.md"));
+    with_tools(lab, account.command(&cache.lab_program, &again))?.text()?;
+    ensure_eq!(inventory()?, before);
+    Ok(())
 }
 
 fn launch(lab: &Lab, group: &str) -> Result<Guest> {
@@ -144,7 +157,9 @@ fn boot(lab: &Lab) -> Result<Vec<Guest>> {
 fn exercises(lab: &Lab, guests: &mut [Guest]) -> Result<()> {
     let cache = lab.place.cache;
     let mut exercises = with_tools(lab, lab.as_the_operator(&cache.lab_program, "exercise"))?;
-    exercises.arg(cache.agent()).args([example::STORE, REGION, ".", "20m"]);
+    exercises
+        .arg(cache.agent())
+        .args([example::STORE, REGION, ".", "20m", "2"]);
     lab.scaling_during(exercises, (guests, &|group| launch(lab, group)), |_| Ok(()))?;
     let report = fs::read_to_string(lab.place.path("report.md"))?;
     ensure_eq!(report.matches(": passed in ").count(), 4);

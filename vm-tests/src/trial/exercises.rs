@@ -1,8 +1,9 @@
 //! What a trial does to its cluster. Each outcome is checked through the Kubernetes API, and not by the agent's word alone.
 
 use super::account::aws;
+use super::interrupt::{self, retry};
 use super::report::Report;
-use crate::harness::process::{Run, command, eventually};
+use crate::harness::process::{Run, command};
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use std::fs;
@@ -10,6 +11,14 @@ use std::path::PathBuf;
 use std::process::Command;
 
 const PODS_PER_CORE: usize = 21;
+
+type Exercise = fn(&Cluster) -> Result<()>;
+const EXERCISES: [(&str, Exercise); 4] = [
+    ("Bring up the cluster", Cluster::bring_up),
+    ("Terminate an etcd member", Cluster::terminate_a_member),
+    ("Roll out a change", Cluster::roll_out),
+    ("Restore a backup", Cluster::restore),
+];
 
 #[derive(clap::Args)]
 pub struct Cluster {
@@ -19,6 +28,7 @@ pub struct Cluster {
     /// It has `cluster.toml`.
     pub folder: PathBuf,
     pub wait: humantime::Duration,
+    pub nodes: usize,
 }
 
 #[derive(Deserialize)]
@@ -44,7 +54,7 @@ impl Cluster {
 
     /// It keeps trying, since a load balancer takes a while to find a new API server.
     fn kubectl(&self, words: &str) -> Result<String> {
-        eventually(self.wait.as_secs(), "the API", || {
+        retry(self.wait.as_secs(), "the API", || {
             let mut kubectl = command(
                 "kubectl",
                 &format!("--kubeconfig kubeconfig --request-timeout 30s {words}"),
@@ -55,13 +65,9 @@ impl Cluster {
 
     /// Stops at the first that fails, and then adds the cluster's own diagnosis to the report.
     pub fn exercise(&self, report: &mut Report) -> Result<()> {
-        let mut all = || {
-            report.step("Bring up the cluster", || self.bring_up())?;
-            report.step("Terminate an etcd member", || self.terminate_a_member())?;
-            report.step("Roll out a change", || self.roll_out())?;
-            report.step("Restore a backup", || self.restore())
-        };
-        let outcome = all();
+        let outcome = EXERCISES
+            .iter()
+            .try_for_each(|(name, exercise)| report.step(name, || interrupt::check().and_then(|()| exercise(self))));
         // It exits with 1 unless all is well, and says the most just then.
         let status = self.agent("cluster status").output()?;
         let status = String::from_utf8_lossy(&[status.stdout, status.stderr].concat()).into_owned();
@@ -74,10 +80,15 @@ impl Cluster {
     }
 
     fn bring_up(&self) -> Result<()> {
-        self.agent("cluster init").text()?;
+        // A bucket that has just got its versioning may deny that a new object exists.
+        retry(self.wait.as_secs(), "the store", || self.agent("cluster init").text())?;
         self.becomes_healthy()?;
         self.agent("cluster kubeconfig --out kubeconfig").text()?;
-        self.kubectl("wait nodes --all --for condition=Ready")?;
+        retry(self.wait.as_secs(), "every Node", || {
+            let ready = self.kubectl("wait nodes --all --for condition=Ready")?;
+            ensure!(ready.lines().count() == self.nodes, "{ready}");
+            Ok(())
+        })?;
         self.kubectl("-n kube-system rollout status deployment/coredns --timeout 30s")?;
         self.mark("kept")
     }
@@ -104,7 +115,7 @@ impl Cluster {
         let instance = before.holder.as_deref().context("no instance holds the first slot")?;
         let terminate = "autoscaling terminate-instance-in-auto-scaling-group --no-should-decrement-desired-capacity";
         aws(&self.region, &format!("{terminate} --instance-id {instance}"))?;
-        let after = eventually(self.wait.as_secs(), "the member's new instance", || {
+        let after = retry(self.wait.as_secs(), "the member's new instance", || {
             let slot = self.first_slot()?;
             ensure!(slot.holder != before.holder, "{instance} still holds the slot");
             Ok(slot)
@@ -118,7 +129,7 @@ impl Cluster {
         let change = format!("\n[defaults.kubelet]\npodsPerCore = {PODS_PER_CORE}\n");
         fs::write(&file, fs::read_to_string(&file)? + &change)?;
         self.agent("cluster publish --rollout").text()?;
-        eventually(self.wait.as_secs(), "the change on every Node", || {
+        retry(self.wait.as_secs(), "the change on every Node", || {
             let capacities = self.kubectl("get nodes -o jsonpath={.items[*].status.capacity.pods}")?;
             let has_it = |pods: &str| pods.parse().is_ok_and(|pods: usize| pods.is_multiple_of(PODS_PER_CORE));
             ensure!(capacities.split(' ').all(has_it), "their room for pods is {capacities}");

@@ -8,7 +8,9 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use std::fs;
 use std::net::Ipv4Addr;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 const NAME_PREFIX: &str = "agent-trial-";
 const NO_ENDPOINT_YET: &str = "https://load-balancer.invalid:6443";
@@ -46,20 +48,21 @@ impl<'a> Infrastructure<'a> {
         format!("kubernetes.io/cluster/{}.internal", self.name)
     }
 
-    fn terraform(&self, words: &str) -> Result<String> {
+    fn terraform(&self, words: &str) -> Command {
         let mut terraform = command("terraform", words);
-        terraform.env("AWS_REGION", &self.account.region);
-        terraform.env("TF_INPUT", "0").current_dir(&self.folder).text()
+        terraform.env("AWS_REGION", &self.account.region).env("TF_INPUT", "0");
+        terraform.env_remove("TF_WORKSPACE").current_dir(&self.folder);
+        terraform
     }
 
     /// Gives the AMI.
-    pub fn bake(&self, agent: &Path) -> Result<String> {
+    pub fn bake(&self, agent: &Path, subnet: Option<&str>) -> Result<String> {
         let package = self.folder.join("bootstrap-agent.deb");
         command(project("packaging/build-deb"), "")
             .arg(agent)
             .arg(&package)
             .text()?;
-        let variables = json!({ "region": self.account.region, "package": package, "tags": { self.tag(): "owned" } });
+        let variables = json!({ "region": self.account.region, "package": package, "subnet_id": subnet, "tags": { self.tag(): "owned" } });
         fs::write(self.folder.join("packer.json"), variables.to_string())?;
         let packer = |words| {
             let mut packer = command("packer", words);
@@ -85,9 +88,9 @@ impl<'a> Infrastructure<'a> {
         });
         fs::write(self.folder.join("main.tf.json"), format!("{root:#}"))?;
         self.describe(cluster, NO_ENDPOINT_YET)?;
-        self.terraform("init")?;
-        self.terraform("apply -auto-approve")?;
-        self.describe(cluster, &self.terraform("output -raw api_endpoint")?)
+        self.terraform("init").text()?;
+        self.terraform("apply -auto-approve").text()?;
+        self.describe(cluster, &self.terraform("output -raw api_endpoint").text()?)
     }
 
     fn describe(&self, cluster: &Cluster, endpoint: &str) -> Result<()> {
@@ -102,13 +105,14 @@ impl<'a> Infrastructure<'a> {
         Ok(fs::write(self.folder.join("applied.toml.json"), input)?)
     }
 
-    /// Each part is tried, whatever became of the others.
+    /// Terraform goes first, since it cannot plan without the AMI.
     pub fn delete(&self) -> Result<()> {
-        let has_applied = self.folder.join("terraform.tfstate").exists();
-        let destroyed = has_applied.then(|| self.terraform("destroy -auto-approve"));
-        let images = self.account.delete_images(&self.tag());
-        let volumes = self.account.delete_volumes_and_snapshots(&self.tag());
-        destroyed.transpose().and(images).and(volumes)
+        if self.folder.join("terraform.tfstate").exists() {
+            // In a process group of its own, which Ctrl-C does not reach.
+            let destroy = || self.terraform("destroy -auto-approve").process_group(0).text();
+            destroy().or_else(|_| destroy())?;
+        }
+        self.account.delete_all_with(&self.tag())
     }
 }
 

@@ -3,6 +3,7 @@
 mod account;
 mod exercises;
 mod infrastructure;
+mod interrupt;
 mod report;
 
 use crate::harness::process::{Run, command, is_installed};
@@ -17,11 +18,14 @@ use std::io::Write;
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 
+/// Three control planes, and the two workers that the module gives a group.
+const NODES: usize = 5;
 /// The prices are those of us-east-1, on demand.
 const COST: &str = "\
 It makes a VPC with three NAT gateways, a load balancer, five m6i.large instances, EBS volumes, a bucket, a private hosted
 zone, IAM roles and an AMI, and deletes them at the end, also after a failure or Ctrl-C. That takes about 90 minutes, at
-about $0.75 an hour: expect under $2. The account needs a quota of 16 on-demand vCPUs, and room for a VPC and 3 Elastic IPs.";
+about $0.75 an hour: expect under $2. The account needs a quota of 16 on-demand vCPUs, and room for a VPC and 3 Elastic IPs.
+Your credentials must be an administrator's, and last for two hours.";
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -31,6 +35,9 @@ pub struct Arguments {
     /// Use this AMI, and bake none. It is not deleted
     #[arg(long)]
     ami: Option<String>,
+    /// A public subnet to bake in, if the region has no default VPC
+    #[arg(long, conflicts_with = "ami")]
+    subnet: Option<String>,
     /// Your public IPv4 address, the only one that may reach the API [default: ask checkip.amazonaws.com]
     #[arg(long)]
     address: Option<Ipv4Addr>,
@@ -73,14 +80,14 @@ pub fn run(cache: &Cache, arguments: &Arguments) -> Result<()> {
     };
     let infrastructure = Infrastructure::new(&account, &std::env::current_dir()?)?;
     let mut report = Report::begin(&infrastructure.folder, vec![account.id.clone(), address.to_string()])?;
-    survive_ctrl_c()?;
+    let folder = infrastructure.folder.display();
+    let clean_up = format!("cargo lab aws-trial --region {} --clean-up {folder}", account.region);
+    println!("Should this end before it has deleted everything, run: {clean_up}");
+    interrupt::catch()?;
     let outcome = try_everything(arguments, &infrastructure, (&agent, address), &mut report);
     let deleted = report.step("Delete everything", || infrastructure.delete());
     println!("Please send us {}", report.file.display());
-    let folder = infrastructure.folder.display();
-    deleted.with_context(|| {
-        format!("SOME RESOURCES MAY STILL COST MONEY. Run: cargo lab aws-trial --clean-up {folder}")
-    })?;
+    deleted.with_context(|| format!("SOME RESOURCES MAY STILL COST MONEY. Run: {clean_up}"))?;
     outcome
 }
 
@@ -97,7 +104,9 @@ fn try_everything(
 ) -> Result<()> {
     let ami = match &arguments.ami {
         Some(ami) => ami.clone(),
-        None => report.step("Bake an image", || infrastructure.bake(agent))?,
+        None => report.step("Bake an image", || {
+            infrastructure.bake(agent, arguments.subnet.as_deref())
+        })?,
     };
     let cluster = Cluster {
         agent: agent.into(),
@@ -105,7 +114,9 @@ fn try_everything(
         region: arguments.region.clone(),
         folder: infrastructure.folder.clone(),
         wait: arguments.wait,
+        nodes: NODES,
     };
+    interrupt::check()?;
     report.step("Apply the Terraform module", || {
         infrastructure.apply(&cluster, &ami, address)
     })?;
@@ -123,13 +134,4 @@ fn is_confirmed() -> Result<bool> {
 fn public_address() -> Result<Ipv4Addr> {
     let answer = command("curl", "-4fsS https://checkip.amazonaws.com").text();
     Ok(answer.context("cannot learn your address; give --address")?.parse()?)
-}
-
-/// Ctrl-C then ends only the program that is running, whose failure leads to the deletion.
-fn survive_ctrl_c() -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    // tokio never takes a handler away again.
-    let _interrupts =
-        runtime.block_on(async { tokio::signal::unix::signal(tokio::signal::unix::SignalKind::interrupt()) })?;
-    Ok(())
 }

@@ -17,7 +17,7 @@ const NODES: &str = "/api/v1/nodes";
 /// Phases that look within this time of each other share one answer.
 const FRESH_FOR: Duration = Duration::from_secs(5);
 /// After a longer silence etcd may have been put back to an earlier revision, of which a watch would not tell.
-const LONGEST_GAP: Duration = Duration::from_secs(120);
+const LONGEST_GAP: Duration = Duration::from_secs(60);
 /// Should watches keep failing, listings stay at about half a megabyte a second, however large the cluster.
 const BETWEEN_LISTINGS_PER_NODE: Duration = Duration::from_millis(20);
 
@@ -116,14 +116,24 @@ impl Known {
         self.resource_version = object.metadata.resource_version.unwrap_or_default();
     }
 
-    /// Whether it can be used, perhaps after catching up.
-    async fn will_do(&mut self, ports: &Ports, access: &ApiAccess, region: &str) -> Result<bool, Finding> {
+    /// Catches up, if a watch can do that.
+    async fn refresh(&mut self, ports: &Ports, access: &ApiAccess, region: &str) -> Result<Refreshed, Finding> {
         let age = self.current_at.elapsed();
         if age < FRESH_FOR || (age < LONGEST_GAP && self.catch_up(ports, access, region).await?) {
-            return Ok(true);
+            Ok(Refreshed::Current)
+        } else if self.listed_at.elapsed() < BETWEEN_LISTINGS_PER_NODE * self.nodes.len() as u32 {
+            Ok(Refreshed::TooSoonForAListing)
+        } else {
+            Ok(Refreshed::NeedsAListing)
         }
-        Ok(self.listed_at.elapsed() < BETWEEN_LISTINGS_PER_NODE * self.nodes.len() as u32)
     }
+}
+
+#[derive(PartialEq)]
+enum Refreshed {
+    Current,
+    TooSoonForAListing,
+    NeedsAListing,
 }
 
 /// The phases that need the Nodes share this.
@@ -134,7 +144,7 @@ impl NodeList {
     pub async fn get(&self, ports: &Ports, access: &ApiAccess, region: &str) -> Result<Vec<Rc<Listed>>, Finding> {
         let mut slot = self.0.lock().await;
         if let Some(known) = slot.as_mut()
-            && known.will_do(ports, access, region).await?
+            && known.refresh(ports, access, region).await? != Refreshed::NeedsAListing
         {
             return Ok(known.nodes.values().cloned().collect());
         }

@@ -7,6 +7,7 @@ pub mod credentials;
 pub mod effects;
 pub mod gates;
 pub mod history;
+pub mod image;
 pub mod init;
 pub mod member;
 pub mod publish;

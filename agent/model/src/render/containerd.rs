@@ -4,7 +4,7 @@ use super::{Service, unit};
 use crate::file::File;
 use crate::file::NOTICE;
 use crate::json::merge;
-use crate::plan::{NodePlan, RuntimeSetup, ServiceTemplate};
+use crate::plan::{NodePlan, RuntimeSetup, RuntimeSpec, ServiceTemplate};
 use crate::values::MirrorUrl;
 use agent_ports::names::Version;
 use agent_ports::{Content, Secret, paths};
@@ -113,7 +113,24 @@ pub fn service(node: &NodePlan, version: Version, on_instance_store: bool) -> Re
             .then_some(paths::CONTAINERD_DATA)
             .into_iter(),
     );
-    let given = match &node.runtime.setup {
+    let template = template(&node.runtime, version)?;
+    Ok(template.map(|template| Service::given(UNIT, &template, around).or_kept(node, "")))
+}
+
+/// That of a node whose config says nothing of containerd, a proxy, binaries or disks.
+pub fn usual_service(version: Version, sandbox_image: String) -> Result<Option<Service>, String> {
+    let spec = RuntimeSpec::new(RuntimeSetup::Ours {
+        sandbox_image,
+        overrides: json!({}),
+        logins: BTreeMap::new(),
+        nvidia_runtime: None,
+    });
+    let template = template(&spec, version)?;
+    Ok(template.map(|template| Service::given(UNIT, &template, Default::default())))
+}
+
+fn template(spec: &RuntimeSpec, version: Version) -> Result<Option<ServiceTemplate>, String> {
+    Ok(Some(match &spec.setup {
         RuntimeSetup::External => return Ok(None),
         RuntimeSetup::Templates(for_1, _) if version.major < 2 => for_1.clone()?,
         RuntimeSetup::Templates(_, later) => later.clone(),
@@ -122,30 +139,31 @@ pub fn service(node: &NodePlan, version: Version, on_instance_store: bool) -> Re
             overrides,
             logins,
             nvidia_runtime,
-        } => ServiceTemplate {
-            files: vec![config(
-                node,
-                version,
-                sandbox_image,
-                &for_version(overrides, version)?,
-                logins,
-                *nvidia_runtime,
-            )?],
-            settings: format!("LimitNOFILE={OPEN_FILES}\n"),
-        },
-    };
-    Ok(Some(Service::given(UNIT, &given, around).or_kept(node, "")))
+        } => {
+            let overrides = for_version(overrides, version)?;
+            ServiceTemplate {
+                files: vec![config(
+                    spec,
+                    version,
+                    sandbox_image,
+                    &overrides,
+                    logins,
+                    *nvidia_runtime,
+                )?],
+                settings: format!("LimitNOFILE={OPEN_FILES}\n"),
+            }
+        }
+    }))
 }
 
 fn config(
-    node: &NodePlan,
+    spec: &RuntimeSpec,
     version: Version,
     sandbox_image: &str,
     overrides: &Value,
     logins: &BTreeMap<String, Secret>,
     nvidia_runtime: Option<&str>,
 ) -> Result<File, String> {
-    let spec = &node.runtime;
     let mut runtimes = json!({
         "default_runtime_name": "runc",
         "runtimes": { "runc": {

@@ -2,6 +2,8 @@
 //!
 //! kubelet would make it itself, from two new RSA keys, and that takes a third of its start. It keeps one that it finds.
 
+use crate::shared::files;
+use agent_model::file::File;
 use agent_model::finding::{Code, Finding};
 use agent_model::pki::{Authority, Subject, Usage};
 use agent_model::plan::NodePlan;
@@ -32,7 +34,7 @@ pub async fn make(ports: &Ports, node: &NodePlan) -> Result<(), Finding> {
     let authority = Authority::generate("kubelet-ca", now).map_err(failed)?;
     let subject = Subject::new(name, None, Usage::Server(vec![name.clone()]));
     let issued = authority.issue(&subject, None, now).map_err(failed)?;
-    ports.files.write(KEY, &Content::private(issued.key.expose())).await?;
+    files::install(ports, &File::new(KEY, Content::private(issued.key.expose()))).await?;
     let chain = Content::public(issued.certificate + &authority.certificates);
-    Ok(ports.files.write(CERTIFICATE, &chain).await?)
+    files::install(ports, &File::new(CERTIFICATE, chain)).await
 }

@@ -5,6 +5,6 @@ pub(crate) mod files;
 pub(crate) mod filesystem;
 pub(crate) mod images;
 pub mod keys;
-pub(crate) mod links;
+pub mod links;
 pub(crate) mod pods;
 pub mod service;

@@ -222,10 +222,6 @@ pub fn changes(service: &Service, seen: &Seen, stopping: bool) -> Result<Vec<Cha
         None
     };
     let mut changes: Vec<Change> = seen.stale_files.iter().cloned().map(Change::Write).collect();
-    // From version 246 on, systemd looks again for a unit that it has not found, and so needs no reload for a new one.
-    if unit.load_state == "not-found" && !changes.is_empty() {
-        return Ok(changes);
-    }
     // systemd calls every unit stale once any unit is enabled. A reload can disturb running containers,
     // so that alone earns one only when we are about to start something.
     if !is_current(&unit.loaded_inputs) || unit.load_state != "loaded" || (unit.needs_reload && run.is_some()) {
@@ -256,7 +252,7 @@ pub async fn apply(ports: &Ports, change: &Change) -> Result<(), Finding> {
         Change::Write(file) => files::install(ports, file).await,
         Change::Remove(path) => Ok(ports.files.remove(path).await?),
         Change::Reload => Ok(ports.systemd.reload().await?),
-        Change::Enable(unit) => Ok(ports.systemd.enable(unit).await?),
+        Change::Enable(unit) => Ok(ports.systemd.enable_on_disk(unit).await?),
         Change::Run(verb, unit) => run(ports, *verb, unit).await,
     }
 }

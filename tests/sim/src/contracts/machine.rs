@@ -336,8 +336,13 @@ pub async fn systemd(port: &dyn Systemd, files: &dyn Files) {
     assert_eq!(inputs().await, "false two one", "neither a reload nor a start restarts");
     run(Verb::Restart).await;
     assert_eq!(inputs().await, "false two two");
+    port.enable_on_disk(NAME).await.unwrap();
+    assert_eq!(states().await, "loaded enabled active running");
+    assert_eq!(inputs().await, "false two two", "systemd has not been told");
+    port.disable(NAME).await.unwrap();
     port.enable(NAME).await.unwrap();
     assert_eq!(states().await, "loaded enabled active running");
+    assert_eq!(inputs().await, "true two two");
     run(Verb::Stop).await;
     assert_eq!(
         (states().await.as_str(), unit().await.process),

@@ -1,6 +1,6 @@
 //! A running cluster in Auto Scaling groups, whose agents systemd restarts, and which the referee watches every second.
 
-use crate::crash_points::Death;
+use crate::faults::fate::Death;
 use crate::{Instance, World, secs};
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;

@@ -7,6 +7,7 @@ scenarios!(
     only_what_drifted_is_touched,
     one_reload_serves_for_enabling_too,
     a_first_boot_reloads_once_unless_systemd_is_old,
+    a_prepared_image_needs_no_reload_and_no_restart,
     another_writer_keeps_editing,
     operator_pauses,
     pause_ends_by_itself,
@@ -155,5 +156,30 @@ async fn a_first_boot_reloads_once_unless_systemd_is_old(world: World) {
         node.machine(|machine| machine.has_old_systemd = has_old_systemd);
         node.converges().await;
         assert_eq!(world.cloud(|cloud| cloud.faults.count("systemd:Reload")), reloads);
+    }
+}
+
+async fn a_prepared_image_needs_no_reload_and_no_restart(world: World) {
+    let image = agent_frontends::native::usual_sandbox_image();
+    let service = agent_model::render::containerd::usual_service("1.7.24".parse().unwrap(), image);
+    let files = service.unwrap().unwrap().files;
+    for (more_config, expected) in [
+        ("", 0),
+        ("\n[containerd]\nsandbox_image = \"example.com/pause:1\"\n", 1),
+    ] {
+        world.cloud(|cloud| {
+            cloud.store("cluster.toml", format!("{}{more_config}", example::CONFIG));
+            cloud.faults.calls.clear();
+        });
+        let mut node = world.worker();
+        node.machine(|machine| {
+            let baked = files.iter().map(|file| (file.path.clone(), file.content.clone()));
+            machine.files.extend(baked);
+        });
+        node.reboot();
+        node.converges().await;
+        for action in ["systemd:Reload", "systemd:Restart"] {
+            assert_eq!(world.cloud(|cloud| cloud.faults.count(action)), expected, "{action}");
+        }
     }
 }

@@ -38,7 +38,7 @@ pub async fn run(options: &Options, ports: &Ports, store: &Store, command: Comma
             let mut done = vec![format!("set {name} in {}", store.url)];
             if !groups.is_empty() {
                 done.push(format!(
-                    "`agent cluster rollout` brings it to the nodes of {}",
+                    "`agent cluster rollout` brings it to these groups: {}",
                     text::list(groups)
                 ));
             }

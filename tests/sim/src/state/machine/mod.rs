@@ -45,6 +45,8 @@ pub struct Machine {
     pub cgroup_v2: bool,
     /// Before version 246, only a reload finds a unit that was once missing.
     pub has_old_systemd: bool,
+    /// systemd has been told to enable a unit since its last reload.
+    pub(crate) has_stale_units: bool,
     pub pleg_is_stuck: bool,
     pub xen: bool,
     pub nvme_driver: bool,
@@ -122,6 +124,7 @@ impl Default for Machine {
         ];
         let mut machine = Self {
             has_old_systemd: false,
+            has_stale_units: false,
             is_off: false,
             was_off: false,
             files: files.map(|(path, text)| (path.into(), Content::public(text))).into(),

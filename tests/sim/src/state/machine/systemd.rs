@@ -74,6 +74,7 @@ impl Machine {
     }
 
     pub fn reload(&mut self) {
+        self.has_stale_units = false;
         for name in &Vec::from_iter(self.services.keys().cloned()) {
             self.service(name).loaded = self.unit_text(name);
             // One that keeps exiting is started again from what is loaded now.
@@ -199,7 +200,7 @@ impl Machine {
             file_state: file_state.into(),
             result: result.into(),
             restarts: if crashing && service.running.is_some() { 3 } else { 0 },
-            needs_reload: service.loaded.is_some() && service.loaded != self.unit_text(name),
+            needs_reload: self.has_stale_units || (service.loaded.is_some() && service.loaded != self.unit_text(name)),
             failed_command: service
                 .failing_command
                 .as_ref()

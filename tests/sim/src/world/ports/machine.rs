@@ -403,6 +403,13 @@ impl Systemd for SimPorts {
     }
 
     async fn enable(&self, name: &str) -> PortResult<()> {
+        self.local("systemd:Enable", name, |machine| {
+            machine.enable(name).map(|()| machine.has_stale_units = true)
+        })
+        .await
+    }
+
+    async fn enable_on_disk(&self, name: &str) -> PortResult<()> {
         self.local("systemd:Enable", name, |machine| machine.enable(name)).await
     }
 

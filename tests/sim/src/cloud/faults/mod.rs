@@ -1,8 +1,10 @@
 //! Injected faults, and the log of calls.
 
+pub mod fate;
+
 use crate::cloud::ApiError;
-use crate::crash_points::{Death, Fate};
 use agent_ports::fault::Step;
+use fate::{Death, Fate};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 use tokio::time::Instant;
