@@ -9,8 +9,13 @@ use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 use std::sync::Mutex;
 
+/// The simulation's scenarios, which take ten times as long unless they are optimised.
+const SKIP_SCENARIOS: &str = "--skip ::run:: --skip crashes:: --skip every_code_in_the_catalogue";
 /// Emulation keeps a core busy for each guest.
 const AT_ONCE: usize = 2;
+
+/// Plain `cargo lab test` has time for only this much of a suite with several guests.
+const CLUSTER_BY_DEFAULT: &str = "from-an-empty-bucket";
 
 #[derive(clap::Args)]
 pub struct Selection {
@@ -40,7 +45,7 @@ impl Selection {
     fn scenarios_of(&self, suite: &dyn AnySuite) -> Vec<&'static str> {
         let mut scenarios = suite.scenarios();
         if self.names.is_empty() {
-            scenarios.retain(|_| suite.by_default() || self.all);
+            scenarios.retain(|scenario| suite.by_default() || *scenario == CLUSTER_BY_DEFAULT || self.all);
         } else {
             scenarios.retain(|scenario| self.names.iter().any(|name| name == scenario || name == suite.name()));
         }
@@ -77,13 +82,14 @@ fn test_without_guests(cache: &Cache) -> Result<()> {
     let moto = setup::moto(cache)?;
     let kubernetes = std::env::join_paths(KUBERNETES_VERSIONS.map(|version| cache.kubernetes_programs(version)))?;
     progress("Running the tests that need no guest");
-    setup::cargo("test --workspace --locked")
+    setup::cargo(&format!("test --workspace --locked -- {SKIP_SCENARIOS}"))
         .env("MOTO_SERVER", moto)
         .env("REAL_KUBERNETES", kubernetes)
         // It needs no library but glibc 2.34, so it runs outside its tree.
         .env("REAL_ETCD", cache.rootfs(Debian::Trixie).join("usr/bin/etcd"))
         .show()?;
-    progress("Running the simulation's proofs, optimised");
+    progress("Running the simulation's scenarios and proofs, optimised");
+    setup::cargo("test --locked --profile sim --package agent-sim --test scenarios").show()?;
     for proof in ["seeds", "crashes", "fleet", "rollout"] {
         setup::cargo("sim").arg(proof).show()?;
     }

@@ -106,7 +106,7 @@ impl Side {
 }
 
 pub fn from_bootstrap(lab: &Lab, rounds: u8, cpus: u8) -> Result<()> {
-    signer::start(lab)?;
+    signer::start(&lab.place, &lab.cloud)?;
     let snapshot = &mut Snapshot::take(lab, "nodes", cpus)?;
     let [mut own, mut by_token, mut by_kubeadm, mut by_baked_kubeadm, mut floor]: [Side; 5] = Default::default();
     for _ in 0..rounds {
@@ -134,7 +134,7 @@ pub fn from_bootstrap(lab: &Lab, rounds: u8, cpus: u8) -> Result<()> {
 }
 
 pub fn from_power_on(lab: &Lab, rounds: u8, cpus: u8) -> Result<()> {
-    signer::start(lab)?;
+    signer::start(&lab.place, &lab.cloud)?;
     Cluster::Own.fill_the_store(lab);
     let mut image = prepared(lab, Launch::default())?;
     image.terminate(lab)?;

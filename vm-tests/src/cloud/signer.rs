@@ -1,7 +1,7 @@
 //! Answering workers' requests for certificates, for the control plane on the host. It trusts every request.
 
 use super::aws::SharedCloud;
-use crate::lab::Lab;
+use crate::harness::place::Place;
 use agent_clients::join_requests::{Answer, Request, answer_key};
 use agent_model::pki::{Authority, Subject};
 use agent_model::store_layout::JOIN_REQUESTS;
@@ -12,13 +12,10 @@ use std::time::{Duration, SystemTime};
 /// Each of three control planes would look every three seconds.
 const BETWEEN_LOOKS: Duration = Duration::from_secs(1);
 
-pub fn start(lab: &Lab) -> Result<()> {
-    let pem = [
-        fs::read(lab.place.path("pki/ca.crt"))?,
-        fs::read(lab.place.path("pki/ca.key"))?,
-    ];
+pub fn start(place: &Place, cloud: &SharedCloud) -> Result<()> {
+    let pem = [fs::read(place.path("pki/ca.crt"))?, fs::read(place.path("pki/ca.key"))?];
     let authority = Authority::parse(&pem.concat()).map_err(|why| anyhow!(why))?;
-    let cloud = lab.cloud.clone();
+    let cloud = cloud.clone();
     std::thread::spawn(move || {
         loop {
             std::thread::sleep(BETWEEN_LOOKS);

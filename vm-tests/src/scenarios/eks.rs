@@ -19,7 +19,7 @@ use std::time::{Duration, SystemTime};
 
 pub const SUITE: Suite = Suite {
     name: "eks",
-    by_default: false,
+    by_default: true,
     boot,
     scenarios: &[
         ("eks-role-unmapped", role_unmapped),

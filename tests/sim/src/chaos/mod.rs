@@ -8,7 +8,7 @@ mod shape;
 mod strikes;
 mod truth;
 
-use crate::faults::Effect;
+use crate::faults::{Call, Effect};
 use crate::state::rule::Rule;
 use crate::{Instance, World, example, secs, simulate};
 use agent_core::report::view;
@@ -270,10 +270,12 @@ impl Life {
             .iter()
             .any(|fragment| target.contains(fragment))
         };
+        // kOps' roles may not ask whether a hook is pending, so an agent that has just started can only try it.
+        let is_a_try = |call: &Call| self.shape == Shape::Kops && call.action == "autoscaling:CompleteLifecycleAction";
         let change = self.world.cloud(|cloud| {
             cloud.faults.calls[since..]
                 .iter()
-                .find(|call| call.is_change() && !is_scheduled(&call.target))
+                .find(|call| call.is_change() && !is_scheduled(&call.target) && !is_a_try(call))
                 .cloned()
         });
         self.forbid(Rule::LeftAlone, change.is_some(), || format!("{change:?}"));

@@ -159,7 +159,7 @@ fn machine(state: &mut State, Node { instance, group, .. }: &Node) -> Result<(),
     let is_ready = state
         .cluster
         .nodes
-        .get(id)
-        .is_some_and(|it| it.ready && it.boot_id == machine.sysctls["kernel.random.boot_id"]);
+        .get(&machine.kubelet_name().unwrap_or_default())
+        .is_some_and(|node| node.ready && node.boot_id == machine.sysctls["kernel.random.boot_id"]);
     require(is_ready || *group == "etcd", || format!("the Node {id} is not Ready"))
 }

@@ -1,6 +1,8 @@
 //! What the API server holds, and how it answers.
 
-use super::node_changes::NodeChanges;
+pub use super::nodes::KubeNode;
+
+use super::nodes::NodeChanges;
 use crate::certificate::names_in;
 use crate::eks::{self, Mapping};
 use crate::example;
@@ -15,21 +17,6 @@ pub(crate) const BINDINGS: &str = "/apis/rbac.authorization.k8s.io/v1/clusterrol
 pub const KUBE_PROXY: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets/kube-proxy";
 pub const COREDNS: &str = "/apis/apps/v1/namespaces/kube-system/deployments/coredns";
 const DEFINITIONS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/";
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct KubeNode {
-    pub pod_cidr: Option<String>,
-    pub ready: bool,
-    pub message: String,
-    pub boot_id: String,
-    /// What it prints for `--version`.
-    pub kubelet: String,
-    pub taints: Vec<String>,
-    pub labels: Value,
-    pub is_cordoned: bool,
-    /// Later Nodes have greater ones.
-    pub serial: u32,
-}
 
 #[derive(Clone)]
 pub struct Cluster {
@@ -303,21 +290,5 @@ impl Cluster {
             (other, _) => panic!("the model has no {other:?} of {path}"),
         };
         Some((200, body))
-    }
-}
-
-impl KubeNode {
-    pub(super) fn json(&self, name: &str) -> Value {
-        let ready =
-            json!({ "type": "Ready", "status": if self.ready { "True" } else { "False" }, "message": self.message });
-        let (taints, serial) = (
-            Vec::from_iter(self.taints.iter().map(|key| json!({ "key": key }))),
-            format!("{:08}", self.serial),
-        );
-        json!({
-            "metadata": { "name": name, "uid": serial, "creationTimestamp": serial, "labels": self.labels },
-            "spec": { "podCIDRs": Vec::from_iter(&self.pod_cidr), "taints": taints, "unschedulable": self.is_cordoned, "providerID": format!("aws:///us-west-2a/{name}") },
-            "status": { "conditions": [ready], "nodeInfo": { "bootID": self.boot_id, "kubeletVersion": self.kubelet.rsplit(' ').next() } },
-        })
     }
 }

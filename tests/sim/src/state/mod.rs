@@ -7,7 +7,7 @@ pub mod etcd;
 pub mod kops;
 mod kubeadm;
 pub mod machine;
-mod node_changes;
+mod nodes;
 mod operations;
 mod protection;
 mod referee;

@@ -1,9 +1,39 @@
-//! What a watch of the Nodes is told.
+//! The Nodes, and what a watch of them is told.
 
-use super::cluster::KubeNode;
 use agent_ports::WATCH_PORTION;
-use serde_json::json;
+use serde_json::{Value, json};
 use std::collections::BTreeMap;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct KubeNode {
+    pub pod_cidr: Option<String>,
+    pub ready: bool,
+    pub message: String,
+    pub boot_id: String,
+    /// What it prints for `--version`.
+    pub kubelet: String,
+    pub taints: Vec<String>,
+    pub labels: Value,
+    pub is_cordoned: bool,
+    /// Later Nodes have greater ones.
+    pub serial: u32,
+}
+
+impl KubeNode {
+    pub(super) fn json(&self, name: &str) -> Value {
+        let ready =
+            json!({ "type": "Ready", "status": if self.ready { "True" } else { "False" }, "message": self.message });
+        let (taints, serial) = (
+            Vec::from_iter(self.taints.iter().map(|key| json!({ "key": key }))),
+            format!("{:08}", self.serial),
+        );
+        json!({
+            "metadata": { "name": name, "uid": serial, "creationTimestamp": serial, "labels": self.labels },
+            "spec": { "podCIDRs": Vec::from_iter(&self.pod_cidr), "taints": taints, "unschedulable": self.is_cordoned, "providerID": format!("aws:///us-west-2a/{name}") },
+            "status": { "conditions": [ready], "nodeInfo": { "bootID": self.boot_id, "kubeletVersion": self.kubelet.rsplit(' ').next() } },
+        })
+    }
+}
 
 /// Scenarios and kubelets change Nodes in place, so changes are found by comparing, whenever someone asks.
 #[derive(Clone, Default)]
