@@ -66,7 +66,7 @@ fn extras_of(suite: &dyn AnySuite) -> &'static [Extra] {
 /// Those that only this suite needs.
 fn fetch_programs_for(cache: &Cache, suite: &dyn AnySuite) -> Result<()> {
     match suite.name() {
-        "first-release" => setup::released_agent(cache),
+        "first-release" | "package" => setup::released_agent(cache),
         "upgrade-by-downloads" => setup::kubernetes(cache, setup::EARLIER_PATCH, &setup::PROGRAMS),
         "terraform" | "trial-resources" => {
             setup::moto(cache)?;

@@ -1,4 +1,4 @@
-//! What a bake downloads, at the real addresses: Debian's packages, the releases of Kubernetes and containerd,
+//! What a bake or a node downloads, at the real addresses: Debian's packages, the releases of Kubernetes and containerd,
 //! and stand-ins for AWS's two programs.
 
 use crate::harness::addresses::DOWNLOADS;
@@ -15,14 +15,29 @@ use std::path::Path;
 /// Only a name. The archive holds the containerd of Debian 14, whichever 2.x that is.
 pub const CONTAINERD: &str = "2.0.0";
 
+/// Among the disks, so that it goes when the run ends.
+const ROOT: &str = "disks/downloads";
+
+pub fn kubernetes_url(version: &str, program: &str) -> String {
+    format!("https://{}/{program}", kubernetes_folder(version))
+}
+
+fn kubernetes_folder(version: &str) -> String {
+    format!("dl.k8s.io/release/v{version}/bin/linux/amd64")
+}
+
+/// Nothing but these releases of Kubernetes.
+pub async fn serve_kubernetes(place: &Place<'_>, versions: &[&str]) -> Result<()> {
+    for version in versions {
+        publish_kubernetes(place, &place.path(ROOT), version)?;
+    }
+    serve_what_is_published(place).await
+}
+
 pub async fn serve(place: &Place<'_>) -> Result<()> {
-    // Among the disks, so that it goes when the run ends.
-    let root = place.path("disks/downloads");
+    let root = place.path(ROOT);
     publish_packages(place, &root.join("deb.debian.org"))?;
-    publish_kubernetes(
-        place,
-        &root.join(format!("dl.k8s.io/release/v{KUBERNETES}/bin/linux/amd64")),
-    )?;
+    publish_kubernetes(place, &root, KUBERNETES)?;
     publish_containerd(
         place,
         &root.join(format!(
@@ -31,6 +46,11 @@ pub async fn serve(place: &Place<'_>) -> Result<()> {
     )?;
     publish_ecr_provider(&root.join("artifacts.k8s.io/binaries/cloud-provider-aws/v1.31.7/linux/amd64"))?;
     publish_ssm_agent(&root.join("s3.amazonaws.com/ec2-downloads-windows/SSMAgent/latest/debian_amd64"))?;
+    serve_what_is_published(place).await
+}
+
+async fn serve_what_is_published(place: &Place<'_>) -> Result<()> {
+    let root = place.path(ROOT);
     let file = async move |headers: HeaderMap, uri: Uri| {
         let host = headers.get(header::HOST).and_then(|host| host.to_str().ok());
         let path = root.join(format!("{}{}", host.unwrap_or("no-host"), uri.path()));
@@ -45,9 +65,10 @@ fn publish_packages(place: &Place, folder: &Path) -> Result<()> {
     Ok(symlink(place.cache.stock_packages(), folder.join("debian"))?)
 }
 
-fn publish_kubernetes(place: &Place, folder: &Path) -> Result<()> {
+fn publish_kubernetes(place: &Place, root: &Path, version: &str) -> Result<()> {
+    let folder = root.join(kubernetes_folder(version));
     for program in ["kubelet", "kubeadm", "kubectl"] {
-        publish_program(&place.cache.kubernetes(program), folder, program)?;
+        publish_program(&place.cache.kubernetes_of(version, program), &folder, program)?;
     }
     Ok(())
 }

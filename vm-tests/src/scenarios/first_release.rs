@@ -88,9 +88,7 @@ fn apply(guest: &Guest) -> Result<()> {
 fn install_this_agent(lab: &Lab, guest: &Guest) -> Result<()> {
     let processes = || guest.sh("pgrep -x 'kubelet|containerd|etcd|kube-apiserver'");
     let before = processes()?;
-    guest.upload(&lab.place.cache.package(), "/root/agent.deb")?;
-    // The lab's shell ignores SIGCHLD, which dpkg cannot work with.
-    guest.sh("systemd-run --wait --pipe dpkg --force-confold -i /root/agent.deb")?;
+    super::package::install(guest, &lab.place.cache.package())?;
     guest.until("word of the old policy", |status| {
         status.ready && status.findings.iter().any(|finding| finding.code == "policy-outdated")
     })?;

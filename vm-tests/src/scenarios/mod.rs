@@ -25,6 +25,7 @@ mod life;
 mod member;
 mod network_add_on;
 mod one_node;
+mod package;
 mod platforms;
 mod policies;
 mod power;
@@ -116,6 +117,7 @@ pub const SUITES: &[&dyn AnySuite] = &[
     &network_add_on::SUITE,
     &volumes::SUITE,
     &worker::SUITE,
+    &package::SUITE,
     &pulls::SUITE,
     &ipv6::SUITE,
     &platforms::DEBIAN_12,

@@ -3,7 +3,7 @@
 use super::cluster::{run_pod, start};
 use super::upgrade::{GROUPS, launch, runs, tuned_config};
 use super::{Suite, ensure_eq};
-use crate::harness::addresses::GATEWAY;
+use crate::cloud::downloads;
 use crate::harness::process::Run;
 use crate::harness::setup::containers::programs_of_tag;
 use crate::harness::setup::{EARLIER_PATCH, KUBERNETES, OLDER_KUBERNETES};
@@ -11,7 +11,6 @@ use crate::lab::Lab;
 use crate::lab::guest::Guest;
 use agent_model::text::sha256_hex;
 use anyhow::{Result, ensure};
-use axum::http::StatusCode;
 use std::fs;
 use std::path::PathBuf;
 
@@ -19,13 +18,12 @@ pub const SUITE: Suite<Vec<Guest>> = Suite {
     name: "upgrade-by-downloads",
     by_default: false,
     boot,
-    scenarios: &[
-        ("patch-is-one-command", |lab, guests| patch(lab, guests)),
-        ("minor-version-is-one-command", |lab, guests| minor(lab, guests)),
-    ],
+    scenarios: &[("minor-and-patch-are-one-command-each", |lab, guests| {
+        minor(lab, guests)?;
+        patch(lab, guests)
+    })],
 };
 
-const MIRROR_PORT: u16 = 8080;
 /// By group.
 const DOWNLOADS: [(&str, &str); 3] = [
     ("control-plane", "kubeadm"),
@@ -37,25 +35,12 @@ fn config(lab: &Lab, version: &str) -> Result<String> {
     let mut config = tuned_config(version).replace("[etcd.events]\nmembers = [\"a\"]", "");
     for (group, program) in DOWNLOADS {
         let hash = sha256_hex(fs::read(lab.place.cache.kubernetes_of(version, program))?);
-        let url = format!("http://{GATEWAY}:{MIRROR_PORT}/{version}/{program}");
+        let url = downloads::kubernetes_url(version, program);
         config += &format!(
             "\n[groups.{group}.binaries.{program}]\nsha256 = {hash:?}\nurls = [{url:?}]\ndirectory = \"/usr/bin\"\n"
         );
     }
     Ok(config)
-}
-
-/// It stands in for dl.k8s.io, so no node needs a new permission for a new version.
-fn serve_releases(lab: &Lab) -> Result<()> {
-    let mut routes = axum::Router::new();
-    for version in [EARLIER_PATCH, OLDER_KUBERNETES, KUBERNETES] {
-        for program in ["kubeadm", "kubelet"] {
-            let file = lab.place.cache.kubernetes_of(version, program);
-            let send = async move || fs::read(file).or(Err(StatusCode::NOT_FOUND));
-            routes = routes.route(&format!("/{version}/{program}"), axum::routing::get(send));
-        }
-    }
-    lab.serve(MIRROR_PORT, routes)
 }
 
 /// It has no kubelet and no kubeadm, and its pods run the programs that their images' tags name.
@@ -75,12 +60,14 @@ fn boot(lab: &Lab) -> Result<Vec<Guest>> {
     for member in ['a', 'b', 'c'] {
         lab.cloud.lock().destroy_volume("events", member);
     }
-    serve_releases(lab)?;
+    let versions = [OLDER_KUBERNETES, EARLIER_PATCH, KUBERNETES];
+    lab.servers
+        .block_on(downloads::serve_kubernetes(&lab.place, &versions))?;
     let image = Some(image(lab)?);
-    let guests = start(lab, &config(lab, EARLIER_PATCH)?, || {
+    let guests = start(lab, &config(lab, OLDER_KUBERNETES)?, || {
         GROUPS.iter().map(|group| launch(lab, group, image.clone())).collect()
     })?;
-    runs(lab, &guests, EARLIER_PATCH)?;
+    runs(lab, &guests, OLDER_KUBERNETES)?;
     // They would only take time from the emulated CPUs.
     lab.kubectl("-n kube-system scale deployment/coredns --replicas 0")
         .text()?;
@@ -103,14 +90,14 @@ fn patch(lab: &Lab, guests: &mut [Guest]) -> Result<()> {
             .text()
     };
     let before = container()?;
-    upgrade(lab, guests, OLDER_KUBERNETES, "--rollout")?;
+    upgrade(lab, guests, KUBERNETES, "--rollout")?;
     ensure_eq!(container()?, before);
     lab.kubectl("delete pod/bystander").text().map(drop)
 }
 
 fn minor(lab: &Lab, guests: &mut [Guest]) -> Result<()> {
     lab.kubectl("create configmap precious").text()?;
-    let said = upgrade(lab, guests, KUBERNETES, "--rollout --replace")?;
+    let said = upgrade(lab, guests, EARLIER_PATCH, "--rollout --replace")?;
     ensure!(said.contains("saved backups/main/"), "it took no backup first");
     lab.kubectl("get configmap/precious").text().map(drop)
 }

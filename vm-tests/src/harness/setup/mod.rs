@@ -19,8 +19,8 @@ use std::process::Command;
 pub const KUBERNETES: &str = "1.34.3";
 /// For an API server that is older than the guests' kubelet, and for a cluster to upgrade.
 pub const OLDER_KUBERNETES: &str = "1.33.4";
-/// Of the same minor version as [`OLDER_KUBERNETES`]. Only one suite needs it.
-pub const EARLIER_PATCH: &str = "1.33.2";
+/// Of the same minor version as [`KUBERNETES`]. Only one suite needs it.
+pub const EARLIER_PATCH: &str = "1.34.0";
 /// Of the oldest minor version whose control plane the agent runs.
 pub const OLDEST_KUBERNETES: &str = "1.31.4";
 pub const KUBERNETES_VERSIONS: [&str; 3] = [OLDEST_KUBERNETES, OLDER_KUBERNETES, KUBERNETES];
@@ -156,6 +156,10 @@ impl Cache {
         self.root.join(format!("agent-{FIRST_RELEASE}"))
     }
 
+    pub fn released_package(&self) -> PathBuf {
+        self.released_agent().with_extension("deb")
+    }
+
     pub fn package(&self) -> PathBuf {
         self.root.join("bootstrap-agent.deb")
     }
@@ -229,13 +233,12 @@ pub fn prepare(cache: &Cache, extras: &BTreeSet<Extra>) -> Result<()> {
         .show()
 }
 
-/// Builds the first release from the repository's history, once.
+/// Builds the first release and its package from the repository's history, once.
 pub fn released_agent(cache: &Cache) -> Result<()> {
     let program = cache.released_agent();
-    if program.exists() {
+    if cache.released_package().exists() {
         return Ok(());
     }
-    progress("Building the first release (this compiles the AWS SDK again, once)");
     let source = program.with_extension("source");
     fs::remove_dir_all(&source).ok();
     command("git", "clone --quiet --no-checkout")
@@ -245,10 +248,15 @@ pub fn released_agent(cache: &Cache) -> Result<()> {
     command("git", &format!("checkout --quiet {FIRST_RELEASE}"))
         .current_dir(&source)
         .text()?;
-    cargo("build --locked --package bootstrap-agent --target-dir target")
-        .current_dir(&source)
-        .show()?;
-    fs::rename(source.join("target/debug/agent"), &program)?;
+    if !program.exists() {
+        progress("Building the first release (this compiles the AWS SDK again, once)");
+        cargo("build --locked --package bootstrap-agent --target-dir target")
+            .current_dir(&source)
+            .show()?;
+        fs::rename(source.join("target/debug/agent"), &program)?;
+    }
+    let mut packing = Command::new(source.join("packaging/build-deb"));
+    packing.arg(&program).arg(cache.released_package()).text()?;
     Ok(fs::remove_dir_all(source)?)
 }
 
