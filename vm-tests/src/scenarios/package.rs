@@ -2,13 +2,13 @@
 
 use super::member::{ready_node, run_pod};
 use super::{Suite, agent_pid, ensure_eq};
-use crate::harness::setup::project;
+use crate::harness::process::Run;
 use crate::lab::Lab;
 use crate::lab::guest::{Guest, Launch};
 use agent_model::finding::Code;
 use agent_ports::paths;
+use agent_sim::example;
 use anyhow::{Result, ensure};
-use std::fs;
 use std::path::Path;
 
 pub const SUITE: Suite = Suite {
@@ -28,8 +28,13 @@ pub fn install(guest: &Guest, package: &Path) -> Result<()> {
 }
 
 fn boot(lab: &Lab) -> Result<Guest> {
-    let policy = fs::read(project(&format!("tests/stored/format-1/policies/{GROUP}.json")))?;
-    let policy = serde_json::from_slice(&policy)?;
+    let config = format!("{}\n[control_plane]\nmanaged = false\n", example::CONFIG);
+    let mut printing = lab.agent_at(
+        &lab.place.cache.released_agent(),
+        &format!("iam-policy - --group {GROUP}"),
+    );
+    let policy = serde_json::from_str(&printing.text_from(&config)?)?;
+    lab.cloud.lock().store("cluster.toml", config);
     lab.cloud.lock().iam.given.insert(GROUP.into(), policy);
     let launch = Launch {
         unit_enabled: false,

@@ -208,7 +208,7 @@ impl Membership {
         Row {
             etcd_cluster: cluster.name.to_string(),
             member: member.to_string(),
-            state: state.into(),
+            state,
             version: cluster.versions.get(member).copied(),
             id: id.map(|id| format!("{id:x}")),
             volume: entry.volume.to_string(),
