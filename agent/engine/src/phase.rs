@@ -92,7 +92,7 @@ impl Info {
     }
 }
 
-/// A phase observes, decides, and makes one change. The engine then starts it over, so first boot, retry,
+/// A phase observes, decides, and makes one change, or a row of plain ones. The engine then starts it over, so first boot, retry,
 /// crash recovery and repair are one path. What a phase keeps in `self` is lost in a crash, and so may
 /// only save calls or time a wait.
 #[allow(async_fn_in_trait, reason = "all phases run on one thread")]

@@ -127,7 +127,8 @@ impl Systemd for SystemBus {
             let unit = unit_at(connection, path.clone()).await?;
             // The unit's own property is cached until the next reload. This call reads the disk.
             let file_state = async {
-                if is_wanted_at_boot(name).await {
+                // A mask leaves the link where it is.
+                if is_wanted_at_boot(name).await && unit.load_state().await? == "loaded" {
                     return Ok("enabled".into());
                 }
                 match manager.get_unit_file_state(name.into()).await {

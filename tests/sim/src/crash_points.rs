@@ -23,7 +23,11 @@ impl World {
 
     /// For the checks that follow the part in which the victim may die.
     pub(crate) fn end_threat(&self) {
-        self.cloud(|cloud| cloud.faults.fate = Fate::Unthreatened);
+        self.cloud(|cloud| {
+            if cloud.faults.fate.is_open() {
+                cloud.faults.fate = Fate::Unthreatened;
+            }
+        });
     }
 
     pub(crate) async fn death_of_victim(&self) -> Death {

@@ -1,7 +1,7 @@
 //! The laptop's command or a node's agent dies in the middle of an operation, which must then finish when it is run again.
 
 use crate::crash_points::Chooser;
-use crate::{Laptop, ScaledCluster, World, example, issuer_of, simulate};
+use crate::{Laptop, ScaledCluster, World, example, issuer_of, secs, simulate};
 use agent_clients::rollout::progress::KeyKind;
 use agent_core::admin::Refusal;
 use agent_core::operations::restore;
@@ -10,7 +10,7 @@ use agent_core::operations::rotate::Consent;
 use agent_ports::paths;
 use serde_json::json;
 use std::time::Duration;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
@@ -162,7 +162,7 @@ impl Operation {
             Victim::ControlPlane if matches!(self, Self::Rollout | Self::Rotation(_)) => {
                 cluster.ids("control-plane").remove(0)
             }
-            // The id that the next instance will get.
+            // The id that `World::launch` will give the next instance.
             Victim::ControlPlane => format!("i-0a1b2c3d4e5f6{:04x}", world.lock().machines.len() - 1),
             Victim::Worker => cluster.ids("nodes").remove(0),
         }
@@ -180,6 +180,8 @@ impl Operation {
                 () = laptop.crash() => self.run(&world.laptop()).await.unwrap(),
             }
             world.end_threat();
+            // A node that died in the last second is yet to be started again.
+            sleep(secs(2)).await;
             self.has_worked(&world, &cluster, key_before).await;
         });
     }

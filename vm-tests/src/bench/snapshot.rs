@@ -21,8 +21,7 @@ pub fn booted(lab: &Lab, launch: Launch) -> Result<Guest> {
 /// The same, after the last step of baking an image. No side is to find its programs in memory for that.
 pub fn prepared(lab: &Lab, launch: Launch) -> Result<Guest> {
     let guest = booted(lab, launch)?;
-    guest.sh("systemctl start containerd; agent prepare-image --configure-containerd
-        systemctl daemon-reload; systemctl restart containerd; sync; echo 3 > /proc/sys/vm/drop_caches")?;
+    guest.sh("agent prepare-image --configure-containerd; sync; echo 3 > /proc/sys/vm/drop_caches")?;
     Ok(guest)
 }
 

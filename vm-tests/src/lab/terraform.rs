@@ -49,6 +49,7 @@ impl Account {
             ("AWS_ACCESS_KEY_ID", "lab".into()),
             ("AWS_SECRET_ACCESS_KEY", "lab".into()),
             ("AWS_REGION", REGION.into()),
+            ("AWS_DEFAULT_REGION", REGION.into()),
         ];
         Ok(Self { _moto: moto, variables })
     }

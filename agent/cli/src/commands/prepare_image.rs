@@ -4,12 +4,12 @@ use crate::output::{self, Exit};
 use crate::{Options, wiring};
 use agent_core::admin::image;
 use agent_frontends::native::usual_sandbox_image;
-use agent_ports::paths::{CONTAINERD_SOCKET, PROGRAM_ANSWERS};
+use agent_ports::paths::PROGRAM_ANSWERS;
 use anyhow::Context;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Also write containerd's usual config, so that a node which needs no other does not restart it
+    /// Also write containerd's usual config, and leave its start to the agent
     #[arg(long)]
     configure_containerd: bool,
     /// A container image to pull into it. May be repeated [default: the usual pause image]
@@ -29,17 +29,10 @@ pub async fn run(options: &Options, arguments: Arguments) -> anyhow::Result<Exit
         "saved the versions of {} programs in {PROGRAM_ANSWERS}",
         programs.len()
     )];
-    if arguments.configure_containerd {
-        done.extend(image::configure_containerd(&ports).await?);
+    let mut images = arguments.pull;
+    if images.is_empty() && !arguments.no_pull {
+        images.push(usual_sandbox_image());
     }
-    let mut pull = arguments.pull;
-    if pull.is_empty() && !arguments.no_pull {
-        pull.push(usual_sandbox_image());
-    }
-    for image in pull {
-        let pulled = ports.network.pull_image(CONTAINERD_SOCKET, &image, None).await;
-        pulled.with_context(|| format!("cannot pull {image}; start containerd, or give --no-pull"))?;
-        done.push(format!("pulled {image}"));
-    }
+    done.extend(image::prepare_containerd(&ports, arguments.configure_containerd, &images).await?);
     output::done(options, &done)
 }

@@ -4,6 +4,7 @@ use super::{Check, Checked, DEADLINE, Doctor, NotFine, Report, fail_on};
 use agent_clients::programs;
 use agent_frontends::native::{ClusterConfig, CniMode, Group, Role};
 use agent_model::finding::{Code, Finding};
+use agent_model::render::{containerd, drop_in_path};
 use agent_model::values::Conflist;
 use agent_model::{render, text};
 use agent_phases::node::cni;
@@ -251,12 +252,23 @@ async fn traces_of_a_node(ports: &Ports) -> PortResult<Vec<String>> {
     Ok(found)
 }
 
+/// A node does not restart a containerd that has the right config, so it would miss what the node adds at boot.
+async fn starts_containerd_too_soon(ports: &Ports) -> PortResult<bool> {
+    let link = format!("{}/multi-user.target.wants/{}", paths::UNITS, containerd::UNIT);
+    let drop_in = drop_in_path(containerd::UNIT);
+    Ok(ports.files.read(&drop_in).await?.is_some() && ports.files.read(&link).await?.is_some())
+}
+
 async fn leftovers(ports: &Ports) -> Checked {
     let found = traces_of_a_node(ports).await?;
     if !found.is_empty() {
         return Err(Finding::new(Code::ImageNotClean, "this disk has been a node")
             .with("left", text::list(found))
             .into());
+    }
+    if starts_containerd_too_soon(ports).await? {
+        let finding = Finding::new(Code::ImageNotClean, "containerd has the agent's config, and is enabled");
+        return Err(finding.fixed_by("systemctl disable containerd").into());
     }
     let shared = |path: &str, fix: &str| {
         let summary = format!("every instance of this image would have the same {path}");

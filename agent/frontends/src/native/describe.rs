@@ -199,7 +199,7 @@ fn storage(group: &Group) -> Storage {
 
 const PAUSE: &str = "pause:3.10.1";
 
-/// That of a config which names neither it nor a repository.
+/// The pause image of a config that names neither it nor a repository.
 pub fn usual_sandbox_image() -> String {
     format!("{}/{PAUSE}", control_plane::USUAL_REPOSITORY)
 }

@@ -117,7 +117,7 @@ pub fn service(node: &NodePlan, version: Version, on_instance_store: bool) -> Re
     Ok(template.map(|template| Service::given(UNIT, &template, around).or_kept(node, "")))
 }
 
-/// That of a node whose config says nothing of containerd, a proxy, binaries or disks.
+/// The service of a node whose config says nothing of containerd, a proxy, binaries or disks.
 pub fn usual_service(version: Version, sandbox_image: String) -> Result<Option<Service>, String> {
     let spec = RuntimeSpec::new(RuntimeSetup::Ours {
         sandbox_image,

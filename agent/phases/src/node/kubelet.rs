@@ -402,8 +402,8 @@ impl Phase for KubeletPhase {
         }
     }
 
-    /// A look between two writes would have systemd load a new unit without its drop-in, and cost a reload. From version
-    /// 246 on it needs none for a unit that it has yet to find.
+    /// A look between two writes would have systemd load a new unit without its drop-in, and cost a reload. systemd 246 and
+    /// later need no reload for a unit that they have yet to find.
     fn is_plain(change: &Change) -> bool {
         matches!(
             change,

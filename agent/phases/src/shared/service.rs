@@ -228,7 +228,7 @@ pub fn changes(service: &Service, seen: &Seen, stopping: bool) -> Result<Vec<Cha
         changes.push(Change::Reload);
     }
     if seen.unit.needs_enabling() {
-        // Where systemd knows the unit, enabling comes first, and one reload then serves for both.
+        // Where systemd knows the unit, enabling comes first, so that any reload lets it see the new link too.
         let place = if unit.load_state == "loaded" {
             seen.stale_files.len()
         } else {

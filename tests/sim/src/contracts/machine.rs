@@ -350,8 +350,10 @@ pub async fn systemd(port: &dyn Systemd, files: &dyn Files) {
     );
     port.disable(NAME).await.unwrap();
     assert_eq!(states().await, "loaded disabled inactive dead");
+    port.enable(NAME).await.unwrap();
     assert!(port.jobs().await.unwrap().iter().all(|job| job.unit != NAME));
 
+    // It is masked while it is enabled.
     write("").await.unwrap();
     port.reload().await.unwrap();
     assert_eq!(states().await, "masked masked inactive dead");

@@ -5,7 +5,12 @@ use agent_core::doctor::{Report, Verdict, image};
 use agent_frontends::native::ClusterConfig;
 use agent_sim::machine::Machine;
 
-scenarios!(image_lacks_something, config_asks_for_more, image_has_been_a_node);
+scenarios!(
+    image_lacks_something,
+    config_asks_for_more,
+    image_has_been_a_node,
+    prepared_containerd_is_enabled_again
+);
 
 const KERNEL: &str = "/lib/modules/6.12.0";
 const PROGRAMS: &str = "runc iptables modprobe blkid mkfs.ext4 e2fsck debugfs resize2fs kubeadm ctr";
@@ -133,4 +138,19 @@ async fn image_has_been_a_node(world: World) {
     world.expect(&shared.findings[0], Code::ImageNotClean, &["truncate -s 0"]);
     node.machine(|machine| machine.write("/etc/machine-id", ""));
     is_fit(&world, &node).await;
+}
+
+async fn prepared_containerd_is_enabled_again(world: World) {
+    let node = builder(&world);
+    let drop_in = agent_model::render::drop_in_path("containerd.service");
+    node.machine(|machine| machine.write(&drop_in, "[Service]\n"));
+    is_fit(&world, &node).await;
+    let link = "/etc/systemd/system/multi-user.target.wants/containerd.service";
+    node.machine(|machine| machine.write(link, "[Service]\n"));
+    let report = report(&node, None).await;
+    world.expect(
+        &report.findings[0],
+        Code::ImageNotClean,
+        &["systemctl disable containerd"],
+    );
 }

@@ -7,7 +7,7 @@ scenarios!(
     only_what_drifted_is_touched,
     one_reload_serves_for_enabling_too,
     a_first_boot_reloads_once_unless_systemd_is_old,
-    a_prepared_image_needs_no_reload_and_no_restart,
+    a_prepared_image_needs_no_reload_for_the_usual_config,
     another_writer_keeps_editing,
     operator_pauses,
     pause_ends_by_itself,
@@ -159,7 +159,7 @@ async fn a_first_boot_reloads_once_unless_systemd_is_old(world: World) {
     }
 }
 
-async fn a_prepared_image_needs_no_reload_and_no_restart(world: World) {
+async fn a_prepared_image_needs_no_reload_for_the_usual_config(world: World) {
     let image = agent_frontends::native::usual_sandbox_image();
     let service = agent_model::render::containerd::usual_service("1.7.24".parse().unwrap(), image);
     let files = service.unwrap().unwrap().files;
@@ -175,11 +175,11 @@ async fn a_prepared_image_needs_no_reload_and_no_restart(world: World) {
         node.machine(|machine| {
             let baked = files.iter().map(|file| (file.path.clone(), file.content.clone()));
             machine.files.extend(baked);
+            machine.service("containerd.service").enabled = false;
         });
         node.reboot();
         node.converges().await;
-        for action in ["systemd:Reload", "systemd:Restart"] {
-            assert_eq!(world.cloud(|cloud| cloud.faults.count(action)), expected, "{action}");
-        }
+        let count = |action| world.cloud(|cloud| cloud.faults.count(action));
+        assert_eq!((count("systemd:Reload"), count("systemd:Restart")), (expected, 0));
     }
 }

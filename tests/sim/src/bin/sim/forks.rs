@@ -6,6 +6,7 @@ use nix::sys::wait::{WaitStatus, wait};
 use nix::unistd::{ForkResult, Pid, fork};
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 /// More would only bury the first.
@@ -64,12 +65,24 @@ impl Forks {
     }
 }
 
+static HAS_PANICKED: AtomicBool = AtomicBool::new(false);
+
+/// tokio would swallow the panic of an agent, or of the referee's loop.
+fn note_panics() {
+    let print = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        HAS_PANICKED.store(true, Ordering::Relaxed);
+        print(panic);
+    }));
+}
+
 /// `play` fails by panicking. Returns whether it survived every death.
 pub fn die_at_every_call(what: &str, play: impl FnOnce(Chooser)) -> bool {
     let forks = Arc::new(Mutex::new(Forks::default()));
     let shared = forks.clone();
     let chooser = Box::new(move |moment: &Moment| shared.lock().unwrap().branch(moment));
-    let has_passed = catch_unwind(AssertUnwindSafe(|| play(chooser))).is_ok();
+    note_panics();
+    let has_passed = catch_unwind(AssertUnwindSafe(|| play(chooser))).is_ok() && !HAS_PANICKED.load(Ordering::Relaxed);
     let mut forks = forks.lock().unwrap();
     if forks.is_a_child {
         std::process::exit(i32::from(!has_passed));
