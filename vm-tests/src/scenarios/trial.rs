@@ -121,6 +121,11 @@ fn deletes_everything(lab: &Lab, account: &mut Account) -> Result<()> {
     ] {
         ensure!(report.contains(words), "the report lacks {words:?}:\n{report}");
     }
+    let (failed_step, _) = report.split_once("## agent cluster status").unwrap_or_default();
+    ensure!(
+        failed_step.contains("is not healthy"),
+        "it failed for another reason:\n{report}"
+    );
     ensure_eq!(inventory()?, before);
 
     let again = format!("aws-trial --clean-up {}", found.trim_end_matches("report.md"));

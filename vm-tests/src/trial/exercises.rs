@@ -75,7 +75,8 @@ impl Cluster {
     }
 
     fn becomes_healthy(&self) -> Result<()> {
-        self.agent("cluster status --wait").arg(self.wait.to_string()).text()?;
+        self.agent(&format!("cluster status --wait {}s", self.wait.as_secs()))
+            .text()?;
         Ok(())
     }
 

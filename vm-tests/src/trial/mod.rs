@@ -79,7 +79,9 @@ pub fn run(cache: &Cache, arguments: &Arguments) -> Result<()> {
         None => setup::build_agent(cache)?,
     };
     let infrastructure = Infrastructure::new(&account, &std::env::current_dir()?)?;
-    let mut report = Report::begin(&infrastructure.folder, vec![account.id.clone(), address.to_string()])?;
+    let home = std::env::home_dir().map(|home| home.display().to_string());
+    let private_words = home.into_iter().chain([account.id.clone(), address.to_string()]);
+    let mut report = Report::begin(&infrastructure.folder, private_words.collect())?;
     let folder = infrastructure.folder.display();
     let clean_up = format!("cargo lab aws-trial --region {} --clean-up {folder}", account.region);
     println!("Should this end before it has deleted everything, run: {clean_up}");
