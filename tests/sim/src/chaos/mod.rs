@@ -265,17 +265,20 @@ impl Life {
                 "backups/",
                 "snapshot.db",
                 "127.0.0.1:",
-                "/addons/",
             ]
             .iter()
             .any(|fragment| target.contains(fragment))
         };
         // kOps' roles may not ask whether a hook is pending, so an agent that has just started can only try it.
-        let is_a_try = |call: &Call| self.shape == Shape::Kops && call.action == "autoscaling:CompleteLifecycleAction";
+        // Their channels are applied on a schedule.
+        let is_usual_for_kops = |call: &Call| {
+            self.shape == Shape::Kops
+                && ["autoscaling:CompleteLifecycleAction", "channels:Apply"].contains(&&*call.action)
+        };
         let change = self.world.cloud(|cloud| {
             cloud.faults.calls[since..]
                 .iter()
-                .find(|call| call.is_change() && !is_scheduled(&call.target) && !is_a_try(call))
+                .find(|call| call.is_change() && !is_scheduled(&call.target) && !is_usual_for_kops(call))
                 .cloned()
         });
         self.forbid(Rule::LeftAlone, change.is_some(), || format!("{change:?}"));
