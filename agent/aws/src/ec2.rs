@@ -12,7 +12,7 @@ use ipnet::IpNet;
 
 impl Aws {
     async fn volumes_by(&self, region: &str, filter: &str, values: &[String]) -> PortResult<Vec<Volume>> {
-        let ec2 = &self.clients(region).await?.ec2;
+        let ec2 = &self.clients.ec2(region).await?;
         let filters = values
             .iter()
             .map(|value| Filter::builder().name(filter).values(value).build());
@@ -35,7 +35,7 @@ impl Aws {
     }
 
     async fn instances_by(&self, region: &str, filter: &str, values: Vec<String>) -> PortResult<Vec<OtherInstance>> {
-        let ec2 = &self.clients(region).await?.ec2;
+        let ec2 = &self.clients.ec2(region).await?;
         let filter = Filter::builder().name(filter).set_values(Some(values)).build();
         let request = ec2.client.describe_instances().filters(filter).max_results(1000);
         let mut pages = request.into_paginator().send();
@@ -64,7 +64,7 @@ impl Ec2 for Aws {
 
     async fn network_limits(&self, region: &str, instance_type: &str) -> PortResult<NetworkLimits> {
         const ACTION: &str = "ec2:DescribeInstanceTypes";
-        let ec2 = &self.clients(region).await?.ec2;
+        let ec2 = &self.clients.ec2(region).await?;
         let result = ec2
             .client
             .describe_instance_types()
@@ -87,7 +87,7 @@ impl Ec2 for Aws {
     }
 
     async fn attach(&self, region: &str, volume: &VolumeId, instance: &InstanceId, device: &str) -> PortResult<()> {
-        let ec2 = &self.clients(region).await?.ec2;
+        let ec2 = &self.clients.ec2(region).await?;
         let request = ec2
             .client
             .attach_volume()
@@ -103,7 +103,7 @@ impl Ec2 for Aws {
     }
 
     async fn detach(&self, region: &str, volume: &VolumeId, instance: &InstanceId) -> PortResult<()> {
-        let ec2 = &self.clients(region).await?.ec2;
+        let ec2 = &self.clients.ec2(region).await?;
         let request = ec2.client.detach_volume().volume_id(&**volume).instance_id(&**instance);
         self.finish(
             ec2,
@@ -114,7 +114,7 @@ impl Ec2 for Aws {
     }
 
     async fn tag(&self, region: &str, volume: &VolumeId, key: &str, value: &str) -> PortResult<()> {
-        let ec2 = &self.clients(region).await?.ec2;
+        let ec2 = &self.clients.ec2(region).await?;
         let request = ec2
             .client
             .create_tags()
@@ -129,7 +129,7 @@ impl Ec2 for Aws {
     }
 
     async fn untag(&self, region: &str, volume: &VolumeId, key: &str) -> PortResult<()> {
-        let ec2 = &self.clients(region).await?.ec2;
+        let ec2 = &self.clients.ec2(region).await?;
         let request = ec2
             .client
             .delete_tags()
@@ -141,7 +141,7 @@ impl Ec2 for Aws {
 
     async fn create_volume(&self, region: &str, wanted: &NewVolume, token: &str) -> PortResult<VolumeId> {
         const ACTION: &str = "ec2:CreateVolume";
-        let ec2 = &self.clients(region).await?.ec2;
+        let ec2 = &self.clients.ec2(region).await?;
         let tags = wanted
             .tags
             .iter()
@@ -181,7 +181,7 @@ impl Ec2 for Aws {
     }
 
     async fn assign_ipv6_prefix(&self, region: &str, interface: &str) -> PortResult<()> {
-        let ec2 = &self.clients(region).await?.ec2;
+        let ec2 = &self.clients.ec2(region).await?;
         let result = ec2
             .client
             .assign_ipv6_addresses()
@@ -201,7 +201,7 @@ impl Ec2 for Aws {
     }
 
     async fn checks_addresses(&self, region: &str, instance: &InstanceId) -> PortResult<bool> {
-        let ec2 = &self.clients(region).await?.ec2;
+        let ec2 = &self.clients.ec2(region).await?;
         let request = ec2.client.describe_instance_attribute().instance_id(&**instance);
         let result = request.attribute(InstanceAttributeName::SourceDestCheck).send().await;
         let reply = self.finish(
@@ -213,7 +213,7 @@ impl Ec2 for Aws {
     }
 
     async fn stop_checking_addresses(&self, region: &str, instance: &InstanceId) -> PortResult<()> {
-        let ec2 = &self.clients(region).await?.ec2;
+        let ec2 = &self.clients.ec2(region).await?;
         let request = ec2.client.modify_instance_attribute().instance_id(&**instance);
         let result = request
             .source_dest_check(AttributeBooleanValue::builder().value(false).build())
@@ -228,7 +228,7 @@ impl Ec2 for Aws {
     }
 
     async fn route_tables(&self, region: &str, tag_key: &str) -> PortResult<Vec<RouteTable>> {
-        let ec2 = &self.clients(region).await?.ec2;
+        let ec2 = &self.clients.ec2(region).await?;
         let mut tables = Vec::new();
         let filter = Filter::builder().name("tag-key").values(tag_key).build();
         let mut pages = ec2
@@ -250,7 +250,7 @@ impl Ec2 for Aws {
     }
 
     async fn create_route(&self, region: &str, table: &str, destination: IpNet, interface: &str) -> PortResult<()> {
-        let ec2 = &self.clients(region).await?.ec2;
+        let ec2 = &self.clients.ec2(region).await?;
         let request = ec2
             .client
             .create_route()
@@ -269,7 +269,7 @@ impl Ec2 for Aws {
     }
 
     async fn delete_route(&self, region: &str, table: &str, destination: IpNet) -> PortResult<()> {
-        let ec2 = &self.clients(region).await?.ec2;
+        let ec2 = &self.clients.ec2(region).await?;
         let request = ec2.client.delete_route().route_table_id(table);
         let request = match destination {
             IpNet::V4(range) => request.destination_cidr_block(range.to_string()),

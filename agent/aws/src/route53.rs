@@ -22,7 +22,7 @@ fn zone_arn(region: &str, zone: &ZoneId) -> String {
 #[async_trait]
 impl Route53 for Aws {
     async fn zones_named(&self, region: &str, name: &DnsName) -> PortResult<Vec<Zone>> {
-        let route53 = &self.clients(region).await?.route53;
+        let route53 = &self.clients.route53(region).await?;
         let mut zones = Vec::new();
         let mut next = None;
         loop {
@@ -48,7 +48,7 @@ impl Route53 for Aws {
     }
 
     async fn zone(&self, region: &str, id: &ZoneId) -> PortResult<Zone> {
-        let route53 = &self.clients(region).await?.route53;
+        let route53 = &self.clients.route53(region).await?;
         let action = "route53:GetHostedZone";
         let resource = &*zone_arn(region, id);
         let call = (action, resource);
@@ -71,7 +71,7 @@ impl Route53 for Aws {
     }
 
     async fn records(&self, region: &str, zone: &ZoneId, name: &DnsName) -> PortResult<Vec<RecordSet>> {
-        let route53 = &self.clients(region).await?.route53;
+        let route53 = &self.clients.route53(region).await?;
         let first = route53
             .client
             .list_resource_record_sets()
@@ -102,7 +102,7 @@ impl Route53 for Aws {
     }
 
     async fn change(&self, region: &str, zone: &ZoneId, changes: &[RecordChange]) -> PortResult<String> {
-        let route53 = &self.clients(region).await?.route53;
+        let route53 = &self.clients.route53(region).await?;
         let action = "route53:ChangeResourceRecordSets";
         let resource = &*zone_arn(region, zone);
         let call = (action, resource);
@@ -120,7 +120,7 @@ impl Route53 for Aws {
     }
 
     async fn is_in_sync(&self, region: &str, change: &str) -> PortResult<bool> {
-        let route53 = &self.clients(region).await?.route53;
+        let route53 = &self.clients.route53(region).await?;
         let result = route53.client.get_change().id(change).send().await;
         let reply = self.finish(
             route53,

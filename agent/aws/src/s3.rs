@@ -33,7 +33,7 @@ impl Aws {
             .get(bucket)
             .cloned()
             .unwrap_or_else(|| region.into());
-        let s3 = &self.clients(&tried).await?.s3;
+        let s3 = &self.clients.s3(&tried).await?;
         let outcome = self.finish(s3, call, send(&s3.client).await);
         const ELSEWHERE: [&str; 4] = [
             "PermanentRedirect",
@@ -58,7 +58,7 @@ impl Aws {
         let Some(actual) = actual.filter(|actual| *actual != tried) else {
             return outcome;
         };
-        let s3 = &self.clients(&actual).await?.s3;
+        let s3 = &self.clients.s3(&actual).await?;
         lock(&self.bucket_regions).insert(bucket.into(), actual);
         self.finish(s3, call, send(&s3.client).await)
     }
@@ -115,7 +115,7 @@ impl Aws {
             Ok(Err(error)) => chain(&error),
             Err(_) => "the body stalled".into(),
         };
-        let host = self.clients(bucket.region).await?.s3.host.get();
+        let host = self.clients.s3(bucket.region).await?.host.get();
         Err(Fault::new(
             Kind::Unreachable {
                 host,

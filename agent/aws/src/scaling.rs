@@ -16,7 +16,7 @@ fn was_pending<T>(outcome: PortResult<T>) -> PortResult<bool> {
 #[async_trait]
 impl AutoScaling for Aws {
     async fn instance(&self, region: &str, id: &InstanceId) -> PortResult<Option<Scaled>> {
-        let scaling = &self.clients(region).await?.scaling;
+        let scaling = &self.clients.scaling(region).await?;
         let result = scaling
             .client
             .describe_auto_scaling_instances()
@@ -34,7 +34,7 @@ impl AutoScaling for Aws {
     }
 
     async fn terminate(&self, region: &str, id: &InstanceId) -> PortResult<()> {
-        let scaling = &self.clients(region).await?.scaling;
+        let scaling = &self.clients.scaling(region).await?;
         let request = scaling
             .client
             .terminate_instance_in_auto_scaling_group()
@@ -48,7 +48,7 @@ impl AutoScaling for Aws {
     }
 
     async fn heartbeat(&self, region: &str, Hook { group, name, instance }: Hook<'_>) -> PortResult<bool> {
-        let scaling = &self.clients(region).await?.scaling;
+        let scaling = &self.clients.scaling(region).await?;
         let request = scaling
             .client
             .record_lifecycle_action_heartbeat()
@@ -62,7 +62,7 @@ impl AutoScaling for Aws {
     }
 
     async fn complete(&self, region: &str, Hook { group, name, instance }: Hook<'_>) -> PortResult<bool> {
-        let scaling = &self.clients(region).await?.scaling;
+        let scaling = &self.clients.scaling(region).await?;
         let request = scaling
             .client
             .complete_lifecycle_action()

@@ -27,7 +27,7 @@ impl Aws {
         now: SystemTime,
     ) -> PortResult<SigningInstructions> {
         let none = |why: String| Fault::new(Kind::NoCredentials, ACTION, "*", why);
-        let provider = self.credentials(region).await?;
+        let provider = self.clients.credentials(region).await?;
         let credentials = tokio::time::timeout(crate::CALL_DEADLINE, provider.provide_credentials()).await;
         let identity = credentials
             .map_err(|late| none(late.to_string()))?
@@ -49,11 +49,7 @@ impl Aws {
 #[async_trait]
 impl Sts for Aws {
     async fn user_id(&self, region: &str) -> PortResult<String> {
-        // A node never calls it, so its client is not among those that every boot makes.
-        let sts = crate::Service {
-            client: aws_sdk_sts::Client::new(&self.config(region).await?),
-            host: Default::default(),
-        };
+        let sts = self.clients.sts(region).await?;
         let reply = self.finish(&sts, (ACTION, "*"), sts.client.get_caller_identity().send().await)?;
         reply
             .user_id
