@@ -1,7 +1,7 @@
 //! What programs say of their versions. Starting a large Go program costs more than anything else in a pass, so each is
 //! asked once: when the image is baked, or else when its answer is first needed.
 
-use crate::command;
+use crate::{command, files};
 use agent_ports::paths;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -79,8 +79,7 @@ impl Answers {
 
     async fn save_in(self, file: &Path) -> io::Result<Vec<PathBuf>> {
         let answers = self.0.into_inner();
-        fs::create_dir_all(file.with_file_name(""))?;
-        fs::write(file, serde_json::to_vec_pretty(&answers)?)?;
+        files::write(file, &serde_json::to_vec_pretty(&answers)?[..], 0o644, None)?;
         Ok(answers.into_keys().collect())
     }
 }

@@ -71,11 +71,18 @@ async fn unit_at(connection: &Connection, path: OwnedObjectPath) -> zbus::Result
         .await
 }
 
-/// The usual way in which a unit is enabled. To tell the same, systemd reads every unit's links, and logs a warning
-/// each time for a unit file that only root may read.
-async fn is_wanted_at_boot(name: &str) -> bool {
-    let link = format!("{}/multi-user.target.wants/{name}", paths::UNITS);
-    tokio::fs::metadata(link).await.is_ok_and(|file| file.len() > 0)
+/// The unit's own property is cached until the next reload, so this goes by the disk.
+async fn file_state(manager: &ManagerProxy<'_>, name: &str, load_state: &str) -> zbus::Result<String> {
+    // To tell the same, systemd reads every unit's links, and logs a warning each time for a unit file that only root
+    // may read. A mask leaves the link where it is.
+    let link = tokio::fs::metadata(paths::boot_link(name)).await;
+    if load_state == "loaded" && link.is_ok_and(|file| file.len() > 0) {
+        return Ok("enabled".into());
+    }
+    match manager.get_unit_file_state(name.into()).await {
+        Err(error) if is_refusal(&error) => Ok(String::new()),
+        state => state,
+    }
 }
 
 fn inputs<'a>(environment: impl IntoIterator<Item = &'a str>) -> Option<String> {
@@ -125,26 +132,15 @@ impl Systemd for SystemBus {
             let connection = manager.inner().connection();
             let path = manager.load_unit(name.into()).await?;
             let unit = unit_at(connection, path.clone()).await?;
-            // The unit's own property is cached until the next reload. This call reads the disk.
-            let file_state = async {
-                // A mask leaves the link where it is.
-                if is_wanted_at_boot(name).await && unit.load_state().await? == "loaded" {
-                    return Ok("enabled".into());
-                }
-                match manager.get_unit_file_state(name.into()).await {
-                    Err(error) if is_refusal(&error) => Ok(String::new()),
-                    state => state,
-                }
-            };
             // Sent together, the questions wake the bus and systemd once and not once each.
-            let (load_state, file_state, needs_reload, (job, _), active_state, sub_state) = try_join!(
+            let (load_state, needs_reload, (job, _), active_state, sub_state) = try_join!(
                 unit.load_state(),
-                file_state,
                 unit.need_daemon_reload(),
                 unit.job(),
                 unit.active_state(),
                 unit.sub_state()
             )?;
+            let file_state = file_state(&manager, name, &load_state).await?;
             let has_job = job != 0;
             let common = Unit {
                 load_state,

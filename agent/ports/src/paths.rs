@@ -79,6 +79,11 @@ pub fn mount_point(volume: &crate::names::VolumeId) -> String {
     format!("/mnt/master-{volume}")
 }
 
+/// The link by which a unit is usually enabled.
+pub fn boot_link(unit: &str) -> String {
+    format!("{UNITS}/multi-user.target.wants/{unit}")
+}
+
 /// The absolute path that `path` leads to from the root, with no `.`, `..` or empty part. Links are not followed.
 pub fn normalised(path: &str) -> String {
     let mut parts = Vec::new();

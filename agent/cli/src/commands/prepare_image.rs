@@ -23,16 +23,16 @@ pub struct Arguments {
 pub async fn run(options: &Options, arguments: Arguments) -> anyhow::Result<Exit> {
     wiring::require_root("prepare-image")?;
     let (ports, _) = wiring::ports()?;
-    let programs = agent_host::answers::prepare_image().await;
-    let programs = programs.with_context(|| format!("cannot make {PROGRAM_ANSWERS}"))?;
-    let mut done = vec![format!(
-        "saved the versions of {} programs in {PROGRAM_ANSWERS}",
-        programs.len()
-    )];
     let mut images = arguments.pull;
     if images.is_empty() && !arguments.no_pull {
         images.push(usual_sandbox_image());
     }
-    done.extend(image::prepare_containerd(&ports, arguments.configure_containerd, &images).await?);
+    let mut done = image::prepare_containerd(&ports, arguments.configure_containerd, &images).await?;
+    let programs = agent_host::answers::prepare_image().await;
+    let programs = programs.with_context(|| format!("cannot make {PROGRAM_ANSWERS}"))?;
+    done.push(format!(
+        "saved the versions of {} programs in {PROGRAM_ANSWERS}",
+        programs.len()
+    ));
     output::done(options, &done)
 }

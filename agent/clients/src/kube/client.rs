@@ -156,7 +156,7 @@ pub(super) fn judge(
     let body = serde_json::from_slice(&reply.body).unwrap_or_default();
     let status: Status = go_json::decode(body).unwrap_or_default();
     match reply.status {
-        409 if request != Request::Get => Ok(None),
+        409 if !matches!(request, Request::Get | Request::Watch) => Ok(None),
         // For an API group that it lacks, the API server answers in plain text.
         404 if status.reason == "NotFound"
             || reply.body.starts_with(b"404 page not found") && path.starts_with("/apis/") =>

@@ -116,24 +116,13 @@ impl Known {
         self.resource_version = object.metadata.resource_version.unwrap_or_default();
     }
 
-    /// Catches up, if a watch can do that.
-    async fn refresh(&mut self, ports: &Ports, access: &ApiAccess, region: &str) -> Result<Refreshed, Finding> {
+    /// Catches up, if a watch can do that. `false` if it is time for a new listing.
+    async fn refresh(&mut self, ports: &Ports, access: &ApiAccess, region: &str) -> Result<bool, Finding> {
         let age = self.current_at.elapsed();
-        if age < FRESH_FOR || (age < LONGEST_GAP && self.catch_up(ports, access, region).await?) {
-            Ok(Refreshed::Current)
-        } else if self.listed_at.elapsed() < BETWEEN_LISTINGS_PER_NODE * self.nodes.len() as u32 {
-            Ok(Refreshed::TooSoonForAListing)
-        } else {
-            Ok(Refreshed::NeedsAListing)
-        }
+        let is_current = age < FRESH_FOR || (age < LONGEST_GAP && self.catch_up(ports, access, region).await?);
+        let was_just_listed = self.listed_at.elapsed() < BETWEEN_LISTINGS_PER_NODE * self.nodes.len() as u32;
+        Ok(is_current || was_just_listed)
     }
-}
-
-#[derive(PartialEq)]
-enum Refreshed {
-    Current,
-    TooSoonForAListing,
-    NeedsAListing,
 }
 
 /// The phases that need the Nodes share this.
@@ -144,7 +133,7 @@ impl NodeList {
     pub async fn get(&self, ports: &Ports, access: &ApiAccess, region: &str) -> Result<Vec<Rc<Listed>>, Finding> {
         let mut slot = self.0.lock().await;
         if let Some(known) = slot.as_mut()
-            && known.refresh(ports, access, region).await? != Refreshed::NeedsAListing
+            && known.refresh(ports, access, region).await?
         {
             return Ok(known.nodes.values().cloned().collect());
         }

@@ -52,7 +52,7 @@ async fn write_usual_config(ports: &Ports) -> Done {
     }
     let service = usual_service(version_of(ports, "containerd").await?, usual_sandbox_image())?;
     let mut done = Vec::new();
-    for file in service.into_iter().flat_map(|service| service.files) {
+    for file in service.files {
         let copy = set_aside(&file.path);
         if let Some(own) = ports.files.read(&file.path).await?
             && own != file.content

@@ -254,7 +254,7 @@ async fn traces_of_a_node(ports: &Ports) -> PortResult<Vec<String>> {
 
 /// A node does not restart a containerd that has the right config, so it would miss what the node adds at boot.
 async fn starts_containerd_too_soon(ports: &Ports) -> PortResult<bool> {
-    let link = format!("{}/multi-user.target.wants/{}", paths::UNITS, containerd::UNIT);
+    let link = paths::boot_link(containerd::UNIT);
     let drop_in = drop_in_path(containerd::UNIT);
     Ok(ports.files.read(&drop_in).await?.is_some() && ports.files.read(&link).await?.is_some())
 }

@@ -118,15 +118,15 @@ pub fn service(node: &NodePlan, version: Version, on_instance_store: bool) -> Re
 }
 
 /// The service of a node whose config says nothing of containerd, a proxy, binaries or disks.
-pub fn usual_service(version: Version, sandbox_image: String) -> Result<Option<Service>, String> {
+pub fn usual_service(version: Version, sandbox_image: String) -> Result<Service, String> {
     let spec = RuntimeSpec::new(RuntimeSetup::Ours {
         sandbox_image,
         overrides: json!({}),
         logins: BTreeMap::new(),
         nvidia_runtime: None,
     });
-    let template = template(&spec, version)?;
-    Ok(template.map(|template| Service::given(UNIT, &template, Default::default())))
+    let template = template(&spec, version)?.unwrap_or_default();
+    Ok(Service::given(UNIT, &template, Default::default()))
 }
 
 fn template(spec: &RuntimeSpec, version: Version) -> Result<Option<ServiceTemplate>, String> {

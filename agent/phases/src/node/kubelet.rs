@@ -180,8 +180,11 @@ async fn own_certificate(ports: &Ports, node: &NodePlan) -> Result<Option<Secret
 }
 
 /// kubelet does not sync its credentials, and never starts again on those that a power cut has left blank, or on half a pair.
-async fn blank_credentials(ports: &Ports) -> PortResult<Vec<&'static str>> {
-    let mut unusable = Vec::from_iter(serving_pair::unusable_half(ports).await?);
+async fn blank_credentials(ports: &Ports, serving_pair: &serving_pair::State) -> PortResult<Vec<&'static str>> {
+    let mut unusable = Vec::new();
+    if let serving_pair::State::Broken(half) = serving_pair {
+        unusable.push(*half);
+    }
     let certificate = ports.files.read(paths::KUBELET_CERTIFICATE).await?;
     if certificate.is_some_and(|file| file.is_blank()) {
         unusable.push(paths::KUBELET_CERTIFICATE);
@@ -344,13 +347,14 @@ impl Phase for KubeletPhase {
         if service.unit.state.result == "exit-code" {
             version_of(ports, "kubelet").await?;
         }
-        let blank_credentials = if service.unit.state.process.is_none() {
-            blank_credentials(ports).await?
+        let (blank_credentials, lacks_serving_pair) = if service.unit.state.process.is_none() {
+            let pair = serving_pair::state(ports).await?;
+            let is_ours_to_make = self.bootstrapping && service.unit.is_stopped();
+            let is_lacking = is_ours_to_make && pair == serving_pair::State::Absent;
+            (blank_credentials(ports, &pair).await?, is_lacking)
         } else {
-            Vec::new()
+            (Vec::new(), false)
         };
-        let lacks_serving_pair =
-            self.bootstrapping && service.unit.is_stopped() && serving_pair::is_absent(ports).await?;
         let stale_credentials = crate::shared::files::stale(ports, &credentials).await?;
         let token_on_disk = ports.files.read(paths::BOOTSTRAP_KUBECONFIG).await?.is_some();
         let health = match health_url(&node.kubelet.config) {

@@ -1,6 +1,6 @@
 //! The self-signed certificate with which a kubelet serves that joins by token.
 //!
-//! kubelet would make it itself, from two new RSA keys, and that takes a third of its start. It keeps one that it finds.
+//! kubelet would make it itself, from two new RSA keys, which are slow to make. It keeps one that it finds.
 
 use crate::shared::files;
 use agent_model::file::File;
@@ -12,18 +12,21 @@ use agent_ports::{Content, PortResult, Ports, paths};
 const KEY: &str = paths::KUBELET_SERVING_PAIR[0];
 const CERTIFICATE: &str = paths::KUBELET_SERVING_PAIR[1];
 
-pub async fn is_absent(ports: &Ports) -> PortResult<bool> {
-    Ok(ports.files.read(KEY).await?.is_none() && ports.files.read(CERTIFICATE).await?.is_none())
+#[derive(PartialEq)]
+pub enum State {
+    Absent,
+    Whole,
+    /// Holds the next file to remove. The key goes first, so that a crash in between leaves a state that is still recognised.
+    Broken(&'static str),
 }
 
-/// The next file to remove, if the pair is not whole. The key goes first, so that a crash in between leaves a state that
-/// is still recognised.
-pub async fn unusable_half(ports: &Ports) -> PortResult<Option<&'static str>> {
+pub async fn state(ports: &Ports) -> PortResult<State> {
     let is_blank = async |path| PortResult::Ok(ports.files.read(path).await?.map(|file| file.is_blank()));
     Ok(match (is_blank(KEY).await?, is_blank(CERTIFICATE).await?) {
-        (None, Some(_)) => Some(CERTIFICATE),
-        (None, None) | (Some(false), Some(false)) => None,
-        (Some(_), _) => Some(KEY),
+        (None, None) => State::Absent,
+        (Some(false), Some(false)) => State::Whole,
+        (None, Some(_)) => State::Broken(CERTIFICATE),
+        (Some(_), _) => State::Broken(KEY),
     })
 }
 
