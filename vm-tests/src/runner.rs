@@ -68,7 +68,8 @@ fn fetch_programs_for(cache: &Cache, suite: &dyn AnySuite) -> Result<()> {
     match suite.name() {
         "first-release" | "package" => setup::released_agent(cache),
         "upgrade-by-downloads" => setup::kubernetes(cache, setup::EARLIER_PATCH, &setup::PROGRAMS),
-        "terraform" | "trial-resources" => {
+        "terraform" => setup::moto(cache).and_then(|_| setup::terraform(cache)),
+        "trial-resources" => {
             setup::moto(cache)?;
             setup::aws_cli(cache)?;
             setup::terraform(cache)

@@ -9,6 +9,8 @@ pub use crate::cloud::{CLUSTER, STORE};
 
 pub const CONFIG: &str = include_str!("../../../examples/cluster.toml");
 const USER_DATA: &str = include_str!("../../../examples/user-data.yaml");
+/// The table of the second etcd cluster in [`CONFIG`].
+pub const EVENTS: &str = "[etcd.events]\nmembers = [\"a\", \"b\", \"c\"]";
 /// In a group's table, it keeps kubelet from starting.
 pub const BAD_FLAG: &str = "kubelet_flags = { no-such-flag = true }";
 pub const TOKEN: &str = "lab001.s3cr3ts3cr3ts3cr";
@@ -21,10 +23,12 @@ pub fn with_one_member() -> String {
 
 /// One etcd cluster, on a group of its own.
 pub fn with_dedicated_etcd() -> String {
-    CONFIG.replace(
-        "[etcd.events]\nmembers = [\"a\", \"b\", \"c\"]",
-        "[groups.etcd]\nrole = \"etcd\"",
-    )
+    CONFIG.replace(EVENTS, "[groups.etcd]\nrole = \"etcd\"")
+}
+
+/// The smallest control plane: one instance, and one etcd cluster.
+pub fn with_one_volume() -> String {
+    with_one_member().replace("[etcd.events]\nmembers = [\"a\"]", "")
 }
 
 /// For more nodes than a route table has room for.
@@ -115,6 +119,13 @@ impl Cloud {
     pub fn destroy_volume(&mut self, etcd_cluster: &str, member: char) {
         let volume = self.volume_of(etcd_cluster, member);
         self.ec2.delete(&volume);
+    }
+
+    /// For a config with no `[etcd.events]`.
+    pub fn destroy_events_volumes(&mut self) {
+        for member in ['a', 'b', 'c'] {
+            self.destroy_volume("events", member);
+        }
     }
 
     /// Moves a member's tags to a new volume, and returns the old one.

@@ -1,16 +1,34 @@
 //! Many workers join a running cluster in the same instant, each by asking the control plane for its certificates.
 
+use crate::cloud::faults::Call;
 use crate::{ScaledCluster, example, simulate};
+use std::collections::BTreeMap;
 use std::time::Duration;
 use tokio::time::Instant;
 
-#[derive(Debug)]
 pub struct Joining {
     /// Until the last was ready, to the second.
     pub time: Duration,
-    /// Of the workers and the control planes, the throttled ones too.
-    pub calls_to_aws: usize,
+    /// Those to AWS of the workers and the control planes, the throttled ones too, by action and folder of the store.
+    pub calls: BTreeMap<String, usize>,
     pub throttled: usize,
+}
+
+impl Joining {
+    pub fn calls_to_aws(&self) -> usize {
+        self.calls.values().sum()
+    }
+}
+
+fn count_by_kind(calls: &[Call]) -> BTreeMap<String, usize> {
+    let store = format!("{}/", example::STORE.trim_start_matches("s3://"));
+    let mut counts = BTreeMap::new();
+    for call in calls.iter().filter(|call| call.is_aws()) {
+        let (_, key) = call.target.split_once(&store).unwrap_or_default();
+        let (folder, _) = key.split_once("arn:").unwrap_or((key, ""));
+        *counts.entry(format!("{} {folder}", call.action)).or_default() += 1;
+    }
+    counts
 }
 
 pub fn join_at_once(workers: usize) -> Joining {
@@ -25,7 +43,7 @@ pub fn join_at_once(workers: usize) -> Joining {
         cluster.converges().await;
         world.cloud(|cloud| Joining {
             time: began.elapsed(),
-            calls_to_aws: cloud.faults.calls.iter().filter(|call| call.is_aws()).count(),
+            calls: count_by_kind(&cloud.faults.calls),
             throttled: cloud.throttled - throttled_before,
         })
     })

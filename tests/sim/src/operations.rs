@@ -62,7 +62,7 @@ impl Operation {
     }
 
     pub(crate) async fn prepare(self, world: &World) -> ScaledCluster {
-        let config = example::CONFIG.replace("[etcd.events]\nmembers = [\"a\", \"b\", \"c\"]", "");
+        let config = example::CONFIG.replace(example::EVENTS, "");
         world.lock().cluster.objects.insert("saved".into(), "".into());
         let cluster = ScaledCluster::start(world, &config, &[("nodes", self.workers())]).await;
         world.lock().cluster.objects.insert("later".into(), "".into());

@@ -56,7 +56,7 @@ fn empty_the_cloud(lab: &Lab, config: &str) {
 }
 
 pub fn from_empty_bucket(lab: &Lab, rounds: u8, cpus: u8) -> Result<()> {
-    let config = example::with_one_member().replace("[etcd.events]\nmembers = [\"a\"]", "");
+    let config = example::with_one_volume();
     let mut snapshot = Snapshot::take(lab, "control-plane", cpus)?;
     let [mut agent, mut by_kubeadm]: [Seconds; 2] = Default::default();
     for _ in 0..rounds {

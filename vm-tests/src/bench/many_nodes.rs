@@ -15,7 +15,7 @@ const NODES: usize = 5000;
 
 /// No controller is to notice that these Nodes have no kubelet.
 fn config() -> String {
-    let cluster = example::without_routes(&example::with_one_member()).replace("[etcd.events]\nmembers = [\"a\"]", "");
+    let cluster = example::without_routes(&example::with_one_volume());
     let tuning = SLOW_MACHINES
         .replace("daemonset,deployment,endpointslice,", "")
         .replace("nodelifecycle,podgc,", "");

@@ -86,6 +86,10 @@ fn config() -> String {
     example::with_one_member().replace("[dns]", "[dns]\napi_public = true") + SLOW_MACHINES
 }
 
+pub fn launch(lab: &Lab, group: &str) -> Result<Guest> {
+    Guest::launch(lab, Launch::from_image(group, 'a').without_cloud_init())
+}
+
 /// Launches first and makes the store second, since neither order may matter.
 pub fn start(lab: &Lab, config: &str, launch: impl FnOnce() -> Result<Vec<Guest>>) -> Result<Vec<Guest>> {
     lab.cloud.lock().empty_store(config);

@@ -28,17 +28,15 @@ const OLD_SECRET: &str = "stored-before-encryption";
 /// The lab's registry has only the present default of etcd.
 fn config() -> Result<String> {
     let image = format!("[etcd.main]\nimage = {:?}", etcd_image()?);
-    let config = example::with_one_member().replace("[etcd.main]", &image);
-    Ok(config.replace("[etcd.events]\nmembers = [\"a\"]", "") + SLOW_MACHINES)
+    let config = example::with_one_volume().replace("[etcd.main]", &image);
+    Ok(config + SLOW_MACHINES)
 }
 
 fn boot(lab: &Lab) -> Result<Vec<Guest>> {
     let released = lab.place.cache.released_agent();
     let mut cloud = lab.cloud.lock();
     cloud.empty_store(&config()?);
-    for member in ['a', 'b', 'c'] {
-        cloud.destroy_volume("events", member);
-    }
+    cloud.destroy_events_volumes();
     for group in GROUPS {
         let policy = fs::read(project(&format!("tests/stored/format-1/policies/{group}.json")))?;
         cloud.iam.given.insert(group.into(), serde_json::from_slice(&policy)?);

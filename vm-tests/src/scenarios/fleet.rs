@@ -1,12 +1,12 @@
 //! Day 2 from a laptop with the operator's policy, while a client writes to etcd. Nothing here runs a command in a guest.
 
-use super::cluster::{self, SLOW_MACHINES, run_pod};
+use super::cluster::{self, SLOW_MACHINES, launch, run_pod};
 use super::{Suite, ensure_eq};
 use crate::harness::place::KUBECONFIG;
 use crate::harness::process::{Run, eventually};
 use crate::lab::Lab;
 use crate::lab::etcd::Etcd;
-use crate::lab::guest::{Guest, Launch, PATIENCE};
+use crate::lab::guest::{Guest, PATIENCE};
 use agent_sim::cloud::PERSON;
 use agent_sim::example;
 use anyhow::{Context, Result, ensure};
@@ -37,19 +37,13 @@ const GROUPS: [&str; 2] = ["control-plane", "nodes"];
 const SECOND_STORE: &str = "s3://example-copy/demo";
 
 fn config() -> String {
-    let cluster = example::with_one_member().replace("[etcd.events]\nmembers = [\"a\"]", "");
+    let cluster = example::with_one_volume();
     let backups = format!("[backups]\ncopy_to = {SECOND_STORE:?}\nprove_every = \"5m\"\n");
     cluster + &SLOW_MACHINES.replace("deployment,", "deployment,disruption,") + &backups
 }
 
-fn launch(lab: &Lab, group: &str) -> Result<Guest> {
-    Guest::launch(lab, Launch::from_image(group, 'a').without_cloud_init())
-}
-
 fn boot(lab: &Lab) -> Result<Vec<Guest>> {
-    for member in ['a', 'b', 'c'] {
-        lab.cloud.lock().destroy_volume("events", member);
-    }
+    lab.cloud.lock().destroy_events_volumes();
     let guests = cluster::start(lab, &config(), || {
         GROUPS.iter().map(|group| launch(lab, group)).collect()
     })?;

@@ -85,9 +85,7 @@ fn boot(lab: &Lab) -> Result<Cluster> {
     lab.registry.stop();
     let registry = Registry::private(&lab.place)?;
     registry.push(&lab.place, &format!("{FOLDER}/"), &containers::of_kubernetes()?)?;
-    for member in ['a', 'b', 'c'] {
-        lab.cloud.lock().destroy_volume("events", member);
-    }
+    lab.cloud.lock().destroy_events_volumes();
     let image = lab.image_with_kubernetes(OLDEST_KUBERNETES)?;
     let node = start(lab, &config(registry.name()), || Ok(vec![launch(lab, &image)?]))?.remove(0);
     Ok(Cluster { node, image, registry })

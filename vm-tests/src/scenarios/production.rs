@@ -60,9 +60,8 @@ fn config(mirror: &str, issuers_ca: &str) -> String {
         }],
     });
     let flags = "[control_plane.api_server_flags]";
-    let config = (example::with_one_member() + SLOW_MACHINES)
+    let config = (example::with_one_volume() + SLOW_MACHINES)
         .replace("\"bridge\"", "\"daemonset\"")
-        .replace("[etcd.events]\nmembers = [\"a\"]", "")
         .replace("[etcd.main]", "[etcd.main]\nexpose_metrics = true")
         .replace("team = ", "'node-role.kubernetes.io/worker' = '', team = ")
         .replace(

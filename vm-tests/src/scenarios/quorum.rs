@@ -63,14 +63,12 @@ fn boot(lab: &Lab, group: &str) -> Result<Vec<Guest>> {
     } else {
         ""
     };
-    let config = example::CONFIG.replace("[etcd.events]\nmembers = [\"a\", \"b\", \"c\"]", more) + SLOW_MACHINES;
+    let config = example::CONFIG.replace(example::EVENTS, more) + SLOW_MACHINES;
     // No scenario here needs the add-ons' pods, and three guests share the host's cores.
     let config = config
         .replace("daemonset,deployment,endpointslice,", "")
         .replace("control-plane.kubelet_flags", &format!("{group}.kubelet_flags"));
-    MEMBERS
-        .iter()
-        .for_each(|member| lab.cloud.lock().destroy_volume("events", *member));
+    lab.cloud.lock().destroy_events_volumes();
     let mut members = start(lab, &config, || {
         MEMBERS.iter().rev().map(|member| launch(lab, group, *member)).collect()
     })?;

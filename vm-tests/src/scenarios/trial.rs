@@ -1,11 +1,11 @@
 //! `cargo lab aws-trial`, as far as it goes without AWS: its resources against moto, and its exercises against guests.
 
-use super::cluster::SLOW_MACHINES;
+use super::cluster::{SLOW_MACHINES, launch};
 use super::{Suite, ensure_eq};
 use crate::harness::addresses::RESOLVER;
 use crate::harness::process::{Run, command};
 use crate::lab::Lab;
-use crate::lab::guest::{Guest, Launch};
+use crate::lab::guest::Guest;
 use crate::lab::terraform::Account;
 use agent_sim::cloud::REGION;
 use agent_sim::example;
@@ -134,18 +134,12 @@ fn deletes_everything(lab: &Lab, account: &mut Account) -> Result<()> {
     Ok(())
 }
 
-fn launch(lab: &Lab, group: &str) -> Result<Guest> {
-    Guest::launch(lab, Launch::from_image(group, 'a').without_cloud_init())
-}
-
 fn boot(lab: &Lab) -> Result<Vec<Guest>> {
-    let config = example::with_one_member().replace("[etcd.events]\nmembers = [\"a\"]", "") + SLOW_MACHINES;
+    let config = example::with_one_volume() + SLOW_MACHINES;
     fs::write(lab.place.path("cluster.toml"), &config)?;
     let mut cloud = lab.cloud.lock();
     cloud.empty_store(&config);
-    for member in ['a', 'b', 'c'] {
-        cloud.destroy_volume("events", member);
-    }
+    cloud.destroy_events_volumes();
     drop(cloud);
     // The API's name stands in for a load balancer, so kubectl must be able to look it up.
     fs::write(lab.place.path("resolv.conf"), format!("nameserver {RESOLVER}\n"))?;

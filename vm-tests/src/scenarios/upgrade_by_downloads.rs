@@ -57,9 +57,7 @@ fn image(lab: &Lab) -> Result<PathBuf> {
 }
 
 fn boot(lab: &Lab) -> Result<Vec<Guest>> {
-    for member in ['a', 'b', 'c'] {
-        lab.cloud.lock().destroy_volume("events", member);
-    }
+    lab.cloud.lock().destroy_events_volumes();
     let versions = [OLDER_KUBERNETES, EARLIER_PATCH, KUBERNETES];
     lab.servers
         .block_on(downloads::serve_kubernetes(&lab.place, &versions))?;

@@ -42,10 +42,7 @@ const AMAZON_LINK: &str = "/dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_";
 fn boot(lab: &Lab) -> Result<Guest> {
     let mut cloud = lab.cloud.lock();
     cloud.edit_config("[dns]\nzone = \"demo.example.com\"", "");
-    cloud.edit_config(
-        "[etcd.events]\nmembers = [\"a\", \"b\", \"c\"]",
-        "[groups.etcd]\nrole = \"etcd\"",
-    );
+    cloud.edit_config(example::EVENTS, "[groups.etcd]\nrole = \"etcd\"");
     drop(cloud);
     let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
     gzip.write_all(example::boot_config("etcd").as_bytes())?;

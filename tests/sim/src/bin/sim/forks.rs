@@ -1,16 +1,14 @@
 //! Trying a death at every call of one run. The process forks at each: the child takes the death and plays on to the
 //! end, while the parent goes on to the next call. So nothing before a call is simulated twice.
 
+use crate::sweep::MOST_FAILURES;
 use agent_sim::crash_points::{Chooser, Death, Moment};
 use nix::sys::wait::{WaitStatus, wait};
 use nix::unistd::{ForkResult, Pid, fork};
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
-
-/// More would only bury the first.
-const MOST_FAILURES: usize = 3;
+use std::sync::{Arc, Mutex, Once};
 
 #[derive(Default)]
 struct Forks {
@@ -65,6 +63,7 @@ impl Forks {
     }
 }
 
+static NOTING_PANICS: Once = Once::new();
 static HAS_PANICKED: AtomicBool = AtomicBool::new(false);
 
 /// tokio would swallow the panic of an agent, or of the referee's loop.
@@ -81,7 +80,7 @@ pub fn die_at_every_call(what: &str, play: impl FnOnce(Chooser)) -> bool {
     let forks = Arc::new(Mutex::new(Forks::default()));
     let shared = forks.clone();
     let chooser = Box::new(move |moment: &Moment| shared.lock().unwrap().branch(moment));
-    note_panics();
+    NOTING_PANICS.call_once(note_panics);
     let has_passed = catch_unwind(AssertUnwindSafe(|| play(chooser))).is_ok() && !HAS_PANICKED.load(Ordering::Relaxed);
     let mut forks = forks.lock().unwrap();
     if forks.is_a_child {

@@ -165,11 +165,15 @@ fn seeds(first: u64, boots: usize) -> bool {
 fn compare_joins() {
     let [few, many] = [500, 5000].map(|workers| {
         let joining = joins::join_at_once(workers);
-        println!("{workers} workers: {joining:.0?}");
+        let (time, calls, throttled) = (joining.time, joining.calls_to_aws(), joining.throttled);
+        println!("{workers} workers: {time:.0?}, and {calls} calls to AWS, of which {throttled} were throttled");
+        for (kind, count) in joining.calls.iter().filter(|(_, count)| **count >= workers / 10) {
+            println!("  {:5.1} for each worker: {kind}", *count as f64 / workers as f64);
+        }
         joining
     });
     let time = many.time.div_duration_f64(few.time);
-    let calls = many.calls_to_aws as f64 / few.calls_to_aws as f64;
+    let calls = many.calls_to_aws() as f64 / few.calls_to_aws() as f64;
     for (what, ratio) in [("Time", time), ("Calls to AWS", calls)] {
         let verdict = if ratio <= 10.0 { "met" } else { "MISSED" };
         println!("{what}: {ratio:.1} times; target 10: {verdict}");

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
 
 /// More would only bury the first.
-const MOST_FAILURES: usize = 3;
+pub const MOST_FAILURES: usize = 3;
 
 pub struct Swept<T> {
     count: usize,
