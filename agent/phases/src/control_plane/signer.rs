@@ -20,7 +20,7 @@ use std::{fmt, sync::Arc};
 
 /// As many as one call to EC2 can ask about.
 const BATCH: usize = 200;
-const CALLS_AT_ONCE: usize = 16;
+const CALLS_AT_ONCE: usize = 64;
 
 #[derive(Default)]
 pub struct SignerPhase {
