@@ -1,6 +1,6 @@
 # Bakes a Debian 13 AMI that can be any node of a cluster.
 #   packer init packaging/packer
-#   packer build -var region=us-west-2 -var package=dist/bootstrap-agent_0.1.0_amd64.deb packaging/packer
+#   packer build -var region=us-west-2 -var package=dist/bootstrap-agent_0.2.0_amd64.deb packaging/packer
 # In a region with no default VPC, add -var subnet_id=SUBNET.
 
 packer {

@@ -68,9 +68,14 @@ fn upgrade(lab: &Lab, guest: &mut Guest) -> Result<()> {
         )
     };
     let (before, old_agent) = (the_node()?, agent_pid(guest)?);
+    let installed_version = || guest.sh("dpkg-query -W -f '${Version}' bootstrap-agent");
+    let old_version = installed_version()?;
     lab.cloud.lock().faults.calls.clear();
 
     install(guest, &lab.place.cache.package())?;
+    // Otherwise apt would see no upgrade.
+    let new_version = installed_version()?;
+    guest.sh(&format!("dpkg --compare-versions {new_version} gt {old_version}"))?;
     ensure!(agent_pid(guest)? != old_agent, "the agent has not restarted");
     let status = guest.until("readiness", |status| status.ready)?;
     guest.sh("agent prepare-image --help; systemctl is-enabled bootstrap-agent")?;
