@@ -6,7 +6,7 @@ use crate::lab::Lab;
 use crate::lab::guest::{Guest, Launch};
 use agent_ports::paths;
 use agent_sim::example;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use std::time::{Duration, Instant};
 
 const PASSES_BETWEEN_READINGS: f64 = 2_500.0;
@@ -24,6 +24,8 @@ fn status_field(guest: &Guest, field: &str) -> Result<f64> {
 }
 
 pub fn megabytes(guest: &Guest, field: &str) -> Result<f64> {
+    let crashes = guest.sh("systemctl show --value -p NRestarts bootstrap-agent")?;
+    ensure!(crashes == "0", "the agent has crashed, which resets its memory");
     Ok(status_field(guest, field)? * 1024.0 / 1e6)
 }
 

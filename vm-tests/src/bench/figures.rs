@@ -14,8 +14,12 @@ impl Seconds {
         at(self.0.len().saturating_sub(1) / 2).midpoint(at(self.0.len() / 2))
     }
 
+    fn least(&self) -> f64 {
+        self.0.first().copied().unwrap_or(f64::NAN)
+    }
+
     fn describe(&self) -> String {
-        let [least, most] = [self.0.first(), self.0.last()].map(|sample| sample.copied().unwrap_or(f64::NAN));
+        let (least, most) = (self.least(), self.0.last().copied().unwrap_or(f64::NAN));
         format!(
             "{:.2} s ({least:.2} to {most:.2}, {} runs)",
             self.median(),
@@ -34,10 +38,21 @@ impl Seconds {
         );
     }
 
+    /// A busy host only ever slows a run, so the fastest runs show how far to trust the medians.
+    fn compare(&self, other: &Self) -> String {
+        let (by_medians, by_fastest) = (self.median() / other.median(), self.least() / other.least());
+        format!("{by_medians:.2} times ({by_fastest:.2} by the fastest runs)")
+    }
+
     /// Under the agent's own row.
+    pub fn print_beside(&self, other_name: &str, other: &Self) {
+        row(&format!("  beside {other_name}"), &self.compare(other));
+    }
+
+    /// The same, where there is a target.
     pub fn print_ratio(&self, other_name: &str, other: &Self, limit: f64) {
-        let ratio = self.median() / other.median();
-        let text = format!("{ratio:.2} times; {}", verdict(ratio, limit, ""));
+        let verdict = verdict(self.median() / other.median(), limit, "");
+        let text = format!("{}; {verdict}", self.compare(other));
         row(&format!("  beside {other_name}"), &text);
     }
 }
@@ -66,5 +81,7 @@ mod tests {
         seconds.add(3.0);
         assert_eq!(verdict(seconds.median(), 2.5, " s"), "target 2.5 s: met");
         assert_eq!(verdict(seconds.median(), 2.4, " s"), "target 2.4 s: MISSED");
+        let other = Seconds(vec![4.0, 5.0, 6.0]);
+        assert_eq!(seconds.compare(&other), "0.50 times (0.25 by the fastest runs)");
     }
 }

@@ -128,6 +128,8 @@ pub fn from_bootstrap(lab: &Lab, rounds: u8, cpus: u8) -> Result<()> {
     ] {
         side.print(name);
         side.seconds.print_ratio("kubeadm join", &by_kubeadm.seconds, 0.7);
+        side.seconds
+            .print_beside("it on a host set up before", &by_baked_kubeadm.seconds);
         side.seconds.print_ratio("finished files", &floor.seconds, 1.25);
     }
     Ok(())
