@@ -55,9 +55,9 @@ impl<'a> Snapshot<'a> {
         self.guest.sh("bash -e /run/begin &> /dev/console &").map(drop)
     }
 
-    /// Keeps the agent's timings and the journal among the run's logs.
+    /// Keeps the agent's timings and the journal among the run's logs. The node need not be ready yet.
     pub fn save_profile(&self, name: &str) -> Result<()> {
-        let profile = self.guest.sh("agent status --timings
+        let profile = self.guest.sh("agent status --timings || [ $? = 1 ]
             journalctl -o short-monotonic -u bootstrap-agent -u containerd -u kubelet -u init.scope")?;
         Ok(std::fs::write(self.lab.place.path(name), profile)?)
     }
