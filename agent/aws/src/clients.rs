@@ -93,9 +93,10 @@ impl Clients {
             let loader = (self.loader)()
                 .retry_config(RetryConfig::disabled())
                 .timeout_config(timeouts.build());
-            let loader = (self.reach)().adapt(loader, Region::new(region.to_owned()));
+            let (reach, region) = ((self.reach)(), Region::new(region.to_owned()));
+            let loading = async move { reach.adapt(loader, region).await.load().await };
             let runtime = tokio::runtime::Handle::current();
-            on_another_thread(move || runtime.block_on(async { loader.await.load().await }))
+            on_another_thread(move || runtime.block_on(loading))
         };
         self.config.get_or_try_init(load).await
     }

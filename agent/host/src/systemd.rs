@@ -73,8 +73,8 @@ async fn unit_at(connection: &Connection, path: OwnedObjectPath) -> zbus::Result
 
 /// The unit's own property is cached until the next reload, so this goes by the disk.
 async fn file_state(manager: &ManagerProxy<'_>, name: &str, load_state: &str) -> zbus::Result<String> {
-    // To tell the same, systemd reads every unit's links, and logs a warning each time for a unit file that only root
-    // may read. A mask leaves the link where it is.
+    // The usual link spares a question for which systemd reads every unit's links, and logs a warning for each unit
+    // file that only root may read. A masked unit keeps its link, but is not loaded.
     let link = tokio::fs::metadata(paths::boot_link(name)).await;
     if load_state == "loaded" && link.is_ok_and(|file| file.len() > 0) {
         return Ok("enabled".into());

@@ -25,6 +25,7 @@ fn count_by_kind(calls: &[Call]) -> BTreeMap<String, usize> {
     let mut counts = BTreeMap::new();
     for call in calls.iter().filter(|call| call.is_aws()) {
         let (_, key) = call.target.split_once(&store).unwrap_or_default();
+        // Requests, answers and reports are named for their instance.
         let (folder, _) = key.split_once("arn:").unwrap_or((key, ""));
         *counts.entry(format!("{} {folder}", call.action)).or_default() += 1;
     }

@@ -116,7 +116,7 @@ impl Known {
         self.resource_version = object.metadata.resource_version.unwrap_or_default();
     }
 
-    /// Catches up, if a watch can do that. `false` if it is time for a new listing.
+    /// Catches up, if a watch can do that. `false` if it is time for a new listing: until then, stale Nodes must do.
     async fn refresh(&mut self, ports: &Ports, access: &ApiAccess, region: &str) -> Result<bool, Finding> {
         let age = self.current_at.elapsed();
         let is_current = age < FRESH_FOR || (age < LONGEST_GAP && self.catch_up(ports, access, region).await?);

@@ -125,7 +125,7 @@ pub fn usual_service(version: Version, sandbox_image: String) -> Result<Service,
         logins: BTreeMap::new(),
         nvidia_runtime: None,
     });
-    let template = template(&spec, version)?.unwrap_or_default();
+    let template = template(&spec, version)?.ok_or("the agent does not set containerd up")?;
     Ok(Service::given(UNIT, &template, Default::default()))
 }
 

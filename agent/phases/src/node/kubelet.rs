@@ -4,7 +4,7 @@
 //! unless a power cut has left them blank.
 
 use super::certs::Held;
-use super::serving_pair;
+use super::serving_pair::{self, PairState};
 use crate::shared::keys::Keys;
 use crate::shared::service::{self, UnitSeen};
 use agent_clients::join_token;
@@ -179,17 +179,12 @@ async fn own_certificate(ports: &Ports, node: &NodePlan) -> Result<Option<Secret
     Ok(Some(Secret::new(pem)))
 }
 
-/// kubelet does not sync its credentials, and never starts again on those that a power cut has left blank, or on half a pair.
-async fn blank_credentials(ports: &Ports, serving_pair: &serving_pair::State) -> PortResult<Vec<&'static str>> {
-    let mut unusable = Vec::new();
-    if let serving_pair::State::Broken(half) = serving_pair {
-        unusable.push(*half);
-    }
+/// kubelet does not sync its credentials, and never starts again on those that a power cut has left blank.
+async fn blank_certificate(ports: &Ports) -> PortResult<Option<&'static str>> {
     let certificate = ports.files.read(paths::KUBELET_CERTIFICATE).await?;
-    if certificate.is_some_and(|file| file.is_blank()) {
-        unusable.push(paths::KUBELET_CERTIFICATE);
-    }
-    Ok(unusable)
+    Ok(certificate
+        .filter(|file| file.is_blank())
+        .map(|_| paths::KUBELET_CERTIFICATE))
 }
 
 /// By now, the phase `identity` has removed whatever was another node's.
@@ -347,14 +342,16 @@ impl Phase for KubeletPhase {
         if service.unit.state.result == "exit-code" {
             version_of(ports, "kubelet").await?;
         }
-        let (blank_credentials, lacks_serving_pair) = if service.unit.state.process.is_none() {
-            let pair = serving_pair::state(ports).await?;
-            let is_ours_to_make = self.bootstrapping && service.unit.is_stopped();
-            let is_lacking = is_ours_to_make && pair == serving_pair::State::Absent;
-            (blank_credentials(ports, &pair).await?, is_lacking)
-        } else {
-            (Vec::new(), false)
-        };
+        let mut blank_credentials = Vec::new();
+        let mut lacks_serving_pair = false;
+        if service.unit.state.process.is_none() {
+            match serving_pair::state(ports).await? {
+                PairState::Absent => lacks_serving_pair = self.bootstrapping && service.unit.is_stopped(),
+                PairState::Broken(half) => blank_credentials.push(half),
+                PairState::Whole => {}
+            }
+            blank_credentials.extend(blank_certificate(ports).await?);
+        }
         let stale_credentials = crate::shared::files::stale(ports, &credentials).await?;
         let token_on_disk = ports.files.read(paths::BOOTSTRAP_KUBECONFIG).await?.is_some();
         let health = match health_url(&node.kubelet.config) {

@@ -12,21 +12,21 @@ use agent_ports::{Content, PortResult, Ports, paths};
 const KEY: &str = paths::KUBELET_SERVING_PAIR[0];
 const CERTIFICATE: &str = paths::KUBELET_SERVING_PAIR[1];
 
-#[derive(PartialEq)]
-pub enum State {
+pub enum PairState {
     Absent,
     Whole,
-    /// Holds the next file to remove. The key goes first, so that a crash in between leaves a state that is still recognised.
+    /// kubelet never starts on a blank file or on half a pair. Holds the next file to remove: the key goes first, so
+    /// that a crash in between leaves a state that is still recognised.
     Broken(&'static str),
 }
 
-pub async fn state(ports: &Ports) -> PortResult<State> {
+pub async fn state(ports: &Ports) -> PortResult<PairState> {
     let is_blank = async |path| PortResult::Ok(ports.files.read(path).await?.map(|file| file.is_blank()));
     Ok(match (is_blank(KEY).await?, is_blank(CERTIFICATE).await?) {
-        (None, None) => State::Absent,
-        (Some(false), Some(false)) => State::Whole,
-        (None, Some(_)) => State::Broken(CERTIFICATE),
-        (Some(_), _) => State::Broken(KEY),
+        (None, None) => PairState::Absent,
+        (Some(false), Some(false)) => PairState::Whole,
+        (None, Some(_)) => PairState::Broken(CERTIFICATE),
+        (Some(_), _) => PairState::Broken(KEY),
     })
 }
 
