@@ -12,6 +12,8 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 const NODES: usize = 5000;
+/// As many as would report in half a minute. An emulated API server takes minutes over these.
+const CHANGED: usize = 500;
 
 /// No controller is to notice that these Nodes have no kubelet.
 fn config() -> String {
@@ -106,9 +108,8 @@ pub fn measure(lab: &Lab) -> Result<()> {
     agent_notices(lab, OLDER_KUBERNETES)?;
     let before = [requests_for_nodes(lab, "LIST")?, requests_for_nodes(lab, "WATCH")?];
     ensure!(before[0] > 0.0, "the API server has counted no listing");
-    // Each kubelet would report once in five minutes.
     let mut annotate = lab.kubectl("annotate nodes");
-    annotate.args((1..NODES).map(name_of)).arg("report=1").text()?;
+    annotate.args((1..=CHANGED).map(name_of)).arg("report=1").text()?;
     create(lab, [node(NODES, OLDEST_KUBERNETES)].into_iter())?;
     agent_notices(lab, OLDEST_KUBERNETES)?;
     let listings = requests_for_nodes(lab, "LIST")? - before[0];
@@ -117,7 +118,7 @@ pub fn measure(lab: &Lab) -> Result<()> {
     row(
         "Requests for Nodes at rest",
         &format!(
-            "{watches} watches and {listings} listings while each changed once; {}",
+            "{watches} watches and {listings} listings while {CHANGED} changed; {}",
             verdict(listings, 0.0, " listings")
         ),
     );
