@@ -128,26 +128,26 @@ impl Files for LinuxFiles {
     }
 
     async fn walk(&self, directory: &str) -> PortResult<Vec<String>> {
-        let mut unread = vec![directory.to_owned()];
-        let work = move || {
-            let mut files = Vec::new();
-            while let Some(directory) = unread.pop() {
-                for path in names_in(&directory)?
-                    .into_iter()
-                    .map(|name| format!("{directory}/{name}"))
-                {
-                    if fs::symlink_metadata(&path)?.is_dir() {
-                        unread.push(path)
-                    } else {
-                        files.push(path)
-                    }
-                }
-            }
-            files.sort();
-            Ok(files)
-        };
-        blocking("list", directory, work).await
+        let owned = directory.to_owned();
+        blocking("list", directory, move || walk(owned)).await
     }
+}
+
+fn walk(top: String) -> io::Result<Vec<String>> {
+    let (mut unread, mut files) = (vec![top], Vec::new());
+    while let Some(directory) = unread.pop() {
+        for name in names_in(&directory)? {
+            let path = format!("{directory}/{name}");
+            match if_exists(fs::symlink_metadata(&path))? {
+                Some(entry) if entry.is_dir() => unread.push(path),
+                Some(_) => files.push(path),
+                // Gone since the listing, as every writer's temporary file soon is.
+                None => {}
+            }
+        }
+    }
+    files.sort();
+    Ok(files)
 }
 
 fn read(path: &Path) -> io::Result<Content> {
@@ -263,6 +263,26 @@ mod tests {
                         assert_eq!(fs::read(path).unwrap().len(), 1000);
                     }
                 });
+            }
+        });
+    }
+
+    #[test]
+    fn a_walk_outlasts_files_that_go_meanwhile() {
+        let directory = tempfile::tempdir().unwrap();
+        let top = directory.path().to_str().unwrap();
+        let (lasting, fleeting) = (format!("{top}/lasting"), format!("{top}/folder/fleeting"));
+        fs::write(&lasting, "").unwrap();
+        std::thread::scope(|scope| {
+            let writer = scope.spawn(|| {
+                for _ in 0..2000 {
+                    fs::create_dir(format!("{top}/folder")).unwrap();
+                    fs::write(&fleeting, "").unwrap();
+                    fs::remove_dir_all(format!("{top}/folder")).unwrap();
+                }
+            });
+            while !writer.is_finished() {
+                assert!(walk(top.into()).unwrap().contains(&lasting));
             }
         });
     }
