@@ -23,16 +23,11 @@ impl Aws {
     /// Makes a call in the bucket's own region. The SDK follows no redirect, so the first call finds it out.
     async fn in_bucket<T, E: AwsError, F: Future<Output = Result<T, SdkError<E>>>>(
         &self,
-        Bucket {
-            region, name: bucket, ..
-        }: Bucket<'_>,
+        bucket: Bucket<'_>,
         call: (&'static str, &str),
         send: impl Fn(&Client) -> F,
     ) -> PortResult<T> {
-        let tried = lock(&self.bucket_regions)
-            .get(bucket)
-            .cloned()
-            .unwrap_or_else(|| region.into());
+        let tried = self.region_of(bucket);
         let s3 = &self.clients.s3(&tried).await?;
         let outcome = self.finish(s3, call, send(&s3.client).await);
         const ELSEWHERE: [&str; 4] = [
@@ -48,7 +43,7 @@ impl Aws {
             return outcome;
         }
         // The reply names the region even when it is a refusal.
-        let actual = match s3.client.head_bucket().bucket(bucket).send().await {
+        let actual = match s3.client.head_bucket().bucket(bucket.name).send().await {
             Ok(reply) => reply.bucket_region,
             Err(error) => error
                 .raw_response()
@@ -59,7 +54,7 @@ impl Aws {
             return outcome;
         };
         let s3 = &self.clients.s3(&actual).await?;
-        lock(&self.bucket_regions).insert(bucket.into(), actual);
+        lock(&self.bucket_regions).insert(bucket.name.into(), actual);
         self.finish(s3, call, send(&s3.client).await)
     }
 }
@@ -78,6 +73,12 @@ fn put_object(s3: &Client, bucket: Bucket, key: &str) -> PutObjectFluentBuilder 
 }
 
 impl Aws {
+    /// The caller's region, until S3 has named another.
+    fn region_of(&self, bucket: Bucket<'_>) -> String {
+        let learned = lock(&self.bucket_regions).get(bucket.name).cloned();
+        learned.unwrap_or_else(|| bucket.region.into())
+    }
+
     async fn open(&self, bucket: Bucket<'_>, key: &str) -> PortResult<GetObjectOutput> {
         let call = ("s3:GetObject", &*object_arn(bucket, key));
         self.in_bucket(bucket, call, |s3| s3.get_object().bucket(bucket.name).key(key).send())
@@ -115,7 +116,7 @@ impl Aws {
             Ok(Err(error)) => chain(&error),
             Err(_) => "the body stalled".into(),
         };
-        let host = self.clients.s3(bucket.region).await?.host.get();
+        let host = self.clients.s3(&self.region_of(bucket)).await?.host.get();
         Err(Fault::new(
             Kind::Unreachable {
                 host,
