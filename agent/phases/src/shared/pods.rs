@@ -79,12 +79,15 @@ fn unready(pod: &str, reply: PortResult<Reply>) -> Option<Finding> {
         Ok(reply) if reply.status == 200 => return None,
         Ok(reply) => {
             let body = String::from_utf8_lossy(&reply.body);
-            Finding::new(Code::StaticPodFailing, format!("{pod} is not ready"))
-                .with("status", reply.status)
-                .with(
-                    "failing checks",
-                    agent_model::text::list(body.lines().filter_map(|line| line.strip_prefix("[-]"))),
-                )
+            let failing: Vec<&str> = body.lines().filter_map(|line| line.strip_prefix("[-]")).collect();
+            let finding =
+                Finding::new(Code::StaticPodFailing, format!("{pod} is not ready")).with("status", reply.status);
+            if failing.is_empty() {
+                // As when a new API server refuses the question, because it has not made its roles yet.
+                finding.with_some("its answer", body.lines().next())
+            } else {
+                finding.with("failing checks", agent_model::text::list(failing))
+            }
         }
         Err(fault) => Finding::new(Code::StaticPodFailing, format!("{pod} does not answer")).with_fault(&fault),
     })
@@ -172,4 +175,28 @@ async fn kubelets_last_error(ports: &Ports, pod: &str) -> Option<LogLine> {
         source: "kubelet says",
         text,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_unready_pod_is_quoted_unless_it_names_failing_checks() {
+        let last_evidence = |status, body: &str| {
+            let reply = Reply {
+                status,
+                body: body.into(),
+                warnings: Vec::new(),
+            };
+            let finding = unready(API_SERVER, Ok(reply)).unwrap();
+            let (name, value) = finding.evidence().last().unwrap();
+            format!("{name}: {value}")
+        };
+        assert_eq!(
+            last_evidence(500, "[+]ping ok\n[-]etcd failed\nreadyz check failed\n"),
+            "failing checks: etcd failed"
+        );
+        assert_eq!(last_evidence(403, "forbidden\n"), "its answer: forbidden");
+    }
 }
