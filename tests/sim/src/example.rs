@@ -28,7 +28,12 @@ pub fn with_dedicated_etcd() -> String {
 
 /// The smallest control plane: one instance, and one etcd cluster.
 pub fn with_one_volume() -> String {
-    with_one_member().replace("[etcd.events]\nmembers = [\"a\"]", "")
+    without_events(&with_one_member())
+}
+
+/// For a config that began as [`with_one_member`].
+pub fn without_events(config: &str) -> String {
+    config.replace("[etcd.events]\nmembers = [\"a\"]", "")
 }
 
 /// For more nodes than a route table has room for.
@@ -78,7 +83,7 @@ pub fn record(prefix: &str) -> String {
     format!("{prefix}.internal.{CLUSTER}")
 }
 
-fn object_path(key: &str) -> String {
+pub fn object_path(key: &str) -> String {
     format!("{}/{key}", STORE.trim_start_matches("s3://"))
 }
 

@@ -21,7 +21,7 @@ impl Joining {
 }
 
 fn count_by_kind(calls: &[Call]) -> BTreeMap<String, usize> {
-    let store = format!("{}/", example::STORE.trim_start_matches("s3://"));
+    let store = example::object_path("");
     let mut counts = BTreeMap::new();
     for call in calls.iter().filter(|call| call.is_aws()) {
         let (_, key) = call.target.split_once(&store).unwrap_or_default();

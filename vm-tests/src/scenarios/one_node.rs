@@ -58,7 +58,7 @@ impl Guests for Cluster {
 }
 
 fn config(registry: &str) -> String {
-    let config = example::with_one_member()
+    let config = example::with_one_volume()
         .replace(KUBERNETES, OLDEST_KUBERNETES)
         .replace(
             "[cluster]",
@@ -67,9 +67,8 @@ fn config(registry: &str) -> String {
         .replace(
             "[groups.control-plane]",
             &format!("[groups.control-plane]\necr_credential_provider = {ECR_PROVIDER:?}"),
-        )
-        .replace("[etcd.events]\nmembers = [\"a\"]", "[backups]\nevery = \"30s\"");
-    config + &slow_machines_before_1_34()
+        );
+    config + "\n[backups]\nevery = \"30s\"\n" + &slow_machines_before_1_34()
 }
 
 /// At its own pace, an emulated API server cannot take on a running cluster and answer in time.

@@ -10,6 +10,7 @@ use crate::harness::setup::{EARLIER_PATCH, KUBERNETES, OLDER_KUBERNETES};
 use crate::lab::Lab;
 use crate::lab::guest::Guest;
 use agent_model::text::sha256_hex;
+use agent_sim::example;
 use anyhow::{Result, ensure};
 use std::fs;
 use std::path::PathBuf;
@@ -32,7 +33,7 @@ const DOWNLOADS: [(&str, &str); 3] = [
 ];
 
 fn config(lab: &Lab, version: &str) -> Result<String> {
-    let mut config = tuned_config(version).replace("[etcd.events]\nmembers = [\"a\"]", "");
+    let mut config = example::without_events(&tuned_config(version));
     for (group, program) in DOWNLOADS {
         let hash = sha256_hex(fs::read(lab.place.cache.kubernetes_of(version, program))?);
         let url = downloads::kubernetes_url(version, program);

@@ -50,7 +50,7 @@ async fn write_usual_config(ports: &Ports) -> Done {
     if !ports.files.walk(paths::STATE).await?.is_empty() {
         return Err(String::from("this disk has been a node, whose containerd has its group's config").into());
     }
-    let service = usual_service(version_of(ports, "containerd").await?, usual_sandbox_image())?;
+    let service = usual_service(version_of(ports, "containerd").await?, &usual_sandbox_image())?;
     let mut done = Vec::new();
     for file in service.files {
         let copy = set_aside(&file.path);

@@ -118,15 +118,22 @@ pub fn service(node: &NodePlan, version: Version, on_instance_store: bool) -> Re
 }
 
 /// The service of a node whose config says nothing of containerd, a proxy, binaries or disks.
-pub fn usual_service(version: Version, sandbox_image: String) -> Result<Service, String> {
+pub fn usual_service(version: Version, sandbox_image: &str) -> Result<Service, String> {
     let spec = RuntimeSpec::new(RuntimeSetup::Ours {
-        sandbox_image,
+        sandbox_image: sandbox_image.into(),
         overrides: json!({}),
         logins: BTreeMap::new(),
         nvidia_runtime: None,
     });
-    let template = template(&spec, version)?.ok_or("the agent does not set containerd up")?;
-    Ok(Service::given(UNIT, &template, Default::default()))
+    let file = config(&spec, version, sandbox_image, &json!({}), &BTreeMap::new(), None)?;
+    Ok(Service::given(UNIT, &our_template(file), Default::default()))
+}
+
+fn our_template(config: File) -> ServiceTemplate {
+    ServiceTemplate {
+        files: vec![config],
+        settings: format!("LimitNOFILE={OPEN_FILES}\n"),
+    }
 }
 
 fn template(spec: &RuntimeSpec, version: Version) -> Result<Option<ServiceTemplate>, String> {
@@ -141,17 +148,8 @@ fn template(spec: &RuntimeSpec, version: Version) -> Result<Option<ServiceTempla
             nvidia_runtime,
         } => {
             let overrides = for_version(overrides, version)?;
-            ServiceTemplate {
-                files: vec![config(
-                    spec,
-                    version,
-                    sandbox_image,
-                    &overrides,
-                    logins,
-                    *nvidia_runtime,
-                )?],
-                settings: format!("LimitNOFILE={OPEN_FILES}\n"),
-            }
+            let file = config(spec, version, sandbox_image, &overrides, logins, *nvidia_runtime)?;
+            our_template(file)
         }
     }))
 }

@@ -161,7 +161,7 @@ async fn a_first_boot_reloads_once_unless_systemd_is_old(world: World) {
 
 async fn a_prepared_image_needs_no_reload_for_the_usual_config(world: World) {
     let image = agent_frontends::native::usual_sandbox_image();
-    let service = agent_model::render::containerd::usual_service("1.7.24".parse().unwrap(), image);
+    let service = agent_model::render::containerd::usual_service("1.7.24".parse().unwrap(), &image);
     let files = service.unwrap().files;
     for (more_config, expected) in [
         ("", 0),
