@@ -2,7 +2,7 @@
 
 use crate::harness::process::{Run, progress};
 use crate::harness::setup::{self, Cache, Debian, Extra, KUBERNETES_VERSIONS, isolate};
-use crate::scenarios::{AnySuite, SUITES};
+use crate::scenarios::{AnySuite, ON_BOTH_CORES, suites};
 use anyhow::{Context, Result, ensure};
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -30,7 +30,7 @@ pub struct Selection {
 }
 
 pub fn list() -> Result<()> {
-    for suite in SUITES {
+    for suite in suites() {
         println!(
             "{}{}",
             suite.name(),
@@ -99,15 +99,15 @@ fn test_without_guests(cache: &Cache) -> Result<()> {
 
 pub fn test(cache: &Cache, selection: &Selection) -> Result<()> {
     for name in &selection.names {
-        let has_it = |suite: &&dyn AnySuite| suite.name() == name || suite.scenarios().contains(&name.as_str());
+        let has_it = |suite: &dyn AnySuite| suite.name() == name || suite.scenarios().contains(&name.as_str());
         ensure!(
-            SUITES.iter().any(has_it),
+            suites().any(has_it),
             "there is no scenario `{name}`; `cargo lab list` shows them"
         );
     }
     let mut work: Vec<(&dyn AnySuite, Vec<&str>)> = Vec::new();
-    for suite in SUITES {
-        let scenarios = selection.scenarios_of(*suite);
+    for suite in suites() {
+        let scenarios = selection.scenarios_of(suite);
         if scenarios.is_empty() {
             continue;
         }
@@ -117,7 +117,7 @@ pub fn test(cache: &Cache, selection: &Selection) -> Result<()> {
                 suite.name()
             );
         } else {
-            work.push((*suite, scenarios));
+            work.push((suite, scenarios));
         }
     }
 
@@ -162,17 +162,17 @@ pub fn test(cache: &Cache, selection: &Selection) -> Result<()> {
             );
         }
     };
-    let (clusters, singles): (Vec<_>, Vec<_>) = work
+    let (alone, in_pairs): (Vec<_>, Vec<_>) = work
         .iter()
         .filter(|(_, names)| !names.is_empty())
-        .partition(|(suite, _)| suite.is_a_cluster());
-    let queue = Mutex::new(singles.into_iter());
+        .partition(|(suite, _)| ON_BOTH_CORES.iter().any(|other| other.name() == suite.name()));
+    let queue = Mutex::new(in_pairs.into_iter());
     std::thread::scope(|scope| {
         for _ in 0..AT_ONCE {
             scope.spawn(|| std::iter::from_fn(|| queue.lock().ok()?.next()).for_each(run));
         }
     });
-    clusters.into_iter().for_each(run);
+    alone.into_iter().for_each(run);
     let passed = passed.lock().map_or(0, |passed| passed.0);
     println!("guests: {passed} passed, {} failed", total - passed);
     ensure!(passed == total, "guest scenarios failed");

@@ -94,16 +94,22 @@ impl Guests for NoGuests {
 pub trait AnySuite: Sync {
     fn name(&self) -> &'static str;
     fn by_default(&self) -> bool;
-    fn is_a_cluster(&self) -> bool;
     fn scenarios(&self) -> Vec<&'static str>;
     /// Stops at the first failure, since the guests are then in an unknown state.
     fn play(&self, cache: &Cache, only: &[String]) -> Result<()>;
 }
 
-/// Those with one guest run two at a time, so the longest come first.
-pub const SUITES: &[&dyn AnySuite] = &[
+/// These keep one core busy. They run two at a time, so the longest come first.
+pub const ON_ONE_CORE: &[&dyn AnySuite] = &[
+    &one_node::SUITE,
     &power::JOINING,
+    &power::FOUNDING,
     &power::CLOUD_INIT,
+    &handover::SUITE,
+    &kops_control_plane::SUITE,
+    &kops_control_plane::WITH_CHANNELS_POD,
+    &terraform::SUITE,
+    &trial::AGAINST_MOTO,
     &diagnosis::SUITE,
     &member::SUITE,
     &life::SUITE,
@@ -123,28 +129,28 @@ pub const SUITES: &[&dyn AnySuite] = &[
     &platforms::DEBIAN_12,
     &platforms::CONTAINERD_2,
     &token_job::SUITE,
+];
+
+/// These have several busy guests, and run alone.
+pub const ON_BOTH_CORES: &[&dyn AnySuite] = &[
     &cluster::SUITE,
-    &kops_control_plane::SUITE,
-    &kops_control_plane::WITH_CHANNELS_POD,
     &kops_take_over::SUITE,
-    &terraform::SUITE,
-    &trial::AGAINST_MOTO,
     &trial::AGAINST_GUESTS,
-    &one_node::SUITE,
-    &handover::SUITE,
     &upgrade::SUITE,
     &upgrade_by_downloads::SUITE,
     &first_release::SUITE,
     &production::SUITE,
     &fleet::SUITE,
-    &power::FOUNDING,
     &quorum::ETCD,
     &quorum::CONTROL_PLANES,
 ];
 
+pub fn suites() -> impl Iterator<Item = &'static dyn AnySuite> {
+    ON_ONE_CORE.iter().chain(ON_BOTH_CORES).copied()
+}
+
 pub fn play(cache: &Cache, name: &str, only: &[String]) -> Result<()> {
-    SUITES
-        .iter()
+    suites()
         .find(|suite| suite.name() == name)
         .context("no such suite")?
         .play(cache, only)
@@ -157,10 +163,6 @@ impl<G: Guests> AnySuite for Suite<G> {
 
     fn by_default(&self) -> bool {
         self.by_default
-    }
-
-    fn is_a_cluster(&self) -> bool {
-        G::ARE_A_CLUSTER
     }
 
     fn scenarios(&self) -> Vec<&'static str> {
