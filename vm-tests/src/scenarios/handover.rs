@@ -54,18 +54,23 @@ fn processes(guest: &Guest) -> Result<String> {
     guest.sh("pgrep -x 'etcd|kubelet|containerd' | sort")
 }
 
+/// The volume is kept from the guest, which is still booting. Otherwise etcd could serve before a heartbeat is due.
 fn launch_hook(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
-    reaches(lab, &guests[0], "InService")?;
-    Etcd::new(lab)?.put(guests[0].address, "at-once")?;
-    ensure!(
-        lab.cloud
-            .lock()
-            .faults
-            .count("autoscaling:RecordLifecycleActionHeartbeat")
-            > 0,
-        "there was no heartbeat"
-    );
-    guests[0].converges().map(drop)
+    let guest = &guests[0];
+    lab.cloud
+        .lock()
+        .faults
+        .refuse("ec2:AttachVolume", 503, "Unavailable", "Try again later");
+    let heartbeats = || {
+        let faults = &lab.cloud.lock().faults;
+        faults.count("autoscaling:RecordLifecycleActionHeartbeat")
+    };
+    guest.until("a heartbeat", |_| heartbeats() > 0)?;
+    ensure_eq!(lab.cloud.lock().scaling_state(&guest.id), Some("Pending:Wait"));
+    lab.cloud.lock().faults.clear();
+    reaches(lab, guest, "InService")?;
+    Etcd::new(lab)?.put(guest.address, "at-once")?;
+    guest.converges().map(drop)
 }
 
 fn package(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
