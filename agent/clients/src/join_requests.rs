@@ -44,6 +44,19 @@ pub enum Wish {
     ToBeTheCanary,
 }
 
+/// What a request asks for, or why it cannot be read.
+pub type Contents = Result<Wish, String>;
+
+impl Wish {
+    fn parse(bytes: &[u8]) -> Contents {
+        match serde_json::from_slice(bytes) {
+            Ok(request) => Ok(Self::Certificates(request)),
+            Err(_) if bytes == VOLUNTEER => Ok(Self::ToBeTheCanary),
+            Err(_) => Err("it is not a request".to_owned()),
+        }
+    }
+}
+
 /// Who has written a request, by its key.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Asker {
@@ -105,15 +118,15 @@ impl Asker {
         store.delete(ports, &self.key()).await
     }
 
-    /// `None` if it has been answered meanwhile. `Err` is why it cannot be read.
-    pub async fn wish(&self, ports: &Ports, store: &Store) -> Option<Result<Wish, String>> {
-        let parse = |bytes: Vec<u8>| match serde_json::from_slice(&bytes) {
-            Ok(request) => Ok(Wish::Certificates(request)),
-            Err(_) if bytes == VOLUNTEER => Ok(Wish::ToBeTheCanary),
-            Err(_) => Err("it is not a request".to_owned()),
-        };
-        let read = store.get(ports, &self.key()).await.transpose()?;
-        Some(read.map_err(|finding| finding.to_string()).and_then(parse))
+    /// `None` if it has been answered meanwhile.
+    pub async fn contents(&self, ports: &Ports, store: &Store) -> Result<Option<Contents>, Finding> {
+        let key = self.key();
+        match store.read(ports, &key).await {
+            Ok(object) => Ok(object.map(|object| Wish::parse(&object.bytes))),
+            // Its writer chose its size and its encryption, and must not stop the others from being answered.
+            Err(fault) if fault.may_lie_with_target() => Ok(Some(Err(store.explain(&key, fault).to_string()))),
+            Err(fault) => Err(store.explain(&key, fault)),
+        }
     }
 
     /// The request goes last, so that one whose answer was not written is seen again.

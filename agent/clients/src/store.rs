@@ -67,6 +67,11 @@ impl Store {
 
     /// `None` only if the store says that there is no such object, by its answer or by a listing. A refusal alone is never absence.
     pub async fn object(&self, ports: &Ports, key: &str) -> Result<Option<Object>, Finding> {
+        self.read(ports, key).await.map_err(|fault| self.explain(key, fault))
+    }
+
+    /// For a caller that must tell one kind of fault from another.
+    pub(crate) async fn read(&self, ports: &Ports, key: &str) -> PortResult<Option<Object>> {
         let object = |file: Content| Object {
             version: sha256_hex(&file.bytes),
             bytes: file.bytes,
@@ -75,7 +80,6 @@ impl Store {
             Place::S3(bucket, key) => get_or_prove_absent(ports, bucket, &key).await,
             Place::File(path) => ports.files.read(&path).await.map(|file| file.map(object)),
         }
-        .map_err(|fault| self.explain(key, fault))
     }
 
     pub async fn get(&self, ports: &Ports, key: &str) -> Result<Option<Vec<u8>>, Finding> {
@@ -184,7 +188,7 @@ impl Store {
     }
 
     /// S3's 403 has three meanings: the policy, the KMS key, or no such object.
-    fn explain(&self, key: &str, fault: Fault) -> Finding {
+    pub(crate) fn explain(&self, key: &str, fault: Fault) -> Finding {
         let StoreUrl::S3 { bucket, .. } = &self.url else {
             return fault.into();
         };

@@ -85,6 +85,11 @@ impl Fault {
         matches!(self.kind, Kind::Server | Kind::Unreachable { step: Step::Reply, .. })
     }
 
+    /// Whether the target itself may be the cause. Otherwise the fault says nothing about it.
+    pub fn may_lie_with_target(&self) -> bool {
+        matches!(self.kind, Kind::Denied | Kind::Rejected | Kind::Local)
+    }
+
     pub fn cause(&self) -> String {
         if self.code.is_empty() {
             self.message.clone()

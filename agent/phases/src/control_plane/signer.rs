@@ -4,7 +4,7 @@
 //! two answers to one request do no harm. A request may instead be an offer to be the group's canary.
 
 use crate::shared::keys::Keys;
-use agent_clients::join_requests::{Answer, Asker, Request, Wish};
+use agent_clients::join_requests::{Answer, Asker, Contents, Request, Wish};
 use agent_clients::rollout::{Gate, GateState};
 use agent_clients::store::Store;
 use agent_engine::{Info, Next, NodePhase, Pace, Phase};
@@ -20,6 +20,7 @@ use std::{fmt, sync::Arc};
 
 /// As many as one call to EC2 can ask about.
 const BATCH: usize = 200;
+/// Each call waits for S3, so a crowd is answered as fast as this allows.
 const CALLS_AT_ONCE: usize = 64;
 
 #[derive(Default)]
@@ -29,8 +30,7 @@ pub struct SignerPhase {
 
 pub struct Application {
     asker: Asker,
-    /// `Err` is why it cannot be read.
-    wish: Result<Wish, String>,
+    contents: Contents,
     /// What EC2 says of the asker.
     described: Option<OtherInstance>,
 }
@@ -51,9 +51,41 @@ impl fmt::Display for Reply {
 
 type Input = (Arc<NodePlan>, Authority);
 
+/// A request that S3 failed to serve stays for a later pass. That is an error only if no other could be read.
+async fn read_requests(
+    ports: &Ports,
+    store: &Store,
+    askers: Vec<Asker>,
+    instances: &[OtherInstance],
+) -> Result<Vec<Application>, Finding> {
+    let mut reading = stream::iter(askers)
+        .map(async |asker| (asker.contents(ports, store).await, asker))
+        .buffered(CALLS_AT_ONCE);
+    let (mut applications, mut failure) = (Vec::new(), None);
+    while let Some((read, asker)) = reading.next().await {
+        match read {
+            Ok(Some(contents)) => applications.push(Application {
+                described: instances.iter().find(|instance| instance.id == asker.instance).cloned(),
+                asker,
+                contents,
+            }),
+            Ok(None) => {}
+            Err(finding) => failure = Some(finding),
+        }
+    }
+    match failure {
+        Some(finding) if applications.is_empty() => Err(finding),
+        _ => Ok(applications),
+    }
+}
+
 /// `own` is this control plane's instance.
 fn judge(own: &Instance, application: &Application) -> Result<Wish, String> {
-    let Application { asker, wish, described } = application;
+    let Application {
+        asker,
+        contents,
+        described,
+    } = application;
     let id = &asker.instance;
     if asker.arn != own.arn_of_neighbour(id) {
         return Err(format!("{id} is not in the control plane's account and region"));
@@ -62,7 +94,7 @@ fn judge(own: &Instance, application: &Application) -> Result<Wish, String> {
     if described.state != "running" {
         return Err(format!("EC2 says that {id} is {}", described.state));
     }
-    let wish = wish
+    let wish = contents
         .clone()
         .map_err(|why| format!("its request cannot be read: {why}"))?;
     let Wish::Certificates(request) = &wish else {
@@ -154,16 +186,8 @@ impl Phase for SignerPhase {
         askers.sort_by_cached_key(|asker| text::sha256_hex(format!("{}{}", node.instance.id, asker.instance)));
         askers.truncate(BATCH);
         let ids = Vec::from_iter(askers.iter().map(|asker| asker.instance.clone()));
-        let instances = &ports.ec2.instances(&node.instance.region, &ids).await?;
-        let reading = stream::iter(askers).map(async |asker| {
-            Some(Application {
-                wish: asker.wish(ports, store).await?,
-                described: instances.iter().find(|instance| instance.id == asker.instance).cloned(),
-                asker,
-            })
-        });
-        let applications: Vec<_> = reading.buffered(CALLS_AT_ONCE).collect().await;
-        Ok(applications.into_iter().flatten().collect())
+        let instances = ports.ec2.instances(&node.instance.region, &ids).await?;
+        read_requests(ports, store, askers, &instances).await
     }
 
     fn decide((node, _): &Input, applications: &Self::Seen) -> Next<Reply, ()> {

@@ -1,7 +1,7 @@
 //! A node is who AWS says it is.
 
 use crate::prelude::*;
-use agent_clients::join_requests::{Answer, Asker, Request};
+use agent_clients::join_requests::{Answer, Asker, Request, request_key};
 use agent_clients::store::Store;
 use agent_model::pki::{self, Certificate};
 use agent_sim::cloud::{ACCOUNT, REGION};
@@ -11,6 +11,8 @@ scenarios!(
     a_worker_asks_for_what_is_not_its_own,
     an_instance_that_does_not_run_gets_nothing,
     no_control_plane_answers,
+    a_request_that_s3_fails_to_serve_is_not_refused,
+    a_request_that_cannot_be_read_is_refused_alone,
     certificates_are_renewed_under_a_ready_node,
     a_renewal_that_fails_leaves_the_node_ready,
     kubelets_files_are_lost,
@@ -131,6 +133,38 @@ async fn no_control_plane_answers(world: World) {
     worker.names(Code::JoinUnanswered, &["join/requests/"]).await;
     let _control_plane = world.member('a');
     worker.converges().await;
+}
+
+async fn a_request_that_s3_fails_to_serve_is_not_refused(world: World) {
+    let _nodes = cluster(&world).await;
+    for (status, code) in [(503, "SlowDown"), (500, "InternalError")] {
+        world.cloud(|cloud| {
+            _ = cloud
+                .faults
+                .refuse("s3:GetObject", status, code, "later")
+                .on("join/requests")
+        });
+        let worker = world.worker();
+        sleep(secs(60)).await;
+        let answer = asker("nodes", &worker.id).answer(&worker.ports(), &store()).await;
+        assert_eq!(answer.unwrap(), None);
+        world.cloud(|cloud| cloud.faults.clear());
+        worker.converges().await;
+    }
+}
+
+async fn a_request_that_cannot_be_read_is_refused_alone(world: World) {
+    let _nodes = cluster(&world).await;
+    let [odd, usual] = [world.worker(), world.worker()];
+    let key = request_key("nodes", &asker("nodes", &odd.id).arn);
+    world.cloud(|cloud| {
+        _ = cloud
+            .faults
+            .refuse("s3:GetObject", 400, "InvalidRequest", "it has a key of its own")
+            .on(&key)
+    });
+    odd.comes_to_name(Code::JoinRefused, &["cannot be read"]).await;
+    usual.converges().await;
 }
 
 async fn certificates_are_renewed_under_a_ready_node(world: World) {
