@@ -120,7 +120,7 @@ pub fn from_bootstrap(lab: &Lab, rounds: u8, cpus: u8) -> Result<()> {
         by_baked_kubeadm.time(lab, snapshot)?;
     }
     by_kubeadm.print("kubeadm join");
-    by_baked_kubeadm.print("The same, with the host set up before");
+    by_baked_kubeadm.print("kubeadm join alone, on a host set up");
     floor.print("Finished files");
     for (side, name) in [
         (own, "The agent, in its own cluster"),
@@ -129,7 +129,7 @@ pub fn from_bootstrap(lab: &Lab, rounds: u8, cpus: u8) -> Result<()> {
         side.print(name);
         side.seconds.print_ratio("kubeadm join", &by_kubeadm.seconds, 0.7);
         side.seconds
-            .print_beside("it on a host set up before", &by_baked_kubeadm.seconds);
+            .print_beside("kubeadm join alone", &by_baked_kubeadm.seconds);
         side.seconds.print_ratio("finished files", &floor.seconds, 1.25);
     }
     Ok(())

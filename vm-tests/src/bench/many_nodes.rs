@@ -100,7 +100,7 @@ pub fn measure(lab: &Lab) -> Result<()> {
     };
     create(lab, (1..NODES).map(|number| node(number, version_of(number))))?;
     agent_notices(lab, OLDER_KUBERNETES)?;
-    print_peak(&guest, "Peak memory, as they join")?;
+    print_peak(&guest, "Peak memory, as they are created")?;
 
     guest.sh("systemctl restart bootstrap-agent")?;
     guest.converges()?;

@@ -99,7 +99,7 @@ pub trait AnySuite: Sync {
     fn play(&self, cache: &Cache, only: &[String]) -> Result<()>;
 }
 
-/// These keep one core busy. They run two at a time, so the longest come first.
+/// These mostly keep one core busy. They run two at a time, so the longest come first.
 pub const ON_ONE_CORE: &[&dyn AnySuite] = &[
     &one_node::SUITE,
     &power::JOINING,

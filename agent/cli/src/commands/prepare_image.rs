@@ -28,7 +28,7 @@ pub async fn run(options: &Options, arguments: Arguments) -> anyhow::Result<Exit
         images.push(usual_sandbox_image());
     }
     let mut done = image::prepare_containerd(&ports, arguments.configure_containerd, &images).await?;
-    // Last, so that a disk which has been a node is refused with nothing written.
+    // Last, so that nothing is written if `--configure-containerd` refuses a disk that has been a node.
     let programs = agent_host::answers::prepare_image().await;
     let programs = programs.with_context(|| format!("cannot make {PROGRAM_ANSWERS}"))?;
     done.push(format!(

@@ -116,12 +116,15 @@ impl Known {
         self.resource_version = object.metadata.resource_version.unwrap_or_default();
     }
 
-    /// Catches up, if a watch can do that. `false` if it is time for a new listing: until then, stale Nodes must do.
+    /// Catches up, if a watch can do that. Returns whether the Nodes are now current.
     async fn refresh(&mut self, ports: &Ports, access: &ApiAccess, region: &str) -> Result<bool, Finding> {
         let age = self.current_at.elapsed();
-        let is_current = age < FRESH_FOR || (age < LONGEST_GAP && self.catch_up(ports, access, region).await?);
-        let was_just_listed = self.listed_at.elapsed() < BETWEEN_LISTINGS_PER_NODE * self.nodes.len() as u32;
-        Ok(is_current || was_just_listed)
+        Ok(age < FRESH_FOR || (age < LONGEST_GAP && self.catch_up(ports, access, region).await?))
+    }
+
+    /// A listing is costly in a large cluster, so stale Nodes must do until another is allowed.
+    fn is_too_soon_to_list(&self) -> bool {
+        self.listed_at.elapsed() < BETWEEN_LISTINGS_PER_NODE * self.nodes.len() as u32
     }
 }
 
@@ -133,7 +136,7 @@ impl NodeList {
     pub async fn get(&self, ports: &Ports, access: &ApiAccess, region: &str) -> Result<Vec<Rc<Listed>>, Finding> {
         let mut slot = self.0.lock().await;
         if let Some(known) = slot.as_mut()
-            && known.refresh(ports, access, region).await?
+            && (known.refresh(ports, access, region).await? || known.is_too_soon_to_list())
         {
             return Ok(known.nodes.values().cloned().collect());
         }

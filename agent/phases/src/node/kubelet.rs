@@ -63,7 +63,7 @@ pub struct Setup {
     /// The file by which systemd knows that this disk is this machine's, if that has yet to be written.
     stale_owner: Option<File>,
     token_on_disk: bool,
-    blank_credentials: Vec<&'static str>,
+    unusable_credentials: Vec<&'static str>,
     lacks_serving_pair: bool,
     health: Option<PortResult<Reply>>,
 }
@@ -180,7 +180,7 @@ async fn own_certificate(ports: &Ports, node: &NodePlan) -> Result<Option<Secret
 }
 
 /// kubelet does not sync its credentials, and never starts again on those that a power cut has left blank.
-async fn blank_certificate(ports: &Ports) -> PortResult<Option<&'static str>> {
+async fn certificate_path_if_blank(ports: &Ports) -> PortResult<Option<&'static str>> {
     let certificate = ports.files.read(paths::KUBELET_CERTIFICATE).await?;
     Ok(certificate
         .filter(|file| file.is_blank())
@@ -242,14 +242,14 @@ impl Setup {
         let bootstrapping = self.is_bootstrapping();
         // kubelet reads its token only at start. Stopping it before the write leaves no restart to remember.
         // And only once it is stopped is a blank file sure not to be one that it is writing.
-        let must_stop = (bootstrapping && !self.stale_credentials.is_empty()) || !self.blank_credentials.is_empty();
+        let must_stop = (bootstrapping && !self.stale_credentials.is_empty()) || !self.unusable_credentials.is_empty();
         let stopping = must_stop && !unit.is_stopped();
 
         let mut changes = Vec::new();
         if stopping {
             changes.push(Change::Run(Verb::Stop, UNIT));
         }
-        changes.extend(self.blank_credentials.iter().copied().map(Change::Remove));
+        changes.extend(self.unusable_credentials.iter().copied().map(Change::Remove));
         changes.extend(self.stale_credentials.iter().cloned().map(Change::Write));
         let mut of_service = service::changes(&self.wanted, &self.service, stopping)?;
         // This lets systemd start kubelet, so on a cloned disk it follows the files that still name the other node.
@@ -342,15 +342,15 @@ impl Phase for KubeletPhase {
         if service.unit.state.result == "exit-code" {
             version_of(ports, "kubelet").await?;
         }
-        let mut blank_credentials = Vec::new();
+        let mut unusable_credentials = Vec::new();
         let mut lacks_serving_pair = false;
         if service.unit.state.process.is_none() {
             match serving_pair::state(ports).await? {
                 PairState::Absent => lacks_serving_pair = self.bootstrapping && service.unit.is_stopped(),
-                PairState::Broken(half) => blank_credentials.push(half),
+                PairState::Broken(half) => unusable_credentials.push(half),
                 PairState::Whole => {}
             }
-            blank_credentials.extend(blank_certificate(ports).await?);
+            unusable_credentials.extend(certificate_path_if_blank(ports).await?);
         }
         let stale_credentials = crate::shared::files::stale(ports, &credentials).await?;
         let token_on_disk = ports.files.read(paths::BOOTSTRAP_KUBECONFIG).await?.is_some();
@@ -365,7 +365,7 @@ impl Phase for KubeletPhase {
             stale_credentials,
             stale_owner: stale_owner(ports).await?,
             token_on_disk,
-            blank_credentials,
+            unusable_credentials,
             lacks_serving_pair,
             health,
         })))
