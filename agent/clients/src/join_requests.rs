@@ -118,13 +118,14 @@ impl Asker {
         store.delete(ports, &self.key()).await
     }
 
-    /// `None` if it has been answered meanwhile.
+    /// `None` if it has been answered meanwhile. The outer error is the store's, and calls for another try. The one in
+    /// [`Contents`] is the request's own, and calls for a refusal.
     pub async fn contents(&self, ports: &Ports, store: &Store) -> Result<Option<Contents>, Finding> {
         let key = self.key();
         match store.read(ports, &key).await {
             Ok(object) => Ok(object.map(|object| Wish::parse(&object.bytes))),
             // Its writer chose its size and its encryption, and must not stop the others from being answered.
-            Err(fault) if fault.may_lie_with_target() => Ok(Some(Err(store.explain(&key, fault).to_string()))),
+            Err(fault) if fault.may_be_caused_by_target() => Ok(Some(Err(store.explain(&key, fault).to_string()))),
             Err(fault) => Err(store.explain(&key, fault)),
         }
     }

@@ -74,7 +74,7 @@ async fn unit_at(connection: &Connection, path: OwnedObjectPath) -> zbus::Result
 /// Whether the unit is enabled now. Its own property would not do, as that is cached until the next reload.
 async fn file_state(manager: &ManagerProxy<'_>, name: &str, load_state: &str) -> zbus::Result<String> {
     // The usual link spares a question for which systemd reads every unit's links, and logs a warning for each unit
-    // file that only root may read. A masked unit keeps its link, but is not loaded, or leads to an empty file.
+    // file that only root may read. A masked unit keeps its link, but then it is not loaded, or its file is empty.
     let link = tokio::fs::metadata(paths::boot_link(name)).await;
     if load_state == "loaded" && link.is_ok_and(|file| file.len() > 0) {
         return Ok("enabled".into());

@@ -65,7 +65,10 @@ impl Fault {
     /// Sorts an AWS error by its code. Wording is no promise, and statuses differ between services.
     pub fn from_aws(call: &str, target: impl fmt::Display, status: u16, code: &str, message: &str) -> Self {
         let kind = match code {
-            "Throttling" | "RequestLimitExceeded" | "SlowDown" | "PriorRequestNotComplete" => Kind::Throttled,
+            "RequestLimitExceeded" | "SlowDown" | "PriorRequestNotComplete" => Kind::Throttled,
+            // Each service has a spelling of its own, and S3 may pass on that of KMS.
+            _ if code.contains("Throttl") => Kind::Throttled,
+            "RequestTimeout" => Kind::Server,
             "RequestTimeTooSkewed" | "RequestExpired" => Kind::ClockSkew,
             "SignatureDoesNotMatch" if message.contains("Signature expired") => Kind::ClockSkew,
             "AccessDenied" | "AccessDeniedException" | "UnauthorizedOperation" => Kind::Denied,
@@ -86,7 +89,7 @@ impl Fault {
     }
 
     /// Whether the target itself may be the cause. Otherwise the fault says nothing about it.
-    pub fn may_lie_with_target(&self) -> bool {
+    pub fn may_be_caused_by_target(&self) -> bool {
         matches!(self.kind, Kind::Denied | Kind::Rejected | Kind::Local)
     }
 
@@ -142,12 +145,16 @@ fn an_aws_error_is_sorted_by_its_code_before_its_status() {
         (503, "RequestLimitExceeded", Kind::Throttled),
         (503, "SlowDown", Kind::Throttled),
         (400, "Throttling", Kind::Throttled),
+        (400, "ThrottlingException", Kind::Throttled),
+        (400, "KMS.ThrottlingException", Kind::Throttled),
+        (400, "RequestThrottled", Kind::Throttled),
         (400, "PriorRequestNotComplete", Kind::Throttled),
         (403, "RequestTimeTooSkewed", Kind::ClockSkew),
         (403, "AccessDenied", Kind::Denied),
         (403, "UnauthorizedOperation", Kind::Denied),
         (400, "ExpiredToken", Kind::NoCredentials),
         (500, "InternalError", Kind::Server),
+        (400, "RequestTimeout", Kind::Server),
         (400, "VolumeInUse", Kind::Rejected),
     ] {
         assert_eq!(Fault::from_aws("call", "target", status, code, "").kind, kind, "{code}");

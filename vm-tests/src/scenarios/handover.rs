@@ -54,7 +54,7 @@ fn processes(guest: &Guest) -> Result<String> {
     guest.sh("pgrep -x 'etcd|kubelet|containerd' | sort")
 }
 
-/// The volume is kept from the guest, which is still booting. Otherwise etcd could serve before a heartbeat is due.
+/// The volume is withheld from the guest, which is still booting. Otherwise etcd could serve before a heartbeat is due.
 fn launch_hook(lab: &Lab, guests: &mut Vec<Guest>) -> Result<()> {
     let guest = &guests[0];
     lab.cloud

@@ -20,7 +20,7 @@ use std::{fmt, sync::Arc};
 
 /// As many as one call to EC2 can ask about.
 const BATCH: usize = 200;
-/// Each call waits for S3, so a crowd is answered as fast as this allows.
+/// Each call mostly waits for S3, so the more of them overlap, the sooner a crowd is answered.
 const CALLS_AT_ONCE: usize = 64;
 
 #[derive(Default)]

@@ -13,6 +13,7 @@ scenarios!(
     no_control_plane_answers,
     a_request_that_s3_fails_to_serve_is_not_refused,
     a_request_that_cannot_be_read_is_refused_alone,
+    an_answered_request_is_not_taken_for_an_unreadable_one,
     certificates_are_renewed_under_a_ready_node,
     a_renewal_that_fails_leaves_the_node_ready,
     kubelets_files_are_lost,
@@ -165,6 +166,19 @@ async fn a_request_that_cannot_be_read_is_refused_alone(world: World) {
     });
     odd.comes_to_name(Code::JoinRefused, &["cannot be read"]).await;
     usual.converges().await;
+}
+
+/// S3 answers 403 for a request that another control plane has removed, and only a listing shows that it is gone.
+async fn an_answered_request_is_not_taken_for_an_unreadable_one(world: World) {
+    let [control_plane, worker] = cluster(&world).await;
+    let (answered, ports) = (asker("nodes", &worker.id), control_plane.ports());
+    assert_eq!(answered.contents(&ports, &store()).await.unwrap(), None);
+    for (status, code) in [(503, "SlowDown"), (500, "InternalError"), (403, "RequestTimeTooSkewed")] {
+        world.cloud(|cloud| _ = cloud.faults.refuse("s3:ListBucket", status, code, "later"));
+        let read = answered.contents(&ports, &store()).await;
+        assert!(read.is_err(), "{code}: {read:?}");
+        world.cloud(|cloud| cloud.faults.clear());
+    }
 }
 
 async fn certificates_are_renewed_under_a_ready_node(world: World) {
