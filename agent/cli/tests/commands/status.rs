@@ -194,7 +194,7 @@ fn aws_is_reached_through_the_configured_proxy() {
                 .collect();
             let body = format!(
                 "<Error><Code>AccessDenied</Code><Message>{}</Message></Error>",
-                request[0]
+                request[0].replace('&', "&amp;")
             );
             write!(
                 &stream,
