@@ -17,6 +17,7 @@ const PROGRAMS: &[(&str, &str)] = &[
     ("unshare", "util-linux"),
     ("strip", "binutils"),
     ("dpkg-deb", "dpkg"),
+    ("unxz", "xz-utils"),
     ("curl", "curl"),
     ("openssl", "openssl"),
 ];
