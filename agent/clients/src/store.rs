@@ -233,7 +233,7 @@ async fn get_or_prove_absent(ports: &Ports, bucket: Bucket<'_>, key: &str) -> Po
             Ok(keys) if keys.iter().all(|listed| listed != key) => Ok(None),
             // It may have been written between the two calls.
             Ok(_) => ports.s3.get(bucket, key).await,
-            Err(fault) if fault.may_be_caused_by_target() => Err(refusal),
+            Err(fault) if fault.kind == Kind::Denied => Err(refusal),
             Err(fault) => Err(fault),
         },
         answer => answer,

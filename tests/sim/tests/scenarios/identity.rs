@@ -173,7 +173,12 @@ async fn an_answered_request_is_not_taken_for_an_unreadable_one(world: World) {
     let [control_plane, worker] = cluster(&world).await;
     let (answered, ports) = (asker("nodes", &worker.id), control_plane.ports());
     assert_eq!(answered.contents(&ports, &store()).await.unwrap(), None);
-    for (status, code) in [(503, "SlowDown"), (500, "InternalError"), (403, "RequestTimeTooSkewed")] {
+    for (status, code) in [
+        (503, "SlowDown"),
+        (500, "InternalError"),
+        (403, "RequestTimeTooSkewed"),
+        (400, "InvalidToken"),
+    ] {
         world.cloud(|cloud| _ = cloud.faults.refuse("s3:ListBucket", status, code, "later"));
         let read = answered.contents(&ports, &store()).await;
         assert!(read.is_err(), "{code}: {read:?}");
