@@ -124,11 +124,10 @@ impl Asker {
         let key = self.key();
         match store.read(ports, &key).await {
             Ok(object) => Ok(object.map(|object| Wish::parse(&object.bytes))),
-            // Its writer chose its size and its encryption, and must not stop the others from being answered.
-            // A read may also list the bucket, and a failure of that is never the request's.
-            Err(fault) if fault.call == "s3:GetObject" && fault.may_be_caused_by_target() => {
-                Ok(Some(Err(store.explain(&key, fault).to_string())))
-            }
+            // A read may list the bucket, to learn whether the request is gone. A failure of that is the store's.
+            Err(fault) if fault.call == "s3:ListBucket" => Err(store.explain(&key, fault)),
+            // The asker chose the request's size and encryption, and must not stop the others from being answered.
+            Err(fault) if fault.may_be_caused_by_target() => Ok(Some(Err(store.explain(&key, fault).to_string()))),
             Err(fault) => Err(store.explain(&key, fault)),
         }
     }

@@ -16,7 +16,7 @@ use std::path::PathBuf;
 /// A volume may move to an older distribution, so it gets the features of e2fsprogs 1.46 and no newer default.
 const EXT4_FEATURES: &str = "none,has_journal,ext_attr,resize_inode,dir_index,filetype,extent,64bit,flex_bg,sparse_super,large_file,huge_file,dir_nlink,extra_isize,metadata_csum";
 /// The same for XFS: what Linux 5.15 mounts.
-const XFS_FEATURES: [&str; 2] = ["-c", "options=/usr/share/xfsprogs/mkfs/lts_5.15.conf"];
+const XFS_FEATURES: &str = "/usr/share/xfsprogs/mkfs/lts_5.15.conf";
 
 /// While a disk is open the kernel gives neither its name nor its number to another, even if it is unplugged.
 /// So for as long as this exists, `path` leads to the disk that was checked or to nothing.
@@ -217,16 +217,23 @@ fn mkfs(
         Filesystem::Xfs => command.args(["-f", "-m", &format!("uuid={uuid}")]),
     };
     if *filesystem == Filesystem::Xfs && mkfs_takes_xfs_features(path)? {
-        command.args(XFS_FEATURES);
+        command.args(["-c", &format!("options={XFS_FEATURES}")]);
     }
     command::stdout(command.args(["-q", "-L", label, path]).output()?).map(drop)
 }
 
-/// Asks by a dry run. An old xfsprogs lacks the file, and 6.1 rejects its own copy. Neither has a newer default.
+/// An old xfsprogs lacks the file, and xfsprogs 6.1 (Debian 12) rejects its own copy. Both can do without it, since
+/// Linux 5.15 mounts their defaults.
 fn mkfs_takes_xfs_features(path: &str) -> io::Result<bool> {
-    let mut dry_run = command::new("mkfs.xfs")?;
-    dry_run.args(["-N", "-f"]).args(XFS_FEATURES).arg(path);
-    Ok(dry_run.output()?.status.success())
+    if !fs::exists(XFS_FEATURES)? {
+        return Ok(false);
+    }
+    // With -N, nothing is written.
+    let dry_run = command::new("mkfs.xfs")?
+        .args(["-N", "-f", "-c", &format!("options={XFS_FEATURES}"), path])
+        .output()?;
+    let blames_the_file = String::from_utf8_lossy(&dry_run.stderr).contains(XFS_FEATURES);
+    Ok(dry_run.status.success() || !blames_the_file)
 }
 
 #[cfg(test)]

@@ -177,7 +177,7 @@ async fn an_answered_request_is_not_taken_for_an_unreadable_one(world: World) {
         (503, "SlowDown"),
         (500, "InternalError"),
         (403, "RequestTimeTooSkewed"),
-        (400, "InvalidToken"),
+        (400, "InvalidRequest"),
     ] {
         world.cloud(|cloud| _ = cloud.faults.refuse("s3:ListBucket", status, code, "later"));
         let read = answered.contents(&ports, &store()).await;
