@@ -191,7 +191,8 @@ impl<'a> Lab<'a> {
             .envs([("AWS_ACCESS_KEY_ID", OPERATOR), ("AWS_SECRET_ACCESS_KEY", "lab")]);
         command.env("AWS_ENDPOINT_URL", format!("http://{GATEWAY}:4566"));
         command.env("AWS_EC2_METADATA_SERVICE_ENDPOINT", format!("http://{GATEWAY}:1"));
-        // `publish` keeps a record there. In the user's real home, it would outlive this run's store.
+        // Without HOME, the agent finds the user's real home in passwd. The record that `init` and `publish`
+        // keep there would outlive this run's store.
         command.env("HOME", &self.place.directory);
         command
     }

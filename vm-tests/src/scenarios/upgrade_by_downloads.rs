@@ -79,8 +79,9 @@ fn upgrade(lab: &Lab, guests: &mut [Guest], version: &str, options: &str) -> Res
     let command = lab.agent(&format!("cluster publish {} {options}", file.display()));
     let template = |group: &str| launch(lab, group, Some(lab.altered_image()));
     let said = lab.scaling_during(command, (guests, &template), |_| Ok(()))?;
+    // Kept anywhere else, the record would make this scenario fail only on its next run.
     let records = lab.place.path(".local/state/bootstrap-agent/published");
-    ensure!(records.is_dir(), "publish kept its record outside this run's directory");
+    ensure!(records.is_dir(), "publish left no record in {}", records.display());
     runs(lab, guests, version).map(|()| said)
 }
 
