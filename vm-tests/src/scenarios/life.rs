@@ -80,13 +80,11 @@ fn drift(lab: &Lab, guest: &mut Guest) -> Result<()> {
     eventually(PATIENCE, "the repairs", || {
         // The name was missing, and is now cached as that.
         lab.dns.flush_cache()?;
+        // Route 53 lists a record before it serves it, and a look-up in between would be cached as missing again.
+        ensure_eq!(lab.dns.resolve(&name)?, [guest.address.to_string()]);
         guest.sh(&format!(
             "resolvectl flush-caches; agent wait --timeout 20s; mountpoint {events}"
         ))?;
-        ensure_eq!(
-            lab.cloud.lock().route53.first_zone().listed(&name, "A"),
-            [guest.address.to_string()]
-        );
         ensure_eq!(guest.sh(MACHINE)?, machine);
         Ok(())
     })?;
