@@ -78,9 +78,9 @@ fn drift(lab: &Lab, guest: &mut Guest) -> Result<()> {
     ))?;
     let since = guest.sh("date +%s; agent resume > /dev/null")?;
     eventually(PATIENCE, "the repairs", || {
-        // The name was missing, and is now cached as that.
+        // Any look-up so far, the last attempt's included, has cached the name as missing.
         lab.dns.flush_cache()?;
-        // Route 53 lists a record before it serves it, and a look-up in between would be cached as missing again.
+        // Served and not just listed: the next scenario restarts the agent, whose look-up must not be cached as missing.
         ensure_eq!(lab.dns.resolve(&name)?, [guest.address.to_string()]);
         guest.sh(&format!(
             "resolvectl flush-caches; agent wait --timeout 20s; mountpoint {events}"
