@@ -78,9 +78,10 @@ fn drift(lab: &Lab, guest: &mut Guest) -> Result<()> {
     ))?;
     let since = guest.sh("date +%s; agent resume > /dev/null")?;
     eventually(PATIENCE, "the repairs", || {
-        // Any look-up so far, the last attempt's included, has cached the name as missing.
+        // An earlier look-up may have cached "no such name".
         lab.dns.flush_cache()?;
-        // Served and not just listed: the next scenario restarts the agent, whose look-up must not be cached as missing.
+        // Route 53 lists a record before it serves it. Wait for that, or the agent that the next
+        // scenario restarts gets a cached "no such name".
         ensure_eq!(lab.dns.resolve(&name)?, [guest.address.to_string()]);
         guest.sh(&format!(
             "resolvectl flush-caches; agent wait --timeout 20s; mountpoint {events}"

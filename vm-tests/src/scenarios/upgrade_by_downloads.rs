@@ -79,7 +79,8 @@ fn upgrade(lab: &Lab, guests: &mut [Guest], version: &str, options: &str) -> Res
     let command = lab.agent(&format!("cluster publish {} {options}", file.display()));
     let template = |group: &str| launch(lab, group, Some(lab.altered_image()));
     let said = lab.scaling_during(command, (guests, &template), |_| Ok(()))?;
-    // Kept anywhere else, the record would make this scenario fail only on its next run.
+    // `publish` keeps a record of what it published under HOME. If that is not the lab's own
+    // directory, the record would make this scenario fail only on its next run.
     let records = lab.place.path(".local/state/bootstrap-agent/published");
     ensure!(records.is_dir(), "publish left no record in {}", records.display());
     runs(lab, guests, version).map(|()| said)
